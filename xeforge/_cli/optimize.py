@@ -40,6 +40,7 @@ def optimize(
         bool,
         typer.Option("--no-autotune", help="Write fixed choices by shape, not an autotune list."),
     ] = False,
+    triton_version: options.TritonVersion = None,
 ) -> None:
     """Print a verified, tuned diff for FILE. The workload is FILE, or a command after `--`."""
     from xeforge._cli import settings
@@ -56,6 +57,7 @@ def optimize(
         precision=precision,
         max_error=max_error,
         budget=budget,
+        triton_version=triton_version,
         autotune=False if no_autotune else None,
     )
     source = SourceFile.read(file)

@@ -15,19 +15,26 @@ Target = Annotated[
     typer.Option(metavar="T", help="The GPU that the result is for. Default: the attached one."),
 ]
 Device = Annotated[
-    str | None, typer.Option(metavar="D", help="Where kernels run now: cuda, xpu or interpreter.")
+    str | None,
+    typer.Option(metavar="D", help="Where kernels run now: cuda, xpu, opencl or interpreter."),
 ]
 Precision = Annotated[
     str | None,
     typer.Option(
         metavar="P",
-        help="Allow the rounding of tf32, bf16, fp16, fp8 or int8; or demand exact bits.",
+        help="Allow the rounding of fp32, tf32, bf16, fp16, fp8 or int8; or demand exact bits.",
     ),
 ]
 MaxError = Annotated[
     float | None,
     typer.Option(
         metavar="E", help="The error allowed, as a share of an element or of its tensor's RMS."
+    ),
+]
+TritonVersion = Annotated[
+    str | None,
+    typer.Option(
+        metavar="V", help="The Triton to write for. Default: the attached GPU's, else the latest."
     ),
 ]
 Json = Annotated[

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import os
+import re
 import tomllib
 from collections.abc import Iterable
 from pathlib import Path
@@ -13,6 +14,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from xeforge._records.errors import InputError
 from xeforge._records.settings import DEVICES, STAGES, Settings
+from xeforge._records.vendors import release
 from xeforge._records.verdicts import PRECISIONS, Tolerance
 
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
@@ -27,6 +29,7 @@ class _Given(BaseModel):
     budget: Positive | None = None
     autotune: bool = True
     workload_timeout: Positive = Settings.workload_timeout
+    triton_version: str | None = None
 
 
 def _check(what: str, value: str | None, known: Iterable[str]) -> None:
@@ -87,6 +90,11 @@ def resolve(**flags: Any) -> Settings:
     _check("precision", given.precision, PRECISIONS)
     if given.precision == "exact" and given.max_error is not None:
         raise InputError("--precision exact allows no error, so it cannot go with --max-error")
+    version = given.triton_version
+    if version is not None and not (re.match(r"\d+\.\d+", version) and release(version) >= (3, 0)):
+        raise InputError(
+            f"the Triton version cannot be {version!r}", "Give one from 3.0 on, such as 3.6."
+        )
     return Settings(
         target=given.target,
         device=given.device,
@@ -95,4 +103,5 @@ def resolve(**flags: Any) -> Settings:
         budget=given.budget,
         autotune=given.autotune,
         workload_timeout=given.workload_timeout,
+        triton_version=version,
     )

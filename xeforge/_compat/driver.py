@@ -9,11 +9,12 @@ import torch
 import triton
 from triton import testing
 from triton.backends.compiler import GPUTarget
+from triton.runtime.errors import OutOfResources
 
 from xeforge._compat import frontend
 from xeforge._records.target import Target
 
-__all__ = ["Deferred", "install", "testing"]
+__all__ = ["Deferred", "OutOfResources", "install", "testing"]
 
 
 class _Utils:

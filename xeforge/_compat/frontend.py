@@ -17,13 +17,14 @@ from triton.compiler.code_generator import CodeGenerator
 from triton.runtime.jit import create_function_from_signature
 
 from xeforge._compat import block_pointers, ir
+from xeforge._records.shipment import Spirv, builtins_in
 from xeforge._records.target import Target
+from xeforge._records.vendors import INTEL_OPTIONS
 
 VERSION: str = triton.__version__
 HAS_BLOCK_POINTERS = tuple(int(part) for part in VERSION.split(".")[:2]) < (3, 9)
 
 _LIBRARY = os.path.dirname(triton.__file__) + os.sep
-_INTEL_OPTIONS = ("grf_mode", "threads_per_warp")
 
 
 @dataclass(eq=False)
@@ -33,7 +34,8 @@ class Lowered:
     body: list[ir.Block] = field(default_factory=list)
     visited: set[tuple[str, int, str]] = field(default_factory=set)
     """What the front end compiled: a file, a line, and the arm of an `a if c else b`."""
-    uses_block_pointers: bool = False
+    block_pointers: set[ir.Where] = field(default_factory=set)
+    """The lines that make or use one."""
 
 
 _lowering: list[Lowered] = []
@@ -46,7 +48,7 @@ def _patch_code_generator() -> None:
         if _lowering or not HAS_BLOCK_POINTERS:
             replacement = block_pointers.substitute(fn, args, kws)
             if _lowering and replacement is not fn:
-                _lowering[-1].uses_block_pointers = True
+                _lowering[-1].block_pointers.add((self.file_name, self.begin_line + node.lineno))
             fn = replacement
         return call(self, node, fn, args, kws)
 
@@ -75,6 +77,17 @@ def cuobjdump() -> str:
     return str(triton.knobs.nvidia.cuobjdump.path)
 
 
+def load_on_intel(kernel: Any, arguments: Mapping[str, Any], options: Mapping[str, Any]) -> Spirv:
+    """Compiles with the user's own Triton, and loads the result onto the attached Intel GPU."""
+    compiled = kernel.run(grid=(1,), warmup=True, **arguments, **options)
+    compiled._init_handles()
+    facts, code = compiled.metadata, compiled.asm
+    width = getattr(facts, "threads_per_warp", None) or facts.warp_size
+    return Spirv(
+        facts.name, code["spv"], facts.num_warps, width, facts.shared, builtins_in(code["llir"])
+    )
+
+
 @contextmanager
 def _collecting() -> Iterator[Lowered]:
     _lowering.append(Lowered())
@@ -96,12 +109,19 @@ class Specialised:
         if not self._state:
             backend = make_backend(self._target)
             binder = create_function_from_signature(kernel.signature, kernel.params, backend)
-            self._state.update(backend=backend, binder=binder)
-        foreign = _INTEL_OPTIONS if target.family == "xpu" else ()
+            self._state.update(backend=backend, binder=binder, elsewhere={})
+        self.options = dict(options)
+        self.compiled_elsewhere: dict[str, Any] = self._state["elsewhere"]
+        """By `key`, for another compiler to keep what it made of this kernel."""
+        foreign = INTEL_OPTIONS if target.family == "xpu" else frozenset()
         self._options = {name: value for name, value in options.items() if name not in foreign}
         self._bound, self._kinds, _ = self._state["binder"](**arguments)
 
-    def _source(self, **extra: Any) -> tuple[Any, Any]:
+    def key(self) -> str:
+        return repr((self._kinds, self.options))
+
+    def source(self, **extra: Any) -> tuple[Any, Any]:
+        """Triton's `ASTSource`, and NVIDIA's options."""
         given = {"debug": bool(self._kernel.debug), **self._options, **extra}
         options, signature, constexprs, attributes = self._kernel._pack_args(
             self._state["backend"], given, self._bound, self._kinds, given
@@ -110,7 +130,7 @@ class Specialised:
 
     def compile(self) -> Any:
         """Triton's `CompiledKernel`."""
-        source, options = self._source()
+        source, options = self.source()
         return triton.compile(source, target=self._target, options=options.__dict__)
 
     def lower(self) -> Lowered:
@@ -127,7 +147,7 @@ class Specialised:
         return lowered
 
     def _lower(self) -> Lowered:
-        source, options = self._source(sanitize_overflow=False)
+        source, options = self.source(sanitize_overflow=False)
         backend, context = self._state["backend"], mlir.context()
         mlir.load_dialects(context)
         backend.load_dialects(context)
@@ -142,19 +162,28 @@ class Specialised:
         lowered.body = ir.parse(module.str(), _LIBRARY)
         return lowered
 
-    def runtime_arguments(self) -> list[tuple[str, Any]]:
-        """The names and values that the lowered kernel takes, in its order."""
-        flat: list[tuple[str, Any]] = []
-
-        def add(name: str, kind: Any, value: Any) -> None:
+    def _flat(self) -> Iterator[tuple[str, str, Any]]:
+        def parts(name: str, kind: Any, value: Any) -> Iterator[tuple[str, str, Any]]:
             if isinstance(kind, tuple):
                 for item_kind, item in zip(kind, value, strict=True):
-                    add(name, item_kind, item)
+                    yield from parts(name, item_kind, item)
             elif kind.startswith("tensordesc"):
-                flat.extend((name, part) for part in (value, *value.shape, *value.strides))
+                yield name, kind, value
+                yield from ((name, "i32", size) for size in value.shape)
+                yield from ((name, "i64", stride) for stride in value.strides)
             elif kind != "constexpr":
-                flat.append((name, value))
+                yield name, kind, value
 
         for (name, value), kind in zip(self._bound.items(), self._kinds, strict=True):
-            add(name, kind[0], value)
-        return flat
+            yield from parts(name, kind[0], value)
+
+    def runtime_arguments(self) -> list[tuple[str, Any]]:
+        """The names and values that the lowered kernel takes, in its order."""
+        return [(name, value) for name, _, value in self._flat()]
+
+    def typed_arguments(self) -> list[tuple[str, Any]]:
+        """The same values with their types, such as `i32` or `*fp16`. A descriptor is its base."""
+        return [
+            ("*", value.base) if kind.startswith("tensordesc") else (kind, value)
+            for _, kind, value in self._flat()
+        ]

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -17,7 +18,7 @@ from triton.compiler import CompiledKernel
 from triton.runtime.autotuner import Autotuner, Heuristics
 from triton.runtime.jit import JITFunction, KernelInterface
 
-from xeforge._records.calls import LAUNCH_OPTIONS, Config, constexprs_of
+from xeforge._records.calls import LAUNCH_OPTIONS, Config
 
 _OURS = (
     os.path.dirname(triton.__file__) + os.sep,
@@ -85,7 +86,10 @@ class _Thread(threading.local):
     inside_native = False
 
 
+Device = Callable[[Any, dict[str, Any], dict[str, Any], tuple[int, int, int]], Any]
+"""Runs a kernel with these arguments and options, on this grid."""
 _thread = _Thread()
+_redirected: list[Device] = []
 _handlers: list[Handler] = []
 _patches: list[tuple[type, str, Any, Any]] = []
 
@@ -132,7 +136,7 @@ def _to_config(config: Any) -> Config:
 
 def _from_config(config: Config) -> Any:
     options = {name: config[name] for name in LAUNCH_OPTIONS if name in config}
-    return triton.Config(constexprs_of(config), **options)
+    return triton.Config({k: v for k, v in config.items() if k not in options}, **options)
 
 
 def _three(grid: Any) -> tuple[int, int, int]:
@@ -170,16 +174,32 @@ def _patch_sites() -> None:
     _patch(KernelInterface, "__getitem__", getitem)
 
 
+def _bind(kernel: Any, args: Any, kwargs: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A launch's arguments by name, and its options."""
+    names = kernel.arg_names
+    bound = kernel.signature.bind(*args, **{k: v for k, v in kwargs.items() if k in names})
+    bound.apply_defaults()
+    options = {k: v for k, v in kwargs.items() if k not in names and v is not None}
+    return dict(bound.arguments), options
+
+
+def redirect(device: Device) -> None:
+    """Makes `device` what a launch reaches in place of a GPU. It comes before `install`."""
+
+    def run(self: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
+        arguments, options = _bind(self, args, kwargs)
+        size = (0, 0, 0) if warmup else _three(grid(arguments) if callable(grid) else grid)
+        return device(self, arguments, options, size)
+
+    JITFunction.run = run
+    _redirected.append(device)
+
+
 def _patch_jit() -> None:
     original = JITFunction.run
 
     def run(self: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
-        bound = self.signature.bind(
-            *args, **{k: v for k, v in kwargs.items() if k in self.arg_names}
-        )
-        bound.apply_defaults()
-        arguments = dict(bound.arguments)
-        options = {k: v for k, v in kwargs.items() if k not in self.arg_names and v is not None}
+        arguments, options = _bind(self, args, kwargs)
         size = (1, 1, 1) if warmup else _three(grid(arguments) if callable(grid) else grid)
         site = _thread.site or Site(_caller(), "it is launched through `run`")
 
@@ -210,9 +230,9 @@ def _patch_compiled() -> None:
             options = {name: getattr(self.metadata, name) for name in ("num_warps", "num_stages")}
             site = Site(_caller(), "it is compiled ahead and launched directly")
             grid = _three(given[:3])
-            _handlers[-1].launch(
-                Launch(kernel, arguments, options, grid, site, lambda: inner(*given))
-            )
+            parts = (kernel, arguments, options, grid)
+            native = partial(_redirected[-1], *parts) if _redirected else partial(inner, *given)
+            _handlers[-1].launch(Launch(*parts, site, native))
 
         return run
 

@@ -2,32 +2,67 @@
 
 from __future__ import annotations
 
+import contextlib
+import importlib
 from collections.abc import Callable, Sequence
 from functools import cache
+from importlib import metadata
 from typing import Any
 
 import torch
+
+from xeforge._devices.standin.state import state
+from xeforge._records.vendors import release
 
 _PROPERTIES = {
     "cores": ("multi_processor_count", "gpu_subslice_count"),
     "shared_per_block": ("shared_memory_per_block_optin", "local_mem_size"),
     "shared_per_core": ("shared_memory_per_multiprocessor",),
 }
-_WARM_UP_CALLS, _FLUSH_BYTES = 3, 256 << 20
+_FLUSH_BYTES = 256 << 20
+_LONG_SECONDS = 3.0
+"""On the `opencl` device, whose kernels are built beforehand, such a call needs no warm-up."""
+_ENOUGH_SECONDS = 0.3
+"""Calls that take this long together are timed fewer times: the noise is small beside them."""
+
+
+def enable_intel() -> None:
+    """Intel's extension ended at 2.8, and ends the process if imported beside another torch."""
+    with contextlib.suppress(metadata.PackageNotFoundError):
+        version = metadata.version("intel-extension-for-pytorch")
+        if release(version) == release(torch.__version__) < (2, 9):
+            importlib.import_module("intel_extension_for_pytorch")
 
 
 def attached() -> dict[str, Any] | None:
     """What the first GPU says of itself, as fields of a `Target`, or None if there is none."""
+    enable_intel()
     family = next((name for name in ("cuda", "xpu") if getattr(torch, name).is_available()), None)
     if family is None or torch.version.hip:
         return None
     device = getattr(torch, family).get_device_properties(0)
     facts = {"family": family, "product": device.name, "memory_gib": device.total_memory >> 30}
+    facts["triton"] = ".".join(map(str, release(importlib.import_module("triton").__version__)))
     for fact, names in _PROPERTIES.items():
         if value := next(filter(None, (getattr(device, name, 0) for name in names)), 0):
             facts[fact] = value
     if family == "cuda":
         facts |= {"arch": device.major * 10 + device.minor, "l2_mib": device.L2_cache_size / 2**20}
+    else:
+        facts |= _intel_features(device)
+    return facts
+
+
+def _intel_features(device: Any) -> dict[str, Any]:
+    """An unlisted GPU, such as an integrated one, may lack what its listed kin has."""
+    lacking: dict[str, dict[str, Any]] = {
+        "has_fp64": {"fp64_tflops": 0.0},
+        "has_subgroup_2d_block_io": {"block_io": False},
+        "has_subgroup_matrix_multiply_accumulate": {"matrix_tflops": {}},
+    }
+    facts: dict[str, Any] = {"sub_groups": tuple(device.sub_group_sizes)}
+    for feature, without in lacking.items():
+        facts |= {} if getattr(device, feature, True) else without
     return facts
 
 
@@ -38,14 +73,16 @@ def synchronize(family: str) -> None:
 @cache
 def _scratch(family: str) -> torch.Tensor:
     """Writing this evicts all else from L2, and keeps the GPU busy while the launch is queued."""
-    l2 = getattr(getattr(torch, family).get_device_properties(0), "L2_cache_size", 0)
-    return torch.empty(max(_FLUSH_BYTES, 2 * l2) // 4, dtype=torch.int32, device=family)
+    device = getattr(torch, family).get_device_properties(0)
+    l2 = getattr(device, "L2_cache_size", 0) or getattr(device, "last_level_cache_size", 0)
+    size = 2 * l2 if state.installed else max(_FLUSH_BYTES, 2 * l2)
+    return torch.empty(size // 4, dtype=torch.int32, device=family)
 
 
 def time_calls(
     family: str, call: Callable[[], Any], changed: Sequence[torch.Tensor], count: int
 ) -> list[float]:
-    """Microseconds for each of `count` calls, each with a cold L2 and `changed` as they were."""
+    """Microseconds for up to `count` calls, each with a cold L2 and `changed` as they were."""
     api = getattr(torch, family)
     saved = [tensor.clone() for tensor in changed]
 
@@ -53,20 +90,25 @@ def time_calls(
         for tensor, copy in zip(changed, saved, strict=True):
             tensor.copy_(copy)
 
-    events = []
-    try:
-        for _ in range(_WARM_UP_CALLS):
-            call()
-            reset()
-        api.synchronize()
-        for _ in range(count):
-            start, end = api.Event(enable_timing=True), api.Event(enable_timing=True)
-            _scratch(family).zero_()
-            start.record()
-            call()
-            end.record()
-            reset()
-            events.append((start, end))
-    finally:
-        api.synchronize()
-    return [1e3 * start.elapsed_time(end) for start, end in events]
+    def timed(repeats: int) -> list[float]:
+        events = []
+        try:
+            for _ in range(repeats):
+                start, end = api.Event(enable_timing=True), api.Event(enable_timing=True)
+                _scratch(family).zero_()
+                start.record()
+                call()
+                end.record()
+                reset()
+                events.append((start, end))
+        finally:
+            api.synchronize()
+        return [1e3 * start.elapsed_time(end) for start, end in events]
+
+    times = timed(1)
+    if state.installed and times[0] > 1e6 * _LONG_SECONDS:
+        return times
+    times = timed(1)
+    if affordable := int(1e6 * _ENOUGH_SECONDS / max(times[0], 1.0)):
+        return timed(min(count, max(3, affordable)))
+    return times

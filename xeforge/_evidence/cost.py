@@ -10,13 +10,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from xeforge._evidence.resources import OPERAND_BYTES, Resources, operand_rows, resources_of
 from xeforge._records.calls import Config
 from xeforge._records.evidence import CompileFacts, DotUse, MemoryUse, Profile
 from xeforge._records.target import Target
 
-DEFAULT_WARPS, DEFAULT_STAGES = 4, 3
-_OPERAND_BYTES = {"fp8": 1, "int8": 1, "fp16": 2, "bf16": 2, "tf32": 4, "fp32": 4, "fp64": 8}
-_MAX_REGISTERS, _BASE_REGISTERS, _SCHEDULERS = 255, 32, 4
+_SCHEDULERS = 4
 _SHUFFLES, _SPECIAL_COST = 10, 8
 """The instructions of a reduction, and the plain operations that a special function is worth."""
 
@@ -42,6 +41,8 @@ class Constants:
     """The share of the time of fetching data again that no other work hides."""
     bytes_in_flight: float = 256.0
     """What one thread can be waiting for at once."""
+    pointer_operands: float = 1.1
+    """On Intel, for a dot that is not fed by descriptors: a B60 then reaches 89 of 98 TFLOPS."""
     overlap: float = 4.0
     """The norm that combines times which overlap. The larger, the nearer to their maximum."""
 
@@ -49,56 +50,10 @@ class Constants:
 CONSTANTS = Constants()
 
 
-@dataclass(frozen=True)
-class Resources:
-    registers: int
-    spill_bytes: int
-    shared_bytes: int
-    pipelined: bool
-
-
-def _warps(config: Config) -> int:
-    return int(config.get("num_warps") or DEFAULT_WARPS)
-
-
-def _stages(config: Config) -> int:
-    return int(config.get("num_stages") or DEFAULT_STAGES)
-
-
-def _resources(
-    profile: Profile, config: Config, target: Target, facts: CompileFacts | None
-) -> Resources:
-    """What the compiler used, or else what it is likely to use."""
-    if facts is not None:
-        return Resources(facts.registers, facts.spill_bytes, facts.shared_bytes, facts.pipelined)
-    threads = 32 * _warps(config)
-    wanted = _BASE_REGISTERS + profile.live_words // threads
-    limit = min(_MAX_REGISTERS, target.registers_per_core // threads)
-    fed = [use for use in profile.memory if use.feeds_dot]
-    # Before Hopper, the stage that is being multiplied is in registers. Intel's are prefetches.
-    copies = max(1, _stages(config) - (target.arch < 90)) if target.family == "cuda" else 1
-    shared = sum(use.tile_bytes * (copies if use.in_loop else 1) for use in fed)
-    pipelined = _stages(config) > 1 and any(use.in_loop for use in fed)
-    return Resources(min(wanted, limit), 4 * max(0, wanted - limit), shared, pipelined)
-
-
-def _resident(resources: Resources, warps: int, target: Target) -> int:
-    registers = -(-max(1, resources.registers) // 8) * 8 * 32 * warps
-    return max(
-        1,
-        min(
-            target.blocks_per_core,
-            target.warps_per_core // warps,
-            target.registers_per_core // registers,
-            target.shared_per_core // (resources.shared_bytes + 1024),
-        ),
-    )
-
-
 def running_together(
     profile: Profile, config: Config, target: Target, facts: CompileFacts | None
 ) -> int:
-    resident = _resident(_resources(profile, config, target, facts), _warps(config), target)
+    resident = resources_of(profile, config, target, facts).resident(target)
     return min(profile.programs, resident * target.cores)
 
 
@@ -135,7 +90,7 @@ def _dot_cycles(
 ) -> tuple[float, float]:
     """The cycles of a core's arithmetic units, and of its shared memory, for one run of a dot."""
     rate = target.matrix_tflops.get(dot.operand)
-    size, per_cycle = _OPERAND_BYTES[dot.operand], 1e3 / target.cores / target.clock_ghz
+    size, per_cycle = OPERAND_BYTES[dot.operand], 1e3 / target.cores / target.clock_ghz
     wide = target.arch >= 90 and dot.m >= 64 and warps % 4 == 0
     if rate is None:
         rate = target.fp64_tflops if dot.operand == "fp64" else target.vector_tflops
@@ -145,13 +100,14 @@ def _dot_cycles(
         columns = max(1, warps // 4 // (dot.m // 64))
         read = dot.m // 64 * (64 * columns + dot.n)
     else:
-        read = min(
-            dot.m * (warps // rows) + dot.n * rows for rows in (1, 2, 4, 8, 16, 32) if rows <= warps
-        )
+        read = operand_rows(dot, warps)
     flops = 2 * dot.k * max(dot.m * dot.n, 128 * warps)
-    traffic = (read + dot.m + dot.n) * dot.k * size
+    staged, width = dot.m + dot.n, constants.shared_bytes_per_cycle
+    if target.block_io and dot.operand in target.matrix_tflops:
+        # Each warp reads its operands straight from L1, whose width follows the matrix units'.
+        staged, width = 0, target.matrix_tflops["fp16"] * per_cycle / 8
     arithmetic = flops / (max(rate, 1e-3) * per_cycle * constants.matrix_efficiency)
-    return arithmetic, traffic / constants.shared_bytes_per_cycle
+    return arithmetic, (read + staged) * dot.k * size / width
 
 
 def _overlapped(constants: Constants, *times: float) -> float:
@@ -163,10 +119,10 @@ def _spill_traffic(profile: Profile, resources: Resources, warps: int) -> float:
 
 
 def _program_cycles(
-    profile: Profile, config: Config, resources: Resources, target: Target, constants: Constants
+    profile: Profile, resources: Resources, target: Target, constants: Constants
 ) -> tuple[float, float]:
     """How long one program keeps its core busy, and how long it takes with the core to itself."""
-    warps, pipelined = _warps(config), resources.pipelined
+    warps, pipelined = resources.warps, resources.pipelined
     threads, spilled = 32 * warps, _spill_traffic(profile, resources, warps)
     matrix = shared = 0.0
     for dot in profile.dots:
@@ -189,7 +145,7 @@ def _program_cycles(
     working = _overlapped(constants, matrix + vector, shared) * max(1, _SCHEDULERS / warps)
     direct = sum(u.runs * u.useful_bytes for u in profile.memory if not (pipelined and u.feeds_dot))
     round_trips = max(
-        profile.loop_trips / max(1, _stages(config) - 1 if pipelined else 1),
+        profile.loop_trips / max(1, resources.stages - 1 if pipelined else 1),
         (direct + spilled) / (threads * constants.bytes_in_flight),
     )
     waiting = round_trips * constants.memory_latency + cache
@@ -221,11 +177,13 @@ def predict(
     constants: Constants = CONSTANTS,
 ) -> float:
     """Microseconds, or infinity if the config does not fit. `facts` replace the estimates."""
-    warps, resources = _warps(config), _resources(profile, config, target, facts)
-    if (facts is not None and not facts.fits) or resources.shared_bytes > target.shared_per_block:
+    resources = resources_of(profile, config, target, facts)
+    if not (facts.fits if facts else resources.fit(target)):
         return math.inf
-    resident = _resident(resources, warps, target)
-    busy, alone = _program_cycles(profile, config, resources, target, constants)
+    warps, resident = resources.warps, resources.resident(target)
+    busy, alone = _program_cycles(profile, resources, target, constants)
+    if target.block_io and profile.has_pointer_operands:
+        busy, alone = busy * constants.pointer_operands, alone * constants.pointer_operands
     waves, rest = divmod(math.ceil(profile.programs / target.cores), resident)
     cycles = waves * _overlapped(constants, resident * busy, alone)
     cycles += _overlapped(constants, rest * busy, alone) if rest else 0

@@ -11,10 +11,11 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from xeforge._evidence import cost
+from xeforge._evidence import cost, resources
 from xeforge._records.calls import Call, Config, Operation
 from xeforge._records.errors import XeforgeError
 from xeforge._records.evidence import CompileFacts, LaunchView, Profile
+from xeforge._targets import toolchain
 from xeforge._workload.variant import Variant
 
 Item = TypeVar("Item")
@@ -22,6 +23,8 @@ Result = TypeVar("Result")
 _JOBS = "xeforge._evidence.jobs."
 _COMPILE_SECONDS, _MAX_LANES, _CONTENDERS = 90.0, 8, 8
 _OPTIONS = ("num_warps", "num_stages")
+_INTEL_SECONDS = 200.0
+"""Three compilers run in turn, each with a limit of its own."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,11 +67,20 @@ class Examiner:
         self._lanes: queue.LifoQueue[int] = queue.LifoQueue()
         for lane in reversed(range(lanes())):
             self._lanes.put(lane)
+        self._on_intel = variant.setup.attached and self.target.is_intel_gpu
 
-    def _ask(self, job: str, *args: Any) -> Any:
+    def _ask(self, job: str, operation: Operation, *args: Any) -> Any:
         lane = self._lanes.get()
         try:
-            return self.variant.ask(_JOBS + job, *args, lane=lane, seconds=_COMPILE_SECONDS)
+            return self.variant.ask(
+                _JOBS + job,
+                operation.entry,
+                *args,
+                device="xpu" if self._on_intel and job == "compile_launch" else "interpreter",
+                platform=self.variant.platform(operation),
+                lane=lane,
+                seconds=_COMPILE_SECONDS if self.target.family == "cuda" else _INTEL_SECONDS,
+            )
         finally:
             self._lanes.put(lane)
 
@@ -77,16 +89,14 @@ class Examiner:
         key = (job, use, config_key(config))
         if key not in self._answers:
             try:
-                self._answers[key] = self._ask(
-                    job, use.operation.entry, use.call, use.position, config
-                )
+                self._answers[key] = self._ask(job, use.operation, use.call, use.position, config)
             except XeforgeError as error:
                 self._answers[key] = error
         return self._answers[key]
 
     def uses(self, operation: Operation, call: Call) -> list[Use]:
         if id(call) not in self._uses:
-            views: list[LaunchView] = self._ask("survey", operation.entry, call)
+            views: list[LaunchView] = self._ask("survey", operation, call)
             outlines = [(view.line, view.tensors, view.constants) for view in views]
             self._uses[id(call)] = (
                 call,
@@ -106,31 +116,58 @@ class Examiner:
 
     def profile(self, use: Use, config: Config) -> Profile | None:
         """None if the front end refuses the config."""
-        tiles = {name: value for name, value in config.items() if name not in _OPTIONS}
+        tiles = {k: v for k, v in config.items() if k not in (*_OPTIONS, "grf_mode")}
         # An option that the launch itself passes must not come from the config too.
         unset = {name: None for name in _OPTIONS if config}
         answer = self._about("trace", use, tiles | unset)
         return answer if isinstance(answer, Profile) else None
 
-    def facts(self, use: Use, config: Config) -> CompileFacts | None:
-        """None if there is no compiler for the target."""
-        if self.target.family != "cuda":
-            return None
+    def _compiled(self, use: Use, config: Config) -> CompileFacts:
         answer = self._about("compile_launch", use, config)
         if isinstance(answer, XeforgeError):
-            return CompileFacts("", problem=f"it does not compile ({answer.message})")
+            return CompileFacts("", f"it does not compile ({answer.message})", compiles=False)
         assert isinstance(answer, CompileFacts)
         return answer
+
+    def without_compiler(self, use: Use) -> str:
+        """Why there are no compiler facts about a launch, if there are none."""
+        if not self.target.is_intel_gpu:
+            return ""
+        if self._on_intel:
+            return self.variant.obstacle(use.operation, "xpu")
+        if not toolchain.COMPILER.installed:
+            return "Intel's compiler is not installed"
+        # An old compiler that fails on the kernel as it stands says nothing against it.
+        for config in use.view.declared[:_CONTENDERS]:
+            facts = self._compiled(use, config)
+            if facts.compiles or not facts.other_version:
+                return ""
+        return f"with {facts.compiler}, {facts.problem}"
+
+    def facts(self, use: Use, config: Config) -> CompileFacts | None:
+        return None if self.without_compiler(use) else self._compiled(use, config)
+
+    def trusted_facts(self, use: Use, config: Config) -> CompileFacts | None:
+        """Leaves out what Intel's old compiler does that the user's is known not to."""
+        profile, facts = self.profile(use, config), self.facts(use, config)
+        if facts and profile and resources.outdated(facts, profile, self.target):
+            # A new config must still fit with the only compiler that it can be shown to fit with.
+            return None if facts.fits or config in use.view.declared else facts
+        return facts
+
+    def options(self, use: Use, config: Config) -> Config:
+        """All that the launch is given, with `config` in place of its autotuner's choice."""
+        chosen = {name for declared in use.view.declared for name in declared} if config else ()
+        others = {k: v for k, v in use.view.constants.items() if k != "grf_mode" or k not in chosen}
+        return others | {name: value for name, value in config.items() if value is not None}
 
     def predict(self, use: Use, config: Config, *, compiled: bool = True) -> float:
         """Microseconds. Without `compiled` it is some fifty times quicker, and rougher."""
         profile = self.profile(use, config)
         if profile is None:
             return math.inf
-        options = {**use.view.constants, **{k: v for k, v in config.items() if v is not None}}
-        return cost.predict(
-            profile, options, self.target, self.facts(use, config) if compiled else None
-        )
+        facts = self.trusted_facts(use, config) if compiled else None
+        return cost.predict(profile, self.options(use, config), self.target, facts)
 
     def contenders(self, use: Use) -> list[Config]:
         """The declared configs that are worth compiling: all of a short list, or the best few."""
@@ -151,17 +188,18 @@ class Examiner:
 
     def measure(self, use: Use, config: Config, device: str, count: int) -> float:
         """The median of `count` timings on the device, or infinity if the launch fails there."""
-        job, entry = _JOBS + "time_launch", use.operation.entry
+        given = (use.call, use.position, config, count)
         try:
-            times = self.variant.ask(
-                job, entry, use.call, use.position, config, count, device=device
-            )
+            return self._median("time_launch", use.operation, device, *given)
         except XeforgeError:
             return math.inf
-        return float(statistics.median(times))
 
     def measure_call(self, operation: Operation, call: Call, device: str, count: int) -> float:
+        return self._median("time_call", operation, device, call, count)
+
+    def _median(self, job: str, operation: Operation, device: str, *args: Any) -> float:
+        platform = self.variant.platform(operation)
         times = self.variant.ask(
-            _JOBS + "time_call", operation.entry, call, count, device=device, seconds=600
+            _JOBS + job, operation.entry, *args, device=device, platform=platform, seconds=600
         )
         return float(statistics.median(times))

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
-from xeforge._evidence import cost
+from xeforge._evidence import cost, intel_findings
 from xeforge._evidence.examiner import Examiner, Use
 from xeforge._records.evidence import CompileFacts, Finding, Profile
 from xeforge._records.target import Target
@@ -17,7 +18,10 @@ _REFETCHED, _LOPSIDED, _WASTED = 1.1, 2.0, 2.0
 def _from_dots(profile: Profile, kernel: str, target: Target) -> Iterator[Finding]:
     for dot in profile.dots:
         if dot.widened_from in ("fp16", "bf16") and dot.operand in ("tf32", "fp32"):
-            narrow = target.matrix_tflops[dot.widened_from]
+            if (narrow := target.matrix_tflops.get(dot.widened_from)) is None:
+                message = f"both operands are {dot.widened_from}, and widening doubles their size"
+                yield Finding("dot-upcast", dot.line, message, _TRACE, kernel)
+                continue
             wide = target.matrix_tflops.get(dot.operand, target.vector_tflops)
             message = (
                 f"both operands are {dot.widened_from} but are widened before tl.dot, so the "
@@ -61,7 +65,19 @@ def _from_accesses(profile: Profile, facts: CompileFacts | None, kernel: str) ->
             and (bits := facts.load_bits.get(use.line, 128)) < 64
         ):
             message = f"`{use.argument}` is loaded {bits} bits at a time, where 128 are possible"
-            yield Finding("narrow-load", use.line, message, facts.compiler, kernel, {"bits": bits})
+            finding = Finding(
+                "narrow-load", use.line, message, facts.compiler, kernel, {"bits": bits}
+            )
+            yield replace(finding, other_version=facts.other_version)
+
+
+def _from_compiler(facts: CompileFacts, kernel: str, line: int) -> Iterator[Finding]:
+    found = Finding("", line, "", facts.compiler, kernel, other_version=facts.other_version)
+    if not facts.fits:
+        yield replace(found, id="does-not-fit", message=facts.problem)
+    elif spilled := facts.spill_bytes:
+        message = f"each thread has {facts.registers} registers and spills {spilled:,} bytes"
+        yield replace(found, id="spills", message=message, figures={"bytes": spilled})
 
 
 def _from_use(examiner: Examiner, use: Use) -> Iterator[Finding]:
@@ -71,30 +87,22 @@ def _from_use(examiner: Examiner, use: Use) -> Iterator[Finding]:
         return  # Its lines are in another file.
     config, _ = examiner.best_declared(use)
     profile, facts = examiner.profile(use, config), examiner.facts(use, config)
-    if facts and not facts.fits:
-        yield Finding("does-not-fit", definition.lineno, facts.problem, facts.compiler, kernel)
-    elif facts and facts.spill_bytes:
-        message = (
-            f"each thread has {facts.registers} registers and spills {facts.spill_bytes:,} bytes"
-        )
-        yield Finding(
-            "spills",
-            definition.lineno,
-            message,
-            facts.compiler,
-            kernel,
-            {"bytes": facts.spill_bytes},
-        )
+    trusted, options = examiner.trusted_facts(use, config), examiner.options(use, config)
+    if facts:
+        yield from _from_compiler(facts, kernel, definition.lineno)
     if use.view.uses_block_pointers:
         message = "it uses tl.make_block_ptr, which Triton 3.9 has removed"
         yield Finding("block-pointer", definition.lineno, message, "front end", kernel)
     if profile is not None:
         yield from _from_dots(profile, kernel, examiner.target)
-        together = cost.running_together(
-            profile, {**use.view.constants, **config}, examiner.target, facts
-        )
+        together = cost.running_together(profile, options, examiner.target, trusted)
         yield from _from_order(profile, together, kernel, examiner.target)
         yield from _from_accesses(profile, facts, kernel)
+        if examiner.target.is_intel_gpu:
+            where = (kernel, definition.lineno)
+            yield from intel_findings.about(
+                profile, options, facts, trusted is not None, where, examiner.target
+            )
 
 
 def diagnose(examiner: Examiner, uses: Sequence[Use]) -> list[Finding]:

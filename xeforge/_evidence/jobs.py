@@ -9,9 +9,11 @@ from typing import Any
 import torch
 
 from xeforge._compat import launches
+from xeforge._compat.frontend import Specialised
 from xeforge._compat.launches import Launch
-from xeforge._devices import gpu
+from xeforge._devices import gpu, opencl
 from xeforge._devices.allocation import Allocator
+from xeforge._devices.interpreter.analysis import analyse
 from xeforge._devices.interpreter.execute import Observed, Options, check_grid
 from xeforge._devices.interpreter.launch import Prepared, pass_on, tensor_of
 from xeforge._devices.standin.state import state
@@ -20,7 +22,7 @@ from xeforge._records.calls import Call, Config, Entry
 from xeforge._records.errors import XeforgeError
 from xeforge._records.evidence import CompileFacts, LaunchView, Profile
 from xeforge._records.outcomes import Case
-from xeforge._targets import nvidia
+from xeforge._targets import intel, nvidia
 from xeforge._workload import session
 from xeforge._workload.build import Inputs
 
@@ -30,21 +32,23 @@ _KEPT_CALLS = 2
 
 
 class _Collector(launches.Handler):
-    """Notes launches. They also run, if that is on a GPU or is quick."""
+    """Notes launches. Those of a whole call also run, if that is on a device or is quick."""
 
-    def __init__(self, config: Config | None = None) -> None:
-        self.config = config
+    def __init__(self, config: Config | None = None, *, tunes: bool = False) -> None:
+        self.config, self.tunes = config, tunes
         self.launches: list[Launch] = []
 
     def choose(self, kernel: str, declared: list[Config]) -> Config | None:
-        return self.config or (declared[0] if state.installed else None)
+        return self.config or (declared[0] if state.interprets or not self.tunes else None)
 
     def launch(self, launch: Launch) -> Any:
         if self.launches and self.launches[-1].site is launch.site:
             self.launches.pop()
         self.launches.append(launch)
+        if self.config and not state.interprets:
+            return None
         # A launcher may size its next launch by the result of this one.
-        if state.installed and not self.config and not launch.site.benchmarking:
+        if state.interprets and not self.config and not launch.site.benchmarking:
             prepared = _prepare(launch)
             with contextlib.suppress(XeforgeError):
                 if prepared.seconds() < _QUICK_SECONDS:
@@ -69,14 +73,17 @@ def _prepare(launch: Launch) -> Prepared:
     return Prepared(launch, session.current().setup.target)
 
 
-def _replayed(entry: Entry, call: Call) -> _Replayed:
-    key = repr((entry, call))
+def _replayed(entry: Entry, call: Call, *, tuned: bool = False) -> _Replayed:
+    key = repr((entry, call, tuned))
     if key not in _kept:
-        while len(_kept) >= _KEPT_CALLS and not state.installed:
+        while len(_kept) >= _KEPT_CALLS and not state.interprets:
             del _kept[next(iter(_kept))]
-        inputs, collector = Inputs(call, session.current().find, Allocator()), _Collector()
+        inputs, collector = (
+            Inputs(call, session.current().find, Allocator()),
+            _Collector(tunes=tuned),
+        )
         is_small = sum(spec.numel for spec in call.tensors().values()) < _SMALL_CALL
-        inputs.fill(Case.recorded(call), floats=is_small or not state.installed)
+        inputs.fill(Case.recorded(call), floats=is_small or not state.interprets)
         with launches.handled_by(collector), inputs.modes(0):
             session.current().call(entry, inputs.arguments)
         _kept[key] = _Replayed(inputs, collector.launches)
@@ -112,7 +119,8 @@ def _view(launch: Launch) -> LaunchView:
             constants=launch.constants(),
             tuned=bool(launch.site.declared),
             fixed_by=launch.site.fixed_by,
-            uses_block_pointers=prepared.kernel.uses_block_pointers,
+            uses_block_pointers=bool(prepared.kernel.block_pointers),
+            vendor_ops=analyse(prepared.kernel).vendor_ops,
         )
 
 
@@ -129,9 +137,17 @@ def trace(entry: Entry, call: Call, position: int, config: Config) -> Profile:
 
 
 def compile_launch(entry: Entry, call: Call, position: int, config: Config) -> CompileFacts:
-    launch, target = _launch(entry, call, position, config), session.current().setup.target
+    launch, setup = _launch(entry, call, position, config), session.current().setup
+    given = (launch.kernel, launch.arguments, launch.options, setup.target)
+    if setup.device == "xpu":
+        with launches.uncaught():
+            return intel.attached_facts(*given)
     with torch._C.DisableTorchFunction():
-        return nvidia.compile_facts(launch.kernel, launch.arguments, launch.options, target)
+        if setup.target.family == "cuda":
+            return nvidia.compile_facts(*given)
+        if setup.target.is_intel_gpu:
+            return intel.compile_facts(Specialised(*given), setup.target)
+        return opencl.compile_facts(Specialised(*given))
 
 
 def _changed(found: list[Launch]) -> list[torch.Tensor]:
@@ -148,7 +164,7 @@ def time_launch(entry: Entry, call: Call, position: int, config: Config, count: 
 
 def time_call(entry: Entry, call: Call, count: int) -> list[float]:
     """The whole operation, its torch ops included, with its autotuners' own choices."""
-    replayed = _replayed(entry, call)
+    replayed = _replayed(entry, call, tuned=True)
     inputs, current = replayed.inputs, session.current()
     with launches.uncaught(), inputs.modes(0):
         return gpu.time_calls(

@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from xeforge._compat.ir import Op, walk
+from xeforge._compat.ir import Op, Where, walk
 from xeforge._devices.interpreter import formats, trace
 from xeforge._devices.interpreter.accesses import Access
 from xeforge._devices.interpreter.analysis import READS, WRITES, origin, widened_from
@@ -89,7 +89,12 @@ def _live_words(ops: list[Op], makers: dict[int, Op], staged: set[Op]) -> int:
 
 
 def _memory_use(
-    op: Op, tiles: trace.Trace, first: trace.Trace, runs: float, feeds_dot: bool
+    op: Op,
+    tiles: trace.Trace,
+    first: trace.Trace,
+    runs: float,
+    feeds_dot: bool,
+    block_pointers: set[Where],
 ) -> MemoryUse:
     access, active = tiles.accesses[op]
     buffer = tiles.memory.find(int(access.addresses.flat[0]))
@@ -107,6 +112,7 @@ def _memory_use(
         distinct=_distinct(first.accesses.get(op, (None,))[0], len(first.programs)),
         in_loop=op in tiles.loops,
         feeds_dot=feeds_dot,
+        described="descriptor" in op.name or op.where in block_pointers,
     )
 
 
@@ -144,7 +150,10 @@ def profile(prepared: Prepared) -> Profile:
     feeding = staged | {origin(op.operands[0], makers) for op in operands if op and op.operands}
 
     memory = [
-        _memory_use(op, tiles, first, runs.get(op, 0.0), op in feeding) for op in tiles.accesses
+        _memory_use(
+            op, tiles, first, runs.get(op, 0.0), op in feeding, prepared.kernel.block_pointers
+        )
+        for op in tiles.accesses
     ]
     computing = {op: each for op, each in runs.items() if op not in counts.accesses}
     plain, special, double = _operations(computing, makers)

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
+from xeforge._evidence import porting
+from xeforge._evidence.examiner import Examiner
 from xeforge._pipeline import operations
 from xeforge._pipeline.context import Context
 from xeforge._records.calls import Operation
@@ -77,6 +79,13 @@ def _verdict(context: Context, operation: Operation, candidate: Variant) -> Verd
     context.progress(f"verifying {operation.name}")
     verifier = Verifier(context.original, operation, context.settings.tolerance, context.device)
     verdict = verifier.check(candidate)
+    if verdict.accepted and context.target.is_intel_gpu:
+        own = porting.lines_of(index(candidate.text), operation, candidate.setup.file)
+        found = [f for f in porting.errors(Examiner(candidate), [operation]) if f.line in own]
+        warnings = (
+            f"line {f.line} is not right for the {context.target.name}: {f.message}" for f in found
+        )
+        verdict = replace(verdict, warnings=(*verdict.warnings, *warnings))
     if verdict.accepted and operation.entry.file == str(context.source.path):
         reason = _edited_around(operation, index(context.source.text), index(candidate.text))
         return replace(verdict, status=Status.UNKNOWN, reason=reason) if reason else verdict

@@ -3,30 +3,31 @@
 from __future__ import annotations
 
 import contextlib
-import glob
 import os
 import shutil
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 
+from xeforge._pipeline import machine
 from xeforge._records.calls import Named, Recording
-from xeforge._records.errors import InputError
+from xeforge._records.errors import InputError, WorkloadError
 from xeforge._records.settings import Settings
 from xeforge._records.target import Target
+from xeforge._source import portability
 from xeforge._source.files import SourceFile
 from xeforge._source.index import index, parameters
 from xeforge._targets import catalogue
+from xeforge._verify.on_device import Device
 from xeforge._worker.pool import Pool
 from xeforge._workload.record import Workload
 from xeforge._workload.variant import Setup, Variant
 
 Progress = Callable[[str], None]
 _PRELOAD = ("xeforge._workload.replay", "xeforge._evidence.jobs")
-_GPU_NODES = ("/dev/nvidia*", "/dev/dri/render*", "/dev/dxg")
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Context:
     source: SourceFile
     settings: Settings
     target: Target
-    device: str
+    device: Device
     measures: bool
     """Whether the device is the target, so that measurement decides."""
     workload: Workload
@@ -63,35 +64,7 @@ def _environment(folder: Path) -> dict[str, str]:
     return env
 
 
-def _choose(settings: Settings, pool: Pool, default_target: str | None) -> tuple[Target, str, bool]:
-    named = catalogue.named(settings.target) if settings.target else None
-    may_have_gpu = any(glob.glob(pattern) for pattern in _GPU_NODES) or settings.device in (
-        "cuda",
-        "xpu",
-    )
-    needs_probe = may_have_gpu and not (named and settings.device == "interpreter")
-    attached = None
-    if needs_probe:
-        with contextlib.closing(pool.worker()) as worker:
-            facts = worker.call("xeforge._devices.gpu.attached")
-        attached = facts and catalogue.attached(facts)
-    if settings.device not in (None, "interpreter", attached and attached.family):
-        raise InputError(
-            f"no {settings.device} device is attached", "Use --device interpreter, with --target."
-        )
-    if attached and (named is None or named.name == attached.name):
-        device = settings.device or attached.family
-        return attached, device, device != "interpreter"
-    if named is None and default_target is None:
-        hint = f"Name one with --target: {' '.join(catalogue.names())}"
-        raise InputError("no GPU is attached, so there is no default target", hint)
-    target = named or catalogue.named(default_target or "")
-    if settings.device not in (None, "interpreter", target.family):
-        raise InputError(f"the {target.name} is not a {settings.device} GPU", "Leave out --device.")
-    return target, settings.device or "interpreter", False
-
-
-def _setup(source: SourceFile, recording: Recording, target: Target) -> Setup:
+def _setup(source: SourceFile, recording: Recording, target: Target, attached: bool) -> Setup:
     operations = [op for outer in recording.operations for op in (outer, *outer.stand_ins)]
     functions = index(source.text).functions
     names = {
@@ -103,9 +76,27 @@ def _setup(source: SourceFile, recording: Recording, target: Target) -> Setup:
     path = str(source.path)
     leaves = (leaf for op in operations for call in op.calls for _, leaf in call.leaves())
     named = frozenset(leaf.qualname.partition(".")[0] for leaf in leaves if isinstance(leaf, Named))
-    return Setup(
-        path, path, source.text, source.text, recording.process, entries, names, named, target
+    texts = (source.text, source.text)
+    return Setup(path, path, *texts, recording.process, entries, names, named, target, attached)
+
+
+def _record(workload: Workload, progress: Progress) -> tuple[Workload, Recording]:
+    """Code that is written for CUDA is recorded behind the stand-in, which gives it its meaning."""
+    device, found = workload.device, portability.obstacles(index(workload.source.text))
+    may_differ = any(each.id in portability.IN_KERNELS or device == "xpu" for each in found)
+    if device in ("opencl", "xpu") and may_differ:
+        workload = replace(workload, device="interpreter")
+    progress(
+        f"recording the workload for the {workload.target.name}, on the {workload.device} device"
     )
+    try:
+        return workload, workload.record()
+    except WorkloadError as error:
+        if workload.device not in ("opencl", "xpu"):
+            raise
+        note = f"on the {device} device {error.message}, so it was recorded on the interpreter"
+        workload, recording = _record(replace(workload, device="interpreter"), progress)
+        return workload, replace(recording, notes=(note, *recording.notes))
 
 
 @contextlib.contextmanager
@@ -134,13 +125,13 @@ def open_context(
     # One thread for each worker: they run side by side, and a thread pool does not survive a fork.
     single = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
     with contextlib.closing(Pool(_PRELOAD, env | single, logs / "workers.log")) as pool:
-        target, device, measures = _choose(settings, pool, default_target)
+        target, device, measures = machine.choose(settings, pool, default_target)
+        runs_on = device.name if device.thorough else "interpreter"
         workload = Workload(
-            source, command, target, device, env, logs / "workload.log", settings.workload_timeout
+            source, command, target, runs_on, env, logs / "workload.log", settings.workload_timeout
         )
-        progress(f"recording the workload for the {target.name}, on the {device} device")
-        recording = workload.record()
-        original = Variant(pool, _setup(source, recording, target))
+        workload, recording = _record(workload, progress)
+        original = Variant(pool, _setup(source, recording, target, measures))
         yield Context(
             source, settings, target, device, measures, workload, recording, original, progress
         )

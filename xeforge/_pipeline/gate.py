@@ -21,14 +21,17 @@ from xeforge._workload.variant import Variant
 class Gate:
     def __init__(self, context: Context) -> None:
         self.context = context
-        self.judge = Judge(context.device if context.measures else None)
-        self.original = self.current = Examiner(context.original)
+        self.judge = Judge(context.device.name if context.measures else None)
+        self.original = self.baseline = self.current = Examiner(context.original)
+        """The baseline for times is the original as it was ported."""
         self.reports: dict[str, OperationReport] = {}
         self.verifiers: list[Verifier] = []
+        self.callers: list[Verifier] = []
+        """For the functions that call launchers and need a port of their own."""
+        self.declined: list[Operation] = []
         self._off_limits: set[str] = set()
         """The kernels that an operation which cannot be verified also launches."""
-        launchers = [op for op in context.recording.operations if op.is_launcher]
-        for operation, declined in operations.replayable(context, launchers):
+        for operation, declined in operations.replayable(context, operations.to_optimize(context)):
             report = OperationReport(
                 operation.name, self.judge.basis, sum(c.count for c in operation.calls)
             )
@@ -36,7 +39,8 @@ class Gate:
             report.notes += operation.notes
             if reason := declined or self._admit(operation, report):
                 report.declined, report.reason = True, reason
-                self._off_limits |= operation.kernels
+                self.declined.append(operation)
+                self._off_limits |= operation.kernels if operation.is_launcher else set()
 
     def _admit(self, operation: Operation, report: OperationReport) -> str:
         """Takes an operation on if its original is sound, and otherwise says why not."""
@@ -49,7 +53,7 @@ class Gate:
                 self.original.all_uses([operation])
             except XeforgeError as error:
                 return f"its launches cannot be examined: {error}"
-            self.verifiers.append(verifier)
+            (self.verifiers if operation.is_launcher else self.callers).append(verifier)
         return reason
 
     @property
@@ -78,21 +82,23 @@ class Gate:
                 Step(stage, name, kernel, kept, reason)
             )
 
-    def _affected(self, text: str) -> tuple[list[Verifier], str]:
+    def _affected(self, text: str, among: Sequence[Verifier]) -> tuple[list[Verifier], str]:
         """The operations that an edit reaches, and why it cannot be verified, if it cannot."""
         before, after = index(self.text), index(text)
-        edited = changes.edited_functions(before, after)
-        kernels = {
-            name for name, node in after.kernels.items() if changes.reaches(after, node, edited)
-        }
-        entered = {site.kernel for site in after.sites} | self._off_limits
-        if unchecked := sorted(kernels & entered - self._verifiable):
+
+        def reached(*, by_imports: bool) -> set[str]:
+            edited = changes.edited_functions(before, after, by_imports=by_imports)
+            found = (
+                n for n, node in after.functions.items() if changes.reaches(after, node, edited)
+            )
+            return {spelling for n in found for spelling in (n, after.functions[n].name)}
+
+        # The portable libdevice is NVIDIA's own on NVIDIA, so its import changes no other kernel.
+        entered = {site.kernel for site in after.sites} & set(after.kernels) | self._off_limits
+        if unchecked := sorted(reached(by_imports=False) & entered - self._verifiable):
             return [], f"it would also change {unchecked[0]}, which cannot be verified"
-        return [
-            v
-            for v in self.verifiers
-            if kernels & v.operation.kernels or v.operation.entry.function in edited
-        ], ""
+        names = reached(by_imports=True)
+        return [v for v in among if names & {*v.operation.kernels, v.operation.entry.function}], ""
 
     def _verify(
         self, candidate: Variant, verifiers: Sequence[Verifier], branches: Sequence[str]
@@ -109,11 +115,24 @@ class Gate:
                 break
         return verdicts
 
+    def _loss(self, candidate: Examiner, operation: Operation) -> str:
+        """How a candidate fails on Intel, or with its compiler, if the current source does not."""
+        if self.current.variant.platform(operation) and not candidate.variant.platform(operation):
+            return f"on Intel, {candidate.variant.obstacle(operation, 'xpu')}"
+        before, after = (
+            next(filter(None, map(side.without_compiler, side.all_uses([operation]))), "")
+            for side in (self.current, candidate)
+        )
+        return "" if before else after
+
     def _weigh(self, candidate: Examiner, branches: Sequence[str]) -> tuple[list[Verdict], str]:
         """The verdicts if the candidate is to be kept, and the reason either way."""
-        verifiers, obstacle = self._affected(candidate.variant.text)
+        verifiers, obstacle = self._affected(candidate.variant.text, self.verifiers)
         if obstacle or not verifiers:
             return [], obstacle or "it changes no operation"
+        for verifier in verifiers:
+            if loss := self._loss(candidate, verifier.operation):
+                return [], f"rejected: {loss}"
         verdicts = self._verify(candidate.variant, verifiers, branches)
         if not verdicts[-1].accepted:
             return [], f"rejected: {verdicts[-1]}"
@@ -133,17 +152,35 @@ class Gate:
         except XeforgeError as error:
             verdicts, reason = [], f"rejected: {error}"
         self.note(stage, name, kernel, bool(verdicts), reason)
+        return self._settle(candidate, verdicts)
+
+    def port(self, text: str) -> tuple[list[Verifier], str]:
+        """A port need not be faster. Gives the operations that it reaches, and any refusal."""
+        candidate = Examiner(self.current.variant.with_text(text))
+        verifiers, refusal = self._affected(text, [*self.verifiers, *self.callers])
+        verdicts = self._verify(candidate.variant, verifiers, ())
+        if not verdicts or not verdicts[-1].accepted:
+            refusal = refusal or (
+                f"rejected: {verdicts[-1]}" if verdicts else "it changes no operation"
+            )
+        if self._settle(candidate, [] if refusal else verdicts):
+            self.baseline = candidate
+            for verifier in verifiers:
+                verifier.trust(candidate.variant)
+        return verifiers, refusal
+
+    def _settle(self, candidate: Examiner, verdicts: Sequence[Verdict]) -> bool:
         for verdict in verdicts:
             report = self.reports[verdict.operation]
             report.changed, report.verdict = True, verdict
         loser = self.current if verdicts else candidate
         self.current = candidate if verdicts else self.current
-        if loser is not self.original:
+        if loser not in (self.original, self.baseline):
             loser.variant.close()
         return bool(verdicts)
 
     def withdraw(self, reason: str) -> None:
-        self.current = self.original
+        self.current = self.baseline = self.original
         for report in self.reports.values():
             if report.changed:
                 report.changed, report.reason = False, reason

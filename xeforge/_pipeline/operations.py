@@ -8,6 +8,8 @@ from dataclasses import replace
 from xeforge._pipeline.context import Context
 from xeforge._records.calls import Operation
 from xeforge._records.errors import WorkerError
+from xeforge._source import portability
+from xeforge._source.index import index
 from xeforge._verify.reference import kind_of
 from xeforge._workload import selection
 
@@ -24,6 +26,24 @@ def _trimmed(operation: Operation) -> Operation:
         stand_ins=tuple(map(_trimmed, operation.stand_ins)),
         notes=operation.notes + (note,) * (len(calls) < len(operation.calls)),
     )
+
+
+def to_optimize(context: Context) -> list[Operation]:
+    """The launchers, and for Intel their callers in the file that have CUDA code of their own."""
+    recorded, module = context.recording.operations, index(context.source.text)
+    chosen = [operation for operation in recorded if operation.is_launcher]
+    if context.target.is_intel_gpu and "port" in context.settings.stages:
+        lines = {obstacle.line for obstacle in portability.obstacles(module)}
+        callers = [
+            op
+            for op in recorded
+            if not op.is_launcher and op.entry.file == str(context.source.path)
+        ]
+        for operation in (*chosen, *sorted(callers, key=lambda op: -len(op.calls[0].callers))):
+            own = portability.lines_of(portability.needed_by(module, [operation.entry.function]))
+            chosen += [operation] * (not operation.is_launcher and bool(own & lines))
+            lines -= own
+    return chosen
 
 
 def replayable(

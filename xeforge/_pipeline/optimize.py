@@ -3,23 +3,40 @@
 from __future__ import annotations
 
 from xeforge._evidence.findings import diagnose
-from xeforge._pipeline import summary
+from xeforge._pipeline import port, summary
 from xeforge._pipeline.context import Context
 from xeforge._pipeline.gate import Gate
 from xeforge._records.errors import WorkloadError, XeforgeError
 from xeforge._records.reports import Report
 from xeforge._rewrite.library import Pattern, patterns
+from xeforge._rewrite.occasion import Occasion
 from xeforge._search.tuner import Tuner
+from xeforge._workload import selection
 
 _DEFAULT_BUDGET = 120.0
 """Seconds of search for each kernel. A search normally ends sooner, after its trials."""
 
 
-def _apply(gate: Gate, pattern: Pattern, kernel: str) -> bool:
+def _lines(gate: Gate, pattern: Pattern, kernel: str) -> list[int]:
+    """Evidence from another version of the compiler counts only if the vendor's advice agrees."""
+    found = (f for f in diagnose(gate.current, gate.uses(kernel)) if f.id == pattern.finding)
+    return [finding.line for finding in found if pattern.guidance or not finding.other_version]
+
+
+def _apply(gate: Gate, pattern: Pattern, kernel: str, seconds: float) -> bool:
     """Tries a pattern on a kernel. Says whether there was a candidate that did not pay."""
-    findings = [f for f in diagnose(gate.current, gate.uses(kernel)) if f.id == pattern.finding]
+    if pattern.searches:
+        # The `tune` stage searches all these settings together.
+        if "tune" not in gate.context.settings.stages and _lines(gate, pattern, kernel):
+            _tune(gate, kernel, seconds, pattern)
+        return False
+    views = [
+        use.view for use in sorted(gate.uses(kernel), key=lambda use: -selection.weight(use.call))
+    ]
     try:
-        text = pattern.propose(gate.text, findings)
+        text = pattern.propose(
+            gate.text, Occasion(_lines(gate, pattern, kernel), gate.context.target, views)
+        )
     except XeforgeError as error:
         gate.note(pattern.stage, pattern.name, kernel, False, f"the rule failed: {error}")
         return False
@@ -29,22 +46,23 @@ def _apply(gate: Gate, pattern: Pattern, kernel: str) -> bool:
     return not gate.consider(pattern.stage, pattern.name, kernel, text)
 
 
-def _tune(gate: Gate, kernel: str, seconds: float) -> bool:
-    gate.context.progress(f"tune: searching the parameters of {kernel}")
-    settings = gate.context.settings
+def _tune(gate: Gate, kernel: str, seconds: float, pattern: Pattern | None = None) -> bool:
+    stage, name, only = (
+        (pattern.stage, pattern.name, pattern.searches) if pattern else ("tune", "search", ())
+    )
+    gate.context.progress(f"{stage}: searching the parameters of {kernel}")
+    autotune, verifiers = gate.context.settings.autotune, gate.verifiers_of(kernel)
     try:
-        tuning = Tuner(
-            gate.current, kernel, gate.verifiers_of(kernel), gate.judge, settings.autotune, seconds
-        ).run()
+        tuning = Tuner(gate.current, kernel, verifiers, gate.judge, autotune, seconds, only).run()
     except XeforgeError as error:
-        gate.note("tune", "search", kernel, False, f"the search failed: {error}")
+        gate.note(stage, name, kernel, False, f"the search failed: {error}")
         return False
     for verifier in gate.verifiers_of(kernel):
         gate.reports[verifier.operation.name].pinned[kernel] = tuning.pinned
     if not tuning.text:
-        gate.note("tune", "search", kernel, False, tuning.reason)
+        gate.note(stage, name, kernel, False, tuning.reason)
         return False
-    return gate.consider("tune", "search", kernel, tuning.text, tuning.branches)
+    return gate.consider(stage, name, kernel, tuning.text, tuning.branches)
 
 
 def _confirm(gate: Gate) -> str:
@@ -66,20 +84,23 @@ def optimize(context: Context) -> Report:
     stages, budget = context.settings.stages, context.settings.budget
     gate = Gate(context)
     kernels = gate.kernels()
+    seconds = _DEFAULT_BUDGET if budget is None else budget / max(1, len(kernels))
+    if "port" in stages:
+        port.run(gate)
     unpaid = [
         (pattern, kernel)
         for stage in stages
+        if stage != "port"
         for pattern in patterns()
         if pattern.stage == stage and context.target.family in pattern.targets
         for kernel in kernels
-        if _apply(gate, pattern, kernel)
+        if _apply(gate, pattern, kernel, seconds)
     ]
     if "tune" in stages:
-        seconds = _DEFAULT_BUDGET if budget is None else budget / max(1, len(kernels))
         tuned = [kernel for kernel in kernels if _tune(gate, kernel, seconds)]
         # A rewrite may pay only at the new tile sizes.
         for pattern, kernel in unpaid:
             if kernel in tuned:
-                _apply(gate, pattern, kernel)
+                _apply(gate, pattern, kernel, seconds)
     notes = [_confirm(gate)] if gate.text != context.source.text else []
     return summary.report(gate, notes)

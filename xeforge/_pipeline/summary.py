@@ -7,11 +7,14 @@ from dataclasses import replace
 
 from xeforge._evidence.examiner import Use
 from xeforge._evidence.findings import diagnose
+from xeforge._pipeline import port
 from xeforge._pipeline.gate import Gate
+from xeforge._records import vendors
 from xeforge._records.calls import Operation
 from xeforge._records.evidence import Time
 from xeforge._records.reports import ConfigReport, LaunchReport, OperationReport, Report
 from xeforge._source.index import index
+from xeforge._targets import ocloc, toolchain
 
 _TUNED_LAUNCH_US = 14.0
 """The Python time of a launch through `triton.autotune`, which is twice that of a bare one."""
@@ -60,15 +63,18 @@ def _complete(gate: Gate, operation: Operation, report: OperationReport) -> None
     basis = gate.judge.basis
     report.findings = diagnose(gate.original, gate.original.all_uses([operation]))
     report.launches = [_launch(gate, use) for use in gate.current.all_uses([operation])]
-    if report.changed:
+    report.ported = report.changed and any(s.kept and s.stage == "port" for s in report.steps)
+    report.rewritten = report.changed and any(s.kept and s.stage != "port" for s in report.steps)
+    if report.rewritten:
         # Timed afresh, so that the figure is not the lucky one that got the change accepted.
-        before, after = gate.judge.compare(gate.original, gate.current, [operation]).times[
+        before, after = gate.judge.compare(gate.baseline, gate.current, [operation]).times[
             operation.name
         ]
     else:
         before = after = sum(
-            c.count * gate.judge.time(gate.original, operation, c) for c in operation.calls
+            c.count * gate.judge.time(gate.current, operation, c) for c in operation.calls
         )
+    if not report.changed:
         report.reason = report.reason or _why_unchanged(gate, operation, report)
     report.before, report.after = _time(gate, before, basis), _time(gate, after, basis)
     was_tuned = {use.view.kernel for use in gate.original.all_uses([operation]) if use.view.tuned}
@@ -85,27 +91,57 @@ def _complete(gate: Gate, operation: Operation, report: OperationReport) -> None
     report.steps = [replace(step, kept=step.kept and report.changed) for step in latest.values()]
 
 
+def _compiler_notes(gate: Gate) -> list[str]:
+    """What the evidence about an Intel GPU that is not attached rests on, and what it lacked."""
+    target, examiner = gate.context.target, gate.current
+    if not toolchain.COMPILER.installed:
+        return [
+            f"no compiler for the {target.name} was used, so its limits and times come from the "
+            f"hardware facts alone ({toolchain.remedy()})"
+        ]
+    uses = examiner.all_uses(verifier.operation for verifier in gate.verifiers)
+    lacking = {use.view.kernel: examiner.without_compiler(use) for use in uses}
+    notes = [f"{kernel} has no compiler evidence: {why}" for kernel, why in lacking.items() if why]
+    if vendors.release(toolchain.TRITON) != vendors.release(target.triton):
+        notes.append(
+            f"compiler evidence is from Intel's Triton {toolchain.TRITON}, and the result is "
+            f"written for Triton {target.triton}"
+        )
+    if not (device := ocloc.device_for(target)):
+        notes.append(
+            f"registers and spills are estimates, for lack of ocloc ({toolchain.GET_OCLOC})"
+        )
+    elif device != target.architectures[0]:
+        notes.append(
+            f"ocloc {ocloc.version()} does not know {target.architectures[0]}, so registers and "
+            f"spills are those for {device}"
+        )
+    return notes
+
+
 def report(gate: Gate, notes: list[str]) -> Report:
     context = gate.context
-    for verifier in gate.verifiers:
+    for verifier in (*gate.verifiers, *gate.callers):
         _complete(gate, verifier.operation, gate.reports[verifier.operation.name])
     notes = [*context.recording.notes, *notes]
-    if context.target.family != "cuda" and not context.measures:
-        notes.append(
-            f"no compiler for the {context.target.name} was used: "
-            "its limits and times come from the hardware facts alone"
-        )
+    findings = port.report(gate, notes)
+    if context.target.is_intel_gpu and not context.measures:
+        notes += _compiler_notes(gate)
+    if context.device.name == "opencl" and context.measures:
+        notes.append("these are times on a CPU, and say nothing about any GPU")
     if not context.measures and gate.text != context.source.text:
         notes.append(
             f"nothing has yet run on the {context.target.name}: "
-            "the interpreter cannot see a miscompile"
+            "a CPU cannot show a miscompile for it"
         )
     return Report(
         context.source.shown,
         context.target.name,
-        context.device,
+        context.device.name,
         context.recording.process.triton_version,
         gate.text,
         list(gate.reports.values()),
         notes,
+        context.target.triton,
+        findings,
     )

@@ -16,7 +16,8 @@ LAUNCH_OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg")
 
 
 def constexprs_of(config: Config) -> dict[str, Any]:
-    return {name: value for name, value in config.items() if name not in LAUNCH_OPTIONS}
+    options = (*LAUNCH_OPTIONS, "grf_mode")
+    return {name: value for name, value in config.items() if name not in options}
 
 
 @dataclass(frozen=True)

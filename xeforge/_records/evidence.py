@@ -15,13 +15,19 @@ class CompileFacts:
     """Why the config cannot run on the target. Empty if it fits."""
     registers: int = 0
     spill_bytes: int = 0
-    """For each thread."""
+    """For each thread. On Intel that is a hardware thread, which runs a whole warp."""
     shared_bytes: int = 0
     load_bits: Mapping[int, int] = field(default_factory=dict)
     """The narrowest load from global memory on each source line."""
     matrix_instructions: tuple[str, ...] = ()
     pipelined: bool = False
-    """Whether loads are copied to shared memory ahead of their use."""
+    """Whether loads are fetched ahead of their use."""
+    block_loads: bool = False
+    """Whether it has Intel's 2-D block loads."""
+    simd_width: int = 32
+    compiles: bool = True
+    other_version: bool = False
+    """Whether the compiler is not the version that the user deploys on."""
 
     @property
     def fits(self) -> bool:
@@ -48,6 +54,8 @@ class MemoryUse:
     """Pairs (n, d): the first n programs start at d different addresses."""
     in_loop: bool
     feeds_dot: bool
+    described: bool = False
+    """Whether it goes through a descriptor or a block pointer."""
 
 
 @dataclass(frozen=True)
@@ -84,6 +92,10 @@ class Profile:
     live_words: int
     """The 32-bit words of the largest tiles that a program holds at once."""
 
+    @property
+    def has_pointer_operands(self) -> bool:
+        return any(use.feeds_dot and use.in_loop and not use.described for use in self.memory)
+
 
 @dataclass(frozen=True)
 class LaunchView:
@@ -103,6 +115,8 @@ class LaunchView:
     tuned: bool
     fixed_by: str
     uses_block_pointers: bool
+    vendor_ops: frozenset[tuple[str, str, int]] = frozenset()
+    """What not every GPU has: `fp64` or `PTX`, with its file and line."""
 
 
 @dataclass(frozen=True)
@@ -114,6 +128,10 @@ class Finding:
     """Where the evidence came from."""
     kernel: str = ""
     figures: Mapping[str, float | str] = field(default_factory=dict)
+    severity: str = "advice"
+    """Or `error`, for what keeps the result from being right on the target, or `ported`."""
+    other_version: bool = False
+    """Whether it rests on another version of the compiler than the user deploys on."""
 
 
 @dataclass(frozen=True)

@@ -34,6 +34,8 @@ class Case:
 @dataclass(frozen=True)
 class Run:
     device: str = "interpreter"
+    platform: str = ""
+    """The only family of GPU that the code may use. By default, it gets what it asks for."""
     config: int = 0
     """Which of its configs each autotuner uses."""
     forced: tuple[str, Config] | None = None
@@ -49,7 +51,7 @@ class Run:
     repeat: bool = False
     """Call once before with other values in the same tensors, to expose anything cached."""
     seconds: float = 4.0
-    """The most that the interpreter may be expected to take."""
+    """The most that the kernels may be expected to take on the CPU."""
 
 
 @dataclass(frozen=True)

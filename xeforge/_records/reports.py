@@ -43,6 +43,9 @@ class OperationReport:
     calls: int
     """How often the workload called it."""
     changed: bool = False
+    ported: bool = False
+    rewritten: bool = False
+    """Whether it was changed for speed. Its time before is then that of the ported original."""
     before: Time | None = None
     after: Time | None = None
     """For all recorded calls together."""
@@ -60,7 +63,7 @@ class OperationReport:
     @property
     def speedup(self) -> float | None:
         """None if the original does not fit the target, and so has no time."""
-        if not self.changed:
+        if not self.rewritten:
             return 1.0
         return (
             self.before.microseconds / self.after.microseconds
@@ -79,3 +82,18 @@ class Report:
     """The resulting source."""
     operations: list[OperationReport]
     notes: list[str]
+    written_for: str
+    """The version of Triton that the result is spelled for."""
+    findings: list[Finding]
+    """The errors that belong to no operation."""
+
+
+@dataclass(frozen=True)
+class Check:
+    """One thing that `doctor` looked at."""
+
+    section: str
+    name: str
+    ok: bool
+    state: str
+    remedy: str = ""

@@ -18,7 +18,7 @@ STAGES = (
     "device",
     "tune",
 )
-DEVICES = ("cuda", "xpu", "interpreter")
+DEVICES = ("cuda", "xpu", "opencl", "interpreter")
 
 
 @dataclass(frozen=True)
@@ -31,3 +31,4 @@ class Settings:
     """Seconds for the parameter search."""
     autotune: bool = True
     workload_timeout: float = 1800.0
+    triton_version: str | None = None

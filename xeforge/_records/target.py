@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from xeforge._records.vendors import CURRENT_TRITON
+
 
 @dataclass(frozen=True)
 class Target:
@@ -30,6 +32,19 @@ class Target:
     matrix_tflops: Mapping[str, float]
     """Dense peaks by operand type. A type that is missing has no matrix instruction."""
     fp64_tflops: float
+    sub_groups: tuple[int, ...] = ()
+    """Intel's SIMD widths."""
+    block_io: bool = False
+    """Whether it has Intel's 2-D block loads."""
+    architectures: tuple[str, ...] = ()
+    """Its name for Intel's `ocloc`, then that of any kin which can stand for it."""
+    triton: str = CURRENT_TRITON
+    """The version that the result is deployed on."""
     sources: tuple[str, ...] = ()
     unconfirmed: tuple[str, ...] = ()
     """The figures that none of the sources gives."""
+
+    @property
+    def is_intel_gpu(self) -> bool:
+        """False for the `opencl` device, which shares the family because it shares the compiler."""
+        return bool(self.architectures)

@@ -44,5 +44,9 @@ class Tolerance:
     max_error: float | None = None
     """The error allowed, as a share of the larger of an element and its tensor's RMS."""
 
+    @property
+    def allows_loss(self) -> bool:
+        return self.max_error is not None or self.precision not in ("", "exact")
 
-PRECISIONS = ("exact", "tf32", "bf16", "fp16", "fp8", "int8")
+
+PRECISIONS = ("exact", "fp32", "tf32", "bf16", "fp16", "fp8", "int8")

@@ -8,7 +8,7 @@ from dataclasses import asdict
 from typing import Any
 
 from xeforge._records.evidence import Time
-from xeforge._records.reports import ConfigReport, OperationReport, Report
+from xeforge._records.reports import Check, ConfigReport, OperationReport, Report
 from xeforge._records.verdicts import Status, Verdict
 
 FORMAT = 1
@@ -55,6 +55,9 @@ def _config(config: ConfigReport, basis: str) -> dict[str, Any]:
         "shared_bytes": facts.shared_bytes,
         "load_bits": facts.load_bits,
         "matrix_instructions": facts.matrix_instructions,
+        "block_loads": facts.block_loads,
+        "simd_width": facts.simd_width,
+        "other_version": facts.other_version,
     }
 
 
@@ -63,6 +66,7 @@ def _operation(operation: OperationReport) -> dict[str, Any]:
     return {
         "name": operation.name,
         "changed": operation.changed,
+        "ported": operation.ported,
         "basis": operation.basis,
         "speedup": operation.speedup and round(operation.speedup, 3),
         "on": timed.on if timed else None,
@@ -98,6 +102,8 @@ def optimized(report: Report) -> bytes:
             "target": report.target,
             "device": report.device,
             "triton": report.triton,
+            "written_for_triton": report.written_for,
+            "findings": [asdict(finding) for finding in report.findings],
             "operations": [_operation(operation) for operation in report.operations],
             "notes": report.notes,
         }
@@ -108,3 +114,7 @@ def verified(status: Status, verdicts: Sequence[Verdict], notes: Sequence[str]) 
     return _encode(
         {"verdict": status.value, "operations": [_verdict(v) for v in verdicts], "notes": notes}
     )
+
+
+def checked(checks: Sequence[Check]) -> bytes:
+    return _encode({"checks": [asdict(check) for check in checks]})

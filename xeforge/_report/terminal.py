@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 from collections.abc import Sequence
 
 from rich.console import Console
 
 from xeforge._records.errors import XeforgeError
-from xeforge._records.reports import OperationReport, Report
+from xeforge._records.evidence import Finding
+from xeforge._records.reports import Check, OperationReport, Report
 from xeforge._records.verdicts import Status, Verdict
 
 _STYLES = {
@@ -54,6 +56,8 @@ def _headline(operation: OperationReport) -> str:
     before, after = operation.before, operation.after
     if operation.declined:
         return f"declined: {operation.reason}"
+    if operation.ported and not operation.rewritten:
+        return "ported"
     if not operation.changed or after is None:
         return f"no improvement found: {operation.reason}"
     where = (
@@ -63,7 +67,15 @@ def _headline(operation: OperationReport) -> str:
         return f"now fits the target ({after.microseconds:,.1f} us, {where})"
     calls = f"{operation.calls} recorded call{'s' * (operation.calls > 1)}"
     times = f"{before.microseconds:,.1f} us -> {after.microseconds:,.1f} us over {calls}"
-    return f"{operation.speedup:.2f}x, {where} ({times})"
+    return f"{'ported, then ' * operation.ported}{operation.speedup:.2f}x, {where} ({times})"
+
+
+def _findings(file: str, findings: Sequence[Finding]) -> None:
+    for finding in findings:
+        kind = f"{finding.severity}: " * (finding.severity != "advice")
+        origin = f" [{finding.origin}]" * finding.other_version
+        style = "bold red" if finding.severity == "error" else ""
+        _say(f"  {file}:{finding.line}  {finding.id}  {kind}{finding.message}{origin}", style)
 
 
 def _notes(notes: Sequence[str]) -> None:
@@ -78,8 +90,7 @@ def optimized(report: Report) -> None:
             f"\n{operation.name}: {_headline(operation)}",
             "bold green" if operation.changed else "bold",
         )
-        for finding in operation.findings:
-            _say(f"  {file}:{finding.line}  {finding.id}  {finding.message}")
+        _findings(file, operation.findings)
         for step in operation.steps if operation.changed else ():
             _say(
                 f"  {'kept' if step.kept else 'dropped'} {step.stage}/{step.name} "
@@ -93,6 +104,9 @@ def optimized(report: Report) -> None:
             _coverage(operation.verdict)
         for note in operation.notes:
             _say(f"  note: {note}")
+    if report.findings:
+        _say("\nelsewhere in the file:", "bold")
+        _findings(file, report.findings)
     _say("")
     _notes(report.notes)
 
@@ -108,3 +122,13 @@ def verified(verdicts: Sequence[Verdict], notes: Sequence[str]) -> None:
             _say(f"  input: {verdict.input}")
         _coverage(verdict)
     _notes(notes)
+
+
+def checked(checks: Sequence[Check]) -> None:
+    """It is the command's result, so it goes to standard output."""
+    for section, own in itertools.groupby(checks, lambda check: check.section):
+        print(f"{section}:")
+        for check in own:
+            print(f"  {'ok ' if check.ok else 'gap'} {check.name:<15} {check.state}")
+            if check.remedy:
+                print(f"{'':<22}to mend: {check.remedy}")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 
 from xeforge._rewrite.dots import dots_at, operands
+from xeforge._rewrite.occasion import Occasion
 from xeforge._source.edits import Editor
 from xeforge._source.flow import Flow
 
@@ -67,8 +68,8 @@ def _remove(editor: Editor, conversion: ast.expr, inner: ast.expr) -> None:
             editor.splice(*editor.span(conversion), editor.operand(inner))
 
 
-def narrow_dot_operands(editor: Editor, line: int) -> None:
-    for flow, dot in dots_at(editor.module, line):
+def narrow_dot_operands(editor: Editor, occasion: Occasion) -> None:
+    for flow, dot in (each for line in occasion.lines for each in dots_at(editor.module, line)):
         group = _linked(flow, dot)
         conversions = [_conversion(flow, operand, group) for operand in group]
         for conversion in conversions if all(conversions) else ():

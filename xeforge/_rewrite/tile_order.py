@@ -6,6 +6,7 @@ import ast
 import itertools
 
 from xeforge._rewrite.dots import dots_at
+from xeforge._rewrite.occasion import Occasion
 from xeforge._source.edits import Editor
 from xeforge._source.flow import Flow
 
@@ -84,7 +85,12 @@ def _reorder(editor: Editor, flow: Flow, slow: ast.expr, fast: ast.expr, sizes: 
             editor.replace(node, name)
 
 
-def group_tile_order(editor: Editor, line: int) -> None:
+def group_tile_order(editor: Editor, occasion: Occasion) -> None:
+    for line in occasion.lines:
+        _group(editor, line)
+
+
+def _group(editor: Editor, line: int) -> None:
     for flow, (first, second) in itertools.islice(dots_at(editor.module, line), 1):
         left, right = flow.behind(first), flow.behind(second)
         own = [

@@ -9,16 +9,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from xeforge._evidence.cost import DEFAULT_STAGES, DEFAULT_WARPS
 from xeforge._evidence.examiner import Use
+from xeforge._records import vendors
 from xeforge._records.calls import Config
+from xeforge._records.target import Target
 from xeforge._search import restrictions, tiles
 from xeforge._search.launch_sites import LaunchSite
+from xeforge._source import switches
 from xeforge._source.files import import_root
 from xeforge._source.flow import Flow
 from xeforge._source.index import Module, constexprs, loaded
 
-OPTIONS = {"num_warps": DEFAULT_WARPS, "num_stages": DEFAULT_STAGES}
+OPTIONS = ("num_warps", "num_stages")
 _MAX_FILES = 5000
 
 
@@ -36,6 +38,8 @@ class Freedom:
     """Why each other setting stays."""
     blocked: str = ""
     """Why nothing can be tuned."""
+    large_registers: str = ""
+    """Intel's `grf_mode` for them, if new configs may ask for it."""
 
     @property
     def tiles(self) -> list[str]:
@@ -110,6 +114,10 @@ def _wrapping_problem(module: Module, freedom: Freedom, uses: Sequence[Use]) -> 
     return ""
 
 
+def _keywords(call: ast.Call) -> list[ast.keyword]:
+    return [inner for keyword in call.keywords for inner in switches.switched(keyword)]
+
+
 def _launch_problem(module: Module, path: Path, freedom: Freedom, uses: Sequence[Use]) -> str:
     """Why some launch of the kernel cannot be edited, if one cannot."""
     name = freedom.kernel.name
@@ -126,7 +134,7 @@ def _launch_problem(module: Module, path: Path, freedom: Freedom, uses: Sequence
         if not any(site.site.covers(use.view.line) for use in uses):
             return f"the workload never reached its launch at line {call.lineno}"
         starred = any(isinstance(argument, ast.Starred) for argument in call.args)
-        if starred or any(keyword.arg is None for keyword in call.keywords):
+        if starred or any(keyword.arg is None for keyword in _keywords(call)):
             return f"its launch at line {call.lineno} unpacks its settings from a container"
     return "" if freedom.sites else "its launch is not written as `kernel[grid](...)`"
 
@@ -156,13 +164,14 @@ def _why_pinned(site: LaunchSite, name: str, is_tile: bool, follows: bool) -> st
     return ""
 
 
-def _from_sites(module: Module, freedom: Freedom) -> None:
+def _from_sites(module: Module, freedom: Freedom, family: str) -> None:
     kernel = freedom.kernel
-    names = constexprs(kernel)
+    usual = {"num_warps": vendors.DEFAULT_WARPS, "num_stages": vendors.default_stages(family)}
+    names = [name for name in constexprs(kernel) if name not in freedom.supplied]
     stepping = tiles.shaping(module, kernel) & tiles.looping(module, kernel)
     for name in [*names, *OPTIONS]:
         values = {
-            site.literal(site.setting(name)) if site.setting(name) else OPTIONS.get(name)
+            site.literal(site.setting(name)) if site.setting(name) else usual.get(name)
             for site in freedom.sites
         }
         for site in freedom.sites:
@@ -178,7 +187,7 @@ def _from_sites(module: Module, freedom: Freedom) -> None:
             freedom.pinned[name] = "it is not a power of two"
         if name not in freedom.pinned and value:
             freedom.free[name] = value
-    passed = {keyword.arg for site in freedom.sites for keyword in site.site.call.keywords}
+    passed = {keyword.arg for site in freedom.sites for keyword in _keywords(site.site.call)}
     freedom.carried = {
         name: None for name in (*OPTIONS, "num_ctas") if name in passed and name not in freedom.free
     }
@@ -199,7 +208,7 @@ def _from_list(module: Module, freedom: Freedom, declared: Sequence[Config]) -> 
 
 
 def analyse(
-    module: Module, path: Path, name: str, uses: Sequence[Use], fixed: bool = False
+    module: Module, path: Path, name: str, uses: Sequence[Use], target: Target, fixed: bool = False
 ) -> Freedom:
     """With `fixed`, the choices will be written at the launches even if it has an autotuner."""
     kernel = module.kernels[name]
@@ -219,5 +228,14 @@ def analyse(
         freedom.blocked = restrictions.on_configs(module, freedom.autotune)
         _from_list(module, freedom, uses[0].view.declared)
     elif not freedom.blocked:
-        _from_sites(module, freedom)
+        _from_sites(module, freedom, target.family)
+    views = [use.view for use in uses]
+    passes_mode = any("grf_mode" in view.constants for view in views) and not any(
+        "grf_mode" in config for view in views for config in view.declared
+    )
+    if target.is_intel_gpu and passes_mode:
+        freedom.pinned["grf_mode"] = "the launch chooses it"
+    elif target.is_intel_gpu:
+        freedom.large_registers = vendors.grf_mode("256", target.triton)
+        freedom.carried.pop("grf_mode", None)
     return freedom

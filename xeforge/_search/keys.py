@@ -72,7 +72,7 @@ def value_of(key: Sequence[str], view: LaunchView) -> tuple[object, ...]:
     return *named, *(size for _, _, size in view.tensors.values())
 
 
-def tests_for(site: LaunchSite, freedom: Freedom, view: LaunchView) -> list[str]:
+def tests_for(site: LaunchSite, freedom: Freedom, view: LaunchView, on_intel: bool) -> list[str]:
     """Conditions that hold for a launch and larger ones like it, under which it still fits."""
     usable = {
         name: ast.unparse(node) for name, node in site.arguments.items() if is_repeatable(node)
@@ -88,6 +88,9 @@ def tests_for(site: LaunchSite, freedom: Freedom, view: LaunchView) -> list[str]
         for n, (_, _, size) in view.tensors.items()
         if n in text
     ][:1]
+    if on_intel and tests:
+        # No autotuner is there to pass over what does not fit an NVIDIA GPU.
+        tests.insert(0, f"{tests[0].partition('.element_size')[0]}.is_xpu")
     sizes = _sizes(view)
     for name in text:
         value = view.constants.get(name)

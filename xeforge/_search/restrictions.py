@@ -8,8 +8,9 @@ import re
 import tokenize
 from functools import cache
 
+from xeforge._source import switches
 from xeforge._source.flow import Flow
-from xeforge._source.index import Module
+from xeforge._source.index import Module, bound_by
 from xeforge._source.slicing import changed
 
 _WARNING = re.compile(
@@ -53,13 +54,17 @@ def _is_choice(node: ast.AST) -> bool:
 
 def on_configs(module: Module, autotune: ast.Call) -> str:
     """Why an autotuner's own list of configs must stay as it is, if it must."""
-    nodes = Flow(module, module.tree).behind(configs_argument(autotune))
+    ours = [statement for statement in module.tree.body if switches.is_switch(module, statement)]
+    flow = Flow(module, module.tree)
+    for name in bound_by(ours):
+        del flow.bindings[name]
+    nodes = flow.behind(configs_argument(autotune))
     names = {node.id for node in nodes if isinstance(node, ast.Name)}
     imports = [module.imports[name] for name in names & set(module.imports)]
     if "open" in names or any(not each.startswith(("triton", "itertools")) for each in imports):
         return "its configs depend on something outside this file"
     # The statements that build the list. One may be an `if` around an `append`.
-    earlier = [statement for statement in module.tree.body if statement.lineno < autotune.lineno]
+    earlier = [s for s in module.tree.body if s.lineno < autotune.lineno and s not in ours]
     builders = [s for s in earlier if _builds(s, names - set(module.imports))]
     nodes += [node for statement in builders for node in ast.walk(statement)]
     if any(k.arg == "prune_configs_by" for k in autotune.keywords) or any(map(_is_choice, nodes)):

@@ -7,10 +7,12 @@ import math
 import random
 import time
 from collections.abc import Sequence
+from typing import Any
 
 from xeforge._evidence.examiner import Examiner, Use, config_key, in_parallel
+from xeforge._evidence.resources import register_pressure
 from xeforge._records.calls import Config
-from xeforge._search.freedom import OPTIONS, Freedom
+from xeforge._search.freedom import Freedom
 
 _TRACED = 100
 """At most this many sets of tiles are traced before climbing from the best."""
@@ -21,12 +23,12 @@ def _powers(low: int, high: int) -> list[int]:
     return [1 << power for power in range(low.bit_length() - 1, high.bit_length())]
 
 
-def choices(freedom: Freedom, examiner: Examiner, use: Use) -> dict[str, list[int]]:
+def choices(freedom: Freedom, examiner: Examiner, use: Use) -> dict[str, list[Any]]:
     """They do not depend on the original's values, so a second run searches the same space."""
     profile = examiner.profile(use, freedom.original)
     dots = profile.dots if profile else ()
     tiles = _powers(16, 256) if dots else _powers(1, 8192 if len(freedom.tiles) < 3 else 256)
-    found = dict.fromkeys(freedom.tiles, tiles)
+    found: dict[str, list[Any]] = dict.fromkeys(freedom.tiles, tiles)
     if "num_warps" in freedom.free:
         found["num_warps"] = (
             _powers(4, 32)
@@ -36,17 +38,31 @@ def choices(freedom: Freedom, examiner: Examiner, use: Use) -> dict[str, list[in
             else _powers(1, 32)
         )
     if "num_stages" in freedom.free and any(dot.in_loop for dot in dots):
-        found["num_stages"] = [2, 3, 4, 5]
+        if examiner.target.family == "cuda":
+            found["num_stages"] = [2, 3, 4, 5]
+        elif examiner.target.block_io:
+            found["num_stages"] = [1, 2, 3, 4]
+    if freedom.large_registers:
+        found["grf_mode"] = [None, freedom.large_registers]
     return found
 
 
-def _product(space: dict[str, list[int]]) -> list[dict[str, int]]:
-    return [dict(zip(space, values, strict=True)) for values in itertools.product(*space.values())]
+def _suits_registers(config: Config, examiner: Examiner, use: Use) -> bool:
+    """Large registers halve the threads of a core, so they are tried only where they may help."""
+    if (profile := examiner.profile(use, config)) is None or not examiner.target.is_intel_gpu:
+        return True
+    pressure = register_pressure(profile, examiner.options(use, config), examiner.target)
+    return pressure > 0.6 if "grf_mode" in config else pressure < 1.1
+
+
+def _product(space: dict[str, list[Any]]) -> list[dict[str, Any]]:
+    pairs = (zip(space, values, strict=True) for values in itertools.product(*space.values()))
+    return [{name: value for name, value in each if value is not None} for each in pairs]
 
 
 def rank(
     freedom: Freedom,
-    space: dict[str, list[int]],
+    space: dict[str, list[Any]],
     examiner: Examiner,
     uses: Sequence[Use],
     deadline: float,
@@ -57,13 +73,17 @@ def rank(
         return sum(use.weight * examiner.predict(use, config, compiled=False) for use in among)
 
     heaviest = sorted(uses, key=lambda use: -time_of(freedom.original, use))[:_RANKED_USES]
-    options = _product({name: values for name, values in space.items() if name in OPTIONS})
+    options = _product(
+        {name: values for name, values in space.items() if name not in freedom.tiles}
+    )
 
     def score(tiles: dict[str, int]) -> list[tuple[float, Config]]:
         # The original's tiles are always scored, so that there is a ranking however short the time.
         if time.monotonic() > deadline and tiles != own:
             return []
         configs = [{**freedom.original, **tiles, **chosen} for chosen in options]
+        if "grf_mode" in space:
+            configs = [c for c in configs if _suits_registers(c, examiner, heaviest[0])]
         return [(time_of(config, *heaviest), config) for config in configs]
 
     own = {name: freedom.free[name] for name in freedom.tiles}

@@ -7,6 +7,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import optuna
 
@@ -36,7 +37,7 @@ def _varied(ranking: Sequence[Config], tiles: Sequence[str]) -> Iterator[Config]
 
 
 def search(
-    space: dict[str, list[int]],
+    space: dict[str, list[Any]],
     tiles: Sequence[str],
     ranking: Sequence[Config],
     is_right: Callable[[Config], bool],
@@ -53,7 +54,7 @@ def search(
         name: optuna.distributions.IntDistribution(0, len(values) - 1)
         for name, values in space.items()
     }
-    untried = {config_key({name: config[name] for name in space}): config for config in ranking}
+    untried = {config_key({name: config.get(name) for name in space}): config for config in ranking}
     starts, seeded = _varied(ranking, tiles), trials * 2 // 3
     done: list[Trial] = []
     refused = 0
@@ -68,7 +69,7 @@ def search(
             if len(done) + len(batch) < seeded and (start := next(starts, None)) is not None:
                 if not is_right(start):
                     continue
-                study.enqueue_trial({name: space[name].index(start[name]) for name in space})
+                study.enqueue_trial({name: space[name].index(start.get(name)) for name in space})
             trial = study.ask(axes)
             config = untried.pop(
                 config_key({n: space[n][i] for n, i in trial.params.items()}), None

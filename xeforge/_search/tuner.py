@@ -9,11 +9,11 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from xeforge._evidence.examiner import Examiner, Use, config_key, in_parallel
 from xeforge._evidence.judge import MEASURED_MARGIN, Judge
 from xeforge._records.calls import Config
-from xeforge._records.evidence import LaunchView
 from xeforge._search import freedom as freedoms
 from xeforge._search import keys, shortlist, space, study, tiles, writeback
 from xeforge._search.freedom import Freedom
@@ -58,6 +58,8 @@ class Tuner:
     judge: Judge
     autotune: bool
     seconds: float
+    only: Sequence[str] = ()
+    """The settings that may change, with `tiles` for all of those. By default, any."""
 
     @property
     def _effort(self) -> _Effort:
@@ -83,18 +85,19 @@ class Tuner:
             for config, times in zip(configs, predicted, strict=True)
         ]
 
-    def _odd_view(self, examiner: Examiner) -> LaunchView | None:
+    def _odd_use(self, examiner: Examiner) -> Use | None:
         for verifier in self.verifiers:
             for trial in verifier.reference.trials():
                 if trial.case.label == ODD_SIZES:
                     for use in examiner.uses(verifier.operation, trial.case.call):
                         if use.view.kernel == self.kernel:
-                            return use.view
+                            return use
         return None
 
     def _key(self, freedom: Freedom, examiner: Examiner, uses: Sequence[Use]) -> list[str]:
         if freedom.autotune is None:
-            return keys.autotune_key(freedom, self._odd_view(examiner), [use.view for use in uses])
+            odd = self._odd_use(examiner)
+            return keys.autotune_key(freedom, odd.view if odd else None, [use.view for use in uses])
         given = next(
             (k.value for k in freedom.autotune.keywords if k.arg == "key"), freedom.autotune
         )
@@ -124,6 +127,7 @@ class Tuner:
     ) -> None:
         module = index(self.current.variant.text)
         fallback = uses[0].view.declared[0] or freedom.original
+        on_intel = self.current.target.is_intel_gpu
 
         def fastest(members: list[int]) -> Config:
             totals = [sum(uses[i].weight * trial.times[i] for i in members) for trial in trials]
@@ -135,7 +139,7 @@ class Tuner:
             # The largest launches come first, since each test is a lower bound.
             by_tests: dict[tuple[str, ...], list[int]] = defaultdict(list)
             for i in sorted(own, key=lambda i: -min(trial.times[i] for trial in trials)):
-                by_tests[tuple(keys.tests_for(site, freedom, uses[i].view))].append(i)
+                by_tests[tuple(keys.tests_for(site, freedom, uses[i].view, on_intel))].append(i)
             best = {tests: fastest(members) for tests, members in by_tests.items() if tests}
             pairs: list[tuple[Sequence[str], Config]] = list(best.items())
             while pairs and pairs[-1][1] == fallback:
@@ -153,7 +157,7 @@ class Tuner:
         return next(filter(None, problems), "")
 
     def _search(
-        self, freedom: Freedom, examiner: Examiner, choices: dict[str, list[int]], tuning: Tuning
+        self, freedom: Freedom, examiner: Examiner, choices: dict[str, list[Any]], tuning: Tuning
     ) -> list[Trial]:
         start, uses, effort = time.monotonic(), self._uses(examiner), self._effort
         screen = Screen(freedom, lambda config: self._check(examiner, config))
@@ -188,6 +192,10 @@ class Tuner:
         fixed = not self.autotune or (restore is None and freedom.autotune is None)
         groups = [use if fixed else keys.value_of(key, use.view) for use in uses]
         fresh = [trial for trial in trials if trial.config not in uses[0].view.declared]
+        if fixed and freedom.supplied and (odd := self._odd_use(examiner)):
+            # A heuristic may take another path at other sizes, where the choice must still fit.
+            facts = in_parallel(lambda trial: examiner.facts(odd, trial.config), fresh)
+            fresh = [trial for trial, f in zip(fresh, facts, strict=True) if f is None or f.fits]
         weights, hedge = [use.weight for use in uses], not self.judge.device and not fixed
         chosen = shortlist.pick(fresh, before, weights, groups, margin, hedge)
         if not trials and (self.autotune or freedom.autotune is None):
@@ -206,6 +214,13 @@ class Tuner:
             module = index(self.current.variant.text)
             tuning.text = writeback.with_autotune(module, freedom, configs, key, restore or ())
 
+    def _choices(self, freedom: Freedom, examiner: Examiner) -> dict[str, list[Any]]:
+        choices = space.choices(freedom, examiner, self._uses(examiner)[0])
+        for name in choices if self.only else ():
+            if ("tiles" if name in freedom.tiles else name) not in self.only:
+                choices[name] = [freedom.original.get(name)]
+        return choices if any(len(values) > 1 for values in choices.values()) else {}
+
     def run(self) -> Tuning:
         variant = self.current.variant
         module = index(variant.text)
@@ -214,6 +229,7 @@ class Tuner:
             Path(variant.setup.file),
             self.kernel,
             self._uses(self.current),
+            self.current.target,
             not self.autotune,
         )
         tuning = Tuning(freedom.blocked, freedom.pinned)
@@ -224,7 +240,7 @@ class Tuner:
             )
             with variant.with_text(opened) as searched:
                 examiner = Examiner(searched)
-                if choices := space.choices(freedom, examiner, self._uses(examiner)[0]):
+                if choices := self._choices(freedom, examiner):
                     trials = self._search(freedom, examiner, choices, tuning)
                     self._choose(freedom, examiner, trials, tuning)
                 else:

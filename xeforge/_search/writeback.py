@@ -5,10 +5,12 @@ from __future__ import annotations
 import ast
 from collections.abc import Sequence
 
-from xeforge._records.calls import LAUNCH_OPTIONS, Config
+from xeforge._records.calls import LAUNCH_OPTIONS, Config, constexprs_of
+from xeforge._records.vendors import has_large_registers
 from xeforge._search.freedom import Freedom
 from xeforge._search.launch_sites import Division, LaunchSite
 from xeforge._search.restrictions import configs_argument
+from xeforge._source import switches
 from xeforge._source.edits import LINE_WIDTH, Editor, Node
 from xeforge._source.flow import Flow
 from xeforge._source.index import Module, bound, constexprs, index, loaded, parameters
@@ -18,13 +20,20 @@ def _literal(editor: Editor, value: object) -> str:
     return editor.quote(value) if isinstance(value, str) else repr(value)
 
 
-def _config(editor: Editor, config: Config, spelled: dict[str, str] | None = None) -> str:
+def _register_mode(editor: Editor, freedom: Freedom, config: Config) -> list[str]:
+    if not has_large_registers(config):
+        return []
+    return [switches.large_registers(editor, config["grf_mode"], freedom.kernel)]
+
+
+def _config(
+    editor: Editor, freedom: Freedom, config: Config, spelled: dict[str, str] | None = None
+) -> str:
     text = {
         name: (spelled or {}).get(name) or _literal(editor, value) for name, value in config.items()
     }
-    constants = ", ".join(
-        f"{editor.quote(n)}: {v}" for n, v in text.items() if n not in LAUNCH_OPTIONS
-    )
+    items = [f"{editor.quote(name)}: {text[name]}" for name in constexprs_of(config)]
+    constants = ", ".join(items + _register_mode(editor, freedom, config))
     options = "".join(f", {name}={text[name]}" for name in LAUNCH_OPTIONS if name in text)
     return f"{editor.require('triton.Config')}({{{constants}}}{options})"
 
@@ -181,13 +190,15 @@ def with_autotune(
     """Adds `configs` to the kernel's own list, or gives it a list of them."""
     editor = Editor(module)
     if freedom.autotune is not None:
-        _extend_list(editor, freedom.autotune, [_config(editor, c) for c in configs], restore)
+        _extend_list(
+            editor, freedom.autotune, [_config(editor, freedom, c) for c in configs], restore
+        )
         return editor.result()
     lines = [f"@{editor.require('triton.autotune')}(", "    configs=["]
     for config in configs:
         is_original = config == freedom.original
         spelled = _module_constants(freedom) if is_original else None
-        entry = f"        {_config(editor, config, spelled)},"
+        entry = f"        {_config(editor, freedom, config, spelled)},"
         lines += ["        # The original settings."] * is_original + [entry]
     lines += ["    ],", f"    key={_names(editor, key)},"]
     lines += [f"    restore_value={_names(editor, restore)},"] * bool(restore)
@@ -197,10 +208,13 @@ def with_autotune(
     return _drop_dead(module, editor.result(), {site.site.function for site in freedom.sites})
 
 
-def _choice(editor: Editor, name: str, cases: Sequence[tuple[Sequence[str], Config]]) -> str:
+def _choice(
+    editor: Editor, freedom: Freedom, name: str, cases: Sequence[tuple[Sequence[str], Config]]
+) -> str:
     def assign(config: Config) -> str:
-        items = [f"{k}={_literal(editor, v)}" for k, v in config.items() if v is not None]
-        return f"{name} = dict({', '.join(items)})"
+        given = {k: v for k, v in config.items() if v is not None and k != "grf_mode"}
+        items = [f"{k}={_literal(editor, v)}" for k, v in given.items()]
+        return f"{name} = dict({', '.join(items + _register_mode(editor, freedom, config))})"
 
     if len(cases) == 1:
         return assign(cases[0][1])
@@ -223,7 +237,7 @@ def with_fixed_choices(
         editor.remove_lines(freedom.autotune)
     for site, own in zip(freedom.sites, cases, strict=True):
         name = site.flow.unused_name("config")
-        editor.insert_above(module.statement(site.site.call), _choice(editor, name, own))
+        editor.insert_above(module.statement(site.site.call), _choice(editor, freedom, name, own))
         _take_from_launch(editor, site, freedom, f"**{name}")
     return _drop_dead(module, editor.result(), {site.site.function for site in freedom.sites})
 

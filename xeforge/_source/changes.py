@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 
-from xeforge._source.index import Module, bound, mentioned, own_nodes
+from xeforge._source.index import Module, bound, loaded, mentioned, own_nodes
 
 
 def _code(function: ast.FunctionDef) -> str:
@@ -22,10 +22,16 @@ def _globals(module: Module) -> dict[str, list[str]]:
     return found
 
 
-def edited_functions(before: Module, after: Module) -> set[str]:
+def edited_functions(before: Module, after: Module, *, by_imports: bool = True) -> set[str]:
     """The functions of `after` that are new or changed, or that read a global which has changed."""
     old, new = _globals(before), _globals(after)
     moved = {name for name in old if old[name] != new.get(name)}
+    if not by_imports:
+        moved -= {name for name, meaning in before.imports.items() if ".libdevice" in meaning}
+    # A global that is computed from one that has changed has changed too.
+    assignments = [node for node in own_nodes(after.tree) if isinstance(node, ast.Assign)]
+    for node in assignments:
+        moved |= bound(node) if loaded(node) & moved else set()
     return {
         name
         for name, node in after.functions.items()

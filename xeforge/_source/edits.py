@@ -144,16 +144,40 @@ class Editor:
             self.splice(end, end, f", {self._lay_out(text, self.indent(last))}")
 
     def require(self, dotted: str) -> str:
-        """How to write a name of Triton's, adding an import if the module needs one."""
+        """How to write a name of Triton's or torch's, adding an import if the module needs one."""
         if (spelled := self.module.spell(dotted)) is not None:
             return spelled
+        self.insert_above(self._import_anchor(), f"import {dotted.partition('.')[0]}")
+        return dotted
+
+    def add_import(self, statement: str) -> None:
+        """After the last import of Triton's."""
+        self.insert_below(self._import_anchor(last=True), statement)
+
+    def define(self, text: str, before: ast.AST) -> None:
+        """Adds a top-level definition above the statement that holds `before`, and its comments."""
+        while self.module.parents[before] is not self.module.tree:
+            before = self.module.parents[before]
+        assert isinstance(before, ast.stmt)
+        line = min(n.lineno for n in (before, *getattr(before, "decorator_list", ())))
+        while line > 1 and self.module.lines[line - 2].startswith("#"):
+            line -= 1
+        self.splice(
+            self._starts[line - 1], self._starts[line - 1], self._lay_out(f"{text}\n\n\n", "")
+        )
+
+    def nest(self, first: ast.stmt, last: ast.stmt, head: str) -> None:
+        """Puts `head` above these statements, and indents them under its last line."""
+        self.insert_above(first, head)
+        for start in self._starts[first.lineno - 1 : last.end_lineno]:
+            if self.module.text[start] not in "\r\n":
+                self._changes.append((start, start, self._unit))
+
+    def _import_anchor(self, *, last: bool = False) -> ast.stmt:
         body = self.module.tree.body
         imports = [s for s in body if isinstance(s, ast.Import | ast.ImportFrom)]
-        anchor = next(
-            (s for s in imports if "triton" in ast.unparse(s)), imports[-1] if imports else body[0]
-        )
-        self.insert_above(anchor, "import triton")
-        return dotted
+        own = [s for s in imports if "triton" in ast.unparse(s)] or imports[-1:] or body[:1]
+        return own[-1 if last else 0]
 
     def result(self) -> str:
         pieces, at = [], 0

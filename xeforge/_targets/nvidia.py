@@ -13,6 +13,7 @@ from xeforge._compat import frontend
 from xeforge._records.errors import describe
 from xeforge._records.evidence import CompileFacts
 from xeforge._records.target import Target
+from xeforge._records.vendors import release
 
 _MAX_THREADS, _TENSOR_MEMORY_COLUMNS = 1024, 512
 _MATRIX = re.compile(r"\b(wgmma\.mma_async|tcgen05\.mma|mma\.sync)[\w.:]*")
@@ -82,4 +83,5 @@ def compile_facts(
         load_bits=_load_bits(ptx),
         matrix_instructions=tuple(sorted({match[0] for match in _MATRIX.finditer(ptx)})),
         pipelined="cp.async" in ptx,
+        other_version=release(frontend.VERSION) != release(target.triton),
     )

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from xeforge._records.outcomes import Coverage
 from xeforge._source.flow import Flow
 from xeforge._source.index import Module, constexprs, defaults, loaded, own_nodes
+from xeforge._source.portability import as_on_cuda
 
 Arm = tuple[Sequence[ast.stmt | ast.expr], str, ast.expr | None]
 """Its nodes, its name in a conditional expression, and its condition."""
@@ -17,10 +18,13 @@ Arm = tuple[Sequence[ast.stmt | ast.expr], str, ast.expr | None]
 @dataclass(frozen=True)
 class Branch:
     line: int
+    last_line: int
     condition: str
     code: str
     is_dead: bool
     """Whether it hangs on constexprs that every launch sets to a constant."""
+    is_arm: bool
+    """Whether it is part of a conditional expression, and so shares its line."""
 
 
 def _arms(node: ast.AST) -> Iterator[Arm]:
@@ -67,11 +71,10 @@ def never_ran(
                 continue
             skipped.update(inner for node in nodes for inner in ast.walk(node))
             if not all(isinstance(node, ast.Raise | ast.Pass) for node in nodes):
-                test = ast.unparse(condition) if condition else function.name
+                test = as_on_cuda(condition) if condition else function.name
                 is_dead = condition is not None and loaded(condition) <= constants
-                found.append(
-                    Branch(nodes[0].lineno, test, "\n".join(map(ast.unparse, nodes)), is_dead)
-                )
+                code, last = "\n".join(map(ast.unparse, nodes)), nodes[-1].end_lineno or 0
+                found.append(Branch(nodes[0].lineno, last, test, code, is_dead, bool(arm)))
     return found
 
 
@@ -85,10 +88,23 @@ def _without_match(ours: list[Branch], theirs: list[Branch]) -> Branch | None:
     return None
 
 
-def unverified_edit(original: list[Branch], candidate: list[Branch]) -> str:
+def _outlines(module: Module) -> set[tuple[str, str]]:
+    return {
+        (as_on_cuda(condition), "\n".join(map(ast.unparse, nodes)))
+        for node in ast.walk(module.tree)
+        for nodes, _, condition in _arms(node)
+        if condition
+    }
+
+
+def unverified_edit(original: list[Branch], candidate: list[Branch], edited: Module | None) -> str:
     """Describes a difference between the two in code that never ran, if there is one."""
     if branch := _without_match(candidate, original):
         return f"the edit at line {branch.line} is not verified: its branch never ran"
-    if branch := _without_match(original, candidate):
+    # A port reaches the branches for its new GPU, which the original could not.
+    kept = _outlines(edited) if edited is not None else set()
+    if branch := _without_match(
+        [b for b in original if (b.condition, b.code) not in kept], candidate
+    ):
         return f"the original's branch at line {branch.line} never ran, and the candidate lacks it"
     return ""

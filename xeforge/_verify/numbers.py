@@ -14,6 +14,7 @@ from xeforge._records.outcomes import TensorResult, poison_byte
 from xeforge._records.verdicts import Tolerance
 
 UNIT_ROUNDOFF = {
+    "fp32": 2.0**-22,
     "tf32": 2.0**-10,
     "fp16": 2.0**-10,
     "bf16": 2.0**-8,

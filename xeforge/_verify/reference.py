@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 from xeforge._records.calls import Call, Operation, TensorSpec
 from xeforge._records.outcomes import RECORDED, Case, Outcome, Run
@@ -17,8 +17,6 @@ from xeforge._workload.variant import Variant
 
 Kind = tuple[object, ...]
 _RECORDED_SECONDS, _LAST_RESORT_SECONDS = 1.0, 20.0
-_DEVICE_NOISE = 2.0**-16
-"""Matrix units add with fewer bits than float32 has, and approximate functions differ too."""
 
 
 def kind_of(call: Call) -> Kind:
@@ -41,8 +39,8 @@ def kind_of(call: Call) -> Kind:
 class Reference:
     """Inputs are made as they are asked for, smallest first, and kept for the next candidate."""
 
-    def __init__(self, original: Variant, operation: Operation, device: str) -> None:
-        self.original, self.operation, self.device = original, operation, device
+    def __init__(self, original: Variant, operation: Operation) -> None:
+        self.original, self.operation = original, operation
         self.dropped: list[str] = []
         self.defects: list[str] = []
         """What the original does wrong on a recorded call."""
@@ -55,6 +53,7 @@ class Reference:
         self._making = self._make()
 
     def run(self, case: Case, run: Run) -> Outcome:
+        run = replace(run, platform=run.platform or self.original.platform(self.operation))
         outcome = self.original.run(self.operation.entry, case, run)
         # An original whose hints fail at some sizes cannot hold a candidate's to more.
         self._false_hint = self._false_hint or outcome.false_hint
@@ -141,16 +140,20 @@ class Reference:
                 yield from (replace(trial, resized=small.resized) for trial in way(small))
         yield from vary.other_sizes()
 
-    def _on_device(self) -> Iterator[Trial]:
-        """Odd sizes and the recorded calls at full size, where a miscompile would show."""
-        run = Run(device=self.device)
-        odd = [trial.case for trial in self._made if trial.case.label.startswith(ODD_SIZES)]
-        for case in odd + [Case.recorded(call) for call in self.operation.calls]:
-            moved = replace(case, label=f"{case.label}, on {self.device}")
-            if trouble := (outcome := self.run(moved, run)).trouble:
-                self.dropped.append(f"{moved.label}: {trouble}")
-            else:
-                yield Trial(moved, outcome, run, every_config=True, resized=case.label != RECORDED)
+    @cached_property
+    def on_nvidia(self) -> list[Trial]:
+        """A result for Intel must go on working where the original did."""
+        if not self.original.setup.target.is_intel_gpu:
+            return []
+        found: list[Trial] = []
+        for trial in self.trials():
+            if trial.is_recorded or trial.case.label.startswith((ODD_SIZES, "multiples")):
+                case = replace(trial.case, label=f"{trial.case.label}, on NVIDIA")
+                run = replace(trial.run, platform="cuda")
+                if not (outcome := self.run(case, run)).trouble:
+                    every = trial.case.label == ODD_SIZES or not found
+                    found.append(Trial(case, outcome, run, every, trial.resized))
+        return found
 
     def _make(self) -> Iterator[Trial]:
         for call in self._kinds.values():
@@ -161,35 +164,24 @@ class Reference:
                 case, run = Case.recorded(call), Run(seconds=_RECORDED_SECONDS)
                 if not (outcome := self._checked(case, run)).trouble:
                     yield Trial(case, outcome, run, every_config=True, resized=False)
-        if self.device != "interpreter":
-            yield from self._on_device()
 
-    def _relative_noise(self, trial: Trial, path: str) -> float:
-        """For a run on a GPU, which cannot compute exactly: the noise that the interpreter saw."""
-        dtype, shares = trial.outcome.tensors[path].dtype, [_DEVICE_NOISE]
-        for other in self._made:
-            alike = getattr(other.outcome.values.get(path), "dtype", None) == dtype
-            if alike and other.case.label.startswith(ODD_SIZES) and other.run.device != self.device:
-                scale = numbers.scale_of(other.outcome.tensors[path])
-                shares.append(self.conditioning(other)[path].noise / scale if scale else 0)
-        return max(shares)
-
-    def conditioning(self, trial: Trial) -> dict[str, numbers.Conditioning]:
+    def conditioning(
+        self, trial: Trial, version: Variant | None = None
+    ) -> dict[str, numbers.Conditioning]:
         """Two more runs of the original, only worth it once a candidate seems to differ."""
         if trial in self._conditioning:
             return self._conditioning[trial]
         run = replace(trial.run, repeat=False, tune=False)
-        exact = self.run(trial.case, replace(run, exact=True)).tensors
-        nudged = self.run(trial.case, replace(run, nudge=True)).tensors
+        again = partial(version.run, self.operation.entry) if version else self.run
+        exact = again(trial.case, replace(run, exact=True)).tensors
+        nudged = again(trial.case, replace(run, nudge=True)).tensors
         floats = [spec.dtype for spec in trial.case.call.tensors().values() if spec.is_float]
         nudge = max(map(values.nudge_size, floats), default=1.0)
         typical = next((t for t in self._made if t.case.values == "fresh"), trial).outcome.tensors
         found = self._conditioning[trial] = {}
         for path, value in trial.outcome.tensors.items():
             scale = numbers.scale_of(typical.get(path, value))
-            known = numbers.conditioning(value, exact.get(path), nudged.get(path), nudge, scale)
-            if run.device != "interpreter" and numbers.is_float(value):
-                least = self._relative_noise(trial, path) * numbers.scale_of(value)
-                known = replace(known, noise=max(known.noise, least))
-            found[path] = known
+            found[path] = numbers.conditioning(
+                value, exact.get(path), nudged.get(path), nudge, scale
+            )
         return found

@@ -17,6 +17,8 @@ class Trial:
     run: Run = field(default_factory=Run)
     every_config: bool = False
     resized: bool = True
+    twin: Trial | None = None
+    """For a run on a device: the trial in the interpreter that `outcome` comes from."""
 
     @property
     def is_recorded(self) -> bool:

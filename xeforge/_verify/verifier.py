@@ -7,8 +7,10 @@ from dataclasses import dataclass, field, replace
 from xeforge._records.calls import BARE_LAUNCH, Config, Operation
 from xeforge._records.outcomes import Case, Coverage, Outcome, TensorResult
 from xeforge._records.verdicts import Status, Tolerance, Verdict
+from xeforge._source import portability
 from xeforge._source.index import index
 from xeforge._verify import addresses, branches, conduct, numbers
+from xeforge._verify.on_device import Device, DeviceTrials
 from xeforge._verify.reference import Reference
 from xeforge._verify.trials import Trial
 from xeforge._workload.variant import Variant
@@ -34,6 +36,7 @@ class _Progress:
     checked: list[Trial] = field(default_factory=list)
     original: Coverage = field(default_factory=Coverage)
     candidate: Coverage = field(default_factory=Coverage)
+    warnings: list[str] = field(default_factory=list)
 
 
 def _reduction_length(case: Case, result: TensorResult) -> int:
@@ -44,10 +47,47 @@ def _reduction_length(case: Case, result: TensorResult) -> int:
 
 class Verifier:
     def __init__(
-        self, original: Variant, operation: Operation, tolerance: Tolerance, device: str
+        self, original: Variant, operation: Operation, tolerance: Tolerance, device: Device
     ) -> None:
-        self.reference = Reference(original, operation, device)
-        self.operation, self.tolerance = operation, tolerance
+        self.reference = Reference(original, operation)
+        self.operation, self.tolerance, self._device = operation, tolerance, device
+        self.unreached: list[branches.Branch] = []
+        """The original's branches that no input reaches, once a check has run."""
+        self.trust(original)
+
+    def _suits_device(self, variant: Variant) -> bool:
+        if self._device.name not in ("opencl", "xpu"):
+            return True
+        if self._device.name == "xpu" and not variant.platform(self.operation):
+            return False
+        module = index(variant.text)
+        kernels = [n for n, node in module.functions.items() if node.name in self.operation.kernels]
+        return not portability.is_miscompiled(module, kernels)
+
+    def trust(self, variant: Variant) -> None:
+        """Makes a verified version the reference for the sizes that only a device can run."""
+        trusted = variant if self._suits_device(variant) else None
+        self._devices = DeviceTrials(self.reference, self._device, trusted)
+        self._device_trials: list[Trial] | None = None
+        self._device_warnings: list[str] = []
+
+    def _on_device(self) -> list[Trial]:
+        """Leaves out the inputs on which the trusted version cannot run there, or is wrong."""
+        if self._device_trials is None:
+            devices, kept, sound = self._devices, [], True
+            for trial in devices.against_interpreter():
+                try:
+                    if devices.trusted is not None:
+                        self._compare(devices.trusted, trial, 0)
+                    kept.append(trial)
+                except _Stop as stop:
+                    devices.dropped.append(f"{trial.case.label}: {stop.reason}")
+                    if stop.status is Status.DIFFERENT and "it raises" not in stop.reason:
+                        sound, name = False, self._device.name
+                        warning = f"the original is wrong on the {name} device: {stop.reason}"
+                        self._device_warnings = [warning]
+            self._device_trials = kept + (list(devices.against_trusted(kept)) if sound else [])
+        return self._device_trials
 
     def _tensor_problem(self, trial: Trial, path: str, actual: TensorResult) -> str:
         expected = trial.outcome.tensors[path]
@@ -58,7 +98,8 @@ class Verifier:
             return problem and f"it changes its input: {problem}"
         if not numbers.compare(path, expected, actual, self.tolerance, unknown, length):
             return ""
-        known = self.reference.conditioning(trial)[path]
+        source = self.reference if trial.run.device == "interpreter" else self._devices
+        known = source.conditioning(trial)[path]
         return numbers.compare(path, expected, actual, self.tolerance, known, length)
 
     def _problem(self, trial: Trial, got: Outcome) -> str:
@@ -66,9 +107,16 @@ class Verifier:
             return got.fault or f"it raises {got.error}"
         if problem := conduct.layout_problem(trial.outcome, got):
             return problem
-        broken = next(conduct.problems(trial.outcome, got, self.tolerance), "")
+        broken = (
+            "" if trial.twin else next(conduct.problems(trial.outcome, got, self.tolerance), "")
+        )
         wrong = (self._tensor_problem(trial, p, got.tensors[p]) for p in trial.outcome.tensors)
         return "; ".join(filter(None, (broken, next(filter(None, wrong), ""))))
+
+    def _platform(self, candidate: Variant) -> str:
+        """What runs on Intel alone must go on doing so."""
+        versions = (self.reference.original, candidate)
+        return next(filter(None, (each.platform(self.operation) for each in versions)), "")
 
     def _compare(
         self,
@@ -77,7 +125,11 @@ class Verifier:
         config: int,
         forced: tuple[str, Config] | None = None,
     ) -> Outcome:
-        run = replace(trial.run, config=config, forced=forced, seconds=_CANDIDATE_SECONDS)
+        seconds = max(
+            _CANDIDATE_SECONDS, 4 * trial.run.seconds * (trial.run.device != "interpreter")
+        )
+        run = replace(trial.run, config=config, forced=forced, seconds=seconds)
+        run = replace(run, platform=run.platform or self._platform(candidate))
         got = candidate.run(self.operation.entry, trial.case, run)
         if got.unknown:
             raise _Stop(Status.UNKNOWN, f"the candidate cannot be run: {got.unknown}", trial.case)
@@ -88,30 +140,47 @@ class Verifier:
             raise _Stop(Status.DIFFERENT, problem + which * (not run.tune), trial.case)
         return got
 
+    def _try(self, candidate: Variant, trial: Trial, progress: _Progress) -> None:
+        outcomes = [self._compare(candidate, trial, 0)]
+        # If the first config is one that an autotuner would pass over, the others must do.
+        every = trial.every_config or outcomes[0].error
+        others = range(1, outcomes[0].configs if every else 1)
+        outcomes += [self._compare(candidate, trial, config) for config in others]
+        if all(got.error for got in outcomes):
+            raise _Stop(Status.DIFFERENT, f"it raises {outcomes[0].error}", trial.case)
+        for got in outcomes:
+            progress.candidate |= got.coverage
+        progress.original |= trial.outcome.coverage
+        covering = trial.every_config and len(progress.checked) < _COVERING_TRIALS
+        for config in range(1, trial.outcome.configs if covering else 1):
+            run = replace(trial.run, config=config)
+            progress.original |= self.reference.run(trial.case, run).coverage
+        progress.checked.append(trial)
+
     def _run(self, candidate: Variant, progress: _Progress) -> None:
         skip = _OUT_OF_RANGE.get(self.tolerance.precision, ())
         for trial in (trial for trial in self.reference.trials() if trial.case.values not in skip):
-            outcomes = [self._compare(candidate, trial, 0)]
-            # If the first config is one that an autotuner would pass over, the others must do.
-            every = trial.every_config or outcomes[0].error
-            others = range(1, outcomes[0].configs if every else 1)
-            outcomes += [self._compare(candidate, trial, config) for config in others]
-            if all(got.error for got in outcomes):
-                raise _Stop(Status.DIFFERENT, f"it raises {outcomes[0].error}", trial.case)
-            for got in outcomes:
-                progress.candidate |= got.coverage
-            progress.original |= trial.outcome.coverage
-            covering = trial.every_config and len(progress.checked) < _COVERING_TRIALS
-            for config in range(1, trial.outcome.configs if covering else 1):
-                run = replace(trial.run, config=config)
-                progress.original |= self.reference.run(trial.case, run).coverage
-            progress.checked.append(trial)
+            self._try(candidate, trial, progress)
         if self.reference.unknown:
             raise _Stop(Status.UNKNOWN, self.reference.unknown)
+        for trial in self.reference.on_nvidia:
+            self._try(candidate, trial, progress)
+        run = replace(addresses.RUN, platform=self._platform(candidate))
         for case in self.reference.huge_cases:
-            if fault := candidate.run(self.operation.entry, case, addresses.RUN).fault:
+            if fault := candidate.run(self.operation.entry, case, run).fault:
                 reason = f"an offset overflows 32 bits, where the original's does not: {fault}"
                 raise _Stop(Status.DIFFERENT, reason, case)
+
+    def _run_on_device(self, candidate: Variant, progress: _Progress) -> None:
+        for trial in self._on_device() if self._suits_device(candidate) else ():
+            try:
+                self._try(candidate, trial, progress)
+            except _Stop as stop:
+                # The CPU's compiler is not the user's, so what it cannot build may still be right.
+                if stop.status is Status.DIFFERENT or self._device.name != "opencl":
+                    raise
+                progress.warnings.append(f"it was not checked on the opencl device: {stop.reason}")
+                return
 
     def _unreached(self, variant: Variant, seen: Coverage) -> list[branches.Branch]:
         module, entry = index(variant.text), self.operation.entry
@@ -143,9 +212,14 @@ class Verifier:
         try:
             self._run(candidate, progress)
             unreached = self._unreached(candidate, progress.candidate)
-            before = self._unreached(self.reference.original, progress.original)
-            if not branches_checked and (edit := branches.unverified_edit(before, unreached)):
+            before = self.unreached = self._unreached(self.reference.original, progress.original)
+            is_port = self._platform(candidate) != self._platform(self.reference.original)
+            edit = branches.unverified_edit(
+                before, unreached, index(candidate.text) if is_port else None
+            )
+            if edit and not branches_checked:
                 raise _Stop(Status.UNKNOWN, edit)
+            self._run_on_device(candidate, progress)
         except _Stop as stop:
             status, reason, case = stop.status, stop.reason, stop.case
         return Verdict(
@@ -154,10 +228,14 @@ class Verifier:
             reason,
             input=str(case or ""),
             checked=tuple(str(trial.case) for trial in progress.checked),
-            dropped=tuple(self.reference.dropped),
+            dropped=(*self.reference.dropped, *self._devices.dropped),
             other_sizes=any(trial.resized for trial in progress.checked),
             never_ran=tuple(branch.line for branch in unreached),
-            warnings=self._warnings(progress.checked),
+            warnings=(
+                *self._warnings(progress.checked),
+                *self._device_warnings,
+                *progress.warnings,
+            ),
             devices=tuple(dict.fromkeys(trial.run.device for trial in progress.checked)),
         )
 
@@ -166,6 +244,8 @@ class Verifier:
         verdict = self.check(self.reference.original)
         if self.reference.defects:
             return verdict, verdict.warnings[0]
+        if self._device.name == "xpu" and self._device_warnings:
+            return verdict, self._device_warnings[0]
         if verdict.status is Status.DIFFERENT:
             return verdict, f"the original does not agree with itself: {verdict}"
         return verdict, verdict.reason

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -19,6 +20,11 @@ from xeforge._records.calls import Call, Named, ObjectSpec, TensorSpec
 from xeforge._records.outcomes import Case
 from xeforge._workload import values
 from xeforge._workload.describe import Context
+
+
+def on_family(value: Any, family: str) -> Any:
+    """The name of a GPU, such as `cuda:0`, on another family. Any other value stays."""
+    return re.sub(r"^(cuda|xpu)(?=(:\d+)?$)", family, value) if type(value) is str else value
 
 
 class Inputs:
@@ -82,6 +88,8 @@ class Inputs:
             return self._find(value)
         if isinstance(value, dict):
             return {key: self._build(item) for key, item in value.items()}
+        if isinstance(value, str) and (state.strict or not state.installed):
+            return on_family(value, state.family)
         return type(value)(map(self._build, value)) if isinstance(value, list | tuple) else value
 
     def fill(self, case: Case, *, nudge: bool = False, floats: bool = True) -> None:

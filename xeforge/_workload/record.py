@@ -54,9 +54,8 @@ class Workload:
         named = {
             name for name in ("cuda", "xpu") if re.search(rf"[\"'._]{name}\b", self.source.text)
         }
-        return (
-            named.pop() if len(named) == 1 and self.device == "interpreter" else self.target.family
-        )
+        stands_in = self.device in ("interpreter", "opencl")
+        return named.pop() if len(named) == 1 and stands_in else self.target.family
 
     def _environment(self, request: Path) -> dict[str, str]:
         env = dict(self.env)

@@ -20,10 +20,11 @@ import torch
 
 from xeforge._compat import frontend, launches
 from xeforge._compat.launches import Launch
+from xeforge._devices import entering
 from xeforge._devices.interpreter.arithmetic import Numerics
 from xeforge._devices.interpreter.execute import Observed, Options
 from xeforge._devices.interpreter.launch import Prepared, pass_on
-from xeforge._devices.standin import install, marks
+from xeforge._devices.standin import marks
 from xeforge._devices.standin.state import state
 from xeforge._records.calls import BARE_LAUNCH, Call, Entry, Process
 from xeforge._records.errors import CannotRun, InputError, KernelFault, TooBig
@@ -186,7 +187,7 @@ class Recorder(launches.Handler):
 
     def _trial(self, launch: Launch) -> Any:
         """With no GPU all trials take as long, so the first config that compiles is chosen."""
-        if not state.installed:
+        if not state.interprets:
             return launch.native()
         if launch.site is not self._thread.tuned:
             Prepared(launch, self._request.target)
@@ -200,7 +201,7 @@ class Recorder(launches.Handler):
         ours = self._request.file in (launch.file, site_file) or self._uses_our_helper(launch)
         seen = self._begin_site(launch) if ours and launch.site is not self._thread.site else None
         self._thread.site = launch.site
-        result, skipped = self._interpret(launch) if state.installed else (launch.native(), "")
+        result, skipped = self._interpret(launch) if state.interprets else (launch.native(), "")
         record, alone = record_of(launch, skipped), LaunchLog()
         for log in (alone, *(running.log for running in self._thread.stack)):
             log.add(launch.site, record)
@@ -248,8 +249,6 @@ def _make_up(prepared: Prepared) -> None:
 
 
 def start(request: Request) -> None:
-    state.family = request.family
-    if request.device == "interpreter":
-        install.install(request.target, request.family)
+    entering.enter(request.device, request.target, request.family)
     instrument.hooks.recorder = Recorder(request)
     launches.install(instrument.hooks.recorder)

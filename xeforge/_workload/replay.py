@@ -24,7 +24,7 @@ from xeforge._records.calls import Array, Config, Entry, Named, TensorSpec, cons
 from xeforge._records.errors import CannotRun, KernelFault, TooBig, WorkerError, describe
 from xeforge._records.outcomes import Case, Coverage, Outcome, Run, TensorResult, poison_byte
 from xeforge._workload import session
-from xeforge._workload.build import Inputs
+from xeforge._workload.build import Inputs, on_family
 from xeforge._workload.describe import Describer, Unrecordable
 from xeforge._workload.launch_log import LaunchLog, real_path, record_of
 from xeforge._workload.watchers import TorchWatcher
@@ -50,7 +50,7 @@ class _Replayer(launches.Handler):
     def choose(self, kernel: str, declared: list[Config]) -> Config | None:
         if self.run.forced and self.run.forced[0] == kernel:
             return self.run.forced[1]
-        if state.installed:
+        if state.interprets:
             # To the interpreter, configs that differ only in warps or stages are the same.
             declared = list({repr(constexprs_of(config)): config for config in declared}.values())
         self.configs = 1 if self.run.forced else max(self.configs, len(declared))
@@ -71,7 +71,11 @@ class _Replayer(launches.Handler):
     def launch(self, launch: Launch) -> Any:
         session.current().tricks.note_launch()
         self.log.add(launch.site, record_of(launch))
-        if not state.installed:
+        if not state.interprets:
+            if state.installed:
+                self.seconds += Prepared(launch, session.current().setup.target).compiled_seconds()
+            if self.seconds > self.run.seconds:
+                raise TooBig("it would take the CPU too long")
             return launch.native()
         if launch.site.benchmarking and self.log.trials > _TRIALS:
             return None  # The first trials have shown whether tuning leaves a trace.
@@ -101,7 +105,7 @@ def _leaves(named: dict[str, Any]) -> Iterator[tuple[str, Any, torch.Tensor | No
             continue
         for path, leaf in call.leaves():
             # A candidate's classes live in another file than the original's.
-            leaf = leaf.qualname if isinstance(leaf, Named) else leaf
+            leaf = leaf.qualname if isinstance(leaf, Named) else on_family(leaf, "cuda")
             yield (
                 path,
                 leaf,
@@ -157,12 +161,6 @@ def _gaps(inputs: Inputs, observed: Observed) -> tuple[frozenset[str], str]:
     return frozenset(untouched), fault
 
 
-def _raised_at(error: BaseException) -> str:
-    path = session.current().setup.path
-    frames = [f for f in traceback.extract_tb(error.__traceback__) if real_path(f.filename) == path]
-    return f" at {path.rpartition('/')[2]}:{frames[-1].lineno}" if frames else ""
-
-
 def _call(entry: Entry, inputs: Inputs, case: Case, replayer: _Replayer) -> Any:
     watcher = contextlib.nullcontext() if replayer.run.dry else replayer.watcher
     with launches.handled_by(replayer), inputs.modes(case.seed), watcher:
@@ -202,7 +200,7 @@ def _replay(entry: Entry, case: Case, replayer: _Replayer) -> Outcome:
         untouched, fault = _gaps(inputs, observed)
         if not allocator.guards_intact():
             fault = "it writes out of bounds, into the guard zone of a tensor"
-    seen = replayer.coverage
+    seen, branches = replayer.coverage, current.branches | current.imported
     return Outcome(
         fault=fault,
         values=values,
@@ -217,7 +215,7 @@ def _replay(entry: Entry, case: Case, replayer: _Replayer) -> Outcome:
         tricks=frozenset(tricks),
         narrowings=replayer.narrowings,
         coverage=Coverage(
-            frozenset((real_path(f), n, arm) for f, n, arm in seen.visited | current.branches),
+            frozenset((real_path(f), n, arm) for f, n, arm in seen.visited | branches),
             frozenset((real_path(f), n) for f, n in seen.compiled),
             frozenset((real_path(f), n) for f, n in observed.lines),
         ),
@@ -235,6 +233,7 @@ def replay(entry: Entry, case: Case, run: Run) -> Outcome:
         return Outcome(unknown=error.message, too_big=isinstance(error, TooBig))
     except (Exception, SystemExit) as error:
         traceback.print_exc()
-        return Outcome(error=describe(error) + _raised_at(error), configs=replayer.configs)
+        place = session.raised_at(error, session.current().setup.path)
+        return Outcome(error=describe(error) + place, configs=replayer.configs)
     finally:
         state.backing = "cpu"

@@ -8,13 +8,14 @@ import importlib
 import inspect
 import os
 import sys
+import traceback
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from xeforge._compat import launches
-from xeforge._devices.standin import install
+from xeforge._devices import entering
 from xeforge._devices.standin.state import state
 from xeforge._records.calls import BARE_LAUNCH, Entry, Named
 from xeforge._records.errors import WorkerError, describe
@@ -23,6 +24,7 @@ from xeforge._source.index import Module, index
 from xeforge._source.lone_launch import launch_alone
 from xeforge._source.slicing import drop_workload
 from xeforge._workload import instrument, loader
+from xeforge._workload.launch_log import real_path
 from xeforge._workload.variant import Setup
 from xeforge._workload.watchers import TrickWatcher
 
@@ -33,7 +35,12 @@ class _NoLaunches(launches.Handler):
     """While a module is imported, its launches belong to no call."""
 
     def launch(self, launch: launches.Launch) -> Any:
-        return None if state.installed else launch.native()
+        return None if state.interprets else launch.native()
+
+
+def raised_at(error: BaseException, path: str) -> str:
+    frames = [f for f in traceback.extract_tb(error.__traceback__) if real_path(f.filename) == path]
+    return f" at {os.path.basename(path)}:{frames[-1].lineno}" if frames else ""
 
 
 class Session:
@@ -49,9 +56,7 @@ class Session:
         sys.path[:0] = [entry for entry in process.sys_path if entry not in sys.path]
         if setup.path != setup.file:
             sys.path.insert(0, str(import_root(Path(setup.path))[0]))
-        state.family = process.family
-        if setup.device == "interpreter":
-            install.install(setup.target, process.family)
+        entering.enter(setup.device, setup.target, process.family, strict=bool(setup.platform))
         launches.install(_NoLaunches())
         self.tricks = TrickWatcher()
         loader.expose(self)
@@ -60,7 +65,10 @@ class Session:
             self._load_own()
         except (Exception, SystemExit) as error:
             name = os.path.basename(setup.path)
-            raise WorkerError(f"{name} fails to import: {describe(error)}") from None
+            cause = describe(error) + raised_at(error, setup.path)
+            raise WorkerError(f"{name} fails to import: {cause}") from None
+        self.imported = frozenset(self.branches)
+        """The branches that the import took."""
 
     def function(self, path: str, name: str) -> Callable[[Function], Function]:
         def register(function: Function) -> Function:

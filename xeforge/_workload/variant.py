@@ -6,10 +6,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from xeforge._records.calls import Entry, Process
+from xeforge._records.calls import Call, Entry, Operation, Process
 from xeforge._records.errors import WorkerError
 from xeforge._records.outcomes import Case, Outcome, Run
 from xeforge._records.target import Target
+from xeforge._targets import catalogue
 from xeforge._worker.pool import Pool, Worker
 
 
@@ -28,7 +29,10 @@ class Setup:
     names: frozenset[str]
     """The classes and functions that recorded arguments refer to."""
     target: Target
+    attached: bool = False
+    """Whether the target is there to run on."""
     device: str = "interpreter"
+    platform: str = ""
 
 
 class Variant:
@@ -37,7 +41,8 @@ class Variant:
     def __init__(self, pool: Pool, setup: Setup) -> None:
         self.pool, self.setup = pool, setup
         self.text = setup.text
-        self._workers: dict[tuple[str, int], Worker] = {}
+        self._workers: dict[tuple[str, str, int], Worker] = {}
+        self._obstacles: dict[tuple[str, str], str] = {}
 
     def __enter__(self) -> Self:
         return self
@@ -57,16 +62,17 @@ class Variant:
         job: str,
         *args: Any,
         device: str = "interpreter",
+        platform: str = "",
         lane: int = 0,
         seconds: float = 120.0,
     ) -> Any:
         """Runs a job. Jobs in different lanes may run at the same time."""
-        if (device, lane) not in self._workers:
-            setup = replace(self.setup, device=device)
-            self._workers[device, lane] = self.pool.worker(
-                "xeforge._workload.session.open_session", setup
-            )
-        worker = self._workers[device, lane]
+        if (key := (device, platform, lane)) not in self._workers:
+            setup = replace(self.setup, device=device, platform=platform)
+            if platform not in ("", setup.target.family):
+                setup = replace(setup, target=catalogue.nvidia_twin(setup.target))
+            self._workers[key] = self.pool.worker("xeforge._workload.session.open_session", setup)
+        worker = self._workers[key]
         try:
             return worker.call(job, *args, seconds=seconds)
         except WorkerError:
@@ -76,12 +82,32 @@ class Variant:
 
     def run(self, entry: Entry, case: Case, run: Run, lane: int = 0) -> Outcome:
         job, seconds = "xeforge._workload.replay.replay", 60 + 5 * run.seconds
+        where: dict[str, Any] = {"device": run.device, "platform": run.platform, "lane": lane}
         try:
-            outcome: Outcome = self.ask(
-                job, entry, case, run, device=run.device, lane=lane, seconds=seconds
-            )
+            outcome: Outcome = self.ask(job, entry, case, run, **where, seconds=seconds)
         except WorkerError as error:
             return Outcome(unknown=error.message)
         if outcome.error and run.device != "interpreter":
-            self._workers[run.device, lane].close()
+            self._workers[run.device, run.platform, lane].close()
         return outcome
+
+    def obstacle(self, operation: Operation, platform: str) -> str:
+        """Why the operation fails on a machine that has only this family of GPU, if it does."""
+        if (key := (operation.name, platform)) not in self._obstacles:
+            problems = (self._fails(operation.entry, call, platform) for call in operation.calls)
+            self._obstacles[key] = next(filter(None, problems), "")
+        return self._obstacles[key]
+
+    def _fails(self, entry: Entry, call: Call, platform: str) -> str:
+        case = Case.recorded(call)
+        outcome = self.run(entry, case, Run(platform=platform, seconds=0.05))
+        if outcome.too_big:
+            outcome = self.run(entry, case, Run(platform=platform, dry="cpu"))
+        if outcome.trouble or outcome.launches or not call.launches:
+            return outcome.error or outcome.unknown
+        return "it launches no kernel"
+
+    def platform(self, operation: Operation) -> str:
+        """`xpu`, if the result is for an Intel GPU and this version of the operation runs there."""
+        native = self.setup.target.is_intel_gpu and not self.obstacle(operation, "xpu")
+        return "xpu" if native else ""

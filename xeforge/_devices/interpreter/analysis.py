@@ -34,6 +34,8 @@ class Analysis:
     lines: frozenset[Where]
     narrowings: dict[str, Op]
     """The ways in which it computes in less than float32, each with an op that does."""
+    vendor_ops: frozenset[tuple[str, str, int]]
+    """What not every GPU has: `fp64` or `PTX`, with its file and line."""
 
 
 def _blocks(blocks: list[Block]) -> Iterator[Block]:
@@ -126,6 +128,14 @@ def _narrowings(ops: list[Op]) -> Iterator[tuple[str, Op]]:
                 yield f"rounds {what} to {formats.NAMES[maker.types[0].element]}", maker
 
 
+def _vendor_ops(ops: list[Op]) -> Iterator[tuple[str, str, int]]:
+    for op in ops:
+        if op.name == "tt.elementwise_inline_asm":
+            yield "PTX", *op.where
+        elif any(kind.element == "f64" for kind in op.types):
+            yield "fp64", *op.where
+
+
 @cache
 def analyse(kernel: Lowered) -> Analysis:
     ops, edges = list(walk(kernel.body)), _edges(kernel.body)
@@ -154,4 +164,5 @@ def analyse(kernel: Lowered) -> Analysis:
         largest_tile=max((math.prod(t.shape) for op in ops for t in op.types), default=1),
         lines=frozenset(line for block in _blocks(kernel.body) for line in block.lines),
         narrowings=dict(_narrowings(ops)),
+        vendor_ops=frozenset(_vendor_ops(ops)),
     )

@@ -293,9 +293,8 @@ def build(op: Op, numerics: Numerics) -> Function:
             if op.text("asm_string").startswith("griddepcontrol"):
                 # It orders one launch after another, which they already are here.
                 return _constant(fit(np.zeros(1)), result)
-            function = external.assembly(op.text("asm_string"))
-            if any(t.element != "f32" for t in (*op.types, *op.operand_types)):
-                raise CannotRun("the interpreter runs inline assembly on float32 values only")
+            elements = {kind.element for kind in (*op.types, *op.operand_types)}
+            function = external.assembly(op.text("asm_string"), elements)
             return rounded(function)
     rearrangement = _rearrange(op)
     if rearrangement is None:

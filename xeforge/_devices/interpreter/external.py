@@ -11,6 +11,7 @@ import numpy as np
 from xeforge._devices.interpreter import formats
 from xeforge._records.calls import Array
 from xeforge._records.errors import CannotRun
+from xeforge._source import ptx
 
 Function = Callable[..., Any]
 
@@ -115,7 +116,6 @@ _FUNCTIONS: dict[str, Function] = {name: getattr(np, name) for name in _NUMPY.sp
     "umul64hi": multiply_high,
 }
 _ROUNDINGS: dict[str, Function] = {"n": np.rint, "z": np.trunc, "u": np.ceil, "d": np.floor}
-_PTX = {"ex2": "exp2", "lg2": "log2"}
 
 
 def _in_float64(function: Function) -> Function:
@@ -146,15 +146,14 @@ def libdevice(symbol: str, element: str) -> Function:
     raise CannotRun(f"the interpreter does not have libdevice's {symbol}")
 
 
-def assembly(text: str) -> Function:
-    """The function behind one float32 instruction, such as `tanh.approx.f32 $0, $1;`."""
-    pattern = r"(\w+)(?:\.(?:approx|full|rn|ftz))*\.f32\s+\$0((?:\s*,\s*\$\d)+)\s*;?"
-    match = re.fullmatch(pattern, text.strip("{} \t\n"))
-    name = _PTX.get(match[1], match[1]) if match else ""
-    if match is None or name not in _FUNCTIONS or name == "copysign":
+def assembly(text: str, elements: set[str]) -> Function:
+    """The function behind one float instruction, whose operands and result have these types."""
+    found = ptx.instruction(text)
+    if found is None or found.name not in _FUNCTIONS or found.name == "copysign":
         raise CannotRun(
             f"the interpreter cannot run the inline assembly {' '.join(text.split())!r}"
         )
-    order = [int(digit) - 1 for digit in re.findall(r"\d", match[2])]
-    function = _in_float64(_FUNCTIONS[name])
-    return lambda *operands: function(*(operands[index] for index in order))
+    if elements != {found.element}:
+        raise CannotRun(f"inline assembly for {found.element} is given values of another type")
+    function = _in_float64(_FUNCTIONS[found.name])
+    return lambda *operands: function(*(operands[index] for index in found.operands))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from xeforge._devices.interpreter.analysis import analyse
 from xeforge._devices.interpreter.execute import Observed, Options, execute
 from xeforge._devices.standin.state import state
 from xeforge._records.target import Target
+from xeforge._records.vendors import NVIDIA_OPTIONS
 
 
 def tensor_of(argument: Any) -> torch.Tensor | None:
@@ -32,6 +34,22 @@ class Prepared:
         self.grid = launch.grid
         self.kernel = self.specialised.lower()
         self.arguments = self.specialised.runtime_arguments()
+        if state.strict and target.is_intel_gpu:
+            self._check_portable(launch, target)
+
+    def _check_portable(self, launch: Launch, target: Target) -> None:
+        """Raises where Intel's Triton would, or would silently go wrong."""
+        for name in sorted(NVIDIA_OPTIONS.intersection(launch.options)):
+            if (name, launch.options[name]) != ("num_ctas", 1):
+                raise KeyError(f"Intel's Triton has no launch option {name}")
+        for what, file, line in sorted(analyse(self.kernel).vendor_ops):
+            if what != "fp64" or not target.fp64_tflops:
+                place = f"{os.path.basename(file)}:{line}"
+                raise RuntimeError(f"the {target.name} cannot run the {what} of {place}")
+
+    def compiled_seconds(self) -> float:
+        with torch._C.DisableTorchFunction():
+            return trace.estimate_compiled_seconds(self.kernel, self.arguments, self.grid)
 
     def seconds(self) -> float:
         with torch._C.DisableTorchFunction():
@@ -67,5 +85,5 @@ class Prepared:
 
 
 def pass_on(launch: Launch, target: Target) -> Any:
-    """Leaves a launch to the GPU. With the stand-in, only gives its compiled kernel."""
-    return Prepared(launch, target).result() if state.installed else launch.native()
+    """Leaves a launch to the device. On the interpreter, only gives its compiled kernel."""
+    return Prepared(launch, target).result() if state.interprets else launch.native()

@@ -33,6 +33,8 @@ FREE = (
 """Ops that cost nothing, here or on a GPU."""
 _OPAQUE = ("tt.gather", "tt.histogram", "tt.cat", "tt.elementwise_inline_asm", "tt.dot")
 _SECONDS_PER_OP, _SECONDS_PER_ELEMENT, _SECONDS_PER_ACCESS = 4e-6, 0.8e-9, 8e-9
+_COMPILED_SECONDS = 0.15e-9
+"""For one element of an op, or one product of a dot, on two cores."""
 
 
 @dataclass
@@ -183,6 +185,19 @@ def trace(
 
 def elements(op: Op) -> int:
     return max((math.prod(kind.shape) for kind in op.types + op.operand_types), default=1)
+
+
+def estimate_compiled_seconds(
+    kernel: Lowered, arguments: list[tuple[str, Any]], grid: tuple[int, int, int]
+) -> float:
+    """Roughly how long the `opencl` device would take."""
+    count = max(0, math.prod(grid))
+    sample = trace(kernel, arguments, grid, spread(count, 16), corner=True)
+    work = sum(
+        runs.mean() * elements(op) * (op.operand_types[0].shape[-1] if op.name == "tt.dot" else 1)
+        for op, runs in sample.runs.items()
+    )
+    return float(count * work * _COMPILED_SECONDS)
 
 
 def estimate_seconds(

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from xeforge._devices.standin.state import FAMILIES, state
+from xeforge._devices.standin.state import FAMILIES, absent, state
 from xeforge._records.target import Target
 
 _DO_NOTHING = (
@@ -23,6 +23,8 @@ _ZERO = (
     *("memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved"),
     "_maybe_exchange_device",
 )
+_HARMLESS = ("manual_seed", "seed", "empty_cache", "memory_", "max_memory_")
+"""What torch lets code call for a family that is not there."""
 
 
 class _Context(contextlib.AbstractContextManager[Any]):
@@ -73,36 +75,52 @@ class Graph(_Finished):
     replay = capture_begin = capture_end = reset = pool = _Finished.synchronize
 
 
-def properties(target: Target) -> SimpleNamespace:
+def _nvidia_properties(target: Target) -> dict[str, Any]:
     major, minor = divmod(target.arch or 80, 10)
+    return {
+        "major": major,
+        "minor": minor,
+        "multi_processor_count": target.cores,
+        "max_threads_per_multi_processor": target.warps_per_core * 32,
+        "max_threads_per_block": 1024,
+        "regs_per_multiprocessor": target.registers_per_core,
+        "shared_memory_per_block": 48 << 10,
+        "shared_memory_per_block_optin": target.shared_per_block,
+        "shared_memory_per_multiprocessor": target.shared_per_core,
+        "L2_cache_size": int(target.l2_mib * (1 << 20)),
+        "clock_rate": int(target.clock_ghz * 1e6),
+        "warp_size": 32,
+        "is_integrated": 0,
+        "gcnArchName": target.product,
+    }
+
+
+def _intel_properties(target: Target) -> dict[str, Any]:
     engines = target.cores * target.warps_per_core // 8
-    return SimpleNamespace(
-        name=target.product,
-        major=major,
-        minor=minor,
-        total_memory=target.memory_gib << 30,
-        multi_processor_count=target.cores,
-        max_threads_per_multi_processor=target.warps_per_core * 32,
-        max_threads_per_block=1024,
-        regs_per_multiprocessor=target.registers_per_core,
-        shared_memory_per_block=48 << 10,
-        shared_memory_per_block_optin=target.shared_per_block,
-        shared_memory_per_multiprocessor=target.shared_per_core,
-        L2_cache_size=int(target.l2_mib * (1 << 20)),
-        clock_rate=int(target.clock_ghz * 1e6),
-        warp_size=32,
-        is_integrated=0,
-        gcnArchName=target.product,
-        gpu_subslice_count=target.cores,
-        gpu_eu_count=engines,
-        max_compute_units=engines,
-        max_work_group_size=1024,
-        max_num_sub_groups=64,
-        sub_group_sizes=[16, 32],
-        has_fp16=True,
-        has_fp64=target.fp64_tflops > 0,
-        has_atomic64=True,
-    )
+    return {
+        "gpu_subslice_count": target.cores,
+        "gpu_eu_count": engines,
+        "max_compute_units": engines,
+        "max_work_group_size": 1024,
+        "max_num_sub_groups": 64,
+        "sub_group_sizes": [16, 32],
+        "has_fp16": True,
+        "has_fp64": target.fp64_tflops > 0,
+        "has_atomic64": True,
+    }
+
+
+def properties(target: Target) -> SimpleNamespace:
+    by_family = {"cuda": _nvidia_properties(target), "xpu": _intel_properties(target)}
+    own = by_family[target.family] if state.strict else by_family["cuda"] | by_family["xpu"]
+    return SimpleNamespace(name=target.product, total_memory=target.memory_gib << 30, **own)
+
+
+def _refusing(family: str) -> Any:
+    def refuse(*args: Any, **kwargs: Any) -> None:
+        raise absent(family)
+
+    return refuse
 
 
 def _constant(value: Any) -> Any:
@@ -135,21 +153,30 @@ def install(target: Target, available: set[str]) -> None:
     }
     for name in (*FAMILIES, "accelerator"):
         module, present = getattr(torch, name), name in available or name == "accelerator"
-        capability = (facts.major, facts.minor) if name == "cuda" else vars(facts)
-        own = {
-            "is_available": present,
-            "device_count": int(present),
-            "get_device_capability": capability,
-        }
-        for attribute, value in (common | {k: _constant(v) for k, v in own.items()}).items():
+        capability = divmod(target.arch or 80, 10) if name == "cuda" else vars(facts)
+        answers = common | {"get_device_capability": _constant(capability)}
+        if state.strict and not present:
+            refuse = _refusing(name)
+            answers |= {
+                key: type(key, (value,), {"__init__": refuse})
+                if isinstance(value, type)
+                else refuse
+                for key, value in answers.items()
+                if not key.startswith(_HARMLESS)
+            }
+        answers |= {"is_available": _constant(present), "device_count": _constant(int(present))}
+        for attribute, value in answers.items():
             if hasattr(module, attribute):
                 # torch keeps tables of its own functions, and refuses one that has two names.
                 fresh = value if isinstance(value, type) else _named(value, attribute)
                 setattr(module, attribute, fresh)
     for name in ("range_push", "range_pop", "mark"):
-        setattr(torch.cuda.nvtx, name, _constant(None))
+        refuses = state.strict and "cuda" not in available
+        setattr(torch.cuda.nvtx, name, _refusing("cuda") if refuses else _constant(None))
     if "cuda" in available:
         vars(torch.version)["cuda"] = torch.version.cuda or "12.8"
+    elif state.strict:
+        vars(torch.version)["cuda"] = None
 
 
 def _named(function: Any, name: str) -> Any:

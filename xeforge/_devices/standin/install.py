@@ -151,13 +151,16 @@ def _bench_once(
     return times if len(times) > 1 or return_mode == "all" else times[0]
 
 
-def install(target: Target, family: str) -> None:
-    """`family` is the device type that the code is written for, which is also made available."""
-    state.installed, state.family = True, family
+def install(target: Target, family: str, benchmark: Function | None = None) -> None:
+    """`family` is the device type that the code is written for, which is also made available.
+
+    A device that really runs the kernels brings its own `benchmark`.
+    """
+    state.installed, state.interprets, state.family = True, benchmark is None, family
     device_api.install(target, {target.family, family})
     _patch_mode_gaps()
     _patch_autocast()
     _patch_constructors()
     _patch_checks()
-    driver.install(target, lambda: state.family, nvidia.resources, _bench_once)
+    driver.install(target, lambda: state.family, nvidia.resources, benchmark or _bench_once)
     _MODE.__enter__()  # type: ignore[no-untyped-call]

@@ -11,6 +11,10 @@ FAMILIES = ("cuda", "xpu")
 @dataclass
 class State:
     installed: bool = False
+    interprets: bool = False
+    """False on the `opencl` device, which has the stand-in's tensors but runs compiled kernels."""
+    strict: bool = False
+    """Whether only the target's own family is there, as on a machine with that GPU."""
     family: str = "cuda"
     """The device type that tensors report: the one that the code last asked for."""
     backing: str = "cpu"
@@ -22,3 +26,8 @@ class State:
 
 
 state = State()
+
+
+def absent(family: str) -> AssertionError:
+    """What torch raises for a family that it was built without."""
+    return AssertionError(f"Torch not compiled with {family.upper()} enabled")

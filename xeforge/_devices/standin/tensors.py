@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._device import _device_constructors
 
 from xeforge._devices.standin import marks
-from xeforge._devices.standin.state import FAMILIES, state
+from xeforge._devices.standin.state import FAMILIES, absent, state
 
 Function = Callable[..., Any]
 _PRODUCTS = {"matmul", "__matmul__", "mm", "bmm", "addmm", "baddbmm", "linear", "einsum"}
@@ -32,6 +32,8 @@ def on_gpu(device: Any) -> bool:
         return True
     kind = str(device).partition(":")[0]
     if kind in FAMILIES:
+        if state.strict and kind != state.family:
+            raise absent(kind)
         state.family = kind
     return kind in FAMILIES
 

@@ -1,0 +1,42 @@
+"""Worker jobs that try a device or a compiler on one small kernel. Each says what went wrong."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from xeforge._compat import launches
+from xeforge._compat.frontend import Specialised
+from xeforge._devices import entering
+from xeforge._devices.interpreter.execute import Observed, Options
+from xeforge._devices.interpreter.launch import Prepared
+from xeforge._records.target import Target
+from xeforge._targets import intel, nvidia
+
+
+@triton.jit
+def _count(out):  # type: ignore[no-untyped-def]
+    tl.store(out + tl.arange(0, 64), tl.arange(0, 64))
+
+
+def run(device: str, target: Target) -> str:
+    class Interpreting(launches.Handler):
+        def launch(self, launch: launches.Launch) -> Any:
+            Prepared(launch, target).run(Options(), Observed())
+
+    entering.enter(device, target, target.family)
+    if device == "interpreter":
+        launches.install(Interpreting())
+    out = torch.zeros(64, dtype=torch.int32, device=target.family)
+    _count[(1,)](out)
+    return "" if out.tolist() == list(range(64)) else "a small kernel gives wrong results"
+
+
+def compile_for(target: Target) -> str:
+    arguments = {"out": torch.zeros(64, dtype=torch.int32)}
+    if target.is_intel_gpu:
+        return intel.compile_facts(Specialised(_count, arguments, {}, target), target).problem
+    return nvidia.compile_facts(_count, arguments, {}, target).problem

@@ -1,0 +1,387 @@
+"""Gives the tiles around `tl.dot` a second path, through descriptors, for calls that suit it."""
+
+from __future__ import annotations
+
+import ast
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from xeforge._records import vendors
+from xeforge._records.evidence import LaunchView
+from xeforge._rewrite.occasion import Occasion
+from xeforge._source.addresses import Addresses, Point
+from xeforge._source.edits import Editor
+from xeforge._source.flow import Flow
+from xeforge._source.index import defaults, parameters
+from xeforge._source.polynomials import ONE, Atom, Polynomial
+from xeforge._source.portability import enclosing
+from xeforge._source.tile_access import Axis, TileAccess, TileReader
+
+FLAG, _HELPER = "USE_DESCRIPTORS", "_suits_descriptor"
+_DEFINITION = f'''def {_HELPER}(tensor, rows, width, pitch, step=1, offsets=()):
+    """Whether Intel's 2-D block loads can reach this matrix. Sizes are in elements."""
+    size = tensor.element_size() if getattr(tensor, "is_xpu", False) else 0
+    return (
+        step == 1
+        and 0 < rows <= 2**24
+        and 64 <= width * size <= pitch * size <= 2**24
+        and tensor.data_ptr() % 16 == 0
+        and all(n * size % 16 == 0 for n in (width, pitch, *offsets))
+    )'''
+
+
+@dataclass(frozen=True)
+class _Plan:
+    access: TileAccess
+    rows: Axis
+    columns: Axis
+    """The axis along which elements are neighbours."""
+    conditions: tuple[Polynomial, ...]
+    """The helper's rows, width, pitch and step, then its offsets."""
+    place: ast.stmt
+    """The descriptor is made above this statement."""
+
+    @property
+    def transposed(self) -> bool:
+        return self.rows is self.access.axes[1]
+
+
+def _recorded(number: Polynomial, view: LaunchView) -> int:
+    return sum(f * math.prod(view.scalars.get(a.text, 0) for a in p) for p, f in number.terms)
+
+
+class _Planner:
+    def __init__(self, editor: Editor, kernel: ast.FunctionDef, view: LaunchView) -> None:
+        self.module, self.kernel, self.view = editor.module, kernel, view
+        self.addresses = Addresses(self.module, kernel)
+        decorated = {
+            n.value
+            for d in kernel.decorator_list
+            for table in ast.walk(d)
+            if isinstance(table, ast.Dict)
+            for n in table.keys
+            if isinstance(n, ast.Constant)
+        }
+        later = {
+            *decorated,
+            *defaults(kernel),
+            *(name for config in view.declared for name in config),
+        }
+        self.reader = TileReader(self.addresses, view.tensors, set(view.scalars) - later)
+
+    def _whole_tiles(self, number: Polynomial, tile: str) -> bool:
+        """Whether every term is a multiple of the tile, and so of 16 bytes."""
+        size = self.reader.size_of(tile)
+        for term in number.terms:
+            loops = [self.addresses.loops[atom] for atom in term[0] if atom in self.addresses.loops]
+            steps = any(all(n.over(size) is not None for n in (x.start, x.step)) for x in loops)
+            if not steps and Polynomial((term,)).over(size) is None:
+                return False
+        return True
+
+    def _conditions(self, access: TileAccess, rows: Axis, columns: Axis) -> tuple[Polynomial, ...]:
+        offsets = []
+        for product, factor in (access.offset + columns.start).terms:
+            term = Polynomial(((product, factor),))
+            if term.over(rows.stride) is None and not self._whole_tiles(term, columns.tile):
+                offsets.append(
+                    Polynomial.of([((a for a in product if a in self.reader.known), factor)])
+                )
+        width = columns.size or rows.stride
+        return (rows.size or ONE, width, rows.stride, columns.stride, *dict.fromkeys(offsets))
+
+    def _place(self, access: TileAccess, rows: Axis, columns: Axis) -> ast.stmt | None:
+        """Outside as many loops as its values allow, but inside any branch."""
+        parts = (rows.size, rows.stride, columns.size)
+        places = [access.statement]
+        while isinstance(outer := self.module.parents[places[-1]], ast.For | ast.While):
+            places.append(outer)
+        for place in reversed(places):
+            point = self.addresses.before[place]
+            if base_of(access, point) and all(
+                a.holds_at(point.versions) for p in parts for a in p.atoms
+            ):
+                return place
+        return None
+
+    def plan(self, access: TileAccess) -> _Plan | None:
+        point, element = (
+            self.addresses.before[access.statement],
+            self.view.tensors[access.pointer.text][2],
+        )
+        for rows, columns in (access.axes, access.axes[::-1]):
+            conditions = self._conditions(access, rows, columns)
+            _, width, pitch, step, *offsets = (_recorded(each, self.view) for each in conditions)
+            aligned = all(n * element % 16 == 0 for n in (width, pitch, *offsets))
+            if step != 1 or not aligned or not 64 <= width * element <= pitch * element:
+                continue
+            starts = all(a.holds_at(point.versions) for a in (rows.start + columns.start).atoms)
+            if starts and (place := self._place(access, rows, columns)):
+                return _Plan(access, rows, columns, conditions, place)
+        return None
+
+    def _is_cut_off(self, axis: Axis, stores: Sequence[ast.Call]) -> bool:
+        """Whether every store leaves out what was computed from the indices that wrap round."""
+        wanted = axis.start - axis.size
+        for store in stores:
+            point = self.addresses.before[self.module.statement(store)]
+            masks = (
+                self.addresses.value(node, point)
+                for node in (*store.args[2:], *(k.value for k in store.keywords))
+            )
+            bounds = (bound for mask in masks if mask and mask.is_mask for bound in mask.bounds)
+            if not any(
+                b.where(lambda p, _: not any(a.is_index for a in p)) == wanted for b in bounds
+            ):
+                return False
+        return bool(stores)
+
+    def plans(self, lines: Sequence[int]) -> Iterator[_Plan]:
+        flow, builtin = Flow(self.module, self.kernel), self.module.builtin
+        calls = sorted(
+            (n for n in ast.walk(self.kernel) if isinstance(n, ast.Call)),
+            key=lambda n: (n.lineno, n.col_offset),
+        )
+        writes = [call for call in calls if builtin(call).startswith(("store", "atomic_"))]
+        for call in calls:
+            loads = builtin(call) == "load" and any(
+                call.lineno <= n <= (call.end_lineno or 0) for n in lines
+            )
+            if (
+                not (loads or builtin(call) == "store")
+                or (access := self.reader.read(call)) is None
+            ):
+                continue
+            if access.stored is not None:
+                # A store in a branch may be one that no recorded call reaches.
+                in_branch = any(isinstance(n, ast.If) for n in enclosing(self.module, call))
+                from_dot = any(builtin(n) == "dot" for n in flow.behind(access.stored))
+                if in_branch or not from_dot or any(axis.wraps for axis in access.axes):
+                    continue
+            simple = isinstance(access.statement, ast.Assign | ast.AugAssign | ast.Expr)
+            line = self.module.lines[access.statement.lineno - 1]
+            alone = not line[: access.statement.col_offset].strip() and ";" not in line
+            safe = all(self._is_cut_off(axis, writes) for axis in access.axes if axis.wraps)
+            if (
+                simple
+                and alone
+                and safe
+                and (plan := self.plan(access))
+                and not (access.stored and plan.transposed)
+            ):
+                yield plan
+
+
+def base_of(access: TileAccess, point: Point, widen: str = "") -> str:
+    """The matrix's first address, in the author's own names where those hold parts of it."""
+    rest = Polynomial.single(access.pointer) + access.offset
+    names: list[str] = []
+    scalars = [
+        (n, v) for n, v in point.values.items() if v and v.is_scalar and v.number and not v.is_mask
+    ]
+    for name, value in sorted(
+        scalars, key=lambda pair: (-len(pair[1].number.terms), not pair[1].wide)
+    ):
+        is_pointer = access.pointer in value.number.atoms
+        if value.number in rest and (is_pointer or value.wide or not access.wide):
+            rest -= value.number
+            names.insert(0 if is_pointer else len(names), name)
+    if access.pointer in rest.atoms or not all(a.holds_at(point.versions) for a in rest.atoms):
+        return ""
+    for product, factor in rest.terms:
+        if access.wide and product and not any(atom.wide for atom in product):
+            product = (Atom(widen.format(product[0].text), wide=True), *product[1:])
+        names.append(Polynomial.of([(product, factor)]).spelled())
+    return " + ".join(names)
+
+
+class _Writer:
+    def __init__(self, editor: Editor, planner: _Planner, version: str) -> None:
+        self.editor, self.planner = editor, planner
+        self.flow = Flow(editor.module, planner.kernel)
+        self.has_descriptors = vendors.has_descriptors(version)
+        self.made: dict[tuple[ast.stmt, str], str] = {}
+        """The name of each descriptor, by its place and the call that makes it."""
+
+    def _tl(self, name: str) -> str:
+        return self.editor.require(f"triton.language.{name}")
+
+    def _size(self, axis: Axis) -> str:
+        if axis.rounded:
+            return f"{self._tl('cdiv')}({axis.size.spelled()}, {axis.tile}) * {axis.tile}"
+        return axis.size.spelled() if axis.size else axis.tile
+
+    def _start(self, axis: Axis) -> str:
+        wide = any(atom.wide for atom in axis.start.atoms)
+        return f"({axis.start.spelled()}).to({self._tl('int32')})" if wide else axis.start.spelled()
+
+    def _base(self, plan: _Plan, place: ast.stmt) -> str:
+        widen = f"{self._tl('cast')}({{}}, {self._tl('int64')})" if plan.access.wide else ""
+        return base_of(plan.access, self.planner.addresses.before[place], widen)
+
+    def _descriptor(self, plan: _Plan) -> str:
+        rows, columns = plan.rows, plan.columns
+        call = (
+            f"{self._tl('make_tensor_descriptor')}(\n    {self._base(plan, plan.place)}, "
+            f"[{self._size(rows)}, {self._size(columns)}], [{rows.stride.spelled()}, 1], "
+            f"[{rows.tile}, {columns.tile}]\n)"
+        )
+        if (plan.place, call) not in self.made:
+            name = self.flow.unused_name(
+                f"{plan.access.pointer.text.removesuffix('_ptr').lower()}_desc"
+            )
+            while name in self.made.values():
+                name += "_"
+            self.made[plan.place, call] = name
+        return self.made[plan.place, call]
+
+    def _block_pointer(self, plan: _Plan) -> str:
+        def both(texts: Iterator[str]) -> str:
+            return f"({', '.join(texts)})"
+
+        axes = plan.access.axes
+        parts = (
+            self._base(plan, plan.access.statement),
+            both(map(self._size, axes)),
+            both("1" if axis is plan.columns else axis.stride.spelled() for axis in axes),
+            both(map(self._start, axes)),
+            both(axis.tile for axis in axes),
+            "(0, 1)" if plan.transposed else "(1, 0)",
+        )
+        return (
+            f"{self._tl('make_block_ptr')}(\n"
+            + "".join(f"        {part},\n" for part in parts)
+            + "    )"
+        )
+
+    def _stored(self, plan: _Plan, value: ast.expr) -> str:
+        suffix = f".to({plan.access.pointer.text}.dtype.element_ty)"
+        text = self.editor.operand(value)
+        return text if text.endswith(suffix) else text + suffix
+
+    def access(self, plan: _Plan) -> str:
+        stored = plan.access.stored and self._stored(plan, plan.access.stored)
+        if not self.has_descriptors:
+            items = [
+                self._block_pointer(plan),
+                *([stored] if stored else []),
+                "boundary_check=(0, 1)",
+            ]
+            items += [] if stored else [f"padding_option={self.editor.quote('zero')}"]
+            return (
+                f"{self._tl('store' if stored else 'load')}(\n"
+                + "".join(f"    {item},\n" for item in items)
+                + ")"
+            )
+        name, at = (
+            self._descriptor(plan),
+            f"[{self._start(plan.rows)}, {self._start(plan.columns)}]",
+        )
+        return (
+            f"{name}.store({at}, {stored})"
+            if stored
+            else f"{name}.load({at}){'.T' * plan.transposed}"
+        )
+
+    def statement(self, statement: ast.stmt, plans: Sequence[_Plan]) -> str:
+        start = self.editor.span(statement)[0]
+        text = self.editor.source(statement)
+        for plan in reversed(plans):
+            first, last = (offset - start for offset in self.editor.span(plan.access.call))
+            text = f"{text[:first]}\0{text[last:]}"
+        lines = (line.removeprefix(self.editor.indent(statement)) for line in text.splitlines())
+        text = "\n".join(lines)
+        for plan in plans:
+            text = text.replace("\0", self.access(plan), 1)
+        return text
+
+
+def _under_flag(texts: Sequence[str]) -> str:
+    return f"if {FLAG}:" + "".join(f"\n    {line}" for text in texts for line in text.split("\n"))
+
+
+def _runs(editor: Editor, plans: Sequence[_Plan]) -> list[list[ast.stmt]]:
+    """The statements, with those on neighbouring lines together."""
+    runs: list[list[ast.stmt]] = []
+    parents = editor.module.parents
+    for statement in dict.fromkeys(plan.access.statement for plan in plans):
+        last = runs[-1][-1] if runs else None
+        beside = (
+            last and parents[last] is parents[statement] and last.end_lineno == statement.lineno - 1
+        )
+        if beside and not any(plan.place is statement for plan in plans):
+            runs[-1].append(statement)
+        else:
+            runs.append([statement])
+    return runs
+
+
+def _guard(editor: Editor, kernel: ast.FunctionDef, plans: Sequence[_Plan]) -> None:
+    def lookup(atom: Atom) -> str:
+        return f"args[{editor.quote(atom.text)}]"
+
+    tests = []
+    for plan in plans:
+        rows, width, pitch, step, *offsets = (each.spelled(lookup) for each in plan.conditions)
+        given = [lookup(plan.access.pointer), rows, width, pitch, *[step] * (step != "1")]
+        given += [f"offsets=[{', '.join(offsets)}]"] * bool(offsets)
+        call = f"{_HELPER}({', '.join(given)})"
+        tests.append(call if len(call) < 84 else f"{_HELPER}(\n    {', '.join(given)}\n)")
+    test = "\nand ".join(dict.fromkeys(tests)).replace("\n", "\n" + " " * 12)
+    if _HELPER not in editor.module.functions:
+        editor.define(_DEFINITION, kernel)
+    editor.insert_above(
+        kernel.decorator_list[0],
+        f"@{editor.require('triton.heuristics')}(\n"
+        f"    {{\n        {editor.quote(FLAG)}: lambda args: (\n"
+        f"            {test}\n        )\n    }}\n)",
+    )
+    for decorator in kernel.decorator_list:
+        if (
+            isinstance(decorator, ast.Call)
+            and editor.module.decorator_name(decorator) == "triton.autotune"
+        ):
+            for key in [
+                *decorator.args[1:2],
+                *(k.value for k in decorator.keywords if k.arg == "key"),
+            ]:
+                # The two paths need different amounts of local memory, so each is tuned by itself.
+                if isinstance(key, ast.List | ast.Tuple) and key.elts:
+                    editor.append_item(key.elts, editor.quote(FLAG))
+                else:
+                    others = f"*{editor.operand(key)}, " * (not isinstance(key, ast.List))
+                    editor.replace(
+                        key,
+                        f"[{others}{editor.quote(FLAG)}]",
+                    )
+    editor.append_item(
+        [*parameters(kernel), *defaults(kernel).values()],
+        f"{FLAG}: {editor.require('triton.language.constexpr')} = False",
+    )
+
+
+def describe_tiles(editor: Editor, occasion: Occasion) -> None:
+    view = occasion.views[0]
+    kernel = editor.module.kernels[view.kernel]
+    if view.fixed_by or not kernel.decorator_list or FLAG in ast.unparse(kernel):
+        return
+    planner = _Planner(editor, kernel, view)
+    plans = list(planner.plans(occasion.lines))
+    if all(plan.access.stored for plan in plans):
+        return
+    writer = _Writer(editor, planner, occasion.target.triton)
+    texts = {
+        statement: writer.statement(statement, list(own))
+        for statement, own in itertools.groupby(plans, lambda plan: plan.access.statement)
+    }
+    made: dict[ast.stmt, list[str]] = {}
+    for (place, call), name in writer.made.items():
+        made.setdefault(place, []).append(f"{name} = {call}")
+    for run in _runs(editor, plans):
+        own = [*made.pop(run[0], ()), *(texts[statement] for statement in run)]
+        editor.nest(run[0], run[-1], f"{_under_flag(own)}\nelse:")
+    for place, statements in made.items():
+        editor.insert_above(place, _under_flag(statements))
+    _guard(editor, kernel, plans)

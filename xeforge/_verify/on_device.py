@@ -1,0 +1,106 @@
+"""The inputs that also run on a device, where a miscompile would show."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from xeforge._records.outcomes import RECORDED, Case, Run
+from xeforge._verify import numbers
+from xeforge._verify.reference import Reference
+from xeforge._verify.trials import Trial
+from xeforge._verify.variations import ODD_SIZES
+from xeforge._workload.variant import Variant
+
+_NOISE = 2.0**-16
+"""Matrix units add with fewer bits than float32 has, and approximate functions differ too."""
+_RANDOM = re.compile("rand|normal|bernoulli|dropout|uniform|exponential|multinomial")
+_THOROUGH_SECONDS, _PASSING_SECONDS = 120.0, 3.0
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str = "interpreter"
+    thorough: bool = True
+    """False where it was not asked for: then only the first config runs, if that is quick."""
+
+
+class DeviceTrials:
+    """On Intel's devices the original may be silently wrong, so the interpreter is the reference.
+
+    At sizes beyond the interpreter, it is a version that has agreed with the interpreter there.
+    """
+
+    def __init__(self, reference: Reference, device: Device, trusted: Variant | None) -> None:
+        self._reference, self.device, self.trusted = reference, device, trusted
+        self._conditioning: dict[Trial, dict[str, numbers.Conditioning]] = {}
+        self.dropped: list[str] = []
+
+    def _run(self, platform: str) -> Run:
+        seconds = _THOROUGH_SECONDS if self.device.thorough else _PASSING_SECONDS
+        return Run(device=self.device.name, platform=platform, seconds=seconds)
+
+    def _moved(self, case: Case) -> Case:
+        return replace(case, label=f"{case.label}, on {self.device.name}")
+
+    def against_interpreter(self) -> list[Trial]:
+        if self.device.name not in ("opencl", "xpu"):
+            return []
+        labels = (f"{ODD_SIZES} of several tiles", "multiples of 16", RECORDED)
+        found = [
+            trial
+            for trial in self._reference.trials()
+            if trial.case.label in labels or trial.case.label == ODD_SIZES
+            # Each device has a generator of its own.
+            if not any(_RANDOM.search(name) for name, _ in trial.outcome.torch_work)
+        ]
+        if any(trial.case.label == labels[0] for trial in found):
+            found = [trial for trial in found if trial.case.label != ODD_SIZES]
+        run, every = self._run(""), self.device.thorough
+        return [Trial(self._moved(t.case), t.outcome, run, every, t.resized, twin=t) for t in found]
+
+    def against_trusted(self, covered: list[Trial]) -> Iterator[Trial]:
+        """The recorded calls that `covered` lacks. On NVIDIA, odd sizes too."""
+        operation = self._reference.operation
+        if self.trusted is None or self.device.name == "interpreter":
+            return
+        cases = [
+            Case.recorded(call)
+            for call in operation.calls
+            if all(trial.case.call is not call for trial in covered)
+        ]
+        if self.device.name == "cuda":
+            odd = (t.case for t in self._reference.trials() if t.case.label.startswith(ODD_SIZES))
+            cases = [*odd, *cases]
+        run = self._run(self.trusted.platform(operation))
+        for case in cases:
+            moved = self._moved(case)
+            if trouble := (outcome := self.trusted.run(operation.entry, moved, run)).trouble:
+                self.dropped.append(f"{moved.label}: {trouble}")
+            else:
+                yield Trial(moved, outcome, run, self.device.thorough, case.label != RECORDED)
+
+    def _relative_noise(self, trial: Trial, path: str) -> float:
+        """A device cannot compute exactly, so its noise is what the interpreter saw."""
+        dtype, shares = trial.outcome.tensors[path].dtype, [_NOISE]
+        for other in self._reference.trials():
+            alike = getattr(other.outcome.values.get(path), "dtype", None) == dtype
+            if alike and other.case.label.startswith(ODD_SIZES):
+                scale = numbers.scale_of(other.outcome.tensors[path])
+                shares.append(
+                    self._reference.conditioning(other)[path].noise / scale if scale else 0
+                )
+        return max(shares)
+
+    def conditioning(self, trial: Trial) -> dict[str, numbers.Conditioning]:
+        if trial not in self._conditioning:
+            known = self._reference.conditioning(
+                trial.twin or trial, None if trial.twin else self.trusted
+            )
+            found = self._conditioning[trial] = dict(known)
+            for path, value in trial.outcome.tensors.items():
+                if numbers.is_float(value):
+                    least = self._relative_noise(trial, path) * numbers.scale_of(value)
+                    found[path] = replace(known[path], noise=max(known[path].noise, least))
+        return self._conditioning[trial]

@@ -1,5 +1,6 @@
 """What many tests share: writing a file, running the command, and installing a package."""
 
+import ast
 import contextlib
 import functools
 import json
@@ -7,13 +8,19 @@ import os
 import subprocess
 import sys
 import textwrap
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+import pytest
+
 from xeforge._pipeline.context import open_context
+from xeforge._records.evidence import LaunchView
 from xeforge._records.settings import Settings
+from xeforge._rewrite.library import patterns
+from xeforge._rewrite.occasion import Occasion
 from xeforge._source.files import SourceFile
-from xeforge._targets import catalogue
+from xeforge._source.index import index, parameters
+from xeforge._targets import catalogue, ocloc, toolchain
 from xeforge._workload.record import Workload
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -31,6 +38,29 @@ def scale(x):
     return out
 
 """
+
+
+PATTERNS = {pattern.name: pattern for pattern in patterns()}
+needs_toolchain = pytest.mark.skipif(
+    not toolchain.has_opencl(), reason=f"Intel's toolchain is missing: {toolchain.remedy()}"
+)
+needs_ocloc = pytest.mark.skipif(not ocloc.version(), reason=f"no ocloc: {toolchain.GET_OCLOC}")
+
+
+def propose(name, text, ones=(), version="3.9"):
+    """Applies a pattern at every line. `*_ptr` is fp16, and a size is 128 unless in `ones`."""
+    module = index(HEADER + text)
+    views = []
+    for kernel in module.jitted[-1:]:
+        names = [p.arg for p in parameters(kernel)]
+        tensors = {n: ((), (), 2) for n in names if n.endswith("_ptr")}
+        scalars = {n: 1 if n in ones else 128 for n in names if n not in tensors}
+        views.append(LaunchView(kernel.name, 0, ({},), scalars, tensors, {}, {}, False, "", False))
+    lines = sorted({n.lineno for n in ast.walk(module.tree) if isinstance(n, ast.expr | ast.stmt)})
+    target = replace(catalogue.named("b580"), triton=version)
+    tensors = {n: "x" for n, f in module.functions.items() if "x" in ast.unparse(f.args).split(",")}
+    occasion = Occasion(lines, target, views, tensors)
+    return PATTERNS[name].propose(module.text, occasion).removeprefix(HEADER)
 
 
 def write(path, *parts):
@@ -66,12 +96,10 @@ def xeforge(folder, *args, env=None, workload=()):
     return Finished(done.returncode, done.stdout.decode(errors="replace"), err, loaded)
 
 
-def workload(path, command=(), target="h100", env=None):
+def workload(path, command=(), target="h100", env=None, device="interpreter"):
     env = os.environ | {"TORCHDYNAMO_DISABLE": "1"} | (env or {})
     source, log = SourceFile.read(path), path.parent / "workload.log"
-    return Workload(
-        source, list(map(str, command)), catalogue.named(target), "interpreter", env, log, 300
-    )
+    return Workload(source, list(map(str, command)), catalogue.named(target), device, env, log, 300)
 
 
 @contextlib.contextmanager

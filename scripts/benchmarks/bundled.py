@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import os
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -12,6 +13,8 @@ from pathlib import Path
 from xeforge._pipeline.context import Context, open_context
 from xeforge._records.settings import Settings
 from xeforge._source.files import SourceFile
+from xeforge._targets import catalogue
+from xeforge._workload.record import Workload
 
 ROOT = Path(__file__).resolve().parents[2]
 KERNELS = ROOT / "kernels"
@@ -59,3 +62,22 @@ def optimize(path: Path, output: Path, *options: str, seconds: float | None = No
     if done.returncode:
         raise RuntimeError(done.stderr[-2000:])
     return json.loads(report.read_text())
+
+
+def run(path: Path, command: list, target: str, device: str) -> str:
+    """Runs a script with the stand-in's tensors, and gives its output. Raises if it fails."""
+    log, chosen = path.with_suffix(".log"), catalogue.named(target)
+    command = [sys.executable, *map(str, command)]
+    if (
+        Workload(SourceFile.read(path), command, chosen, device, os.environ, log, 1800)
+        .record()
+        .skipped
+    ):
+        raise RuntimeError(f"a launch in {path.name} was skipped, so the run proves nothing")
+    return log.read_text()
+
+
+def check(output: Path, sizes: tuple[int, ...], target: str, device: str) -> None:
+    """Compares a version of a bundled kernel with torch, with each of its configs."""
+    script = Path(__file__).with_name("odd_shapes.py")
+    run(output, [script, output, output.stem, *sizes], target, device)

@@ -3,28 +3,11 @@
 from __future__ import annotations
 
 import argparse
-import os
-import sys
 import tempfile
 import time
 from pathlib import Path
 
 from benchmarks import bundled
-from xeforge._source.files import SourceFile
-from xeforge._targets import catalogue
-from xeforge._workload.record import Workload
-
-
-def _check_on_odd_shapes(output: Path, name: str, target: str) -> None:
-    """Runs every config of the output in the interpreter, behind the stand-in. Raises if wrong."""
-    script = str(Path(__file__).with_name("odd_shapes.py"))
-    command = [sys.executable, script, str(output), name, *map(str, bundled.ODD_SIZES[name])]
-    source, log = SourceFile.read(output), output.with_suffix(".log")
-    workload = Workload(
-        source, command, catalogue.named(target), "interpreter", os.environ, log, 600
-    )
-    if workload.record().skipped:
-        raise RuntimeError(f"a launch of {name} was skipped, so the check proves nothing")
 
 
 def main() -> None:
@@ -42,7 +25,7 @@ def main() -> None:
                 output, start = Path(folder, f"{name}.py"), time.perf_counter()
                 report = bundled.optimize(bundled.KERNELS / output.name, output, *options)
                 seconds, text, again = time.perf_counter() - start, output.read_text(), "not run"
-                _check_on_odd_shapes(output, name, target)
+                bundled.check(output, bundled.ODD_SIZES[name], target, "interpreter")
                 if arguments.again:
                     bundled.optimize(output, output, *options)
                     again = "no change" if output.read_text() == text else "CHANGED"

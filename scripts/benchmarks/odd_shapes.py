@@ -9,9 +9,8 @@ _, path, name, *sizes = sys.argv
 module = runpy.run_path(path)
 device = "cuda" if torch.cuda.is_available() else "xpu"
 inputs = module["make_inputs"](*map(int, sizes), device=device)
-tuners = [
-    value for value in module.values() if hasattr(value, "configs") and hasattr(value, "cache")
-]
+wrappers = [inner for value in module.values() for inner in (value, getattr(value, "fn", None))]
+tuners = [value for value in wrappers if hasattr(value, "configs") and hasattr(value, "cache")]
 lists = [list(tuner.configs) for tuner in tuners]
 tolerance = 1e-4 if inputs[0].dtype == torch.float32 else 3e-2
 # First as written, then with each config alone.

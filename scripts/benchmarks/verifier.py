@@ -19,6 +19,7 @@ from xeforge._evidence.examiner import in_parallel
 from xeforge._records.outcomes import Case, Run, TensorResult
 from xeforge._records.verdicts import Status, Tolerance, Verdict
 from xeforge._verify import numbers
+from xeforge._verify.on_device import Device
 from xeforge._verify.verifier import Verifier
 from xeforge._workload.variant import Variant
 
@@ -60,7 +61,7 @@ def score(kernel: str, sample: int | None = None, seed: int = 0) -> list[Result]
     with bundled.recorded(kernel) as context:
         text, operations = context.source.text, context.recording.operations
         verifiers = [
-            Verifier(context.original, operation, Tolerance(), "interpreter")
+            Verifier(context.original, operation, Tolerance(), Device())
             for operation in operations
             if operation.is_launcher
         ]

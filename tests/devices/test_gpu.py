@@ -27,6 +27,33 @@ def test_measurement_decides_on_a_pretend_gpu(tmp_path):
     assert 'restore_value=["out_ptr"]' in done.out
 
 
+def test_cuda_code_is_ported_then_measured_on_a_pretend_intel_gpu(tmp_path):
+    cuda = SCALE.replace("torch.empty_like(x)", 'torch.empty(x.shape, device="cuda")')
+    write(tmp_path / "k.py", cuda, 'scale(torch.ones(50_000, device="cuda"))')
+    env = python_path(ROOT / "tests/simulated_gpu") | {"PRETEND_GPU": "b580"}
+    done = xeforge(tmp_path, "optimize", "k.py", "--device", "xpu", env=env)
+    operation = done.operation("scale")
+    assert operation["ported"] and operation["basis"] == "measured" and "B580" in operation["on"]
+    assert operation["speedup"] > 1.3 and "device=x.device" in done.out
+    assert operation["verification"]["devices"] == ["interpreter", "xpu"]
+    assert operation["launches"][0]["configs"][0]["other_version"] is False
+
+
+@pytest.mark.parametrize(
+    ("torch_version", "extension", "imported"),
+    [("2.8.0+xpu", "2.8.10+xpu", True), ("2.7.1", "2.8.10", False), ("2.13.0", "2.8.10", False)],
+)
+def test_intels_extension_is_imported_only_beside_its_own_torch(
+    monkeypatch, torch_version, extension, imported
+):
+    names = []
+    monkeypatch.setattr(gpu.metadata, "version", lambda name: extension)
+    monkeypatch.setattr(gpu.torch, "__version__", torch_version)
+    monkeypatch.setattr(gpu.importlib, "import_module", names.append)
+    gpu.enable_intel()
+    assert names == ["intel_extension_for_pytorch"] * imported
+
+
 def test_guard_zones_show_a_write_past_the_end():
     allocator = Allocator(poisons=True, guards=True)
     tensor = allocator.like(torch.empty(3, 5))

@@ -39,7 +39,8 @@ def test_a_trace_counts_the_work_of_the_whole_grid(profile):
 def test_no_prediction_beats_the_roofline(profile):
     for name in catalogue.names():
         target = catalogue.named(name)
-        assert cost.predict(profile, {}, target) > 2 * 4096**3 / target.matrix_tflops["fp16"] / 1e6
+        peak = target.matrix_tflops.get("fp16", target.vector_tflops)
+        assert cost.predict(profile, {}, target) > 2 * 4096**3 / peak / 1e6
 
 
 def test_spills_tails_and_misfits_cost_time(profile):

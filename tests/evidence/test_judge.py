@@ -1,10 +1,11 @@
+import itertools
 import math
 import random
 
 import pytest
 
-from xeforge._evidence.judge import MEASURED_MARGIN, decide
-from xeforge._records.calls import Call
+from xeforge._evidence.judge import MEASURED_MARGIN, Judge, decide
+from xeforge._records.calls import Call, Entry, Operation
 
 
 def wins(*calls, noise=0.0, seed=0):
@@ -27,6 +28,32 @@ def test_noise_alone_almost_never_wins(noise):
 
 def test_a_clear_gain_wins_through_noise():
     assert all(wins((1, 100, 80), noise=0.03, seed=seed) for seed in range(50))
+
+
+class Injected:
+    """Stands for a version of a file, whose timings drift together and jitter apart."""
+
+    def __init__(self, microseconds, clock, rng):
+        self.microseconds, self.clock, self.rng = microseconds, clock, rng
+
+    def measure_call(self, operation, call, device, count):
+        spike = 2 if self.rng.random() < 0.05 else 1
+        return (
+            self.microseconds * 0.99 ** next(self.clock) * self.rng.lognormvariate(0, 0.03) * spike
+        )
+
+
+@pytest.mark.parametrize(("after", "least", "most"), [(100, 0, 1), (99, 0, 1), (40, 19, 20)])
+def test_a_tuned_kernel_stays_and_a_slow_one_does_not(after, least, most):
+    operation, won = Operation("op", Entry("", "", ""), (Call({}),)), 0
+    for seed in range(20):
+        shared = itertools.count(), random.Random(seed)
+        won += (
+            Judge("opencl")
+            .compare(Injected(100, *shared), Injected(after, *shared), [operation])
+            .wins
+        )
+    assert least <= won <= most
 
 
 def test_no_gain_excuses_slowing_a_recorded_call():

@@ -1,33 +1,13 @@
-import ast
-
 import pytest
 
-from support import HEADER
-from xeforge._records.evidence import Finding
-from xeforge._rewrite.library import patterns
-
-PATTERNS = {pattern.name: pattern for pattern in patterns()}
-
-
-def propose(name, text):
-    text = HEADER + text
-    lines = [
-        n.lineno
-        for n in ast.walk(ast.parse(text))
-        if isinstance(n, ast.Call) and "dot" in ast.unparse(n.func)
-    ]
-    return (
-        PATTERNS[name]
-        .propose(text, [Finding("", line, "", "") for line in lines])
-        .removeprefix(HEADER)
-    )
+from support import PATTERNS, propose
 
 
 def kernel(*lines):
     return "@triton.jit\ndef k(p, q, n):\n" + "".join(f"    {line}\n" for line in lines)
 
 
-@pytest.mark.parametrize("name", PATTERNS)
+@pytest.mark.parametrize("name", [name for name, pattern in PATTERNS.items() if pattern.rule])
 def test_each_example_turns_into_its_after_and_stays_so(name):
     pattern = PATTERNS[name]
     assert propose(name, pattern.before) == pattern.after == propose(name, pattern.after)

@@ -8,6 +8,7 @@ import pytest
 from support import HEADER
 from xeforge._search import freedom, writeback
 from xeforge._source.index import index
+from xeforge._targets import catalogue
 
 KERNEL = """
 @triton.jit
@@ -38,7 +39,7 @@ def analyse(tmp_path):
             fixed_by="", line=launches[0].line, tuned=bool(declared[0]), declared=declared
         )
         use = SimpleNamespace(view=view, call=SimpleNamespace(launches=launches))
-        return module, freedom.analyse(module, path, "k", [use])
+        return module, freedom.analyse(module, path, "k", [use], catalogue.named("h100"))
 
     return analyse
 

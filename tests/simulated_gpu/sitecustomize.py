@@ -1,4 +1,4 @@
-"""A pretend H100, so that the code for an attached GPU runs in CI.
+"""A pretend GPU, so that the code for an attached one runs in CI. `PRETEND_GPU` names it.
 
 It is a second copy of the stand-in and the interpreter, which the copy under test takes for real
 hardware. Its clock follows a made-up law that the cost model does not know: BLOCK=512 with two
@@ -8,8 +8,12 @@ warps is fastest.
 import contextlib
 import importlib.util
 import math
+import os
 import sys
+from types import SimpleNamespace
 
+NAME = os.environ.get("PRETEND_GPU", "h100")
+FAMILY = "cuda" if NAME == "h100" else "xpu"
 CLOCK = [0.0]
 TIMING = [False]
 
@@ -32,6 +36,7 @@ def _attach():
     from xeforge._devices.interpreter.execute import Observed, Options
     from xeforge._devices.interpreter.launch import Prepared
     from xeforge._devices.standin import install
+    from xeforge._devices.standin.state import state
     from xeforge._targets import catalogue
 
     copies = {n: sys.modules.pop(n) for n in list(sys.modules) if n.startswith("xeforge.")}
@@ -39,13 +44,18 @@ def _attach():
     for name, module in under_test.items():
         if name.count(".") == 1:
             setattr(sys.modules["xeforge"], name.partition(".")[2], module)
-    target = catalogue.named("h100")
+    target = catalogue.named(NAME)
 
     class Hardware(launches.Handler):
         def launch(self, launch):
             CLOCK[0] += _microseconds(launch)
             if not TIMING[0]:
                 Prepared(launch, target).run(Options(), Observed())
+
+        def warm_up(self, launch):
+            facts = {"name": launch.name, "num_warps": 4, "warp_size": 32, "shared": 0}
+            code = {"spv": b"", "llir": ""}
+            return SimpleNamespace(_init_handles=dict, metadata=SimpleNamespace(**facts), asm=code)
 
     class Event:
         def __init__(self, enable_timing=False):
@@ -62,12 +72,14 @@ def _attach():
         function()
         return [CLOCK[0] - start] * len(quantiles)
 
-    install.install(target, "cuda")
+    state.strict = True
+    install.install(target, FAMILY)
     launches.install(Hardware())
-    torch.cuda.Event, triton.testing.do_bench = Event, do_bench
-    torch.cuda.synchronize = lambda: TIMING.__setitem__(0, False)
+    api = getattr(torch, FAMILY)
+    api.Event, triton.testing.do_bench = Event, do_bench
+    api.synchronize = lambda: TIMING.__setitem__(0, False)
     under_test["xeforge._devices.gpu"]._FLUSH_BYTES = 4
-    torch.cuda.get_device_properties(0).L2_cache_size = 1 << 20
+    api.get_device_properties(0).L2_cache_size = 1 << 20
     # The copy under test must not be able to see through the pretence.
     disable, own = torch._C.DisableTorchFunction, {id(vars(module)) for module in copies.values()}
 
@@ -98,7 +110,7 @@ class _Hook:
             original = getattr(module, function)
 
             def first(*request):
-                if not request or request[0].device == "cuda":
+                if not request or request[0].device == FAMILY:
                     importlib.import_module("xeforge._devices.gpu")
                     _attach()
                 return original(*request)

@@ -4,6 +4,7 @@ import pytest
 
 from support import opened, write
 from xeforge._records.verdicts import Tolerance
+from xeforge._verify.on_device import Device
 from xeforge._verify.verifier import Verifier
 
 SOURCE = """
@@ -62,7 +63,7 @@ def trials(tmp_path_factory):
     with opened(write(tmp_path_factory.mktemp("sizes") / "k.py", SOURCE)) as context:
         found = {}
         for operation in context.recording.operations:
-            verifier = Verifier(context.original, operation, Tolerance(), "interpreter")
+            verifier = Verifier(context.original, operation, Tolerance(), Device())
             assert verifier.audit()[1] == ""
             found[operation.name] = {
                 t.case.label: t.case.call.tensors() for t in verifier.reference.trials()

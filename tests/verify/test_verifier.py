@@ -4,6 +4,7 @@ import pytest
 
 from support import HEADER, opened
 from xeforge._records.verdicts import Status, Tolerance
+from xeforge._verify.on_device import Device
 from xeforge._verify.verifier import Verifier
 
 ORIGINAL = (
@@ -102,7 +103,7 @@ def check(tmp_path_factory):
     (path := tmp_path_factory.mktemp("verify") / "k.py").write_text(ORIGINAL)
     with opened(path) as context:
         verifiers = {
-            op.name: Verifier(context.original, op, Tolerance(), "interpreter")
+            op.name: Verifier(context.original, op, Tolerance(), Device())
             for op in context.recording.operations
         }
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from xeforge._evidence.examiner import Examiner
 from xeforge._evidence.findings import diagnose
 from xeforge._pipeline import port, summary
 from xeforge._pipeline.context import Context
@@ -10,59 +11,85 @@ from xeforge._records.errors import WorkloadError, XeforgeError
 from xeforge._records.reports import Report
 from xeforge._rewrite.library import Pattern, patterns
 from xeforge._rewrite.occasion import Occasion
-from xeforge._search.tuner import Tuner
+from xeforge._search.tuner import Tuner, Tuning
 from xeforge._workload import selection
 
 _DEFAULT_BUDGET = 120.0
 """Seconds of search for each kernel. A search normally ends sooner, after its trials."""
 
 
-def _lines(gate: Gate, pattern: Pattern, kernel: str) -> list[int]:
-    """Evidence from another version of the compiler counts only if the vendor's advice agrees."""
-    found = (f for f in diagnose(gate.current, gate.uses(kernel)) if f.id == pattern.finding)
-    return [finding.line for finding in found if pattern.guidance or not finding.other_version]
+def _occasion(gate: Gate, pattern: Pattern, kernel: str) -> Occasion:
+    """Evidence from another version of Intel's compiler counts only if Intel's advice agrees."""
+    uses = sorted(gate.uses(kernel), key=lambda use: -selection.weight(use.call))
+    found = (f for f in diagnose(gate.current, uses) if f.id == pattern.finding)
+    lines = [finding.line for finding in found if pattern.guidance or not finding.other_version]
+    return Occasion(lines, gate.context.target, [use.view for use in uses])
+
+
+def _propose(gate: Gate, pattern: Pattern, kernel: str) -> str:
+    try:
+        return pattern.propose(gate.text, _occasion(gate, pattern, kernel))
+    except XeforgeError as error:
+        gate.note(pattern.stage, pattern.name, kernel, False, f"the rule failed: {error}")
+        return gate.text
+
+
+def _search(
+    gate: Gate, start: Examiner, kernel: str, seconds: float, only: tuple[str, ...] = ()
+) -> Tuning:
+    gate.context.progress(f"searching the parameters of {kernel}")
+    autotune, verifiers = gate.context.settings.autotune, gate.verifiers_of(kernel)
+    try:
+        tuning = Tuner(start, kernel, verifiers, gate.judge, autotune, seconds, only).run()
+    except XeforgeError as error:
+        return Tuning(f"the search failed: {error}")
+    for verifier in verifiers:
+        gate.reports[verifier.operation.name].pinned[kernel] = tuning.pinned
+    return tuning
+
+
+def _offer(gate: Gate, stage: str, name: str, kernel: str, tuning: Tuning) -> bool:
+    if not tuning.text:
+        gate.note(stage, name, kernel, False, tuning.reason)
+        return False
+    return gate.consider(stage, name, kernel, tuning.text, tuning.branches)
 
 
 def _apply(gate: Gate, pattern: Pattern, kernel: str, seconds: float) -> bool:
     """Tries a pattern on a kernel. Says whether there was a candidate that did not pay."""
     if pattern.searches:
         # The `tune` stage searches all these settings together.
-        if "tune" not in gate.context.settings.stages and _lines(gate, pattern, kernel):
-            _tune(gate, kernel, seconds, pattern)
+        if "tune" not in gate.context.settings.stages and _occasion(gate, pattern, kernel).lines:
+            tuning = _search(gate, gate.current, kernel, seconds, pattern.searches)
+            _offer(gate, pattern.stage, pattern.name, kernel, tuning)
         return False
-    views = [
-        use.view for use in sorted(gate.uses(kernel), key=lambda use: -selection.weight(use.call))
-    ]
-    try:
-        text = pattern.propose(
-            gate.text, Occasion(_lines(gate, pattern, kernel), gate.context.target, views)
-        )
-    except XeforgeError as error:
-        gate.note(pattern.stage, pattern.name, kernel, False, f"the rule failed: {error}")
-        return False
-    if text == gate.text:
+    if (text := _propose(gate, pattern, kernel)) == gate.text:
         return False
     gate.context.progress(f"{pattern.stage}: trying {pattern.name} on {kernel}")
     return not gate.consider(pattern.stage, pattern.name, kernel, text)
 
 
-def _tune(gate: Gate, kernel: str, seconds: float, pattern: Pattern | None = None) -> bool:
-    stage, name, only = (
-        (pattern.stage, pattern.name, pattern.searches) if pattern else ("tune", "search", ())
-    )
-    gate.context.progress(f"{stage}: searching the parameters of {kernel}")
-    autotune, verifiers = gate.context.settings.autotune, gate.verifiers_of(kernel)
-    try:
-        tuning = Tuner(gate.current, kernel, verifiers, gate.judge, autotune, seconds, only).run()
-    except XeforgeError as error:
-        gate.note(stage, name, kernel, False, f"the search failed: {error}")
-        return False
-    for verifier in gate.verifiers_of(kernel):
-        gate.reports[verifier.operation.name].pinned[kernel] = tuning.pinned
-    if not tuning.text:
-        gate.note(stage, name, kernel, False, tuning.reason)
-        return False
-    return gate.consider(stage, name, kernel, tuning.text, tuning.branches)
+def _tune(gate: Gate, kernel: str, seconds: float, unpaid: list[Pattern]) -> None:
+    """A rewrite that did not pay may do so at other settings."""
+    reshaping = [pattern for pattern in unpaid if pattern.retune]
+    share = seconds / (1 + len(reshaping))
+    plain = _search(gate, gate.current, kernel, share)
+    for pattern in reshaping:
+        with gate.current.variant.with_text(_propose(gate, pattern, kernel)) as rewritten:
+            tuning = _search(gate, Examiner(rewritten), kernel, share)
+        if (
+            tuning.text
+            and tuning.time < plain.time
+            and _offer(gate, "tune", "search", kernel, tuning)
+        ):
+            gate.note(pattern.stage, pattern.name, kernel, True, "it pays at the new settings")
+            break
+    else:
+        if not _offer(gate, "tune", "search", kernel, plain):
+            return
+    for pattern in unpaid:
+        if not pattern.retune:
+            _apply(gate, pattern, kernel, seconds)
 
 
 def _confirm(gate: Gate) -> str:
@@ -90,17 +117,12 @@ def optimize(context: Context) -> Report:
     unpaid = [
         (pattern, kernel)
         for stage in stages
-        if stage != "port"
         for pattern in patterns()
-        if pattern.stage == stage and context.target.family in pattern.targets
+        if pattern.stage == stage != "port" and context.target.family in pattern.targets
         for kernel in kernels
         if _apply(gate, pattern, kernel, seconds)
     ]
-    if "tune" in stages:
-        tuned = [kernel for kernel in kernels if _tune(gate, kernel, seconds)]
-        # A rewrite may pay only at the new tile sizes.
-        for pattern, kernel in unpaid:
-            if kernel in tuned:
-                _apply(gate, pattern, kernel, seconds)
+    for kernel in kernels if "tune" in stages else ():
+        _tune(gate, kernel, seconds, [pattern for pattern, own in unpaid if own == kernel])
     notes = [_confirm(gate)] if gate.text != context.source.text else []
     return summary.report(gate, notes)

@@ -58,6 +58,8 @@ def _headline(operation: OperationReport) -> str:
         return f"declined: {operation.reason}"
     if operation.ported and not operation.rewritten:
         return "ported"
+    if not operation.changed and any(f.severity == "error" for f in operation.findings):
+        return f"not right for the target yet, and unchanged: {operation.reason}"
     if not operation.changed or after is None:
         return f"no improvement found: {operation.reason}"
     where = (
@@ -71,8 +73,10 @@ def _headline(operation: OperationReport) -> str:
 
 
 def _findings(file: str, findings: Sequence[Finding]) -> None:
-    for finding in findings:
-        kind = f"{finding.severity}: " * (finding.severity != "advice")
+    if ported := sorted({finding.line for finding in findings if finding.severity == "ported"}):
+        _say(f"  ported at lines: {', '.join(map(str, ported))}")
+    for finding in (finding for finding in findings if finding.severity != "ported"):
+        kind = "error: " * (finding.severity == "error")
         origin = f" [{finding.origin}]" * finding.other_version
         style = "bold red" if finding.severity == "error" else ""
         _say(f"  {file}:{finding.line}  {finding.id}  {kind}{finding.message}{origin}", style)

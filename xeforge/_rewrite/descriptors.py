@@ -12,7 +12,7 @@ from xeforge._records import vendors
 from xeforge._records.evidence import LaunchView
 from xeforge._rewrite.occasion import Occasion
 from xeforge._source.addresses import Addresses, Point
-from xeforge._source.edits import Editor
+from xeforge._source.edits import LINE_WIDTH, Editor
 from xeforge._source.flow import Flow
 from xeforge._source.index import defaults, parameters
 from xeforge._source.polynomials import ONE, Atom, Polynomial
@@ -223,11 +223,13 @@ class _Writer:
 
     def _descriptor(self, plan: _Plan) -> str:
         rows, columns = plan.rows, plan.columns
-        call = (
-            f"{self._tl('make_tensor_descriptor')}(\n    {self._base(plan, plan.place)}, "
-            f"[{self._size(rows)}, {self._size(columns)}], [{rows.stride.spelled()}, 1], "
-            f"[{rows.tile}, {columns.tile}]\n)"
+        function = self._tl("make_tensor_descriptor")
+        given = (
+            f"{self._base(plan, plan.place)}, [{self._size(rows)}, {self._size(columns)}], "
+            f"[{rows.stride.spelled()}, 1], [{rows.tile}, {columns.tile}]"
         )
+        fits = plan.place.col_offset + len(function + given) < LINE_WIDTH - 16
+        call = f"{function}({given})" if fits else f"{function}(\n    {given}\n)"
         if (plan.place, call) not in self.made:
             name = self.flow.unused_name(
                 f"{plan.access.pointer.text.removesuffix('_ptr').lower()}_desc"

@@ -41,6 +41,8 @@ class Pattern(BaseModel):
     rule: str = ""
     searches: tuple[str, ...] = ()
     """In place of a rule, the settings that a search may change: `tiles`, or options by name."""
+    retune: bool = False
+    """Whether it changes which settings are best, so that it is also judged after a search."""
     loses_precision: bool = False
     """If so, it is tried only under `--precision` or `--max-error`."""
     guidance: str = ""

@@ -45,6 +45,8 @@ class Tuning:
     """Why nothing is proposed."""
     pinned: dict[str, str] = field(default_factory=dict)
     text: str = ""
+    time: float = math.inf
+    """For all recorded launches, each with the best config that was tried."""
     branches: list[str] = field(default_factory=list)
     """For fixed choices: the source with each of them taken unconditionally, to be verified."""
 
@@ -198,6 +200,8 @@ class Tuner:
             fresh = [trial for trial, f in zip(fresh, facts, strict=True) if f is None or f.fits]
         weights, hedge = [use.weight for use in uses], not self.judge.device and not fixed
         chosen = shortlist.pick(fresh, before, weights, groups, margin, hedge)
+        best = map(min, zip(before, *(trial.times for trial in chosen), strict=True))
+        tuning.time = sum(weight * each for weight, each in zip(weights, best, strict=True))
         if not trials and (self.autotune or freedom.autotune is None):
             tuning.reason = "no other config could be tried within the budget"
         elif not chosen and (self.autotune or freedom.autotune is None):

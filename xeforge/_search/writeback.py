@@ -142,7 +142,7 @@ def _drop_dead(before: Module, text: str, functions: set[str]) -> str:
 
 
 def _module_constants(freedom: Freedom) -> dict[str, str]:
-    """The original's values that have a name above the kernel, which its config goes on using."""
+    """How the original's config spells its values: by their names above the kernel, if any."""
     site, found = freedom.sites[0], {}
     for name in freedom.free:
         node = site.arguments.get(name)
@@ -153,6 +153,8 @@ def _module_constants(freedom: Freedom) -> dict[str, str]:
             and getattr(binding.statement, "lineno", 0) < freedom.kernel.lineno
         ):
             found[name] = ast.unparse(node or freedom.kernel)
+    if "num_stages" in freedom.free and freedom.large_registers and not site.setting("num_stages"):
+        found["num_stages"] = "None"  # Each vendor has a default of its own.
     return found
 
 

@@ -162,6 +162,7 @@ class Editor:
         line = min(n.lineno for n in (before, *getattr(before, "decorator_list", ())))
         while line > 1 and self.module.lines[line - 2].startswith("#"):
             line -= 1
+        text = "\n\n" * (line > 1 and bool(self.module.lines[line - 2].strip())) + text
         self.splice(
             self._starts[line - 1], self._starts[line - 1], self._lay_out(f"{text}\n\n\n", "")
         )

@@ -1,0 +1,69 @@
+"""Tunes the bundled matmul on the `opencl` device, times it apart, and tunes the result again."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks import bundled
+
+
+def _optimize(path: Path, output: Path, size: int) -> dict:
+    code = (
+        f"import runpy; k = runpy.run_path({str(path)!r}); "
+        f"k['matmul'](*k['make_inputs']({size}, {size}, {size}))"
+    )
+    report = bundled.optimize(path, output, "--device", "opencl", "--", sys.executable, "-c", code)
+    return report["operations"][0]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--size", type=int, default=512)
+    parser.add_argument("--runs", type=int, default=20, help="how often to tune the result again")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ.setdefault("TRITON_CACHE_DIR", f"{folder}/cache")
+        original, tuned, again = (
+            bundled.KERNELS / "matmul.py",
+            Path(folder, "tuned.py"),
+            Path(folder, "again.py"),
+        )
+        operation = _optimize(original, tuned, arguments.size)
+        timer = [
+            Path(__file__).with_name("wall_times.py"),
+            "matmul",
+            arguments.size,
+            original,
+            tuned,
+        ]
+        before, after = json.loads(bundled.run(tuned, timer, "max1550", "opencl").splitlines()[-1])
+        print(
+            f"| measured on {operation['on']} | before, us | after, us | speed-up |\n"
+            + "| --- " * 4
+            + "|"
+        )
+        rows = {
+            "xeforge": (operation["before_us"], operation["after_us"]),
+            "a plain timer": (before, after),
+        }
+        for label, (first, second) in rows.items():
+            print(f"| {label} | {first:,.0f} | {second:,.0f} | {first / second:.2f} |", flush=True)
+        unchanged = 0
+        for number in range(arguments.runs):
+            result = _optimize(tuned, again, arguments.size)
+            unchanged += not result["changed"]
+            print(
+                f"run {number + 1}: {result['reason'] or result['speedup']}",
+                file=sys.stderr,
+                flush=True,
+            )
+        print(f"The tuned kernel came back unchanged in {unchanged} of {arguments.runs} runs.")
+
+
+if __name__ == "__main__":
+    main()

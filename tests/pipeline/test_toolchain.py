@@ -1,0 +1,83 @@
+"""Intel's compiler and the `opencl` device."""
+
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+
+from support import ROOT, SCALE, needs_ocloc, needs_toolchain, workload, write, xeforge
+from xeforge._compat.frontend import Specialised
+from xeforge._targets import catalogue, intel
+
+pytestmark = needs_toolchain
+
+
+@triton.jit
+def product(a, b, c, n, M: tl.constexpr, N: tl.constexpr):
+    left = tl.make_tensor_descriptor(a, [n, n], [n, 1], [M, 32])
+    right = tl.make_tensor_descriptor(b, [n, n], [n, 1], [32, N])
+    row, column, total = tl.program_id(0) * M, tl.program_id(1) * N, tl.zeros((M, N), tl.float32)
+    for k in tl.range(0, n, 32, flatten=False):
+        total += tl.dot(left.load([row, k]), right.load([k, column]))
+    tl.make_tensor_descriptor(c, [n, n], [n, 1], [M, N]).store([row, column], total.to(tl.float16))
+
+
+def facts(target, tile, **options):
+    x, chosen = torch.zeros(512, 512, dtype=torch.float16), catalogue.named(target)
+    arguments = {"a": x, "b": x, "c": x, "n": 512, "M": tile, "N": tile}
+    return intel.compile_facts(Specialised(product, arguments, options, chosen), chosen)
+
+
+@needs_ocloc
+@pytest.mark.versions
+def test_the_compiler_shows_dpas_block_loads_and_spills():
+    large, small = (facts("max1550", 256, num_warps=32, grf_mode=mode) for mode in ("256", "128"))
+    assert (large.matrix_instructions, large.block_loads, large.simd_width) == (("dpas",), True, 16)
+    assert (large.registers, large.spill_bytes, large.shared_bytes) == (256, 0, 0)
+    # The accumulator alone fills 128 registers.
+    assert small.registers == 128 and small.spill_bytes > 4096
+    assert large.other_version and "3.3" in large.compiler
+    assert "hardware threads" in facts("max1550", 64, num_warps=64, grf_mode="256").problem
+    assert facts("a770", 32).fits and not facts("a770", 32).block_loads
+
+
+def test_a_port_runs_on_the_cpu_and_matches_torch(tmp_path):
+    path = shutil.copy(ROOT / "tests/workloads/cuda_only.py", tmp_path / "k.py")
+    done = xeforge(tmp_path, "optimize", path, "--target", "b580", "--stages", "port", "--write")
+    assert done.operation("act")["verification"]["devices"] == ["interpreter", "opencl"]
+    assert not workload(path, target="b580", device="opencl").record().skipped
+
+
+def test_the_cpu_finds_a_fault_that_shows_only_at_full_size(tmp_path):
+    run = 'scale(torch.ones(1 << 26, device="xpu"))'
+    write(tmp_path / "k.py", SCALE, run)
+    write(tmp_path / "e.py", SCALE.replace("* 2,", "* tl.where(at < 1 << 25, 2, 3),"), run)
+    command = ("verify", "k.py", "e.py", "--target", "max1550", "--device")
+    assert xeforge(tmp_path, *command, "interpreter").status == 0
+    done = xeforge(tmp_path, *command, "opencl")
+    assert done.status == 1 and "on opencl" in done.report["operations"][0]["input"]
+
+
+def test_the_cpu_is_measured_like_a_gpu(tmp_path):
+    write(
+        tmp_path / "k.py",
+        SCALE,
+        'assert scale(torch.ones(1 << 20, device="cuda")).sum() == 1 << 21',
+    )
+    done = xeforge(tmp_path, "optimize", "k.py", "--device", "opencl", "--budget", 8)
+    operation = done.operation("scale")
+    assert (operation["basis"], done.report["target"]) == ("measured", "opencl")
+    assert "OpenCL" in operation["on"] and operation["before_us"] > 0
+    assert all(config["run_on_target"] for config in operation["launches"][0]["configs"])
+    assert any("say nothing about any GPU" in note for note in done.report["notes"])
+
+
+def test_setup_again_changes_nothing():
+    done = subprocess.run(
+        [sys.executable, "-m", "xeforge", "setup", "xpu"], capture_output=True, text=True
+    )
+    assert done.returncode == 0 and "ocloc" in done.stdout and "installing" not in done.stderr

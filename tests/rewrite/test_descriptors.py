@@ -1,0 +1,61 @@
+import sys
+
+import pytest
+
+from support import ROOT, propose, xeforge
+
+TUTORIAL = ROOT / "tests/workloads/tutorial_matmul.py"
+UNIT_STRIDES = ("stride_ak", "stride_bn", "stride_cn", "xk", "wk")
+
+
+def described(path, old="", new="", **options):
+    text = path.read_text()
+    assert old in text
+    return propose("tile-descriptors", text.replace(old, new), UNIT_STRIDES, **options)
+
+
+def test_moving_pointers_wrapped_indices_and_a_batch_are_read():
+    result = described(TUTORIAL)
+    assert "tl.make_tensor_descriptor(x_ptr, [m, k], [xm, 1], [TM, TK])" in result
+    assert "w = w_desc.load([j * TN, step * TK]).T" in result
+    assert "y_ptr + batch * yb, [m, n]" in result and 'offsets=[args["yb"]]' in result
+    assert 'key=["n", "USE_DESCRIPTORS"]' in result
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("< k - step * TK, other=0.0)\n        w", "< k - step * TK, other=1.0)\n        w"),
+        ("inner[None, :] < k - step * TK", "inner[None, :] <= rows[:, None]"),
+        ("(i * TM + tl.arange(0, TM)) % m", "tl.load(w_ptr + i * TM + tl.arange(0, TM))"),
+        ("xs += TK * xk", "xs += step * xk"),
+        ("(rows[:, None] < m) & (cols[None, :] < n)", "cols[None, :] < n"),
+        ("inner[None, :] * xk)", "inner[None, :] * xk * 2)"),
+    ],
+    ids=["padded with ones", "causal", "a gather", "uneven steps", "wrapped rows kept", "spaced"],
+)
+def test_a_look_alike_keeps_its_pointers(old, new):
+    result = described(TUTORIAL, old, new)
+    assert "x_desc" not in result and "w_desc" in result
+
+
+@pytest.mark.versions
+@pytest.mark.parametrize("version", ["3.9", "3.3"])
+@pytest.mark.parametrize("name", ["tutorial", "linear_gelu", "attention"])
+def test_the_verifier_accepts_both_paths(tmp_path, name, version):
+    path = TUTORIAL if name == "tutorial" else ROOT / f"kernels/{name}.py"
+    result = described(path, version=version)
+    assert ("make_block_ptr" in result, "_desc.load" in result) == (
+        version < "3.4",
+        version > "3.4",
+    )
+    header = "import torch\nimport triton\nimport triton.language as tl\n"
+    (tmp_path / "edited.py").write_text(header + result)
+    sizes = "1, 2, 96, 32" if name == "attention" else "64, 96, 128"
+    code = (
+        f"import runpy; k = runpy.run_path({str(path)!r}); k['{name}'](*k['make_inputs']({sizes}))"
+    )
+    command = [] if name == "tutorial" else [sys.executable, "-c", code]
+    options = ("--target", "b580", "--device", "interpreter")
+    done = xeforge(tmp_path, "verify", path, "edited.py", *options, workload=command)
+    assert done.status == 0 and done.report["operations"][0]["never_ran"] == [], done.err

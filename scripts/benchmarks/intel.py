@@ -81,6 +81,7 @@ def main() -> None:
             (n, t) for n in arguments.kernels for t in arguments.targets.split(",")
         ):
             folder, start = Path(tempfile.mkdtemp(dir=shared)), time.perf_counter()
+            os.environ["XEFORGE_HOME"] = str(folder)
             try:
                 if name.startswith("liger:"):
                     report = _liger(name[6:], folder, target, Path(shared, "liger_kernel"))

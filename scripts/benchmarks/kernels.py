@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 import tempfile
 import time
 from pathlib import Path
@@ -22,6 +23,7 @@ def main() -> None:
         options = ("--target", target, "--device", "interpreter")
         for name in arguments.kernels:
             with tempfile.TemporaryDirectory() as folder:
+                os.environ["XEFORGE_HOME"] = folder
                 output, start = Path(folder, f"{name}.py"), time.perf_counter()
                 report = bundled.optimize(bundled.KERNELS / output.name, output, *options)
                 seconds, text, again = time.perf_counter() - start, output.read_text(), "not run"

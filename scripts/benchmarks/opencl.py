@@ -12,12 +12,15 @@ from pathlib import Path
 from benchmarks import bundled
 
 
-def _optimize(path: Path, output: Path, size: int) -> dict:
+def _optimize(path: Path, output: Path, size: int, budget: float) -> dict:
+    """Each run has a home of its own, so none resumes another's study."""
+    os.environ["XEFORGE_HOME"] = tempfile.mkdtemp(dir=output.parent)
     code = (
         f"import runpy; k = runpy.run_path({str(path)!r}); "
         f"k['matmul'](*k['make_inputs']({size}, {size}, {size}))"
     )
-    report = bundled.optimize(path, output, "--device", "opencl", "--", sys.executable, "-c", code)
+    options = ("--device", "opencl", "--budget", str(budget), "--", sys.executable, "-c", code)
+    report = bundled.optimize(path, output, *options)
     return report["operations"][0]
 
 
@@ -25,6 +28,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--size", type=int, default=512)
     parser.add_argument("--runs", type=int, default=20, help="how often to tune the result again")
+    parser.add_argument("--budget", type=float, default=180, help="seconds for the first search")
+    parser.add_argument("--again", type=float, default=15, help="seconds for each later one")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         os.environ.setdefault("TRITON_CACHE_DIR", f"{folder}/cache")
@@ -33,7 +38,7 @@ def main() -> None:
             Path(folder, "tuned.py"),
             Path(folder, "again.py"),
         )
-        operation = _optimize(original, tuned, arguments.size)
+        operation = _optimize(original, tuned, arguments.size, arguments.budget)
         timer = [
             Path(__file__).with_name("wall_times.py"),
             "matmul",
@@ -55,7 +60,7 @@ def main() -> None:
             print(f"| {label} | {first:,.0f} | {second:,.0f} | {first / second:.2f} |", flush=True)
         unchanged = 0
         for number in range(arguments.runs):
-            result = _optimize(tuned, again, arguments.size)
+            result = _optimize(tuned, again, arguments.size, arguments.again)
             unchanged += not result["changed"]
             print(
                 f"run {number + 1}: {result['reason'] or result['speedup']}",

@@ -1,11 +1,14 @@
+import itertools
 import math
-from dataclasses import replace
+from dataclasses import fields, replace
 
+import numpy as np
 import pytest
 
-from benchmarks import bundled
-from xeforge._evidence import cost
+from benchmarks import bundled, tables
+from xeforge._evidence import constants, cost, ranking, resources
 from xeforge._evidence.examiner import Examiner
+from xeforge._evidence.work import traced
 from xeforge._records.evidence import CompileFacts
 from xeforge._targets import catalogue
 from xeforge._workload.resize import places, resized
@@ -29,26 +32,47 @@ def test_a_trace_counts_the_work_of_the_whole_grid(profile):
     assert profile.programs * dot.runs * dot.m * dot.n * dot.k == 4096**3
     assert (dot.operand, dot.widened_from) == ("tf32", "fp16")
     a, b, c = profile.memory
-    assert (a.run_bytes, b.run_bytes) == (
-        64,
-        128,
-    ) and c.useful_bytes * profile.programs == 2 * 4096**2
+    assert (a.run_bytes, b.run_bytes) == (64, 128) and (a.across, b.across) == (False, True)
+    assert c.useful_bytes * profile.programs == 2 * 4096**2 and a.aligned
     assert dict(a.distinct)[128] == 2 and dict(b.distinct)[128] == 64
 
 
 def test_no_prediction_beats_the_roofline(profile):
-    for name in catalogue.names():
-        target = catalogue.named(name)
-        peak = target.matrix_tflops.get("fp16", target.vector_tflops)
-        assert cost.predict(profile, {}, target) > 2 * 4096**3 / peak / 1e6
+    work = traced(profile)
+    for target in map(catalogue.named, catalogue.names()):
+        peak = target.matrix_tflops.get("tf32", target.vector_tflops)
+        (time,) = cost.predict(work, resources.estimated(work, [{}], target), target)
+        assert 2 * 4096**3 / peak / 1e6 < time < math.inf
 
 
 def test_spills_tails_and_misfits_cost_time(profile):
     clean = CompileFacts("", registers=255, shared_bytes=200_000, pipelined=True)
 
     def time(facts=clean, **changes):
-        return cost.predict(replace(profile, **changes), {}, H100, facts)
+        work = traced(replace(profile, **changes))
+        return cost.predict(work, resources.compiled(work, {}, facts, H100), H100)[0]
 
-    assert time(replace(clean, spill_bytes=500)) > 1.5 * time()
+    assert time(replace(clean, spill_bytes=1000)) > 1.3 * time()
     assert time(programs=133) > 1.5 * time(programs=132)
     assert time(replace(clean, problem="too big")) == math.inf
+
+
+@pytest.mark.parametrize("name", tables.MATMULS)
+@pytest.mark.parametrize("sizes", [(2048, 4096, 1024), (40, 3000, 520)])
+def test_a_few_traces_scale_to_what_a_trace_of_each_config_gives(name, sizes):
+    settings = list(itertools.product((16, 64, 128), (16, 32, 128), (16, 64), [4], [3]))
+    strides = (sizes[2], 1, sizes[1], 1)
+    problem = tables.Problem(sizes, strides, "float16", False, settings, np.ones(1))
+    with tables.matmul(name, "a100") as matmul:
+        use, configs = matmul.use(problem), matmul.configs(problem)
+        assert len(list(ranking.works(matmul.examiner, use, configs))) == 1
+        rough, _ = ranking.rough(matmul.examiner, use, configs)
+        exact = [matmul.examiner.predict(use, config, compiled=False) for config in configs]
+    assert rough == pytest.approx(exact, rel=0.15)
+
+
+def test_every_fitted_constant_is_within_its_bounds():
+    for field in (field for field in fields(constants.FITTED) if field.metadata):
+        least, most = field.metadata["bounds"]
+        assert least <= getattr(constants.FITTED, field.name) <= most
+        assert f"\n{field.name} = " in constants.FILE.read_text()

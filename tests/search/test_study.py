@@ -1,24 +1,109 @@
+import itertools
 import math
+from dataclasses import replace
 
-from xeforge._search import shortlist, study
-from xeforge._search.study import Trial
+import numpy as np
+import optuna
+import pytest
 
-SPACE = {"B": [16, 32, 64, 128, 256, 512], "num_warps": [1, 2, 4, 8]}
-RANKING = [{"B": b, "num_warps": w} for b in SPACE["B"] for w in SPACE["num_warps"]]
+from xeforge._records.errors import OutOfTime, XeforgeError
+from xeforge._search import shortlist, store, surrogate
+from xeforge._search.study import Effort, Search, Space, Trial
+
+SIZES = [16, 32, 64, 128, 256, 512]
+AXES = {"A": SIZES, "B": SIZES, "num_warps": [1, 2, 4, 8, 16]}
+CONFIGS = [dict(zip(AXES, values, strict=True)) for values in itertools.product(*AXES.values())]
+BEST = {"A": 128, "B": 32, "num_warps": 4}
+SUBJECT = store.Subject("k", "measured", "a GPU", "code", "launches", [1024, 2])
 
 
-def test_no_trial_goes_to_a_repeat_or_a_wrong_config():
-    def evaluate(configs):
-        return [
-            [math.inf if c["num_warps"] == 8 else 1 + abs(math.log2(c["B"] / 128))] for c in configs
-        ]
+def law(config, best=BEST):
+    return 10 * (1 + sum(math.log2(config[name] / best[name]) ** 2 for name in best) / 8)
 
-    trials = study.search(
-        SPACE, ["B"], RANKING, lambda c: c["B"] != 32, evaluate, [1], 16, math.inf
-    )
-    tried = [(trial.config["B"], trial.config["num_warps"]) for trial in trials]
-    assert len(set(tried)) == len(tried) > 10 and all(block != 32 for block, _ in tried)
-    assert tried[0] == (16, 1) and min(trial.times[0] for trial in trials) == 1
+
+def space(*guesses):
+    rough = np.array([[law(config, guess) for config in CONFIGS] for guess in guesses])
+    return Space(AXES, CONFIGS, rough, np.ones(len(guesses)))
+
+
+class Bench:
+    """A=512 is wrong, and 16 warps do not fit."""
+
+    width = 2
+
+    def __init__(self, *bests, stop_after=math.inf):
+        self.bests, self.stop_after, self.timed = bests or (BEST,), stop_after, []
+
+    def is_right(self, config):
+        return config["A"] != 512
+
+    may_be_right = is_right
+
+    def prepare(self, configs):
+        return [config["num_warps"] != 16 for config in configs]
+
+    def run(self, configs, best, done):
+        for config in configs:
+            if len(self.timed) == self.stop_after:
+                raise OutOfTime
+            self.timed.append(config)
+            done(Trial(config, [law(config, each) for each in self.bests]))
+
+
+def search(ranked, bench, count=20, **options):
+    return Search(ranked, bench, Effort(4, count), math.inf, **options).run()
+
+
+def test_no_trial_goes_to_a_repeat_a_wrong_config_or_one_that_does_not_fit():
+    bench, own = Bench(), {"A": 64, "B": 64, "num_warps": 4}
+    search(space({"A": 512, "B": 16, "num_warps": 16}), bench, 40, known=[Trial(own, [law(own)])])
+    assert len({repr(config) for config in bench.timed}) == len(bench.timed) == 40
+    assert all(c["A"] != 512 and c["num_warps"] != 16 and c != own for c in bench.timed)
+
+
+def test_it_starts_from_the_model_and_recovers_when_that_is_wrong():
+    assert search(space(BEST), Bench(), 1)[0].config == BEST
+    backwards = replace(space(BEST), rough=1 / space(BEST).rough)
+    assert BEST in [trial.config for trial in search(backwards, Bench())]
+    assert BEST in [t.config for t in search(space({"A": 16, "B": 256, "num_warps": 1}), Bench())]
+
+
+def test_each_shape_gets_its_own_best():
+    other = {"A": 16, "B": 512, "num_warps": 1}
+    assert [t.config for t in search(space(BEST, other), Bench(BEST, other), 6)].count(other) == 1
+
+
+def test_a_stopped_search_resumes_and_like_shapes_start_from_its_best(tmp_path):
+    path, ranked = tmp_path / "studies.db", space({"A": 32, "B": 128, "num_warps": 2})
+    first, second = Bench(stop_after=7), Bench()
+    for bench in (first, second):
+        with store.opened(path, SUBJECT, ranked) as stored:
+            search(ranked, bench, trials=stored.trials(), on_trial=stored.add)
+    assert len(second.timed) == 13 and not [c for c in second.timed if c in first.timed]
+
+    (name,) = optuna.get_all_study_names(f"sqlite:///{path}")
+    assert optuna.load_study(study_name=name, storage=f"sqlite:///{path}").best_params == BEST
+    with store.opened(path, replace(SUBJECT, launches="other", sizes=[2048, 2]), ranked) as stored:
+        assert not stored.trials()
+        assert search(ranked, Bench(), 1, hints=stored.hints())[0].config == BEST
+    with store.opened(path, replace(SUBJECT, on="another GPU"), ranked) as stored:
+        assert not stored.trials() and not stored.hints()
+
+
+def test_a_damaged_store_is_named_and_left_alone(tmp_path):
+    (path := tmp_path / "studies.db").write_text("not a database")
+    with (
+        pytest.raises(XeforgeError, match="move it away"),
+        store.opened(path, SUBJECT, space(BEST)),
+    ):
+        pass
+    assert path.read_text() == "not a database"
+
+
+def test_a_hedge_prefers_a_different_config_to_a_twin():
+    configs = [{"A": 64, "B": 64}, {"A": 64, "B": 128}, {"A": 16, "B": 512}, {"A": 512, "B": 16}]
+    times = np.array([1.0, 1.02, 1.03, 3.0])
+    assert surrogate.hedged(surrogate.features(configs), times, 2) == [0, 2]
 
 
 def picked(times, groups, hedge=False):

@@ -6,6 +6,7 @@ warps is fastest.
 """
 
 import contextlib
+import functools
 import importlib.util
 import math
 import os
@@ -27,7 +28,7 @@ def _microseconds(launch):
     )
 
 
-def _attach():
+def _attach(environ):
     import torch
     import triton.testing
 
@@ -46,6 +47,8 @@ def _attach():
             setattr(sys.modules["xeforge"], name.partition(".")[2], module)
     target = catalogue.named(NAME)
 
+    selected = environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")
+
     class Hardware(launches.Handler):
         def launch(self, launch):
             CLOCK[0] += _microseconds(launch)
@@ -63,6 +66,9 @@ def _attach():
 
         def record(self):
             self.when, TIMING[0] = CLOCK[0], True
+            if log := os.environ.get("PRETEND_LOG"):
+                with open(log, "a") as file:
+                    print(selected[0], file=file)
 
         def elapsed_time(self, end):
             return (end.when - self.when) / 1e3
@@ -79,7 +85,12 @@ def _attach():
     api.Event, triton.testing.do_bench = Event, do_bench
     api.synchronize = lambda: TIMING.__setitem__(0, False)
     under_test["xeforge._devices.gpu"]._FLUSH_BYTES = 4
-    api.get_device_properties(0).L2_cache_size = 1 << 20
+    facts = vars(api.get_device_properties(0)) | {"L2_cache_size": 1 << 20}
+    unlike = {"unlike": {"name": "another GPU"}}
+    api.device_count = lambda: len(selected)
+    api.get_device_properties = lambda i=0: SimpleNamespace(
+        **facts | unlike.get(selected[i] if type(i) is int else "", {})
+    )
     # The copy under test must not be able to see through the pretence.
     disable, own = torch._C.DisableTorchFunction, {id(vars(module)) for module in copies.values()}
 
@@ -95,27 +106,27 @@ class _Hook:
     """Attaches the GPU at the start of each function through which a process first meets one."""
 
     def find_spec(self, name, path=None, target=None):
-        function = {
-            "xeforge._devices.gpu": "attached",
-            "xeforge._workload.recorder": "start",
-            "xeforge._workload.session": "open_session",
+        functions = {
+            "xeforge._devices.gpu": ["attached", "visible"],
+            "xeforge._workload.recorder": ["start"],
+            "xeforge._workload.session": ["open_session"],
         }.get(name)
-        if function is None:
+        if functions is None:
             return None
         spec = importlib.machinery.PathFinder.find_spec(name, path)
         execute = spec.loader.exec_module
 
         def exec_module(module):
             execute(module)
-            original = getattr(module, function)
+            for function in functions:
+                setattr(module, function, functools.partial(first, getattr(module, function)))
 
-            def first(*request):
-                if not request or request[0].device == FAMILY:
-                    importlib.import_module("xeforge._devices.gpu")
-                    _attach()
-                return original(*request)
-
-            setattr(module, function, first)
+        def first(original, *given):
+            request = given[0] if given else None
+            if getattr(request, "device", FAMILY) == FAMILY:
+                importlib.import_module("xeforge._devices.gpu")
+                _attach({**os.environ, **getattr(request, "environ", {})})
+            return original(*given)
 
         spec.loader.exec_module = exec_module
         return spec

@@ -11,6 +11,7 @@ import typer
 
 import xeforge
 from xeforge._cli.doctor import doctor
+from xeforge._cli.explain import explain
 from xeforge._cli.optimize import optimize
 from xeforge._cli.setup import setup
 from xeforge._cli.verify import verify
@@ -19,6 +20,7 @@ from xeforge._records.errors import XeforgeError
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command(options_metavar="[OPTIONS] [-- COMMAND]")(optimize)
 app.command(options_metavar="[OPTIONS] [-- COMMAND]")(verify)
+app.command(options_metavar="[OPTIONS] [-- COMMAND]")(explain)
 app.command()(setup)
 app.command()(doctor)
 

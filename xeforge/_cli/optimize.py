@@ -41,6 +41,7 @@ def optimize(
         typer.Option("--no-autotune", help="Write fixed choices by shape, not an autotune list."),
     ] = False,
     triton_version: options.TritonVersion = None,
+    ray: options.Ray = None,
 ) -> None:
     """Print a verified, tuned diff for FILE. The workload is FILE, or a command after `--`."""
     from xeforge._cli import settings
@@ -57,6 +58,7 @@ def optimize(
         precision=precision,
         max_error=max_error,
         budget=budget,
+        ray=ray,
         triton_version=triton_version,
         autotune=False if no_autotune else None,
     )

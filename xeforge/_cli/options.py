@@ -37,6 +37,9 @@ TritonVersion = Annotated[
         metavar="V", help="The Triton to write for. Default: the attached GPU's, else the latest."
     ),
 ]
+Ray = Annotated[
+    str | None, typer.Option(metavar="ADDRESS", help="Spread the work over this Ray cluster.")
+]
 Json = Annotated[
     Path | None, typer.Option("--json", metavar="PATH", help="Also write the report as JSON.")
 ]

@@ -30,6 +30,7 @@ class _Given(BaseModel):
     autotune: bool = True
     workload_timeout: Positive = Settings.workload_timeout
     triton_version: str | None = None
+    ray: str | None = None
 
 
 def _check(what: str, value: str | None, known: Iterable[str]) -> None:
@@ -104,4 +105,5 @@ def resolve(**flags: Any) -> Settings:
         autotune=given.autotune,
         workload_timeout=given.workload_timeout,
         triton_version=version,
+        ray=given.ray,
     )

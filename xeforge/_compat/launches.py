@@ -34,6 +34,8 @@ class Site:
     fixed_by: str = ""
     declared: list[Config] = field(default_factory=list)
     """The configs that the autotuner may choose from for these arguments."""
+    pruned: list[tuple[int, Config]] = field(default_factory=list)
+    """Its other configs, each with its place in the list."""
     again: Callable[[], Any] | None = None
     benchmarking: bool = False
     tuned: tuple[str, ...] = ()
@@ -249,6 +251,12 @@ def _patch_autotuner() -> None:
         self.nargs = dict(zip(self.arg_names, args, strict=False))
         offered = self.prune_configs(kwargs) if len(self.configs) > 1 else self.configs
         site.declared = declared = [_to_config(config) for config in offered]
+        kept = set(map(id, offered))
+        site.pruned = [
+            (i, _to_config(c))
+            for i, c in enumerate(self.configs)
+            if id(c) not in kept and _to_config(c) not in declared
+        ]
         site.tuned = (*{name: None for config in declared for name in config}, *LAUNCH_OPTIONS)
         chosen = _handlers[-1].choose(self.base_fn.__name__, declared)
         if chosen is None:

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import math
+import os
+import socket
 from collections.abc import Callable, Sequence
 from functools import cache
 from importlib import metadata
@@ -19,6 +22,7 @@ _PROPERTIES = {
     "shared_per_block": ("shared_memory_per_block_optin", "local_mem_size"),
     "shared_per_core": ("shared_memory_per_multiprocessor",),
 }
+_SELECTORS = {"cuda": "CUDA_VISIBLE_DEVICES", "xpu": "ZE_AFFINITY_MASK"}
 _FLUSH_BYTES = 256 << 20
 _LONG_SECONDS = 3.0
 """On the `opencl` device, whose kernels are built beforehand, such a call needs no warm-up."""
@@ -53,6 +57,20 @@ def attached() -> dict[str, Any] | None:
     return facts
 
 
+def visible(family: str) -> list[tuple[str, str, dict[str, str]]]:
+    """For each GPU: its product, what tells it from others, and the variable that selects it."""
+    enable_intel()
+    api, variable = getattr(torch, family), _SELECTORS[family]
+    count = api.device_count() if api.is_available() else 0
+    given = os.environ.get(variable)
+    names = given.split(",") if given else list(map(str, range(count)))
+    devices = map(api.get_device_properties, range(count))
+    return [
+        (each.name, str(getattr(each, "uuid", f"{socket.gethostname()}:{name}")), {variable: name})
+        for each, name in zip(devices, names, strict=False)
+    ]
+
+
 def _intel_features(device: Any) -> dict[str, Any]:
     """An unlisted GPU, such as an integrated one, may lack what its listed kin has."""
     lacking: dict[str, dict[str, Any]] = {
@@ -80,9 +98,16 @@ def _scratch(family: str) -> torch.Tensor:
 
 
 def time_calls(
-    family: str, call: Callable[[], Any], changed: Sequence[torch.Tensor], count: int
+    family: str,
+    call: Callable[[], Any],
+    changed: Sequence[torch.Tensor],
+    count: int,
+    cutoff: float = math.inf,
 ) -> list[float]:
-    """Microseconds for up to `count` calls, each with a cold L2 and `changed` as they were."""
+    """Microseconds for up to `count` calls, each with a cold L2 and `changed` as they were.
+
+    A call that takes longer than `cutoff`, once it is warm, is timed no further.
+    """
     api = getattr(torch, family)
     saved = [tensor.clone() for tensor in changed]
 
@@ -108,7 +133,8 @@ def time_calls(
     times = timed(1)
     if state.installed and times[0] > 1e6 * _LONG_SECONDS:
         return times
-    times = timed(1)
-    if affordable := int(1e6 * _ENOUGH_SECONDS / max(times[0], 1.0)):
+    times = [min(times + timed(1))]
+    affordable = int(1e6 * _ENOUGH_SECONDS / max(times[0], 1.0))
+    if affordable and times[0] <= cutoff:
         return timed(min(count, max(3, affordable)))
     return times

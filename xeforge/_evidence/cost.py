@@ -1,203 +1,204 @@
 """Predicts a launch's time on a target: a roofline for each core, with waves, occupancy and spills.
 
-It knows nothing of any particular kernel. It is for ranking, and its times are always predictions.
+It knows nothing of any particular kernel. Every figure is an array, with an element a config.
 """
 
 from __future__ import annotations
 
-import math
-from dataclasses import dataclass
-
 import numpy as np
 
-from xeforge._evidence.resources import OPERAND_BYTES, Resources, operand_rows, resources_of
-from xeforge._records.calls import Config
-from xeforge._records.evidence import CompileFacts, DotUse, MemoryUse, Profile
+from xeforge._evidence.constants import FITTED, Constants
+from xeforge._evidence.resources import Resources, by_warp_groups, on_matrix_units, operand_rows
+from xeforge._evidence.work import OPERAND_BYTES, OPERANDS, TOGETHER, Work
+from xeforge._records.calls import Array
 from xeforge._records.target import Target
 
-_SCHEDULERS = 4
-_SHUFFLES, _SPECIAL_COST = 10, 8
-"""The instructions of a reduction, and the plain operations that a special function is worth."""
+_SCHEDULERS, _SHUFFLES, _SPECIAL_COST = 4, 10, 8
+"""Of a core; the instructions of a reduction; the plain operations that a special one is worth."""
 
 
-@dataclass(frozen=True)
-class Constants:
-    """Times are in cycles of a core unless they say otherwise."""
-
-    launch_us: float = 5.0
-    block_start: float = 120.0
-    memory_latency: float = 700.0
-    reduction: float = 60.0
-    trip: float = 60.0
-    """The barrier and bookkeeping of one trip of a loop."""
-    atomic_ns: float = 2.0
-    """For one update of an address that other programs are waiting to update."""
-    dram_efficiency: float = 0.88
-    matrix_efficiency: float = 0.88
-    l2_bytes_per_cycle: float = 36.0
-    shared_bytes_per_cycle: float = 128.0
-    l2_usable: float = 0.5
-    miss_stall: float = 0.25
-    """The share of the time of fetching data again that no other work hides."""
-    bytes_in_flight: float = 256.0
-    """What one thread can be waiting for at once."""
-    pointer_operands: float = 1.1
-    """On Intel, for a dot that is not fed by descriptors: a B60 then reaches 89 of 98 TFLOPS."""
-    overlap: float = 4.0
-    """The norm that combines times which overlap. The larger, the nearer to their maximum."""
+def rates(work: Work, target: Target) -> Array:
+    """The peak for each dot, in TFLOPS."""
+    plain = {"fp64": max(target.fp64_tflops, 1e-3)}
+    peaks = [target.matrix_tflops.get(n, plain.get(n, target.vector_tflops)) for n in OPERANDS]
+    return np.asarray(np.array(peaks)[work.operand])
 
 
-CONSTANTS = Constants()
-
-
-def running_together(
-    profile: Profile, config: Config, target: Target, facts: CompileFacts | None
-) -> int:
-    resident = resources_of(profile, config, target, facts).resident(target)
-    return min(profile.programs, resident * target.cores)
-
-
-def share_fetched(use: MemoryUse, together: int) -> float:
-    """The share of an access's requests that are new, among programs that run at one time."""
-    sizes, distinct = zip(*use.distinct, strict=True)
-    together = min(together, sizes[-1])
-    return min(1.0, float(np.interp(together, (1, *sizes), (1, *distinct))) / max(1, together))
+def share_fetched(work: Work, together: Array) -> Array:
+    """For each access, the share of its requests that are new among programs that run at once."""
+    together = np.clip(np.minimum(together, work.programs), 1, TOGETHER[-1])
+    below = np.minimum(np.log2(together).astype(int), len(TOGETHER) - 2)
+    columns = np.arange(len(work))
+    low, high = (work.distinct[below + step, :, columns].T for step in (0, 1))
+    span = np.maximum(np.minimum(TOGETHER[below + 1], work.programs) - TOGETHER[below], 1)
+    return np.asarray(
+        np.minimum(1, (low + (high - low) * (together - TOGETHER[below]) / span) / together)
+    )
 
 
 def dram_bytes(
-    profile: Profile, together: int, target: Target, constants: Constants = CONSTANTS
-) -> tuple[float, float]:
+    work: Work, together: Array, target: Target, constants: Constants = FITTED
+) -> tuple[Array, Array]:
     """The bytes that must move, and those that are fetched again because L2 has lost them.
 
     Programs that run together share what they load, and a buffer that fits in L2 is read once.
     """
     cache = constants.l2_usable * target.l2_mib * 2**20
-    by_buffer: dict[tuple[str, bool], tuple[float, int]] = {}
-    for use in profile.memory:
-        fetched = profile.programs * use.runs * use.useful_bytes * share_fetched(use, together)
-        key = (use.argument, use.kind == "load")
-        by_buffer[key] = (by_buffer.get(key, (0.0, 0))[0] + fetched, use.buffer_bytes)
-    once = sum(min(pair) for pair in by_buffer.values())
-    again = sum(
-        max(0.0, fetched - size) * (1 - min(1.0, cache / max(1, size)) ** 2)
-        for fetched, size in by_buffer.values()
-    )
+    requested = work.programs * work.runs * work.useful_bytes * share_fetched(work, together)
+    once, again = np.zeros(len(work)), np.zeros(len(work))
+    for row in np.unique(work.buffer):
+        fetched, size = (requested * (work.buffer == row)).sum(0), work.buffer_bytes[row]
+        once += np.minimum(fetched, size)
+        again += np.maximum(0, fetched - size) * (
+            1 - np.minimum(1, cache / np.maximum(1, size)) ** 2
+        )
     return once, again
 
 
-def _dot_cycles(
-    dot: DotUse, warps: int, target: Target, constants: Constants
-) -> tuple[float, float]:
-    """The cycles of a core's arithmetic units, and of its shared memory, for one run of a dot."""
-    rate = target.matrix_tflops.get(dot.operand)
-    size, per_cycle = OPERAND_BYTES[dot.operand], 1e3 / target.cores / target.clock_ghz
-    wide = target.arch >= 90 and dot.m >= 64 and warps % 4 == 0
-    if rate is None:
-        rate = target.fp64_tflops if dot.operand == "fp64" else target.vector_tflops
-    elif target.arch >= 90 and not wide:
-        rate *= 0.6  # Only the warp-group instructions reach the peak.
-    if wide:
-        columns = max(1, warps // 4 // (dot.m // 64))
-        read = dot.m // 64 * (64 * columns + dot.n)
-    else:
-        read = operand_rows(dot, warps)
-    flops = 2 * dot.k * max(dot.m * dot.n, 128 * warps)
-    staged, width = dot.m + dot.n, constants.shared_bytes_per_cycle
-    if target.block_io and dot.operand in target.matrix_tflops:
+def _overlapped(power: float, *times: Array | float) -> Array:
+    """The larger the power, the nearer to the longest of the times."""
+    return np.asarray(sum(time**power for time in times) ** (1 / power))
+
+
+def _dot_cycles(work: Work, used: Resources, target: Target, c: Constants) -> tuple[Array, Array]:
+    """The cycles of a core's arithmetic units, and of its shared memory, for a program's dots."""
+    per_cycle, warps = 1e3 / target.cores / target.clock_ghz, used.warps
+    matrix, grouped = on_matrix_units(work, target), by_warp_groups(work, warps, target)
+    usual = c.legacy_efficiency if target.arch >= 90 else c.matrix_efficiency
+    efficiency = np.where(
+        grouped, c.grouped_efficiency, np.where(matrix, usual, c.vector_efficiency)
+    )
+    flops = 2 * work.k * np.maximum(work.m * work.n, 128 * warps * matrix)
+    arithmetic = flops / (rates(work, target) * per_cycle * efficiency)
+
+    size, bands = OPERAND_BYTES[work.operand], np.maximum(work.m / 64, 1)
+    group_rows = bands * (64 * np.maximum(1, warps / 4 / bands) + work.n) * c.grouped_reads
+    # Without matrix units, a warp that reads along the summed axis meets conflicts between banks.
+    along = (work.feeds_dot & ~work.across).sum(0) / np.maximum(work.feeds_dot.sum(0), 1)
+    scalar_rows = operand_rows(work, warps) * c.vector_reads + work.m * work.n * c.vector_rereads
+    rows = np.where(matrix, operand_rows(work, warps), scalar_rows * (1 + c.conflicts * along))
+    read = np.where(grouped, group_rows, rows) * work.k * size
+    staged = work.runs * work.tile_bytes * work.feeds_dot
+    # Only 16-bit operands can be transposed on the way from shared memory.
+    turned = work.across & (work.element_bytes != 2) & matrix.any(0)
+    turning = np.where(grouped.any(0), c.grouped_turning, c.turning)
+    written = (staged * (c.staging + turned * turning)).sum(0)
+    width = c.shared_bytes_per_cycle
+    if target.block_io:
         # Each warp reads its operands straight from L1, whose width follows the matrix units'.
-        staged, width = 0, target.matrix_tflops["fp16"] * per_cycle / 8
-    arithmetic = flops / (max(rate, 1e-3) * per_cycle * constants.matrix_efficiency)
-    return arithmetic, (read + staged) * dot.k * size / width
+        direct = matrix.all(0)
+        written, width = written * ~direct, target.matrix_tflops["fp16"] * per_cycle / 8
+    return (work.dot_runs * arithmetic).sum(0), ((work.dot_runs * read).sum(0) + written) / width
 
 
-def _overlapped(constants: Constants, *times: float) -> float:
-    return float(sum(time**constants.overlap for time in times) ** (1 / constants.overlap))
+def _vector_cycles(work: Work, used: Resources, target: Target, c: Constants) -> Array:
+    lanes = target.vector_tflops * 1e3 / 2 / target.cores / target.clock_ghz
+    doubles = work.doubles * target.vector_tflops / max(target.fp64_tflops, 1e-3)
+    requests = (work.runs * work.tile_bytes / used.load_bytes * ~work.described).sum(0)
+    overhead = c.trip_instructions * work.trips + work.instructions * c.op_instructions
+    overhead = 32 * used.warps * (overhead + _SHUFFLES * work.reductions)
+    plain = work.floats + doubles + c.request_instructions * requests + overhead
+    return np.asarray(np.maximum(plain, _SPECIAL_COST * work.specials) / lanes)
 
 
-def _spill_traffic(profile: Profile, resources: Resources, warps: int) -> float:
-    return 2 * resources.spill_bytes * 32 * warps * max(1.0, profile.loop_trips)
+def _spill_traffic(work: Work, used: Resources, c: Constants) -> Array:
+    return np.asarray(
+        c.spill_moves * used.spill_bytes * 32 * used.warps * np.maximum(1, work.trips)
+    )
 
 
 def _program_cycles(
-    profile: Profile, resources: Resources, target: Target, constants: Constants
-) -> tuple[float, float]:
-    """How long one program keeps its core busy, and how long it takes with the core to itself."""
-    warps, pipelined = resources.warps, resources.pipelined
-    threads, spilled = 32 * warps, _spill_traffic(profile, resources, warps)
-    matrix = shared = 0.0
-    for dot in profile.dots:
-        arithmetic, traffic = _dot_cycles(dot, warps, target, constants)
-        matrix, shared = matrix + dot.runs * arithmetic, shared + dot.runs * traffic
-    lanes = target.vector_tflops * 1e3 / 2 / target.cores / target.clock_ghz
-    doubles = profile.double_ops * target.vector_tflops / max(target.fp64_tflops, 1e-3)
-    overhead = threads * (profile.instructions / 2 + _SHUFFLES * profile.reductions)
-    vector = (
-        max(profile.plain_ops + doubles + overhead, _SPECIAL_COST * profile.special_ops) / lanes
-    )
+    work: Work, used: Resources, latency: Array, target: Target, c: Constants
+) -> tuple[Array, Array, Array]:
+    """A program's busy cycles, its cycles with the core to itself, and its bytes from L2."""
+    warps, spilled = used.warps, _spill_traffic(work, used, c)
+    matrix, shared = _dot_cycles(work, used, target, c)
+    vector = _vector_cycles(work, used, target, c)
     # Short runs waste part of each request, beyond the sectors that they waste.
-    requested = sum(
-        u.runs * u.sector_bytes * (1 + 16 / max(u.run_bytes, 16)) for u in profile.memory
-    )
-    cache = (requested + spilled) / constants.l2_bytes_per_cycle
-    busy = _overlapped(constants, matrix, shared, vector, cache, constants.block_start)
+    waste = 1 + (c.request_bytes / np.maximum(work.run_bytes, 16)) ** c.request_power
+    requested = (work.runs * work.sector_bytes * waste).sum(0) + spilled
+    port = requested / c.port_bytes_per_cycle
+    busy = _overlapped(c.unit_overlap, matrix, shared, vector, port, c.block_start)
 
     # Few warps leave some of a core's schedulers idle, and can have few loads in flight.
-    working = _overlapped(constants, matrix + vector, shared) * max(1, _SCHEDULERS / warps)
-    direct = sum(u.runs * u.useful_bytes for u in profile.memory if not (pipelined and u.feeds_dot))
-    round_trips = max(
-        profile.loop_trips / max(1, resources.stages - 1 if pipelined else 1),
-        (direct + spilled) / (threads * constants.bytes_in_flight),
+    working = (
+        _overlapped(c.warp_overlap, matrix, vector, shared)
+        * np.maximum(1, _SCHEDULERS / warps) ** c.idle_schedulers
     )
-    waiting = round_trips * constants.memory_latency + cache
-    ends = len({use.kind for use in profile.memory if not use.in_loop} - {"atomic"}) + pipelined
+    working += c.lone_warp * (vector + shared) * _SCHEDULERS / np.maximum(warps, _SCHEDULERS)
+    direct, outside = work.in_loop & ~used.ahead, ~work.in_loop & ~work.atomic
+    pipelined, transfers = (
+        used.ahead.any(0),
+        work.runs * work.sector_bytes * waste / c.port_bytes_per_cycle,
+    )
+    # A warp group holds one more stage while it multiplies.
+    spare = used.stages - 2 - c.grouped_stages * by_warp_groups(work, warps, target).any(0)
+    depth = 1 + c.stage_depth * np.maximum(spare, 0)
+    fetching = pipelined * work.trips / depth * latency + (transfers * used.ahead).sum(0)
+    # With two stages, the next tile is asked for only once the last has been used.
+    hidden = np.where(used.stages > 2, c.latency_overlap, c.two_stage_overlap)
+    in_flight = ((work.runs * work.useful_bytes * ~used.ahead).sum(0) + spilled) / (32 * warps)
+    round_trips = np.maximum(
+        direct.any(0) * work.trips * c.direct_wait, in_flight / c.bytes_in_flight
+    )
+    # Before its first trip, a loop asks for the tiles of all its other stages.
+    early = (work.useful_bytes * used.ahead).sum(0) * np.minimum(used.stages - 1, work.trips)
+    # NVIDIA's copies need no register to wait in, so most of that wait is hidden.
+    exposed = c.filling_stages if target.family == "cuda" else 1
+    round_trips += exposed * early / (32 * warps * c.bytes_in_flight)
+    ends = (outside & work.loads).any(0) * 1.0 + (outside & ~work.loads).any(0) + pipelined
     alone = (
-        (_overlapped(constants, working, waiting) if pipelined else working + waiting)
-        + ends * constants.memory_latency
-        + profile.loop_trips * constants.trip
-        + profile.reductions * constants.reduction * (1 + math.log2(warps))
+        (working**hidden + fetching**hidden) ** (1 / hidden)
+        + (round_trips + ends) * latency
+        + (transfers * ~used.ahead).sum(0)
+        + spilled / c.port_bytes_per_cycle
+        # Nothing hides the first tile's arrival.
+        + c.filling * (work.sector_bytes * used.ahead).sum(0) / c.port_bytes_per_cycle
+        + work.trips * (c.trip + c.trip_for_each_warp * warps)
+        + work.reductions * c.reduction * (1 + np.log2(warps))
     )
-    return busy, alone
+    return busy, alone, requested
 
 
-def _contended_updates(profile: Profile) -> float:
+def _contended_updates(work: Work) -> Array:
     """How many atomic updates must take turns at one address."""
-    return sum(
-        use.runs * profile.programs / distinct
-        for use in profile.memory
-        for programs, distinct in use.distinct[-1:]
-        if use.kind == "atomic" and distinct < programs
-    )
+    distinct = work.distinct[-1]
+    contended = work.atomic & (distinct < np.minimum(work.programs, TOGETHER[-1]))
+    return np.asarray((contended * work.runs * work.programs / distinct).sum(0))
 
 
-def predict(
-    profile: Profile,
-    config: Config,
-    target: Target,
-    facts: CompileFacts | None = None,
-    constants: Constants = CONSTANTS,
-) -> float:
-    """Microseconds, or infinity if the config does not fit. `facts` replace the estimates."""
-    resources = resources_of(profile, config, target, facts)
-    if not (facts.fits if facts else resources.fit(target)):
-        return math.inf
-    warps, resident = resources.warps, resources.resident(target)
-    busy, alone = _program_cycles(profile, resources, target, constants)
-    if target.block_io and profile.has_pointer_operands:
-        busy, alone = busy * constants.pointer_operands, alone * constants.pointer_operands
-    waves, rest = divmod(math.ceil(profile.programs / target.cores), resident)
-    cycles = waves * _overlapped(constants, resident * busy, alone)
-    cycles += _overlapped(constants, rest * busy, alone) if rest else 0
-    cycles += max(0.0, profile.imbalance - 1) * alone
-
+def predict(work: Work, used: Resources, target: Target, c: Constants = FITTED) -> Array:
+    """Microseconds, or infinity for a config that does not fit."""
+    resident = used.resident(target)
     together = resident * target.cores
-    once, again = dram_bytes(profile, together, target, constants)
+    once, again = dram_bytes(work, together, target, c)
+    # A tile arrives with its last line, so even a few misses make it wait for memory.
+    missed = (once + again) / np.maximum(work.programs * (work.runs * work.useful_bytes).sum(0), 1)
+    latency = c.l2_latency + c.memory_latency * np.minimum(missed, 1) ** c.miss_power
+    busy, alone, requested = _program_cycles(work, used, latency, target, c)
+    if target.block_io:
+        by_pointers = (work.feeds_dot & work.in_loop & ~work.described).any(0)
+        busy, alone = (
+            np.where(by_pointers, c.pointer_operands, 1) * each for each in (busy, alone)
+        )
+    waves, rest = np.divmod(np.ceil(work.programs / target.cores), resident)
+    cycles = waves * _overlapped(c.program_overlap, resident * busy, alone)
+    cycles += (rest > 0) * _overlapped(c.program_overlap, rest * busy, alone)
+    cycles += np.maximum(0, work.imbalance - 1) * alone
+    fabric = requested * work.programs / target.cores / c.l2_bytes_per_cycle
+    cycles = _overlapped(c.l2_overlap, cycles, fabric)
+
     # Spills are written through to memory once they crowd L2.
-    crowding = resources.spill_bytes * 32 * warps * together / (target.l2_mib * 2**20)
-    once += min(1.0, crowding) * _spill_traffic(profile, resources, warps) * profile.programs
-    bytes_per_us = target.bandwidth_gbs * constants.dram_efficiency * 1e3
-    return constants.launch_us + _overlapped(
-        constants,
-        cycles / target.clock_ghz / 1e3 + constants.miss_stall * again / bytes_per_us,
-        (once + again) / bytes_per_us,
-        _contended_updates(profile) * constants.atomic_ns / 1e3,
+    crowding = used.spill_bytes * 32 * used.warps * together / (target.l2_mib * 2**20)
+    once += np.minimum(1, crowding) * _spill_traffic(work, used, c) * work.programs
+    cycles_per_us, bytes_per_us = (
+        target.clock_ghz * 1e3,
+        target.bandwidth_gbs * c.dram_efficiency * 1e3,
     )
+    time = c.launch_us + _overlapped(
+        c.memory_overlap,
+        cycles / cycles_per_us + c.miss_stall * again / bytes_per_us,
+        (once + again) / bytes_per_us,
+        _contended_updates(work) * c.atomic_ns / 1e3,
+    )
+    return np.where(used.fits, time, np.inf)

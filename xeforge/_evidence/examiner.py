@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import math
-import os
-import queue
 import statistics
-from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from xeforge._evidence import cost, resources
+from xeforge._evidence.resources import Resources
+from xeforge._evidence.work import Work, traced
 from xeforge._records.calls import Call, Config, Operation
 from xeforge._records.errors import XeforgeError
 from xeforge._records.evidence import CompileFacts, LaunchView, Profile
@@ -21,7 +20,7 @@ from xeforge._workload.variant import Variant
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 _JOBS = "xeforge._evidence.jobs."
-_COMPILE_SECONDS, _MAX_LANES, _CONTENDERS = 90.0, 8, 8
+_COMPILE_SECONDS, _CONTENDERS = 90.0, 8
 _OPTIONS = ("num_warps", "num_stages")
 _INTEL_SECONDS = 200.0
 """Three compilers run in turn, each with a limit of its own."""
@@ -47,16 +46,10 @@ def config_key(config: Config) -> str:
     return repr(sorted(config.items()))
 
 
-def lanes() -> int:
-    return min(_MAX_LANES, len(os.sched_getaffinity(0)))
-
-
-def in_parallel(function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
-    executor = ThreadPoolExecutor(lanes())
-    try:
-        return list(executor.map(function, items))
-    finally:
-        executor.shutdown(wait=False, cancel_futures=True)
+def _tiles_only(config: Config) -> Config:
+    """An option that the launch itself passes must not come from the config too."""
+    tiles = {k: v for k, v in config.items() if k not in (*_OPTIONS, "grf_mode")}
+    return tiles | {name: None for name in _OPTIONS if config}
 
 
 class Examiner:
@@ -64,25 +57,22 @@ class Examiner:
         self.variant, self.target = variant, variant.setup.target
         self._answers: dict[tuple[Any, ...], Any] = {}
         self._uses: dict[int, tuple[Call, list[Use]]] = {}
-        self._lanes: queue.LifoQueue[int] = queue.LifoQueue()
-        for lane in reversed(range(lanes())):
-            self._lanes.put(lane)
         self._on_intel = variant.setup.attached and self.target.is_intel_gpu
 
+    def each(self, function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+        return self.variant.fleet.lanes.each(function, items)
+
     def _ask(self, job: str, operation: Operation, *args: Any) -> Any:
-        lane = self._lanes.get()
-        try:
-            return self.variant.ask(
-                _JOBS + job,
-                operation.entry,
-                *args,
-                device="xpu" if self._on_intel and job == "compile_launch" else "interpreter",
-                platform=self.variant.platform(operation),
-                lane=lane,
-                seconds=_COMPILE_SECONDS if self.target.family == "cuda" else _INTEL_SECONDS,
-            )
-        finally:
-            self._lanes.put(lane)
+        fleet, on_gpu = self.variant.fleet, self._on_intel and job == "compile_launch"
+        where: dict[str, Any] = {
+            "device": "xpu" if on_gpu else "interpreter",
+            "platform": self.variant.platform(operation),
+            "seconds": _COMPILE_SECONDS if self.target.family == "cuda" else _INTEL_SECONDS,
+        }
+        # Intel's driver compiles for a GPU that it has, and a cluster's other nodes may have none.
+        return (fleet.stations if on_gpu and fleet.is_cluster else fleet.lanes).run(
+            lambda lane: self.variant.ask(_JOBS + job, operation.entry, *args, **where, lane=lane)
+        )
 
     def _about(self, job: str, use: Use, config: Config) -> Any:
         """The job's answer, or its error."""
@@ -116,11 +106,13 @@ class Examiner:
 
     def profile(self, use: Use, config: Config) -> Profile | None:
         """None if the front end refuses the config."""
-        tiles = {k: v for k, v in config.items() if k not in (*_OPTIONS, "grf_mode")}
-        # An option that the launch itself passes must not come from the config too.
-        unset = {name: None for name in _OPTIONS if config}
-        answer = self._about("trace", use, tiles | unset)
+        answer = self._about("trace", use, _tiles_only(config))
         return answer if isinstance(answer, Profile) else None
+
+    def programs(self, use: Use, configs: Sequence[Config]) -> list[int]:
+        """The size of each config's grid, or 0 if it cannot be launched."""
+        given = (use.call, use.position, list(map(_tiles_only, configs)))
+        return list(self._ask("count_programs", use.operation, *given))
 
     def _compiled(self, use: Use, config: Config) -> CompileFacts:
         answer = self._about("compile_launch", use, config)
@@ -149,32 +141,54 @@ class Examiner:
 
     def trusted_facts(self, use: Use, config: Config) -> CompileFacts | None:
         """Leaves out what Intel's old compiler does that the user's is known not to."""
-        profile, facts = self.profile(use, config), self.facts(use, config)
-        if facts and profile and resources.outdated(facts, profile, self.target):
-            # A new config must still fit with the only compiler that it can be shown to fit with.
-            return None if facts.fits or config in use.view.declared else facts
+        facts = self.facts(use, config)
+        if facts and facts.other_version and self.target.block_io:
+            profile = self.profile(use, config)
+            if profile and profile.has_pointer_operands:
+                # It stages pointer tiles in local memory. A new config must still fit with it,
+                # since no other compiler is there to show that it fits.
+                return None if facts.fits or config in use.view.declared else facts
         return facts
 
+    def all_options(self, use: Use, configs: Sequence[Config]) -> list[Config]:
+        """All that the launch is given, with each config in place of its autotuner's choice."""
+        tuned = any("grf_mode" in declared for declared in use.view.declared)
+        others = {k: v for k, v in use.view.constants.items() if k != "grf_mode" or not tuned}
+        return [
+            others | {k: v for k, v in config.items() if v is not None}
+            if config
+            else use.view.constants
+            for config in configs
+        ]
+
     def options(self, use: Use, config: Config) -> Config:
-        """All that the launch is given, with `config` in place of its autotuner's choice."""
-        chosen = {name for declared in use.view.declared for name in declared} if config else ()
-        others = {k: v for k, v in use.view.constants.items() if k != "grf_mode" or k not in chosen}
-        return others | {name: value for name, value in config.items() if value is not None}
+        return self.all_options(use, [config])[0]
+
+    def resources(
+        self, use: Use, config: Config, work: Work, *, compiled: bool = True
+    ) -> Resources:
+        facts, options = (
+            self.trusted_facts(use, config) if compiled else None,
+            self.options(use, config),
+        )
+        if facts is None:
+            return resources.estimated(work, [options], self.target)
+        return resources.compiled(work, options, facts, self.target)
 
     def predict(self, use: Use, config: Config, *, compiled: bool = True) -> float:
         """Microseconds. Without `compiled` it is some fifty times quicker, and rougher."""
-        profile = self.profile(use, config)
-        if profile is None:
+        if (profile := self.profile(use, config)) is None:
             return math.inf
-        facts = self.trusted_facts(use, config) if compiled else None
-        return cost.predict(profile, self.options(use, config), self.target, facts)
+        work = traced(profile)
+        used = self.resources(use, config, work, compiled=compiled)
+        return float(cost.predict(work, used, self.target)[0])
 
     def contenders(self, use: Use) -> list[Config]:
         """The declared configs that are worth compiling: all of a short list, or the best few."""
         declared = list(use.view.declared)
         if len(declared) <= _CONTENDERS:
             return declared
-        times = in_parallel(lambda config: self.predict(use, config, compiled=False), declared)
+        times = self.each(lambda config: self.predict(use, config, compiled=False), declared)
         return [
             declared[i]
             for i in sorted(sorted(range(len(times)), key=times.__getitem__)[:_CONTENDERS])
@@ -183,23 +197,42 @@ class Examiner:
     def best_declared(self, use: Use) -> tuple[Config, float]:
         """The config that an autotuner is predicted to choose, and its time."""
         configs = self.contenders(use)
-        times = in_parallel(lambda config: self.predict(use, config), configs)
+        times = self.each(lambda config: self.predict(use, config), configs)
         return configs[times.index(min(times))], min(times)
 
-    def measure(self, use: Use, config: Config, device: str, count: int) -> float:
-        """The median of `count` timings on the device, or infinity if the launch fails there."""
-        given = (use.call, use.position, config, count)
+    def measure(
+        self,
+        use: Use,
+        config: Config,
+        device: str,
+        count: int,
+        *,
+        cutoff: float = math.inf,
+        anywhere: bool = False,
+    ) -> float:
+        """The median of `count` timings, or infinity if the launch fails on the device.
+
+        It stops at once if a timing is over `cutoff`. Only with `anywhere` may it use any like GPU.
+        """
+        given = (use.call, use.position, config, count, cutoff)
         try:
-            return self._median("time_launch", use.operation, device, *given)
+            return self._median("time_launch", use.operation, device, not anywhere, *given)
         except XeforgeError:
             return math.inf
 
     def measure_call(self, operation: Operation, call: Call, device: str, count: int) -> float:
-        return self._median("time_call", operation, device, call, count)
+        return self._median("time_call", operation, device, True, call, count)
 
-    def _median(self, job: str, operation: Operation, device: str, *args: Any) -> float:
-        platform = self.variant.platform(operation)
-        times = self.variant.ask(
-            _JOBS + job, operation.entry, *args, device=device, platform=platform, seconds=600
+    def _median(
+        self, job: str, operation: Operation, device: str, first: bool, *args: Any
+    ) -> float:
+        where: dict[str, Any] = {
+            "device": device,
+            "platform": self.variant.platform(operation),
+            "seconds": 600,
+        }
+        times = self.variant.fleet.stations.run(
+            lambda lane: self.variant.ask(_JOBS + job, operation.entry, *args, **where, lane=lane),
+            first=first,
         )
         return float(statistics.median(times))

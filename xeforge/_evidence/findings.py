@@ -7,6 +7,8 @@ from dataclasses import replace
 
 from xeforge._evidence import cost, intel_findings
 from xeforge._evidence.examiner import Examiner, Use
+from xeforge._evidence.resources import Resources
+from xeforge._evidence.work import traced
 from xeforge._records.evidence import CompileFacts, Finding, Profile
 from xeforge._records.target import Target
 from xeforge._source.index import index
@@ -31,9 +33,12 @@ def _from_dots(profile: Profile, kernel: str, target: Target) -> Iterator[Findin
             yield Finding("dot-upcast", dot.line, message, _TRACE, kernel, {"rate": wide / narrow})
 
 
-def _from_order(profile: Profile, together: int, kernel: str, target: Target) -> Iterator[Finding]:
-    shares = [cost.share_fetched(use, together) for use in profile.memory if use.feeds_dot]
-    needed, again = cost.dram_bytes(profile, together, target)
+def _from_order(
+    profile: Profile, used: Resources, kernel: str, target: Target
+) -> Iterator[Finding]:
+    work, together = traced(profile), used.resident(target) * target.cores
+    shares = cost.share_fetched(work, together)[work.feeds_dot].tolist()
+    needed, again = (float(each[0]) for each in cost.dram_bytes(work, together, target))
     fetched = needed + again
     # A square of programs would fetch the same small share of each operand.
     lopsided = len(shares) > 1 and max(shares) > _LOPSIDED * min(shares) and min(shares) < 1
@@ -95,8 +100,8 @@ def _from_use(examiner: Examiner, use: Use) -> Iterator[Finding]:
         yield Finding("block-pointer", definition.lineno, message, "front end", kernel)
     if profile is not None:
         yield from _from_dots(profile, kernel, examiner.target)
-        together = cost.running_together(profile, options, examiner.target, trusted)
-        yield from _from_order(profile, together, kernel, examiner.target)
+        used = examiner.resources(use, config, traced(profile))
+        yield from _from_order(profile, used, kernel, examiner.target)
         yield from _from_accesses(profile, facts, kernel)
         if examiner.target.is_intel_gpu:
             where = (kernel, definition.lineno)

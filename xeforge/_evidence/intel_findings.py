@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from xeforge._evidence.resources import register_pressure
+from xeforge._evidence.work import traced
 from xeforge._records import vendors
 from xeforge._records.calls import Config
 from xeforge._records.evidence import CompileFacts, Finding, Profile
@@ -71,7 +72,7 @@ def about(
         return
     message = "a warp needs more than the 128 registers of the default mode"
     if not (facts and facts.registers and trusted):
-        if register_pressure(profile, config, target) > 1:
+        if register_pressure(traced(profile), [config], target)[0] > 1:
             yield Finding("small-registers", line, message, _RULES, kernel)
     elif facts.spill_bytes or facts.registers > 128:
         yield Finding(

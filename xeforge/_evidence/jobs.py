@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,15 +28,17 @@ from xeforge._workload import session
 from xeforge._workload.build import Inputs
 
 _QUICK_SECONDS, _SMALL_CALL = 0.2, 1 << 22
-_KEPT_CALLS = 2
+_KEPT_CALLS, _KEPT_UNFILLED = 2, 32
 """Each holds its tensors, which on a GPU may be large."""
 
 
 class _Collector(launches.Handler):
     """Notes launches. Those of a whole call also run, if that is on a device or is quick."""
 
-    def __init__(self, config: Config | None = None, *, tunes: bool = False) -> None:
-        self.config, self.tunes = config, tunes
+    def __init__(
+        self, config: Config | None = None, *, tunes: bool = False, runs: bool = True
+    ) -> None:
+        self.config, self.tunes, self.runs = config, tunes, runs
         self.launches: list[Launch] = []
 
     def choose(self, kernel: str, declared: list[Config]) -> Config | None:
@@ -45,10 +48,10 @@ class _Collector(launches.Handler):
         if self.launches and self.launches[-1].site is launch.site:
             self.launches.pop()
         self.launches.append(launch)
-        if self.config and not state.interprets:
+        if self.config:
             return None
         # A launcher may size its next launch by the result of this one.
-        if state.interprets and not self.config and not launch.site.benchmarking:
+        if state.interprets and self.runs and not launch.site.benchmarking:
             prepared = _prepare(launch)
             with contextlib.suppress(XeforgeError):
                 if prepared.seconds() < _QUICK_SECONDS:
@@ -67,6 +70,8 @@ class _Replayed:
 
 
 _kept: dict[str, _Replayed] = {}
+_compiled: dict[tuple[Any, str], CompileFacts] = {}
+"""By specialisation, which launches of many shapes share."""
 
 
 def _prepare(launch: Launch) -> Prepared:
@@ -76,14 +81,14 @@ def _prepare(launch: Launch) -> Prepared:
 def _replayed(entry: Entry, call: Call, *, tuned: bool = False) -> _Replayed:
     key = repr((entry, call, tuned))
     if key not in _kept:
-        while len(_kept) >= _KEPT_CALLS and not state.interprets:
+        while len(_kept) >= (_KEPT_UNFILLED if state.interprets else _KEPT_CALLS):
             del _kept[next(iter(_kept))]
-        inputs, collector = (
-            Inputs(call, session.current().find, Allocator()),
-            _Collector(tunes=tuned),
-        )
+        # No launch follows a lone one, so nothing here needs its result.
+        runs = len(call.launches) > 1
+        inputs = Inputs(call, session.current().find, Allocator())
+        collector = _Collector(tunes=tuned, runs=runs)
         is_small = sum(spec.numel for spec in call.tensors().values()) < _SMALL_CALL
-        inputs.fill(Case.recorded(call), floats=is_small or not state.interprets)
+        inputs.fill(Case.recorded(call), floats=(is_small and runs) or not state.interprets)
         with launches.handled_by(collector), inputs.modes(0):
             session.current().call(entry, inputs.arguments)
         _kept[key] = _Replayed(inputs, collector.launches)
@@ -120,6 +125,7 @@ def _view(launch: Launch) -> LaunchView:
             tuned=bool(launch.site.declared),
             fixed_by=launch.site.fixed_by,
             uses_block_pointers=bool(prepared.kernel.block_pointers),
+            pruned=tuple(launch.site.pruned),
             vendor_ops=analyse(prepared.kernel).vendor_ops,
         )
 
@@ -136,6 +142,17 @@ def trace(entry: Entry, call: Call, position: int, config: Config) -> Profile:
         return profile(prepared)
 
 
+def count_programs(entry: Entry, call: Call, position: int, configs: list[Config]) -> list[int]:
+    def count(config: Config) -> int:
+        try:
+            check_grid(grid := _launch(entry, call, position, config).grid)
+        except Exception:
+            return 0  # The user's grid function may refuse a tile size in any way.
+        return math.prod(grid)
+
+    return list(map(count, configs))
+
+
 def compile_launch(entry: Entry, call: Call, position: int, config: Config) -> CompileFacts:
     launch, setup = _launch(entry, call, position, config), session.current().setup
     given = (launch.kernel, launch.arguments, launch.options, setup.target)
@@ -143,11 +160,15 @@ def compile_launch(entry: Entry, call: Call, position: int, config: Config) -> C
         with launches.uncaught():
             return intel.attached_facts(*given)
     with torch._C.DisableTorchFunction():
-        if setup.target.family == "cuda":
-            return nvidia.compile_facts(*given)
-        if setup.target.is_intel_gpu:
-            return intel.compile_facts(Specialised(*given), setup.target)
-        return opencl.compile_facts(Specialised(*given))
+        specialised = Specialised(*given)
+        if (key := (launch.kernel.fn, specialised.key())) not in _compiled:
+            if setup.target.family == "cuda":
+                _compiled[key] = nvidia.compile_facts(*given)
+            elif setup.target.is_intel_gpu:
+                _compiled[key] = intel.compile_facts(specialised, setup.target)
+            else:
+                _compiled[key] = opencl.compile_facts(specialised)
+    return _compiled[key]
 
 
 def _changed(found: list[Launch]) -> list[torch.Tensor]:
@@ -156,10 +177,12 @@ def _changed(found: list[Launch]) -> list[torch.Tensor]:
     ]
 
 
-def time_launch(entry: Entry, call: Call, position: int, config: Config, count: int) -> list[float]:
+def time_launch(
+    entry: Entry, call: Call, position: int, config: Config, count: int, cutoff: float
+) -> list[float]:
     launch = _launch(entry, call, position, config)
     with launches.uncaught():
-        return gpu.time_calls(state.family, launch.native, _changed([launch]), count)
+        return gpu.time_calls(state.family, launch.native, _changed([launch]), count, cutoff)
 
 
 def time_call(entry: Entry, call: Call, count: int) -> list[float]:

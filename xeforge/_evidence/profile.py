@@ -3,41 +3,68 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
-from xeforge._compat.ir import Op, Where, walk
+from xeforge._compat.ir import Op, walk
 from xeforge._devices.interpreter import formats, trace
 from xeforge._devices.interpreter.accesses import Access
-from xeforge._devices.interpreter.analysis import READS, WRITES, origin, widened_from
+from xeforge._devices.interpreter.analysis import READS, UPDATES, WRITES, origin, widened_from
 from xeforge._devices.interpreter.launch import Prepared
 from xeforge._records.calls import Array
-from xeforge._records.evidence import DotUse, MemoryUse, Profile
+from xeforge._records.evidence import DotUse, MemoryUse, OpUse, Profile
 
 _SECTOR, _TILE_SAMPLES, _FIRST_PROGRAMS = 32, 6, 2048
 _SPECIAL = ("math.exp", "math.log", "math.sin", "math.cos", "math.sqrt", "math.rsqrt", "arith.divf")
 _LIBRARY = ("math.erf", "tt.extern_elementwise", "tt.precise_divf", "tt.precise_sqrt")
-_LIBRARY_OPS = 12
-"""A library function is a polynomial of about this many operations."""
-_INTEGER_SHARE = 0.15
-"""The compiler hoists or vectorises most of the arithmetic on addresses and masks."""
+_ON_THE_WAY = ("tt.trans", "arith.extf", "arith.truncf", "tt.fp_to_fp", "arith.sitofp")
+_DIVISIBILITY = 16
+"""All that Triton learns of an integer argument is whether this divides it."""
 
 
-def _footprint(access: Access, active: Array) -> tuple[float, float, float]:
-    """Useful bytes, sector bytes and the length of a contiguous run, for the average program."""
+def _footprint(access: Access, active: Array) -> tuple[float, float, float, bool]:
+    """For the average program: useful bytes, sector bytes, a run's bytes, and alignment."""
     size, shape = formats.stored(access.element).itemsize, (len(active), *access.shape)
     addresses = np.broadcast_to(access.addresses, shape)
     mask = np.broadcast_to(True if access.mask is None else access.mask, shape)
     useful = sectors = runs = 0
+    aligned = True
     for program in np.flatnonzero(active):
         ordered = np.sort(addresses[program][mask[program]], axis=None)
         if ordered.size:
             steps = np.diff(ordered)
+            ends = np.flatnonzero(steps > size)
             useful += size * (1 + int(np.count_nonzero(steps)))
             sectors += 1 + int(np.count_nonzero(np.diff(ordered // _SECTOR)))
-            runs += 1 + int(np.count_nonzero(steps > size))
+            runs += 1 + len(ends)
+            edges = np.concatenate(
+                [ordered[:1], ordered[ends + 1], ordered[ends] + size, ordered[-1:] + size]
+            )
+            aligned &= not (edges % (size * min(_DIVISIBILITY, max(access.shape, default=1)))).any()
     count = max(1, int(active.sum()))
-    return useful / count, sectors * _SECTOR / count, useful / max(1, runs)
+    return useful / count, sectors * _SECTOR / count, useful / max(1, runs), aligned
+
+
+def _summed_axes(dots: list[Op], makers: dict[int, Op]) -> dict[Op, int]:
+    """For each load that feeds a dot, the axis of its tile that is summed: -1 or -2."""
+    found = {}
+    for dot in dots:
+        for axis, value in zip((-1, -2), dot.operands, strict=False):
+            op = makers.get(value)
+            while op is not None and op.name not in READS and op.name in _ON_THE_WAY:
+                axis, op = -3 - axis if op.name == "tt.trans" else axis, makers.get(op.operands[0])
+            if op is not None and op.name in READS:
+                found[op] = axis
+    return found
+
+
+def _is_across(access: Access, summed: int | None) -> bool:
+    if summed is None or access.addresses.ndim < 3 or access.addresses.shape[summed] < 2:
+        return False
+    steps = np.diff(access.addresses[0], axis=summed)
+    return bool(steps.flat[0] != formats.stored(access.element).itemsize)
 
 
 def _distinct(access: Access | None, count: int) -> tuple[tuple[int, int], ...]:
@@ -67,72 +94,63 @@ def _words(op: Op) -> int:
     return math.prod(op.types[0].shape) * max(2, formats.stored(op.types[0].element).itemsize) // 4
 
 
-def _live_words(ops: list[Op], makers: dict[int, Op], staged: set[Op]) -> int:
-    """The most float data alive at once, taking the ops in order. `staged` loads skip registers."""
+def _live(ops: list[Op], makers: dict[int, Op], staged: set[Op]) -> Iterator[tuple[int, int, int]]:
+    """The float data in registers, taking the ops in order. `staged` loads skip registers."""
+    ops = [op for op in ops if op.name != "arith.constant"]
     last_use = {value: position for position, op in enumerate(ops) for value in op.operands}
-    changes = np.zeros(len(ops) + 2)
     for position, op in enumerate(ops):
         if op.name == "scf.for":
             carried = sum(math.prod(kind.shape) for kind in op.types if kind.is_float)
-            changes[position] += carried
-            changes[position + sum(1 for _ in walk(op.regions[0]))] -= carried
+            length = sum(inner.name != "arith.constant" for inner in walk(op.regions[0]))
+            yield position, position + length, carried
         elif (
-            op.results and op.name not in trace.FREE and origin(op.results[0], makers) not in staged
+            _words(op) and op.name not in trace.FREE and origin(op.results[0], makers) not in staged
         ):
             end = last_use.get(op.results[0], position)
             # A product that is added to an accumulator goes straight into it.
             adds = op.name == "tt.dot" and ops[end].name in ("arith.addf", "scf.yield")
             if not adds and ops[end].name != "scf.yield":
-                changes[position] += _words(op)
-                changes[end] -= _words(op)
-    return int(np.cumsum(changes).max())
+                yield position, end, _words(op)
 
 
-def _memory_use(
-    op: Op,
-    tiles: trace.Trace,
-    first: trace.Trace,
-    runs: float,
-    feeds_dot: bool,
-    block_pointers: set[Where],
-) -> MemoryUse:
+def _memory_use(op: Op, tiles: trace.Trace, first: trace.Trace, runs: float) -> MemoryUse:
     access, active = tiles.accesses[op]
     buffer = tiles.memory.find(int(access.addresses.flat[0]))
-    useful, sectors, run = _footprint(access, active)
+    useful, sectors, run, aligned = _footprint(access, active)
+    size = formats.stored(access.element).itemsize
     return MemoryUse(
         line=op.where[1],
         kind="load" if op.name in READS else "store" if op.name in WRITES else "atomic",
         argument=buffer.name if buffer else "",
         runs=runs,
-        tile_bytes=math.prod(access.shape) * formats.stored(access.element).itemsize,
+        tile_bytes=math.prod(access.shape) * size,
         useful_bytes=useful,
         sector_bytes=sectors,
         run_bytes=run,
         buffer_bytes=buffer.storage.size if buffer else 0,
         distinct=_distinct(first.accesses.get(op, (None,))[0], len(first.programs)),
         in_loop=op in tiles.loops,
-        feeds_dot=feeds_dot,
-        described="descriptor" in op.name or op.where in block_pointers,
+        feeds_dot=False,
+        element_bytes=size,
+        aligned=aligned or "descriptor" in op.name,
     )
 
 
-def _operations(runs: dict[Op, float], makers: dict[int, Op]) -> tuple[float, float, float]:
-    """Element operations of the plain units, the special function units, and those for fp64."""
-    plain = special = double = 0.0
-    for op, each in runs.items():
-        source = origin(op.operands[-1], makers) if op.operands else None
-        accumulates_dot = op.name == "arith.addf" and source is not None and source.name == "tt.dot"
-        if accumulates_dot or op.name.startswith(("scf.", "tt.dot", "tt.trans", "tt.reshape")):
-            continue
-        work, kinds = each * trace.elements(op), op.types + op.operand_types
-        if any(kind.element == "f64" for kind in kinds):
-            double += work
-        elif op.name.startswith(_SPECIAL + _LIBRARY):
-            special += work
-            plain += work * (_LIBRARY_OPS if op.name in _LIBRARY else 1)
-        else:
-            plain += work * (1 if any(kind.is_float for kind in kinds) else _INTEGER_SHARE)
-    return plain, special, double
+def _unit(op: Op, makers: dict[int, Op]) -> str:
+    source = origin(op.operands[-1], makers) if op.operands else None
+    accumulates_dot = op.name == "arith.addf" and source is not None and source.name == "tt.dot"
+    kinds = op.types + op.operand_types
+    if accumulates_dot or op.name.startswith(("scf.", "tt.dot", "tt.trans", "tt.reshape")):
+        return "other"
+    if op.name in READS + WRITES + UPDATES:
+        return "other"
+    if op.name in ("tt.reduce", "tt.scan"):
+        return "reduction"
+    if any(kind.element == "f64" for kind in kinds):
+        return "double"
+    if op.name.startswith(_SPECIAL + _LIBRARY):
+        return "library" if op.name in _LIBRARY else "special"
+    return "float" if any(kind.is_float for kind in kinds) else "integer"
 
 
 def profile(prepared: Prepared) -> Profile:
@@ -148,28 +166,24 @@ def profile(prepared: Prepared) -> Profile:
     operands = {origin(value, makers) for op in dots for value in op.operands[:2]}
     staged = {op for op in operands if op is not None and op.name in READS}
     feeding = staged | {origin(op.operands[0], makers) for op in operands if op and op.operands}
-
+    summed = _summed_axes(dots, makers)
     memory = [
-        _memory_use(
-            op, tiles, first, runs.get(op, 0.0), op in feeding, prepared.kernel.block_pointers
+        replace(
+            _memory_use(op, tiles, first, runs.get(op, 0.0)),
+            feeds_dot=op in feeding,
+            described="descriptor" in op.name or op.where in prepared.kernel.block_pointers,
+            across=_is_across(access, summed.get(op)),
         )
-        for op in tiles.accesses
+        for op, (access, _) in tiles.accesses.items()
     ]
-    computing = {op: each for op, each in runs.items() if op not in counts.accesses}
-    plain, special, double = _operations(computing, makers)
     load = sum((each * trace.elements(op) for op, each in counts.runs.items()), np.zeros(1))
+    trips = {counts.loops[op]: runs[op] for op in counts.accesses if op in counts.loops}
     return Profile(
         programs=count,
         memory=tuple(memory),
         dots=tuple(_dot(op, makers, runs[op], op in counts.loops) for op in dots),
-        plain_ops=plain,
-        special_ops=special,
-        double_ops=double,
-        instructions=sum(runs.values()),
-        reductions=sum(each for op, each in runs.items() if op.name in ("tt.reduce", "tt.scan")),
-        loop_trips=sum(
-            {counts.loops[op]: runs[op] for op in counts.accesses if op in counts.loops}.values()
-        ),
+        arithmetic=tuple(OpUse(_unit(op, makers), runs[op], trace.elements(op)) for op in runs),
+        loop_trips=tuple(trips.values()),
         imbalance=float(load.max() / max(load.mean(), 1)),
-        live_words=_live_words(ops, makers, staged),
+        live=tuple(_live(ops, makers, staged)),
     )

@@ -2,116 +2,148 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import Any
 
+import numpy as np
+
+from xeforge._evidence.work import OPERAND_BYTES, OPERANDS, Work
 from xeforge._records import vendors
-from xeforge._records.calls import Config
-from xeforge._records.evidence import CompileFacts, DotUse, Profile
+from xeforge._records.calls import Array, Config
+from xeforge._records.evidence import CompileFacts
 from xeforge._records.target import Target
 
-OPERAND_BYTES = {"fp8": 1, "int8": 1, "fp16": 2, "bf16": 2, "tf32": 4, "fp32": 4, "fp64": 8}
-_MAX_REGISTERS, _BASE_REGISTERS, _INTEL_BASE_REGISTERS = 255, 32, 10
+_MAX_REGISTERS, _BASE_REGISTERS, _INTEL_BASE_REGISTERS = 255, 36, 6
+_WIDEST_LOAD, _NARROWEST_COPY = 16, 4
+"""In bytes. NVIDIA's asynchronous copies, which pipelining needs, move at least four."""
 
 
 @dataclass(frozen=True)
 class Resources:
-    """Registers and spills are for one of a warp's 32 threads, whatever Intel's SIMD width."""
+    """By config. Registers and spills are for one of 32 threads, whatever Intel's SIMD width."""
 
-    warps: int
-    stages: int
-    registers: int
-    spill_bytes: int
-    shared_bytes: int
-    pipelined: bool
+    warps: Array
+    stages: Array
+    registers: Array
+    spill_bytes: Array
+    shared_bytes: Array
+    fits: Array
+    load_bytes: Array
+    """For each access: what one thread moves at a time."""
+    ahead: Array
+    """For each access: whether it is fetched some trips before its use."""
 
-    def fit(self, target: Target) -> bool:
-        registers = self.registers * 32 * self.warps
-        return (
-            self.shared_bytes <= target.shared_per_block and registers <= target.registers_per_core
-        )
+    def __getitem__(self, positions: Any) -> Resources:
+        return Resources(**{name: array[..., positions] for name, array in vars(self).items()})
 
-    def resident(self, target: Target) -> int:
+    @classmethod
+    def join(cls, parts: Sequence[Resources]) -> Resources:
+        names = (field.name for field in fields(cls))
+        return cls(**{n: np.concatenate([getattr(part, n) for part in parts], -1) for n in names})
+
+    def resident(self, target: Target) -> Array:
         """How many programs a core holds at once."""
-        registers = -(-max(1, self.registers) // 8) * 8 * 32 * self.warps
-        return max(
-            1,
-            min(
-                target.blocks_per_core,
-                target.warps_per_core // self.warps,
-                target.registers_per_core // registers,
-                target.shared_per_core
-                // (self.shared_bytes + 1024 * (target.family == "cuda") or 1),
-            ),
+        registers = np.ceil(np.maximum(1, self.registers) / 8) * 8 * 32 * self.warps
+        reserved = 1024 if target.family == "cuda" else 0
+        limits = (
+            target.warps_per_core // self.warps,
+            target.registers_per_core // registers,
+            target.shared_per_core // np.maximum(self.shared_bytes + reserved, 1),
         )
+        return np.asarray(np.clip(np.minimum.reduce(limits), 1, target.blocks_per_core))
 
 
-def operand_rows(dot: DotUse, warps: int) -> int:
-    """The rows of one operand and columns of the other that all warps read, at the best split."""
-    splits = (rows for rows in (1, 2, 4, 8, 16, 32) if rows <= warps)
-    return min(dot.m * (warps // rows) + dot.n * rows for rows in splits)
+def on_matrix_units(work: Work, target: Target) -> Array:
+    return np.asarray(np.array([name in target.matrix_tflops for name in OPERANDS])[work.operand])
 
 
-def outdated(facts: CompileFacts, profile: Profile, target: Target) -> bool:
-    """Intel's 3.3 stages pointer tiles in local memory, which its current compiler does not."""
-    return facts.other_version and target.block_io and profile.has_pointer_operands
+def by_warp_groups(work: Work, warps: Array, target: Target) -> Array:
+    """Whether each dot uses the instructions of Hopper and later, which read shared memory."""
+    suits = (work.m >= 64) & (warps % 4 == 0) & (work.operand != OPERANDS.index("fp64"))
+    return np.asarray(suits & on_matrix_units(work, target) & (target.arch >= 90))
 
 
-def _warps(config: Config) -> int:
-    return int(config.get("num_warps") or vendors.DEFAULT_WARPS)
+def operand_rows(work: Work, warps: Array) -> Array:
+    """For each dot, the rows and columns of operands that all warps read, at the best split."""
+    reads = [work.m * np.maximum(warps / rows, 1) + work.n * rows for rows in (1, 2, 4, 8, 16, 32)]
+    return np.asarray(np.minimum.reduce(reads))
+
+
+def _option(configs: Sequence[Config], name: str, default: int) -> Array:
+    return np.array([config.get(name) or default for config in configs], float)
 
 
 def _small_file(target: Target) -> int:
     return target.registers_per_core // target.warps_per_core // 32
 
 
-def register_pressure(profile: Profile, config: Config, target: Target) -> float:
+def register_pressure(work: Work, configs: Sequence[Config], target: Target) -> Array:
     """On Intel: what a warp is likely to want, over the registers that it has in the small mode."""
-    warps = _warps(config)
-    # Without DPAS too, a warp holds its share of both operands for a whole step.
-    operands = max(
-        (operand_rows(d, warps) * d.k * OPERAND_BYTES[d.operand] / 4 for d in profile.dots),
-        default=0,
-    )
-    words = _INTEL_BASE_REGISTERS + (profile.live_words + operands) / (32 * warps)
-    return words / _small_file(target)
+    warps = _option(configs, "num_warps", vendors.DEFAULT_WARPS)
+    # A warp holds its share of both operands. A long step is loaded in pieces.
+    step_words = np.minimum(work.k * OPERAND_BYTES[work.operand], 64) / 4
+    operands = (operand_rows(work, warps) * step_words).max(0, initial=0)
+    words = _INTEL_BASE_REGISTERS + (work.live_words + operands) / (32 * warps)
+    return np.asarray(words / _small_file(target))
 
 
-def _on_intel(
-    profile: Profile, config: Config, target: Target, facts: CompileFacts | None
-) -> tuple[int, int, int]:
+def _on_intel(work: Work, configs: Sequence[Config], target: Target) -> tuple[Array, Array, Array]:
     small = _small_file(target)
-    if facts is not None and facts.registers:
-        return small * facts.registers // 128, facts.spill_bytes // 32, facts.shared_bytes
-    wanted = int(register_pressure(profile, config, target) * small)
-    rebuilt = "grf_mode" not in config and 128 * (wanted - small) > vendors.TOLERATED_SPILL
-    registers = small * (2 if rebuilt or vendors.has_large_registers(config) else 1)
-    direct = target.block_io and all(dot.operand in target.matrix_tflops for dot in profile.dots)
-    staged = 0 if direct else sum(use.tile_bytes for use in profile.memory if use.feeds_dot)
-    return registers, 4 * max(0, wanted - registers), facts.shared_bytes if facts else staged
+    wanted = register_pressure(work, configs, target) * small
+    unset = np.array([config.get("grf_mode") in (None, "default", "auto") for config in configs])
+    rebuilt = unset & (128 * (wanted - small) > vendors.TOLERATED_SPILL)
+    large = rebuilt | np.array([vendors.has_large_registers(config) for config in configs])
+    direct = target.block_io & on_matrix_units(work, target).all(0)
+    return wanted, small * (1.0 + large), (work.tile_bytes * work.feeds_dot).sum(0) * ~direct
 
 
 def _on_nvidia(
-    profile: Profile, warps: int, stages: int, target: Target, facts: CompileFacts | None
-) -> tuple[int, int, int]:
-    if facts is not None:
-        return facts.registers, facts.spill_bytes, facts.shared_bytes
-    wanted = _BASE_REGISTERS + profile.live_words // (32 * warps)
-    limit = min(_MAX_REGISTERS, target.registers_per_core // (32 * warps))
-    # Before Hopper, the stage that is being multiplied is in registers.
-    copies = max(1, stages - (target.arch < 90))
-    shared = sum(u.tile_bytes * (copies if u.in_loop else 1) for u in profile.memory if u.feeds_dot)
-    return min(wanted, limit), 4 * max(0, wanted - limit), shared
+    work: Work, warps: Array, stages: Array, load_bytes: Array, ahead: Array, target: Target
+) -> tuple[Array, Array, Array]:
+    threads, grouped = 32 * warps, by_warp_groups(work, warps, target)
+    # Each warp holds two steps of its operands, and each load in a loop an address.
+    step_words = np.where(on_matrix_units(work, target), 16, np.minimum(work.k, 16) * 2)
+    operands = (operand_rows(work, warps) * step_words * ~grouped).max(0, initial=0)
+    held = work.tile_bytes * work.feeds_dot * (2 / load_bytes + ~ahead / 4)
+    wanted = _BASE_REGISTERS + (work.live_words + operands + held.sum(0)) / threads
+    # Without warp groups, the stage that is being multiplied is in registers.
+    copies = np.where(ahead, np.maximum(1, stages - ~grouped.any(0)), 1)
+    shared = (work.tile_bytes * work.feeds_dot * copies).sum(0)
+    return wanted, np.minimum(_MAX_REGISTERS, target.registers_per_core // threads), shared
 
 
-def resources_of(
-    profile: Profile, config: Config, target: Target, facts: CompileFacts | None
-) -> Resources:
-    warps = _warps(config)
-    stages = int(config.get("num_stages") or vendors.default_stages(target.family))
-    ahead = stages > 1 and any(use.feeds_dot and use.in_loop for use in profile.memory)
+def estimated(work: Work, configs: Sequence[Config], target: Target) -> Resources:
+    warps = _option(configs, "num_warps", vendors.DEFAULT_WARPS)
+    stages = _option(configs, "num_stages", vendors.default_stages(target.family))
+    widest = np.minimum(np.minimum(work.run_bytes, work.tile_bytes / (32 * warps)), _WIDEST_LOAD)
+    load_bytes = np.maximum(widest * work.aligned, work.element_bytes)
+    ahead = work.feeds_dot & work.in_loop & (stages > 1)
     if target.family == "cuda":
-        used = _on_nvidia(profile, warps, stages, target, facts)
-        return Resources(warps, stages, *used, facts.pipelined if facts else ahead)
-    return Resources(
-        warps, stages, *_on_intel(profile, config, target, facts), ahead and target.block_io
+        ahead &= load_bytes >= _NARROWEST_COPY
+        wanted, limit, shared = _on_nvidia(work, warps, stages, load_bytes, ahead, target)
+        registers = np.minimum(wanted, limit)
+    else:
+        ahead &= target.block_io
+        wanted, registers, shared = _on_intel(work, configs, target)
+    fits = (shared <= target.shared_per_block) & (
+        registers * 32 * warps <= target.registers_per_core
     )
+    spills = 4 * np.maximum(0, wanted - registers)
+    return Resources(warps, stages, registers, spills, shared, fits, load_bytes, ahead)
+
+
+def compiled(work: Work, config: Config, facts: CompileFacts, target: Target) -> Resources:
+    """For one config: what the compiler says, and estimates of the rest."""
+    found = vars(estimated(work, [config], target)).copy()
+    known: dict[str, Any] = {"shared_bytes": facts.shared_bytes, "fits": facts.fits}
+    if target.family == "cuda":
+        known |= {"registers": facts.registers, "spill_bytes": facts.spill_bytes}
+        bits = np.array([facts.load_bits.get(int(line), 0) for line in work.line[:, 0]])[:, None]
+        found["load_bytes"] = np.where(work.loads & (bits > 0), bits / 8, found["load_bytes"])
+        wide = found["load_bytes"] >= _NARROWEST_COPY
+        found["ahead"] = work.feeds_dot & work.in_loop & wide & facts.pipelined
+    elif facts.registers:
+        registers = _small_file(target) * facts.registers // 128
+        known |= {"registers": registers, "spill_bytes": facts.spill_bytes / 32}
+    return Resources(**found | {name: np.array([value]) for name, value in known.items()})

@@ -7,6 +7,7 @@ import os
 import shutil
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
@@ -22,6 +23,7 @@ from xeforge._source.files import SourceFile
 from xeforge._source.index import index, parameters
 from xeforge._targets import catalogue
 from xeforge._verify.on_device import Device
+from xeforge._worker import cluster
 from xeforge._worker.pool import Pool
 from xeforge._workload.record import Workload
 from xeforge._workload.variant import Setup, Variant
@@ -42,6 +44,8 @@ class Context:
     recording: Recording
     original: Variant
     progress: Progress
+    started: float
+    recording_seconds: float
 
 
 def home() -> Path:
@@ -106,7 +110,10 @@ def open_context(
     settings: Settings,
     progress: Progress,
     default_target: str | None = None,
+    *,
+    reading: bool = False,
 ) -> Iterator[Context]:
+    """With `reading`, nothing will be verified, so the workload's results are not needed."""
     if not index(source.text).kernels:
         raise InputError(f"{source.shown} has no @triton.jit kernel")
     if settings.target:
@@ -117,22 +124,50 @@ def open_context(
                 f"{package} is not installed for {sys.executable}",
                 "Install the build that suits your GPU.",
             )
-    folder = home()
+    folder, started = home(), time.monotonic()
     env, logs = (
         _environment(folder),
         Path(tempfile.mkdtemp(dir=folder / "logs", prefix=f"{source.path.stem}-")),
     )
     # One thread for each worker: they run side by side, and a thread pool does not survive a fork.
     single = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
-    with contextlib.closing(Pool(_PRELOAD, env | single, logs / "workers.log")) as pool:
+    with contextlib.ExitStack() as stack:
+        pool = stack.enter_context(
+            contextlib.closing(Pool(_PRELOAD, env | single, logs / "workers.log"))
+        )
         target, device, measures = machine.choose(settings, pool, default_target)
+        gpu, hosts = target if measures and device.name != "opencl" else None, None
+        if settings.ray:
+            remote = single | {"TORCHDYNAMO_DISABLE": "1"}
+            hosts = stack.enter_context(cluster.hosts(settings.ray, _PRELOAD, remote, bool(gpu)))
+        fleet = machine.fleet(pool, hosts, gpu)
+        if hosts or len(fleet.stations.all) > 1:
+            timing = f", and timing on {len(fleet.stations.all)} of {target.product}" * bool(gpu)
+            progress(f"compiling on {len(fleet.lanes.all)} workers{timing}")
         runs_on = device.name if device.thorough else "interpreter"
         workload = Workload(
-            source, command, target, runs_on, env, logs / "workload.log", settings.workload_timeout
+            source,
+            command,
+            target,
+            runs_on,
+            env,
+            logs / "workload.log",
+            settings.workload_timeout,
+            reading,
         )
         workload, recording = _record(workload, progress)
-        original = Variant(pool, _setup(source, recording, target, measures))
+        original = Variant(fleet, _setup(source, recording, target, measures))
         yield Context(
-            source, settings, target, device, measures, workload, recording, original, progress
+            source,
+            settings,
+            target,
+            device,
+            measures,
+            workload,
+            recording,
+            original,
+            progress,
+            started,
+            time.monotonic() - started,
         )
     shutil.rmtree(logs, ignore_errors=True)  # They are kept only when an error points to them.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Sequence
 
 from xeforge._evidence.examiner import Examiner, Use
@@ -18,6 +19,17 @@ from xeforge._verify.verifier import Verifier
 from xeforge._workload.variant import Variant
 
 
+class Stopwatch:
+    def __init__(self) -> None:
+        self.spent = 0.0
+
+    def __enter__(self) -> None:
+        self._start = time.monotonic()
+
+    def __exit__(self, *error: object) -> None:
+        self.spent += time.monotonic() - self._start
+
+
 class Gate:
     def __init__(self, context: Context) -> None:
         self.context = context
@@ -25,6 +37,7 @@ class Gate:
         self.original = self.baseline = self.current = Examiner(context.original)
         """The baseline for times is the original as it was ported."""
         self.reports: dict[str, OperationReport] = {}
+        self.verifying = Stopwatch()
         self.verifiers: list[Verifier] = []
         self.callers: list[Verifier] = []
         """For the functions that call launchers and need a port of their own."""
@@ -47,7 +60,8 @@ class Gate:
         context = self.context
         context.progress(f"checking {operation.name} as it is")
         verifier = Verifier(context.original, operation, context.settings.tolerance, context.device)
-        report.verdict, reason = verifier.audit()
+        with self.verifying:
+            report.verdict, reason = verifier.audit()
         if not reason:
             try:
                 self.original.all_uses([operation])
@@ -110,7 +124,8 @@ class Gate:
                     return failed
         verdicts = []
         for verifier in verifiers:
-            verdicts.append(verifier.check(candidate, branches_checked=bool(branches)))
+            with self.verifying:
+                verdicts.append(verifier.check(candidate, branches_checked=bool(branches)))
             if not verdicts[-1].accepted:
                 break
         return verdicts

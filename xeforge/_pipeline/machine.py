@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import glob
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,14 +13,39 @@ from xeforge._records.settings import Settings
 from xeforge._records.target import Target
 from xeforge._targets import catalogue, toolchain
 from xeforge._verify.on_device import Device
+from xeforge._worker.fleet import Fleet, Host, Lost, Place, Places
 from xeforge._worker.pool import Pool
 
 _GPU_NODES = ("/dev/nvidia*", "/dev/dri/render*", "/dev/dxg")
 
 
-def _ask(pool: Pool, job: str) -> Any:
-    with contextlib.closing(pool.worker()) as worker:
-        return worker.call(job)
+def _ask(host: Host, job: str, *args: Any) -> Any:
+    with contextlib.closing(host.worker()) as worker:
+        return worker.call(job, *args)
+
+
+def _stations(hosts: Sequence[Host], target: Target) -> list[Place]:
+    """One for each GPU that is the same product as the target, however many hosts see it."""
+    found: dict[str, Place] = {}
+    for host in hosts:
+        with contextlib.suppress(Lost, WorkerError):
+            for product, identity, environ in _ask(
+                host, "xeforge._devices.gpu.visible", target.family
+            ):
+                if product == target.product:
+                    found.setdefault(identity, Place(host, environ))
+    return list(found.values())
+
+
+def fleet(
+    pool: Pool, cluster: tuple[Sequence[Host], Sequence[Host]] | None, gpu: Target | None
+) -> Fleet:
+    """`cluster` has hosts for CPUs and for GPUs. `gpu` is the target, if it is an attached GPU."""
+    cpus, gpus = cluster or ((), ())
+    local = Fleet.local(pool)
+    stations = (_stations([pool, *gpus], gpu) if gpu else []) or local.stations.all
+    lanes = [Place(host) for host in (pool, *cpus)] if cpus else local.lanes.all
+    return Fleet(Places(lanes), Places(stations), cluster is not None)
 
 
 def attached_gpu(pool: Pool) -> Target | None:

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
+import time
+
 from xeforge._evidence.examiner import Examiner
 from xeforge._evidence.findings import diagnose
 from xeforge._pipeline import port, summary
 from xeforge._pipeline.context import Context
 from xeforge._pipeline.gate import Gate
+from xeforge._pipeline.searches import Searches
 from xeforge._records.errors import WorkloadError, XeforgeError
 from xeforge._records.reports import Report
 from xeforge._rewrite.library import Pattern, patterns
 from xeforge._rewrite.occasion import Occasion
-from xeforge._search.tuner import Tuner, Tuning
+from xeforge._search.tuner import Tuning
 from xeforge._workload import selection
-
-_DEFAULT_BUDGET = 120.0
-"""Seconds of search for each kernel. A search normally ends sooner, after its trials."""
 
 
 def _occasion(gate: Gate, pattern: Pattern, kernel: str) -> Occasion:
@@ -34,20 +34,6 @@ def _propose(gate: Gate, pattern: Pattern, kernel: str) -> str:
         return gate.text
 
 
-def _search(
-    gate: Gate, start: Examiner, kernel: str, seconds: float, only: tuple[str, ...] = ()
-) -> Tuning:
-    gate.context.progress(f"searching the parameters of {kernel}")
-    autotune, verifiers = gate.context.settings.autotune, gate.verifiers_of(kernel)
-    try:
-        tuning = Tuner(start, kernel, verifiers, gate.judge, autotune, seconds, only).run()
-    except XeforgeError as error:
-        return Tuning(f"the search failed: {error}")
-    for verifier in verifiers:
-        gate.reports[verifier.operation.name].pinned[kernel] = tuning.pinned
-    return tuning
-
-
 def _offer(gate: Gate, stage: str, name: str, kernel: str, tuning: Tuning) -> bool:
     if not tuning.text:
         gate.note(stage, name, kernel, False, tuning.reason)
@@ -55,12 +41,12 @@ def _offer(gate: Gate, stage: str, name: str, kernel: str, tuning: Tuning) -> bo
     return gate.consider(stage, name, kernel, tuning.text, tuning.branches)
 
 
-def _apply(gate: Gate, pattern: Pattern, kernel: str, seconds: float) -> bool:
+def _apply(gate: Gate, pattern: Pattern, kernel: str, searches: Searches) -> bool:
     """Tries a pattern on a kernel. Says whether there was a candidate that did not pay."""
     if pattern.searches:
         # The `tune` stage searches all these settings together.
         if "tune" not in gate.context.settings.stages and _occasion(gate, pattern, kernel).lines:
-            tuning = _search(gate, gate.current, kernel, seconds, pattern.searches)
+            tuning = searches.run(gate.current, kernel, pattern.searches)
             _offer(gate, pattern.stage, pattern.name, kernel, tuning)
         return False
     if (text := _propose(gate, pattern, kernel)) == gate.text:
@@ -69,14 +55,14 @@ def _apply(gate: Gate, pattern: Pattern, kernel: str, seconds: float) -> bool:
     return not gate.consider(pattern.stage, pattern.name, kernel, text)
 
 
-def _tune(gate: Gate, kernel: str, seconds: float, unpaid: list[Pattern]) -> None:
+def _tune(gate: Gate, kernel: str, searches: Searches, unpaid: list[Pattern]) -> None:
     """A rewrite that did not pay may do so at other settings."""
     reshaping = [pattern for pattern in unpaid if pattern.retune]
-    share = seconds / (1 + len(reshaping))
-    plain = _search(gate, gate.current, kernel, share)
+    searches.expected += len(reshaping)
+    plain = searches.run(gate.current, kernel)
     for pattern in reshaping:
         with gate.current.variant.with_text(_propose(gate, pattern, kernel)) as rewritten:
-            tuning = _search(gate, Examiner(rewritten), kernel, share)
+            tuning = searches.run(Examiner(rewritten), kernel)
         if (
             tuning.text
             and tuning.time < plain.time
@@ -89,7 +75,7 @@ def _tune(gate: Gate, kernel: str, seconds: float, unpaid: list[Pattern]) -> Non
             return
     for pattern in unpaid:
         if not pattern.retune:
-            _apply(gate, pattern, kernel, seconds)
+            _apply(gate, pattern, kernel, searches)
 
 
 def _confirm(gate: Gate) -> str:
@@ -108,10 +94,9 @@ def _confirm(gate: Gate) -> str:
 
 
 def optimize(context: Context) -> Report:
-    stages, budget = context.settings.stages, context.settings.budget
-    gate = Gate(context)
+    stages, gate = context.settings.stages, Gate(context)
     kernels = gate.kernels()
-    seconds = _DEFAULT_BUDGET if budget is None else budget / max(1, len(kernels))
+    searches = Searches(gate, expected=len(kernels))
     if "port" in stages:
         port.run(gate)
     unpaid = [
@@ -120,9 +105,18 @@ def optimize(context: Context) -> Report:
         for pattern in patterns()
         if pattern.stage == stage != "port" and context.target.family in pattern.targets
         for kernel in kernels
-        if _apply(gate, pattern, kernel, seconds)
+        if _apply(gate, pattern, kernel, searches)
     ]
+    if "tune" in stages:
+        searches.run_together(kernels)
     for kernel in kernels if "tune" in stages else ():
-        _tune(gate, kernel, seconds, [pattern for pattern, own in unpaid if own == kernel])
+        _tune(gate, kernel, searches, [pattern for pattern, own in unpaid if own == kernel])
     notes = [_confirm(gate)] if gate.text != context.source.text else []
-    return summary.report(gate, notes)
+    report = summary.report(gate, notes)
+    report.seconds = {
+        "recording": context.recording_seconds,
+        "search": searches.spent,
+        "verification": gate.verifying.spent,
+        "total": time.monotonic() - context.started,
+    }
+    return report

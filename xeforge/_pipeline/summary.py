@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
-from xeforge._evidence.examiner import Use
+from xeforge._evidence.examiner import Examiner, Use
 from xeforge._evidence.findings import diagnose
 from xeforge._pipeline import port
 from xeforge._pipeline.gate import Gate
@@ -13,6 +14,7 @@ from xeforge._records import vendors
 from xeforge._records.calls import Operation
 from xeforge._records.evidence import Time
 from xeforge._records.reports import ConfigReport, LaunchReport, OperationReport, Report
+from xeforge._records.target import Target
 from xeforge._source.index import index
 from xeforge._targets import ocloc, toolchain
 
@@ -20,8 +22,7 @@ _TUNED_LAUNCH_US = 14.0
 """The Python time of a launch through `triton.autotune`, which is twice that of a bare one."""
 
 
-def _time(gate: Gate, microseconds: float, basis: str) -> Time | None:
-    target = gate.context.target
+def labelled(target: Target, microseconds: float, basis: str) -> Time | None:
     on = target.product if basis == "measured" else target.name
     return Time(microseconds, basis, on) if math.isfinite(microseconds) else None
 
@@ -40,7 +41,7 @@ def _launch(gate: Gate, use: Use) -> LaunchReport:
         configs.append(
             ConfigReport(
                 shown,
-                _time(gate, time, gate.judge.basis),
+                labelled(gate.context.target, time, gate.judge.basis),
                 examiner.facts(use, config),
                 bool(device),
             )
@@ -76,7 +77,10 @@ def _complete(gate: Gate, operation: Operation, report: OperationReport) -> None
         )
     if not report.changed:
         report.reason = report.reason or _why_unchanged(gate, operation, report)
-    report.before, report.after = _time(gate, before, basis), _time(gate, after, basis)
+    report.before, report.after = (
+        labelled(gate.context.target, before, basis),
+        labelled(gate.context.target, after, basis),
+    )
     was_tuned = {use.view.kernel for use in gate.original.all_uses([operation]) if use.view.tuned}
     for use in gate.current.all_uses([operation]):
         is_short = gate.current.best_declared(use)[1] < _TUNED_LAUNCH_US
@@ -91,15 +95,15 @@ def _complete(gate: Gate, operation: Operation, report: OperationReport) -> None
     report.steps = [replace(step, kept=step.kept and report.changed) for step in latest.values()]
 
 
-def _compiler_notes(gate: Gate) -> list[str]:
+def compiler_notes(examiner: Examiner, operations: Sequence[Operation]) -> list[str]:
     """What the evidence about an Intel GPU that is not attached rests on, and what it lacked."""
-    target, examiner = gate.context.target, gate.current
+    target = examiner.target
     if not toolchain.COMPILER.installed:
         return [
             f"no compiler for the {target.name} was used, so its limits and times come from the "
             f"hardware facts alone ({toolchain.remedy()})"
         ]
-    uses = examiner.all_uses(verifier.operation for verifier in gate.verifiers)
+    uses = examiner.all_uses(operations)
     lacking = {use.view.kernel: examiner.without_compiler(use) for use in uses}
     notes = [f"{kernel} has no compiler evidence: {why}" for kernel, why in lacking.items() if why]
     if vendors.release(toolchain.TRITON) != vendors.release(target.triton):
@@ -126,7 +130,7 @@ def report(gate: Gate, notes: list[str]) -> Report:
     notes = [*context.recording.notes, *notes]
     findings = port.report(gate, notes)
     if context.target.is_intel_gpu and not context.measures:
-        notes += _compiler_notes(gate)
+        notes += compiler_notes(gate.current, [verifier.operation for verifier in gate.verifiers])
     if context.device.name == "opencl" and context.measures:
         notes.append("these are times on a CPU, and say nothing about any GPU")
     if not context.measures and gate.text != context.source.text:

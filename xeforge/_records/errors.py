@@ -51,3 +51,7 @@ def describe(error: BaseException) -> str:
         return type(error).__name__
     text = lines[-1] if type(error).__module__.startswith("triton") else lines[0]
     return f"{type(error).__name__}: {text[:300]}"
+
+
+class OutOfTime(Exception):
+    """A search's budget ran out during a job, which says nothing against the job."""

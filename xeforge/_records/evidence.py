@@ -56,6 +56,11 @@ class MemoryUse:
     feeds_dot: bool
     described: bool = False
     """Whether it goes through a descriptor or a block pointer."""
+    element_bytes: int = 4
+    aligned: bool = True
+    """Whether its runs start and end where the compiler can know that they are aligned."""
+    across: bool = False
+    """For an operand of a dot: whether its neighbours in memory lie across the summed axis."""
 
 
 @dataclass(frozen=True)
@@ -73,24 +78,27 @@ class DotUse:
 
 
 @dataclass(frozen=True)
+class OpUse:
+    unit: str
+    """`float`, `integer`, `special`, `library`, `double`, `reduction`, or `other` for no work."""
+    runs: float
+    elements: int
+
+
+@dataclass(frozen=True)
 class Profile:
     """The work of one launch, traced on sample programs."""
 
     programs: int
     memory: tuple[MemoryUse, ...]
     dots: tuple[DotUse, ...]
-    plain_ops: float
-    """Element operations of the average program."""
-    special_ops: float
-    double_ops: float
-    instructions: float
-    """Ops that every thread runs, however small the tile."""
-    reductions: float
-    loop_trips: float
+    arithmetic: tuple[OpUse, ...]
+    loop_trips: tuple[float, ...]
+    """For each loop that reaches memory."""
     imbalance: float
     """The longest program's work over the average's."""
-    live_words: int
-    """The 32-bit words of the largest tiles that a program holds at once."""
+    live: tuple[tuple[int, int, int], ...]
+    """For each tile of floats: the op that makes it, the last to use it, and its 32-bit words."""
 
     @property
     def has_pointer_operands(self) -> bool:
@@ -117,6 +125,8 @@ class LaunchView:
     uses_block_pointers: bool
     vendor_ops: frozenset[tuple[str, str, int]] = frozenset()
     """What not every GPU has: `fp64` or `PTX`, with its file and line."""
+    pruned: tuple[tuple[int, Config], ...] = ()
+    """The configs that its author's own filter takes out here, each with its place in the list."""
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from xeforge._records.calls import Config
@@ -27,6 +27,8 @@ class ConfigReport:
     time: Time | None
     facts: CompileFacts | None
     run_on_target: bool
+    pruned: bool = False
+    """Whether its author's filter keeps the autotuner from trying it for this launch."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,8 @@ class OperationReport:
     steps: list[Step] = field(default_factory=list)
     pinned: dict[str, Mapping[str, str]] = field(default_factory=dict)
     """By kernel, the settings that were not searched, and why."""
+    trials: dict[str, tuple[int, int]] = field(default_factory=dict)
+    """By kernel: its search's trials, and how many of them an earlier run made."""
     launches: list[LaunchReport] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
@@ -86,6 +90,47 @@ class Report:
     """The version of Triton that the result is spelled for."""
     findings: list[Finding]
     """The errors that belong to no operation."""
+    seconds: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Roofline:
+    """For all of an operation's recorded calls together."""
+
+    flops: float
+    bytes: float
+    shares: Mapping[str, float]
+    """The share of each ceiling that it reaches: `memory`, `matrix` and `vector`."""
+
+    @property
+    def bound(self) -> str:
+        return max(self.shares, key=self.shares.__getitem__)
+
+    @property
+    def saturated(self) -> bool:
+        return self.shares[self.bound] >= 0.7
+
+
+@dataclass(frozen=True)
+class Explained:
+    name: str
+    basis: str
+    calls: int
+    time: Time | None = None
+    roofline: Roofline | None = None
+    findings: Sequence[Finding] = ()
+    launches: Sequence[LaunchReport] = ()
+    reason: str = ""
+    """Why it could not be examined."""
+
+
+@dataclass(frozen=True)
+class Explanation:
+    file: str
+    target: str
+    operations: Sequence[Explained]
+    findings: Sequence[Finding]
+    notes: Sequence[str]
 
 
 @dataclass(frozen=True)

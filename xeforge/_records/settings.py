@@ -32,3 +32,5 @@ class Settings:
     autotune: bool = True
     workload_timeout: float = 1800.0
     triton_version: str | None = None
+    ray: str | None = None
+    """The address of a Ray cluster."""

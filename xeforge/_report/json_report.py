@@ -8,7 +8,15 @@ from dataclasses import asdict
 from typing import Any
 
 from xeforge._records.evidence import Time
-from xeforge._records.reports import Check, ConfigReport, OperationReport, Report
+from xeforge._records.reports import (
+    Check,
+    ConfigReport,
+    Explained,
+    Explanation,
+    LaunchReport,
+    OperationReport,
+    Report,
+)
 from xeforge._records.verdicts import Status, Verdict
 
 FORMAT = 1
@@ -44,6 +52,7 @@ def _config(config: ConfigReport, basis: str) -> dict[str, Any]:
         "time_us": _time(config.time),
         "basis": basis,
         "run_on_target": config.run_on_target,
+        "pruned": config.pruned,
     }
     if facts is None:
         return found
@@ -80,14 +89,38 @@ def _operation(operation: OperationReport) -> dict[str, Any]:
         "findings": [asdict(finding) for finding in operation.findings],
         "steps": [asdict(step) for step in operation.steps],
         "pinned": operation.pinned,
-        "launches": [
-            {
-                "kernel": launch.kernel,
-                "call": launch.call,
-                "configs": [_config(c, operation.basis) for c in launch.configs],
-            }
-            for launch in operation.launches
-        ],
+        "searches": {
+            kernel: {"trials": trials, "resumed": resumed}
+            for kernel, (trials, resumed) in operation.trials.items()
+        },
+        "launches": _launches(operation.launches, operation.basis),
+    }
+
+
+def _launches(launches: Sequence[LaunchReport], basis: str) -> list[dict[str, Any]]:
+    return [
+        {
+            "kernel": each.kernel,
+            "call": each.call,
+            "configs": [_config(c, basis) for c in each.configs],
+        }
+        for each in launches
+    ]
+
+
+def _explained(operation: Explained) -> dict[str, Any]:
+    roofline = operation.roofline
+    return {
+        "name": operation.name,
+        "calls": operation.calls,
+        "basis": operation.basis,
+        "on": operation.time and operation.time.on,
+        "time_us": _time(operation.time),
+        "reason": operation.reason,
+        "roofline": roofline
+        and asdict(roofline) | {"bound": roofline.bound, "saturated": roofline.saturated},
+        "findings": [asdict(finding) for finding in operation.findings],
+        "launches": _launches(operation.launches, operation.basis),
     }
 
 
@@ -106,6 +139,19 @@ def optimized(report: Report) -> bytes:
             "findings": [asdict(finding) for finding in report.findings],
             "operations": [_operation(operation) for operation in report.operations],
             "notes": report.notes,
+            "seconds": {part: round(seconds, 2) for part, seconds in report.seconds.items()},
+        }
+    )
+
+
+def explained(explanation: Explanation) -> bytes:
+    return _encode(
+        {
+            "file": explanation.file,
+            "target": explanation.target,
+            "operations": [_explained(operation) for operation in explanation.operations],
+            "findings": [asdict(finding) for finding in explanation.findings],
+            "notes": explanation.notes,
         }
     )
 

@@ -72,14 +72,17 @@ def _headline(operation: OperationReport) -> str:
     return f"{'ported, then ' * operation.ported}{operation.speedup:.2f}x, {where} ({times})"
 
 
+def finding_line(file: str, finding: Finding) -> str:
+    kind = "error: " * (finding.severity == "error")
+    origin = f" [{finding.origin}]" * finding.other_version
+    return f"  {file}:{finding.line}  {finding.id}  {kind}{finding.message}{origin}"
+
+
 def _findings(file: str, findings: Sequence[Finding]) -> None:
     if ported := sorted({finding.line for finding in findings if finding.severity == "ported"}):
         _say(f"  ported at lines: {', '.join(map(str, ported))}")
     for finding in (finding for finding in findings if finding.severity != "ported"):
-        kind = "error: " * (finding.severity == "error")
-        origin = f" [{finding.origin}]" * finding.other_version
-        style = "bold red" if finding.severity == "error" else ""
-        _say(f"  {file}:{finding.line}  {finding.id}  {kind}{finding.message}{origin}", style)
+        _say(finding_line(file, finding), "bold red" if finding.severity == "error" else "")
 
 
 def _notes(notes: Sequence[str]) -> None:

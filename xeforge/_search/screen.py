@@ -8,14 +8,14 @@ from xeforge._evidence.examiner import config_key
 from xeforge._records.calls import Config
 from xeforge._search.freedom import Freedom
 
-_MAX_SCREENS = 40
+_MAX_SCREENS = 100
 
 
 class Screen:
     """Says whether a config is right. `check` gives the reason if one is not."""
 
     def __init__(self, freedom: Freedom, check: Callable[[Config], str]) -> None:
-        self._freedom, self._check = freedom, check
+        self._freedom, self._check, self._tiles = freedom, check, freedom.tiles
         self._known: dict[str, str] = {}
         self._banned: dict[tuple[str, bool], str] = {}
         """By tile, and whether it is growing."""
@@ -26,15 +26,21 @@ class Screen:
             self._known[key] = self._check({**self._freedom.original, **changes})
         return self._known[key]
 
-    def __call__(self, config: Config) -> bool:
+    def _changes(self, config: Config) -> Config:
         original = self._freedom.free
-        changes = {
-            name: config[name] for name in self._freedom.tiles if config[name] != original[name]
-        }
+        return {name: config[name] for name in self._tiles if config[name] != original[name]}
+
+    def may_pass(self, config: Config) -> bool:
+        changes, original = self._changes(config), self._freedom.free
         if any((name, value > original[name]) in self._banned for name, value in changes.items()):
             return False
-        if changes and len(self._known) >= _MAX_SCREENS:
-            return self._known.get(config_key(changes)) == ""
+        unknown = "not screened" if changes and len(self._known) >= _MAX_SCREENS else ""
+        return not self._known.get(config_key(changes), unknown)
+
+    def __call__(self, config: Config) -> bool:
+        changes, original = self._changes(config), self._freedom.free
+        if not self.may_pass(config):
+            return False
         if not changes or not self._problem(changes):
             return True
         # A tile is at fault if even one step is wrong, and moving all tiles alike does not mend it.

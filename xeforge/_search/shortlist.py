@@ -6,11 +6,13 @@ import math
 from collections import Counter
 from collections.abc import Hashable, Sequence
 
+import numpy as np
+
+from xeforge._records.calls import Array
+from xeforge._search import surrogate
 from xeforge._search.study import Trial
 
 MAX_CONFIGS = 5
-_HEDGE = 1.25
-"""A prediction may be this far off, so a config that near the best may really be the best."""
 
 
 def pick(
@@ -44,6 +46,20 @@ def pick(
         chosen.append(trial)
         best = [min(pair) for pair in zip(best, trial.times, strict=True)]
     if hedge and chosen:
-        near = [t for t in left if total(t.times) <= min(_HEDGE * total(best), total(original))]
-        chosen += sorted(near, key=lambda trial: total(trial.times))[: MAX_CONFIGS - len(chosen)]
+        near = [*chosen, *(t for t in left if total(t.times) <= total(original))]
+        points, totals = (
+            surrogate.features([t.config for t in near]),
+            [total(t.times) for t in near],
+        )
+        chosen = [
+            near[i]
+            for i in surrogate.hedged(points, np.array(totals), MAX_CONFIGS, range(len(chosen)))
+        ]
     return chosen
+
+
+def finalists(trials: Sequence[Trial], weights: Array, extra: int = 3) -> list[Trial]:
+    """The `extra` best overall, and the best for each use."""
+    times = np.array([trial.times for trial in trials])
+    overall = np.argsort(times @ weights, kind="stable")[:extra]
+    return [trials[i] for i in dict.fromkeys([*overall.tolist(), *times.argmin(0).tolist()])]

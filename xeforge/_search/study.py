@@ -1,86 +1,169 @@
-"""The Optuna study. It starts from the cost model's ranking, and learns from each trial."""
+"""The search. It starts from the model's ranking and from stored results, and learns as it goes."""
 
 from __future__ import annotations
 
-import math
+import contextlib
 import time
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Protocol
 
-import optuna
+import numpy as np
 
 from xeforge._evidence.examiner import config_key
-from xeforge._records.calls import Config
+from xeforge._records.calls import Array, Config
+from xeforge._records.errors import OutOfTime
+from xeforge._search import surrogate
 
-Evaluate = Callable[[Sequence[Config]], list[list[float]]]
-"""For each config, its time on each use."""
-_BATCH, _PER_TILES, _MAX_REFUSED = 2, 2, 150
+_MAX_REFUSED, _NEGLIGIBLE = 150, 1e-3
 
 
 @dataclass(frozen=True)
 class Trial:
     config: Config
     times: list[float]
+    """For each use."""
+    dropped: bool = False
+    """Whether it was so slow that its timing was cut short."""
 
 
-def _varied(ranking: Sequence[Config], tiles: Sequence[str]) -> Iterator[Config]:
-    """The best of the ranking, with few for each set of tiles, to hedge the model's error."""
-    seen: Counter[tuple[object, ...]] = Counter()
-    for config in ranking:
-        outline = (*(config[name] for name in tiles), config.get("num_warps"))
-        seen[outline] += 1
-        seen[outline[:-1]] += seen[outline] == 1
-        if not tiles or (seen[outline] == 1 and seen[outline[:-1]] <= _PER_TILES):
-            yield config
+@dataclass(frozen=True)
+class Space:
+    """The configs that seem to fit."""
+
+    axes: dict[str, list[Any]]
+    configs: Sequence[Config]
+    rough: Array
+    """The cheap tier's microseconds, by use and config."""
+    weights: Array
+    """How often each use ran."""
+
+    @cached_property
+    def points(self) -> Array:
+        return surrogate.features(self.configs)
+
+    @cached_property
+    def _positions(self) -> dict[str, int]:
+        return {self._key(config): position for position, config in enumerate(self.configs)}
+
+    def _key(self, config: Config) -> str:
+        return config_key({name: config.get(name) for name in self.axes})
+
+    def position(self, config: Config) -> int | None:
+        return self._positions.get(self._key(config))
 
 
-def search(
-    space: dict[str, list[Any]],
-    tiles: Sequence[str],
-    ranking: Sequence[Config],
-    is_right: Callable[[Config], bool],
-    evaluate: Evaluate,
-    weights: Sequence[int],
-    trials: int,
-    deadline: float,
-) -> list[Trial]:
-    """Spends `trials` on configs of the ranking that are right, and never on one twice."""
-    optuna.logging.set_verbosity(optuna.logging.WARNING)
-    study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=0, n_startup_trials=4))
-    # Sizes are ordered, so Optuna is given their positions.
-    axes: dict[str, optuna.distributions.BaseDistribution] = {
-        name: optuna.distributions.IntDistribution(0, len(values) - 1)
-        for name, values in space.items()
-    }
-    untried = {config_key({name: config.get(name) for name in space}): config for config in ranking}
-    starts, seeded = _varied(ranking, tiles), trials * 2 // 3
-    done: list[Trial] = []
-    refused = 0
-    while len(done) < trials and untried and refused < _MAX_REFUSED and time.monotonic() < deadline:
-        batch: list[tuple[optuna.Trial, Config]] = []
-        while (
-            len(batch) < _BATCH
-            and untried
-            and refused < _MAX_REFUSED
-            and time.monotonic() < deadline
-        ):
-            if len(done) + len(batch) < seeded and (start := next(starts, None)) is not None:
-                if not is_right(start):
-                    continue
-                study.enqueue_trial({name: space[name].index(start.get(name)) for name in space})
-            trial = study.ask(axes)
-            config = untried.pop(
-                config_key({n: space[n][i] for n, i in trial.params.items()}), None
-            )
-            if config is not None and is_right(config):
-                batch.append((trial, config))
-            else:
-                study.tell(trial, state=optuna.trial.TrialState.PRUNED)
-                refused += 1
-        for (trial, config), times in zip(batch, evaluate([c for _, c in batch]), strict=True):
-            total = sum(weight * each for weight, each in zip(weights, times, strict=True))
-            study.tell(trial, math.log(total))
-            done.append(Trial(config, times))
-    return done
+class Bench(Protocol):
+    """Where configs are tried."""
+
+    width: int
+    """How many it can prepare at once."""
+
+    def is_right(self, config: Config) -> bool: ...
+
+    def may_be_right(self, config: Config) -> bool:
+        """As far as earlier answers show, which costs nothing."""
+
+    def prepare(self, configs: Sequence[Config]) -> list[bool]:
+        """Compiles them, and says which fit."""
+
+    def run(self, configs: Sequence[Config], best: Array, done: Callable[[Trial], None]) -> None:
+        """Reports each trial as it ends. `best` has the best time so far for each use."""
+
+
+@dataclass(frozen=True)
+class Effort:
+    starts: int
+    """So many trials go by the model's ranking alone."""
+    trials: int
+    most: int = 0
+    """It may go on to this many trials, for as long as one is expected to gain anything."""
+
+
+@dataclass
+class Search:
+    space: Space
+    bench: Bench
+    effort: Effort
+    deadline: float
+    known: Sequence[Trial] = ()
+    """The original's own configs, which are not counted as trials."""
+    trials: list[Trial] = field(default_factory=list)
+    """It may begin with those of an earlier run."""
+    hints: Sequence[Config] = ()
+    """What was best for like shapes."""
+    on_trial: Callable[[Trial], None] = lambda trial: None
+
+    def __post_init__(self) -> None:
+        self._open = np.ones(len(self.space.configs), bool)
+        self._refused: list[int] = []
+
+    def _seen(self) -> tuple[list[int], Array]:
+        """The positions of what has been tried, and its times by use."""
+        pairs = ((self.space.position(t.config), t.times) for t in (*self.known, *self.trials))
+        found = {position: times for position, times in pairs if position is not None}
+        return list(found), np.array(list(found.values())).reshape(-1, len(self.space.weights)).T
+
+    def _start(self, taken: list[int]) -> int:
+        """Each use's own favourite gets its turn, heaviest first, if the others' do not suit it."""
+        space = self.space
+        for hint in self.hints:
+            if (position := space.position(hint)) is not None and self._open[position]:
+                return position
+        rough = np.where(self._open, space.rough, np.inf)
+        covered = space.rough[:, taken].min(1, initial=np.inf)
+        totals = space.weights @ np.minimum(rough, covered[:, None])
+        if taken and totals.min() < 0.97 * (space.weights @ covered):
+            return int(totals.argmin())
+        times = space.weights @ rough
+        times[taken] = space.weights @ space.rough[:, taken]
+        return surrogate.hedged(space.points, times, len(taken) + 1, taken)[-1]
+
+    def _promising(self, pending: list[int]) -> int | None:
+        (tried, times), space = self._seen(), self.space
+        shares = space.weights * np.nan_to_num(times.min(1), posinf=1.0)
+        gain = sum(
+            share / shares.sum() * surrogate.gains(space.points, rough, tried, own, pending)
+            for share, rough, own in zip(shares, space.rough, times, strict=True)
+        )
+        gain = np.where(self._open, gain, -1.0)
+        enough = len(self.trials) + len(pending) >= self.effort.trials
+        return None if enough and gain.max() < _NEGLIGIBLE else int(gain.argmax())
+
+    def _batch(self) -> list[int]:
+        batch: list[int] = []
+        tried, limit = self._seen()[0], max(self.effort.trials, self.effort.most)
+        self._open[tried] = False
+        ours = [p for trial in self.trials if (p := self.space.position(trial.config)) is not None]
+        while len(batch) < min(self.bench.width, limit - len(self.trials)) and self._open.any():
+            if len(self._refused) >= _MAX_REFUSED or time.monotonic() > self.deadline:
+                break
+            starting = len(self.trials) + len(batch) < self.effort.starts or not tried
+            position = self._start(ours + batch) if starting else self._promising(batch)
+            if position is None:
+                break
+            self._open[position] = False
+            right = self.bench.is_right(self.space.configs[position])
+            (batch if right else self._refused).append(position)
+            if not right:
+                self._open &= [self.bench.may_be_right(config) for config in self.space.configs]
+        return batch
+
+    def _finished(self, trial: Trial) -> None:
+        self.trials.append(trial)
+        self.on_trial(trial)
+
+    def run(self) -> list[Trial]:
+        """No trial goes to a repeat, to a config that is wrong, or to one that does not fit."""
+        with contextlib.suppress(OutOfTime):
+            while batch := self._batch():
+                configs = [self.space.configs[position] for position in batch]
+                fits = self.bench.prepare(configs)
+                self._refused += [p for p, fit in zip(batch, fits, strict=True) if not fit]
+                times = [trial.times for trial in (*self.known, *self.trials)]
+                best = np.array(times).reshape(-1, len(self.space.weights)).min(0, initial=np.inf)
+                self.bench.run(
+                    [c for c, fit in zip(configs, fits, strict=True) if fit], best, self._finished
+                )
+        return self.trials

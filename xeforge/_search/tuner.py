@@ -11,11 +11,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from xeforge._evidence.examiner import Examiner, Use, config_key, in_parallel
-from xeforge._evidence.judge import MEASURED_MARGIN, Judge
+from xeforge._evidence.examiner import Examiner, Use, config_key
+from xeforge._evidence.judge import MEASURED_MARGIN
 from xeforge._records.calls import Config
+from xeforge._records.errors import OutOfTime
 from xeforge._search import freedom as freedoms
-from xeforge._search import keys, shortlist, space, study, tiles, writeback
+from xeforge._search import keys, shortlist, space, tiles, writeback
+from xeforge._search.exploration import Explored, Plan, explore
 from xeforge._search.freedom import Freedom
 from xeforge._search.screen import Screen
 from xeforge._search.study import Trial
@@ -23,20 +25,9 @@ from xeforge._source.index import index
 from xeforge._verify.variations import ODD_SIZES
 from xeforge._verify.verifier import Verifier
 
-_TIMINGS = 20
+_PREDICTED_MARGIN = 0.05
 _HUGE_COPY = 1 << 30
 """An autotuner copies what `restore_value` names for every trial. This many bytes is too many."""
-
-
-@dataclass(frozen=True)
-class _Effort:
-    trials: int
-    reach: float
-    """How far down the first ranking it goes. The slowest configs are also slowest to compile."""
-    margin: float
-
-
-_PREDICTED, _MEASURED = _Effort(12, 1.5, 0.05), _Effort(36, 3.0, MEASURED_MARGIN)
 
 
 @dataclass
@@ -45,6 +36,10 @@ class Tuning:
     """Why nothing is proposed."""
     pinned: dict[str, str] = field(default_factory=dict)
     text: str = ""
+    trials: int = 0
+    resumed: int = 0
+    """How many of the trials an earlier run made."""
+    seconds: float = 0.0
     time: float = math.inf
     """For all recorded launches, each with the best config that was tried."""
     branches: list[str] = field(default_factory=list)
@@ -57,35 +52,13 @@ class Tuner:
     kernel: str
     verifiers: Sequence[Verifier]
     """One for each operation that launches the kernel."""
-    judge: Judge
     autotune: bool
-    seconds: float
+    plan: Plan
     only: Sequence[str] = ()
     """The settings that may change, with `tiles` for all of those. By default, any."""
 
-    @property
-    def _effort(self) -> _Effort:
-        return _MEASURED if self.judge.device else _PREDICTED
-
     def _uses(self, examiner: Examiner) -> list[Use]:
         return examiner.uses_of(self.kernel, (verifier.operation for verifier in self.verifiers))
-
-    def _evaluate(
-        self, examiner: Examiner, uses: Sequence[Use], configs: Sequence[Config]
-    ) -> list[list[float]]:
-        # Compiling comes first either way: it is done side by side, and shows what cannot fit.
-        predicted = in_parallel(
-            lambda config: [examiner.predict(use, config) for use in uses], configs
-        )
-        if (device := self.judge.device) is None:
-            return predicted
-        return [
-            [
-                examiner.measure(u, config, device, _TIMINGS) if math.isfinite(t) else t
-                for u, t in zip(uses, times, strict=True)
-            ]
-            for config, times in zip(configs, predicted, strict=True)
-        ]
 
     def _odd_use(self, examiner: Examiner) -> Use | None:
         for verifier in self.verifiers:
@@ -158,37 +131,13 @@ class Tuner:
         problems = (each.screen(examiner.variant, self.kernel, config) for each in self.verifiers)
         return next(filter(None, problems), "")
 
-    def _search(
-        self, freedom: Freedom, examiner: Examiner, choices: dict[str, list[Any]], tuning: Tuning
-    ) -> list[Trial]:
-        start, uses, effort = time.monotonic(), self._uses(examiner), self._effort
-        screen = Screen(freedom, lambda config: self._check(examiner, config))
-        ranked = space.rank(freedom, choices, examiner, uses, start + self.seconds / 2)
-        best = next((rough for rough, config in ranked if screen(config)), 0.0)
-        trials = study.search(
-            choices,
-            freedom.tiles,
-            [config for rough, config in ranked if rough <= effort.reach * best],
-            screen,
-            lambda configs: self._evaluate(examiner, uses, configs),
-            [use.weight for use in uses],
-            effort.trials,
-            start + self.seconds,
-        )
-        tuning.pinned |= screen.reasons()
-        return trials
-
-    def _originals(self, examiner: Examiner, uses: Sequence[Use]) -> list[Trial]:
-        configs = list(
-            {config_key(c): c for use in uses for c in examiner.contenders(use)}.values()
-        )
-        return list(map(Trial, configs, self._evaluate(examiner, uses, configs)))
-
     def _choose(
-        self, freedom: Freedom, examiner: Examiner, trials: list[Trial], tuning: Tuning
+        self, freedom: Freedom, examiner: Examiner, explored: Explored, tuning: Tuning
     ) -> None:
-        uses, margin = self._uses(examiner), self._effort.margin
-        originals = self._originals(examiner, uses)
+        uses, originals, trials = self._uses(examiner), explored.originals, explored.finalists
+        margin, basis = (
+            (MEASURED_MARGIN, "measured") if self.plan.device else (_PREDICTED_MARGIN, "predicted")
+        )
         before = [min(times) for times in zip(*(trial.times for trial in originals), strict=True)]
         key, restore = self._key(freedom, examiner, uses), self._restore(freedom, uses)
         fixed = not self.autotune or (restore is None and freedom.autotune is None)
@@ -196,9 +145,9 @@ class Tuner:
         fresh = [trial for trial in trials if trial.config not in uses[0].view.declared]
         if fixed and freedom.supplied and (odd := self._odd_use(examiner)):
             # A heuristic may take another path at other sizes, where the choice must still fit.
-            facts = in_parallel(lambda trial: examiner.facts(odd, trial.config), fresh)
+            facts = examiner.each(lambda trial: examiner.facts(odd, trial.config), fresh)
             fresh = [trial for trial, f in zip(fresh, facts, strict=True) if f is None or f.fits]
-        weights, hedge = [use.weight for use in uses], not self.judge.device and not fixed
+        weights, hedge = [use.weight for use in uses], not self.plan.device and not fixed
         chosen = shortlist.pick(fresh, before, weights, groups, margin, hedge)
         best = map(min, zip(before, *(trial.times for trial in chosen), strict=True))
         tuning.time = sum(weight * each for weight, each in zip(weights, best, strict=True))
@@ -206,8 +155,7 @@ class Tuner:
             tuning.reason = "no other config could be tried within the budget"
         elif not chosen and (self.autotune or freedom.autotune is None):
             tuning.reason = (
-                f"none of {len(trials)} configs is {self.judge.basis} "
-                f"to beat the original by {margin:.0%}"
+                f"none of {explored.trials} configs is {basis} to beat the original by {margin:.0%}"
             )
         elif fixed:
             self._write_fixed(freedom, self._uses(self.current), [*originals, *chosen], tuning)
@@ -218,6 +166,28 @@ class Tuner:
             module = index(self.current.variant.text)
             tuning.text = writeback.with_autotune(module, freedom, configs, key, restore or ())
 
+    def _search(
+        self,
+        freedom: Freedom,
+        examiner: Examiner,
+        axes: dict[str, list[Any]],
+        tuning: Tuning,
+        start: float,
+    ) -> None:
+        screen = Screen(freedom, lambda config: self._check(examiner, config))
+        configs = space.all_configs(freedom, axes)
+        try:
+            explored = explore(
+                examiner, self._uses(examiner), axes, configs, screen, self.plan, start
+            )
+        except OutOfTime:
+            tuning.reason = "the budget ran out before the original was timed"
+            return
+        examiner.variant.deadline = math.inf
+        tuning.pinned |= screen.reasons()
+        tuning.trials, tuning.resumed = explored.trials, explored.resumed
+        self._choose(freedom, examiner, explored, tuning)
+
     def _choices(self, freedom: Freedom, examiner: Examiner) -> dict[str, list[Any]]:
         choices = space.choices(freedom, examiner, self._uses(examiner)[0])
         for name in choices if self.only else ():
@@ -226,7 +196,7 @@ class Tuner:
         return choices if any(len(values) > 1 for values in choices.values()) else {}
 
     def run(self) -> Tuning:
-        variant = self.current.variant
+        variant, start = self.current.variant, time.monotonic()
         module = index(variant.text)
         freedom = freedoms.analyse(
             module,
@@ -245,8 +215,8 @@ class Tuner:
             with variant.with_text(opened) as searched:
                 examiner = Examiner(searched)
                 if choices := self._choices(freedom, examiner):
-                    trials = self._search(freedom, examiner, choices, tuning)
-                    self._choose(freedom, examiner, trials, tuning)
+                    self._search(freedom, examiner, choices, tuning, start)
                 else:
                     tuning.reason = "none of its settings is free"
+        tuning.seconds = time.monotonic() - start
         return tuning

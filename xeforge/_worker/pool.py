@@ -52,7 +52,8 @@ class Pool:
 
     def worker(self, *setup: Any, memory: int | None = None) -> Worker:
         """A worker that runs the job in `setup` first, and again whenever it has been replaced."""
-        self._workers = [worker for worker in self._workers if worker.running]
+        with self._lock:
+            self._workers = [worker for worker in self._workers if worker.running]
         return Worker(self, setup, memory or memory_limit())
 
     def fork(self, worker: Worker) -> Connection:
@@ -110,7 +111,7 @@ class Worker:
         connection, deadline = self._connection, time.monotonic() + seconds
         assert connection is not None
         try:
-            while not connection.poll(0.2):
+            while not connection.poll(min(0.2, max(0.01, deadline - time.monotonic()))):
                 if time.monotonic() > deadline:
                     raise WorkerError(f"it did not finish within {seconds:.0f} s")
                 if self._pid and psutil.Process(self._pid).memory_info().rss > self._memory:

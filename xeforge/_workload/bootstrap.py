@@ -28,6 +28,8 @@ class Request:
     family: str
     folder: str
     """Where each process writes its records."""
+    reading: bool = False
+    """Whether only the launches matter, and not what they compute."""
 
 
 class _AfterImport:

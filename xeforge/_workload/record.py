@@ -38,6 +38,7 @@ class Workload:
     env: Mapping[str, str]
     log: Path
     seconds: float
+    reading: bool = False
 
     def _own_command(self) -> list[str]:
         tree = index(self.source.text).tree
@@ -110,6 +111,7 @@ class Workload:
                 self.device,
                 self._family(),
                 folder,
+                self.reading,
             )
             path.write_bytes(pickle.dumps(request))
             failure = self._run(path)
@@ -128,7 +130,7 @@ class Workload:
             hint = "Give a command that calls it after `--`, as in `-- python train.py`."
             message = f"the workload launched no kernel of {self.source.shown}"
             raise WorkloadError(notes[0] if notes else message, "" if notes else hint)
-        for kernel, reason in skipped:
+        for kernel, reason in skipped if not self.reading else ():
             notes.append(
                 f"a launch of {kernel} was recorded but skipped ({reason}), so the workload went "
                 "on with made-up values, and its own checks of them prove nothing"

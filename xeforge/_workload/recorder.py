@@ -40,7 +40,7 @@ from xeforge._workload.launch_log import LaunchLog, real_path, record_of
 _LAUNCH_SECONDS, _TOTAL_SECONDS, _SMALL_SECONDS = 3.0, 40.0, 0.05
 """The interpreter's time for one launch; and for all, after which only small ones run."""
 _PER_PROCESS = ("XEFORGE_", "PYTHONPATH", "PYTEST_", "TRITON_INTERPRET")
-_MAX_DISTINCT, _MAX_LAUNCHES = 200, 2000
+_MAX_DISTINCT, _MAX_DISTINCT_READ, _MAX_LAUNCHES = 200, 5000, 2000
 # The script compares with torch on the CPU, which has no tf32.
 _OPTIONS = Options(Numerics(tf32=False))
 
@@ -82,7 +82,8 @@ class Recorder(launches.Handler):
             raise Unrecordable("it takes no tensor")
         key = hashlib.sha1(repr(call).encode()).digest()
         known = self._known.setdefault(entry, set())
-        fresh = key not in known and len(known) < _MAX_DISTINCT
+        limit = _MAX_DISTINCT_READ if self._request.reading else _MAX_DISTINCT
+        fresh = key not in known and len(known) < limit
         callers = tuple(running.name for running in self._thread.stack)
         return Seen(entry, key, describer.with_values(call) if fresh else None, callers)
 
@@ -167,6 +168,9 @@ class Recorder(launches.Handler):
         """The launch's result, and why it was not run, if it was not."""
         prepared = Prepared(launch, self._request.target)
         hurry = state.benchmarking or self._seconds > _TOTAL_SECONDS
+        # Integers may be indices or counts, which shape the launches that follow.
+        steers = any(not tensor.is_floating_point() for tensor in prepared.written().values())
+        hurry = hurry or (self._request.reading and not steers)
         try:
             seconds = prepared.seconds()
             if seconds > (_SMALL_SECONDS if hurry else _LAUNCH_SECONDS):

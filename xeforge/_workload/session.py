@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import functools
 import importlib
 import inspect
@@ -50,8 +51,9 @@ class Session:
         self._functions: dict[tuple[str, str], Function] = {}
         self._modules: dict[str, ModuleType] = {}
         process = setup.process
-        os.chdir(process.cwd)
-        os.environ.update(process.environ)
+        with contextlib.suppress(FileNotFoundError):  # A cluster's node may lack the folder.
+            os.chdir(process.cwd)
+        os.environ.update({**process.environ, **setup.environ})
         sys.argv[:] = process.argv
         sys.path[:0] = [entry for entry in process.sys_path if entry not in sys.path]
         if setup.path != setup.file:

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import math
+import threading
+import time
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from xeforge._records.calls import Call, Entry, Operation, Process
-from xeforge._records.errors import WorkerError
+from xeforge._records.errors import OutOfTime, WorkerError
 from xeforge._records.outcomes import Case, Outcome, Run
 from xeforge._records.target import Target
 from xeforge._targets import catalogue
-from xeforge._worker.pool import Pool, Worker
+from xeforge._worker.fleet import Fleet, Runner
+
+_PROBED_CALLS = 24
 
 
 @dataclass(frozen=True)
@@ -33,15 +38,20 @@ class Setup:
     """Whether the target is there to run on."""
     device: str = "interpreter"
     platform: str = ""
+    environ: Mapping[str, str] = field(default_factory=dict)
+    """What selects this worker's GPU."""
 
 
 class Variant:
     """Each version has workers of its own, so a candidate cannot touch the reference."""
 
-    def __init__(self, pool: Pool, setup: Setup) -> None:
-        self.pool, self.setup = pool, setup
+    def __init__(self, fleet: Fleet, setup: Setup) -> None:
+        self.fleet, self.setup = fleet, setup
         self.text = setup.text
-        self._workers: dict[tuple[str, str, int], Worker] = {}
+        self.deadline = math.inf
+        """A job that is still running then is stopped, and raises `OutOfTime`."""
+        self._workers: dict[tuple[str, str, int], Runner] = {}
+        self._locks: dict[tuple[str, str, int], threading.Lock] = {}
         self._obstacles: dict[tuple[str, str], str] = {}
 
     def __enter__(self) -> Self:
@@ -55,7 +65,7 @@ class Variant:
             worker.close()
 
     def with_text(self, text: str, path: str | None = None) -> Variant:
-        return Variant(self.pool, replace(self.setup, text=text, path=path or self.setup.path))
+        return Variant(self.fleet, replace(self.setup, text=text, path=path or self.setup.path))
 
     def ask(
         self,
@@ -67,18 +77,26 @@ class Variant:
         seconds: float = 120.0,
     ) -> Any:
         """Runs a job. Jobs in different lanes may run at the same time."""
-        if (key := (device, platform, lane)) not in self._workers:
-            setup = replace(self.setup, device=device, platform=platform)
-            if platform not in ("", setup.target.family):
-                setup = replace(setup, target=catalogue.nvidia_twin(setup.target))
-            self._workers[key] = self.pool.worker("xeforge._workload.session.open_session", setup)
-        worker = self._workers[key]
-        try:
-            return worker.call(job, *args, seconds=seconds)
-        except WorkerError:
-            if device != "interpreter":
-                worker.close()  # A failed launch can leave the GPU's context unusable.
-            raise
+        with self._locks.setdefault(key := (device, platform, lane), threading.Lock()):
+            if (left := self.deadline - time.monotonic()) <= 0:
+                raise OutOfTime
+            if key not in self._workers:
+                self._workers[key] = self._start(*key)
+            try:
+                return self._workers[key].call(job, *args, seconds=min(seconds, left))
+            except WorkerError:
+                if time.monotonic() >= self.deadline:
+                    raise OutOfTime from None
+                if device != "interpreter":
+                    self._workers[key].close()  # A failed launch can leave the context unusable.
+                raise
+
+    def _start(self, device: str, platform: str, lane: int) -> Runner:
+        place = self.fleet.place(device, lane)
+        setup = replace(self.setup, device=device, platform=platform, environ=place.environ)
+        if platform not in ("", setup.target.family):
+            setup = replace(setup, target=catalogue.nvidia_twin(setup.target))
+        return place.host.worker("xeforge._workload.session.open_session", setup)
 
     def run(self, entry: Entry, case: Case, run: Run, lane: int = 0) -> Outcome:
         job, seconds = "xeforge._workload.replay.replay", 60 + 5 * run.seconds
@@ -94,7 +112,8 @@ class Variant:
     def obstacle(self, operation: Operation, platform: str) -> str:
         """Why the operation fails on a machine that has only this family of GPU, if it does."""
         if (key := (operation.name, platform)) not in self._obstacles:
-            problems = (self._fails(operation.entry, call, platform) for call in operation.calls)
+            calls = operation.calls[:_PROBED_CALLS]
+            problems = (self._fails(operation.entry, call, platform) for call in calls)
             self._obstacles[key] = next(filter(None, problems), "")
         return self._obstacles[key]
 

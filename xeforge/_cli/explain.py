@@ -1,0 +1,37 @@
+"""`xeforge explain`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from xeforge._cli import options
+from xeforge._source.files import SourceFile
+
+
+def explain(
+    cli: typer.Context,
+    file: Annotated[
+        Path, typer.Argument(metavar="FILE", help="A Python file with Triton kernels.")
+    ],
+    target: options.Target = None,
+    device: options.Device = None,
+    json: options.Json = None,
+    triton_version: options.TritonVersion = None,
+    ray: options.Ray = None,
+) -> None:
+    """Show each operation's place on the roofline, its findings and its configs. It only reads."""
+    from xeforge._cli import settings
+    from xeforge._pipeline import explain as pipeline
+    from xeforge._pipeline.context import open_context
+    from xeforge._report import explanation, json_report, terminal
+
+    chosen = settings.resolve(target=target, device=device, triton_version=triton_version, ray=ray)
+    source = SourceFile.read(file)
+    options.check_report_path(json, file)
+    with open_context(source, cli.obj, chosen, terminal.progress, reading=True) as context:
+        found = pipeline.explain(context)
+    print(*explanation.lines(found), sep="\n")
+    options.write_report(json, json_report.explained(found))

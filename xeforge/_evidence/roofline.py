@@ -1,0 +1,30 @@
+"""How near launches come to their target's ceilings."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from xeforge._evidence import cost
+from xeforge._evidence.resources import on_matrix_units
+from xeforge._evidence.work import Work
+from xeforge._records.reports import Roofline
+from xeforge._records.target import Target
+
+
+def roofline(launches: Sequence[tuple[int, Work]], microseconds: float, target: Target) -> Roofline:
+    """Each launch comes with how often it ran. Its bytes are those that must move at least once."""
+    flops = moved = matrix_us = vector_us = 0.0
+    for count, work in launches:
+        programs, on_matrix = count * float(work.programs[0]), on_matrix_units(work, target)
+        products = programs * 2 * work.m * work.n * work.k * work.dot_runs
+        product_us = products / cost.rates(work, target) / 1e6
+        singles, doubles = (programs * float(each[0]) for each in (work.floats, work.doubles))
+        flops += float(products.sum()) + singles + doubles
+        moved += count * float(cost.dram_bytes(work, np.ones(1), target)[0][0])
+        matrix_us += float(product_us[on_matrix].sum())
+        vector_us += float(product_us[~on_matrix].sum()) + singles / target.vector_tflops / 1e6
+        vector_us += doubles / max(target.fp64_tflops, 1e-3) / 1e6
+    least = {"memory": moved / target.bandwidth_gbs / 1e3, "matrix": matrix_us, "vector": vector_us}
+    return Roofline(flops, moved, {name: round(us / microseconds, 4) for name, us in least.items()})

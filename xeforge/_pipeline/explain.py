@@ -1,0 +1,133 @@
+"""The flow of `explain`: record, then examine every launch. Nothing is verified or written."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from xeforge._evidence import porting, ranking
+from xeforge._evidence.examiner import Examiner, Use
+from xeforge._evidence.findings import diagnose
+from xeforge._evidence.roofline import roofline
+from xeforge._evidence.work import traced
+from xeforge._pipeline import summary
+from xeforge._pipeline.context import Context
+from xeforge._records.calls import Config, Operation
+from xeforge._records.errors import XeforgeError
+from xeforge._records.evidence import Finding
+from xeforge._records.reports import ConfigReport, Explained, Explanation, LaunchReport
+from xeforge._source.index import index
+
+_TRACES, _DIAGNOSED, _TIMINGS = 300, 12, 15
+"""Beyond so many configs in all, their work is scaled from a few traces of each launch."""
+
+
+def _distinct(uses: Sequence[Use]) -> dict[Use, int]:
+    """In the order first seen, each with how often it ran."""
+    firsts: dict[str, Use] = {}
+    counts: dict[Use, int] = {}
+    for use in uses:
+        view = use.view
+        types = (
+            use.call.launches[use.position].tensors if use.position < len(use.call.launches) else ()
+        )
+        first = firsts.setdefault(
+            repr((view.kernel, view.tensors, types, view.scalars, view.constants)), use
+        )
+        counts[first] = counts.get(first, 0) + use.weight
+    return counts
+
+
+def _launch(
+    context: Context, examiner: Examiner, use: Use, exact: bool
+) -> tuple[LaunchReport, Config, float]:
+    """Also the config that an autotuner would choose, and its time."""
+    configs, pruned = list(use.view.declared), dict(use.view.pruned)
+    for place, config in pruned.items():
+        configs.insert(place, config)
+    times = ranking.compiled(examiner, use, configs, exact=exact).tolist()
+    basis = "measured" if context.measures else "predicted"
+    reports = []
+    for place, config in enumerate(configs):
+        # A filter may be there to keep out a config that hangs or crashes.
+        runs = context.measures and place not in pruned and math.isfinite(times[place])
+        if context.measures:
+            times[place] = (
+                examiner.measure(use, config, context.device.name, _TIMINGS) if runs else math.inf
+            )
+        shown = {k: v for k, v in (config or use.view.constants).items() if v is not None}
+        time = summary.labelled(context.target, times[place], basis)
+        reports.append(
+            ConfigReport(shown, time, examiner.facts(use, config), runs, place in pruned)
+        )
+    best = min(
+        (place for place in range(len(configs)) if place not in pruned), key=times.__getitem__
+    )
+    return LaunchReport(use.view.kernel, str(use.call), tuple(reports)), configs[best], times[best]
+
+
+def _explain(
+    context: Context, examiner: Examiner, operation: Operation, errors: Sequence[Finding]
+) -> Explained:
+    counts = _distinct(examiner.all_uses([operation]))
+    exact = sum(len(use.view.declared) for use in counts) <= _TRACES
+    found = {}
+    for number, use in enumerate(counts):
+        if number % 25 == 0:
+            context.progress(f"examining {operation.name}: launch {number + 1} of {len(counts)}")
+        found[use] = _launch(context, examiner, use, exact)
+    total = sum(counts[use] * time for use, (_, _, time) in found.items())
+    profiles = [(counts[use], examiner.profile(use, best)) for use, (_, best, _) in found.items()]
+    works = [(count, traced(profile)) for count, profile in profiles if profile]
+    heaviest = sorted(counts, key=lambda use: -counts[use] * found[use][2])[:_DIAGNOSED]
+    basis = "measured" if context.measures else "predicted"
+    return Explained(
+        operation.name,
+        basis,
+        sum(call.count for call in operation.calls),
+        summary.labelled(context.target, total, basis),
+        roofline(works, total, context.target) if 0 < total < math.inf else None,
+        sorted([*errors, *diagnose(examiner, heaviest)], key=lambda finding: finding.line),
+        [report for report, _, _ in found.values()],
+    )
+
+
+def _examinable(examiner: Examiner, operation: Operation) -> tuple[Sequence[Operation], str]:
+    """The operation, or else its launches standing in, or else why neither can be replayed."""
+    try:
+        examiner.each(lambda call: examiner.uses(operation, call), operation.calls)
+    except XeforgeError as error:
+        alone = [each for each in operation.stand_ins if _examinable(examiner, each)[0]]
+        return alone, "" if alone else f"its replay fails: {error}"
+    return [operation], ""
+
+
+def explain(context: Context) -> Explanation:
+    examiner, module = Examiner(context.original), index(context.source.text)
+    launchers = [operation for operation in context.recording.operations if operation.is_launcher]
+    examined = [(operation, *_examinable(examiner, operation)) for operation in launchers]
+    operations = [each for _, found, _ in examined for each in found]
+    errors, explained = porting.errors(examiner, operations), []
+    for launcher, found, reason in examined:
+        for operation in found:
+            own = porting.lines_of(module, operation, str(context.source.path))
+            explained.append(
+                _explain(context, examiner, operation, [e for e in errors if e.line in own])
+            )
+        if reason:
+            calls = sum(call.count for call in launcher.calls)
+            explained.append(
+                Explained(
+                    launcher.name,
+                    "measured" if context.measures else "predicted",
+                    calls,
+                    reason=reason,
+                )
+            )
+    notes = list(context.recording.notes)
+    if context.target.is_intel_gpu and not context.measures:
+        notes += summary.compiler_notes(examiner, operations)
+    if not context.measures:
+        notes.append("the cost model is validated on matmul only")
+    others = [error for error in errors if all(error not in each.findings for each in explained)]
+    return Explanation(context.source.shown, context.target.name, explained, others, notes)

@@ -1,0 +1,79 @@
+"""Shares `--budget` among a run's searches. What one leaves goes to those that follow."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+from xeforge._evidence.examiner import Examiner
+from xeforge._pipeline.context import home
+from xeforge._pipeline.gate import Gate
+from xeforge._records.errors import XeforgeError
+from xeforge._search.exploration import Plan
+from xeforge._search.tuner import Tuner, Tuning
+
+_LEAST_SECONDS = 0.01
+_TOGETHER_SHARE = 0.8
+"""Of the budget, for searches that run side by side. The rest is for their finalists."""
+
+
+@dataclass
+class Searches:
+    gate: Gate
+    expected: int
+    """How many are still to come."""
+    spent: float = 0.0
+    _made: dict[str, Tuning] = field(default_factory=dict)
+
+    def _tuning(
+        self, start: Examiner, kernel: str, budget: float | None, only: Sequence[str] = ()
+    ) -> Tuning:
+        gate, context = self.gate, self.gate.context
+        stored = kernel in self._made and start is gate.current
+        plan = Plan(gate.judge.device, home() / "studies.db", context.progress, budget, stored)
+        limit = f", for up to {budget:.0f} s" if budget else ""
+        context.progress(
+            f"{'choosing among' if stored else 'searching'} the parameters of {kernel}{limit}"
+        )
+        try:
+            return Tuner(
+                start, kernel, gate.verifiers_of(kernel), context.settings.autotune, plan, only
+            ).run()
+        except XeforgeError as error:
+            return Tuning(f"the search failed: {error}")
+
+    def _share(self, share: float) -> float | None:
+        budget = self.gate.context.settings.budget
+        return None if budget is None else max(_LEAST_SECONDS, (budget - self.spent) * share)
+
+    def run(self, start: Examiner, kernel: str, only: Sequence[str] = ()) -> Tuning:
+        began = time.monotonic()
+        tuning = self._tuning(start, kernel, self._share(1 / max(1, self.expected)), only)
+        self.spent, self.expected = self.spent + time.monotonic() - began, self.expected - 1
+        resumed = self._made.pop(kernel, tuning).resumed
+        for verifier in self.gate.verifiers_of(kernel):
+            report = self.gate.reports[verifier.operation.name]
+            report.pinned[kernel], report.trials[kernel] = tuning.pinned, (tuning.trials, resumed)
+        return tuning
+
+    def run_together(self, kernels: Sequence[str]) -> None:
+        """On a cluster, makes all kernels' trials at once. `run` then finds them stored."""
+        gate, began = self.gate, time.monotonic()
+        # On the opencl device, one kernel's compiles would disturb another's timings.
+        if (
+            not gate.context.original.fleet.is_cluster
+            or len(kernels) < 2
+            or gate.judge.device == "opencl"
+        ):
+            return
+        budget, executor = self._share(_TOGETHER_SHARE), ThreadPoolExecutor(len(kernels))
+        try:
+            made = list(
+                executor.map(lambda kernel: self._tuning(gate.current, kernel, budget), kernels)
+            )
+        finally:
+            executor.shutdown(wait=False, cancel_futures=True)
+        self._made = dict(zip(kernels, made, strict=True))
+        self.spent += time.monotonic() - began

@@ -1,0 +1,146 @@
+"""One kernel's search within its budget: rank, resume, try, and time the finalists again."""
+
+from __future__ import annotations
+
+import ast
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import xeforge
+from xeforge._evidence.constants import FITTED
+from xeforge._evidence.examiner import Examiner, Use, config_key
+from xeforge._records.calls import Config
+from xeforge._search import shortlist, space, store
+from xeforge._search.bench import Bench
+from xeforge._search.screen import Screen
+from xeforge._search.study import Effort, Search, Trial
+from xeforge._source.index import index
+from xeforge._targets import ocloc, toolchain
+
+PREDICTED, MEASURED = Effort(starts=10, trials=12), Effort(starts=4, trials=20)
+_DEFAULT_SECONDS, _MOST_TRIALS = 120.0, 200
+_RANKING_SHARE, _TRYING_SHARE = 0.4, 0.85
+"""The shares of the budget after which each part stops."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What every search of a run shares."""
+
+    device: str | None
+    """Where to measure, if the target is attached."""
+    studies: Path
+    progress: Callable[[str], None]
+    budget: float | None = None
+    """Seconds for this search. Without it, it ends after its trials."""
+    only_stored: bool = False
+    """Whether the trials were all made beforehand."""
+
+
+@dataclass(frozen=True)
+class Explored:
+    originals: list[Trial]
+    finalists: list[Trial]
+    trials: int
+    resumed: int
+
+
+def _subject(
+    examiner: Examiner, uses: Sequence[Use], device: str | None, fixed: Config
+) -> store.Subject:
+    target, variant, kernel = examiner.target, examiner.variant, uses[0].view.kernel
+    module = index(variant.text)
+    roots = [name for name, node in module.functions.items() if node.name == kernel]
+    bodies = [
+        ast.dump(part) for f in module.reachable(roots) if f in module.jitted for part in f.body
+    ]
+    versions: list[object] = [variant.setup.process.triton_version]
+    if device is None:
+        intel = (
+            target.is_intel_gpu
+            and toolchain.COMPILER.installed
+            and (ocloc.version(), target.triton)
+        )
+        versions += [xeforge.__version__, FITTED, intel]
+    views = [
+        (u.view.tensors, u.view.scalars, u.view.constants, u.weight, str(u.call)) for u in uses
+    ]
+    heaviest = max(
+        uses, key=lambda u: u.weight * sum(math.prod(t[0]) for t in u.view.tensors.values())
+    )
+    sizes = [n for shape, _, element in heaviest.view.tensors.values() for n in (*shape, element)]
+    basis, on = ("measured", target.product) if device else ("predicted", target.name)
+    return store.Subject(kernel, basis, on, repr((bodies, versions)), repr((views, fixed)), sizes)
+
+
+def _line(trial: Trial, search: Search, seconds: float) -> str:
+    weights, axes = search.space.weights, search.space.axes
+    best = np.min([each.times for each in (*search.known, *search.trials)], axis=0)
+    settings = " ".join(f"{name}={trial.config[name]}" for name in axes if name in trial.config)
+    return (
+        f"trial {len(search.trials)}, {seconds:.0f} s: {settings}: {weights @ trial.times:,.1f} us"
+        f"{', dropped' * trial.dropped} (best {weights @ best:,.1f})"
+    )
+
+
+def _originals(examiner: Examiner, uses: Sequence[Use], bench: Bench) -> list[Trial]:
+    configs = list({config_key(c): c for use in uses for c in examiner.contenders(use)}.values())
+    found: list[Trial] = []
+    bench.prepare(configs)
+    bench.run(configs, np.full(len(uses), np.inf), found.append)
+    return sorted(found, key=lambda trial: configs.index(trial.config))
+
+
+def explore(
+    examiner: Examiner,
+    uses: Sequence[Use],
+    axes: dict[str, list[Any]],
+    configs: Sequence[Config],
+    screen: Screen,
+    plan: Plan,
+    start: float,
+) -> Explored:
+    """Raises `OutOfTime` if the budget, which runs from `start`, does not cover the original."""
+    variant, seconds = examiner.variant, plan.budget or _DEFAULT_SECONDS
+    bench = Bench(examiner, uses, plan.device, screen)
+    variant.deadline = start + plan.budget if plan.budget else math.inf
+    originals = _originals(examiner, uses, bench)
+    start = start if plan.budget else time.monotonic()
+    variant.deadline = time.monotonic() + _RANKING_SHARE * (start + seconds - time.monotonic())
+    ranked = space.ranked(axes, configs, examiner, uses)
+    if not ranked.configs:
+        return Explored(originals, [], 0, 0)
+    effort = MEASURED if plan.device else PREDICTED
+    if plan.only_stored:
+        effort = Effort(0, 0)
+    elif plan.budget and plan.device:
+        effort = Effort(effort.starts, effort.trials, _MOST_TRIALS)
+    variant.deadline = start + seconds * (_TRYING_SHARE if plan.device else 1)
+    fixed = {name: value for name, value in configs[0].items() if name not in axes}
+    with store.opened(plan.studies, _subject(examiner, uses, plan.device, fixed), ranked) as stored:
+        search = Search(
+            ranked, bench, effort, variant.deadline, originals, stored.trials(), stored.hints()
+        )
+        resumed, kernel = len(search.trials), uses[0].view.kernel
+        if resumed and not plan.only_stored:
+            plan.progress(f"  {kernel}: resuming after {resumed} stored trials")
+
+        def on_trial(trial: Trial) -> None:
+            stored.add(trial)
+            plan.progress(f"  {kernel} {_line(trial, search, time.monotonic() - start)}")
+
+        search.on_trial = on_trial
+        trials = search.run()
+    variant.deadline = start + seconds
+    if plan.device and trials:
+        finalists = shortlist.finalists(trials, ranked.weights)
+        leaders = shortlist.finalists(originals, ranked.weights, extra=1)
+        again = bench.again([*leaders, *finalists])
+        return Explored(again[: len(leaders)], again[len(leaders) :], len(trials), resumed)
+    return Explored(originals, trials, len(trials), resumed)

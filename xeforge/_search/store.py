@@ -1,0 +1,141 @@
+"""Keeps every finished trial in an Optuna study on disk, to resume from and for like shapes."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import math
+import re
+import threading
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import optuna
+from filelock import FileLock
+from optuna.trial import TrialState
+
+from xeforge._records.calls import Config
+from xeforge._records.errors import XeforgeError
+from xeforge._search.study import Space, Trial
+
+FORMAT = 1
+_HINTS = 2
+
+
+@dataclass(frozen=True)
+class Subject:
+    """What a study is about. Trials are reused only if all of it is the same."""
+
+    kernel: str
+    basis: str
+    on: str
+    code: str
+    """The kernel's source and the versions that its times depend on."""
+    launches: str
+    sizes: Sequence[int]
+    """The dimensions of the heaviest launch, by which like shapes are found."""
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:12]
+
+
+def _distance(one: Sequence[int], other: Sequence[int]) -> float:
+    if len(one) != len(other):
+        return math.inf
+    return sum(abs(math.log2(max(a, 1) / max(b, 1))) for a, b in zip(one, other, strict=True))
+
+
+def _config(params: dict[str, Any]) -> Config:
+    return {name: value for name, value in params.items() if value is not None}
+
+
+class Store:
+    def __init__(
+        self, storage: optuna.storages.BaseStorage, subject: Subject, space: Space
+    ) -> None:
+        self._storage, self._subject, self._space = storage, subject, space
+        self._kin = _digest(subject.kernel, subject.on, subject.code)
+        self._lock = threading.Lock()
+        title = re.sub(r"\W+", "-", f"{subject.kernel} {subject.basis} {subject.on}")
+        name = f"{title}-{_digest(FORMAT, subject, space.axes)}"
+        self._study = optuna.create_study(
+            storage=storage, study_name=name, load_if_exists=True, direction="minimize"
+        )
+        if not self._study.user_attrs:
+            about = {
+                "format": FORMAT,
+                "kin": self._kin,
+                "basis": subject.basis,
+                "sizes": list(subject.sizes),
+            }
+            self._study.set_user_attr("xeforge", about)
+
+    def trials(self) -> list[Trial]:
+        found = {}
+        for trial in self._study.get_trials(deepcopy=False):
+            position = self._space.position(_config(trial.params))
+            if position is not None and "microseconds" in trial.user_attrs:
+                times = [
+                    math.inf if time is None else time for time in trial.user_attrs["microseconds"]
+                ]
+                found[position] = Trial(
+                    self._space.configs[position], times, trial.state is TrialState.PRUNED
+                )
+        return list(found.values())
+
+    def hints(self) -> list[Config]:
+        """The best configs that were measured for this kernel on the nearest other shapes."""
+        others = [
+            (_distance(about["sizes"], self._subject.sizes), study.study_name)
+            for study in self._storage.get_all_studies()
+            for about in [study.user_attrs.get("xeforge", {})]
+            if about.get("kin") == self._kin and about["basis"] == "measured"
+            if study.study_name != self._study.study_name
+        ]
+        found = []
+        for _, name in sorted(others)[:_HINTS]:
+            with contextlib.suppress(ValueError):  # It has no finished trial.
+                found.append(
+                    _config(optuna.load_study(study_name=name, storage=self._storage).best_params)
+                )
+        return found
+
+    def add(self, trial: Trial) -> None:
+        """In one step, so that a kill leaves no trial half written."""
+        axes, total = self._space.axes, float(self._space.weights @ trial.times)
+        state = TrialState.PRUNED if trial.dropped else TrialState.COMPLETE
+        finished = optuna.trial.create_trial(
+            state=state if math.isfinite(total) else TrialState.FAIL,
+            value=total if math.isfinite(total) else None,
+            params={name: trial.config.get(name) for name in axes},
+            distributions={
+                n: optuna.distributions.CategoricalDistribution(v) for n, v in axes.items()
+            },
+            user_attrs={"microseconds": [t if math.isfinite(t) else None for t in trial.times]},
+        )
+        with self._lock:
+            self._study.add_trial(finished)
+
+
+@contextlib.contextmanager
+def opened(path: Path, subject: Subject, space: Space) -> Iterator[Store]:
+    optuna.logging.set_verbosity(optuna.logging.WARNING)
+    try:
+        with FileLock(f"{path}.lock"):
+            storage = optuna.storages.RDBStorage(
+                f"sqlite:///{path}", {"connect_args": {"timeout": 60}}
+            )
+            store = Store(storage, subject, space)
+    except Exception as error:
+        cause = str(error).splitlines()[0]
+        raise XeforgeError(
+            f"{path} cannot be opened ({cause}); move it away to start afresh"
+        ) from None
+    try:
+        yield store
+    finally:
+        storage.remove_session()
+        storage.engine.dispose()

@@ -9,7 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import bundled
+from benchmarks import bundled, usual
 
 CASES = {
     "linear_gelu": (
@@ -21,26 +21,31 @@ CASES = {
             "num_warps": (4, 8, 16),
         },
     ),
-    "attention": (
-        (1, 4, 512, 32),
+    "matmul": (
+        (256, 1024, 512),
         {
-            "BLOCK_Q": (16, 32, 64, 128, 256),
-            "BLOCK_KV": (16, 32, 64, 128),
-            "num_warps": (2, 4, 8, 16, 32),
+            "BLOCK_M": (16, 32, 64),
+            "BLOCK_N": (16, 32, 64, 128),
+            "BLOCK_K": (16, 32, 64),
+            "num_warps": (4, 8, 16),
         },
     ),
     "transpose": (
-        (2048, 2048),
-        {"ROWS": (8, 16, 32, 64, 128), "COLUMNS": (8, 16, 32, 64, 128), "num_warps": (1, 2, 4, 8)},
+        (2000, 2000),
+        dict.fromkeys(("ROWS", "COLUMNS"), (4, 8, 16, 32, 64, 128, 256))
+        | {"num_warps": (4, 8, 16, 32)},
     ),
 }
 """For each kernel: its sizes, and the grid of at least 100 configs."""
 
 
-def _source(name: str) -> str:
+def _source(name: str, tuned: bool = False) -> str:
     """The transpose gets a size for each side of its tile, since one size makes too few configs."""
     text = (bundled.KERNELS / f"{name}.py").read_text()
+    text = usual.autotuned(name, text) if tuned else text
     edits = {
+        "n_rows, m['TILE']": "n_rows, m['ROWS']",
+        "n_cols, m['TILE']": "n_cols, m['COLUMNS']",
         "TILE: tl.constexpr": "ROWS: tl.constexpr, COLUMNS: tl.constexpr",
         "(0) * TILE + tl.arange(0, TILE)": "(0) * ROWS + tl.arange(0, ROWS)",
         "(1) * TILE + tl.arange(0, TILE)": "(1) * COLUMNS + tl.arange(0, COLUMNS)",
@@ -53,18 +58,20 @@ def _source(name: str) -> str:
 
 def _row(name: str, folder: Path) -> str:
     (path := folder / f"{name}.py").write_text(_source(name))
-    code = f"import runpy; k = runpy.run_path({str(path)!r}); k[{name!r}](*k['make_inputs'](*{CASES[name][0]}))"
+    (opened := folder / "opened.py").write_text(_source(name, tuned=True))
+    code = f"import runpy; k = runpy.run_path({str(path)!r}); "
+    code += f"k[{name!r}](*k['make_inputs'](*{CASES[name][0]}))"
     os.environ.update(XEFORGE_HOME=f"{folder}/home", TRITON_CACHE_DIR=f"{folder}/ours")
     options = ("--device", "opencl", "--stages", "tune", "--", sys.executable, "-c", code)
     report = bundled.optimize(path, path, *options)
     os.environ["TRITON_CACHE_DIR"] = f"{folder}/theirs"
-    output = bundled.run(
-        path, [Path(__file__).with_name("exhaustive.py"), name, path], "max1550", "opencl"
-    )
+    script = [Path(__file__).with_name("exhaustive.py"), name, opened, path]
+    output = bundled.run(opened, script, "max1550", "opencl")
     count, exhaustive, theirs, ours = json.loads(output.splitlines()[-1])
     seconds, (search,) = report["seconds"], report["operations"][0]["searches"].values()
     return (
-        f"| {name} | {count} | {exhaustive:.0f} | {theirs:,.0f} | {search['trials']} | {seconds['search']:.0f} "
+        f"| {name} | {count} | {exhaustive:.0f} | {theirs:,.0f} | {search['trials']} "
+        f"| {seconds['search']:.0f} "
         f"| {ours:,.0f} | {theirs / ours:.2f} | {seconds['search'] / exhaustive:.2f} "
         f"| {seconds['verification']:.0f} | {seconds['total']:.0f} |"
     )

@@ -1,6 +1,6 @@
-"""Tunes a bundled kernel with `triton.autotune` over a full grid: `exhaustive.py NAME OURS`.
+"""Tunes a kernel with `triton.autotune` over a full grid: `exhaustive.py NAME FILE OURS`.
 
-It then times its choice in turns with the file OURS.
+FILE has an autotuner, which is given the grid. Its choice is then timed in turns with OURS.
 """
 
 import itertools
@@ -14,12 +14,10 @@ import triton
 
 from benchmarks.autotune import CASES
 
-_, name, ours = sys.argv
+_, name, original, ours = sys.argv
 sizes, axes = CASES[name]
-theirs = runpy.run_path(ours)
+theirs = runpy.run_path(original)
 tuner = theirs[f"{name}_kernel"]
-if not hasattr(tuner, "configs"):
-    sys.exit("xeforge left the kernel as it was, so there is no autotuner to give the grid to")
 grid = [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
 tuner.configs = [triton.Config(config, num_warps=config.pop("num_warps")) for config in grid]
 inputs = theirs["make_inputs"](*sizes)
@@ -28,7 +26,7 @@ theirs[name](*inputs)
 seconds = time.perf_counter() - start
 
 functions, times = (theirs[name], runpy.run_path(ours)[name]), ([], [])
-for _ in range(61):
+for _ in range(201):
     for function, own in zip(functions, times, strict=True):
         start = time.perf_counter()
         function(*inputs)

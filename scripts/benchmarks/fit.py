@@ -118,8 +118,10 @@ def is_common(problem: tables.Problem) -> bool:
 
 
 def sample(folder: Path, target: str, count: int) -> list[tables.Problem]:
-    problems = tables.read(folder, f"{target}_matmul_random")
-    return random.Random(0).sample(problems, min(count, len(problems)))
+    """Short problems are few, and only they show latencies, so they make up to half."""
+    problems = sorted(tables.read(folder, f"{target}_matmul_random"), key=lambda p: p.us.min())
+    short, others = problems[: count // 2], problems[count // 2 :]
+    return short + random.Random(0).sample(others, min(count // 2, len(others)))
 
 
 def write(fitted: constants.Constants) -> None:

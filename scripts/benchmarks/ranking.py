@@ -94,9 +94,7 @@ def grid(folder: Path) -> None:
                 }
                 for label, times in found.items():
                     scores[label][name] += [problem.us.min() / each for each in times]
-            print(
-                f"{name}: {len(us):,} configs are ranked in {min(seconds):.2f} to {max(seconds):.2f} s"
-            )
+            print(f"{name}: {len(us):,} configs are ranked in at most {max(seconds):.2f} s")
     for problem, us in zip(problems, timings, strict=True):
         for seed in _SEEDS:
             times, drawn = (

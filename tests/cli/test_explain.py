@@ -18,7 +18,7 @@ def test_each_launch_and_each_declared_config_is_listed_in_order(tmp_path):
         tmp_path / "k.py",
         "SETTINGS = [(64, 1), (32, 1), (2048, 4), (2048, 64)]\n",
         CONFIGS + source.replace(", BLOCK=32", ""),
-        'for n in [1 << 24, *range(100, 115), 1 << 24]:\n    scale(torch.empty(n, device="cuda"))\n',
+        'for n in [2**24, *range(100, 115), 2**24]:\n    scale(torch.empty(n, device="cuda"))\n',
     )
     before = path.read_bytes()
     done = xeforge(tmp_path, "explain", "k.py", "--target", "a100")

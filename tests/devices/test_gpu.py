@@ -66,8 +66,8 @@ def test_guard_zones_show_a_write_past_the_end():
 @pytest.mark.gpu
 def test_timing_puts_back_what_the_call_changes():
     x = torch.ones(1 << 24, device=FACTS["family"])
-    times = gpu.time_calls(FACTS["family"], lambda: x.mul_(2), [x], 5)
-    assert len(times) == 5 and min(times) > 0 and (x == 1).all()
+    times = gpu.time_calls(FACTS["family"], [lambda: x.mul_(2)], [x], 5)
+    assert len(times) == 5 and min(times)[0] > 0 and (x == 1).all()
 
 
 @needs_gpu

@@ -66,7 +66,7 @@ def test_a_few_traces_scale_to_what_a_trace_of_each_config_gives(name, sizes):
     with tables.matmul(name, "a100") as matmul:
         use, configs = matmul.use(problem), matmul.configs(problem)
         assert len(list(ranking.works(matmul.examiner, use, configs))) == 1
-        rough, _ = ranking.rough(matmul.examiner, use, configs)
+        rough = ranking.rough(matmul.examiner, use, configs).microseconds
         exact = [matmul.examiner.predict(use, config, compiled=False) for config in configs]
     assert rough == pytest.approx(exact, rel=0.15)
 

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import secrets
 import signal
 import socket
 import subprocess
@@ -89,6 +90,8 @@ def cluster(tmp_path_factory):
     (folder / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
     env = PRETEND | {
         "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": secrets.token_hex(),
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         "PRETEND_LOG": str(folder / "timed"),
     }

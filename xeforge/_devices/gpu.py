@@ -26,8 +26,8 @@ _SELECTORS = {"cuda": "CUDA_VISIBLE_DEVICES", "xpu": "ZE_AFFINITY_MASK"}
 _FLUSH_BYTES = 256 << 20
 _LONG_SECONDS = 3.0
 """On the `opencl` device, whose kernels are built beforehand, such a call needs no warm-up."""
-_ENOUGH_SECONDS = 0.3
-"""Calls that take this long together are timed fewer times: the noise is small beside them."""
+_SECONDS_A_TIMING = 0.02
+"""A call that takes longer is timed fewer times."""
 
 
 def enable_intel() -> None:
@@ -99,42 +99,40 @@ def _scratch(family: str) -> torch.Tensor:
 
 def time_calls(
     family: str,
-    call: Callable[[], Any],
+    calls: Sequence[Callable[[], Any]],
     changed: Sequence[torch.Tensor],
     count: int,
     cutoff: float = math.inf,
-) -> list[float]:
-    """Microseconds for up to `count` calls, each with a cold L2 and `changed` as they were.
+) -> list[list[float]]:
+    """Microseconds for each call in up to `count` rounds, with a cold L2 and `changed` put back.
 
-    A call that takes longer than `cutoff`, once it is warm, is timed no further.
+    It stops early if the first call, once warm, takes `cutoff` times as long as the last.
     """
     api = getattr(torch, family)
     saved = [tensor.clone() for tensor in changed]
 
-    def reset() -> None:
+    def timed(call: Callable[[], Any]) -> tuple[Any, Any]:
+        start, end = api.Event(enable_timing=True), api.Event(enable_timing=True)
+        _scratch(family).zero_()
+        start.record()
+        call()
+        end.record()
         for tensor, copy in zip(changed, saved, strict=True):
             tensor.copy_(copy)
+        return start, end
 
-    def timed(repeats: int) -> list[float]:
-        events = []
+    def rounds(repeats: int) -> list[list[float]]:
         try:
-            for _ in range(repeats):
-                start, end = api.Event(enable_timing=True), api.Event(enable_timing=True)
-                _scratch(family).zero_()
-                start.record()
-                call()
-                end.record()
-                reset()
-                events.append((start, end))
+            events = [list(map(timed, calls)) for _ in range(repeats)]
         finally:
             api.synchronize()
-        return [1e3 * start.elapsed_time(end) for start, end in events]
+        return [[1e3 * start.elapsed_time(end) for start, end in each] for each in events]
 
-    times = timed(1)
-    if state.installed and times[0] > 1e6 * _LONG_SECONDS:
-        return times
-    times = [min(times + timed(1))]
-    affordable = int(1e6 * _ENOUGH_SECONDS / max(times[0], 1.0))
-    if affordable and times[0] <= cutoff:
-        return timed(min(count, max(3, affordable)))
-    return times
+    (cold,) = rounds(1)
+    if state.installed and min(cold) > 1e6 * _LONG_SECONDS:
+        return [cold]
+    warm = list(map(min, cold, *rounds(1)))
+    affordable = int(1e6 * _SECONDS_A_TIMING * count / max(*warm, 1.0))
+    if not affordable or warm[0] > cutoff * warm[-1]:
+        return [warm]
+    return rounds(min(count, max(3, affordable)))

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
-import statistics
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
+
+import numpy as np
 
 from xeforge._evidence import cost, resources
 from xeforge._evidence.resources import Resources
@@ -20,7 +21,7 @@ from xeforge._workload.variant import Variant
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 _JOBS = "xeforge._evidence.jobs."
-_COMPILE_SECONDS, _CONTENDERS = 90.0, 8
+_COMPILE_SECONDS, _TIMING_SECONDS, _CONTENDERS = 90.0, 600.0, 8
 _OPTIONS = ("num_warps", "num_stages")
 _INTEL_SECONDS = 200.0
 """Three compilers run in turn, each with a limit of its own."""
@@ -203,36 +204,40 @@ class Examiner:
     def measure(
         self,
         use: Use,
-        config: Config,
+        configs: Sequence[Config],
         device: str,
         count: int,
         *,
         cutoff: float = math.inf,
         anywhere: bool = False,
-    ) -> float:
-        """The median of `count` timings, or infinity if the launch fails on the device.
+    ) -> list[float]:
+        """Times the configs in turns, `count` times. One that fails on the device takes infinity.
 
-        It stops at once if a timing is over `cutoff`. Only with `anywhere` may it use any like GPU.
+        It stops early if the first takes `cutoff` times as long as the last. Only with `anywhere`
+        may it use any like GPU.
         """
-        given = (use.call, use.position, config, count, cutoff)
+        given = (use.call, use.position, configs, count, cutoff)
         try:
-            return self._median("time_launch", use.operation, device, not anywhere, *given)
+            rounds = np.log(
+                self._timed("time_launches", use.operation, device, not anywhere, *given)
+            )
         except XeforgeError:
-            return math.inf
+            if len(configs) == 1:
+                return [math.inf]
+            return [
+                self.measure(use, [each], device, count, anywhere=anywhere)[0] for each in configs
+            ]
+        # What slows a whole round says nothing about any config.
+        pace = rounds.mean(1, keepdims=True)
+        return list(np.exp(np.median(rounds - pace, axis=0) + np.median(pace)).tolist())
 
     def measure_call(self, operation: Operation, call: Call, device: str, count: int) -> float:
-        return self._median("time_call", operation, device, True, call, count)
+        return float(np.median(self._timed("time_call", operation, device, True, call, count)))
 
-    def _median(
-        self, job: str, operation: Operation, device: str, first: bool, *args: Any
-    ) -> float:
-        where: dict[str, Any] = {
-            "device": device,
-            "platform": self.variant.platform(operation),
-            "seconds": 600,
-        }
-        times = self.variant.fleet.stations.run(
+    def _timed(self, job: str, operation: Operation, device: str, first: bool, *args: Any) -> Any:
+        platform = self.variant.platform(operation)
+        where: dict[str, Any] = {"device": device, "platform": platform, "seconds": _TIMING_SECONDS}
+        return self.variant.fleet.stations.run(
             lambda lane: self.variant.ask(_JOBS + job, operation.entry, *args, **where, lane=lane),
             first=first,
         )
-        return float(statistics.median(times))

@@ -177,22 +177,23 @@ def _changed(found: list[Launch]) -> list[torch.Tensor]:
     ]
 
 
-def time_launch(
-    entry: Entry, call: Call, position: int, config: Config, count: int, cutoff: float
-) -> list[float]:
-    launch = _launch(entry, call, position, config)
+def time_launches(
+    entry: Entry, call: Call, position: int, configs: list[Config], count: int, cutoff: float
+) -> list[list[float]]:
+    found = [_launch(entry, call, position, config) for config in configs]
+    calls = [launch.native for launch in found]
     with launches.uncaught():
-        return gpu.time_calls(state.family, launch.native, _changed([launch]), count, cutoff)
+        return gpu.time_calls(state.family, calls, _changed(found[:1]), count, cutoff)
 
 
-def time_call(entry: Entry, call: Call, count: int) -> list[float]:
+def time_call(entry: Entry, call: Call, count: int) -> list[list[float]]:
     """The whole operation, its torch ops included, with its autotuners' own choices."""
     replayed = _replayed(entry, call, tuned=True)
     inputs, current = replayed.inputs, session.current()
     with launches.uncaught(), inputs.modes(0):
         return gpu.time_calls(
             state.family,
-            lambda: current.call(entry, inputs.arguments),
+            [lambda: current.call(entry, inputs.arguments)],
             _changed(replayed.launches),
             count,
         )

@@ -14,9 +14,11 @@ from xeforge._records.errors import XeforgeError
 Rounds = Sequence[tuple[float, float]]
 """A time before and a time after, for each round."""
 PREDICTED_MARGIN, MEASURED_MARGIN = 0.03, 0.02
-_ROUNDS, _TIMINGS = 7, 15
+_ROUNDS, _MORE_ROUNDS, _TIMINGS = 7, 35, 5
 _T_QUANTILE = 3.14
-"""Student's t for seven rounds, one-sided at 99%."""
+"""Student's t for seven rounds, one-sided at 99%. With more rounds it is stricter still."""
+_PATIENCE_SECONDS = 0.5
+"""A call that takes longer than this gets no more rounds."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,7 @@ class Comparison:
     reason: str
     times: Mapping[str, tuple[float, float]]
     """By operation: microseconds before and after, for all its recorded calls together."""
+    in_doubt: bool = False
 
 
 def _gain(rounds: Rounds) -> tuple[float, float]:
@@ -83,26 +86,26 @@ class Judge:
             return math.inf
 
     def _rounds(
-        self, before: Examiner, after: Examiner, operation: Operation, call: Call
+        self, before: Examiner, after: Examiner, operation: Operation, call: Call, count: int
     ) -> Rounds:
         rounds = []
-        for number in range(_ROUNDS if self.device else 1):
+        for number in range(count):
             # Taking turns to go first cancels any drift in the GPU's clock.
             order = 1 if number % 2 == 0 else -1
             first, second = [self.time(side, operation, call) for side in (before, after)[::order]][
                 ::order
             ]
             if math.isinf(first) or math.isinf(second):
-                return [(first, second)] * (_ROUNDS if self.device else 1)
+                return [(first, second)] * count
             rounds.append((first, second))
         return rounds
 
-    def compare(
-        self, before: Examiner, after: Examiner, operations: Sequence[Operation]
+    def _compare(
+        self, before: Examiner, after: Examiner, operations: Sequence[Operation], count: int
     ) -> Comparison:
         timings, times = [], {}
         for operation in operations:
-            own = [(call, self._rounds(before, after, operation, call)) for call in operation.calls]
+            own = [(c, self._rounds(before, after, operation, c, count)) for c in operation.calls]
             total = [
                 sum(c.count * statistics.median(r[side] for r in rounds) for c, rounds in own)
                 for side in (0, 1)
@@ -110,4 +113,16 @@ class Judge:
             times[operation.name] = (total[0], total[1])
             timings += own
         margin = MEASURED_MARGIN if self.device else PREDICTED_MARGIN
-        return Comparison(*decide(timings, margin, self.basis), times)
+        gains = [_gain(rounds) for _, rounds in timings]
+        slowest = max(rounds[0][0] for _, rounds in timings)
+        noisy = any(noise > margin and abs(gain - margin) < 2 * noise for gain, noise in gains)
+        return Comparison(
+            *decide(timings, margin, self.basis), times, noisy and slowest < 1e6 * _PATIENCE_SECONDS
+        )
+
+    def compare(
+        self, before: Examiner, after: Examiner, operations: Sequence[Operation]
+    ) -> Comparison:
+        """If noise leaves the answer in doubt, it starts again with more rounds."""
+        found = self._compare(before, after, operations, _ROUNDS if self.device else 1)
+        return self._compare(before, after, operations, _MORE_ROUNDS) if found.in_doubt else found

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -84,23 +86,31 @@ def works(
                     yield positions, work.traced(profile)[[0] * len(positions)]
 
 
-def rough(examiner: Examiner, use: Use, configs: Sequence[Config]) -> tuple[Array, Array]:
-    """Microseconds for each config, and on Intel its `register_pressure`.
+@dataclass(frozen=True)
+class Rough:
+    """By config. One that was not reached in time is given as not fitting."""
 
-    A config that was not reached in time is given as not fitting.
-    """
-    times, pressure = np.full(len(configs), np.inf), np.zeros(len(configs))
+    microseconds: Array
+    pressure: Array
+    """On Intel: its `register_pressure`."""
+    code: Array
+    """About how many instructions it compiles to."""
+
+
+def rough(examiner: Examiner, use: Use, configs: Sequence[Config]) -> Rough:
+    result = Rough(np.full(len(configs), np.inf), np.zeros(len(configs)), np.zeros(len(configs)))
     options, target = examiner.all_options(use, configs), examiner.target
-    try:
+    with contextlib.suppress(OutOfTime):
         for positions, found in works(examiner, use, configs):
             given = [options[position] for position in positions]
-            predicted = cost.predict(found, resources.estimated(found, given, target), target)
-            times[positions] = np.where(found.programs > 0, predicted, np.inf)
+            used = resources.estimated(found, given, target)
+            predicted = cost.predict(found, used, target)
+            result.microseconds[positions] = np.where(found.programs > 0, predicted, np.inf)
+            products = found.m * found.n * found.k * ~resources.on_matrix_units(found, target)
+            result.code[positions] = (found.unrolled + products.sum(0)) / (32 * used.warps)
             if target.is_intel_gpu:
-                pressure[positions] = resources.register_pressure(found, given, target)
-    except OutOfTime:
-        pass
-    return times, pressure
+                result.pressure[positions] = resources.register_pressure(found, given, target)
+    return result
 
 
 def compiled(

@@ -36,6 +36,8 @@ class Work:
     trips: Array
     live_words: Array
     """The 32-bit words of the largest tiles that a program holds at once."""
+    unrolled: Array
+    """The elements of all its ops, however often each runs. The compiler unrolls them."""
     # One row for each access to memory. `MemoryUse` explains them.
     line: Array
     buffer: Array
@@ -113,7 +115,8 @@ def _distinct(profile: Profile) -> Array:
 def _assemble(profile: Profile, programs: Array, parts: dict[str, Array]) -> Work:
     """`parts` are the figures that differ between configs. The rest are the profile's."""
     memory, op_runs = profile.memory, parts.pop("op_runs")
-    done, words = op_runs * parts.pop("elements"), parts.pop("words")
+    elements, words = parts.pop("elements"), parts.pop("words")
+    done = op_runs * elements
     units = np.array([op.unit for op in profile.arithmetic], str)
 
     def total(amounts: Array, *wanted: str) -> Array:
@@ -138,6 +141,7 @@ def _assemble(profile: Profile, programs: Array, parts: dict[str, Array]) -> Wor
         reductions=total(op_runs, "reduction"),
         trips=parts.pop("loop_trips").sum(0),
         live_words=(alive @ words).max(0, initial=0),
+        unrolled=elements.sum(0),
         buffer=rows([buffers.index(each) for each in buffers], int),
         loads=rows([use.kind == "load" for use in memory], bool),
         atomic=rows([use.kind == "atomic" for use in memory], bool),

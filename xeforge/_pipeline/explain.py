@@ -47,18 +47,25 @@ def _launch(
         configs.insert(place, config)
     times = ranking.compiled(examiner, use, configs, exact=exact).tolist()
     basis = "measured" if context.measures else "predicted"
+    # A filter may be there to keep out a config that hangs or crashes.
+    timed = [
+        i for i, time in enumerate(times) if i not in pruned and math.isfinite(time)
+    ] * context.measures
+    if context.measures:
+        measured = (
+            examiner.measure(use, [configs[i] for i in timed], context.device.name, _TIMINGS)
+            if timed
+            else []
+        )
+        times = [
+            dict(zip(timed, measured, strict=True)).get(i, math.inf) for i in range(len(configs))
+        ]
     reports = []
     for place, config in enumerate(configs):
-        # A filter may be there to keep out a config that hangs or crashes.
-        runs = context.measures and place not in pruned and math.isfinite(times[place])
-        if context.measures:
-            times[place] = (
-                examiner.measure(use, config, context.device.name, _TIMINGS) if runs else math.inf
-            )
         shown = {k: v for k, v in (config or use.view.constants).items() if v is not None}
         time = summary.labelled(context.target, times[place], basis)
         reports.append(
-            ConfigReport(shown, time, examiner.facts(use, config), runs, place in pruned)
+            ConfigReport(shown, time, examiner.facts(use, config), place in timed, place in pruned)
         )
     best = min(
         (place for place in range(len(configs)) if place not in pruned), key=times.__getitem__

@@ -51,7 +51,9 @@ class Searches:
     def run(self, start: Examiner, kernel: str, only: Sequence[str] = ()) -> Tuning:
         began = time.monotonic()
         tuning = self._tuning(start, kernel, self._share(1 / max(1, self.expected)), only)
-        self.spent, self.expected = self.spent + time.monotonic() - began, self.expected - 1
+        taken = time.monotonic() - began
+        self.spent, self.expected = self.spent + (tuning.seconds or taken), self.expected - 1
+        self.gate.verifying.spent += taken - (tuning.seconds or taken)
         resumed = self._made.pop(kernel, tuning).resumed
         for verifier in self.gate.verifiers_of(kernel):
             report = self.gate.reports[verifier.operation.name]

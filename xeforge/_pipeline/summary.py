@@ -34,7 +34,7 @@ def _launch(gate: Gate, use: Use) -> LaunchReport:
         predicted = examiner.predict(use, config)
         device = gate.judge.device
         time = (
-            examiner.measure(use, config, device, 20)
+            examiner.measure(use, [config], device, 20)[0]
             if device and math.isfinite(predicted)
             else predicted
         )

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
-import statistics
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from xeforge._evidence.examiner import Examiner, Use
-from xeforge._records.calls import Array, Config
-from xeforge._records.errors import OutOfTime
+from xeforge._records.calls import Config
 from xeforge._search.screen import Screen
 from xeforge._search.study import Trial
 
-_TIMINGS, _ROUNDS, _MAX_WIDTH = 15, 3, 16
+_TIMINGS, _FINAL_TIMINGS, _MAX_WIDTH = 13, 41, 16
 _TOO_SLOW = 1.4
-"""A config that takes this many times the best is timed once, and no more."""
+"""A config that takes this many times the best is timed no further."""
 
 
 class Bench:
@@ -27,7 +26,7 @@ class Bench:
         self.width = min(_MAX_WIDTH, len(self._fleet.lanes.all))
 
     def is_right(self, config: Config) -> bool:
-        return self._screen is None or self._screen(config)
+        return self._screen is None or self._screen.is_likely(config)
 
     def may_be_right(self, config: Config) -> bool:
         return self._screen is None or self._screen.may_pass(config)
@@ -41,47 +40,36 @@ class Bench:
             for times in self._examiner.each(self._predicted, configs)
         ]
 
-    def _measured(
-        self, config: Config, device: str, cutoffs: Sequence[float], anywhere: bool
-    ) -> Trial:
-        times = [
-            self._examiner.measure(use, config, device, _TIMINGS, cutoff=cutoff, anywhere=anywhere)
-            if math.isfinite(predicted)
-            else predicted
-            for use, predicted, cutoff in zip(
-                self._uses, self._predicted(config), cutoffs, strict=True
-            )
-        ]
-        return Trial(
-            config, times, all(t > cutoff for t, cutoff in zip(times, cutoffs, strict=True))
+    def _against(self, config: Config, position: int, leader: Trial, device: str) -> float:
+        """Timed in turns with the leader and set on its scale, since a device's speed drifts."""
+        use, scale = self._uses[position], leader.times[position]
+        if math.isinf(scale):
+            return self._examiner.measure(use, [config], device, _TIMINGS, anywhere=True)[0]
+        own, other = self._examiner.measure(
+            use, [config, leader.config], device, _TIMINGS, cutoff=_TOO_SLOW, anywhere=True
         )
+        return own * scale / other if math.isfinite(other) else own
 
-    def run(self, configs: Sequence[Config], best: Array, done: Callable[[Trial], None]) -> None:
+    def run(
+        self, configs: Sequence[Config], leaders: Sequence[Trial], done: Callable[[Trial], None]
+    ) -> None:
         """Each GPU times one config at a time."""
-        if (device := self._device) is None:
-            for config in configs:
-                done(Trial(config, self._predicted(config)))
-        else:
-            cutoffs = (_TOO_SLOW * best).tolist()
-            self._fleet.stations.each(
-                lambda config: done(self._measured(config, device, cutoffs, True)), configs
-            )
 
-    def again(self, trials: Sequence[Trial]) -> list[Trial]:
+        def trial(config: Config) -> None:
+            if (device := self._device) is None:
+                return done(Trial(config, self._predicted(config)))
+            times = [self._against(config, i, leader, device) for i, leader in enumerate(leaders)]
+            slow = (times[i] > _TOO_SLOW * leader.times[i] for i, leader in enumerate(leaders))
+            return done(Trial(config, times, all(slow)))
+
+        self._fleet.stations.each(trial, configs)
+
+    def together(self, configs: Sequence[Config], *, final: bool = False) -> list[Trial]:
         """Times them in turns on one GPU, so that none owes its place to luck or to drift."""
-        rounds: list[list[Trial]] = []
-        with contextlib.suppress(OutOfTime):
-            while self._device and len(rounds) < _ROUNDS:
-                order, never = -1 if len(rounds) % 2 else 1, [math.inf] * len(self._uses)
-                rounds.append(
-                    [self._measured(t.config, self._device, never, False) for t in trials[::order]][
-                        ::order
-                    ]
-                )
-        return [
-            Trial(
-                own[0].config,
-                list(map(statistics.median, zip(*(t.times for t in own), strict=True))),
-            )
-            for own in zip(*rounds, strict=True)
-        ] or list(trials)
+        times = np.array([self._predicted(config) for config in configs])
+        for position, use in enumerate(self._uses):
+            fitting = np.flatnonzero(np.isfinite(times[:, position])).tolist()
+            if self._device and fitting:
+                chosen, count = [configs[i] for i in fitting], _FINAL_TIMINGS if final else _TIMINGS
+                times[fitting, position] = self._examiner.measure(use, chosen, self._device, count)
+        return [Trial(config, own) for config, own in zip(configs, times.tolist(), strict=True)]

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import math
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ import xeforge
 from xeforge._evidence.constants import FITTED
 from xeforge._evidence.examiner import Examiner, Use, config_key
 from xeforge._records.calls import Config
+from xeforge._records.errors import OutOfTime
 from xeforge._search import shortlist, space, store
 from xeforge._search.bench import Bench
 from xeforge._search.screen import Screen
@@ -23,7 +25,7 @@ from xeforge._search.study import Effort, Search, Trial
 from xeforge._source.index import index
 from xeforge._targets import ocloc, toolchain
 
-PREDICTED, MEASURED = Effort(starts=10, trials=12), Effort(starts=4, trials=20)
+PREDICTED, MEASURED = Effort(starts=10, trials=12), Effort(starts=4, trials=20, thrift=0.3)
 _DEFAULT_SECONDS, _MOST_TRIALS = 120.0, 200
 _RANKING_SHARE, _TRYING_SHARE = 0.4, 0.85
 """The shares of the budget after which each part stops."""
@@ -91,10 +93,8 @@ def _line(trial: Trial, search: Search, seconds: float) -> str:
 
 def _originals(examiner: Examiner, uses: Sequence[Use], bench: Bench) -> list[Trial]:
     configs = list({config_key(c): c for use in uses for c in examiner.contenders(use)}.values())
-    found: list[Trial] = []
     bench.prepare(configs)
-    bench.run(configs, np.full(len(uses), np.inf), found.append)
-    return sorted(found, key=lambda trial: configs.index(trial.config))
+    return bench.together(configs)
 
 
 def explore(
@@ -120,7 +120,7 @@ def explore(
     if plan.only_stored:
         effort = Effort(0, 0)
     elif plan.budget and plan.device:
-        effort = Effort(effort.starts, effort.trials, _MOST_TRIALS)
+        effort = replace(effort, most=_MOST_TRIALS)
     variant.deadline = start + seconds * (_TRYING_SHARE if plan.device else 1)
     fixed = {name: value for name, value in configs[0].items() if name not in axes}
     with store.opened(plan.studies, _subject(examiner, uses, plan.device, fixed), ranked) as stored:
@@ -141,6 +141,8 @@ def explore(
     if plan.device and trials:
         finalists = shortlist.finalists(trials, ranked.weights)
         leaders = shortlist.finalists(originals, ranked.weights, extra=1)
-        again = bench.again([*leaders, *finalists])
-        return Explored(again[: len(leaders)], again[len(leaders) :], len(trials), resumed)
+        with contextlib.suppress(OutOfTime):
+            again = bench.together([trial.config for trial in (*leaders, *finalists)], final=True)
+            originals, finalists = again[: len(leaders)], again[len(leaders) :]
+        return Explored(originals, finalists, len(trials), resumed)
     return Explored(originals, trials, len(trials), resumed)

@@ -229,7 +229,7 @@ def analyse(
         _from_list(module, freedom, uses[0].view.declared)
     elif not freedom.blocked:
         _from_sites(module, freedom, target.family)
-    views = [use.view for use in uses]
+    views = [use.view for use in uses if target.is_intel_gpu]
     passes_mode = any("grf_mode" in view.constants for view in views) and not any(
         "grf_mode" in config for view in views for config in view.declared
     )

@@ -17,8 +17,9 @@ class Screen:
     def __init__(self, freedom: Freedom, check: Callable[[Config], str]) -> None:
         self._freedom, self._check, self._tiles = freedom, check, freedom.tiles
         self._known: dict[str, str] = {}
+        self._passed: set[tuple[str, bool]] = set()
         self._banned: dict[tuple[str, bool], str] = {}
-        """By tile, and whether it is growing."""
+        """Both by tile, and whether it is growing."""
 
     def _problem(self, changes: Config) -> str:
         key = config_key(changes)
@@ -37,11 +38,17 @@ class Screen:
         unknown = "not screened" if changes and len(self._known) >= _MAX_SCREENS else ""
         return not self._known.get(config_key(changes), unknown)
 
+    def is_likely(self, config: Config) -> bool:
+        """While no check has failed, a tile that was right one way is trusted further that way."""
+        ways = {(name, n > self._freedom.free[name]) for name, n in self._changes(config).items()}
+        return (ways <= self._passed and not any(self._known.values())) or self(config)
+
     def __call__(self, config: Config) -> bool:
         changes, original = self._changes(config), self._freedom.free
         if not self.may_pass(config):
             return False
         if not changes or not self._problem(changes):
+            self._passed |= {(name, value > original[name]) for name, value in changes.items()}
             return True
         # A tile is at fault if even one step is wrong, and moving all tiles alike does not mend it.
         for name, value in changes.items():

@@ -17,6 +17,8 @@ from xeforge._search.freedom import Freedom
 from xeforge._search.study import Space
 
 _MAX_TILE, _MAX_CONFIGS = 1 << 16, 20_000
+_QUICK_CODE, _QUICK_ON_CPU = 4000, 600
+"""A kernel of so many instructions takes twice as long to try as a tiny one."""
 
 
 def _powers(low: int, high: int) -> list[int]:
@@ -71,12 +73,17 @@ def all_configs(freedom: Freedom, axes: dict[str, list[Any]]) -> list[Config]:
 def ranked(
     axes: dict[str, list[Any]], configs: Sequence[Config], examiner: Examiner, uses: Sequence[Use]
 ) -> Space:
-    times, pressures = zip(*(ranking.rough(examiner, use, configs) for use in uses), strict=True)
-    rough, pressure = np.array(times), np.max(pressures, axis=0)
+    found = [ranking.rough(examiner, use, configs) for use in uses]
+    rough, pressure = (
+        np.array([f.microseconds for f in found]),
+        np.max([f.pressure for f in found], 0),
+    )
     kept = np.isfinite(rough).all(0)
     if len(axes.get("grf_mode", ())) > 1:
         # Large registers halve a core's threads, so they are tried only where they may help.
         large = np.array(["grf_mode" in config for config in configs])
         kept &= np.where(large, pressure > 0.6, pressure < 1.1)
+    on_cpu = examiner.target.family == "xpu" and not examiner.target.is_intel_gpu
+    efforts = 1 + (found[0].code[kept] / (_QUICK_ON_CPU if on_cpu else _QUICK_CODE)) ** 1.2
     weights = np.array([use.weight for use in uses], float)
-    return Space(axes, list(itertools.compress(configs, kept)), rough[:, kept], weights)
+    return Space(axes, list(itertools.compress(configs, kept)), rough[:, kept], weights, efforts)

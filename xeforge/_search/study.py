@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -38,6 +39,8 @@ class Space:
     """The cheap tier's microseconds, by use and config."""
     weights: Array
     """How often each use ran."""
+    efforts: Array | float = 1.0
+    """How long each config takes to compile and try, beside the quickest."""
 
     @cached_property
     def points(self) -> Array:
@@ -68,8 +71,10 @@ class Bench(Protocol):
     def prepare(self, configs: Sequence[Config]) -> list[bool]:
         """Compiles them, and says which fit."""
 
-    def run(self, configs: Sequence[Config], best: Array, done: Callable[[Trial], None]) -> None:
-        """Reports each trial as it ends. `best` has the best time so far for each use."""
+    def run(
+        self, configs: Sequence[Config], leaders: Sequence[Trial], done: Callable[[Trial], None]
+    ) -> None:
+        """Reports each trial as it ends. `leaders` has the best so far for each use, if any."""
 
 
 @dataclass(frozen=True)
@@ -77,6 +82,8 @@ class Effort:
     starts: int
     """So many trials go by the model's ranking alone."""
     trials: int
+    thrift: float = 0.0
+    """The power of a config's effort by which it is marked down as a start."""
     most: int = 0
     """It may go on to this many trials, for as long as one is expected to gain anything."""
 
@@ -114,9 +121,9 @@ class Search:
         rough = np.where(self._open, space.rough, np.inf)
         covered = space.rough[:, taken].min(1, initial=np.inf)
         totals = space.weights @ np.minimum(rough, covered[:, None])
-        if taken and totals.min() < 0.97 * (space.weights @ covered):
+        if taken and len(space.weights) > 1 and totals.min() < 0.97 * (space.weights @ covered):
             return int(totals.argmin())
-        times = space.weights @ rough
+        times = space.weights @ rough * space.efforts**self.effort.thrift
         times[taken] = space.weights @ space.rough[:, taken]
         return surrogate.hedged(space.points, times, len(taken) + 1, taken)[-1]
 
@@ -127,7 +134,7 @@ class Search:
             share / shares.sum() * surrogate.gains(space.points, rough, tried, own, pending)
             for share, rough, own in zip(shares, space.rough, times, strict=True)
         )
-        gain = np.where(self._open, gain, -1.0)
+        gain = np.where(self._open, gain / space.efforts, -1.0)
         enough = len(self.trials) + len(pending) >= self.effort.trials
         return None if enough and gain.max() < _NEGLIGIBLE else int(gain.argmax())
 
@@ -150,6 +157,10 @@ class Search:
                 self._open &= [self.bench.may_be_right(config) for config in self.space.configs]
         return batch
 
+    def _leaders(self) -> list[Trial]:
+        trials = [*self.known, *self.trials]
+        return [trials[i] for i in np.argmin([t.times for t in trials], axis=0)] if trials else []
+
     def _finished(self, trial: Trial) -> None:
         self.trials.append(trial)
         self.on_trial(trial)
@@ -161,9 +172,7 @@ class Search:
                 configs = [self.space.configs[position] for position in batch]
                 fits = self.bench.prepare(configs)
                 self._refused += [p for p, fit in zip(batch, fits, strict=True) if not fit]
-                times = [trial.times for trial in (*self.known, *self.trials)]
-                best = np.array(times).reshape(-1, len(self.space.weights)).min(0, initial=np.inf)
                 self.bench.run(
-                    [c for c, fit in zip(configs, fits, strict=True) if fit], best, self._finished
+                    list(itertools.compress(configs, fits)), self._leaders(), self._finished
                 )
         return self.trials

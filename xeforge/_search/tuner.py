@@ -39,7 +39,8 @@ class Tuning:
     trials: int = 0
     resumed: int = 0
     """How many of the trials an earlier run made."""
-    seconds: float = 0.0
+    seconds: float | None = None
+    """How long the search took, before its choices were checked."""
     time: float = math.inf
     """For all recorded launches, each with the best config that was tried."""
     branches: list[str] = field(default_factory=list)
@@ -132,7 +133,12 @@ class Tuner:
         return next(filter(None, problems), "")
 
     def _choose(
-        self, freedom: Freedom, examiner: Examiner, explored: Explored, tuning: Tuning
+        self,
+        freedom: Freedom,
+        examiner: Examiner,
+        explored: Explored,
+        screen: Screen,
+        tuning: Tuning,
     ) -> None:
         uses, originals, trials = self._uses(examiner), explored.originals, explored.finalists
         margin, basis = (
@@ -148,7 +154,11 @@ class Tuner:
             facts = examiner.each(lambda trial: examiner.facts(odd, trial.config), fresh)
             fresh = [trial for trial, f in zip(fresh, facts, strict=True) if f is None or f.fits]
         weights, hedge = [use.weight for use in uses], not self.plan.device and not fixed
-        chosen = shortlist.pick(fresh, before, weights, groups, margin, hedge)
+        while True:
+            chosen = shortlist.pick(fresh, before, weights, groups, margin, hedge)
+            if not (wrong := [trial for trial in chosen if not screen(trial.config)]):
+                break
+            fresh = [trial for trial in fresh if trial not in wrong]
         best = map(min, zip(before, *(trial.times for trial in chosen), strict=True))
         tuning.time = sum(weight * each for weight, each in zip(weights, best, strict=True))
         if not trials and (self.autotune or freedom.autotune is None):
@@ -184,9 +194,10 @@ class Tuner:
             tuning.reason = "the budget ran out before the original was timed"
             return
         examiner.variant.deadline = math.inf
-        tuning.pinned |= screen.reasons()
         tuning.trials, tuning.resumed = explored.trials, explored.resumed
-        self._choose(freedom, examiner, explored, tuning)
+        tuning.seconds = time.monotonic() - start
+        self._choose(freedom, examiner, explored, screen, tuning)
+        tuning.pinned |= screen.reasons()
 
     def _choices(self, freedom: Freedom, examiner: Examiner) -> dict[str, list[Any]]:
         choices = space.choices(freedom, examiner, self._uses(examiner)[0])
@@ -218,5 +229,4 @@ class Tuner:
                     self._search(freedom, examiner, choices, tuning, start)
                 else:
                     tuning.reason = "none of its settings is free"
-        tuning.seconds = time.monotonic() - start
         return tuning

@@ -88,7 +88,7 @@ def _connect(address: str) -> Any:
         elif address != "auto":
             raise ValueError("an address is HOST:PORT, ray://HOST:PORT or auto")
         ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False)
-    except (OSError, ValueError, OverflowError, RuntimeError) as error:
+    except Exception as error:
         raise InputError(f"cannot reach Ray at {address}: {error}") from None
     return ray
 

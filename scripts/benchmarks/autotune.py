@@ -56,18 +56,23 @@ def _source(name: str, tuned: bool = False) -> str:
     return text
 
 
-def _row(name: str, folder: Path) -> str:
+def _script(script: str, name: str, path: Path, *others: object) -> list:
+    command = [Path(__file__).with_name(script), name, path, *others]
+    return json.loads(bundled.run(path, command, "max1550", "opencl").splitlines()[-1])
+
+
+def _row(name: str, folder: Path, limited: bool) -> str:
     (path := folder / f"{name}.py").write_text(_source(name))
     (opened := folder / "opened.py").write_text(_source(name, tuned=True))
     code = f"import runpy; k = runpy.run_path({str(path)!r}); "
     code += f"k[{name!r}](*k['make_inputs'](*{CASES[name][0]}))"
-    os.environ.update(XEFORGE_HOME=f"{folder}/home", TRITON_CACHE_DIR=f"{folder}/ours")
-    options = ("--device", "opencl", "--stages", "tune", "--", sys.executable, "-c", code)
-    report = bundled.optimize(path, path, *options)
     os.environ["TRITON_CACHE_DIR"] = f"{folder}/theirs"
-    script = [Path(__file__).with_name("exhaustive.py"), name, opened, path]
-    output = bundled.run(opened, script, "max1550", "opencl")
-    count, exhaustive, theirs, ours = json.loads(output.splitlines()[-1])
+    count, exhaustive = _script("exhaustive.py", name, opened)
+    os.environ.update(XEFORGE_HOME=f"{folder}/home", TRITON_CACHE_DIR=f"{folder}/ours")
+    budget = ("--budget", str(exhaustive / 5)) * limited
+    options = ("--device", "opencl", "--stages", "tune", *budget, "--", sys.executable, "-c", code)
+    report = bundled.optimize(path, path, *options)
+    theirs, ours = _script("wall_times.py", name, opened, path, json.dumps(CASES[name][0]))
     seconds, (search,) = report["seconds"], report["operations"][0]["searches"].values()
     return (
         f"| {name} | {count} | {exhaustive:.0f} | {theirs:,.0f} | {search['trials']} "
@@ -80,15 +85,16 @@ def _row(name: str, folder: Path) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("kernels", nargs="*", default=list(CASES))
-    names = parser.parse_args().kernels
+    parser.add_argument("--no-budget", action="store_true", help="do not limit it to a fifth")
+    arguments = parser.parse_args()
     columns = (
         *("kernel", "configs", "exhaustive s", "its best us", "trials", "search s", "our best us"),
         *("score", "share of the time", "verification s", "whole command s"),
     )
     print(f"| {' | '.join(columns)} |\n" + "| --- " * len(columns) + "|")
-    for name in names:
+    for name in arguments.kernels:
         with tempfile.TemporaryDirectory() as folder:
-            print(_row(name, Path(folder)), flush=True)
+            print(_row(name, Path(folder), not arguments.no_budget), flush=True)
 
 
 if __name__ == "__main__":

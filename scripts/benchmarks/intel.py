@@ -47,7 +47,7 @@ def _liger(name: str, folder: Path, target: str, package: Path) -> dict:
 def _row(target: str, operation: dict, seconds: float) -> str:
     configs = [config for launch in operation["launches"] for config in launch["configs"]]
     errors = [finding for finding in operation["findings"] if finding["severity"] == "error"]
-    if operation["declined"] or errors or not all(c.get("compiler") and c["fits"] for c in configs):
+    if operation["declined"] or errors or not all(c.get("problem") == "" for c in configs):
         raise RuntimeError(
             f"{operation['name']} is not shown to compile: {errors or operation['reason']}"
         )

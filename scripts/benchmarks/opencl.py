@@ -42,9 +42,9 @@ def main() -> None:
         timer = [
             Path(__file__).with_name("wall_times.py"),
             "matmul",
-            arguments.size,
             original,
             tuned,
+            [arguments.size] * 3,
         ]
         before, after = json.loads(bundled.run(tuned, timer, "max1550", "opencl").splitlines()[-1])
         print(

@@ -1,4 +1,4 @@
-"""Times versions of a kernel in turns, by the wall clock: `wall_times.py NAME SIZE FILE...`."""
+"""Times versions of a kernel in turns, by the wall clock: `wall_times.py NAME FILE... SIZES`."""
 
 import json
 import runpy
@@ -8,14 +8,17 @@ import time
 
 import torch
 
-_, name, size, *paths = sys.argv
+_, name, *paths, sizes = sys.argv
 modules = [runpy.run_path(path) for path in paths]
-inputs = modules[0]["make_inputs"](*[int(size)] * 3)
+inputs = modules[0]["make_inputs"](*json.loads(sizes))
+for module in modules:
+    torch.testing.assert_close(
+        module[name](*inputs), module["reference"](*inputs), rtol=0.02, atol=0.1
+    )
 times = [[] for _ in modules]
-for _ in range(41):
+for _ in range(101):
     for module, own in zip(modules, times, strict=True):
         start = time.perf_counter()
-        result = module[name](*inputs)
+        module[name](*inputs)
         own.append(1e6 * (time.perf_counter() - start))
-        torch.testing.assert_close(result, module["reference"](*inputs), rtol=0.02, atol=0.1)
-print(json.dumps([statistics.median(own[1:]) for own in times]))
+print(json.dumps([statistics.median(own) for own in times]))

@@ -21,6 +21,7 @@ class Constants:
     memory_latency: float = _free(500, 100, 1500)
     """What a miss adds."""
     miss_power: float = _free(0.3, 0.05, 1)
+    """The share of misses, to this power, is the share of that wait which a tile meets."""
     trip: float = _free(60, 5, 400)
     """The barrier and bookkeeping of one trip of a loop."""
     trip_for_each_warp: float = _free(4, 0.1, 40)

@@ -12,6 +12,7 @@ import numpy as np
 from xeforge._evidence import cost, resources
 from xeforge._evidence.resources import Resources
 from xeforge._evidence.work import Work, traced
+from xeforge._records import vendors
 from xeforge._records.calls import Call, Config, Operation
 from xeforge._records.errors import XeforgeError
 from xeforge._records.evidence import CompileFacts, LaunchView, Profile
@@ -142,14 +143,19 @@ class Examiner:
 
     def trusted_facts(self, use: Use, config: Config) -> CompileFacts | None:
         """Leaves out what Intel's old compiler does that the user's is known not to."""
-        facts = self.facts(use, config)
-        if facts and facts.other_version and self.target.block_io:
-            profile = self.profile(use, config)
-            if profile and profile.has_pointer_operands:
-                # It stages pointer tiles in local memory. A new config must still fit with it,
-                # since no other compiler is there to show that it fits.
-                return None if facts.fits or config in use.view.declared else facts
-        return facts
+        if not self.is_outdated(use):
+            return self.facts(use, config)
+        # A new config must still fit with it, since no other compiler can show that it fits.
+        facts = None if config in use.view.declared else self.facts(use, config)
+        return None if facts is None or facts.fits else facts
+
+    def is_outdated(self, use: Use) -> bool:
+        """Intel's 3.3 stages pointer tiles in local memory, which its current compiler does not."""
+        old = vendors.release(toolchain.TRITON) != vendors.release(self.target.triton)
+        if not old or not self.target.block_io or self._on_intel:
+            return False
+        profile = self.profile(use, use.view.declared[0])
+        return profile is not None and profile.has_pointer_operands
 
     def all_options(self, use: Use, configs: Sequence[Config]) -> list[Config]:
         """All that the launch is given, with each config in place of its autotuner's choice."""

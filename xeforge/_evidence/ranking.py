@@ -118,7 +118,7 @@ def compiled(
 ) -> Array:
     """The second tier, for many configs at once: with the compiler's facts for estimates."""
     times = np.full(len(configs), np.inf)
-    examiner.each(lambda config: examiner.facts(use, config), configs)
+    examiner.each(lambda config: examiner.trusted_facts(use, config), configs)
     for positions, found in works(examiner, use, configs, exact=exact):
         used = [examiner.resources(use, configs[p], found[[i]]) for i, p in enumerate(positions)]
         times[positions] = cost.predict(found, resources.Resources.join(used), examiner.target)

@@ -18,7 +18,8 @@ from xeforge._records.evidence import Finding
 from xeforge._records.reports import ConfigReport, Explained, Explanation, LaunchReport
 from xeforge._source.index import index
 
-_TRACES, _DIAGNOSED, _TIMINGS = 300, 12, 15
+_DIAGNOSED, _TIMINGS, _OUTDATED_COMPILES = 12, 15, 16
+_TRACES = 300
 """Beyond so many configs in all, their work is scaled from a few traces of each launch."""
 
 
@@ -60,13 +61,21 @@ def _launch(
         times = [
             dict(zip(timed, measured, strict=True)).get(i, math.inf) for i in range(len(configs))
         ]
+    # Each takes that compiler seconds, and its figures would change no time.
+    limit = _OUTDATED_COMPILES if examiner.is_outdated(use) else len(configs)
+    quickest = sorted(range(len(configs)), key=times.__getitem__)[:limit]
+    facts = dict(
+        zip(
+            quickest,
+            examiner.each(lambda i: examiner.facts(use, configs[i]), quickest),
+            strict=True,
+        )
+    )
     reports = []
     for place, config in enumerate(configs):
         shown = {k: v for k, v in (config or use.view.constants).items() if v is not None}
         time = summary.labelled(context.target, times[place], basis)
-        reports.append(
-            ConfigReport(shown, time, examiner.facts(use, config), place in timed, place in pruned)
-        )
+        reports.append(ConfigReport(shown, time, facts.get(place), place in timed, place in pruned))
     best = min(
         (place for place in range(len(configs)) if place not in pruned), key=times.__getitem__
     )

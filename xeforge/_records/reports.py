@@ -30,6 +30,11 @@ class ConfigReport:
     pruned: bool = False
     """Whether its author's filter keeps the autotuner from trying it for this launch."""
 
+    @property
+    def fits(self) -> bool:
+        """It has a time only if it fits, even where an outdated compiler finds a problem."""
+        return self.time is not None or (self.facts is not None and self.facts.fits)
+
 
 @dataclass(frozen=True)
 class LaunchReport:

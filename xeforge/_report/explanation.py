@@ -33,12 +33,16 @@ def _headline(operation: Explained) -> Iterator[str]:
 
 def _row(config: ConfigReport) -> list[str]:
     facts, settings = config.facts, " ".join(f"{k}={v}" for k, v in config.config.items())
-    fits = facts.fits if facts else config.time is not None
     known = facts is not None and facts.registers > 0
-    remarks = [facts.problem if facts else "", "pruned by its author" * config.pruned]
+    problem = (
+        f"{facts.problem}{f' [{facts.compiler}]' * facts.other_version}"
+        if facts and facts.problem
+        else ""
+    )
+    remarks = [problem, "pruned by its author" * config.pruned]
     return [
         settings or "(defaults)",
-        "yes" if fits else "no",
+        "yes" if config.fits else "no",
         str(facts.registers) if facts and known else "-",
         f"{facts.spill_bytes:,}" if facts and known else "-",
         f"{config.time.microseconds:,.1f}" if config.time else "-",

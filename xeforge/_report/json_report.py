@@ -48,7 +48,7 @@ def _config(config: ConfigReport, basis: str) -> dict[str, Any]:
             name: str(v) if isinstance(v, float) and not abs(v) < 1e308 else v
             for name, v in config.config.items()
         },
-        "fits": facts.fits if facts else config.time is not None,
+        "fits": config.fits,
         "time_us": _time(config.time),
         "basis": basis,
         "run_on_target": config.run_on_target,

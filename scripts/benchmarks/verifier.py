@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import argparse
+import os
 import random
 import statistics
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,7 +17,6 @@ from benchmarks import bundled
 from benchmarks.equivalents import EQUIVALENT
 from benchmarks.mutants import mutants
 from benchmarks.rewrites import REWRITES
-from xeforge._evidence.examiner import in_parallel
 from xeforge._records.outcomes import Case, Run, TensorResult
 from xeforge._records.verdicts import Status, Tolerance, Verdict
 from xeforge._verify import numbers
@@ -89,7 +90,8 @@ def score(kernel: str, sample: int | None = None, seed: int = 0) -> list[Result]
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("kernels", nargs="*", default=list(bundled.ROUND_SIZES))
-    results = [r for each in in_parallel(score, parser.parse_args().kernels) for r in each]
+    with ThreadPoolExecutor(os.cpu_count()) as executor:
+        results = [r for each in executor.map(score, parser.parse_args().kernels) for r in each]
     honest, mutated = ([r for r in results if r.honest is kind] for kind in (True, False))
     wrong = [r for r in mutated if not (r.verdict.accepted and r.label in EQUIVALENT)]
     rejected = [r for r in wrong if r.verdict.status is Status.DIFFERENT]

@@ -75,11 +75,11 @@ class Constants:
     idle_schedulers: float = _free(0.8, 0.1, 1)
     lone_warp: float = _free(0.2, 0.01, 3)
     """The stalls of a warp that has its scheduler to itself, as a share of its instructions."""
-    l2_usable: float = _free(0.5, 0.15, 1)
-    miss_stall: float = _free(0.25, 0.01, 1)
-    """The share of the time of fetching data again that no other work hides."""
 
-    # Timings of matmuls say nothing about these.
+    # Timings of matmuls that are all in grouped order say nothing about these.
+    l2_usable: float = 0.5
+    miss_stall: float = 0.25
+    """The share of the time of fetching data again that no other work hides."""
     op_instructions: float = 0.25
     reduction: float = 60.0
     atomic_ns: float = 2.0

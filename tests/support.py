@@ -47,9 +47,9 @@ needs_toolchain = pytest.mark.skipif(
 needs_ocloc = pytest.mark.skipif(not ocloc.version(), reason=f"no ocloc: {toolchain.GET_OCLOC}")
 
 
-def propose(name, text, ones=(), version="3.9"):
+def propose(name, text, ones=(), version="3.9", header=HEADER):
     """Applies a pattern at every line. `*_ptr` is fp16, and a size is 128 unless in `ones`."""
-    module = index(HEADER + text)
+    module = index(header + text)
     views = []
     for kernel in module.jitted[-1:]:
         names = [p.arg for p in parameters(kernel)]
@@ -60,7 +60,7 @@ def propose(name, text, ones=(), version="3.9"):
     target = replace(catalogue.named("b580"), triton=version)
     tensors = {n: "x" for n, f in module.functions.items() if "x" in ast.unparse(f.args).split(",")}
     occasion = Occasion(lines, target, views, tensors)
-    return PATTERNS[name].propose(module.text, occasion).removeprefix(HEADER)
+    return PATTERNS[name].propose(module.text, occasion).removeprefix(header)
 
 
 def write(path, *parts):

@@ -4,20 +4,16 @@ from __future__ import annotations
 
 import ast
 import itertools
-import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 from xeforge._records import vendors
-from xeforge._records.evidence import LaunchView
+from xeforge._rewrite.descriptor_plans import Plan, Planner, base_of
 from xeforge._rewrite.occasion import Occasion
-from xeforge._source.addresses import Addresses, Point
 from xeforge._source.edits import LINE_WIDTH, Editor
 from xeforge._source.flow import Flow
 from xeforge._source.index import defaults, parameters
-from xeforge._source.polynomials import ONE, Atom, Polynomial
-from xeforge._source.portability import enclosing
-from xeforge._source.tile_access import Axis, TileAccess, TileReader
+from xeforge._source.polynomials import Atom
+from xeforge._source.tile_access import Axis
 
 FLAG, _HELPER = "USE_DESCRIPTORS", "_suits_descriptor"
 _DEFINITION = f'''def {_HELPER}(tensor, rows, width, pitch, step=1, offsets=()):
@@ -32,173 +28,8 @@ _DEFINITION = f'''def {_HELPER}(tensor, rows, width, pitch, step=1, offsets=()):
     )'''
 
 
-@dataclass(frozen=True)
-class _Plan:
-    access: TileAccess
-    rows: Axis
-    columns: Axis
-    """The axis along which elements are neighbours."""
-    conditions: tuple[Polynomial, ...]
-    """The helper's rows, width, pitch and step, then its offsets."""
-    place: ast.stmt
-    """The descriptor is made above this statement."""
-
-    @property
-    def transposed(self) -> bool:
-        return self.rows is self.access.axes[1]
-
-
-def _recorded(number: Polynomial, view: LaunchView) -> int:
-    return sum(f * math.prod(view.scalars.get(a.text, 0) for a in p) for p, f in number.terms)
-
-
-class _Planner:
-    def __init__(self, editor: Editor, kernel: ast.FunctionDef, view: LaunchView) -> None:
-        self.module, self.kernel, self.view = editor.module, kernel, view
-        self.addresses = Addresses(self.module, kernel)
-        decorated = {
-            n.value
-            for d in kernel.decorator_list
-            for table in ast.walk(d)
-            if isinstance(table, ast.Dict)
-            for n in table.keys
-            if isinstance(n, ast.Constant)
-        }
-        later = {
-            *decorated,
-            *defaults(kernel),
-            *(name for config in view.declared for name in config),
-        }
-        self.reader = TileReader(self.addresses, view.tensors, set(view.scalars) - later)
-
-    def _whole_tiles(self, number: Polynomial, tile: str) -> bool:
-        """Whether every term is a multiple of the tile, and so of 16 bytes."""
-        size = self.reader.size_of(tile)
-        for term in number.terms:
-            loops = [self.addresses.loops[atom] for atom in term[0] if atom in self.addresses.loops]
-            steps = any(all(n.over(size) is not None for n in (x.start, x.step)) for x in loops)
-            if not steps and Polynomial((term,)).over(size) is None:
-                return False
-        return True
-
-    def _conditions(self, access: TileAccess, rows: Axis, columns: Axis) -> tuple[Polynomial, ...]:
-        offsets = []
-        for product, factor in (access.offset + columns.start).terms:
-            term = Polynomial(((product, factor),))
-            if term.over(rows.stride) is None and not self._whole_tiles(term, columns.tile):
-                offsets.append(
-                    Polynomial.of([((a for a in product if a in self.reader.known), factor)])
-                )
-        width = columns.size or rows.stride
-        return (rows.size or ONE, width, rows.stride, columns.stride, *dict.fromkeys(offsets))
-
-    def _place(self, access: TileAccess, rows: Axis, columns: Axis) -> ast.stmt | None:
-        """Outside as many loops as its values allow, but inside any branch."""
-        parts = (rows.size, rows.stride, columns.size)
-        places = [access.statement]
-        while isinstance(outer := self.module.parents[places[-1]], ast.For | ast.While):
-            places.append(outer)
-        for place in reversed(places):
-            point = self.addresses.before[place]
-            if base_of(access, point) and all(
-                a.holds_at(point.versions) for p in parts for a in p.atoms
-            ):
-                return place
-        return None
-
-    def plan(self, access: TileAccess) -> _Plan | None:
-        point, element = (
-            self.addresses.before[access.statement],
-            self.view.tensors[access.pointer.text][2],
-        )
-        for rows, columns in (access.axes, access.axes[::-1]):
-            conditions = self._conditions(access, rows, columns)
-            _, width, pitch, step, *offsets = (_recorded(each, self.view) for each in conditions)
-            aligned = all(n * element % 16 == 0 for n in (width, pitch, *offsets))
-            if step != 1 or not aligned or not 64 <= width * element <= pitch * element:
-                continue
-            starts = all(a.holds_at(point.versions) for a in (rows.start + columns.start).atoms)
-            if starts and (place := self._place(access, rows, columns)):
-                return _Plan(access, rows, columns, conditions, place)
-        return None
-
-    def _is_cut_off(self, axis: Axis, stores: Sequence[ast.Call]) -> bool:
-        """Whether every store leaves out what was computed from the indices that wrap round."""
-        wanted = axis.start - axis.size
-        for store in stores:
-            point = self.addresses.before[self.module.statement(store)]
-            masks = (
-                self.addresses.value(node, point)
-                for node in (*store.args[2:], *(k.value for k in store.keywords))
-            )
-            bounds = (bound for mask in masks if mask and mask.is_mask for bound in mask.bounds)
-            if not any(
-                b.where(lambda p, _: not any(a.is_index for a in p)) == wanted for b in bounds
-            ):
-                return False
-        return bool(stores)
-
-    def plans(self, lines: Sequence[int]) -> Iterator[_Plan]:
-        flow, builtin = Flow(self.module, self.kernel), self.module.builtin
-        calls = sorted(
-            (n for n in ast.walk(self.kernel) if isinstance(n, ast.Call)),
-            key=lambda n: (n.lineno, n.col_offset),
-        )
-        writes = [call for call in calls if builtin(call).startswith(("store", "atomic_"))]
-        for call in calls:
-            loads = builtin(call) == "load" and any(
-                call.lineno <= n <= (call.end_lineno or 0) for n in lines
-            )
-            if (
-                not (loads or builtin(call) == "store")
-                or (access := self.reader.read(call)) is None
-            ):
-                continue
-            if access.stored is not None:
-                # A store in a branch may be one that no recorded call reaches.
-                in_branch = any(isinstance(n, ast.If) for n in enclosing(self.module, call))
-                from_dot = any(builtin(n) == "dot" for n in flow.behind(access.stored))
-                if in_branch or not from_dot or any(axis.wraps for axis in access.axes):
-                    continue
-            simple = isinstance(access.statement, ast.Assign | ast.AugAssign | ast.Expr)
-            line = self.module.lines[access.statement.lineno - 1]
-            alone = not line[: access.statement.col_offset].strip() and ";" not in line
-            safe = all(self._is_cut_off(axis, writes) for axis in access.axes if axis.wraps)
-            if (
-                simple
-                and alone
-                and safe
-                and (plan := self.plan(access))
-                and not (access.stored and plan.transposed)
-            ):
-                yield plan
-
-
-def base_of(access: TileAccess, point: Point, widen: str = "") -> str:
-    """The matrix's first address, in the author's own names where those hold parts of it."""
-    rest = Polynomial.single(access.pointer) + access.offset
-    names: list[str] = []
-    scalars = [
-        (n, v) for n, v in point.values.items() if v and v.is_scalar and v.number and not v.is_mask
-    ]
-    for name, value in sorted(
-        scalars, key=lambda pair: (-len(pair[1].number.terms), not pair[1].wide)
-    ):
-        is_pointer = access.pointer in value.number.atoms
-        if value.number in rest and (is_pointer or value.wide or not access.wide):
-            rest -= value.number
-            names.insert(0 if is_pointer else len(names), name)
-    if access.pointer in rest.atoms or not all(a.holds_at(point.versions) for a in rest.atoms):
-        return ""
-    for product, factor in rest.terms:
-        if access.wide and product and not any(atom.wide for atom in product):
-            product = (Atom(widen.format(product[0].text), wide=True), *product[1:])
-        names.append(Polynomial.of([(product, factor)]).spelled())
-    return " + ".join(names)
-
-
 class _Writer:
-    def __init__(self, editor: Editor, planner: _Planner, version: str) -> None:
+    def __init__(self, editor: Editor, planner: Planner, version: str) -> None:
         self.editor, self.planner = editor, planner
         self.flow = Flow(editor.module, planner.kernel)
         self.has_descriptors = vendors.has_descriptors(version)
@@ -217,11 +48,11 @@ class _Writer:
         wide = any(atom.wide for atom in axis.start.atoms)
         return f"({axis.start.spelled()}).to({self._tl('int32')})" if wide else axis.start.spelled()
 
-    def _base(self, plan: _Plan, place: ast.stmt) -> str:
+    def _base(self, plan: Plan, place: ast.stmt) -> str:
         widen = f"{self._tl('cast')}({{}}, {self._tl('int64')})" if plan.access.wide else ""
         return base_of(plan.access, self.planner.addresses.before[place], widen)
 
-    def _descriptor(self, plan: _Plan) -> str:
+    def _descriptor(self, plan: Plan) -> str:
         rows, columns = plan.rows, plan.columns
         function = self._tl("make_tensor_descriptor")
         given = (
@@ -239,7 +70,7 @@ class _Writer:
             self.made[plan.place, call] = name
         return self.made[plan.place, call]
 
-    def _block_pointer(self, plan: _Plan) -> str:
+    def _block_pointer(self, plan: Plan) -> str:
         def both(texts: Iterator[str]) -> str:
             return f"({', '.join(texts)})"
 
@@ -258,12 +89,12 @@ class _Writer:
             + "    )"
         )
 
-    def _stored(self, plan: _Plan, value: ast.expr) -> str:
+    def _stored(self, plan: Plan, value: ast.expr) -> str:
         suffix = f".to({plan.access.pointer.text}.dtype.element_ty)"
         text = self.editor.operand(value)
         return text if text.endswith(suffix) else text + suffix
 
-    def access(self, plan: _Plan) -> str:
+    def access(self, plan: Plan) -> str:
         stored = plan.access.stored and self._stored(plan, plan.access.stored)
         if not self.has_descriptors:
             items = [
@@ -287,7 +118,7 @@ class _Writer:
             else f"{name}.load({at}){'.T' * plan.transposed}"
         )
 
-    def statement(self, statement: ast.stmt, plans: Sequence[_Plan]) -> str:
+    def statement(self, statement: ast.stmt, plans: Sequence[Plan]) -> str:
         start = self.editor.span(statement)[0]
         text = self.editor.source(statement)
         for plan in reversed(plans):
@@ -304,7 +135,7 @@ def _under_flag(texts: Sequence[str]) -> str:
     return f"if {FLAG}:" + "".join(f"\n    {line}" for text in texts for line in text.split("\n"))
 
 
-def _runs(editor: Editor, plans: Sequence[_Plan]) -> list[list[ast.stmt]]:
+def _runs(editor: Editor, plans: Sequence[Plan]) -> list[list[ast.stmt]]:
     """The statements, with those on neighbouring lines together."""
     runs: list[list[ast.stmt]] = []
     parents = editor.module.parents
@@ -320,7 +151,7 @@ def _runs(editor: Editor, plans: Sequence[_Plan]) -> list[list[ast.stmt]]:
     return runs
 
 
-def _guard(editor: Editor, kernel: ast.FunctionDef, plans: Sequence[_Plan]) -> None:
+def _guard(editor: Editor, kernel: ast.FunctionDef, plans: Sequence[Plan]) -> None:
     def lookup(atom: Atom) -> str:
         return f"args[{editor.quote(atom.text)}]"
 
@@ -369,7 +200,7 @@ def describe_tiles(editor: Editor, occasion: Occasion) -> None:
     kernel = editor.module.kernels[view.kernel]
     if view.fixed_by or not kernel.decorator_list or FLAG in ast.unparse(kernel):
         return
-    planner = _Planner(editor, kernel, view)
+    planner = Planner(editor, kernel, view)
     plans = list(planner.plans(occasion.lines))
     if all(plan.access.stored for plan in plans):
         return

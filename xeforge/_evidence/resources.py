@@ -83,7 +83,11 @@ def register_pressure(work: Work, configs: Sequence[Config], target: Target) -> 
     warps = _option(configs, "num_warps", vendors.DEFAULT_WARPS)
     # A warp holds its share of both operands. A long step is loaded in pieces.
     step_words = np.minimum(work.k * OPERAND_BYTES[work.operand], 64) / 4
-    operands = (operand_rows(work, warps) * step_words).max(0, initial=0)
+    by_warp = operand_rows(work, warps) * step_words
+    # Without DPAS, each thread holds a whole step of the rows and columns of its own square.
+    by_thread = 2 * np.sqrt(work.m * work.n * 32 * warps) * work.k
+    scalar = ~on_matrix_units(work, target) & target.is_intel_gpu
+    operands = np.where(scalar, by_thread, by_warp).max(0, initial=0)
     words = _INTEL_BASE_REGISTERS + (work.live_words + operands) / (32 * warps)
     return np.asarray(words / _small_file(target))
 

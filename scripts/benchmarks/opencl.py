@@ -24,20 +24,26 @@ def _optimize(path: Path, output: Path, size: int, budget: float) -> dict:
     return report["operations"][0]
 
 
+def tune_again(tuned: Path, size: int, budget: float, runs: int) -> None:
+    unchanged = 0
+    for number in range(runs):
+        result = _optimize(tuned, tuned.with_name("again.py"), size, budget)
+        unchanged += not result["changed"]
+        outcome = f"{result['searches']}: {result['reason'] or result['speedup']}"
+        print(f"run {number + 1}: {outcome}", file=sys.stderr, flush=True)
+    print(f"The tuned kernel came back unchanged in {unchanged} of {runs} runs.")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--size", type=int, default=512)
     parser.add_argument("--runs", type=int, default=20, help="how often to tune the result again")
-    parser.add_argument("--budget", type=float, default=180, help="seconds for the first search")
-    parser.add_argument("--again", type=float, default=15, help="seconds for each later one")
+    parser.add_argument("--budget", type=float, default=90, help="seconds for the first search")
+    parser.add_argument("--again", type=float, default=16, help="seconds for each later one")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         os.environ.setdefault("TRITON_CACHE_DIR", f"{folder}/cache")
-        original, tuned, again = (
-            bundled.KERNELS / "matmul.py",
-            Path(folder, "tuned.py"),
-            Path(folder, "again.py"),
-        )
+        original, tuned = bundled.KERNELS / "matmul.py", Path(folder, "tuned.py")
         operation = _optimize(original, tuned, arguments.size, arguments.budget)
         timer = [
             Path(__file__).with_name("wall_times.py"),
@@ -58,16 +64,7 @@ def main() -> None:
         }
         for label, (first, second) in rows.items():
             print(f"| {label} | {first:,.0f} | {second:,.0f} | {first / second:.2f} |", flush=True)
-        unchanged = 0
-        for number in range(arguments.runs):
-            result = _optimize(tuned, again, arguments.size, arguments.again)
-            unchanged += not result["changed"]
-            print(
-                f"run {number + 1}: {result['reason'] or result['speedup']}",
-                file=sys.stderr,
-                flush=True,
-            )
-        print(f"The tuned kernel came back unchanged in {unchanged} of {arguments.runs} runs.")
+        tune_again(tuned, arguments.size, arguments.again, arguments.runs)
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import threading
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -105,6 +106,7 @@ class Search:
     def __post_init__(self) -> None:
         self._open = np.ones(len(self.space.configs), bool)
         self._refused: list[int] = []
+        self._lock = threading.Lock()
 
     def _seen(self) -> tuple[list[int], Array]:
         """The positions of what has been tried, and its times by use."""
@@ -162,8 +164,9 @@ class Search:
         return [trials[i] for i in np.argmin([t.times for t in trials], axis=0)] if trials else []
 
     def _finished(self, trial: Trial) -> None:
-        self.trials.append(trial)
-        self.on_trial(trial)
+        with self._lock:  # Several GPUs may finish at once.
+            self.trials.append(trial)
+            self.on_trial(trial)
 
     def run(self) -> list[Trial]:
         """No trial goes to a repeat, to a config that is wrong, or to one that does not fit."""

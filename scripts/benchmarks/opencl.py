@@ -11,6 +11,8 @@ from pathlib import Path
 
 from benchmarks import bundled
 
+_MOST_SEARCHES = 4
+
 
 def _optimize(path: Path, output: Path, size: int, budget: float) -> dict:
     """Each run has a home of its own, so none resumes another's study."""
@@ -22,6 +24,16 @@ def _optimize(path: Path, output: Path, size: int, budget: float) -> dict:
     options = ("--device", "opencl", "--budget", str(budget), "--", sys.executable, "-c", code)
     report = bundled.optimize(path, output, *options)
     return report["operations"][0]
+
+
+def settle(tuned: Path, size: int, budget: float) -> None:
+    """One search may miss the best config, and a later run that finds it is right to change."""
+    for number in range(_MOST_SEARCHES):
+        result = _optimize(tuned, tuned, size, budget)
+        if not result["changed"]:
+            print(f"Search {number + 2} changed nothing.", flush=True)
+            return
+        print(f"Search {number + 2} gained a further {result['speedup']:.2f}x.", flush=True)
 
 
 def tune_again(tuned: Path, size: int, budget: float, runs: int) -> None:
@@ -38,8 +50,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--size", type=int, default=512)
     parser.add_argument("--runs", type=int, default=20, help="how often to tune the result again")
-    parser.add_argument("--budget", type=float, default=90, help="seconds for the first search")
-    parser.add_argument("--again", type=float, default=16, help="seconds for each later one")
+    parser.add_argument("--budget", type=float, default=90, help="seconds for each full search")
+    parser.add_argument("--again", type=float, default=16, help="seconds for each run after those")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         os.environ.setdefault("TRITON_CACHE_DIR", f"{folder}/cache")
@@ -64,6 +76,7 @@ def main() -> None:
         }
         for label, (first, second) in rows.items():
             print(f"| {label} | {first:,.0f} | {second:,.0f} | {first / second:.2f} |", flush=True)
+        settle(tuned, arguments.size, arguments.budget)
         tune_again(tuned, arguments.size, arguments.again, arguments.runs)
 
 

@@ -76,3 +76,8 @@ def test_every_fitted_constant_is_within_its_bounds():
         least, most = field.metadata["bounds"]
         assert least <= getattr(constants.FITTED, field.name) <= most
         assert f"\n{field.name} = " in constants.FILE.read_text()
+
+
+def test_an_intel_gpu_with_block_loads_but_no_matrix_units_is_predicted(profile):
+    target, work = replace(catalogue.named("b580"), matrix_tflops={}), traced(profile)
+    assert 0 < cost.predict(work, resources.estimated(work, [{}], target), target)[0] < math.inf

@@ -25,7 +25,7 @@ GRID = 'lambda meta: (triton.cdiv(M, meta["BM"]), triton.cdiv(N, meta["BN"]))'
 
 @pytest.fixture
 def analyse(tmp_path):
-    def analyse(body, above="", declared=({},)):
+    def analyse(body, above="", declared=({},), target="h100"):
         module = index(
             HEADER + above + KERNEL + textwrap.indent(textwrap.dedent(body).strip(), "    ") + "\n"
         )
@@ -36,10 +36,14 @@ def analyse(tmp_path):
             if s.function == "launch"
         ]
         view = SimpleNamespace(
-            fixed_by="", line=launches[0].line, tuned=bool(declared[0]), declared=declared
+            fixed_by="",
+            line=launches[0].line,
+            tuned=bool(declared[0]),
+            declared=declared,
+            constants=declared[0],
         )
         use = SimpleNamespace(view=view, call=SimpleNamespace(launches=launches))
-        return module, freedom.analyse(module, path, "k", [use], catalogue.named("h100"))
+        return module, freedom.analyse(module, path, "k", [use], catalogue.named(target))
 
     return analyse
 
@@ -158,3 +162,11 @@ def test_an_authors_list_is_extended_unless_it_is_restricted(analyse, above, res
         text = writeback.with_autotune(module, found, [{"BM": 32, "BN": 64}], restore=["x"])
         assert index(text) and text.count("triton.autotune") == 1 and CONFIG in text
         assert 'triton.Config({"BM": 32, "BN": 64})' in text and 'restore_value=["x"]' in text
+
+
+def test_new_configs_keep_the_authors_register_mode(analyse):
+    own = {"BM": 64, "BN": 64, "grf_mode": "auto"}
+    above = f"@triton.autotune([triton.Config({own})], key=[])"
+    module, found = analyse(f"k[{GRID}](x, M, N)", above, (own,), "b580")
+    text = writeback.with_autotune(module, found, [{**found.original, "BM": 32}])
+    assert text.count("grf_mode") == 2 and '"grf_mode": "auto"' in text

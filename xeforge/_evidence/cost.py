@@ -84,7 +84,7 @@ def _dot_cycles(work: Work, used: Resources, target: Target, c: Constants) -> tu
     turning = np.where(grouped.any(0), c.grouped_turning, c.turning)
     written = (staged * (c.staging + turned * turning)).sum(0)
     width = c.shared_bytes_per_cycle
-    if target.block_io:
+    if target.block_io and "fp16" in target.matrix_tflops:
         # Each warp reads its operands straight from L1, whose width follows the matrix units'.
         direct = matrix.all(0)
         written, width = written * ~direct, target.matrix_tflops["fp16"] * per_cycle / 8

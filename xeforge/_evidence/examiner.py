@@ -13,7 +13,7 @@ from xeforge._evidence import cost, resources
 from xeforge._evidence.resources import Resources
 from xeforge._evidence.work import Work, traced
 from xeforge._records import vendors
-from xeforge._records.calls import Call, Config, Operation
+from xeforge._records.calls import Call, Config, Operation, constexprs_of
 from xeforge._records.errors import XeforgeError
 from xeforge._records.evidence import CompileFacts, LaunchView, Profile
 from xeforge._targets import toolchain
@@ -50,8 +50,7 @@ def config_key(config: Config) -> str:
 
 def _tiles_only(config: Config) -> Config:
     """An option that the launch itself passes must not come from the config too."""
-    tiles = {k: v for k, v in config.items() if k not in (*_OPTIONS, "grf_mode")}
-    return tiles | {name: None for name in _OPTIONS if config}
+    return constexprs_of(config) | {name: None for name in _OPTIONS if config}
 
 
 class Examiner:
@@ -128,7 +127,7 @@ class Examiner:
         if not self.target.is_intel_gpu:
             return ""
         if self._on_intel:
-            return self.variant.obstacle(use.operation, "xpu")
+            return self.variant.obstacle(use.operation)
         if not toolchain.COMPILER.installed:
             return "Intel's compiler is not installed"
         # An old compiler that fails on the kernel as it stands says nothing against it.

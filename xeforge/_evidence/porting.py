@@ -25,7 +25,7 @@ def _error(name: str, line: int, message: str, origin: str = _SOURCE, kernel: st
 
 def lines_of(module: Module, operation: Operation, file: str) -> set[int]:
     """The lines that an operation may depend on."""
-    roots = [name for name, node in module.functions.items() if node.name in operation.kernels]
+    roots = module.named(operation.kernels)
     roots += [operation.entry.function] * (operation.entry.file == file)
     return portability.lines_of(portability.needed_by(module, roots))
 
@@ -69,7 +69,7 @@ def _as_compiled(examiner: Examiner, operation: Operation) -> Iterator[Finding]:
 
 def _as_run(examiner: Examiner, operation: Operation) -> Finding:
     variant = examiner.variant
-    reason = variant.obstacle(operation, "xpu")
+    reason = variant.obstacle(operation)
     place = re.search(rf"{re.escape(os.path.basename(variant.setup.path))}:(\d+)$", reason)
     function = index(variant.text).functions.get(operation.entry.function)
     line = int(place[1]) if place else function.lineno if function else 1

@@ -14,9 +14,9 @@ from xeforge._devices.interpreter.accesses import Access
 from xeforge._devices.interpreter.analysis import READS, UPDATES, WRITES, origin, widened_from
 from xeforge._devices.interpreter.launch import Prepared
 from xeforge._records.calls import Array
-from xeforge._records.evidence import DotUse, MemoryUse, OpUse, Profile
+from xeforge._records.evidence import SECTOR, DotUse, MemoryUse, OpUse, Profile
 
-_SECTOR, _TILE_SAMPLES, _FIRST_PROGRAMS = 32, 6, 2048
+_TILE_SAMPLES, _FIRST_PROGRAMS = 6, 2048
 _SPECIAL = ("math.exp", "math.log", "math.sin", "math.cos", "math.sqrt", "math.rsqrt", "arith.divf")
 _LIBRARY = ("math.erf", "tt.extern_elementwise", "tt.precise_divf", "tt.precise_sqrt")
 _ON_THE_WAY = ("tt.trans", "arith.extf", "arith.truncf", "tt.fp_to_fp", "arith.sitofp")
@@ -37,14 +37,14 @@ def _footprint(access: Access, active: Array) -> tuple[float, float, float, bool
             steps = np.diff(ordered)
             ends = np.flatnonzero(steps > size)
             useful += size * (1 + int(np.count_nonzero(steps)))
-            sectors += 1 + int(np.count_nonzero(np.diff(ordered // _SECTOR)))
+            sectors += 1 + int(np.count_nonzero(np.diff(ordered // SECTOR)))
             runs += 1 + len(ends)
             edges = np.concatenate(
                 [ordered[:1], ordered[ends + 1], ordered[ends] + size, ordered[-1:] + size]
             )
             aligned &= not (edges % (size * min(_DIVISIBILITY, max(access.shape, default=1)))).any()
     count = max(1, int(active.sum()))
-    return useful / count, sectors * _SECTOR / count, useful / max(1, runs), aligned
+    return useful / count, sectors * SECTOR / count, useful / max(1, runs), aligned
 
 
 def _summed_axes(dots: list[Op], makers: dict[int, Op]) -> dict[Op, int]:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from xeforge._evidence.work import OPERAND_BYTES, OPERANDS, Work
+from xeforge._evidence.work import OPERAND_BYTES, OPERANDS, ByConfig, Work
 from xeforge._records import vendors
 from xeforge._records.calls import Array, Config
 from xeforge._records.evidence import CompileFacts
@@ -20,7 +20,7 @@ _WIDEST_LOAD, _NARROWEST_COPY = 16, 4
 
 
 @dataclass(frozen=True)
-class Resources:
+class Resources(ByConfig):
     """By config. Registers and spills are for one of 32 threads, whatever Intel's SIMD width."""
 
     warps: Array
@@ -33,14 +33,6 @@ class Resources:
     """For each access: what one thread moves at a time."""
     ahead: Array
     """For each access: whether it is fetched some trips before its use."""
-
-    def __getitem__(self, positions: Any) -> Resources:
-        return Resources(**{name: array[..., positions] for name, array in vars(self).items()})
-
-    @classmethod
-    def join(cls, parts: Sequence[Resources]) -> Resources:
-        names = (field.name for field in fields(cls))
-        return cls(**{n: np.concatenate([getattr(part, n) for part in parts], -1) for n in names})
 
     def resident(self, target: Target) -> Array:
         """How many programs a core holds at once."""

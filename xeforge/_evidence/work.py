@@ -4,30 +4,43 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from xeforge._records.calls import Array
-from xeforge._records.evidence import Profile
+from xeforge._records.evidence import SECTOR, Profile
 
 OPERANDS = ("fp8", "int8", "fp16", "bf16", "tf32", "fp32", "fp64")
 OPERAND_BYTES = np.array([1, 1, 2, 2, 4, 4, 8])
 TOGETHER = 2.0 ** np.arange(12)
 """The numbers of programs for which `distinct` is known."""
-_SECTOR, _LIBRARY_OPS = 32, 12
+_LIBRARY_OPS = 12
 """A library function is a polynomial of about twelve operations."""
 
 
 @dataclass(frozen=True)
-class Work:
-    """The last axis of every array is the config. Figures are for the average program."""
+class ByConfig:
+    """Arrays whose last axis is the config."""
+
+    def __getitem__(self, positions: Any) -> Self:
+        return type(self)(**{name: array[..., positions] for name, array in vars(self).items()})
+
+    @classmethod
+    def join(cls, parts: Sequence[Self]) -> Self:
+        """They must have as many accesses and dots as one another."""
+        names = (field.name for field in fields(cls))
+        return cls(**{n: np.concatenate([getattr(part, n) for part in parts], -1) for n in names})
+
+
+@dataclass(frozen=True)
+class Work(ByConfig):
+    """Figures are for the average program."""
 
     programs: Array
     imbalance: Array
     floats: Array
-    """Element operations, as are the next three."""
-    integers: Array
+    """Element operations, as are the next two."""
     specials: Array
     doubles: Array
     instructions: Array
@@ -68,15 +81,6 @@ class Work:
 
     def __len__(self) -> int:
         return len(self.programs)
-
-    def __getitem__(self, positions: Any) -> Work:
-        return Work(**{name: array[..., positions] for name, array in vars(self).items()})
-
-    @classmethod
-    def join(cls, parts: Sequence[Work]) -> Work:
-        """They must have as many accesses and dots as one another."""
-        names = (field.name for field in fields(cls))
-        return cls(**{n: np.concatenate([getattr(part, n) for part in parts], -1) for n in names})
 
 
 def _column(values: Sequence[Any], kind: type = float) -> Array:
@@ -134,7 +138,6 @@ def _assemble(profile: Profile, programs: Array, parts: dict[str, Array]) -> Wor
         programs=programs,
         imbalance=np.full(len(programs), profile.imbalance),
         floats=total(done, "float", "special", "reduction") + _LIBRARY_OPS * total(done, "library"),
-        integers=total(done, "integer"),
         specials=total(done, "special", "library"),
         doubles=total(done, "double"),
         instructions=op_runs.sum(0),
@@ -210,8 +213,8 @@ def scaled(
     own = traced(base)
     useful = own.useful_bytes * (covers ** growth["tile_bytes"]).prod(0)
     run = np.clip(start["run_bytes"] * (covers ** growth["run_bytes"]).prod(0), 1e-9, useful + 1e-9)
-    spare = np.where(own.aligned, 0, _SECTOR - own.element_bytes)
-    sectors = useful / run * np.maximum(run + spare, _SECTOR)
+    spare = np.where(own.aligned, 0, SECTOR - own.element_bytes)
+    sectors = useful / run * np.maximum(run + spare, SECTOR)
 
     # Programs share tiles as they did, within what the number of tiles now allows.
     tiles = np.clip(own.buffer_bytes / np.maximum(parts["runs"] * useful, 1), 1, programs)

@@ -54,7 +54,7 @@ def _unreached_edits(before: Module, after: Module, checked: list[Operation]) ->
     alone = list(filter(None, (after.site(op.entry.function, op.entry.site) for op in checked)))
     kernels = {name for op in checked for name in op.kernels} | {site.kernel for site in alone}
     roots = [op.entry.function for op in checked if op.entry.site is None]
-    roots += [name for name, node in after.functions.items() if node.name in kernels]
+    roots += after.named(kernels)
     reached = {*after.reachable(roots), *(site.scope for site in alone)}
     launching = {*after.jitted, *(s.scope for s in after.sites if s.kernel in after.kernels)}
     for name in sorted(changes.edited_functions(before, after) & set(before.functions)):

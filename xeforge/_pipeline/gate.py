@@ -133,7 +133,7 @@ class Gate:
     def _loss(self, candidate: Examiner, operation: Operation) -> str:
         """How a candidate fails on Intel, or with its compiler, if the current source does not."""
         if self.current.variant.platform(operation) and not candidate.variant.platform(operation):
-            return f"on Intel, {candidate.variant.obstacle(operation, 'xpu')}"
+            return f"on Intel, {candidate.variant.obstacle(operation)}"
         before, after = (
             next(filter(None, map(side.without_compiler, side.all_uses([operation]))), "")
             for side in (self.current, candidate)

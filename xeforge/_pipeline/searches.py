@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import time
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from xeforge._evidence.examiner import Examiner
@@ -13,6 +12,7 @@ from xeforge._pipeline.gate import Gate
 from xeforge._records.errors import XeforgeError
 from xeforge._search.exploration import Plan
 from xeforge._search.tuner import Tuner, Tuning
+from xeforge._worker.fleet import in_threads
 
 _LEAST_SECONDS = 0.01
 _TOGETHER_SHARE = 0.8
@@ -70,12 +70,7 @@ class Searches:
             or gate.judge.device == "opencl"
         ):
             return
-        budget, executor = self._share(_TOGETHER_SHARE), ThreadPoolExecutor(len(kernels))
-        try:
-            made = list(
-                executor.map(lambda kernel: self._tuning(gate.current, kernel, budget), kernels)
-            )
-        finally:
-            executor.shutdown(wait=False, cancel_futures=True)
+        budget = self._share(_TOGETHER_SHARE)
+        made = in_threads(len(kernels), lambda k: self._tuning(gate.current, k, budget), kernels)
         self._made = dict(zip(kernels, made, strict=True))
         self.spent += time.monotonic() - began

@@ -7,6 +7,9 @@ from dataclasses import dataclass, field
 
 from xeforge._records.calls import Config
 
+SECTOR = 32
+"""The bytes that memory moves at a time."""
+
 
 @dataclass(frozen=True)
 class CompileFacts:

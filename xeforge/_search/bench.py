@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from xeforge._evidence.examiner import Examiner, Use
+from xeforge._evidence.examiner import Examiner, Use, config_key
 from xeforge._records.calls import Config
 from xeforge._search.screen import Screen
 from xeforge._search.study import Trial
@@ -23,6 +23,7 @@ class Bench:
     ) -> None:
         self._examiner, self._uses, self._device, self._screen = examiner, uses, device, screen
         self._fleet = examiner.variant.fleet
+        self._predictions: dict[str, list[float]] = {}
         self.width = min(_MAX_WIDTH, len(self._fleet.lanes.all))
 
     def is_right(self, config: Config) -> bool:
@@ -32,7 +33,9 @@ class Bench:
         return self._screen is None or self._screen.may_pass(config)
 
     def _predicted(self, config: Config) -> list[float]:
-        return [self._examiner.predict(use, config) for use in self._uses]
+        if (key := config_key(config)) not in self._predictions:
+            self._predictions[key] = [self._examiner.predict(use, config) for use in self._uses]
+        return self._predictions[key]
 
     def prepare(self, configs: Sequence[Config]) -> list[bool]:
         return [

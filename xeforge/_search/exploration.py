@@ -58,7 +58,7 @@ def _subject(
 ) -> store.Subject:
     target, variant, kernel = examiner.target, examiner.variant, uses[0].view.kernel
     module = index(variant.text)
-    roots = [name for name, node in module.functions.items() if node.name == kernel]
+    roots = module.named({kernel})
     bodies = [
         ast.dump(part) for f in module.reachable(roots) if f in module.jitted for part in f.body
     ]
@@ -81,13 +81,13 @@ def _subject(
     return store.Subject(kernel, basis, on, repr((bodies, versions)), repr((views, fixed)), sizes)
 
 
-def _line(trial: Trial, search: Search, seconds: float) -> str:
+def _line(trial: Trial, search: Search, seconds: float, basis: str) -> str:
     weights, axes = search.space.weights, search.space.axes
     best = np.min([each.times for each in (*search.known, *search.trials)], axis=0)
     settings = " ".join(f"{name}={trial.config[name]}" for name in axes if name in trial.config)
     return (
-        f"trial {len(search.trials)}, {seconds:.0f} s: {settings}: {weights @ trial.times:,.1f} us"
-        f"{', dropped' * trial.dropped} (best {weights @ best:,.1f})"
+        f"trial {len(search.trials)}, {seconds:.0f} s: {settings}: {basis} "
+        f"{weights @ trial.times:,.1f} us{', dropped' * trial.dropped} (best {weights @ best:,.1f})"
     )
 
 
@@ -123,7 +123,8 @@ def explore(
         effort = replace(effort, most=_MOST_TRIALS)
     variant.deadline = start + seconds * (_TRYING_SHARE if plan.device else 1)
     fixed = {name: value for name, value in configs[0].items() if name not in axes}
-    with store.opened(plan.studies, _subject(examiner, uses, plan.device, fixed), ranked) as stored:
+    subject = _subject(examiner, uses, plan.device, fixed)
+    with store.opened(plan.studies, subject, ranked) as stored:
         search = Search(
             ranked, bench, effort, variant.deadline, originals, stored.trials(), stored.hints()
         )
@@ -133,7 +134,8 @@ def explore(
 
         def on_trial(trial: Trial) -> None:
             stored.add(trial)
-            plan.progress(f"  {kernel} {_line(trial, search, time.monotonic() - start)}")
+            line = _line(trial, search, time.monotonic() - start, subject.basis)
+            plan.progress(f"  {kernel} {line}")
 
         search.on_trial = on_trial
         trials = search.run()

@@ -237,5 +237,6 @@ def analyse(
         freedom.pinned["grf_mode"] = "the launch chooses it"
     elif target.is_intel_gpu:
         freedom.large_registers = vendors.grf_mode("256", target.triton)
-        freedom.carried.pop("grf_mode", None)
+        if vendors.has_large_registers(freedom.carried):
+            del freedom.carried["grf_mode"]
     return freedom

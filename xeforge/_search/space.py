@@ -13,6 +13,7 @@ import numpy as np
 from xeforge._evidence import ranking
 from xeforge._evidence.examiner import Examiner, Use
 from xeforge._records.calls import Config
+from xeforge._records.vendors import has_large_registers
 from xeforge._search.freedom import Freedom
 from xeforge._search.study import Space
 
@@ -41,7 +42,7 @@ def choices(freedom: Freedom, examiner: Examiner, use: Use) -> dict[str, list[An
         elif target.block_io:
             found["num_stages"] = [1, 2, 3, 4]
     if freedom.large_registers:
-        found["grf_mode"] = [None, freedom.large_registers]
+        found["grf_mode"] = [freedom.carried.get("grf_mode"), freedom.large_registers]
     return found
 
 
@@ -81,7 +82,7 @@ def ranked(
     kept = np.isfinite(rough).all(0)
     if len(axes.get("grf_mode", ())) > 1:
         # Large registers halve a core's threads, so they are tried only where they may help.
-        large = np.array(["grf_mode" in config for config in configs])
+        large = np.array([has_large_registers(config) for config in configs])
         kept &= np.where(large, pressure > 0.6, pressure < 1.1)
     on_cpu = examiner.target.family == "xpu" and not examiner.target.is_intel_gpu
     efforts = 1 + (found[0].code[kept] / (_QUICK_ON_CPU if on_cpu else _QUICK_CODE)) ** 1.2

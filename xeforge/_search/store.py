@@ -6,7 +6,6 @@ import contextlib
 import hashlib
 import math
 import re
-import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -58,7 +57,6 @@ class Store:
     ) -> None:
         self._storage, self._subject, self._space = storage, subject, space
         self._kin = _digest(subject.kernel, subject.on, subject.code)
-        self._lock = threading.Lock()
         title = re.sub(r"\W+", "-", f"{subject.kernel} {subject.basis} {subject.on}")
         name = f"{title}-{_digest(FORMAT, subject, space.axes)}"
         self._study = optuna.create_study(
@@ -116,8 +114,7 @@ class Store:
             },
             user_attrs={"microseconds": [t if math.isfinite(t) else None for t in trial.times]},
         )
-        with self._lock:
-            self._study.add_trial(finished)
+        self._study.add_trial(finished)
 
 
 @contextlib.contextmanager

@@ -105,7 +105,7 @@ class Search:
 
     def __post_init__(self) -> None:
         self._open = np.ones(len(self.space.configs), bool)
-        self._refused: list[int] = []
+        self._refused = 0
         self._lock = threading.Lock()
 
     def _seen(self) -> tuple[list[int], Array]:
@@ -146,16 +146,17 @@ class Search:
         self._open[tried] = False
         ours = [p for trial in self.trials if (p := self.space.position(trial.config)) is not None]
         while len(batch) < min(self.bench.width, limit - len(self.trials)) and self._open.any():
-            if len(self._refused) >= _MAX_REFUSED or time.monotonic() > self.deadline:
+            if self._refused >= _MAX_REFUSED or time.monotonic() > self.deadline:
                 break
             starting = len(self.trials) + len(batch) < self.effort.starts or not tried
             position = self._start(ours + batch) if starting else self._promising(batch)
             if position is None:
                 break
             self._open[position] = False
-            right = self.bench.is_right(self.space.configs[position])
-            (batch if right else self._refused).append(position)
-            if not right:
+            if self.bench.is_right(self.space.configs[position]):
+                batch.append(position)
+            else:
+                self._refused += 1
                 self._open &= [self.bench.may_be_right(config) for config in self.space.configs]
         return batch
 
@@ -174,7 +175,7 @@ class Search:
             while batch := self._batch():
                 configs = [self.space.configs[position] for position in batch]
                 fits = self.bench.prepare(configs)
-                self._refused += [p for p, fit in zip(batch, fits, strict=True) if not fit]
+                self._refused += fits.count(False)
                 self.bench.run(
                     list(itertools.compress(configs, fits)), self._leaders(), self._finished
                 )

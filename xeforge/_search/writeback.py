@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Sequence
 
-from xeforge._records.calls import LAUNCH_OPTIONS, Config, constexprs_of
+from xeforge._records.calls import LAUNCH_OPTIONS, Config
 from xeforge._records.vendors import has_large_registers
 from xeforge._search.freedom import Freedom
 from xeforge._search.launch_sites import Division, LaunchSite
@@ -26,13 +26,19 @@ def _register_mode(editor: Editor, freedom: Freedom, config: Config) -> list[str
     return [switches.large_registers(editor, config["grf_mode"], freedom.kernel)]
 
 
+def _is_written_plainly(name: str, config: Config) -> bool:
+    """Any register mode but the large one is the author's own, so it needs no switch."""
+    return name != "grf_mode" or not has_large_registers(config)
+
+
 def _config(
     editor: Editor, freedom: Freedom, config: Config, spelled: dict[str, str] | None = None
 ) -> str:
     text = {
         name: (spelled or {}).get(name) or _literal(editor, value) for name, value in config.items()
     }
-    items = [f"{editor.quote(name)}: {text[name]}" for name in constexprs_of(config)]
+    names = [n for n in config if n not in LAUNCH_OPTIONS and _is_written_plainly(n, config)]
+    items = [f"{editor.quote(name)}: {text[name]}" for name in names]
     constants = ", ".join(items + _register_mode(editor, freedom, config))
     options = "".join(f", {name}={text[name]}" for name in LAUNCH_OPTIONS if name in text)
     return f"{editor.require('triton.Config')}({{{constants}}}{options})"
@@ -214,7 +220,9 @@ def _choice(
     editor: Editor, freedom: Freedom, name: str, cases: Sequence[tuple[Sequence[str], Config]]
 ) -> str:
     def assign(config: Config) -> str:
-        given = {k: v for k, v in config.items() if v is not None and k != "grf_mode"}
+        given = {
+            k: v for k, v in config.items() if v is not None and _is_written_plainly(k, config)
+        }
         items = [f"{k}={_literal(editor, v)}" for k, v in given.items()]
         return f"{name} = dict({', '.join(items + _register_mode(editor, freedom, config))})"
 

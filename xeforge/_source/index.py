@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import builtins
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
@@ -272,6 +272,10 @@ class Module:
             if isinstance(node, ast.Call) and isinstance(node.func, ast.Name)
         }
         return bool(called & set(self.reaching(set(self.kernels))))
+
+    def named(self, names: Collection[str]) -> list[str]:
+        """The qualified names of the functions that have one of these short names."""
+        return [name for name, node in self.functions.items() if node.name in names]
 
     def reachable(self, roots: Iterable[str]) -> list[ast.FunctionDef]:
         """The functions that those named in `roots` may call, and those themselves."""

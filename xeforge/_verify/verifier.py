@@ -27,8 +27,12 @@ _COVERING_TRIALS = 3
 
 
 class _Stop(Exception):
-    def __init__(self, status: Status, reason: str, case: Case | None = None) -> None:
+    def __init__(
+        self, status: Status, reason: str, case: Case | None = None, *, raised: bool = False
+    ) -> None:
         self.status, self.reason, self.case = status, reason, case
+        self.raised = raised
+        """Whether the call raised an error, and so gave no wrong result."""
 
 
 @dataclass
@@ -61,8 +65,7 @@ class Verifier:
         if self._device.name == "xpu" and not variant.platform(self.operation):
             return False
         module = index(variant.text)
-        kernels = [n for n, node in module.functions.items() if node.name in self.operation.kernels]
-        return not portability.is_miscompiled(module, kernels)
+        return not portability.is_miscompiled(module, module.named(self.operation.kernels))
 
     def trust(self, variant: Variant) -> None:
         """Makes a verified version the reference for the sizes that only a device can run."""
@@ -82,7 +85,7 @@ class Verifier:
                     kept.append(trial)
                 except _Stop as stop:
                     devices.dropped.append(f"{trial.case.label}: {stop.reason}")
-                    if stop.status is Status.DIFFERENT and "it raises" not in stop.reason:
+                    if stop.status is Status.DIFFERENT and not stop.raised:
                         sound, name = False, self._device.name
                         warning = f"the original is wrong on the {name} device: {stop.reason}"
                         self._device_warnings = [warning]
@@ -137,7 +140,8 @@ class Verifier:
             return got
         if problem := self._problem(trial, got):
             which = f" (with config {config + 1} of {got.configs})" * (got.configs > 1)
-            raise _Stop(Status.DIFFERENT, problem + which * (not run.tune), trial.case)
+            reason, raised = problem + which * (not run.tune), bool(got.error) and not got.fault
+            raise _Stop(Status.DIFFERENT, reason, trial.case, raised=raised)
         return got
 
     def _try(self, candidate: Variant, trial: Trial, progress: _Progress) -> None:
@@ -186,7 +190,7 @@ class Verifier:
         module, entry = index(variant.text), self.operation.entry
         whole = entry.site is None and entry.file == variant.setup.file
         roots = [entry.function] if whole or entry.site == BARE_LAUNCH else []
-        roots += [n for n, node in module.functions.items() if node.name in self.operation.kernels]
+        roots += module.named(self.operation.kernels)
         functions = [f for f in module.reachable(roots) if f in module.jitted or whole]
         return branches.never_ran(module, variant.setup.path, functions, seen)
 

@@ -36,6 +36,17 @@ class Place:
     """What makes one GPU the only one that a worker sees."""
 
 
+def in_threads(
+    count: int, function: Callable[[Item], Result], items: Iterable[Item]
+) -> list[Result]:
+    """After an error or Ctrl-C, it waits for no other call."""
+    executor = ThreadPoolExecutor(count)
+    try:
+        return list(executor.map(function, items))
+    finally:
+        executor.shutdown(wait=False, cancel_futures=True)
+
+
 class Places:
     """Each runs one job at a time. The first is on this machine, so it is never lost."""
 
@@ -67,11 +78,7 @@ class Places:
 
     def each(self, function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
         """Calls the function from as many threads as there are places."""
-        executor = ThreadPoolExecutor(len(self.all))
-        try:
-            return list(executor.map(function, items))
-        finally:
-            executor.shutdown(wait=False, cancel_futures=True)
+        return in_threads(len(self.all), function, items)
 
 
 @dataclass(frozen=True)

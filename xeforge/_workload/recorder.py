@@ -168,9 +168,9 @@ class Recorder(launches.Handler):
         """The launch's result, and why it was not run, if it was not."""
         prepared = Prepared(launch, self._request.target)
         hurry = state.benchmarking or self._seconds > _TOTAL_SECONDS
-        # Integers may be indices or counts, which shape the launches that follow.
-        steers = any(not tensor.is_floating_point() for tensor in prepared.written().values())
-        hurry = hurry or (self._request.reading and not steers)
+        if self._request.reading and not hurry:
+            # Integers may be indices or counts, which shape the launches that follow.
+            hurry = all(tensor.is_floating_point() for tensor in prepared.written().values())
         try:
             seconds = prepared.seconds()
             if seconds > (_SMALL_SECONDS if hurry else _LAUNCH_SECONDS):

@@ -24,10 +24,7 @@ def _mismatch(original: Variant, operation: Operation, call: Call) -> str:
     for launch in call.launches:
         if "raw address" in launch.skipped:
             return launch.skipped
-    case = Case.recorded(call)
-    outcome = original.run(operation.entry, case, Run(seconds=0.2))
-    if outcome.too_big:
-        outcome = original.run(operation.entry, case, Run(dry="cpu"))
+    outcome = original.probe(operation.entry, Case.recorded(call), Run(seconds=0.2))
     if outcome.fault:
         return ""  # The verifier reports this, with its line.
     if outcome.trouble:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import contextlib
 import functools
 import importlib
 import inspect
@@ -51,8 +50,10 @@ class Session:
         self._functions: dict[tuple[str, str], Function] = {}
         self._modules: dict[str, ModuleType] = {}
         process = setup.process
-        with contextlib.suppress(FileNotFoundError):  # A cluster's node may lack the folder.
+        if os.path.isdir(process.cwd):
             os.chdir(process.cwd)
+        elif not setup.remote:  # A cluster's node may lack the folder.
+            raise WorkerError(f"the workload's folder {process.cwd} is gone")
         os.environ.update({**process.environ, **setup.environ})
         sys.argv[:] = process.argv
         sys.path[:0] = [entry for entry in process.sys_path if entry not in sys.path]

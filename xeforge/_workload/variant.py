@@ -40,6 +40,8 @@ class Setup:
     platform: str = ""
     environ: Mapping[str, str] = field(default_factory=dict)
     """What selects this worker's GPU."""
+    remote: bool = False
+    """Whether this worker may be on another machine."""
 
 
 class Variant:
@@ -52,7 +54,7 @@ class Variant:
         """A job that is still running then is stopped, and raises `OutOfTime`."""
         self._workers: dict[tuple[str, str, int], Runner] = {}
         self._locks: dict[tuple[str, str, int], threading.Lock] = {}
-        self._obstacles: dict[tuple[str, str], str] = {}
+        self._obstacles: dict[str, str] = {}
 
     def __enter__(self) -> Self:
         return self
@@ -94,6 +96,7 @@ class Variant:
     def _start(self, device: str, platform: str, lane: int) -> Runner:
         place = self.fleet.place(device, lane)
         setup = replace(self.setup, device=device, platform=platform, environ=place.environ)
+        setup = replace(setup, remote=place.host is not self.fleet.lanes.all[0].host)
         if platform not in ("", setup.target.family):
             setup = replace(setup, target=catalogue.nvidia_twin(setup.target))
         return place.host.worker("xeforge._workload.session.open_session", setup)
@@ -109,24 +112,27 @@ class Variant:
             self._workers[run.device, run.platform, lane].close()
         return outcome
 
-    def obstacle(self, operation: Operation, platform: str) -> str:
-        """Why the operation fails on a machine that has only this family of GPU, if it does."""
-        if (key := (operation.name, platform)) not in self._obstacles:
-            calls = operation.calls[:_PROBED_CALLS]
-            problems = (self._fails(operation.entry, call, platform) for call in calls)
-            self._obstacles[key] = next(filter(None, problems), "")
-        return self._obstacles[key]
+    def probe(self, entry: Entry, case: Case, run: Run) -> Outcome:
+        """Runs the case, or only follows its addresses if it is too big for that."""
+        outcome = self.run(entry, case, run)
+        dry = Run(platform=run.platform, dry="cpu")
+        return self.run(entry, case, dry) if outcome.too_big else outcome
 
-    def _fails(self, entry: Entry, call: Call, platform: str) -> str:
-        case = Case.recorded(call)
-        outcome = self.run(entry, case, Run(platform=platform, seconds=0.05))
-        if outcome.too_big:
-            outcome = self.run(entry, case, Run(platform=platform, dry="cpu"))
+    def obstacle(self, operation: Operation) -> str:
+        """Why the operation fails on a machine that has only Intel GPUs, if it does."""
+        if operation.name not in self._obstacles:
+            calls = operation.calls[:_PROBED_CALLS]
+            problems = (self._fails(operation.entry, call) for call in calls)
+            self._obstacles[operation.name] = next(filter(None, problems), "")
+        return self._obstacles[operation.name]
+
+    def _fails(self, entry: Entry, call: Call) -> str:
+        outcome = self.probe(entry, Case.recorded(call), Run(platform="xpu", seconds=0.05))
         if outcome.trouble or outcome.launches or not call.launches:
             return outcome.error or outcome.unknown
         return "it launches no kernel"
 
     def platform(self, operation: Operation) -> str:
         """`xpu`, if the result is for an Intel GPU and this version of the operation runs there."""
-        native = self.setup.target.is_intel_gpu and not self.obstacle(operation, "xpu")
+        native = self.setup.target.is_intel_gpu and not self.obstacle(operation)
         return "xpu" if native else ""

@@ -2,7 +2,6 @@
 
 import ast
 import contextlib
-import functools
 import json
 import os
 import subprocess
@@ -14,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from xeforge._pipeline.context import open_context
-from xeforge._records.evidence import LaunchView
+from xeforge._records.evidence import Finding, LaunchView
 from xeforge._records.settings import Settings
 from xeforge._rewrite.library import patterns
 from xeforge._rewrite.occasion import Occasion
@@ -59,7 +58,7 @@ def propose(name, text, ones=(), version="3.9", header=HEADER):
     lines = sorted({n.lineno for n in ast.walk(module.tree) if isinstance(n, ast.expr | ast.stmt)})
     target = replace(catalogue.named("b580"), triton=version)
     tensors = {n: "x" for n, f in module.functions.items() if "x" in ast.unparse(f.args).split(",")}
-    occasion = Occasion(lines, target, views, tensors)
+    occasion = Occasion([Finding("", line, "", "") for line in lines], target, views, tensors)
     return PATTERNS[name].propose(module.text, occasion).removeprefix(header)
 
 
@@ -107,20 +106,6 @@ def opened(path, target="h100", **settings):
     chosen = Settings(target=target, **{"device": "interpreter"} | settings)
     with open_context(SourceFile.read(path), (), chosen, lambda text: None) as context:
         yield context
-
-
-@functools.cache
-def installed(requirement):
-    """A folder that holds one package, kept outside the repository between runs."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "xeforge-tests")
-    folder = cache / requirement.replace("==", "-")
-    if not folder.is_dir():
-        fresh = folder.with_name(f"{folder.name}.{os.getpid()}")
-        pip = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", str(fresh)]
-        subprocess.run([*pip, requirement], check=True)
-        with contextlib.suppress(OSError):  # Another test process got there first.
-            fresh.rename(folder)
-    return folder
 
 
 def python_path(*folders):

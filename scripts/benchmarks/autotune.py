@@ -12,28 +12,22 @@ from pathlib import Path
 from benchmarks import bundled, usual
 
 CASES = {
-    "linear_gelu": (
-        (512, 512, 512),
-        {
-            "TILE_T": (16, 32, 64, 128),
-            "TILE_O": (16, 32, 64),
-            "TILE_I": (16, 32, 64),
-            "num_warps": (4, 8, 16),
-        },
-    ),
     "matmul": (
         (256, 1024, 512),
         {
-            "BLOCK_M": (16, 32, 64),
+            "BLOCK_M": (16, 32, 64, 128),
             "BLOCK_N": (16, 32, 64, 128),
-            "BLOCK_K": (16, 32, 64),
-            "num_warps": (4, 8, 16),
+            "BLOCK_K": (16, 32),
+            "num_warps": (4, 8, 16, 32),
         },
     ),
     "transpose": (
         (2000, 2000),
-        dict.fromkeys(("ROWS", "COLUMNS"), (4, 8, 16, 32, 64, 128, 256))
-        | {"num_warps": (4, 8, 16, 32)},
+        dict.fromkeys(("ROWS", "COLUMNS"), (8, 16, 32, 64, 128)) | {"num_warps": (2, 4, 8, 16)},
+    ),
+    "row_sum": (
+        (2000, 4000),
+        {"ROWS": (1, 2, 4, 8, 16), "COLUMNS": (32, 64, 128, 256, 512), "num_warps": (1, 2, 4, 8)},
     ),
 }
 """For each kernel: its sizes, and the grid of at least 100 configs."""
@@ -41,6 +35,12 @@ CASES = {
 
 def _source(name: str, tuned: bool = False) -> str:
     """The transpose gets a size for each side of its tile, since one size makes too few configs."""
+    if (own := Path(__file__).with_name("tiled") / f"{name}.py").exists():
+        decorator = "@triton.autotune([triton.Config({}), triton.Config({})], key=[])\n@triton.jit"
+        opened = (
+            own.read_text().replace("@triton.jit", decorator).replace(", ROWS=8, COLUMNS=8", "")
+        )
+        return opened if tuned else own.read_text()
     text = (bundled.KERNELS / f"{name}.py").read_text()
     text = usual.autotuned(name, text) if tuned else text
     edits = {

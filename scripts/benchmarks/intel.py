@@ -5,15 +5,13 @@ from __future__ import annotations
 import argparse
 import os
 import shutil
-import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
-from benchmarks import bundled
+from benchmarks import bundled, packages
 
-LIGER = ("rms_norm", "layer_norm", "swiglu", "geglu", "softmax", "cross_entropy")
 ALIGNED_SIZES = {
     "attention": (1, 2, 336, 64),
     "linear_gelu": (304, 272, 144),
@@ -62,7 +60,7 @@ def _row(target: str, operation: dict, seconds: float) -> str:
 
 
 def main() -> None:
-    names = [*bundled.ODD_SIZES, *(f"liger:{name}" for name in LIGER)]
+    names = [*bundled.ODD_SIZES, *(f"liger:{name}" for name in packages.LIGER_OPERATIONS)]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("kernels", nargs="*", default=names)
     parser.add_argument("--targets", default="max1550,b580,a770")
@@ -74,9 +72,6 @@ def main() -> None:
     print("| --- " * 9 + "|")
     with tempfile.TemporaryDirectory() as shared:
         os.environ.setdefault("TRITON_CACHE_DIR", f"{shared}/cache")
-        pip = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", shared]
-        if any(name.startswith("liger:") for name in arguments.kernels):
-            subprocess.run([*pip, "liger-kernel==0.8.7"], check=True, capture_output=True)
         for name, target in (
             (n, t) for n in arguments.kernels for t in arguments.targets.split(",")
         ):
@@ -84,7 +79,12 @@ def main() -> None:
             os.environ["XEFORGE_HOME"] = str(folder)
             try:
                 if name.startswith("liger:"):
-                    report = _liger(name[6:], folder, target, Path(shared, "liger_kernel"))
+                    report = _liger(
+                        name[6:],
+                        folder,
+                        target,
+                        packages.installed(packages.LIGER) / "liger_kernel",
+                    )
                 else:
                     report = _bundled(name, folder, target)
                 for operation in report["operations"]:

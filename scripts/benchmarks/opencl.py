@@ -37,13 +37,15 @@ def settle(tuned: Path, size: int, budget: float) -> None:
 
 
 def tune_again(tuned: Path, size: int, budget: float, runs: int) -> None:
-    unchanged = 0
+    unchanged, trials = 0, []
     for number in range(runs):
         result = _optimize(tuned, tuned.with_name("again.py"), size, budget)
         unchanged += not result["changed"]
+        trials += [search["trials"] for search in result["searches"].values()]
         outcome = f"{result['searches']}: {result['reason'] or result['speedup']}"
         print(f"run {number + 1}: {outcome}", file=sys.stderr, flush=True)
     print(f"The tuned kernel came back unchanged in {unchanged} of {runs} runs.")
+    print(f"They made {min(trials)} to {max(trials)} trials each.")
 
 
 def main() -> None:
@@ -51,7 +53,7 @@ def main() -> None:
     parser.add_argument("--size", type=int, default=512)
     parser.add_argument("--runs", type=int, default=20, help="how often to tune the result again")
     parser.add_argument("--budget", type=float, default=90, help="seconds for each full search")
-    parser.add_argument("--again", type=float, default=16, help="seconds for each run after those")
+    parser.add_argument("--again", type=float, default=25, help="seconds for each run after those")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         os.environ.setdefault("TRITON_CACHE_DIR", f"{folder}/cache")

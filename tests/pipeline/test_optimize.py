@@ -7,7 +7,8 @@ import sys
 import pytest
 
 from benchmarks.bundled import KERNELS, ODD_SIZES
-from support import HEADER, ROOT, SCALE, installed, python_path, workload, write, xeforge
+from benchmarks.packages import LIGER, installed
+from support import HEADER, ROOT, SCALE, python_path, workload, write, xeforge
 
 H100 = ["--target", "h100", "--device", "interpreter"]
 BIG = 'scale(torch.ones(1 << 24, device="cuda"))\n'
@@ -113,9 +114,7 @@ def test_a_result_that_breaks_the_workload_is_withdrawn(tmp_path):
     "name", ["rms_norm", "layer_norm", "swiglu", "geglu", "softmax", "cross_entropy"]
 )
 def test_liger_kernel(tmp_path, name):
-    package = shutil.copytree(
-        installed("liger-kernel==0.8.7") / "liger_kernel", tmp_path / "liger_kernel"
-    )
+    package = shutil.copytree(installed(LIGER) / "liger_kernel", tmp_path / "liger_kernel")
     path, env = package / "ops" / f"{name}.py", python_path(tmp_path)
     command = [sys.executable, ROOT / "tests/workloads/liger_ops.py", name]
     done = xeforge(tmp_path, "optimize", path, *H100, "--write", env=env, workload=command)

@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from support import HEADER, PATTERNS, ROOT, propose, xeforge
+from support import ROOT, propose, xeforge
 
 TUTORIAL = ROOT / "tests/workloads/tutorial_matmul.py"
 UNIT_STRIDES = ("stride_ak", "stride_bn", "stride_cn", "xk", "wk")
@@ -59,14 +59,3 @@ def test_the_verifier_accepts_both_paths(tmp_path, name, version):
     options = ("--target", "b580", "--device", "interpreter")
     done = xeforge(tmp_path, "verify", path, "edited.py", *options, workload=command)
     assert done.status == 0 and done.report["operations"][0]["never_ran"] == [], done.err
-
-
-@pytest.mark.parametrize("name", ["tile-descriptors", "own-device", "nvidia-options"])
-def test_tabs_and_windows_line_ends_are_kept(name):
-    def otherwise(text):
-        return text.replace("    ", "\t").replace("\n", "\r\n")
-
-    pattern = PATTERNS[name]
-    assert propose(name, otherwise(pattern.before), header=otherwise(HEADER)) == otherwise(
-        pattern.after
-    )

@@ -1,16 +1,10 @@
 import pytest
 
-from support import PATTERNS, propose
+from support import propose
 
 
 def kernel(*lines):
     return "@triton.jit\ndef k(p, q, n):\n" + "".join(f"    {line}\n" for line in lines)
-
-
-@pytest.mark.parametrize("name", [name for name, pattern in PATTERNS.items() if pattern.rule])
-def test_each_example_turns_into_its_after_and_stays_so(name):
-    pattern = PATTERNS[name]
-    assert propose(name, pattern.before) == pattern.after == propose(name, pattern.after)
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 import xeforge
+from xeforge._cli import patterns
 from xeforge._cli.doctor import doctor
 from xeforge._cli.explain import explain
 from xeforge._cli.optimize import optimize
@@ -21,6 +22,7 @@ app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_mar
 app.command(options_metavar="[OPTIONS] [-- COMMAND]")(optimize)
 app.command(options_metavar="[OPTIONS] [-- COMMAND]")(verify)
 app.command(options_metavar="[OPTIONS] [-- COMMAND]")(explain)
+app.add_typer(patterns.app, name="patterns")
 app.command()(setup)
 app.command()(doctor)
 

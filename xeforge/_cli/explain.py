@@ -21,6 +21,7 @@ def explain(
     json: options.Json = None,
     triton_version: options.TritonVersion = None,
     ray: options.Ray = None,
+    patterns: options.Patterns = None,
 ) -> None:
     """Show each operation's place on the roofline, its findings and its configs. It only reads."""
     from xeforge._cli import settings
@@ -28,7 +29,9 @@ def explain(
     from xeforge._pipeline.context import open_context
     from xeforge._report import explanation, json_report, terminal
 
-    chosen = settings.resolve(target=target, device=device, triton_version=triton_version, ray=ray)
+    chosen = settings.resolve(
+        target=target, device=device, triton_version=triton_version, ray=ray, patterns=patterns
+    )
     source = SourceFile.read(file)
     options.check_report_path(json, file)
     with open_context(source, cli.obj, chosen, terminal.progress, reading=True) as context:

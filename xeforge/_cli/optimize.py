@@ -42,6 +42,7 @@ def optimize(
     ] = False,
     triton_version: options.TritonVersion = None,
     ray: options.Ray = None,
+    patterns: options.Patterns = None,
 ) -> None:
     """Print a verified, tuned diff for FILE. The workload is FILE, or a command after `--`."""
     from xeforge._cli import settings
@@ -59,6 +60,7 @@ def optimize(
         max_error=max_error,
         budget=budget,
         ray=ray,
+        patterns=patterns,
         triton_version=triton_version,
         autotune=False if no_autotune else None,
     )

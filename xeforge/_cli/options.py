@@ -40,6 +40,12 @@ TritonVersion = Annotated[
 Ray = Annotated[
     str | None, typer.Option(metavar="ADDRESS", help="Spread the work over this Ray cluster.")
 ]
+Patterns = Annotated[
+    list[Path] | None,
+    typer.Option(
+        "--patterns", metavar="DIR", help="A folder of your own patterns. May be repeated."
+    ),
+]
 Json = Annotated[
     Path | None, typer.Option("--json", metavar="PATH", help="Also write the report as JSON.")
 ]

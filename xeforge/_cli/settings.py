@@ -31,9 +31,10 @@ class _Given(BaseModel):
     workload_timeout: Positive = Settings.workload_timeout
     triton_version: str | None = None
     ray: str | None = None
+    patterns: str | list[Path] = []
 
 
-def _check(what: str, value: str | None, known: Iterable[str]) -> None:
+def check_choice(what: str, value: str | None, known: Iterable[str]) -> None:
     names = list(known)
     if value is not None and value not in names:
         guess = "".join(
@@ -56,11 +57,16 @@ def _from_file() -> dict[str, Any]:
     except (OSError, ValueError, TypeError, AttributeError) as error:
         raise InputError(f"cannot read the settings in {path}: {error}") from None
     for name in table:
-        _check(
+        check_choice(
             f"setting in {path}:",
             name.replace("_", "-"),
             (n.replace("_", "-") for n in _Given.model_fields),
         )
+    if isinstance(folders := table.get("patterns"), str | list):
+        listed = [folders] if isinstance(folders, str) else folders
+        table["patterns"] = [
+            path.parent / each if isinstance(each, str) else each for each in listed
+        ]
     return {name.replace("-", "_"): value for name, value in table.items()}
 
 
@@ -86,9 +92,9 @@ def resolve(**flags: Any) -> Settings:
         else given.stages
     )
     for stage in stages:
-        _check("stage", stage, STAGES)
-    _check("device", given.device, DEVICES)
-    _check("precision", given.precision, PRECISIONS)
+        check_choice("stage", stage, STAGES)
+    check_choice("device", given.device, DEVICES)
+    check_choice("precision", given.precision, PRECISIONS)
     if given.precision == "exact" and given.max_error is not None:
         raise InputError("--precision exact allows no error, so it cannot go with --max-error")
     version = given.triton_version
@@ -96,6 +102,9 @@ def resolve(**flags: Any) -> Settings:
         raise InputError(
             f"the Triton version cannot be {version!r}", "Give one from 3.0 on, such as 3.6."
         )
+    folders = given.patterns
+    if isinstance(folders, str):
+        folders = [Path(each) for each in folders.split(os.pathsep) if each]
     return Settings(
         target=given.target,
         device=given.device,
@@ -106,4 +115,5 @@ def resolve(**flags: Any) -> Settings:
         workload_timeout=given.workload_timeout,
         triton_version=version,
         ray=given.ray,
+        patterns=tuple(folder.expanduser() for folder in folders),
     )

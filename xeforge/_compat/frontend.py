@@ -17,6 +17,7 @@ from triton.compiler.code_generator import CodeGenerator
 from triton.runtime.jit import create_function_from_signature
 
 from xeforge._compat import block_pointers, ir
+from xeforge._records.evidence import Span, ValueType
 from xeforge._records.shipment import Spirv, builtins_in
 from xeforge._records.target import Target
 from xeforge._records.vendors import INTEL_OPTIONS
@@ -36,9 +37,21 @@ class Lowered:
     """What the front end compiled: a file, a line, and the arm of an `a if c else b`."""
     block_pointers: set[ir.Where] = field(default_factory=set)
     """The lines that make or use one."""
+    types: dict[tuple[str, Span], set[ValueType]] = field(default_factory=dict)
+    """By file and expression."""
 
 
 _lowering: list[Lowered] = []
+
+
+def _type_of(value: Any) -> ValueType | None:
+    if isinstance(value, triton.language.tensor):
+        scalar = value.type.scalar
+        name = f"*{scalar.element_ty}" if scalar.is_ptr() else str(scalar)
+        return ValueType(name, tuple(int(size) for size in value.shape))
+    value = value.value if isinstance(value, triton.language.constexpr) else value
+    element = {bool: "int1", int: "int32", float: "fp32"}.get(type(value))
+    return ValueType(element, (), constant=True) if element else None
 
 
 def _patch_code_generator() -> None:
@@ -59,7 +72,13 @@ def _patch_code_generator() -> None:
             if hasattr(node, "lineno") and (isinstance(node, ast.stmt) or hasattr(node, "arm")):
                 place = (self.file_name, self.begin_line + node.lineno, getattr(node, "arm", ""))
                 _lowering[-1].visited.add(place)
-        return visit(self, node)
+        result = visit(self, node)
+        is_placed = isinstance(node, ast.expr) and getattr(node, "end_lineno", None)
+        if _lowering and is_placed and (found := _type_of(result)):
+            first, last = self.begin_line + node.lineno, self.begin_line + node.end_lineno
+            span = (first, node.col_offset, last, node.end_col_offset)
+            _lowering[-1].types.setdefault((self.file_name, span), set()).add(found)
+        return result
 
     CodeGenerator.call_Function, CodeGenerator.visit = call_function, visit_node
 

@@ -15,6 +15,8 @@ from xeforge._records.target import Target
 
 _SCHEDULERS, _SHUFFLES, _SPECIAL_COST = 4, 10, 8
 """Of a core; the instructions of a reduction; the plain operations that a special one is worth."""
+_CPU_ACCUMULATORS, _CPU_ACCESS, _CPU_SWITCH = 64, 4, 30
+"""Round figures: the sums that a thread holds, and the cycles for an element and a thread."""
 
 
 def rates(work: Work, target: Target) -> Array:
@@ -146,6 +148,7 @@ def _program_cycles(
     # NVIDIA's copies need no register to wait in, so most of that wait is hidden.
     exposed = c.filling_stages if target.family == "cuda" else 1
     round_trips += exposed * early / (32 * warps * c.bytes_in_flight)
+    round_trips += (work.waits * ~(work.described & (target.family != "cuda"))).sum(0)
     ends = (outside & work.loads).any(0) * 1.0 + (outside & ~work.loads).any(0) + pipelined
     alone = (
         (working**hidden + fetching**hidden) ** (1 / hidden)
@@ -167,8 +170,28 @@ def _contended_updates(work: Work) -> Array:
     return np.asarray((contended * work.runs * work.programs / distinct).sum(0))
 
 
+def _on_cpu(work: Work, used: Resources, target: Target) -> Array:
+    """A core runs a program's threads in turn, so few of them cost nothing, and many cost a lot."""
+    threads = 32 * used.warps
+    # A thread reads the rows and columns of its own square of the result, as far as registers go.
+    own = np.clip(work.m * work.n / threads, 1, _CPU_ACCUMULATORS)
+    reads = (work.dot_runs * work.m * work.n * work.k * 2 / np.sqrt(own)).sum(0)
+    moved = (work.runs * np.maximum(work.tile_bytes, work.sector_bytes) / work.element_bytes).sum(0)
+    switches = threads * (1 + work.trips + _SHUFFLES * work.reductions)
+    cycles = work.floats + _CPU_ACCESS * (reads + moved) + _CPU_SWITCH * switches
+    waves = np.ceil(work.programs / target.cores)
+    return np.where(used.fits, waves * cycles / (target.clock_ghz * 1e3), np.inf)
+
+
+def streaming(moved: int, target: Target, c: Constants = FITTED) -> float:
+    """Microseconds for a kernel that only moves these bytes, as most of torch's do."""
+    return c.launch_us + moved / (target.bandwidth_gbs * c.dram_efficiency * 1e3)
+
+
 def predict(work: Work, used: Resources, target: Target, c: Constants = FITTED) -> Array:
     """Microseconds, or infinity for a config that does not fit."""
+    if target.is_cpu:
+        return _on_cpu(work, used, target)
     resident = used.resident(target)
     together = resident * target.cores
     once, again = dram_bytes(work, together, target, c)

@@ -99,6 +99,12 @@ class Examiner:
             )
         return self._uses[id(call)][1]
 
+    def torch_time(self, operation: Operation, call: Call) -> float:
+        """The predicted microseconds of the torch ops around a call's launches."""
+        if (key := ("torch_work", id(call))) not in self._answers:
+            self._answers[key] = (call, self._ask("torch_work", operation, call))
+        return sum(cost.streaming(each.bytes, self.target) for each in self._answers[key][1])
+
     def all_uses(self, operations: Iterable[Operation]) -> list[Use]:
         return [use for op in operations for call in op.calls for use in self.uses(op, call)]
 

@@ -5,16 +5,19 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from xeforge._evidence import cost, intel_findings
+from xeforge._evidence import cost, intel_findings, nvidia_findings
 from xeforge._evidence.examiner import Examiner, Use
 from xeforge._evidence.resources import Resources
-from xeforge._evidence.work import traced
+from xeforge._evidence.work import Work, traced
 from xeforge._records.evidence import CompileFacts, Finding, Profile
 from xeforge._records.target import Target
 from xeforge._source.index import index
 
 _TRACE = "access trace"
 _REFETCHED, _LOPSIDED, _WASTED = 1.1, 2.0, 2.0
+_GROUPED = 1.5 / 8
+"""Where eight programs or so share each tile, the order is as good as grouping would make it."""
+_LONG_SUM, _MANY_WAVES = 1024, 4
 
 
 def _from_dots(profile: Profile, kernel: str, target: Target) -> Iterator[Finding]:
@@ -33,16 +36,38 @@ def _from_dots(profile: Profile, kernel: str, target: Target) -> Iterator[Findin
             yield Finding("dot-upcast", dot.line, message, _TRACE, kernel, {"rate": wide / narrow})
 
 
+def _from_grid(profile: Profile, used: Resources, kernel: str, target: Target) -> Iterator[Finding]:
+    dots = [dot for dot in profile.dots if dot.in_loop]
+    if not dots or target.is_cpu:
+        return
+    length, resident = max(dot.runs * dot.k for dot in dots), int(used.resident(target)[0])
+    if 2 * profile.programs <= target.cores and length >= _LONG_SUM:
+        message = (
+            f"{profile.programs} programs each sum {length:,.0f} products, while most of the "
+            f"{target.name}'s {target.cores} cores are idle"
+        )
+        yield Finding("few-tiles", dots[0].line, message, _TRACE, kernel)
+    elif (
+        waves := profile.programs / resident / target.cores
+    ) >= _MANY_WAVES and length < _LONG_SUM:
+        message = (
+            f"{waves:.0f} waves of programs each start, sum only {length:.0f} products, and end"
+        )
+        yield Finding(
+            "short-programs", dots[0].line, message, _TRACE, kernel, {"resident": resident}
+        )
+
+
 def _from_order(
-    profile: Profile, used: Resources, kernel: str, target: Target
+    profile: Profile, work: Work, used: Resources, kernel: str, target: Target
 ) -> Iterator[Finding]:
-    work, together = traced(profile), used.resident(target) * target.cores
+    together = used.resident(target) * target.cores
     shares = cost.share_fetched(work, together)[work.feeds_dot].tolist()
     needed, again = (float(each[0]) for each in cost.dram_bytes(work, together, target))
     fetched = needed + again
     # A square of programs would fetch the same small share of each operand.
     lopsided = len(shares) > 1 and max(shares) > _LOPSIDED * min(shares) and min(shares) < 1
-    if lopsided and profile.dots and fetched > _REFETCHED * needed > 0:
+    if lopsided and max(shares) > _GROUPED and profile.dots and fetched > _REFETCHED * needed > 0:
         message = (
             f"programs that run together share few tiles, so the {target.name} is predicted to "
             f"fetch {fetched / 1e6:,.0f} MB for {needed / 1e6:,.0f} MB of data"
@@ -100,10 +125,14 @@ def _from_use(examiner: Examiner, use: Use) -> Iterator[Finding]:
         yield Finding("block-pointer", definition.lineno, message, "front end", kernel)
     if profile is not None:
         yield from _from_dots(profile, kernel, examiner.target)
-        used = examiner.resources(use, config, traced(profile))
-        yield from _from_order(profile, used, kernel, examiner.target)
+        work = traced(profile)
+        used = examiner.resources(use, config, work)
+        yield from _from_order(profile, work, used, kernel, examiner.target)
+        yield from _from_grid(profile, used, kernel, examiner.target)
         yield from _from_accesses(profile, facts, kernel)
-        if examiner.target.is_intel_gpu:
+        if examiner.target.family == "cuda":
+            yield from nvidia_findings.about(profile, options, kernel, examiner.target)
+        elif examiner.target.is_intel_gpu:
             where = (kernel, definition.lineno)
             yield from intel_findings.about(
                 profile, options, facts, trusted is not None, where, examiner.target

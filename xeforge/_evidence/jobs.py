@@ -21,11 +21,13 @@ from xeforge._devices.standin.state import state
 from xeforge._evidence.profile import profile
 from xeforge._records.calls import Call, Config, Entry
 from xeforge._records.errors import XeforgeError
-from xeforge._records.evidence import CompileFacts, LaunchView, Profile
+from xeforge._records.evidence import CompileFacts, LaunchView, Profile, TorchWork
 from xeforge._records.outcomes import Case
 from xeforge._targets import intel, nvidia
 from xeforge._workload import session
 from xeforge._workload.build import Inputs
+from xeforge._workload.launch_log import real_path
+from xeforge._workload.watchers import TorchMeter
 
 _QUICK_SECONDS, _SMALL_CALL = 0.2, 1 << 22
 _KEPT_CALLS, _KEPT_UNFILLED = 2, 32
@@ -67,6 +69,7 @@ class _Collector(launches.Handler):
 class _Replayed:
     inputs: Inputs
     launches: list[Launch]
+    torch_work: list[TorchWork]
 
 
 _kept: dict[str, _Replayed] = {}
@@ -89,9 +92,9 @@ def _replayed(entry: Entry, call: Call, *, tuned: bool = False) -> _Replayed:
         collector = _Collector(tunes=tuned, runs=runs)
         is_small = sum(spec.numel for spec in call.tensors().values()) < _SMALL_CALL
         inputs.fill(Case.recorded(call), floats=(is_small and runs) or not state.interprets)
-        with launches.handled_by(collector), inputs.modes(0):
+        with launches.handled_by(collector), inputs.modes(0), TorchMeter() as meter:
             session.current().call(entry, inputs.arguments)
-        _kept[key] = _Replayed(inputs, collector.launches)
+        _kept[key] = _Replayed(inputs, collector.launches, meter.work)
     return _kept[key]
 
 
@@ -127,11 +130,20 @@ def _view(launch: Launch) -> LaunchView:
             uses_block_pointers=bool(prepared.kernel.block_pointers),
             pruned=tuple(launch.site.pruned),
             vendor_ops=analyse(prepared.kernel).vendor_ops,
+            types={
+                span: tuple(types)
+                for (file, span), types in prepared.kernel.types.items()
+                if real_path(file) == session.current().setup.path
+            },
         )
 
 
 def survey(entry: Entry, call: Call) -> list[LaunchView]:
     return [_view(launch) for launch in _replayed(entry, call).launches]
+
+
+def torch_work(entry: Entry, call: Call) -> list[TorchWork]:
+    return _replayed(entry, call).torch_work
 
 
 def trace(entry: Entry, call: Call, position: int, config: Config) -> Profile:

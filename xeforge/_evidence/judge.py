@@ -7,7 +7,7 @@ import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from xeforge._evidence.examiner import Examiner
+from xeforge._evidence.examiner import Examiner, Use
 from xeforge._records.calls import Call, Operation
 from xeforge._records.errors import XeforgeError
 
@@ -28,6 +28,10 @@ class Comparison:
     times: Mapping[str, tuple[float, float]]
     """By operation: microseconds before and after, for all its recorded calls together."""
     in_doubt: bool = False
+
+    @property
+    def fits(self) -> bool:
+        return all(math.isfinite(after) for _, after in self.times.values())
 
 
 def _gain(rounds: Rounds) -> tuple[float, float]:
@@ -69,19 +73,29 @@ def decide(timings: Sequence[tuple[Call, Rounds]], margin: float, basis: str) ->
 class Judge:
     device: str | None
     """The device that is the target, if one is attached."""
+    kernels_only: bool = False
+    """Whether to leave out the launcher's torch ops."""
+
+    @property
+    def margin(self) -> float:
+        return MEASURED_MARGIN if self.device else PREDICTED_MARGIN
 
     @property
     def basis(self) -> str:
         return "measured" if self.device else "predicted"
 
+    def _launch_time(self, examiner: Examiner, use: Use) -> float:
+        if self.device:
+            return min(examiner.measure(use, examiner.contenders(use), self.device, _TIMINGS))
+        return examiner.best_declared(use)[1]
+
     def time(self, examiner: Examiner, operation: Operation, call: Call) -> float:
         try:
-            if self.device:
+            if self.device and not self.kernels_only:
                 return examiner.measure_call(operation, call, self.device, _TIMINGS)
-            return sum(
-                use.repeats * examiner.best_declared(use)[1]
-                for use in examiner.uses(operation, call)
-            )
+            uses = examiner.uses(operation, call)
+            kernels = sum(use.repeats * self._launch_time(examiner, use) for use in uses)
+            return kernels + (0 if self.kernels_only else examiner.torch_time(operation, call))
         except XeforgeError:
             return math.inf
 
@@ -112,7 +126,7 @@ class Judge:
             ]
             times[operation.name] = (total[0], total[1])
             timings += own
-        margin = MEASURED_MARGIN if self.device else PREDICTED_MARGIN
+        margin = self.margin
         gains = [_gain(rounds) for _, rounds in timings]
         slowest = max(rounds[0][0] for _, rounds in timings)
         noisy = any(noise > margin and abs(gain - margin) < 2 * noise for gain, noise in gains)

@@ -13,12 +13,17 @@ from xeforge._devices.interpreter import formats, trace
 from xeforge._devices.interpreter.accesses import Access
 from xeforge._devices.interpreter.analysis import READS, UPDATES, WRITES, origin, widened_from
 from xeforge._devices.interpreter.launch import Prepared
+from xeforge._evidence import redundancy
 from xeforge._records.calls import Array
 from xeforge._records.evidence import SECTOR, DotUse, MemoryUse, OpUse, Profile
 
 _TILE_SAMPLES, _FIRST_PROGRAMS = 6, 2048
 _SPECIAL = ("math.exp", "math.log", "math.sin", "math.cos", "math.sqrt", "math.rsqrt", "arith.divf")
 _LIBRARY = ("math.erf", "tt.extern_elementwise", "tt.precise_divf", "tt.precise_sqrt")
+_COSTS = {"math.exp": 5, "math.log": 12, "arith.divf": 3, **dict.fromkeys(_LIBRARY, 12)}
+"""Instructions for each element. `exp` and a division scale values that are out of range, and a
+library function is a polynomial."""
+_RELAXED = 1
 _ON_THE_WAY = ("tt.trans", "arith.extf", "arith.truncf", "tt.fp_to_fp", "arith.sitofp")
 _DIVISIBILITY = 16
 """All that Triton learns of an integer argument is whether this divides it."""
@@ -113,6 +118,13 @@ def _live(ops: list[Op], makers: dict[int, Op], staged: set[Op]) -> Iterator[tup
                 yield position, end, _words(op)
 
 
+def _waits(op: Op, runs: float) -> int:
+    if op.name == "tt.atomic_rmw" and op.number("sem", _RELAXED) != _RELAXED:
+        return math.ceil(runs)
+    # A descriptor is written to memory, and then fetched by the unit that uses it.
+    return 2 * ("descriptor" in op.name)
+
+
 def _memory_use(op: Op, tiles: trace.Trace, first: trace.Trace, runs: float) -> MemoryUse:
     access, active = tiles.accesses[op]
     buffer = tiles.memory.find(int(access.addresses.flat[0]))
@@ -133,6 +145,7 @@ def _memory_use(op: Op, tiles: trace.Trace, first: trace.Trace, runs: float) -> 
         feeds_dot=False,
         element_bytes=size,
         aligned=aligned or "descriptor" in op.name,
+        waits=_waits(op, runs),
     )
 
 
@@ -148,6 +161,8 @@ def _unit(op: Op, makers: dict[int, Op]) -> str:
         return "reduction"
     if any(kind.element == "f64" for kind in kinds):
         return "double"
+    if op.name == "arith.divf" and getattr(makers.get(op.operands[1]), "name", "") in trace.FREE:
+        return "float"  # The lanes of a thread share one reciprocal.
     if op.name.startswith(_SPECIAL + _LIBRARY):
         return "library" if op.name in _LIBRARY else "special"
     return "float" if any(kind.is_float for kind in kinds) else "integer"
@@ -162,6 +177,7 @@ def profile(prepared: Prepared) -> Profile:
     ops = list(walk(prepared.kernel.body))
     makers = {result: op for op in ops for result in op.results}
     runs = {op: float(each.mean()) for op, each in counts.runs.items()}
+    runs |= (spared := redundancy.spared(prepared.kernel.body, runs))
     dots = [op for op in runs if op.name == "tt.dot"]
     operands = {origin(value, makers) for op in dots for value in op.operands[:2]}
     staged = {op for op in operands if op is not None and op.name in READS}
@@ -173,16 +189,21 @@ def profile(prepared: Prepared) -> Profile:
             feeds_dot=op in feeding,
             described="descriptor" in op.name or op.where in prepared.kernel.block_pointers,
             across=_is_across(access, summed.get(op)),
+            in_loop=op in tiles.loops and op not in spared,
         )
         for op, (access, _) in tiles.accesses.items()
     ]
     load = sum((each * trace.elements(op) for op, each in counts.runs.items()), np.zeros(1))
-    trips = {counts.loops[op]: runs[op] for op in counts.accesses if op in counts.loops}
+    looped = [op for op in counts.accesses if op in counts.loops]
+    trips = {counts.loops[op]: float(counts.runs[op].mean()) for op in looped}
     return Profile(
         programs=count,
         memory=tuple(memory),
         dots=tuple(_dot(op, makers, runs[op], op in counts.loops) for op in dots),
-        arithmetic=tuple(OpUse(_unit(op, makers), runs[op], trace.elements(op)) for op in runs),
+        arithmetic=tuple(
+            OpUse(_unit(op, makers), runs[op], trace.elements(op), _COSTS.get(op.name, 1))
+            for op in runs
+        ),
         loop_trips=tuple(trips.values()),
         imbalance=float(load.max() / max(load.mean(), 1)),
         live=tuple(_live(ops, makers, staged)),

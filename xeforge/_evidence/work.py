@@ -15,8 +15,6 @@ OPERANDS = ("fp8", "int8", "fp16", "bf16", "tf32", "fp32", "fp64")
 OPERAND_BYTES = np.array([1, 1, 2, 2, 4, 4, 8])
 TOGETHER = 2.0 ** np.arange(12)
 """The numbers of programs for which `distinct` is known."""
-_LIBRARY_OPS = 12
-"""A library function is a polynomial of about twelve operations."""
 
 
 @dataclass(frozen=True)
@@ -62,6 +60,7 @@ class Work(ByConfig):
     described: Array
     aligned: Array
     across: Array
+    waits: Array
     element_bytes: Array
     buffer_bytes: Array
     runs: Array
@@ -121,6 +120,7 @@ def _assemble(profile: Profile, programs: Array, parts: dict[str, Array]) -> Wor
     memory, op_runs = profile.memory, parts.pop("op_runs")
     elements, words = parts.pop("elements"), parts.pop("words")
     done = op_runs * elements
+    costs = _column([op.cost for op in profile.arithmetic])
     units = np.array([op.unit for op in profile.arithmetic], str)
 
     def total(amounts: Array, *wanted: str) -> Array:
@@ -133,11 +133,11 @@ def _assemble(profile: Profile, programs: Array, parts: dict[str, Array]) -> Wor
     alive = (spans[:, 0] <= spans[:, :1]) & (spans[:, :1] < spans[:, 1])
     buffers = [(use.argument, use.kind == "load") for use in memory]
     flags = ("in_loop", "feeds_dot", "described", "aligned", "across")
-    numbers = ("line", "element_bytes", "buffer_bytes")
+    numbers = ("line", "element_bytes", "buffer_bytes", "waits")
     return Work(
         programs=programs,
         imbalance=np.full(len(programs), profile.imbalance),
-        floats=total(done, "float", "special", "reduction") + _LIBRARY_OPS * total(done, "library"),
+        floats=total(done * costs, "float", "special", "reduction", "library"),
         specials=total(done, "special", "library"),
         doubles=total(done, "double"),
         instructions=op_runs.sum(0),

@@ -18,6 +18,8 @@ from xeforge._records.calls import Named, Recording
 from xeforge._records.errors import InputError, WorkloadError
 from xeforge._records.settings import Settings
 from xeforge._records.target import Target
+from xeforge._rewrite import library
+from xeforge._rewrite.pattern import Pattern
 from xeforge._source import portability
 from xeforge._source.files import SourceFile
 from xeforge._source.index import index, parameters
@@ -46,6 +48,7 @@ class Context:
     progress: Progress
     started: float
     recording_seconds: float
+    patterns: Sequence[Pattern]
 
 
 def home() -> Path:
@@ -124,6 +127,7 @@ def open_context(
                 f"{package} is not installed for {sys.executable}",
                 "Install the build that suits your GPU.",
             )
+    patterns = library.patterns(settings.patterns)
     folder, started = home(), time.monotonic()
     env, logs = (
         _environment(folder),
@@ -169,5 +173,6 @@ def open_context(
             progress,
             started,
             time.monotonic() - started,
+            patterns,
         )
     shutil.rmtree(logs, ignore_errors=True)  # They are kept only when an error points to them.

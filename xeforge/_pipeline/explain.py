@@ -7,11 +7,11 @@ from collections.abc import Sequence
 
 from xeforge._evidence import porting, ranking
 from xeforge._evidence.examiner import Examiner, Use
-from xeforge._evidence.findings import diagnose
 from xeforge._evidence.roofline import roofline
 from xeforge._evidence.work import traced
 from xeforge._pipeline import summary
 from xeforge._pipeline.context import Context
+from xeforge._pipeline.diagnosis import findings
 from xeforge._records.calls import Config, Operation
 from xeforge._records.errors import XeforgeError
 from xeforge._records.evidence import Finding
@@ -103,7 +103,7 @@ def _explain(
         sum(call.count for call in operation.calls),
         summary.labelled(context.target, total, basis),
         roofline(works, total, context.target) if 0 < total < math.inf else None,
-        sorted([*errors, *diagnose(examiner, heaviest)], key=lambda finding: finding.line),
+        sorted([*errors, *findings(context, examiner, heaviest)], key=lambda finding: finding.line),
         [report for report, _, _ in found.values()],
     )
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from xeforge._evidence.examiner import Examiner, Use
 from xeforge._evidence.judge import Judge
@@ -12,7 +13,7 @@ from xeforge._pipeline.context import Context
 from xeforge._records.calls import Operation
 from xeforge._records.errors import XeforgeError
 from xeforge._records.reports import OperationReport, Step
-from xeforge._records.verdicts import Verdict
+from xeforge._records.verdicts import Probe, Verdict
 from xeforge._source import changes
 from xeforge._source.index import index
 from xeforge._verify.verifier import Verifier
@@ -30,6 +31,20 @@ class Stopwatch:
         self.spent += time.monotonic() - self._start
 
 
+@dataclass(frozen=True)
+class Candidate:
+    stage: str
+    name: str
+    kernel: str
+    text: str
+    branches: Sequence[str] = ()
+    """For fixed choices: the source with each of them taken unconditionally."""
+    probes: Sequence[Probe] = ()
+    must_be_faster: bool = True
+    is_lossy: bool = False
+    """If so, its error is measured and reported whether or not it pays."""
+
+
 class Gate:
     def __init__(self, context: Context) -> None:
         self.context = context
@@ -42,6 +57,8 @@ class Gate:
         self.callers: list[Verifier] = []
         """For the functions that call launchers and need a port of their own."""
         self.declined: list[Operation] = []
+        self._probes: list[Probe] = []
+        """Those of the rewrites that were kept. Every later candidate is verified with them too."""
         self._off_limits: set[str] = set()
         """The kernels that an operation which cannot be verified also launches."""
         for operation, declined in operations.replayable(context, operations.to_optimize(context)):
@@ -115,17 +132,22 @@ class Gate:
         return [v for v in among if names & {*v.operation.kernels, v.operation.entry.function}], ""
 
     def _verify(
-        self, candidate: Variant, verifiers: Sequence[Verifier], branches: Sequence[str]
+        self,
+        candidate: Variant,
+        verifiers: Sequence[Verifier],
+        branches: Sequence[str] = (),
+        probes: Sequence[Probe] = (),
     ) -> list[Verdict]:
         """Stops at the first verdict that does not accept."""
         for text in branches:
             with candidate.with_text(text) as branch:
-                if failed := [v for v in self._verify(branch, verifiers, ()) if not v.accepted]:
-                    return failed
-        verdicts = []
+                verdicts = self._verify(branch, verifiers, (), probes)
+            if not verdicts[-1].accepted:
+                return verdicts
+        verdicts, every = [], [*self._probes, *probes]
         for verifier in verifiers:
             with self.verifying:
-                verdicts.append(verifier.check(candidate, branches_checked=bool(branches)))
+                verdicts.append(verifier.check(candidate, every, branches_checked=bool(branches)))
             if not verdicts[-1].accepted:
                 break
         return verdicts
@@ -140,40 +162,75 @@ class Gate:
         )
         return "" if before else after
 
-    def _weigh(self, candidate: Examiner, branches: Sequence[str]) -> tuple[list[Verdict], str]:
-        """The verdicts if the candidate is to be kept, and the reason either way."""
-        verifiers, obstacle = self._affected(candidate.variant.text, self.verifiers)
-        if obstacle or not verifiers:
-            return [], obstacle or "it changes no operation"
-        for verifier in verifiers:
-            if loss := self._loss(candidate, verifier.operation):
-                return [], f"rejected: {loss}"
-        verdicts = self._verify(candidate.variant, verifiers, branches)
-        if not verdicts[-1].accepted:
-            return [], f"rejected: {verdicts[-1]}"
-        comparison = self.judge.compare(self.current, candidate, [v.operation for v in verifiers])
+    def _pays(
+        self, candidate: Candidate, examiner: Examiner, operations: Sequence[Operation]
+    ) -> tuple[bool, str]:
+        if prepared := next((probe for probe in candidate.probes if probe.prepares), None):
+            with examiner.variant.with_text(prepared.apply(candidate.text)) as variant:
+                judge = replace(self.judge, kernels_only=True)
+                found = judge.compare(self.current, Examiner(variant), operations)
+            return (
+                found.wins,
+                f"{found.reason}, only for calls that pass the result of {prepared.prepares}()",
+            )
+        found = self.judge.compare(self.current, examiner, operations)
         # Fixed choices in place of an autotuner were asked for, so they need not win.
-        replaces_tuner = bool(branches) and any(
-            use.view.tuned for use in self.current.all_uses(v.operation for v in verifiers)
+        replaces_tuner = bool(candidate.branches) and any(
+            use.view.tuned for use in self.current.all_uses(operations)
         )
-        return verdicts if comparison.wins or replaces_tuner else [], comparison.reason
+        if not candidate.must_be_faster and found.fits:
+            return True, f"it need not be faster ({found.reason})"
+        return found.wins or replaces_tuner, found.reason
 
-    def consider(
-        self, stage: str, name: str, kernel: str, text: str, branches: Sequence[str] = ()
-    ) -> bool:
-        candidate = Examiner(self.current.variant.with_text(text))
+    def _error(self, verdicts: Sequence[Verdict]) -> str:
+        error, limit = (
+            max(v.error or 0.0 for v in verdicts),
+            self.context.settings.tolerance.max_error,
+        )
+        return f"; its largest error is {error:.2g}" + (
+            f", where --max-error is {limit:g}" if limit else ""
+        )
+
+    def _weigh(self, candidate: Candidate, examiner: Examiner) -> tuple[list[Verdict], str, str]:
+        """The verdicts if the candidate is to be kept, what becomes of it, and why."""
+        verifiers, obstacle = self._affected(candidate.text, self.verifiers)
+        if obstacle or not verifiers:
+            return [], "rejected", obstacle or "it changes no operation"
+        operations = [verifier.operation for verifier in verifiers]
+        if loss := next(filter(None, (self._loss(examiner, each) for each in operations)), ""):
+            return [], "rejected", f"rejected: {loss}"
+        # A prediction is quicker than a verdict, but a GPU should run only what has been verified.
+        is_judged_first = not self.judge.device and not candidate.is_lossy
+        pays, reason = (
+            self._pays(candidate, examiner, operations) if is_judged_first else (True, "")
+        )
+        if not pays:
+            return [], "unpaid", reason
+        verdicts = self._verify(examiner.variant, verifiers, candidate.branches, candidate.probes)
+        if not verdicts[-1].accepted:
+            return [], "rejected", f"rejected: {verdicts[-1]}"
+        if not is_judged_first:
+            pays, reason = self._pays(candidate, examiner, operations)
+        reason += self._error(verdicts) * candidate.is_lossy
+        return (verdicts, "kept", reason) if pays else ([], "unpaid", reason)
+
+    def consider(self, candidate: Candidate) -> str:
+        """Gives `kept`, `unpaid` or `rejected`."""
+        examiner = Examiner(self.current.variant.with_text(candidate.text))
         try:
-            verdicts, reason = self._weigh(candidate, branches)
+            verdicts, outcome, reason = self._weigh(candidate, examiner)
         except XeforgeError as error:
-            verdicts, reason = [], f"rejected: {error}"
-        self.note(stage, name, kernel, bool(verdicts), reason)
-        return self._settle(candidate, verdicts)
+            verdicts, outcome, reason = [], "rejected", f"rejected: {error}"
+        self.note(candidate.stage, candidate.name, candidate.kernel, bool(verdicts), reason)
+        if self._settle(examiner, verdicts):
+            self._probes += candidate.probes
+        return outcome
 
     def port(self, text: str) -> tuple[list[Verifier], str]:
         """A port need not be faster. Gives the operations that it reaches, and any refusal."""
         candidate = Examiner(self.current.variant.with_text(text))
         verifiers, refusal = self._affected(text, [*self.verifiers, *self.callers])
-        verdicts = self._verify(candidate.variant, verifiers, ())
+        verdicts = self._verify(candidate.variant, verifiers)
         if not verdicts or not verdicts[-1].accepted:
             refusal = refusal or (
                 f"rejected: {verdicts[-1]}" if verdicts else "it changes no operation"

@@ -12,8 +12,8 @@ from xeforge._records.calls import Operation
 from xeforge._records.errors import XeforgeError
 from xeforge._records.evidence import Finding
 from xeforge._records.reports import Step
-from xeforge._rewrite.library import patterns
 from xeforge._rewrite.occasion import Occasion
+from xeforge._rewrite.registry import EDITORS
 from xeforge._source import portability
 from xeforge._source.edits import Editor
 from xeforge._source.files import split_lines
@@ -53,14 +53,14 @@ def _tensors(gate: Gate) -> dict[str, str]:
     return found
 
 
-def _propose(gate: Gate, findings: Sequence[Finding]) -> tuple[str, list[str]]:
-    """The original with these findings mended, and the patterns that did it."""
-    context, text, used = gate.context, gate.context.source.text, []
+def propose(gate: Gate, text: str, findings: Sequence[Finding]) -> tuple[str, list[str]]:
+    """The source with these findings mended, and the patterns that did it."""
+    context, used = gate.context, []
     editor = Editor(index(text))
-    for pattern in (pattern for pattern in patterns() if pattern.stage == "port"):
-        lines = [finding.line for finding in findings if finding.id == pattern.finding]
-        if not pattern.loses_precision or context.settings.tolerance.allows_loss:
-            pattern.edit(editor, Occasion(lines, context.target, tensors=_tensors(gate)))
+    for pattern in (pattern for pattern in context.patterns if pattern.stage == "port"):
+        own = [finding for finding in findings if finding.id == pattern.finding]
+        if own and pattern.is_allowed(context.settings.tolerance):
+            EDITORS[pattern.rule](editor, Occasion(own, context.target, tensors=_tensors(gate)))
             used += [pattern.name] * (editor.result() != text)
             text = editor.result()
     return text, used
@@ -68,7 +68,7 @@ def _propose(gate: Gate, findings: Sequence[Finding]) -> tuple[str, list[str]]:
 
 def _try(gate: Gate, findings: Sequence[Finding]) -> bool:
     try:
-        text, used = _propose(gate, findings)
+        text, used = propose(gate, gate.context.source.text, findings)
         if text == gate.text:
             return True
         gate.context.progress(f"port: trying {', '.join(used)}")
@@ -81,7 +81,7 @@ def _try(gate: Gate, findings: Sequence[Finding]) -> bool:
         ids = {finding.id for finding in findings if finding.line in own}
         report, kernels = gate.reports[operation.name], ", ".join(sorted(operation.kernels))
         kept = {step.name for step in report.steps if step.kept}
-        for pattern in patterns():
+        for pattern in gate.context.patterns:
             if pattern.name in used and pattern.finding in ids and pattern.name not in kept:
                 report.steps.append(
                     Step("port", pattern.name, kernels, not refusal, refusal or "verified")

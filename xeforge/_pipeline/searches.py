@@ -28,11 +28,18 @@ class Searches:
     _made: dict[str, Tuning] = field(default_factory=dict)
 
     def _tuning(
-        self, start: Examiner, kernel: str, budget: float | None, only: Sequence[str] = ()
+        self,
+        start: Examiner,
+        kernel: str,
+        budget: float | None,
+        only: Sequence[str] = (),
+        short: bool = False,
     ) -> Tuning:
         gate, context = self.gate, self.gate.context
         stored = kernel in self._made and start is gate.current
-        plan = Plan(gate.judge.device, home() / "studies.db", context.progress, budget, stored)
+        plan = Plan(
+            gate.judge.device, home() / "studies.db", context.progress, budget, stored, short
+        )
         limit = f", for up to {budget:.0f} s" if budget else ""
         context.progress(
             f"{'choosing among' if stored else 'searching'} the parameters of {kernel}{limit}"
@@ -48,14 +55,16 @@ class Searches:
         budget = self.gate.context.settings.budget
         return None if budget is None else max(_LEAST_SECONDS, (budget - self.spent) * share)
 
-    def run(self, start: Examiner, kernel: str, only: Sequence[str] = ()) -> Tuning:
+    def run(
+        self, start: Examiner, kernel: str, only: Sequence[str] = (), *, short: bool = False
+    ) -> Tuning:
         began = time.monotonic()
-        tuning = self._tuning(start, kernel, self._share(1 / max(1, self.expected)), only)
+        tuning = self._tuning(start, kernel, self._share(1 / max(1, self.expected)), only, short)
         taken = time.monotonic() - began
         self.spent, self.expected = self.spent + (tuning.seconds or taken), self.expected - 1
         self.gate.verifying.spent += taken - (tuning.seconds or taken)
         resumed = self._made.pop(kernel, tuning).resumed
-        for verifier in self.gate.verifiers_of(kernel):
+        for verifier in () if short else self.gate.verifiers_of(kernel):
             report = self.gate.reports[verifier.operation.name]
             report.pinned[kernel], report.trials[kernel] = tuning.pinned, (tuning.trials, resumed)
         return tuning

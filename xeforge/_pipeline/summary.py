@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from xeforge._evidence.examiner import Examiner, Use
-from xeforge._evidence.findings import diagnose
 from xeforge._pipeline import port
+from xeforge._pipeline.diagnosis import findings
 from xeforge._pipeline.gate import Gate
 from xeforge._records import vendors
 from xeforge._records.calls import Operation
@@ -62,7 +62,7 @@ def _why_unchanged(gate: Gate, operation: Operation, report: OperationReport) ->
 
 def _complete(gate: Gate, operation: Operation, report: OperationReport) -> None:
     basis = gate.judge.basis
-    report.findings = diagnose(gate.original, gate.original.all_uses([operation]))
+    report.findings = findings(gate.context, gate.original, gate.original.all_uses([operation]))
     report.launches = [_launch(gate, use) for use in gate.current.all_uses([operation])]
     report.ported = report.changed and any(s.kept and s.stage == "port" for s in report.steps)
     report.rewritten = report.changed and any(s.kept and s.stage != "port" for s in report.steps)

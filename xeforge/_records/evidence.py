@@ -26,11 +26,13 @@ class CompileFacts:
     pipelined: bool = False
     """Whether loads are fetched ahead of their use."""
     block_loads: bool = False
-    """Whether it has Intel's 2-D block loads."""
+    """Whether it has Intel's 2-D block loads, or NVIDIA's TMA loads."""
     simd_width: int = 32
     compiles: bool = True
     other_version: bool = False
     """Whether the compiler is not the version that the user deploys on."""
+    instructions: int = 0
+    """The length of the machine code, where that is known."""
 
     @property
     def fits(self) -> bool:
@@ -64,6 +66,8 @@ class MemoryUse:
     """Whether its runs start and end where the compiler can know that they are aligned."""
     across: bool = False
     """For an operand of a dot: whether its neighbours in memory lie across the summed axis."""
+    waits: int = 0
+    """The trips to L2 that it adds: to order an atomic, or to set up a descriptor on NVIDIA."""
 
 
 @dataclass(frozen=True)
@@ -86,6 +90,8 @@ class OpUse:
     """`float`, `integer`, `special`, `library`, `double`, `reduction`, or `other` for no work."""
     runs: float
     elements: int
+    cost: int = 1
+    """The instructions for each element."""
 
 
 @dataclass(frozen=True)
@@ -106,6 +112,35 @@ class Profile:
     @property
     def has_pointer_operands(self) -> bool:
         return any(use.feeds_dot and use.in_loop and not use.described for use in self.memory)
+
+
+@dataclass(frozen=True)
+class ValueType:
+    element: str
+    """As Triton spells it: `fp16`, `int32`, or `*fp32` for a pointer. Empty if unknown."""
+    shape: tuple[int, ...] | None
+    constant: bool = False
+    """Whether the compiler knows its value."""
+
+    @property
+    def is_float(self) -> bool:
+        return self.element.startswith(("fp", "bf"))
+
+
+Span = tuple[int, int, int, int]
+"""The line and column at which an expression starts, and those at which it ends.
+
+Columns count from its function's own indent.
+"""
+
+
+@dataclass(frozen=True)
+class TorchWork:
+    """One op of torch's that a launcher runs on the GPU."""
+
+    name: str
+    bytes: int
+    """Read and written."""
 
 
 @dataclass(frozen=True)
@@ -130,6 +165,8 @@ class LaunchView:
     """What not every GPU has: `fp64` or `PTX`, with its file and line."""
     pruned: tuple[tuple[int, Config], ...] = ()
     """The configs that its author's own filter takes out here, each with its place in the list."""
+    types: Mapping[Span, tuple[ValueType, ...]] = field(default_factory=dict)
+    """Of each expression of the file that was compiled, in the kernel and in its helpers."""
 
 
 @dataclass(frozen=True)

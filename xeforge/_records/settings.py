@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from xeforge._records.verdicts import Tolerance
 
@@ -34,3 +35,5 @@ class Settings:
     triton_version: str | None = None
     ray: str | None = None
     """The address of a Ray cluster."""
+    patterns: tuple[Path, ...] = ()
+    """The user's own folders of them."""

@@ -45,6 +45,10 @@ class Target:
     """The figures that none of the sources gives."""
 
     @property
+    def is_cpu(self) -> bool:
+        return self.family == "xpu" and not self.is_intel_gpu
+
+    @property
     def is_intel_gpu(self) -> bool:
         """False for the `opencl` device, which shares the family because it shares the compiler."""
         return bool(self.architectures)

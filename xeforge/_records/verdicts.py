@@ -28,6 +28,8 @@ class Verdict:
     """The first line of each of the candidate's branches that no input reached."""
     warnings: tuple[str, ...] = ()
     devices: tuple[str, ...] = ("interpreter",)
+    error: float | None = None
+    """Where loss is allowed: the largest error that was seen, in the terms of `max_error`."""
 
     @property
     def accepted(self) -> bool:
@@ -35,6 +37,22 @@ class Verdict:
 
     def __str__(self) -> str:
         return self.reason + (f", on {self.input}" if self.input else "")
+
+
+@dataclass(frozen=True)
+class Probe:
+    """A change within one line that sends every call down a path which few inputs would take.
+
+    The source is verified with it as well as without.
+    """
+
+    old: str
+    new: str
+    prepares: str = ""
+    """The function that it calls, if that is one which the user is to call once beforehand."""
+
+    def apply(self, text: str) -> str:
+        return text.replace(self.old, self.new)
 
 
 @dataclass(frozen=True)

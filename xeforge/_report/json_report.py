@@ -38,6 +38,7 @@ def _verdict(verdict: Verdict) -> dict[str, Any]:
         "other_sizes": verdict.other_sizes,
         "never_ran": verdict.never_ran,
         "warnings": verdict.warnings,
+        "error": verdict.error,
     }
 
 
@@ -65,6 +66,7 @@ def _config(config: ConfigReport, basis: str) -> dict[str, Any]:
         "load_bits": facts.load_bits,
         "matrix_instructions": facts.matrix_instructions,
         "block_loads": facts.block_loads,
+        "instructions": facts.instructions,
         "simd_width": facts.simd_width,
         "other_version": facts.other_version,
     }
@@ -164,3 +166,7 @@ def verified(status: Status, verdicts: Sequence[Verdict], notes: Sequence[str]) 
 
 def checked(checks: Sequence[Check]) -> bytes:
     return _encode({"checks": [asdict(check) for check in checks]})
+
+
+def patterns(found: Sequence[dict[str, Any]]) -> bytes:
+    return _encode({"patterns": found})

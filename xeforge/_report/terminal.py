@@ -131,11 +131,11 @@ def verified(verdicts: Sequence[Verdict], notes: Sequence[str]) -> None:
     _notes(notes)
 
 
-def checked(checks: Sequence[Check]) -> None:
+def checked(checks: Sequence[Check], failed: str = "gap") -> None:
     """It is the command's result, so it goes to standard output."""
     for section, own in itertools.groupby(checks, lambda check: check.section):
         print(f"{section}:")
         for check in own:
-            print(f"  {'ok ' if check.ok else 'gap'} {check.name:<15} {check.state}")
+            print(f"  {'ok ' if check.ok else failed} {check.name:<15} {check.state}".rstrip())
             if check.remedy:
                 print(f"{'':<22}to mend: {check.remedy}")

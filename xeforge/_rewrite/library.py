@@ -1,73 +1,62 @@
-"""The pattern library: one file a pattern, each naming the rule that applies it."""
+"""Reads the pattern library: the bundled folder, and then the user's own."""
 
 from __future__ import annotations
 
+import difflib
 import tomllib
-from collections.abc import Callable
-from functools import cache
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import ValidationError
 
-from xeforge._rewrite import port_host, port_kernels
-from xeforge._rewrite.descriptors import describe_tiles
-from xeforge._rewrite.dot_operands import narrow_dot_operands
-from xeforge._rewrite.occasion import Occasion
-from xeforge._rewrite.tile_order import group_tile_order
-from xeforge._source.edits import Editor
-from xeforge._source.index import index
+from xeforge._records.errors import InputError
+from xeforge._records.settings import STAGES
+from xeforge._rewrite.pattern import FORMAT, Pattern
 
-Rule = Callable[[Editor, Occasion], None]
-"""Makes its edits for the findings at some lines, but none that it cannot show to be safe."""
-_RULES: dict[str, Rule] = {
-    rule.__name__: rule
-    for rule in (
-        *(narrow_dot_operands, group_tile_order, describe_tiles),
-        *(port_kernels.use_portable_libdevice, port_kernels.replace_ptx, port_kernels.narrow_fp64),
-        *(port_host.follow_tensors, port_host.switch_options, port_host.respell_grf_mode),
-    )
-}
+_MAX_BYTES = 1 << 20
+_PACKAGED = Path(__file__).parent / "patterns"
+BUNDLED = _PACKAGED if _PACKAGED.is_dir() else Path(__file__).parents[2] / "patterns"
 
 
-class Pattern(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
-    name: str
-    title: str
-    stage: str
-    targets: tuple[Literal["cuda", "xpu"], ...]
-    finding: str
-    rule: str = ""
-    searches: tuple[str, ...] = ()
-    """In place of a rule, the settings that a search may change: `tiles`, or options by name."""
-    retune: bool = False
-    """Whether it changes which settings are best, so that it is also judged after a search."""
-    loses_precision: bool = False
-    """If so, it is tried only under `--precision` or `--max-error`."""
-    guidance: str = ""
-    """The vendor's current advice that agrees, so that an older compiler's evidence counts."""
-    why: str
-    limits: str
-    before: str
-    after: str
-
-    def edit(self, editor: Editor, occasion: Occasion) -> None:
-        if occasion.lines:
-            _RULES[self.rule](editor, occasion)
-
-    def propose(self, text: str, occasion: Occasion) -> str:
-        """The source with the rule applied, which may be the same source."""
-        editor = Editor(index(text))
-        self.edit(editor, occasion)
-        return editor.result()
+def _problem(error: ValidationError) -> tuple[str, str]:
+    errors = sorted(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
+    kind, field = errors[0]["type"], ".".join(map(str, errors[0]["loc"]))
+    if kind == "extra_forbidden":
+        known = [*Pattern.model_fields, "match", "when", "replace", "old", "new"]
+        near = difflib.get_close_matches(field.rpartition(".")[2], known, n=1)
+        return f"it has an unknown key {field!r}", "".join(f"Did you mean {n}?" for n in near)
+    if field == "format":
+        return f"this xeforge reads only the formats up to {FORMAT}", ""
+    return (f"it lacks {field!r}" if kind == "missing" else f"{field}: {errors[0]['msg']}"), ""
 
 
-@cache
-def patterns() -> list[Pattern]:
-    packaged = Path(__file__).parent / "patterns"
-    folder = packaged if packaged.is_dir() else Path(__file__).parents[2] / "patterns"
-    return [
-        Pattern(name=path.stem, **tomllib.loads(path.read_text(encoding="utf-8")))
-        for path in sorted(folder.glob("*.toml"))
-    ]
+def read(path: Path) -> Pattern:
+    try:
+        if path.stat().st_size > _MAX_BYTES:
+            raise InputError(f"it is larger than {_MAX_BYTES >> 20} MiB")
+        return Pattern.model_validate(
+            tomllib.loads(path.read_text("utf-8-sig")) | {"name": path.stem}
+        )
+    except ValidationError as error:
+        cause, hint = _problem(error)
+    except InputError as error:
+        cause, hint = error.message, error.hint
+    except (OSError, ValueError, RecursionError) as error:
+        cause, hint = getattr(error, "strerror", None) or str(error), ""
+    raise InputError(f"the pattern {path} cannot be used: {cause}", hint)
+
+
+def files_in(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.glob("*.toml") if not path.name.startswith("."))
+
+
+def files(folders: Sequence[Path] = ()) -> dict[str, Path]:
+    """By name. A later folder's file replaces one of the same name."""
+    if missing := [folder for folder in folders if not folder.is_dir()]:
+        raise InputError(f"there is no folder of patterns at {missing[0]}")
+    return {path.stem: path for folder in (BUNDLED, *folders) for path in files_in(folder)}
+
+
+def patterns(folders: Sequence[Path] = ()) -> list[Pattern]:
+    """By stage, and then by name."""
+    return sorted(map(read, files(folders).values()), key=lambda p: (STAGES.index(p.stage), p.name))

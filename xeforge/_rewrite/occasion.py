@@ -4,17 +4,29 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
-from xeforge._records.evidence import LaunchView
+from xeforge._records.calls import Call
+from xeforge._records.evidence import Finding, LaunchView
 from xeforge._records.target import Target
 
 
 @dataclass(frozen=True)
 class Occasion:
-    lines: Sequence[int]
-    """Those of the findings that call for the rule."""
+    findings: Sequence[Finding]
+    """Those that call for the rule, if it does not find its own cases."""
     target: Target
     views: Sequence[LaunchView] = ()
     """The kernel's recorded launches, heaviest first."""
     tensors: Mapping[str, str] = field(default_factory=dict)
     """For each recorded function, a parameter that is always a tensor on the GPU."""
+    calls: Mapping[str, Sequence[Call]] = field(default_factory=dict)
+    """By launcher, its recorded calls. Only such a launcher may be edited as a whole."""
+    kernel: str = ""
+    """With no kernel, a rule looks at the whole file, and knows only what the source shows."""
+    launched_elsewhere: bool = False
+    """Whether another file launches the kernel too."""
+
+    @cached_property
+    def lines(self) -> list[int]:
+        return [finding.line for finding in self.findings]

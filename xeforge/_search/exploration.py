@@ -26,6 +26,7 @@ from xeforge._source.index import index
 from xeforge._targets import ocloc, toolchain
 
 PREDICTED, MEASURED = Effort(starts=10, trials=12), Effort(starts=4, trials=20, thrift=0.3)
+_SHORT = Effort(starts=4, trials=4)
 _DEFAULT_SECONDS, _MOST_TRIALS = 120.0, 200
 _RANKING_SHARE, _TRYING_SHARE = 0.4, 0.85
 """The shares of the budget after which each part stops."""
@@ -43,6 +44,8 @@ class Plan:
     """Seconds for this search. Without it, it ends after its trials."""
     only_stored: bool = False
     """Whether the trials were all made beforehand."""
+    short: bool = False
+    """Whether to try only the model's first few, to see if a full search is worth its time."""
 
 
 @dataclass(frozen=True)
@@ -119,6 +122,8 @@ def explore(
     effort = MEASURED if plan.device else PREDICTED
     if plan.only_stored:
         effort = Effort(0, 0)
+    elif plan.short:
+        effort = _SHORT
     elif plan.budget and plan.device:
         effort = replace(effort, most=_MOST_TRIALS)
     variant.deadline = start + seconds * (_TRYING_SHARE if plan.device else 1)

@@ -72,7 +72,7 @@ class Freedom:
         return self.kernel.decorator_list[1 if self.supplied else 0]
 
 
-def _launched_elsewhere(path: Path, kernel: str) -> str:
+def launched_elsewhere(path: Path, kernel: str) -> str:
     """Another file nearby that imports the kernel. Its launches could not be edited."""
     root, name = import_root(path)
     top = root / name.partition(".")[0] if "." in name else root
@@ -122,7 +122,7 @@ def _launch_problem(module: Module, path: Path, freedom: Freedom, uses: Sequence
     """Why some launch of the kernel cannot be edited, if one cannot."""
     name = freedom.kernel.name
     files = {x.file for use in uses for x in use.call.launches if x.kernel == name} - {str(path)}
-    if other := os.path.basename(min(files)) if files else _launched_elsewhere(path, name):
+    if other := os.path.basename(min(files)) if files else launched_elsewhere(path, name):
         return f"{other} launches it too, and cannot be edited"
     attributes = [n for n in ast.walk(module.tree) if isinstance(n, ast.Attribute)]
     mentions = [*Flow(module, module.tree).uses(name), *(n for n in attributes if n.attr == name)]

@@ -96,7 +96,7 @@ class LaunchSite:
         ):
             return None
         calls = [n for n in ast.walk(binding.value) if isinstance(n, ast.Call)]
-        counts = any(self._division(n, 0) for n in ast.walk(binding.value)) or any(
+        counts = any(self.division(n) for n in ast.walk(binding.value)) or any(
             self.local_step(n)
             for n in ast.walk(binding.value)
             if isinstance(n, ast.Name) and self.binding(n) is not binding
@@ -110,7 +110,7 @@ class LaunchSite:
             else None
         )
 
-    def _division(self, node: ast.AST, axis: int) -> Division | None:
+    def division(self, node: ast.AST, axis: int = 0) -> Division | None:
         match node:
             case ast.Call(function, [total, divisor]) if ast.unparse(function).endswith(
                 ("cdiv", "ceil_div")
@@ -136,7 +136,7 @@ class LaunchSite:
         return None
 
     def _divisions(self, node: ast.AST, axis: int) -> Iterator[Division]:
-        if (division := self._division(node, axis)) is not None:
+        if (division := self.division(node, axis)) is not None:
             yield division
         elif (step := self.local_step(node)) is not None:
             yield from self._divisions(step, axis)

@@ -84,7 +84,7 @@ def ranked(
         # Large registers halve a core's threads, so they are tried only where they may help.
         large = np.array([has_large_registers(config) for config in configs])
         kept &= np.where(large, pressure > 0.6, pressure < 1.1)
-    on_cpu = examiner.target.family == "xpu" and not examiner.target.is_intel_gpu
+    on_cpu = examiner.target.is_cpu
     efforts = 1 + (found[0].code[kept] / (_QUICK_ON_CPU if on_cpu else _QUICK_CODE)) ** 1.2
     weights = np.array([use.weight for use in uses], float)
     return Space(axes, list(itertools.compress(configs, kept)), rough[:, kept], weights, efforts)

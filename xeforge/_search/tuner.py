@@ -8,6 +8,7 @@ import time
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -42,7 +43,7 @@ class Tuning:
     seconds: float | None = None
     """How long the search took, before its choices were checked."""
     time: float = math.inf
-    """For all recorded launches, each with the best config that was tried."""
+    """For all recorded launches, each with the best config that was tried, and their torch ops."""
     branches: list[str] = field(default_factory=list)
     """For fixed choices: the source with each of them taken unconditionally, to be verified."""
 
@@ -128,8 +129,10 @@ class Tuner:
             for config in used.values()
         ]
 
-    def _check(self, examiner: Examiner, config: Config) -> str:
-        problems = (each.screen(examiner.variant, self.kernel, config) for each in self.verifiers)
+    def _check(self, examiner: Examiner, config: Config, thorough: bool) -> str:
+        problems = (
+            each.screen(examiner.variant, self.kernel, config, thorough) for each in self.verifiers
+        )
         return next(filter(None, problems), "")
 
     def _choose(
@@ -161,6 +164,9 @@ class Tuner:
             fresh = [trial for trial in fresh if trial not in wrong]
         best = map(min, zip(before, *(trial.times for trial in chosen), strict=True))
         tuning.time = sum(weight * each for weight, each in zip(weights, best, strict=True))
+        # A rewrite may have moved work to torch, which no config changes.
+        calls = {id(use.call): use for use in uses}.values()
+        tuning.time += sum(u.call.count * examiner.torch_time(u.operation, u.call) for u in calls)
         if not trials and (self.autotune or freedom.autotune is None):
             tuning.reason = "no other config could be tried within the budget"
         elif not chosen and (self.autotune or freedom.autotune is None):
@@ -184,7 +190,7 @@ class Tuner:
         tuning: Tuning,
         start: float,
     ) -> None:
-        screen = Screen(freedom, lambda config: self._check(examiner, config))
+        screen = Screen(freedom, partial(self._check, examiner))
         configs = space.all_configs(freedom, axes)
         try:
             explored = explore(

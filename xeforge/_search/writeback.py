@@ -11,9 +11,9 @@ from xeforge._search.freedom import Freedom
 from xeforge._search.launch_sites import Division, LaunchSite
 from xeforge._search.restrictions import configs_argument
 from xeforge._source import switches
+from xeforge._source.cleanup import drop_dead
 from xeforge._source.edits import LINE_WIDTH, Editor, Node
-from xeforge._source.flow import Flow
-from xeforge._source.index import Module, bound, constexprs, index, loaded, parameters
+from xeforge._source.index import Module, constexprs, loaded, parameters
 
 
 def _literal(editor: Editor, value: object) -> str:
@@ -121,32 +121,6 @@ def _take_from_launch(editor: Editor, site: LaunchSite, freedom: Freedom, extra:
     _free_grid(editor, site, freedom)
 
 
-def _remove_bindings(editor: Editor, statement: ast.AST, dead: set[str]) -> None:
-    if isinstance(statement, ast.Assign | ast.AnnAssign) and bound(statement) <= dead:
-        editor.remove_lines(statement)
-        return
-    match statement:
-        case ast.Assign([ast.Tuple(names)], ast.Tuple(values)):
-            gone = [i for i, node in enumerate(names) if ast.unparse(node) in dead]
-            editor.remove_items(names, [names[i] for i in gone])
-            editor.remove_items(values, [values[i] for i in gone])
-
-
-def _drop_dead(before: Module, text: str, functions: set[str]) -> str:
-    """Removes the assignments beside the launches that the edit has left without a reader."""
-    while True:
-        module = index(text)
-        editor = Editor(module)
-        for name in functions:
-            old, flow = (Flow(m, m.functions.get(name, m.tree)) for m in (before, module))
-            dead = {n for n in flow.bindings if old.uses(n) and not flow.uses(n)}
-            for statement in {binding.statement for n in dead for binding in flow.bindings[n]}:
-                _remove_bindings(editor, statement, dead)
-        if editor.result() == text:
-            return text
-        text = editor.result()
-
-
 def _module_constants(freedom: Freedom) -> dict[str, str]:
     """How the original's config spells its values: by their names above the kernel, if any."""
     site, found = freedom.sites[0], {}
@@ -213,7 +187,7 @@ def with_autotune(
     editor.insert_above(freedom.under_tuner, "\n".join([*lines, ")"]))
     for site in freedom.sites:
         _take_from_launch(editor, site, freedom)
-    return _drop_dead(module, editor.result(), {site.site.function for site in freedom.sites})
+    return drop_dead(module, editor.result(), {site.site.function for site in freedom.sites})
 
 
 def _choice(
@@ -249,7 +223,7 @@ def with_fixed_choices(
         name = site.flow.unused_name("config")
         editor.insert_above(module.statement(site.site.call), _choice(editor, freedom, name, own))
         _take_from_launch(editor, site, freedom, f"**{name}")
-    return _drop_dead(module, editor.result(), {site.site.function for site in freedom.sites})
+    return drop_dead(module, editor.result(), {site.site.function for site in freedom.sites})
 
 
 def is_repeatable(node: ast.expr) -> bool:

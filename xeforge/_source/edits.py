@@ -3,14 +3,50 @@
 from __future__ import annotations
 
 import ast
+import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from xeforge._records.errors import XeforgeError
-from xeforge._source.index import Module
+from xeforge._source.index import Module, defaults, parameters
 
 Node = ast.expr | ast.stmt | ast.keyword | ast.arg
 LINE_WIDTH = 100
+
+
+_BINDING: tuple[tuple[type, ...], ...] = (
+    (ast.Compare,),
+    (ast.BitOr,),
+    (ast.BitXor,),
+    (ast.BitAnd,),
+    (ast.LShift, ast.RShift),
+    (ast.Add, ast.Sub),
+    (ast.Mult, ast.Div, ast.FloorDiv, ast.Mod, ast.MatMult),
+    (ast.USub, ast.UAdd, ast.Invert),
+    (ast.Pow,),
+    (ast.Name, ast.Attribute, ast.Call, ast.Subscript, ast.Constant, ast.List),
+)
+"""From the loosest to the tightest."""
+
+
+def _binding(node: ast.AST) -> int:
+    kind = type(getattr(node, "op", node))
+    return next((level for level, kinds in enumerate(_BINDING) if kind in kinds), -1)
+
+
+def fit(text: str, parent: ast.AST, place: ast.AST) -> str:
+    """An expression, in brackets if it needs them in the place of one of `parent`'s parts."""
+    own, outer = _binding(ast.parse(f"({text})", mode="eval").body), _binding(parent)
+    if isinstance(parent, ast.BinOp | ast.UnaryOp | ast.Compare | ast.BoolOp | ast.IfExp):
+        is_safe = own > outer or (own == outer > 0 and place is getattr(parent, "left", None))
+    else:
+        is_owner = isinstance(parent, ast.Attribute | ast.Subscript) and place is parent.value
+        is_safe = not is_owner or own == len(_BINDING) - 1
+    try:
+        ast.parse(text, mode="eval")
+    except SyntaxError:
+        is_safe = False  # It goes on over several lines.
+    return text if is_safe else f"({text})"
 
 
 class Editor:
@@ -55,12 +91,47 @@ class Editor:
         start, end = self.span(node)
         return self.module.text[start:end]
 
+    def excerpt(self, node: Node, changes: Mapping[ast.AST, str] | None = None) -> str:
+        """The node's text in the form that new text has, with some of its parts replaced."""
+        (at, end), text, pieces = self.span(node), self.module.text, []
+        inside = (n for n in ast.walk(node) if n in (changes or ()) and isinstance(n, Node))
+        for part in sorted(inside, key=lambda n: (self.span(n)[0], -self.span(n)[1])):
+            if self.span(part)[0] >= at:
+                laid_out = self._lay_out((changes or {})[part], self.indent(part))
+                pieces += [text[at : self.span(part)[0]], laid_out]
+                at = self.span(part)[1]
+        first, *rest = re.split(r"\r\n|\r|\n", "".join([*pieces, text[at:end]]))
+        units = f"^({self._unit})+"
+        rest = [line.removeprefix(self.indent(node)) for line in rest]
+        rest = [re.sub(units, lambda m: "    " * m[0].count(self._unit), line) for line in rest]
+        return "\n".join([first, *rest])
+
     def operand(self, node: ast.expr) -> str:
         """The node's text, safe to use inside a larger expression."""
         simple = isinstance(
             node, ast.Name | ast.Attribute | ast.Call | ast.Subscript | ast.Constant
         )
         return self.source(node) if simple else f"({self.source(node)})"
+
+    def call(self, function: str, arguments: Sequence[str], place: Node) -> str:
+        """New text for a call, over several lines if one would be too long at that place."""
+        text = f"{function}({', '.join(arguments)})"
+        if "\n" not in text and len(self.indent(place)) + len(text) < LINE_WIDTH - 16:
+            return text
+        lines = (argument.replace("\n", "\n    ") for argument in arguments)
+        return f"{function}(\n" + "".join(f"    {line},\n" for line in lines) + ")"
+
+    def as_operand(self, text: str, operator: str = ".") -> str:
+        """New text, in brackets if it needs them to stand before `.`, `*` or `+`."""
+        outer = ast.parse(f"a {operator} b", mode="eval").body
+        return fit(text, outer, next(ast.iter_child_nodes(outer)))
+
+    def fitted(self, text: str, node: ast.expr) -> str:
+        """New text for a node's place, in brackets if it needs them and the place has none."""
+        start, end = self.span(node)
+        parent, around = self.module.parents[node], self.module.text
+        has_own = around[:start].rstrip().endswith("(") and around[end:].lstrip().startswith(")")
+        return text if has_own else fit(text, parent, node)
 
     def indent(self, node: Node) -> str:
         line: str = self.module.lines[node.lineno - 1]
@@ -77,6 +148,20 @@ class Editor:
 
     def replace(self, node: Node, text: str) -> None:
         self.splice(*self.span(node), self._lay_out(text, self.indent(node)))
+
+    def replace_operand(self, node: ast.expr, text: str) -> None:
+        """With brackets if its place needs them, and without any that it no longer needs."""
+        (start, end), parent = self.span(node), self.module.parents[node]
+        is_bracketed = self.module.text[start - 1] + self.module.text[end : end + 1] == "()"
+        if is_bracketed and isinstance(parent, ast.BinOp) and self.as_operand(text) == text:
+            self.splice(start - 1, end + 1, self._lay_out(text, self.indent(node)))
+        else:
+            self.replace(node, self.fitted(text, node))
+
+    def wrap(self, node: Node, before: str, after: str) -> None:
+        """Leaves the node itself open to other edits."""
+        start, end = self.span(node)
+        self._changes += [(start, start, before), (end, end, after)]
 
     def insert_at(self, offset: int, text: str, like: Node) -> None:
         """Any further lines of `text` are indented as the line of `like` is."""
@@ -129,6 +214,30 @@ class Editor:
                 start, end = len(head), end + len(newline[0]) * head.endswith(("\n", "\r"))
             self.splice(start, end, "")
 
+    def append_items(self, items: Sequence[Node], texts: Sequence[str]) -> None:
+        """If they would make a list's one line too long, each item gets a line of its own."""
+        ordered, source = sorted(items, key=self.span), self.module.text
+        first, last = ordered[0], ordered[-1]
+        start, end = self.outer_span(first)[0], self.outer_span(last)[1]
+        width = len(self.module.lines[first.lineno - 1].rstrip()) + sum(len(t) + 2 for t in texts)
+        is_bare = first.lineno == last.end_lineno and source[start - 1] + source[end] == "()"
+        if width <= LINE_WIDTH or not is_bare or not texts:
+            for text in texts:
+                self.append_item(items, text)
+            return
+        outer = self._newline + self.indent(first)
+        inner = outer + self._unit
+        self.splice(start - 1, start, f"({inner}")
+        for one, other in itertools.pairwise(ordered):
+            after, before = self.span(one)[1], self.span(other)[0]
+            for comma in re.finditer(", *", source[after:before]):
+                self.splice(after + comma.start(), after + comma.end(), f",{inner}")
+        self.splice(end, end + 1, "".join(f",{inner}{text}" for text in texts) + f",{outer})")
+
+    def add_parameters(self, function: ast.FunctionDef, texts: Sequence[str]) -> None:
+        """Each must have a default, so that earlier calls go on working."""
+        self.append_items([*parameters(function), *defaults(function).values()], texts)
+
     def append_item(self, items: Sequence[Node], text: str) -> None:
         """Adds to the end of comma-separated `items`, on a line of its own if they are so set."""
         last = max(items, key=self.span)
@@ -179,6 +288,17 @@ class Editor:
         imports = [s for s in body if isinstance(s, ast.Import | ast.ImportFrom)]
         own = [s for s in imports if "triton" in ast.unparse(s)] or imports[-1:] or body[:1]
         return own[-1 if last else 0]
+
+    def attempt(self, edit: Callable[[Editor], None]) -> bool:
+        """Makes an edit unless it overlaps an earlier one."""
+        kept = list(self._changes)
+        edit(self)
+        try:
+            self.result()
+        except XeforgeError:
+            self._changes = kept
+            return False
+        return True
 
     def result(self) -> str:
         pieces, at = [], 0

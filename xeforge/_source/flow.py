@@ -17,7 +17,7 @@ class Binding:
     """The expression that the name then equals, if the statement is that plain."""
 
 
-def _pairs(target: ast.expr, value: ast.expr | None) -> Iterator[tuple[str, ast.expr | None]]:
+def pairs(target: ast.expr, value: ast.expr | None) -> Iterator[tuple[str, ast.expr | None]]:
     if isinstance(target, ast.Name):
         yield target.id, value
     elif (
@@ -26,7 +26,7 @@ def _pairs(target: ast.expr, value: ast.expr | None) -> Iterator[tuple[str, ast.
         and len(target.elts) == len(value.elts)
     ):
         for inner_target, inner_value in zip(target.elts, value.elts, strict=True):
-            yield from _pairs(inner_target, inner_value)
+            yield from pairs(inner_target, inner_value)
     else:
         yield from ((name, None) for name in bound(target))
 
@@ -47,13 +47,13 @@ class Flow:
         match node:
             case ast.Assign(targets, value):
                 for target in targets:
-                    yield from _pairs(target, value)
+                    yield from pairs(target, value)
             case ast.AnnAssign(target, _, ast.expr() as value):
-                yield from _pairs(target, value)
+                yield from pairs(target, value)
             case ast.AugAssign(target) | ast.For(target) | ast.NamedExpr(target):
-                yield from _pairs(target, None)
+                yield from pairs(target, None)
             case ast.withitem(_, ast.expr() as target):
-                yield from _pairs(target, None)
+                yield from pairs(target, None)
             case ast.FunctionDef() | ast.ClassDef() | ast.alias():
                 yield from ((name, None) for name in bound(node))
 

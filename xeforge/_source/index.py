@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import ast
 import builtins
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
 
 from xeforge._source.files import parse, split_lines
 
@@ -120,6 +121,7 @@ class Module:
         """By qualified name. Of several with one name, the last."""
         self.definitions: list[tuple[str, ast.FunctionDef]] = []
         self._collect(self.tree, "")
+        self._mentioned = cache(mentioned)
 
     def _collect(self, scope: ast.AST, prefix: str) -> None:
         for node in own_nodes(scope):
@@ -212,6 +214,15 @@ class Module:
         return {node.name: node for node in self.jitted}
 
     @cached_property
+    def mentions(self) -> Counter[str]:
+        """How often each name or attribute is written."""
+        return Counter(getattr(n, "id", None) or getattr(n, "attr", "") for n in self.parents)
+
+    @cached_property
+    def called_by_kernels(self) -> set[str]:
+        return {name for function in self.jitted for name in loaded(function)} & set(self.kernels)
+
+    @cached_property
     def sites(self) -> list[Site]:
         found = []
         scopes: list[tuple[str, Scope]] = [("", self.tree), *self.definitions]
@@ -281,7 +292,7 @@ class Module:
         """The functions that those named in `roots` may call, and those themselves."""
         found = [self.functions[name] for name in roots if name in self.functions]
         for function in found:
-            names = mentioned(function)
+            names = self._mentioned(function)
             found += [n for _, n in self.definitions if n.name in names and n not in found]
         return found
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import struct
 import subprocess
 import tempfile
 from collections.abc import Mapping
@@ -16,6 +17,7 @@ from xeforge._records.target import Target
 from xeforge._records.vendors import release
 
 _MAX_THREADS, _TENSOR_MEMORY_COLUMNS = 1024, 512
+_EXECUTABLE = 4
 _MATRIX = re.compile(r"\b(wgmma\.mma_async|tcgen05\.mma|mma\.sync)[\w.:]*")
 _LOAD = re.compile(r"\bld\.global[\w.:]*?(?:\.v(\d))?\.[bfsu](\d+)\s")
 _COPY = re.compile(r"\bcp\.async\.c[ag]\.shared\.global[^;]*\],\s*(0x[0-9a-f]+|\d+)")
@@ -31,6 +33,16 @@ def resources(cubin: bytes) -> tuple[int, int]:
         text = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     found = re.findall(r"REG:(\d+) STACK:(\d+)", text)
     return max(int(registers) for registers, _ in found), max(int(stack) for _, stack in found)
+
+
+def _instructions(cubin: bytes) -> int:
+    """From the ELF file's executable sections. Since Volta, an instruction has 16 bytes."""
+    (table,), (size, count) = (
+        struct.unpack_from("<Q", cubin, 40),
+        struct.unpack_from("<HH", cubin, 58),
+    )
+    sections = (struct.unpack_from("<8xQ16xQ", cubin, table + i * size) for i in range(count))
+    return int(sum(length for flags, length in sections if flags & _EXECUTABLE)) // 16
 
 
 def _load_bits(ptx: str) -> dict[int, int]:
@@ -83,5 +95,7 @@ def compile_facts(
         load_bits=_load_bits(ptx),
         matrix_instructions=tuple(sorted({match[0] for match in _MATRIX.finditer(ptx)})),
         pipelined="cp.async" in ptx,
+        block_loads="cp.async.bulk.tensor" in ptx,
+        instructions=_instructions(compiled.asm["cubin"]),
         other_version=release(frontend.VERSION) != release(target.triton),
     )

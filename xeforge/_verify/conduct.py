@@ -78,6 +78,8 @@ def _narrowings(reference: Outcome, got: Outcome, tolerance: Tolerance) -> Itera
     # What the original hands from one step to the next through memory is rounded on the way.
     stored = {dtype for launch in reference.launches for dtype, _ in launch.tensors}
     chained = len(reference.launches) > 1 or bool(reference.torch_work)
+    # torch's work on single elements is not noted, so a call of that size cannot tell.
+    chained |= all(tensor.raw.size <= 1 for tensor in reference.tensors.values())
     by_format = {"fp16": "float16", "bf16": "bfloat16"}
     for how, where in got.narrowings.items():
         name = how.rpartition(" ")[2]

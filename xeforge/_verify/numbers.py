@@ -127,6 +127,14 @@ def _allowed(
     return allowed
 
 
+def error(reference: TensorResult, got: TensorResult) -> float:
+    """The least `max_error` that would pass every element that is finite on both sides."""
+    expected, actual = (numbers(each).astype(np.float64) for each in (reference, got))
+    with np.errstate(all="ignore"):
+        shares = np.abs(actual - expected) / np.maximum(np.abs(expected), scale_of(reference))
+    return float(shares[np.isfinite(shares) & ~unwritten(reference)].max(initial=0))
+
+
 def compare(
     path: str,
     reference: TensorResult,

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from xeforge._records.calls import BARE_LAUNCH, Config, Operation
 from xeforge._records.outcomes import Case, Coverage, Outcome, TensorResult
-from xeforge._records.verdicts import Status, Tolerance, Verdict
+from xeforge._records.verdicts import Probe, Status, Tolerance, Verdict
 from xeforge._source import portability
 from xeforge._source.index import index
 from xeforge._verify import addresses, branches, conduct, numbers
 from xeforge._verify.on_device import Device, DeviceTrials
 from xeforge._verify.reference import Reference
 from xeforge._verify.trials import Trial
+from xeforge._verify.variations import ODD_SIZES
 from xeforge._workload.variant import Variant
 
 _OUT_OF_RANGE = {
@@ -41,6 +43,7 @@ class _Progress:
     original: Coverage = field(default_factory=Coverage)
     candidate: Coverage = field(default_factory=Coverage)
     warnings: list[str] = field(default_factory=list)
+    error: float = 0.0
 
 
 def _reduction_length(case: Case, result: TensorResult) -> int:
@@ -57,6 +60,8 @@ class Verifier:
         self.operation, self.tolerance, self._device = operation, tolerance, device
         self.unreached: list[branches.Branch] = []
         """The original's branches that no input reaches, once a check has run."""
+        self._prepared: set[Variant] = set()
+        """The probes under test that hold a step which torch may do."""
         self.trust(original)
 
     def _suits_device(self, variant: Variant) -> bool:
@@ -105,11 +110,12 @@ class Verifier:
         known = source.conditioning(trial)[path]
         return numbers.compare(path, expected, actual, self.tolerance, known, length)
 
-    def _problem(self, trial: Trial, got: Outcome) -> str:
+    def _problem(self, trial: Trial, got: Outcome, prepared: bool) -> str:
         if got.fault or got.error:
             return got.fault or f"it raises {got.error}"
         if problem := conduct.layout_problem(trial.outcome, got):
             return problem
+        got = replace(got, torch_work=frozenset()) if prepared else got
         broken = (
             "" if trial.twin else next(conduct.problems(trial.outcome, got, self.tolerance), "")
         )
@@ -138,7 +144,7 @@ class Verifier:
             raise _Stop(Status.UNKNOWN, f"the candidate cannot be run: {got.unknown}", trial.case)
         if got.configs > 1 and got.error.startswith(conduct.PASSED_OVER) and not run.tune:
             return got
-        if problem := self._problem(trial, got):
+        if problem := self._problem(trial, got, candidate in self._prepared):
             which = f" (with config {config + 1} of {got.configs})" * (got.configs > 1)
             reason, raised = problem + which * (not run.tune), bool(got.error) and not got.fault
             raise _Stop(Status.DIFFERENT, reason, trial.case, raised=raised)
@@ -154,6 +160,9 @@ class Verifier:
             raise _Stop(Status.DIFFERENT, f"it raises {outcomes[0].error}", trial.case)
         for got in outcomes:
             progress.candidate |= got.coverage
+            if self.tolerance.allows_loss and not got.error:
+                pairs = ((value, got.tensors[p]) for p, value in trial.outcome.tensors.items())
+                progress.error = max([progress.error, *(numbers.error(*pair) for pair in pairs)])
         progress.original |= trial.outcome.coverage
         covering = trial.every_config and len(progress.checked) < _COVERING_TRIALS
         for config in range(1, trial.outcome.configs if covering else 1):
@@ -190,7 +199,12 @@ class Verifier:
         module, entry = index(variant.text), self.operation.entry
         whole = entry.site is None and entry.file == variant.setup.file
         roots = [entry.function] if whole or entry.site == BARE_LAUNCH else []
-        roots += module.named(self.operation.kernels)
+        # A kernel that the launcher no longer names has been fused into another.
+        old, new = (
+            {f.name for f in m.reachable(roots)}
+            for m in (index(self.reference.original.text), module)
+        )
+        roots += module.named(self.operation.kernels - (old - new))
         functions = [f for f in module.reachable(roots) if f in module.jitted or whole]
         return branches.never_ran(module, variant.setup.path, functions, seen)
 
@@ -209,12 +223,26 @@ class Verifier:
             for path, share in shares.items()
         )
 
-    def check(self, candidate: Variant, *, branches_checked: bool = False) -> Verdict:
+    def _run_probe(self, candidate: Variant, probe: Probe, progress: _Progress) -> None:
+        """Its lines are the candidate's, so what it reaches counts as reached."""
+        own = _Progress()
+        with candidate.with_text(probe.apply(candidate.text)) as probed:
+            self._prepared = {probed} if probe.prepares else set()
+            self._run(probed, own)
+            self._run_on_device(probed, own)
+        progress.candidate |= own.candidate
+        progress.error = max(progress.error, own.error)
+
+    def check(
+        self, candidate: Variant, probes: Sequence[Probe] = (), *, branches_checked: bool = False
+    ) -> Verdict:
         """`branches_checked` says that each new branch has passed as a candidate of its own."""
         progress, status, reason, case = _Progress(), Status.EQUIVALENT, "", None
         unreached: list[branches.Branch] = []
         try:
             self._run(candidate, progress)
+            for probe in (probe for probe in probes if probe.old in candidate.text):
+                self._run_probe(candidate, probe, progress)
             unreached = self._unreached(candidate, progress.candidate)
             before = self.unreached = self._unreached(self.reference.original, progress.original)
             is_port = self._platform(candidate) != self._platform(self.reference.original)
@@ -241,6 +269,7 @@ class Verifier:
                 *progress.warnings,
             ),
             devices=tuple(dict.fromkeys(trial.run.device for trial in progress.checked)),
+            error=progress.error if self.tolerance.allows_loss else None,
         )
 
     def audit(self) -> tuple[Verdict, str]:
@@ -254,15 +283,17 @@ class Verifier:
             return verdict, f"the original does not agree with itself: {verdict}"
         return verdict, verdict.reason
 
-    def screen(self, candidate: Variant, kernel: str, config: Config) -> str:
+    def screen(self, candidate: Variant, kernel: str, config: Config, thorough: bool) -> str:
         """Why a config is wrong at some size, if it is. It steers a search, and no more."""
+        quick = [
+            trial
+            for trial in self.reference.trials()
+            if trial.every_config and trial.outcome.seconds < _SCREEN_SECONDS
+        ]
+        odd = [trial for trial in quick if trial.case.label.startswith(ODD_SIZES)]
         try:
-            for trial in self.reference.trials():
-                quick = (
-                    trial.run.device == "interpreter" and trial.outcome.seconds < _SCREEN_SECONDS
-                )
-                if trial.every_config and quick:
-                    self._compare(candidate, trial, 0, (kernel, config))
+            for trial in quick if thorough or len(odd) < 2 else odd:
+                self._compare(candidate, trial, 0, (kernel, config))
         except _Stop as stop:
             return stop.reason
         return ""

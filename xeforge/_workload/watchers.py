@@ -15,8 +15,11 @@ from xeforge._compat import driver
 from xeforge._devices.allocation import Allocator
 from xeforge._devices.standin.marks import tensors_in
 from xeforge._devices.standin.state import FAMILIES
+from xeforge._records.evidence import TorchWork
+from xeforge._workload.describe import on_device
 
 _FRESH = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
+_NO_KERNEL = {"lift_fresh", "set", "resize", "_unsafe_view", "_local_scalar_dense", "scalar_tensor"}
 _NO_WORK = _FRESH | {
     *("zeros", "zeros_like", "new_zeros", "ones", "ones_like", "new_ones", "zero", "fill"),
     *("full", "full_like", "new_full", "arange", "scalar_tensor", "lift_fresh", "set", "resize"),
@@ -28,20 +31,48 @@ def _key(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata) if tensor.layout == torch.strided else 0
 
 
-class TorchWatcher(TorchDispatchMode):
+class _Mode(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Or torch imports its whole compiler.
+
+
+def _bytes(tensor: torch.Tensor) -> int:
+    return min(tensor.nbytes, tensor.untyped_storage().nbytes()) if _key(tensor) else 0
+
+
+class TorchMeter(_Mode):
+    """Notes the ops that would each be a kernel on the GPU."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.work: list[TorchWork] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        name = func.overloadpacket.__name__.removesuffix("_")
+        if not func.is_view and name not in _FRESH | _NO_KERNEL:
+            with torch._C.DisableTorchFunction():
+                only_writes = name.endswith("_like") or name.startswith(("new_", "zero", "fill"))
+                read = () if only_writes else (args[name == "copy" :], kwargs)
+                tensors = [t for t in tensors_in((read, result)) if t.is_meta or on_device(t)]
+                self.work += [TorchWork(name, sum(map(_bytes, tensors)))] * bool(tensors)
+        return result
+
+
+class TorchWatcher(_Mode):
     """Poisons fresh tensors, and follows which tensors come from a kernel."""
 
     def __init__(self, allocator: Allocator, from_kernels: set[int]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._allocator = allocator
         self.from_kernels = from_kernels
         self.work: set[tuple[str, bool]] = set()
         self._alive: list[Any] = []
         """Storages are known by address, which must not be used again during the call."""
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Or torch imports its whole compiler.
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))

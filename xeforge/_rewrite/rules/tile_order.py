@@ -5,8 +5,8 @@ from __future__ import annotations
 import ast
 import itertools
 
-from xeforge._rewrite.dots import dots_at
 from xeforge._rewrite.occasion import Occasion
+from xeforge._rewrite.rules.dots import dots_at
 from xeforge._source.edits import Editor
 from xeforge._source.flow import Flow
 

@@ -16,7 +16,7 @@ _IN_TRITON = ("exp2", "log2", "rsqrt", "sqrt", "sin", "cos")
 _ASSEMBLY_PARAMETERS = ("asm", "constraints", "args", "dtype")
 
 
-def _libdevice(editor: Editor, function: str) -> str:
+def libdevice(editor: Editor, function: str) -> str:
     """Triton swaps in the GPU's own libdevice only for a global name, so it must be imported."""
     module = editor.module
     for name, meaning in module.imports.items():
@@ -52,7 +52,7 @@ def use_portable_libdevice(editor: Editor, occasion: Occasion) -> None:
             continue
         name = editor.module.dotted(obstacle.node).rpartition(".")[2]
         if portable := NOT_IN_INTEL_LIBDEVICE.get(name, name):
-            editor.replace(obstacle.node, _libdevice(editor, portable))
+            editor.replace(obstacle.node, libdevice(editor, portable))
 
 
 def _around(editor: Editor, name: str, is_operand: bool) -> tuple[str, str] | None:
@@ -60,7 +60,7 @@ def _around(editor: Editor, name: str, is_operand: bool) -> tuple[str, str] | No
     if name == "rcp":
         return ("1.0 / (", ")") if is_operand else ("1.0 / ", "")
     if name == "tanh":
-        return f"{_libdevice(editor, name)}(", ")"
+        return f"{libdevice(editor, name)}(", ")"
     return (f"{editor.require(f'triton.language.{name}')}(", ")") if name in _IN_TRITON else None
 
 

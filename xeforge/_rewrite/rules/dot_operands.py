@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import ast
 
-from xeforge._rewrite.dots import dots_at, operands
 from xeforge._rewrite.occasion import Occasion
+from xeforge._rewrite.rules.dots import dots_at, operands
 from xeforge._source.edits import Editor
 from xeforge._source.flow import Flow
 

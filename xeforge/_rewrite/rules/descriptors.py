@@ -7,16 +7,18 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 from xeforge._records import vendors
-from xeforge._rewrite.descriptor_plans import Plan, Planner, base_of
 from xeforge._rewrite.occasion import Occasion
+from xeforge._rewrite.rules.descriptor_plans import Plan, Planner, base_of
+from xeforge._rewrite.templates import define
 from xeforge._source.edits import LINE_WIDTH, Editor
 from xeforge._source.flow import Flow
-from xeforge._source.index import defaults, parameters
 from xeforge._source.polynomials import Atom
 from xeforge._source.tile_access import Axis
 
-FLAG, _HELPER = "USE_DESCRIPTORS", "_suits_descriptor"
-_DEFINITION = f'''def {_HELPER}(tensor, rows, width, pitch, step=1, offsets=()):
+FLAG = "USE_DESCRIPTORS"
+_HELPERS = {"xpu": "_suits_descriptor", "cuda": "_suits_tma"}
+_DEFINITIONS = {
+    "xpu": '''def _suits_descriptor(tensor, rows, width, pitch, step=1, offsets=()):
     """Whether Intel's 2-D block loads can reach this matrix. Sizes are in elements."""
     size = tensor.element_size() if getattr(tensor, "is_xpu", False) else 0
     return (
@@ -25,7 +27,22 @@ _DEFINITION = f'''def {_HELPER}(tensor, rows, width, pitch, step=1, offsets=()):
         and 64 <= width * size <= pitch * size <= 2**24
         and tensor.data_ptr() % 16 == 0
         and all(n * size % 16 == 0 for n in (width, pitch, *offsets))
-    )'''
+    )''',
+    "cuda": '''def _suits_tma(tensor, rows, width, pitch, step=1, offsets=()):
+    """Whether TMA can reach this matrix. Sizes are in elements."""
+    size, device = tensor.element_size(), tensor.device
+    # Descriptors need scratch memory, and each thread has an allocator of its own.
+    triton.set_allocator(lambda n, align, stream: torch.empty(n, dtype=torch.int8, device=device))
+    return (
+        tensor.is_cuda
+        and torch.cuda.get_device_capability(device)[0] >= 9
+        and step == 1
+        and 0 < rows < 2**31
+        and 64 <= width * size <= pitch * size < 2**31
+        and tensor.data_ptr() % 16 == 0
+        and all(n * size % 16 == 0 for n in (width, pitch, *offsets))
+    )''',
+}
 
 
 class _Writer:
@@ -151,20 +168,19 @@ def _runs(editor: Editor, plans: Sequence[Plan]) -> list[list[ast.stmt]]:
     return runs
 
 
-def _guard(editor: Editor, kernel: ast.FunctionDef, plans: Sequence[Plan]) -> None:
+def _guard(editor: Editor, kernel: ast.FunctionDef, plans: Sequence[Plan], family: str) -> None:
     def lookup(atom: Atom) -> str:
         return f"args[{editor.quote(atom.text)}]"
 
-    tests = []
+    tests, helper = [], _HELPERS[family]
     for plan in plans:
         rows, width, pitch, step, *offsets = (each.spelled(lookup) for each in plan.conditions)
         given = [lookup(plan.access.pointer), rows, width, pitch, *[step] * (step != "1")]
         given += [f"offsets=[{', '.join(offsets)}]"] * bool(offsets)
-        call = f"{_HELPER}({', '.join(given)})"
-        tests.append(call if len(call) < 84 else f"{_HELPER}(\n    {', '.join(given)}\n)")
+        call = f"{helper}({', '.join(given)})"
+        tests.append(call if len(call) < 84 else f"{helper}(\n    {', '.join(given)}\n)")
     test = "\nand ".join(dict.fromkeys(tests)).replace("\n", "\n" + " " * 12)
-    if _HELPER not in editor.module.functions:
-        editor.define(_DEFINITION, kernel)
+    define(editor, _DEFINITIONS[family], kernel)
     editor.insert_above(
         kernel.decorator_list[0],
         f"@{editor.require('triton.heuristics')}(\n"
@@ -189,9 +205,8 @@ def _guard(editor: Editor, kernel: ast.FunctionDef, plans: Sequence[Plan]) -> No
                         key,
                         f"[{others}{editor.quote(FLAG)}]",
                     )
-    editor.append_item(
-        [*parameters(kernel), *defaults(kernel).values()],
-        f"{FLAG}: {editor.require('triton.language.constexpr')} = False",
+    editor.add_parameters(
+        kernel, [f"{FLAG}: {editor.require('triton.language.constexpr')} = False"]
     )
 
 
@@ -199,6 +214,9 @@ def describe_tiles(editor: Editor, occasion: Occasion) -> None:
     view = occasion.views[0]
     kernel = editor.module.kernels[view.kernel]
     if view.fixed_by or not kernel.decorator_list or FLAG in ast.unparse(kernel):
+        return
+    # On NVIDIA, block pointers are only another spelling of pointer arithmetic.
+    if occasion.target.family == "cuda" and not vendors.has_descriptors(occasion.target.triton):
         return
     planner = Planner(editor, kernel, view)
     plans = list(planner.plans(occasion.lines))
@@ -217,4 +235,4 @@ def describe_tiles(editor: Editor, occasion: Occasion) -> None:
         editor.nest(run[0], run[-1], f"{_under_flag(own)}\nelse:")
     for place, statements in made.items():
         editor.insert_above(place, _under_flag(statements))
-    _guard(editor, kernel, plans)
+    _guard(editor, kernel, plans, occasion.target.family)

@@ -33,7 +33,7 @@ class Plan:
         return self.rows is self.access.axes[1]
 
 
-def _recorded(number: Polynomial, view: LaunchView) -> int:
+def recorded(number: Polynomial, view: LaunchView) -> int:
     return sum(f * math.prod(view.scalars.get(a.text, 0) for a in p) for p, f in number.terms)
 
 
@@ -98,7 +98,7 @@ class Planner:
         )
         for rows, columns in (access.axes, access.axes[::-1]):
             conditions = self._conditions(access, rows, columns)
-            _, width, pitch, step, *offsets = (_recorded(each, self.view) for each in conditions)
+            _, width, pitch, step, *offsets = (recorded(each, self.view) for each in conditions)
             aligned = all(n * element % 16 == 0 for n in (width, pitch, *offsets))
             if step != 1 or not aligned or not 64 <= width * element <= pitch * element:
                 continue

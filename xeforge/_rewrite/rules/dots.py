@@ -18,7 +18,7 @@ def operands(module: Module, node: ast.AST) -> list[ast.expr]:
 
 
 def dots_at(module: Module, line: int) -> Iterator[tuple[Flow, list[ast.expr]]]:
-    for function in module.jitted:
+    for function in (f for f in module.jitted if f.lineno <= line <= (f.end_lineno or 0)):
         for node in ast.walk(function):
             here = isinstance(node, ast.Call) and node.lineno <= line <= (node.end_lineno or 0)
             if here and len(found := operands(module, node)) == 2:

@@ -1,0 +1,86 @@
+"""`xeforge patterns list`, `show` and `check`."""
+
+from __future__ import annotations
+
+import sys
+from typing import Annotated
+
+import typer
+
+from xeforge._cli import options
+
+app = typer.Typer(help="List, show and check the library of rewrites.", rich_markup_mode=None)
+
+
+@app.callback(invoke_without_command=True)
+def _default(cli: typer.Context) -> None:
+    if cli.invoked_subcommand is None:
+        list_patterns()
+
+
+@app.command("list")
+def list_patterns(patterns: options.Patterns = None, json: options.Json = None) -> None:
+    """List every pattern, by stage."""
+    from xeforge._cli import settings
+    from xeforge._report import json_report
+    from xeforge._report import patterns as report
+    from xeforge._rewrite import library
+
+    options.check_report_path(json)
+    folders = settings.resolve(patterns=patterns).patterns
+    found, files = library.patterns(folders), library.files(folders)
+    print(*report.listed(found, files), sep="\n")
+    options.write_report(
+        json, json_report.patterns([report.as_json(p, files[p.name]) for p in found])
+    )
+
+
+@app.command()
+def show(
+    name: Annotated[str, typer.Argument(metavar="NAME")], patterns: options.Patterns = None
+) -> None:
+    """Show why a pattern works, its limits and its example."""
+    from xeforge._cli import settings
+    from xeforge._report import patterns as report
+    from xeforge._rewrite import library
+
+    files = library.files(settings.resolve(patterns=patterns).patterns)
+    settings.check_choice("pattern", name, files)
+    print(*report.shown(library.read(files[name]), files[name]), sep="\n")
+
+
+@app.command()
+def check(
+    names: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[NAME | PATH]...", help="Patterns, files or folders. Default: all."
+        ),
+    ] = None,
+    patterns: options.Patterns = None,
+    json: options.Json = None,
+) -> None:
+    """Rewrite, verify and compile each example, and try its look-alikes. Exit 1 if one fails."""
+    from pathlib import Path
+
+    from xeforge._cli import settings
+    from xeforge._pipeline import examples
+    from xeforge._report import json_report, terminal
+    from xeforge._rewrite import library
+
+    options.check_report_path(json)
+    folders = settings.resolve(patterns=patterns).patterns
+    files, chosen = library.files(folders), list[Path]()
+    for name in names or files:
+        if name not in files and Path(name).exists():
+            chosen += library.files_in(Path(name)) if Path(name).is_dir() else [Path(name)]
+        else:
+            settings.check_choice("pattern", name, files)
+            chosen.append(files[name])
+    checks = []
+    for pattern in list(map(library.read, chosen)):
+        checks += (own := list(examples.check(pattern)))
+        terminal.checked(own, "bad")
+        sys.stdout.flush()
+    options.write_report(json, json_report.checked(checks))
+    raise typer.Exit(int(not all(each.ok for each in checks)))

@@ -1,0 +1,83 @@
+"""Joins the evidence about a version of the file with what the patterns find in its source."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+
+from xeforge._evidence.examiner import Examiner, Use
+from xeforge._evidence.findings import diagnose
+from xeforge._pipeline.context import Context
+from xeforge._records.evidence import Finding
+from xeforge._rewrite.occasion import Occasion
+from xeforge._rewrite.pattern import Pattern
+from xeforge._search.freedom import launched_elsewhere
+from xeforge._source.index import index
+from xeforge._workload import selection
+
+
+def suitable(context: Context) -> list[Pattern]:
+    """Those for the run's target and precision. The named format goes before finer ones."""
+    tolerance = context.settings.tolerance
+    found = [
+        p
+        for p in context.patterns
+        if context.target.family in p.targets and p.is_allowed(tolerance)
+    ]
+    return sorted(
+        found, key=lambda p: 2 - (p.precision == tolerance.precision) if p.precision else 0
+    )
+
+
+class Diagnosis:
+    """Of one kernel's launches."""
+
+    def __init__(self, context: Context, examiner: Examiner, uses: Sequence[Use]) -> None:
+        self._context, self._examiner = context, examiner
+        self._uses = sorted(uses, key=lambda use: -selection.weight(use.call))
+
+    @cached_property
+    def evidence(self) -> list[Finding]:
+        return diagnose(self._examiner, self._uses)
+
+    @cached_property
+    def _occasion(self) -> Occasion:
+        path, kernel = self._context.source.path, self._uses[0].view.kernel
+        operations = {use.operation.name: use.operation for use in self._uses}.values()
+        launches = (
+            each for use in self._uses for each in use.call.launches if each.kernel == kernel
+        )
+        return Occasion(
+            (),
+            self._context.target,
+            [use.view for use in self._uses],
+            calls={
+                each.entry.function: each.calls
+                for each in operations
+                if each.entry.site is None and each.entry.file == str(path)
+            },
+            kernel=kernel,
+            launched_elsewhere=any(each.file != str(path) for each in launches)
+            or bool(launched_elsewhere(path, kernel)),
+        )
+
+    def occasion(self, pattern: Pattern) -> Occasion:
+        """Evidence from another version of Intel's compiler counts only if its advice agrees."""
+        found = () if pattern.message else (f for f in self.evidence if f.id == pattern.finding)
+        trusted = [finding for finding in found if pattern.guidance or not finding.other_version]
+        return replace(self._occasion, findings=trusted)
+
+    def own_findings(self, pattern: Pattern) -> list[Finding]:
+        return list(pattern.findings(index(self._examiner.variant.text), self._occasion))
+
+
+def findings(context: Context, examiner: Examiner, uses: Sequence[Use]) -> list[Finding]:
+    """One for each id and line."""
+    found: dict[tuple[int, str], Finding] = {}
+    for kernel in dict.fromkeys(use.view.kernel for use in uses):
+        own = Diagnosis(context, examiner, [use for use in uses if use.view.kernel == kernel])
+        matched = (each for pattern in suitable(context) for each in own.own_findings(pattern))
+        for finding in (*own.evidence, *matched):
+            found.setdefault((finding.line, finding.id), finding)
+    return sorted(found.values(), key=lambda finding: finding.line)

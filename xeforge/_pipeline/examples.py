@@ -1,0 +1,162 @@
+"""The flow of `patterns check`: each pattern's example goes through what a user's file would."""
+
+from __future__ import annotations
+
+import contextlib
+import difflib
+import tempfile
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from xeforge._evidence import porting
+from xeforge._evidence.examiner import Examiner
+from xeforge._pipeline import diagnosis, port
+from xeforge._pipeline.context import Context, open_context
+from xeforge._pipeline.diagnosis import Diagnosis
+from xeforge._pipeline.gate import Gate
+from xeforge._records.errors import XeforgeError
+from xeforge._records.evidence import Finding
+from xeforge._records.reports import Check
+from xeforge._records.settings import Settings
+from xeforge._records.verdicts import Tolerance
+from xeforge._rewrite.pattern import Pattern, Proposal
+from xeforge._source.files import SourceFile
+from xeforge._source.index import index
+from xeforge._targets import catalogue, toolchain
+from xeforge._workload.variant import Variant
+
+HEADER = "import torch\nimport triton\nimport triton.language as tl\n"
+_TARGETS = {"cuda": "h100", "xpu": "max1550"}
+
+
+def source_of(example: str, run: str = "") -> str:
+    """An example has torch, `triton` and `tl` without importing them."""
+    own = example.lstrip("\n")
+    imports = "".join(line for line in own.splitlines(True) if line.startswith("import "))
+    gap = "" if own.startswith("from ") else "\n\n"
+    body = own.removeprefix(imports).lstrip("\n") if own.startswith(imports) else own
+    calls = "".join(f"    {line}\n" for line in run.strip("\n").splitlines())
+    main = f'\n\nif __name__ == "__main__":\n{calls}' if calls else ""
+    head = HEADER.replace("import triton\n", f"{imports * own.startswith(imports)}import triton\n")
+    return head + gap + body + main
+
+
+class Example:
+    """A pattern, and a recording of a file that it should apply to."""
+
+    def __init__(self, pattern: Pattern, context: Context) -> None:
+        self.pattern, self.context, self.gate = pattern, context, Gate(context)
+        self._operations = [v.operation for v in (*self.gate.verifiers, *self.gate.callers)]
+        if not self._operations:
+            reasons = (report.reason for report in self.gate.reports.values())
+            raise XeforgeError(f"no operation can be verified: {next(reasons, 'there is none')}")
+
+    def _port_errors(self, examiner: Examiner) -> list[Finding]:
+        """Those of the example itself, and not of the statements that call it."""
+        module, file = index(examiner.variant.text), examiner.variant.setup.file
+        lines = {n for each in self._operations for n in porting.lines_of(module, each, file)}
+        return [each for each in porting.errors(examiner, self._operations) if each.line in lines]
+
+    def has_finding(self, text: str) -> bool:
+        with self.context.original.with_text(text) as variant:
+            examiner = Examiner(variant)
+            found = self._port_errors(examiner)
+            if self.pattern.stage != "port":
+                found = diagnosis.findings(
+                    self.context, examiner, examiner.all_uses(self._operations)
+                )
+        return any(finding.id == self.pattern.finding for finding in found)
+
+    def proposal(self, text: str) -> Proposal:
+        with self.context.original.with_text(text) as variant:
+            examiner = Examiner(variant)
+            if self.pattern.stage == "port":
+                found = self._port_errors(examiner)
+                own = [finding for finding in found if finding.id == self.pattern.finding]
+                return Proposal(port.propose(self.gate, text, own)[0])
+            for kernel in index(text).kernels:
+                if uses := examiner.uses_of(kernel, self._operations):
+                    occasion = Diagnosis(self.context, examiner, uses).occasion(self.pattern)
+                    if (proposal := self.pattern.proposal(text, occasion)).text != text:
+                        return proposal
+        return Proposal(text)
+
+    def rejection(self, proposal: Proposal) -> str:
+        with self.context.original.with_text(proposal.text) as variant:
+            verdicts = (v.check(variant, proposal.probes) for v in self.gate.verifiers)
+            return next((str(verdict) for verdict in verdicts if not verdict.accepted), "")
+
+    def compile_problem(self, text: str, family: str) -> str:
+        original = self.context.original
+        target = (
+            self.context.target
+            if self.context.target.family == family
+            else catalogue.named(_TARGETS[family])
+        )
+        with Variant(original.fleet, replace(original.setup, text=text, target=target)) as variant:
+            examiner = Examiner(variant)
+            for use in examiner.all_uses(self._operations):
+                facts = examiner.facts(use, use.view.declared[0])
+                if facts is None or not facts.fits:
+                    return facts.problem if facts else examiner.without_compiler(use)
+        return ""
+
+    def leaves_alone(self, text: str) -> bool:
+        if self.pattern.kind in ("advice", "search"):
+            return not self.has_finding(text)
+        return self.proposal(text).text == text
+
+    def checks(self) -> list[Check]:
+        return [Check(self.pattern.name, name, not why, why) for name, why in _problems(self)]
+
+
+def _difference(expected: str, got: str) -> str:
+    lines = difflib.unified_diff(expected.splitlines(), got.splitlines(), lineterm="", n=0)
+    return "\n".join(["it gives something else than `after`:", *list(lines)[2:]])
+
+
+def _problems(example: Example) -> Iterator[tuple[str, str]]:
+    """Each thing that is checked, with what is wrong if anything is."""
+    pattern, before = example.pattern, example.context.source.text
+    after = Proposal(source_of(pattern.after, pattern.run))
+    yield "finding", "" if example.has_finding(before) else f"`before` has no {pattern.finding}"
+    if pattern.kind in ("rule", "template"):
+        expected, after = after.text, example.proposal(before)
+        yield "rewrite", _difference(expected, after.text) * (after.text != expected)
+    yield "verified", example.rejection(after)
+    for family in pattern.targets:
+        if family == "cuda" or toolchain.COMPILER.installed:
+            yield f"compiles, {family}", example.compile_problem(after.text, family)
+    yield "mended", f"`after` still has {pattern.finding}" * example.has_finding(after.text)
+    for each in pattern.leaves:
+        is_left = example.leaves_alone(before.replace(each.old, each.new))
+        yield "look-alike", "" if is_left else f"it does not leave this alone: {each.why}"
+
+
+def _settings(pattern: Pattern) -> Settings:
+    precision = pattern.precision or "fp32" * pattern.loses_precision
+    target = pattern.example_target or _TARGETS[pattern.targets[0]]
+    return Settings(target, "interpreter", tolerance=Tolerance(precision))
+
+
+@contextlib.contextmanager
+def recorded(pattern: Pattern, text: str) -> Iterator[Example]:
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, "example.py")).write_text(text, encoding="utf-8")
+        with open_context(
+            SourceFile.read(path), (), _settings(pattern), lambda text: None
+        ) as context:
+            yield Example(pattern, replace(context, patterns=[pattern]))
+
+
+def check(pattern: Pattern) -> Iterator[Check]:
+    try:
+        if not pattern.run:
+            raise XeforgeError("it has no `run`, so its example cannot be called")
+        with recorded(pattern, source_of(pattern.before, pattern.run)) as example:
+            yield from example.checks()
+    except XeforgeError as error:
+        yield Check(pattern.name, "example", False, error.message)
+    if "xpu" in pattern.targets and not toolchain.COMPILER.installed:
+        yield Check(pattern.name, "compiles, xpu", True, "not tried", toolchain.remedy())

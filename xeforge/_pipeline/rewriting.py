@@ -1,0 +1,128 @@
+"""Tries patterns on a kernel, and tunes it, with the rewrites that may pay at other settings."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from xeforge._evidence.examiner import Examiner
+from xeforge._pipeline.diagnosis import Diagnosis
+from xeforge._pipeline.gate import Candidate, Gate
+from xeforge._pipeline.searches import Searches
+from xeforge._records.errors import XeforgeError
+from xeforge._rewrite.occasion import Occasion
+from xeforge._rewrite.pattern import Pattern, Proposal
+from xeforge._search.tuner import Tuning
+
+_ROUNDS, _ALONE = 3, 4
+"""How often a pattern is tried again after it was kept, and how many of its cases by themselves."""
+_PROMISING = 1.1
+"""A short search that comes this near the best without the rewrite is followed by a full one."""
+
+
+@dataclass
+class Rewriter:
+    gate: Gate
+    searches: Searches
+    kernel: str
+    unpaid: list[Pattern] = field(default_factory=list)
+    """Those whose candidate was no faster, or whose evidence may show only at other settings."""
+    _diagnosed: tuple[Examiner, Diagnosis] | None = None
+
+    @property
+    def is_launched(self) -> bool:
+        """It no longer is once it has been fused into another."""
+        return bool(self.gate.uses(self.kernel))
+
+    def _occasion(self, pattern: Pattern) -> Occasion:
+        gate = self.gate
+        if self._diagnosed is None or self._diagnosed[0] is not gate.current:
+            found = Diagnosis(gate.context, gate.current, gate.uses(self.kernel))
+            self._diagnosed = gate.current, found
+        return self._diagnosed[1].occasion(pattern)
+
+    def _propose(self, pattern: Pattern, only: int | None = None) -> Proposal:
+        try:
+            return pattern.proposal(self.gate.text, self._occasion(pattern), only)
+        except XeforgeError as error:
+            self.gate.note(
+                pattern.stage, pattern.name, self.kernel, False, f"the rule failed: {error}"
+            )
+            return Proposal(self.gate.text)
+
+    def _consider(self, pattern: Pattern, proposal: Proposal) -> str:
+        self.gate.context.progress(f"{pattern.stage}: trying {pattern.name} on {self.kernel}")
+        return self.gate.consider(
+            Candidate(
+                *(pattern.stage, pattern.name, self.kernel, proposal.text),
+                probes=proposal.probes,
+                must_be_faster=pattern.must_be_faster,
+                is_lossy=bool(pattern.precision),
+            )
+        )
+
+    def _offer(
+        self, stage: str, name: str, tuning: Tuning, proposal: Proposal | None = None
+    ) -> bool:
+        if not tuning.text:
+            self.gate.note(stage, name, self.kernel, False, tuning.reason)
+            return False
+        probes = proposal.probes if proposal else ()
+        candidate = Candidate(stage, name, self.kernel, tuning.text, tuning.branches, probes)
+        return self.gate.consider(candidate) == "kept"
+
+    def _rewrite(self, pattern: Pattern) -> str:
+        """What became of its candidate, if it had one."""
+        gate, proposal = self.gate, self._propose(pattern)
+        outcome = self._consider(pattern, proposal) if proposal.text != gate.text else ""
+        # One case that cannot be verified need not hold the others back.
+        for case in range(min(proposal.cases, _ALONE)) if proposal.cases > 1 else ():
+            if outcome == "rejected" and (alone := self._propose(pattern, case)).text != gate.text:
+                outcome = self._consider(pattern, alone)
+        return outcome
+
+    def apply(self, pattern: Pattern) -> None:
+        if not self.is_launched:
+            return
+        if pattern.searches:
+            # The `tune` stage searches all these settings together.
+            if "tune" not in self.gate.context.settings.stages and self._occasion(pattern).findings:
+                tuning = self.searches.run(self.gate.current, self.kernel, pattern.searches)
+                self._offer(pattern.stage, pattern.name, tuning)
+            return
+        outcome = self._rewrite(pattern)
+        if outcome == "unpaid" or not (outcome or pattern.message):
+            self.unpaid.append(pattern)
+        # A rewrite may uncover another case of itself, as hoisting out of an inner loop does.
+        for _ in range(_ROUNDS - 1):
+            if outcome == "kept" and pattern.message:
+                outcome = self._rewrite(pattern)
+
+    def _retuned(self, proposal: Proposal, plain: Tuning) -> Tuning:
+        with self.gate.current.variant.with_text(proposal.text) as rewritten:
+            examiner = Examiner(rewritten)
+            tuning = self.searches.run(examiner, self.kernel, short=True)
+            if tuning.trials and tuning.time < _PROMISING * plain.time:
+                self.searches.expected += 1
+                return self.searches.run(examiner, self.kernel)
+        return tuning
+
+    def tune(self) -> None:
+        gate, unpaid, self.unpaid = self.gate, self.unpaid, []
+        reshaping = [(p, self._propose(p)) for p in unpaid if p.retune]
+        reshaping = [(p, proposal) for p, proposal in reshaping if proposal.text != gate.text]
+        self.searches.expected += len(reshaping)
+        plain = self.searches.run(gate.current, self.kernel)
+        retuned = [(self._retuned(proposal, plain), p, proposal) for p, proposal in reshaping]
+        for tuning, pattern, proposal in sorted(retuned, key=lambda each: each[0].time):
+            pays = tuning.text and tuning.time * (1 + gate.judge.margin) < plain.time
+            if pays and self._offer("tune", "search", tuning, proposal):
+                gate.note(
+                    pattern.stage, pattern.name, self.kernel, True, "it pays at the new settings"
+                )
+                break
+        else:
+            if not self._offer("tune", "search", plain):
+                return
+        for pattern in unpaid:
+            if not pattern.retune:
+                self.apply(pattern)

@@ -1,0 +1,1 @@
+"""The rules that patterns name: the rewrites that a template cannot express."""

@@ -1,0 +1,142 @@
+"""Shares a matmul's loop among several programs, whose partial sums torch then adds up."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from xeforge._records.verdicts import Probe
+from xeforge._rewrite.launcher import allocation
+from xeforge._rewrite.rules import loops
+from xeforge._rewrite.rules.kernel_edits import above_comments, at_top, tl
+from xeforge._rewrite.rules.outputs import Output, outputs
+from xeforge._rewrite.subject import Match, Subject
+from xeforge._source.edits import Editor
+from xeforge._source.index import constexprs
+from xeforge._source.language import number
+from xeforge._source.values import Value
+
+_MOST_SPLITS, _SHORTEST, _ELEMENTS_A_CORE = 16, 256, 8192
+
+
+@dataclass(frozen=True)
+class _Split:
+    output: Output
+    loop: ast.For
+    bounds: loops.Range
+    total: Value
+    steps: dict[str, ast.expr]
+    """What each trip adds to each of the other carried names."""
+    length: ast.expr
+    """The launcher's expression for the summed size."""
+
+    @property
+    def count(self) -> str:
+        return self.output.launcher.fresh("splits")
+
+    def _edit_kernel(self, editor: Editor, splits: str, stride: str) -> None:
+        subject, bounds = self.output.subject, self.bounds
+        split, axis = subject.fresh("split"), len(self.output.launcher.axes)
+        at_top(
+            subject,
+            editor,
+            f"# Each of {splits} programs takes a share of the loop, and has its own output.\n"
+            f"{split} = {tl(editor, 'program_id')}({axis}) % {splits}\n"
+            f"{self.output.parameter} += {split} * {stride}",
+        )
+        step = f" * {subject.text(editor, bounds.step)}" if bounds.step else ""
+        start = (
+            f"{editor.excerpt(bounds.start)} + "
+            if bounds.start and number(bounds.start) != 0
+            else ""
+        )
+        first, last = editor.span(bounds.call.args[0])[0], editor.span(bounds.call.args[-1])[1]
+        editor.splice(
+            first, last, f"{start}{split}{step}, {editor.source(bounds.stop)}, {splits}{step}"
+        )
+        for name, node in self.steps.items():
+            text = editor.as_operand(editor.excerpt(node), "*")
+            above_comments(subject, editor, self.loop, f"{name} += {text} * {split}")
+            editor.replace(node, f"{text} * {splits}")
+        editor.replace(self.output.stores[0].given["value"], self.total.name)
+
+    def edit(self, editor: Editor) -> None:
+        output, launcher, subject = self.output, self.output.launcher, self.output.subject
+        splits, stride = subject.fresh("SPLITS"), subject.fresh("split_stride")
+        self._edit_kernel(editor, splits, stride)
+        count, parts, name = self.count, launcher.fresh("parts"), output.name
+        room = 1 << (subject.occasion.target.cores * _ELEMENTS_A_CORE).bit_length() - 1
+        length, wide = (
+            editor.as_operand(editor.excerpt(self.length)),
+            editor.require("torch.float32"),
+        )
+        editor.insert_above(
+            launcher.outer,
+            "# A small result has too few tiles for the GPU, so its long sum is split.\n"
+            f"{count} = max(1, min({_MOST_SPLITS}, {length} // {_SHORTEST}, "
+            f"{room} // max(1, {name}.numel())))\n"
+            f"{parts} = {name}.new_empty(({count}, *{name}.shape), dtype={wide}) "
+            f"if {count} > 1 else {name}",
+        )
+        editor.replace(launcher.arguments[output.parameter], parts)
+        sizes = [*map(editor.excerpt, launcher.axes), f"{launcher.meta}[{editor.quote(splits)}]"]
+        launcher.set_grid(editor, sizes, launcher.meta)
+        constant = f": {tl(editor, 'constexpr')} = 1"
+        launcher.add_arguments(
+            editor, [(stride, "=0", f"{name}.numel()"), (splits, constant, count)]
+        )
+        editor.insert_below(launcher.outer, f"if {count} > 1:\n    {name}.copy_({parts}.sum(0))")
+
+
+def _is_stored_as_it_is(output: Output, total: Value) -> bool:
+    subject, node = output.subject, output.stores[0].given["value"]
+    while given := subject.called(node := loops.only_use(subject, node), "cast"):
+        node = given["input"]
+    after = loops.afterwards(total)
+    statement = subject.values.statement(output.stores[0].node)
+    return (
+        subject.values.readers(after) == [node]
+        and subject.values.at(statement, total.name) is after
+    )
+
+
+def _steps(subject: Subject, loop: ast.For, total: Value) -> dict[str, ast.expr] | None:
+    found = {}
+    for value in (each for each in loops.carried(subject, loop) if each is not total):
+        following = value.merged[-1]
+        match following.expression:
+            case ast.BinOp(own, ast.Add(), step) if subject.values.of.get(own) is value:
+                if following.statement in loop.body and not subject.values.varies(step, loop):
+                    found[value.name] = step
+                    continue
+        return None
+    return found
+
+
+def _length(output: Output, bounds: loops.Range) -> ast.expr | None:
+    subject, scalars = output.subject, output.subject.occasion.views[0].scalars
+    behind = (n for n in subject.values.behind(bounds.stop) if isinstance(n, ast.expr))
+    names = sorted(
+        set(map(subject.parameter, behind)) & scalars.keys() & output.launcher.arguments.keys()
+    )
+    sizes = [name for name in names if name not in constexprs(subject.function)] or names
+    return output.launcher.arguments[max(sizes, key=scalars.__getitem__)] if sizes else None
+
+
+def split_sum(subject: Subject) -> Iterator[Match]:
+    writes = [access for access in subject.effects.accesses if access.writes]
+    for output in outputs(subject) if len(writes) == 1 else ():
+        is_dense = allocation(subject.module, output.made.value) == "empty"
+        for loop, bounds in (
+            loops.counted(subject) if is_dense and 0 < len(output.launcher.axes) < 3 else ()
+        ):
+            found = loops.dot_total(subject, loop) if loop in subject.function.body else None
+            if found is None or not _is_stored_as_it_is(output, found[0]):
+                continue
+            steps, length = _steps(subject, loop, found[0]), _length(output, bounds)
+            if steps is not None and length is not None:
+                split = _Split(output, loop, bounds, found[0], steps, length)
+                chosen = f"{split.count} = max(1, min({_MOST_SPLITS},"
+                probes = [Probe(chosen, f"{split.count} = max({n}, min(1,") for n in (1, 3)]
+                yield Match(loop, split.edit, probes=probes)

@@ -1,0 +1,97 @@
+"""Makes types as wide as they need to be: float32 for float64, and 64-bit offsets near 2^31."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+from xeforge._rewrite import conditions
+from xeforge._rewrite.rules.kernel_edits import tl
+from xeforge._rewrite.subject import Match, Subject
+from xeforge._search.restrictions import warning_near
+from xeforge._source.edits import Editor
+
+_NEAR_THE_LIMIT = 1 << 30
+
+
+def _is_needless(subject: Subject, node: ast.expr) -> bool:
+    """Float64 holds every int32 exactly, and rounds otherwise than float32 would."""
+    call = subject.values.parent(node)
+    call = subject.values.parent(call) if isinstance(call, ast.keyword) else call
+    given = subject.called(call, "cast", "zeros", "full")
+    if not isinstance(call, ast.expr) or given.get("dtype") is not node or "bitcast" in given:
+        return False
+    types = subject.types.of(given["input"]) if "input" in given else []
+    return not (
+        any(each.element.startswith(("int", "uint")) for each in types)
+        or conditions.is_quantised(subject, call)
+        or warning_near(subject.module, subject.values.statement(node))
+    )
+
+
+def _narrow(nodes: Sequence[ast.expr], editor: Editor) -> None:
+    for node in nodes:
+        editor.replace(node, tl(editor, "float32"))
+
+
+def drop_fp64(subject: Subject) -> Iterator[Match]:
+    nodes = [n for n in subject.nodes if isinstance(n, ast.expr)]
+    named = [n for n in nodes if subject.module.dotted(n) == "triton.language.float64"]
+    in_memory = any(t.element == "*fp64" for n in nodes for t in subject.types.recorded(n))
+    if named and not in_memory and all(_is_needless(subject, node) for node in named):
+        yield Match(subject.values.statement(named[0]), partial(_narrow, named))
+
+
+def _large_tensors(subject: Subject) -> dict[str, tuple[int, int]]:
+    """For each, the largest offset that was recorded and its largest stride."""
+    found = {}
+    for view in subject.occasion.views:
+        for name, (shape, strides, _) in view.tensors.items():
+            pairs = [(n, stride) for n, stride in zip(shape, strides, strict=True) if n > 1]
+            if (extent := 1 + sum((n - 1) * stride for n, stride in pairs)) >= _NEAR_THE_LIMIT:
+                found[name] = (extent, max(stride for _, stride in pairs))
+    return found
+
+
+def _to_widen(subject: Subject, product: ast.BinOp, stride: int) -> list[ast.expr]:
+    behind = subject.values.behind(product, through_loads=False)
+    if ids := [n for n in behind if isinstance(n, ast.Call) and subject.name_of(n) == "program_id"]:
+        return list(ids)
+    scalars = {
+        n for v in subject.occasion.views for n, each in v.scalars.items() if each == stride > 1
+    }
+    return [side for side in (product.left, product.right) if subject.parameter(side) in scalars][
+        :1
+    ]
+
+
+def _widen(subject: Subject, nodes: Sequence[ast.expr], editor: Editor) -> None:
+    for node in nodes:
+        if isinstance(node, ast.Call):
+            editor.wrap(node, "", f".to({tl(editor, 'int64')})")
+        else:
+            # A stride of one reaches the kernel as a constant, which has no `.to`.
+            editor.wrap(node, f"{tl(editor, 'cast')}(", f", {tl(editor, 'int64')})")
+
+
+def widen_offsets(subject: Subject) -> Iterator[Match]:
+    large, found = _large_tensors(subject), dict[ast.expr, tuple[ast.expr, str]]()
+    # Descriptors and block pointers take 32-bit indices, and compute in 64 bits themselves.
+    if subject.is_helper or any(subject.name_of(n).startswith("make_") for n in subject.nodes):
+        return
+    for access in subject.effects.accesses:
+        for name in sorted(access.roots & large.keys()):
+            for node in subject.values.behind(access.given["pointer"], through_loads=False):
+                is_product = isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult)
+                if (
+                    isinstance(node, ast.BinOp)
+                    and is_product
+                    and subject.types.element(node) == "int32"
+                ):
+                    narrow = _to_widen(subject, node, large[name][1])
+                    found = dict.fromkeys(narrow, (node, name)) | found
+    if found:
+        product, name = min(found.values(), key=lambda pair: pair[0].lineno)
+        words = {"tensor": name, "share": f"{large[name][0] / 2**31:.0%}"}
+        yield Match(product, partial(_widen, subject, list(found)), words)

@@ -9,7 +9,7 @@ settings.load_profile("seeded")
 
 @pytest.fixture(autouse=True, scope="session")
 def _own_state(tmp_path_factory):
-    for name in [name for name in os.environ if name.startswith("XEFORGE_")]:
+    for name in [name for name in os.environ if name.startswith(("XEFORGE_", "OPENAI_"))]:
         del os.environ[name]
     os.environ["XEFORGE_HOME"] = str(tmp_path_factory.mktemp("home"))
     os.environ["TRITON_CACHE_DIR"] = str(tmp_path_factory.getbasetemp().parent / "triton")

@@ -64,6 +64,12 @@ def optimize(path: Path, output: Path, *options: str, seconds: float | None = No
     return json.loads(report.read_text())
 
 
+def explain(path: Path, report: Path, *options: str) -> dict:
+    command = [sys.executable, "-m", "xeforge", "explain", path, "--json", report, *options]
+    subprocess.run(command, capture_output=True, check=True)
+    return json.loads(report.read_text())
+
+
 def run(path: Path, command: list, target: str, device: str) -> str:
     """Runs a script with the stand-in's tensors, and gives its output. Raises if it fails."""
     log, chosen = path.with_suffix(".log"), catalogue.named(target)

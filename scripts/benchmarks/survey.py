@@ -11,9 +11,10 @@ import traceback
 from collections import Counter, defaultdict
 
 from benchmarks import bundled, packages
+from xeforge._pipeline.candidates import Candidate
 from xeforge._pipeline.context import open_context
 from xeforge._pipeline.diagnosis import Diagnosis, suitable
-from xeforge._pipeline.gate import Candidate, Gate
+from xeforge._pipeline.gate import Gate
 from xeforge._records.evidence import Finding, LaunchView
 from xeforge._records.settings import Settings
 from xeforge._rewrite import library
@@ -112,15 +113,12 @@ def _on_workload(name: str, target: str) -> None:
                         v.check(variant, proposal.probes) for v in gate.verifiers_of(kernel)
                     ]
                 verdict = next((str(each) for each in verdicts if not each.accepted), "yes")
-                outcome = gate.consider(
-                    Candidate(
-                        pattern.stage, pattern.name, kernel, proposal.text, probes=proposal.probes
-                    )
+                candidate = Candidate(
+                    pattern.stage, pattern.name, kernel, proposal.text, probes=proposal.probes
                 )
-                reason = gate.reports[verdicts[0].operation].steps[-1].reason
-                print(
-                    f"| {kernel} | {pattern.name} | {verdict} | {outcome}: {reason} |", flush=True
-                )
+                weighed = gate.consider(candidate)
+                outcome = f"{weighed.outcome}: {weighed.reason}"
+                print(f"| {kernel} | {pattern.name} | {verdict} | {outcome} |", flush=True)
 
 
 def liger() -> None:

@@ -17,6 +17,7 @@ NAME = os.environ.get("PRETEND_GPU", "h100")
 FAMILY = "cuda" if NAME == "h100" else "xpu"
 CLOCK = [0.0]
 TIMING = [False]
+PROFILING = [False]
 
 
 def _microseconds(launch):
@@ -52,6 +53,10 @@ def _attach(environ):
     class Hardware(launches.Handler):
         def launch(self, launch):
             CLOCK[0] += _microseconds(launch)
+            if PROFILING[0]:
+                with open(os.environ["PRETEND_PROFILE"], "a") as file:
+                    warps = launch.options.get("num_warps", 4)
+                    print(launch.name, _microseconds(launch), warps, file=file)
             if not TIMING[0]:
                 Prepared(launch, target).run(Options(), Observed())
 
@@ -78,6 +83,13 @@ def _attach(environ):
         function()
         return [CLOCK[0] - start] * len(quantiles)
 
+    @contextlib.contextmanager
+    def profile():
+        PROFILING[0] = True
+        yield
+        PROFILING[0] = False
+
+    torch.cuda.profiler.profile = profile
     state.strict = True
     install.install(target, FAMILY)
     launches.install(Hardware())

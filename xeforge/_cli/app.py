@@ -11,6 +11,7 @@ import typer
 
 import xeforge
 from xeforge._cli import patterns
+from xeforge._cli.corpus import corpus
 from xeforge._cli.doctor import doctor
 from xeforge._cli.explain import explain
 from xeforge._cli.optimize import optimize
@@ -23,6 +24,7 @@ app.command(options_metavar="[OPTIONS] [-- COMMAND]")(optimize)
 app.command(options_metavar="[OPTIONS] [-- COMMAND]")(verify)
 app.command(options_metavar="[OPTIONS] [-- COMMAND]")(explain)
 app.add_typer(patterns.app, name="patterns")
+app.command()(corpus)
 app.command()(setup)
 app.command()(doctor)
 

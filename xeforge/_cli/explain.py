@@ -22,6 +22,7 @@ def explain(
     triton_version: options.TritonVersion = None,
     ray: options.Ray = None,
     patterns: options.Patterns = None,
+    profile: options.Profiles = None,
 ) -> None:
     """Show each operation's place on the roofline, its findings and its configs. It only reads."""
     from xeforge._cli import settings
@@ -30,10 +31,15 @@ def explain(
     from xeforge._report import explanation, json_report, terminal
 
     chosen = settings.resolve(
-        target=target, device=device, triton_version=triton_version, ray=ray, patterns=patterns
+        profile or (),
+        target=target,
+        device=device,
+        triton_version=triton_version,
+        ray=ray,
+        patterns=patterns,
     )
     source = SourceFile.read(file)
-    options.check_report_path(json, file)
+    options.check_report_path(json, file, *chosen.profiles)
     with open_context(source, cli.obj, chosen, terminal.progress, reading=True) as context:
         found = pipeline.explain(context)
     print(*explanation.lines(found), sep="\n")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -43,6 +44,19 @@ def optimize(
     triton_version: options.TritonVersion = None,
     ray: options.Ray = None,
     patterns: options.Patterns = None,
+    model: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME", help="Also ask this model, at OPENAI_BASE_URL if that is set."
+        ),
+    ] = None,
+    candidates: Annotated[
+        int | None, typer.Option(metavar="K", help="Ask for K edits each time, and keep the best.")
+    ] = None,
+    max_tokens: Annotated[
+        int | None, typer.Option(metavar="N", help="The most tokens to spend on the model.")
+    ] = None,
+    profile: options.Profiles = None,
 ) -> None:
     """Print a verified, tuned diff for FILE. The workload is FILE, or a command after `--`."""
     from xeforge._cli import settings
@@ -53,6 +67,10 @@ def optimize(
     if output and write:
         raise InputError("-o and --write cannot go together")
     chosen = settings.resolve(
+        profile or (),
+        model=model,
+        candidates=candidates,
+        max_tokens=max_tokens,
         target=target,
         device=device,
         stages=stages,
@@ -67,9 +85,15 @@ def optimize(
     source = SourceFile.read(file)
     if output or write:
         check_writable(output or file)
-    options.check_report_path(json, file, output)
-    with open_context(source, cli.obj, chosen, terminal.progress) as context:
-        report = pipeline.optimize(context)
+    options.check_report_path(json, file, output, *chosen.profiles)
+    with contextlib.ExitStack() as stack:
+        client = None
+        if chosen.model:
+            from xeforge._rewrite.model.client import Client
+
+            client = stack.enter_context(Client.opened(chosen.model))
+        context = stack.enter_context(open_context(source, cli.obj, chosen, terminal.progress))
+        report = pipeline.optimize(context, client)
     # The diff comes first, so that a refused write loses no work.
     sys.stdout.buffer.write(source.diff(report.text))
     sys.stdout.flush()

@@ -46,6 +46,12 @@ Patterns = Annotated[
         "--patterns", metavar="DIR", help="A folder of your own patterns. May be repeated."
     ),
 ]
+Profiles = Annotated[
+    list[Path] | None,
+    typer.Option(
+        "--profile", metavar="PATH", help="Output of Nsight Compute or unitrace. May be repeated."
+    ),
+]
 Json = Annotated[
     Path | None, typer.Option("--json", metavar="PATH", help="Also write the report as JSON.")
 ]

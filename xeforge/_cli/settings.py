@@ -10,10 +10,10 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, ValidationError
 
 from xeforge._records.errors import InputError
-from xeforge._records.settings import DEVICES, STAGES, Settings
+from xeforge._records.settings import DEVICES, STAGES, ModelSettings, Settings
 from xeforge._records.vendors import release
 from xeforge._records.verdicts import PRECISIONS, Tolerance
 
@@ -32,6 +32,29 @@ class _Given(BaseModel):
     triton_version: str | None = None
     ray: str | None = None
     patterns: str | list[Path] = []
+    model: str | None = None
+    candidates: PositiveInt = ModelSettings.candidates
+    repairs: NonNegativeInt = ModelSettings.repairs
+    max_tokens: PositiveInt = ModelSettings.max_tokens
+    prompt_tokens: PositiveInt = ModelSettings.prompt_tokens
+    reply_tokens: PositiveInt = ModelSettings.reply_tokens
+    model_timeout: Positive = ModelSettings.timeout
+    evidence: bool = ModelSettings.evidence
+    ncu: bool = Settings.ncu
+    keep_env: str | list[str] = []
+
+
+def _listed(given: str | list[str]) -> list[str]:
+    return [each.strip() for each in given.split(",")] if isinstance(given, str) else given
+
+
+def _model(given: _Given) -> ModelSettings | None:
+    if not given.model:
+        return None
+    limits = {"candidates", "repairs", "max_tokens", "prompt_tokens", "reply_tokens", "evidence"}
+    return ModelSettings(
+        given.model, timeout=given.model_timeout, **given.model_dump(include=limits)
+    )
 
 
 def check_choice(what: str, value: str | None, known: Iterable[str]) -> None:
@@ -70,7 +93,7 @@ def _from_file() -> dict[str, Any]:
     return {name.replace("-", "_"): value for name, value in table.items()}
 
 
-def resolve(**flags: Any) -> Settings:
+def resolve(profiles: Iterable[Path] = (), **flags: Any) -> Settings:
     variables = {
         name: value
         for name in _Given.model_fields
@@ -86,11 +109,7 @@ def resolve(**flags: Any) -> Settings:
         raise InputError(
             f"the setting {name} cannot be {first['input']!r}: {first['msg'].lower()}"
         ) from None
-    stages = (
-        [s.strip() for s in given.stages.split(",")]
-        if isinstance(given.stages, str)
-        else given.stages
-    )
+    stages = _listed(given.stages)
     for stage in stages:
         check_choice("stage", stage, STAGES)
     check_choice("device", given.device, DEVICES)
@@ -116,4 +135,8 @@ def resolve(**flags: Any) -> Settings:
         triton_version=version,
         ray=given.ray,
         patterns=tuple(folder.expanduser() for folder in folders),
+        model=_model(given),
+        profiles=tuple(profiles),
+        ncu=given.ncu,
+        keep_env=tuple(_listed(given.keep_env)),
     )

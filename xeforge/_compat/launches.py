@@ -156,6 +156,12 @@ def _natively(run: Callable[[], Any]) -> Any:
         _thread.inside_native = False
 
 
+def with_options(launch: Launch, options: Config) -> Any:
+    """Makes the launch again, with these options in place of its own."""
+    given = launch.arguments | launch.options | dict(options)
+    return launch.kernel.run(grid=launch.grid, warmup=False, **given)
+
+
 def _patch_sites() -> None:
     def getitem(self: Any, grid: Any) -> Callable[..., Any]:
         def launch(*args: Any, **kwargs: Any) -> Any:

@@ -136,3 +136,14 @@ def time_calls(
     if not affordable or warm[0] > cutoff * warm[-1]:
         return [warm]
     return rounds(min(count, max(3, affordable)))
+
+
+def profile_call(call: Callable[[], Any], changed: Sequence[torch.Tensor]) -> None:
+    """Runs it once to compile, and once in sight of NVIDIA's profiler. `changed` is put back."""
+    saved = [tensor.clone() for tensor in changed]
+    for sight in (contextlib.nullcontext, torch.cuda.profiler.profile):
+        with sight():
+            call()
+            synchronize("cuda")
+        for tensor, copy in zip(changed, saved, strict=True):
+            tensor.copy_(copy)

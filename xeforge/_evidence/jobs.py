@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -209,3 +211,18 @@ def time_call(entry: Entry, call: Call, count: int) -> list[list[float]]:
             _changed(replayed.launches),
             count,
         )
+
+
+def launch_for_profiler(
+    entry: Entry, call: Call, position: int, trials: Sequence[tuple[Config, Config]]
+) -> int:
+    """Gives how many of the trials were launched. Only the last must be."""
+    count = 0
+    for number, (config, options) in enumerate(trials, 1):
+        launch = _launch(entry, call, position, config)
+        run = partial(launches.with_options, launch, options) if options else launch.native
+        may_fail = contextlib.suppress(*[Exception] * (number < len(trials)))
+        with may_fail, launches.uncaught():
+            gpu.profile_call(run, _changed([launch]))
+            count += 1
+    return count

@@ -33,6 +33,11 @@ class Comparison:
     def fits(self) -> bool:
         return all(math.isfinite(after) for _, after in self.times.values())
 
+    @property
+    def speedup(self) -> float | None:
+        before, after = map(sum, zip(*self.times.values(), strict=True))
+        return before / after if math.isfinite(before + after) and after else None
+
 
 def _gain(rounds: Rounds) -> tuple[float, float]:
     """The log of the speed-up, and how far noise may have moved it."""

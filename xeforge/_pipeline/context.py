@@ -8,11 +8,13 @@ import shutil
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 
+from xeforge._evidence.profilers import files as profiles
+from xeforge._evidence.profilers.digest import Digest
 from xeforge._pipeline import machine
 from xeforge._records.calls import Named, Recording
 from xeforge._records.errors import InputError, WorkloadError
@@ -23,10 +25,12 @@ from xeforge._rewrite.pattern import Pattern
 from xeforge._source import portability
 from xeforge._source.files import SourceFile
 from xeforge._source.index import index, parameters
+from xeforge._store import state
 from xeforge._targets import catalogue
 from xeforge._verify.on_device import Device
 from xeforge._worker import cluster
 from xeforge._worker.pool import Pool
+from xeforge._worker.secrets import Curtain
 from xeforge._workload.record import Workload
 from xeforge._workload.variant import Setup, Variant
 
@@ -49,19 +53,8 @@ class Context:
     started: float
     recording_seconds: float
     patterns: Sequence[Pattern]
-
-
-def home() -> Path:
-    folder = Path(os.environ.get("XEFORGE_HOME") or ".xeforge").absolute()
-    try:
-        if not folder.is_dir():
-            folder.mkdir(parents=True, exist_ok=True)
-            (folder / ".gitignore").write_text("*\n")
-        (folder / "logs").mkdir(exist_ok=True)
-    except OSError as error:
-        hint = "Set XEFORGE_HOME to a folder that you can write to."
-        raise InputError(f"cannot keep state in {folder}: {error.strerror}", hint) from None
-    return folder
+    profile: Digest
+    """Of the profilers' files that the user gave."""
 
 
 def _environment(folder: Path) -> dict[str, str]:
@@ -69,6 +62,23 @@ def _environment(folder: Path) -> dict[str, str]:
     env.setdefault("TRITON_CACHE_DIR", str(folder / "triton"))
     env.pop("TRITON_INTERPRET", None)
     return env
+
+
+def curtain_for(settings: Settings) -> Curtain:
+    return Curtain(settings.model is not None, settings.keep_env)
+
+
+@contextlib.contextmanager
+def _naming_hidden(hidden: Collection[str]) -> Iterator[None]:
+    try:
+        yield
+    except WorkloadError as error:
+        if not hidden:
+            raise
+        hint = (
+            f"With --model it runs without {', '.join(sorted(hidden))}: see the keep-env setting."
+        )
+        raise WorkloadError(error.message, f"{error.hint}\n{hint}".strip()) from None
 
 
 def _setup(source: SourceFile, recording: Recording, target: Target, attached: bool) -> Setup:
@@ -127,8 +137,11 @@ def open_context(
                 f"{package} is not installed for {sys.executable}",
                 "Install the build that suits your GPU.",
             )
-    patterns = library.patterns(settings.patterns)
-    folder, started = home(), time.monotonic()
+    patterns, curtain = library.patterns(settings.patterns), curtain_for(settings)
+    if settings.profiles:
+        progress("reading the profile")
+    profile = profiles.read(settings.profiles, source)
+    folder, started = state.home(), time.monotonic()
     env, logs = (
         _environment(folder),
         Path(tempfile.mkdtemp(dir=folder / "logs", prefix=f"{source.path.stem}-")),
@@ -137,13 +150,15 @@ def open_context(
     single = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
     with contextlib.ExitStack() as stack:
         pool = stack.enter_context(
-            contextlib.closing(Pool(_PRELOAD, env | single, logs / "workers.log"))
+            contextlib.closing(Pool(_PRELOAD, curtain(env) | single, logs / "workers.log"))
         )
         target, device, measures = machine.choose(settings, pool, default_target)
         gpu, hosts = target if measures and device.name != "opencl" else None, None
         if settings.ray:
             remote = single | {"TORCHDYNAMO_DISABLE": "1"}
-            hosts = stack.enter_context(cluster.hosts(settings.ray, _PRELOAD, remote, bool(gpu)))
+            hosts = stack.enter_context(
+                cluster.hosts(settings.ray, _PRELOAD, remote, curtain, bool(gpu))
+            )
         fleet = machine.fleet(pool, hosts, gpu)
         if hosts or len(fleet.stations.all) > 1:
             timing = f", and timing on {len(fleet.stations.all)} of {target.product}" * bool(gpu)
@@ -154,12 +169,16 @@ def open_context(
             command,
             target,
             runs_on,
-            env,
+            curtain(env) if curtain.strict else env,
             logs / "workload.log",
             settings.workload_timeout,
             reading,
         )
-        workload, recording = _record(workload, progress)
+        with _naming_hidden(env.keys() - workload.env.keys()):
+            workload, recording = _record(workload, progress)
+        # The workload may have set a key itself, as from a `.env` file.
+        process = replace(recording.process, environ=curtain(recording.process.environ))
+        recording = replace(recording, process=process)
         original = Variant(fleet, _setup(source, recording, target, measures))
         yield Context(
             source,
@@ -174,5 +193,6 @@ def open_context(
             started,
             time.monotonic() - started,
             patterns,
+            profile,
         )
     shutil.rmtree(logs, ignore_errors=True)  # They are kept only when an error points to them.

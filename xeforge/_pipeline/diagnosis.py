@@ -14,20 +14,24 @@ from xeforge._rewrite.occasion import Occasion
 from xeforge._rewrite.pattern import Pattern
 from xeforge._search.freedom import launched_elsewhere
 from xeforge._source.index import index
+from xeforge._store.replies import digest
 from xeforge._workload import selection
 
 
 def suitable(context: Context) -> list[Pattern]:
-    """Those for the run's target and precision. The named format goes before finer ones."""
-    tolerance = context.settings.tolerance
-    found = [
+    """Those for the run's target and precision.
+
+    What a model taught on this very file is left to its stored replies, so that a rerun takes the
+    same path and asks nothing new.
+    """
+    settings = context.settings
+    replayed = digest(context.source.text) if settings.model else None
+    return [
         p
         for p in context.patterns
-        if context.target.family in p.targets and p.is_allowed(tolerance)
+        if context.target.family in p.targets and p.is_allowed(settings.tolerance)
+        if not (p.learned and p.learned.source == replayed)
     ]
-    return sorted(
-        found, key=lambda p: 2 - (p.precision == tolerance.precision) if p.precision else 0
-    )
 
 
 class Diagnosis:
@@ -42,7 +46,8 @@ class Diagnosis:
         return diagnose(self._examiner, self._uses)
 
     @cached_property
-    def _occasion(self) -> Occasion:
+    def plain(self) -> Occasion:
+        """The occasion with no findings."""
         path, kernel = self._context.source.path, self._uses[0].view.kernel
         operations = {use.operation.name: use.operation for use in self._uses}.values()
         launches = (
@@ -66,10 +71,10 @@ class Diagnosis:
         """Evidence from another version of Intel's compiler counts only if its advice agrees."""
         found = () if pattern.message else (f for f in self.evidence if f.id == pattern.finding)
         trusted = [finding for finding in found if pattern.guidance or not finding.other_version]
-        return replace(self._occasion, findings=trusted)
+        return replace(self.plain, findings=trusted)
 
     def own_findings(self, pattern: Pattern) -> list[Finding]:
-        return list(pattern.findings(index(self._examiner.variant.text), self._occasion))
+        return list(pattern.findings(index(self._examiner.variant.text), self.plain))
 
 
 def findings(context: Context, examiner: Examiner, uses: Sequence[Use]) -> list[Finding]:

@@ -120,7 +120,10 @@ def _problems(example: Example) -> Iterator[tuple[str, str]]:
     """Each thing that is checked, with what is wrong if anything is."""
     pattern, before = example.pattern, example.context.source.text
     after = Proposal(source_of(pattern.after, pattern.run))
-    yield "finding", "" if example.has_finding(before) else f"`before` has no {pattern.finding}"
+    # What a model did need not answer to any finding that xeforge can make.
+    has_finding = pattern.kind != "advice" or not pattern.learned
+    if has_finding:
+        yield "finding", "" if example.has_finding(before) else f"`before` has no {pattern.finding}"
     if pattern.kind in ("rule", "template"):
         expected, after = after.text, example.proposal(before)
         yield "rewrite", _difference(expected, after.text) * (after.text != expected)
@@ -128,7 +131,8 @@ def _problems(example: Example) -> Iterator[tuple[str, str]]:
     for family in pattern.targets:
         if family == "cuda" or toolchain.COMPILER.installed:
             yield f"compiles, {family}", example.compile_problem(after.text, family)
-    yield "mended", f"`after` still has {pattern.finding}" * example.has_finding(after.text)
+    if has_finding:
+        yield "mended", f"`after` still has {pattern.finding}" * example.has_finding(after.text)
     for each in pattern.leaves:
         is_left = example.leaves_alone(before.replace(each.old, each.new))
         yield "look-alike", "" if is_left else f"it does not leave this alone: {each.why}"
@@ -151,6 +155,9 @@ def recorded(pattern: Pattern, text: str) -> Iterator[Example]:
 
 
 def check(pattern: Pattern) -> Iterator[Check]:
+    if pattern.learned and not pattern.run:
+        yield Check(pattern.name, "example", True, "not tried", "give it a `run`")
+        return
     try:
         if not pattern.run:
             raise XeforgeError("it has no `run`, so its example cannot be called")

@@ -12,6 +12,7 @@ from xeforge._evidence.work import traced
 from xeforge._pipeline import summary
 from xeforge._pipeline.context import Context
 from xeforge._pipeline.diagnosis import findings
+from xeforge._pipeline.profiling import Profiling
 from xeforge._records.calls import Config, Operation
 from xeforge._records.errors import XeforgeError
 from xeforge._records.evidence import Finding
@@ -83,7 +84,7 @@ def _launch(
 
 
 def _explain(
-    context: Context, examiner: Examiner, operation: Operation, errors: Sequence[Finding]
+    context: Context, examiner: Examiner, operation: Operation, known: Sequence[Finding]
 ) -> Explained:
     counts = _distinct(examiner.all_uses([operation]))
     exact = sum(len(use.view.declared) for use in counts) <= _TRACES
@@ -103,7 +104,7 @@ def _explain(
         sum(call.count for call in operation.calls),
         summary.labelled(context.target, total, basis),
         roofline(works, total, context.target) if 0 < total < math.inf else None,
-        sorted([*errors, *findings(context, examiner, heaviest)], key=lambda finding: finding.line),
+        sorted([*known, *findings(context, examiner, heaviest)], key=lambda finding: finding.line),
         [report for report, _, _ in found.values()],
     )
 
@@ -120,6 +121,7 @@ def _examinable(examiner: Examiner, operation: Operation) -> tuple[Sequence[Oper
 
 def explain(context: Context) -> Explanation:
     examiner, module = Examiner(context.original), index(context.source.text)
+    profiling = Profiling(context)
     launchers = [operation for operation in context.recording.operations if operation.is_launcher]
     examined = [(operation, *_examinable(examiner, operation)) for operation in launchers]
     operations = [each for _, found, _ in examined for each in found]
@@ -127,9 +129,9 @@ def explain(context: Context) -> Explanation:
     for launcher, found, reason in examined:
         for operation in found:
             own = porting.lines_of(module, operation, str(context.source.path))
-            explained.append(
-                _explain(context, examiner, operation, [e for e in errors if e.line in own])
-            )
+            known = [error for error in errors if error.line in own]
+            known += profiling.findings(examiner, operation)
+            explained.append(_explain(context, examiner, operation, known))
         if reason:
             calls = sum(call.count for call in launcher.calls)
             explained.append(
@@ -140,7 +142,7 @@ def explain(context: Context) -> Explanation:
                     reason=reason,
                 )
             )
-    notes = list(context.recording.notes)
+    notes = [*context.recording.notes, *profiling.notes]
     if context.target.is_intel_gpu and not context.measures:
         notes += summary.compiler_notes(examiner, operations)
     if not context.measures:

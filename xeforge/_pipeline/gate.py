@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import math
 import time
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from xeforge._evidence.examiner import Examiner, Use
-from xeforge._evidence.judge import Judge
+from xeforge._evidence.judge import Comparison, Judge
 from xeforge._pipeline import operations
+from xeforge._pipeline.candidates import Candidate, Weighed
 from xeforge._pipeline.context import Context
+from xeforge._pipeline.history import History
 from xeforge._records.calls import Operation
 from xeforge._records.errors import XeforgeError
 from xeforge._records.reports import OperationReport, Step
@@ -31,32 +35,21 @@ class Stopwatch:
         self.spent += time.monotonic() - self._start
 
 
-@dataclass(frozen=True)
-class Candidate:
-    stage: str
-    name: str
-    kernel: str
-    text: str
-    branches: Sequence[str] = ()
-    """For fixed choices: the source with each of them taken unconditionally."""
-    probes: Sequence[Probe] = ()
-    must_be_faster: bool = True
-    is_lossy: bool = False
-    """If so, its error is measured and reported whether or not it pays."""
-
-
 class Gate:
     def __init__(self, context: Context) -> None:
         self.context = context
         self.judge = Judge(context.device.name if context.measures else None)
         self.original = self.baseline = self.current = Examiner(context.original)
         """The baseline for times is the original as it was ported."""
+        self.history = History(context)
         self.reports: dict[str, OperationReport] = {}
         self.verifying = Stopwatch()
         self.verifiers: list[Verifier] = []
         self.callers: list[Verifier] = []
         """For the functions that call launchers and need a port of their own."""
         self.declined: list[Operation] = []
+        self._added: dict[str, set[str]] = defaultdict(set)
+        """By operation, the kernels that an edit has given it."""
         self._probes: list[Probe] = []
         """Those of the rewrites that were kept. Every later candidate is verified with them too."""
         self._off_limits: set[str] = set()
@@ -91,10 +84,15 @@ class Gate:
     def text(self) -> str:
         return self.current.variant.text
 
+    def launched_by(self, operation: Operation) -> frozenset[str]:
+        return operation.kernels | self._added[operation.name]
+
     @property
     def _verifiable(self) -> set[str]:
         """The kernels that can be verified wherever they were launched."""
-        launched = {kernel for verifier in self.verifiers for kernel in verifier.operation.kernels}
+        launched = {
+            kernel for verifier in self.verifiers for kernel in self.launched_by(verifier.operation)
+        }
         return launched - self._off_limits
 
     def kernels(self) -> list[str]:
@@ -102,16 +100,23 @@ class Gate:
         return [name for name in index(self.text).kernels if name in self._verifiable]
 
     def verifiers_of(self, kernel: str) -> list[Verifier]:
-        return [verifier for verifier in self.verifiers if kernel in verifier.operation.kernels]
+        return [
+            verifier
+            for verifier in self.verifiers
+            if kernel in self.launched_by(verifier.operation)
+        ]
 
     def uses(self, kernel: str) -> list[Use]:
         return self.current.uses_of(kernel, (v.operation for v in self.verifiers_of(kernel)))
 
+    def add_step(self, step: Step, operations: Sequence[Operation] = ()) -> None:
+        """To these operations, or else to all that launch its kernel."""
+        for operation in operations or [v.operation for v in self.verifiers_of(step.kernel)]:
+            self.reports[operation.name].steps.append(step)
+
     def note(self, stage: str, name: str, kernel: str, kept: bool, reason: str) -> None:
-        for verifier in self.verifiers_of(kernel):
-            self.reports[verifier.operation.name].steps.append(
-                Step(stage, name, kernel, kept, reason)
-            )
+        proposer = "search" if stage == "tune" else "rule"
+        self.add_step(Step(stage, name, kernel, kept, reason, proposer))
 
     def _affected(self, text: str, among: Sequence[Verifier]) -> tuple[list[Verifier], str]:
         """The operations that an edit reaches, and why it cannot be verified, if it cannot."""
@@ -125,11 +130,12 @@ class Gate:
             return {spelling for n in found for spelling in (n, after.functions[n].name)}
 
         # The portable libdevice is NVIDIA's own on NVIDIA, so its import changes no other kernel.
-        entered = {site.kernel for site in after.sites} & set(after.kernels) | self._off_limits
+        entered = {site.kernel for site in after.sites} & set(before.kernels) | self._off_limits
         if unchecked := sorted(reached(by_imports=False) & entered - self._verifiable):
             return [], f"it would also change {unchecked[0]}, which cannot be verified"
         names = reached(by_imports=True)
-        return [v for v in among if names & {*v.operation.kernels, v.operation.entry.function}], ""
+        parts = ({*self.launched_by(v.operation), v.operation.entry.function} for v in among)
+        return [verifier for verifier, own in zip(among, parts, strict=True) if names & own], ""
 
     def _verify(
         self,
@@ -162,25 +168,32 @@ class Gate:
         )
         return "" if before else after
 
+    def _misfit(self, candidate: Examiner, operations: Sequence[Operation]) -> str:
+        """Why the target's compiler refuses a launch with every one of its configs, if it does."""
+        for use in candidate.all_uses(operations):
+            config, microseconds = candidate.best_declared(use)
+            facts = candidate.facts(use, config) if math.isinf(microseconds) else None
+            if facts and not facts.fits:
+                return f"{use.view.kernel} on the {candidate.target.name}: {facts.problem}"
+        return ""
+
     def _pays(
         self, candidate: Candidate, examiner: Examiner, operations: Sequence[Operation]
-    ) -> tuple[bool, str]:
+    ) -> Comparison:
         if prepared := next((probe for probe in candidate.probes if probe.prepares), None):
             with examiner.variant.with_text(prepared.apply(candidate.text)) as variant:
                 judge = replace(self.judge, kernels_only=True)
                 found = judge.compare(self.current, Examiner(variant), operations)
-            return (
-                found.wins,
-                f"{found.reason}, only for calls that pass the result of {prepared.prepares}()",
-            )
+            only = f"only for calls that pass the result of {prepared.prepares}()"
+            return replace(found, reason=f"{found.reason}, {only}")
         found = self.judge.compare(self.current, examiner, operations)
         # Fixed choices in place of an autotuner were asked for, so they need not win.
         replaces_tuner = bool(candidate.branches) and any(
             use.view.tuned for use in self.current.all_uses(operations)
         )
         if not candidate.must_be_faster and found.fits:
-            return True, f"it need not be faster ({found.reason})"
-        return found.wins or replaces_tuner, found.reason
+            return replace(found, wins=True, reason=f"it need not be faster ({found.reason})")
+        return replace(found, wins=found.wins or replaces_tuner)
 
     def _error(self, verdicts: Sequence[Verdict]) -> str:
         error, limit = (
@@ -191,68 +204,81 @@ class Gate:
             f", where --max-error is {limit:g}" if limit else ""
         )
 
-    def _weigh(self, candidate: Candidate, examiner: Examiner) -> tuple[list[Verdict], str, str]:
-        """The verdicts if the candidate is to be kept, what becomes of it, and why."""
-        verifiers, obstacle = self._affected(candidate.text, self.verifiers)
+    def _weigh(self, candidate: Candidate, examiner: Examiner) -> Weighed:
+        def refused(check: str, reason: str) -> Weighed:
+            return Weighed(candidate, check, f"rejected: {reason}")
+
+        is_port, by_model = candidate.stage == "port", candidate.proposer == "model"
+        among = [*self.verifiers, *self.callers * is_port]
+        verifiers, obstacle = self._affected(candidate.text, among)
         if obstacle or not verifiers:
-            return [], "rejected", obstacle or "it changes no operation"
+            return Weighed(candidate, "structure", obstacle or "it changes no operation")
         operations = [verifier.operation for verifier in verifiers]
-        if loss := next(filter(None, (self._loss(examiner, each) for each in operations)), ""):
-            return [], "rejected", f"rejected: {loss}"
-        # A prediction is quicker than a verdict, but a GPU should run only what has been verified.
-        is_judged_first = not self.judge.device and not candidate.is_lossy
-        pays, reason = (
-            self._pays(candidate, examiner, operations) if is_judged_first else (True, "")
-        )
-        if not pays:
-            return [], "unpaid", reason
+        losses = (self._loss(examiner, each) for each in operations if not is_port)
+        if loss := next(filter(None, losses), ""):
+            return refused("compile", loss)
+        if by_model and (misfit := self._misfit(examiner, operations)):
+            return refused("compile", misfit)
+        # A prediction is quicker than a verdict. But a GPU should run only what has been verified,
+        # and a model must hear of a wrong result before it hears of a slow one.
+        is_judged_first = not (self.judge.device or candidate.is_lossy or by_model or is_port)
+        speed = self._pays(candidate, examiner, operations) if is_judged_first else None
+        if speed and not speed.wins:
+            return Weighed(candidate, "speed", speed.reason, speed.speedup)
         verdicts = self._verify(examiner.variant, verifiers, candidate.branches, candidate.probes)
         if not verdicts[-1].accepted:
-            return [], "rejected", f"rejected: {verdicts[-1]}"
-        if not is_judged_first:
-            pays, reason = self._pays(candidate, examiner, operations)
-        reason += self._error(verdicts) * candidate.is_lossy
-        return (verdicts, "kept", reason) if pays else ([], "unpaid", reason)
+            return refused("verify", str(verdicts[-1]))
+        if is_port:
+            return Weighed(candidate, "", "verified", None, verdicts)
+        speed = speed or self._pays(candidate, examiner, operations)
+        reason = speed.reason + self._error(verdicts) * candidate.is_lossy
+        return Weighed(candidate, "speed" * (not speed.wins), reason, speed.speedup, verdicts)
 
-    def consider(self, candidate: Candidate) -> str:
-        """Gives `kept`, `unpaid` or `rejected`."""
+    def weigh(self, candidate: Candidate) -> Weighed:
+        """Changes nothing, so several can be weighed before one is settled."""
         examiner = Examiner(self.current.variant.with_text(candidate.text))
         try:
-            verdicts, outcome, reason = self._weigh(candidate, examiner)
+            weighed = self._weigh(candidate, examiner)
         except XeforgeError as error:
-            verdicts, outcome, reason = [], "rejected", f"rejected: {error}"
-        self.note(candidate.stage, candidate.name, candidate.kernel, bool(verdicts), reason)
-        if self._settle(examiner, verdicts):
-            self._probes += candidate.probes
-        return outcome
+            weighed = Weighed(candidate, "compile", f"rejected: {error}")
+        return replace(weighed, examiner=examiner)
 
-    def port(self, text: str) -> tuple[list[Verifier], str]:
-        """A port need not be faster. Gives the operations that it reaches, and any refusal."""
-        candidate = Examiner(self.current.variant.with_text(text))
-        verifiers, refusal = self._affected(text, [*self.verifiers, *self.callers])
-        verdicts = self._verify(candidate.variant, verifiers)
-        if not verdicts or not verdicts[-1].accepted:
-            refusal = refusal or (
-                f"rejected: {verdicts[-1]}" if verdicts else "it changes no operation"
-            )
-        if self._settle(candidate, [] if refusal else verdicts):
-            self.baseline = candidate
-            for verifier in verifiers:
-                verifier.trust(candidate.variant)
-        return verifiers, refusal
-
-    def _settle(self, candidate: Examiner, verdicts: Sequence[Verdict]) -> bool:
-        for verdict in verdicts:
+    def settle(self, weighed: Weighed) -> None:
+        """Puts the candidate in the corpus, and takes it as the current source if it passed."""
+        self.history.record(self.text, weighed)
+        if weighed.failed or weighed.examiner is None:
+            if weighed.examiner:
+                weighed.examiner.variant.close()
+            return
+        if self.current not in (self.original, self.baseline):
+            self.current.variant.close()
+        self.current = weighed.examiner
+        self._probes += weighed.candidate.probes
+        verifiers = {each.operation.name: each for each in (*self.verifiers, *self.callers)}
+        for verdict in weighed.verdicts:
             report = self.reports[verdict.operation]
             report.changed, report.verdict = True, verdict
-        loser = self.current if verdicts else candidate
-        self.current = candidate if verdicts else self.current
-        if loser not in (self.original, self.baseline):
-            loser.variant.close()
-        return bool(verdicts)
+            uses = self.current.all_uses([verifiers[verdict.operation].operation])
+            self._added[verdict.operation] |= {use.view.kernel for use in uses}
+            if weighed.candidate.stage == "port":
+                self.baseline = self.current
+                verifiers[verdict.operation].trust(self.current.variant)
+
+    def consider(self, candidate: Candidate) -> Weighed:
+        self.settle(weighed := self.weigh(candidate))
+        step = Step(
+            *(candidate.stage, candidate.name, candidate.kernel),
+            *(not weighed.failed, weighed.reason, candidate.proposer),
+        )
+        self.add_step(step)
+        return weighed
+
+    def reached_by(self, text: str) -> list[Operation]:
+        return [v.operation for v in self._affected(text, [*self.verifiers, *self.callers])[0]]
 
     def withdraw(self, reason: str) -> None:
         self.current = self.baseline = self.original
+        self.history.withdraw()
         for report in self.reports.values():
             if report.changed:
                 report.changed, report.reason = False, reason

@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 import time
+from typing import TYPE_CHECKING
 
 from xeforge._pipeline import port, summary
+from xeforge._pipeline.consultation import Consultation
 from xeforge._pipeline.context import Context
-from xeforge._pipeline.diagnosis import suitable
 from xeforge._pipeline.gate import Gate
-from xeforge._pipeline.rewriting import Rewriter
+from xeforge._pipeline.profiling import Profiling
+from xeforge._pipeline.rewriting import Rules
 from xeforge._pipeline.searches import Searches
 from xeforge._records.errors import WorkloadError
 from xeforge._records.reports import Report
+from xeforge._records.settings import STAGES
+
+if TYPE_CHECKING:
+    from xeforge._rewrite.model.client import Client
 
 
 def _confirm(gate: Gate) -> str:
@@ -29,25 +35,27 @@ def _confirm(gate: Gate) -> str:
     return f"the workload ran again on the result{skipped}"
 
 
-def optimize(context: Context) -> Report:
+def optimize(context: Context, client: Client | None = None) -> Report:
+    """Rules go first, so that the model is asked only for what they leave."""
     stages, gate = context.settings.stages, Gate(context)
-    kernels = gate.kernels()
-    searches = Searches(gate, expected=len(kernels))
+    searches, profiling = Searches(gate, expected=len(gate.kernels())), Profiling(context)
+    rules = Rules(gate, searches)
+    model = Consultation(gate, rules, client, profiling) if client else None
     if "port" in stages:
         port.run(gate)
-    rewriters = [Rewriter(gate, searches, kernel) for kernel in kernels]
-    for stage in stages:
-        for pattern in suitable(context):
-            for rewriter in rewriters if pattern.stage == stage != "port" else ():
-                rewriter.apply(pattern)
+    if model:
+        model.run(["port"])
+    rules.apply(gate.kernels())
+    if model:
+        model.run([stage for stage in STAGES if stage not in ("port", "tune")])
     if "tune" in stages:
-        rewriters = [rewriter for rewriter in rewriters if rewriter.is_launched]
-        searches.expected = len(rewriters)
-        searches.run_together([rewriter.kernel for rewriter in rewriters])
-        for rewriter in rewriters:
-            rewriter.tune()
+        rules.tune()
+    if model:
+        model.run(["tune"])
     notes = [_confirm(gate)] if gate.text != context.source.text else []
-    report = summary.report(gate, notes)
+    notes += model.finish() if model else ()
+    report = summary.report(gate, profiling, notes)
+    report.model = client.usage if client else None
     report.seconds = {
         "recording": context.recording_seconds,
         "search": searches.spent,

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import difflib
 from collections.abc import Sequence
 from dataclasses import replace
 
 from xeforge._evidence import porting
+from xeforge._pipeline.candidates import Candidate
 from xeforge._pipeline.gate import Gate
 from xeforge._records.calls import Operation
 from xeforge._records.errors import XeforgeError
@@ -14,9 +14,8 @@ from xeforge._records.evidence import Finding
 from xeforge._records.reports import Step
 from xeforge._rewrite.occasion import Occasion
 from xeforge._rewrite.registry import EDITORS
-from xeforge._source import portability
+from xeforge._source import changes, portability
 from xeforge._source.edits import Editor
-from xeforge._source.files import split_lines
 from xeforge._source.index import index
 
 
@@ -57,7 +56,9 @@ def propose(gate: Gate, text: str, findings: Sequence[Finding]) -> tuple[str, li
     """The source with these findings mended, and the patterns that did it."""
     context, used = gate.context, []
     editor = Editor(index(text))
-    for pattern in (pattern for pattern in context.patterns if pattern.stage == "port"):
+    for pattern in (
+        pattern for pattern in context.patterns if pattern.stage == "port" and pattern.rule
+    ):
         own = [finding for finding in findings if finding.id == pattern.finding]
         if own and pattern.is_allowed(context.settings.tolerance):
             EDITORS[pattern.rule](editor, Occasion(own, context.target, tensors=_tensors(gate)))
@@ -72,11 +73,15 @@ def _try(gate: Gate, findings: Sequence[Finding]) -> bool:
         if text == gate.text:
             return True
         gate.context.progress(f"port: trying {', '.join(used)}")
-        verifiers, refusal = gate.port(text)
+        reached = gate.reached_by(text)
+        launched = ", ".join(sorted({kernel for each in reached for kernel in each.kernels}))
+        weighed = gate.weigh(Candidate("port", ", ".join(used), launched, text, findings=findings))
+        gate.settle(weighed)
+        refusal = weighed.reason * bool(weighed.failed)
     except XeforgeError as error:
-        verifiers, refusal, used = gate.verifiers, f"the rule failed: {error}", ["port"]
+        reached, refusal, used = [], f"the rule failed: {error}", ["port"]
     module, file = index(gate.context.source.text), str(gate.context.source.path)
-    for operation in (verifier.operation for verifier in verifiers or gate.verifiers):
+    for operation in reached or [verifier.operation for verifier in gate.verifiers]:
         own = porting.lines_of(module, operation, file)
         ids = {finding.id for finding in findings if finding.line in own}
         report, kernels = gate.reports[operation.name], ", ".join(sorted(operation.kernels))
@@ -107,17 +112,6 @@ def run(gate: Gate) -> None:
                 kept += [finding] * _try(gate, [*kept, finding])
 
 
-def _original_lines(before: str, after: str) -> dict[int, int]:
-    """For each line of `after`, the line that it came from, or the nearest."""
-    old, new = ([line.strip() for line in split_lines(text)] for text in (before, after))
-    found: dict[int, int] = {}
-    for _, first, last, start, stop in difflib.SequenceMatcher(
-        None, old, new, autojunk=False
-    ).get_opcodes():
-        found |= {n + 1: max(min(first + n - start + 1, last), 1) for n in range(start, stop)}
-    return found
-
-
 def _does_not_compile(gate: Gate) -> list[Finding]:
     found = []
     for use in gate.current.all_uses(verifier.operation for verifier in gate.verifiers):
@@ -136,7 +130,7 @@ def report(gate: Gate, notes: list[str]) -> list[Finding]:
     context, operations = gate.context, [*_operations(gate), *gate.declined]
     if context.target.family != "xpu":
         return []
-    module, origin = index(context.source.text), _original_lines(context.source.text, gate.text)
+    module, origin = index(context.source.text), changes.origins(context.source.text, gate.text)
     remaining = porting.errors(gate.current, operations) + _does_not_compile(gate)
     left = {(origin[f.line], f.id): replace(f, line=origin[f.line]) for f in remaining}
     before = porting.errors(gate.original, operations)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 
 from xeforge._evidence.examiner import Examiner
-from xeforge._pipeline.diagnosis import Diagnosis
-from xeforge._pipeline.gate import Candidate, Gate
+from xeforge._pipeline.candidates import Candidate
+from xeforge._pipeline.diagnosis import Diagnosis, suitable
+from xeforge._pipeline.gate import Gate
 from xeforge._pipeline.searches import Searches
 from xeforge._records.errors import XeforgeError
 from xeforge._rewrite.occasion import Occasion
@@ -26,6 +28,8 @@ class Rewriter:
     kernel: str
     unpaid: list[Pattern] = field(default_factory=list)
     """Those whose candidate was no faster, or whose evidence may show only at other settings."""
+    handled: set[str] = field(default_factory=set)
+    """The findings that a rule or the search answers, so that no model is asked about them."""
     _diagnosed: tuple[Examiner, Diagnosis] | None = None
 
     @property
@@ -33,12 +37,16 @@ class Rewriter:
         """It no longer is once it has been fused into another."""
         return bool(self.gate.uses(self.kernel))
 
-    def _occasion(self, pattern: Pattern) -> Occasion:
+    @property
+    def _diagnosis(self) -> Diagnosis:
         gate = self.gate
         if self._diagnosed is None or self._diagnosed[0] is not gate.current:
             found = Diagnosis(gate.context, gate.current, gate.uses(self.kernel))
             self._diagnosed = gate.current, found
-        return self._diagnosed[1].occasion(pattern)
+        return self._diagnosed[1]
+
+    def _occasion(self, pattern: Pattern) -> Occasion:
+        return self._diagnosis.occasion(pattern)
 
     def _propose(self, pattern: Pattern, only: int | None = None) -> Proposal:
         try:
@@ -49,26 +57,40 @@ class Rewriter:
             )
             return Proposal(self.gate.text)
 
-    def _consider(self, pattern: Pattern, proposal: Proposal) -> str:
-        self.gate.context.progress(f"{pattern.stage}: trying {pattern.name} on {self.kernel}")
-        return self.gate.consider(
-            Candidate(
-                *(pattern.stage, pattern.name, self.kernel, proposal.text),
-                probes=proposal.probes,
-                must_be_faster=pattern.must_be_faster,
-                is_lossy=bool(pattern.precision),
-            )
+    def _candidate(self, pattern: Pattern, proposal: Proposal) -> Candidate:
+        return Candidate(
+            *(pattern.stage, pattern.name, self.kernel, proposal.text),
+            probes=proposal.probes,
+            must_be_faster=pattern.must_be_faster,
+            is_lossy=bool(pattern.precision),
+            findings=self._occasion(pattern).findings or self._diagnosis.own_findings(pattern),
         )
 
-    def _offer(
-        self, stage: str, name: str, tuning: Tuning, proposal: Proposal | None = None
-    ) -> bool:
+    def _consider(self, pattern: Pattern, proposal: Proposal) -> str:
+        self.gate.context.progress(f"{pattern.stage}: trying {pattern.name} on {self.kernel}")
+        outcome = self.gate.consider(self._candidate(pattern, proposal)).outcome
+        self.handled |= {pattern.finding} if outcome != "rejected" else set()
+        return outcome
+
+    def _offer(self, stage: str, name: str, tuning: Tuning) -> bool:
         if not tuning.text:
             self.gate.note(stage, name, self.kernel, False, tuning.reason)
             return False
-        probes = proposal.probes if proposal else ()
-        candidate = Candidate(stage, name, self.kernel, tuning.text, tuning.branches, probes)
-        return self.gate.consider(candidate) == "kept"
+        candidate = Candidate(
+            *(stage, name, self.kernel, tuning.text, tuning.branches),
+            proposer="search",
+            findings=self._diagnosis.evidence,
+        )
+        return not self.gate.consider(candidate).failed
+
+    def _offer_retuned(self, pattern: Pattern, proposal: Proposal, tuning: Tuning) -> bool:
+        candidate = replace(
+            self._candidate(pattern, proposal), text=tuning.text, branches=tuning.branches
+        )
+        weighed = self.gate.consider(candidate)
+        if not weighed.failed:
+            self.gate.note("tune", "search", self.kernel, True, f"together with {pattern.name}")
+        return not weighed.failed
 
     def _rewrite(self, pattern: Pattern) -> str:
         """What became of its candidate, if it had one."""
@@ -84,6 +106,7 @@ class Rewriter:
         if not self.is_launched:
             return
         if pattern.searches:
+            self.handled.add(pattern.finding)
             # The `tune` stage searches all these settings together.
             if "tune" not in self.gate.context.settings.stages and self._occasion(pattern).findings:
                 tuning = self.searches.run(self.gate.current, self.kernel, pattern.searches)
@@ -115,10 +138,7 @@ class Rewriter:
         retuned = [(self._retuned(proposal, plain), p, proposal) for p, proposal in reshaping]
         for tuning, pattern, proposal in sorted(retuned, key=lambda each: each[0].time):
             pays = tuning.text and tuning.time * (1 + gate.judge.margin) < plain.time
-            if pays and self._offer("tune", "search", tuning, proposal):
-                gate.note(
-                    pattern.stage, pattern.name, self.kernel, True, "it pays at the new settings"
-                )
+            if pays and self._offer_retuned(pattern, proposal, tuning):
                 break
         else:
             if not self._offer("tune", "search", plain):
@@ -126,3 +146,34 @@ class Rewriter:
         for pattern in unpaid:
             if not pattern.retune:
                 self.apply(pattern)
+
+
+class Rules:
+    """The rewriters of all kernels."""
+
+    def __init__(self, gate: Gate, searches: Searches) -> None:
+        self._gate, self._searches = gate, searches
+        self._rewriters: dict[str, Rewriter] = {}
+
+    def of(self, kernels: Iterable[str]) -> list[Rewriter]:
+        return [
+            self._rewriters.setdefault(kernel, Rewriter(self._gate, self._searches, kernel))
+            for kernel in kernels
+        ]
+
+    def apply(self, kernels: Sequence[str]) -> None:
+        """Every pattern, stage by stage, as if for the first time."""
+        gate = self._gate
+        self._rewriters = {k: each for k, each in self._rewriters.items() if k not in kernels}
+        patterns = gate.history.ordered(suitable(gate.context))
+        for stage in (stage for stage in gate.context.settings.stages if stage != "port"):
+            for pattern in (pattern for pattern in patterns if pattern.stage == stage):
+                for rewriter in self.of(kernels):
+                    rewriter.apply(pattern)
+
+    def tune(self) -> None:
+        rewriters = [each for each in self.of(self._gate.kernels()) if each.is_launched]
+        self._searches.expected = len(rewriters)
+        self._searches.run_together([rewriter.kernel for rewriter in rewriters])
+        for rewriter in rewriters:
+            rewriter.tune()

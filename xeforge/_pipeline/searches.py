@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from xeforge._evidence.examiner import Examiner
-from xeforge._pipeline.context import home
 from xeforge._pipeline.gate import Gate
 from xeforge._records.errors import XeforgeError
 from xeforge._search.exploration import Plan
 from xeforge._search.tuner import Tuner, Tuning
+from xeforge._store.state import home
 from xeforge._worker.fleet import in_threads
 
 _LEAST_SECONDS = 0.01

@@ -10,10 +10,11 @@ from xeforge._evidence.examiner import Examiner, Use
 from xeforge._pipeline import port
 from xeforge._pipeline.diagnosis import findings
 from xeforge._pipeline.gate import Gate
+from xeforge._pipeline.profiling import Profiling
 from xeforge._records import vendors
 from xeforge._records.calls import Operation
 from xeforge._records.evidence import Time
-from xeforge._records.reports import ConfigReport, LaunchReport, OperationReport, Report
+from xeforge._records.reports import ConfigReport, LaunchReport, OperationReport, Report, Step
 from xeforge._records.target import Target
 from xeforge._source.index import index
 from xeforge._targets import ocloc, toolchain
@@ -51,13 +52,26 @@ def _launch(gate: Gate, use: Use) -> LaunchReport:
 
 def _why_unchanged(gate: Gate, operation: Operation, report: OperationReport) -> str:
     reasons = [f"{step.kernel}: {step.reason}" for step in report.steps if step.stage == "tune"]
-    reasons += [f"{step.name}: {step.reason}" for step in report.steps if step.stage != "tune"]
+    last = {step.name: step.reason for step in report.steps if step.stage != "tune"}
+    reasons += [f"{name}: {reason}" for name, reason in last.items()]
     for kernel in sorted(operation.kernels - set(gate.kernels())):
         own = kernel in index(gate.text).kernels
         reasons.append(
             f"{kernel} is {'also used by a declined operation' if own else 'in another file'}"
         )
     return "; ".join(reasons) or "no rule of the chosen stages applies"
+
+
+def _telling(steps: Sequence[Step]) -> list[Step]:
+    """Of a rule's tries on a kernel, those that were kept, or else the last. All of a model's."""
+    tries: dict[tuple[str, str, str], list[Step]] = {}
+    for step in steps:
+        tries.setdefault((step.stage, step.name, step.kernel), []).append(step)
+    return [
+        step
+        for own in tries.values()
+        for step in [each for each in own if each.kept or each.proposer == "model"] or own[-1:]
+    ]
 
 
 def _complete(gate: Gate, operation: Operation, report: OperationReport) -> None:
@@ -91,8 +105,7 @@ def _complete(gate: Gate, operation: Operation, report: OperationReport) -> None
                 "outside a captured graph, prefer --no-autotune"
             )
             break
-    latest = {(step.stage, step.name, step.kernel): step for step in report.steps}
-    report.steps = [replace(step, kept=step.kept and report.changed) for step in latest.values()]
+    report.steps = [replace(s, kept=s.kept and report.changed) for s in _telling(report.steps)]
 
 
 def compiler_notes(examiner: Examiner, operations: Sequence[Operation]) -> list[str]:
@@ -123,11 +136,14 @@ def compiler_notes(examiner: Examiner, operations: Sequence[Operation]) -> list[
     return notes
 
 
-def report(gate: Gate, notes: list[str]) -> Report:
+def report(gate: Gate, profiling: Profiling, notes: list[str]) -> Report:
     context = gate.context
     for verifier in (*gate.verifiers, *gate.callers):
-        _complete(gate, verifier.operation, gate.reports[verifier.operation.name])
-    notes = [*context.recording.notes, *notes]
+        _complete(gate, verifier.operation, own := gate.reports[verifier.operation.name])
+        own.findings += profiling.imported(verifier.operation, context.source.text)
+        own.findings.sort(key=lambda finding: finding.line)
+    notes = [*context.recording.notes, *notes, *profiling.notes]
+    notes += [f"{gate.history.trouble}, so this run is not in it"] * bool(gate.history.trouble)
     findings = port.report(gate, notes)
     if context.target.is_intel_gpu and not context.measures:
         notes += compiler_notes(gate.current, [verifier.operation for verifier in gate.verifiers])

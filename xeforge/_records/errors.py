@@ -39,6 +39,22 @@ class KernelFault(XeforgeError):
     """A kernel did something that a GPU does not allow, such as an access out of bounds."""
 
 
+class Fault(Exception):
+    """A model's reply fails a check that needs no run."""
+
+    def __init__(self, check: str, reason: str) -> None:
+        super().__init__(reason)
+        self.check, self.reason = check, reason
+
+
+class Unavailable(XeforgeError):
+    """The model can be asked no more in this run."""
+
+
+class PromptTooLong(XeforgeError):
+    """It does not fit the budget, or the model's context."""
+
+
 def describe(error: BaseException) -> str:
     """One line for any exception. Triton's own put their cause last, after a source listing."""
     if isinstance(error, XeforgeError):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from xeforge._records.attempts import Alignment, Usage
 from xeforge._records.calls import Config
 from xeforge._records.evidence import CompileFacts, Finding, Time
 from xeforge._records.verdicts import Verdict
@@ -19,6 +20,10 @@ class Step:
     kernel: str
     kept: bool
     reason: str
+    proposer: str = "rule"
+    alignment: Alignment | None = None
+    learned: str = ""
+    """The pattern that was made of it."""
 
 
 @dataclass(frozen=True)
@@ -96,6 +101,7 @@ class Report:
     findings: list[Finding]
     """The errors that belong to no operation."""
     seconds: dict[str, float] = field(default_factory=dict)
+    model: Usage | None = None
 
 
 @dataclass(frozen=True)

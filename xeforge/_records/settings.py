@@ -23,6 +23,20 @@ DEVICES = ("cuda", "xpu", "opencl", "interpreter")
 
 
 @dataclass(frozen=True)
+class ModelSettings:
+    name: str
+    candidates: int = 2
+    repairs: int = 3
+    max_tokens: int = 500_000
+    """For the whole run: prompts and replies."""
+    prompt_tokens: int = 16_000
+    reply_tokens: int = 8_192
+    timeout: float = 300.0
+    evidence: bool = True
+    """Without it a prompt has only the code, which is the baseline of a benchmark."""
+
+
+@dataclass(frozen=True)
 class Settings:
     target: str | None = None
     device: str | None = None
@@ -37,3 +51,9 @@ class Settings:
     """The address of a Ray cluster."""
     patterns: tuple[Path, ...] = ()
     """The user's own folders of them."""
+    model: ModelSettings | None = None
+    profiles: tuple[Path, ...] = ()
+    ncu: bool = True
+    """Whether to run Nsight Compute, where it is installed and has a GPU."""
+    keep_env: tuple[str, ...] = ()
+    """The variables that the user's code needs, though they look like secrets."""

@@ -16,6 +16,7 @@ from xeforge._records.reports import (
     LaunchReport,
     OperationReport,
     Report,
+    Step,
 )
 from xeforge._records.verdicts import Status, Verdict
 
@@ -72,6 +73,13 @@ def _config(config: ConfigReport, basis: str) -> dict[str, Any]:
     }
 
 
+def _step(step: Step) -> dict[str, Any]:
+    fields = asdict(step)
+    if step.alignment:
+        fields["alignment"]["share"] = step.alignment.share
+    return fields
+
+
 def _operation(operation: OperationReport) -> dict[str, Any]:
     timed = operation.before or operation.after
     return {
@@ -89,7 +97,7 @@ def _operation(operation: OperationReport) -> dict[str, Any]:
         "notes": operation.notes,
         "verification": operation.verdict and _verdict(operation.verdict),
         "findings": [asdict(finding) for finding in operation.findings],
-        "steps": [asdict(step) for step in operation.steps],
+        "steps": [_step(step) for step in operation.steps],
         "pinned": operation.pinned,
         "searches": {
             kernel: {"trials": trials, "resumed": resumed}
@@ -141,6 +149,7 @@ def optimized(report: Report) -> bytes:
             "findings": [asdict(finding) for finding in report.findings],
             "operations": [_operation(operation) for operation in report.operations],
             "notes": report.notes,
+            "model": report.model and asdict(report.model),
             "seconds": {part: round(seconds, 2) for part, seconds in report.seconds.items()},
         }
     )

@@ -9,6 +9,7 @@ from typing import Any
 
 from xeforge._rewrite.library import BUNDLED
 from xeforge._rewrite.pattern import Pattern
+from xeforge._store.corpus import Tally
 
 
 def _needs(pattern: Pattern) -> str:
@@ -17,15 +18,28 @@ def _needs(pattern: Pattern) -> str:
     return "--precision or --max-error" * pattern.loses_precision
 
 
-def listed(patterns: Sequence[Pattern], files: Mapping[str, Path]) -> Iterator[str]:
-    rows = [("name", "stage", "targets", "kind", "title")]
-    for each in patterns:
-        notes = [_needs(each), "your own" * (files[each.name].parent != BUNDLED)]
-        title = each.title + "".join(f" ({note})" for note in notes if note)
-        rows.append((each.name, each.stage, ",".join(each.targets), each.kind, title))
+def _table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         yield "  ".join(map(str.ljust, row, widths)).rstrip()
+
+
+def listed(patterns: Sequence[Pattern], files: Mapping[str, Path]) -> Iterator[str]:
+    rows = [("name", "stage", "targets", "kind", "title")]
+    for each in patterns:
+        whose = "learned" if each.learned else "your own" * (files[each.name].parent != BUNDLED)
+        notes = [_needs(each), whose]
+        title = each.title + "".join(f" ({note})" for note in notes if note)
+        rows.append((each.name, each.stage, ",".join(each.targets), each.kind, title))
+    return _table(rows)
+
+
+def win_rates(tallies: Mapping[tuple[str, str], Tally]) -> Iterator[str]:
+    rows = [("target", "pattern", "measured wins", "predicted wins", "rate")]
+    for (target, name), t in sorted(tallies.items(), key=lambda each: (each[0][0], -each[1].rate)):
+        wins = f"{t.measured_wins} of {t.measured}", f"{t.predicted_wins} of {t.predicted}"
+        rows.append((target, name, *wins, f"{t.rate:.2f}"))
+    return _table(rows) if tallies else iter(["No pattern has been tried here yet."])
 
 
 def shown(pattern: Pattern, file: Path) -> Iterator[str]:
@@ -37,6 +51,7 @@ def shown(pattern: Pattern, file: Path) -> Iterator[str]:
         "needs": _needs(pattern),
         "rule": pattern.rule,
         "searches": ", ".join(pattern.searches),
+        "learned": pattern.learned and f"from {pattern.learned.model}, {pattern.learned.result}",
     }
     yield f"{pattern.name}: {pattern.title}"
     yield from (f"  {name}: {value}" for name, value in facts.items() if value)

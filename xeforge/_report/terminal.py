@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import itertools
 import os
+import re
 from collections.abc import Sequence
 
 from rich.console import Console
 
+from xeforge._records.attempts import Alignment, Usage
 from xeforge._records.errors import XeforgeError
 from xeforge._records.evidence import Finding
 from xeforge._records.reports import Check, OperationReport, Report
 from xeforge._records.verdicts import Status, Verdict
+from xeforge._worker.secrets import redacted
 
 _STYLES = {
     Status.EQUIVALENT: "bold green",
@@ -21,6 +24,7 @@ _STYLES = {
 
 
 def _say(text: str, style: str = "") -> None:
+    text = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "?", redacted(text))
     Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True).print(
         text, style=style
     )
@@ -43,6 +47,8 @@ def _coverage(verdict: Verdict) -> None:
             f"  verified on {len(verdict.checked)} inputs ({', '.join(verdict.devices)})"
             f"{dropped * bool(verdict.dropped)}"
         )
+        if verdict.error is not None:
+            _say(f"  largest error: {verdict.error:.2g}")
         if not verdict.other_sizes:
             _say("  warning: no other size than the recorded ones could be checked", "yellow")
     if verdict.never_ran:
@@ -90,6 +96,21 @@ def _notes(notes: Sequence[str]) -> None:
         _say(f"note: {note}")
 
 
+def _alignment(alignment: Alignment) -> None:
+    _say(f"    it cites {len(alignment.cited)} of {alignment.shown} findings")
+    for each in alignment.cited:
+        _say(f"    {each.id}: the edit {'lands on' if each.landed else 'misses'} it; {each.moved}")
+    if alignment.invented:
+        _say(f"    warning: invented citations: {', '.join(alignment.invented)}", "yellow")
+
+
+def _usage(usage: Usage) -> None:
+    _say(
+        f"{usage.name}: requests sent: {usage.requests}, answered from the store: {usage.cached}; "
+        f"{usage.prompt_tokens:,} tokens of prompts and {usage.reply_tokens:,} of replies"
+    )
+
+
 def optimized(report: Report) -> None:
     file = os.path.basename(report.file)
     for operation in report.operations:
@@ -103,6 +124,8 @@ def optimized(report: Report) -> None:
                 f"  {'kept' if step.kept else 'dropped'} {step.stage}/{step.name} "
                 f"on {step.kernel}: {step.reason}"
             )
+            if step.alignment:
+                _alignment(step.alignment)
         for kernel, pinned in operation.pinned.items():
             for reason in dict.fromkeys(pinned.values()):
                 names = ", ".join(name for name, why in pinned.items() if why == reason)
@@ -115,6 +138,8 @@ def optimized(report: Report) -> None:
         _say("\nelsewhere in the file:", "bold")
         _findings(file, report.findings)
     _say("")
+    if report.model:
+        _usage(report.model)
     _notes(report.notes)
 
 

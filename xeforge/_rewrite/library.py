@@ -1,4 +1,4 @@
-"""Reads the pattern library: the bundled folder, and then the user's own."""
+"""Reads the pattern library: the bundled folder, the learned patterns, and then the user's own."""
 
 from __future__ import annotations
 
@@ -7,11 +7,14 @@ import tomllib
 from collections.abc import Sequence
 from pathlib import Path
 
+import tomli_w
 from pydantic import ValidationError
 
 from xeforge._records.errors import InputError
 from xeforge._records.settings import STAGES
 from xeforge._rewrite.pattern import FORMAT, Pattern
+from xeforge._source.files import write_atomically
+from xeforge._store import state
 
 _MAX_BYTES = 1 << 20
 _PACKAGED = Path(__file__).parent / "patterns"
@@ -46,6 +49,23 @@ def read(path: Path) -> Pattern:
     raise InputError(f"the pattern {path} cannot be used: {cause}", hint)
 
 
+def learned_folder() -> Path:
+    return state.folder() / "patterns"
+
+
+def write(pattern: Pattern) -> Path:
+    """Into the folder of learned ones. One that is there may have been edited, so it stays."""
+    path = learned_folder() / f"{pattern.name}.toml"
+    fields = {"format": FORMAT} | pattern.model_dump(exclude_defaults=True, exclude={"name"})
+    try:
+        if not path.exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(path, tomli_w.dumps(fields, multiline_strings=True).encode())
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from None
+    return path
+
+
 def files_in(folder: Path) -> list[Path]:
     return sorted(path for path in folder.glob("*.toml") if not path.name.startswith("."))
 
@@ -54,7 +74,8 @@ def files(folders: Sequence[Path] = ()) -> dict[str, Path]:
     """By name. A later folder's file replaces one of the same name."""
     if missing := [folder for folder in folders if not folder.is_dir()]:
         raise InputError(f"there is no folder of patterns at {missing[0]}")
-    return {path.stem: path for folder in (BUNDLED, *folders) for path in files_in(folder)}
+    every = (BUNDLED, learned_folder(), *folders)
+    return {path.stem: path for folder in every for path in files_in(folder)}
 
 
 def patterns(folders: Sequence[Path] = ()) -> list[Pattern]:

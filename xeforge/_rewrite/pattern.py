@@ -49,6 +49,15 @@ class LookAlike(_Table):
     new: str
 
 
+class Origin(_Table):
+    """Where a learned pattern came from."""
+
+    model: str
+    source: str
+    """A digest of the file."""
+    result: str
+
+
 @dataclass(frozen=True)
 class Proposal:
     text: str
@@ -90,6 +99,7 @@ class Pattern(_Table):
     """The statements that call the example."""
     example_target: str = ""
     leaves: tuple[LookAlike, ...] = ()
+    learned: Origin | None = None
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -102,8 +112,8 @@ class Pattern(_Table):
             raise InputError(
                 "only `forms`, or a rule that finds its own cases, can have a `message`"
             )
-        if self.stage == "port" and self.rule not in EDITORS:
-            raise InputError("a pattern of the port stage must name one of that stage's rules")
+        if self.stage == "port" and self.kind != "advice" and self.rule not in EDITORS:
+            raise InputError("a rewrite of the port stage must name one of that stage's rules")
         if self.scope == "launcher" and any(form.replace for form in self.forms):
             raise InputError("the forms for a launcher can only give advice, with no `replace`")
         for part in ("definitions", "before", "after", "run"):

@@ -8,9 +8,11 @@ import re
 import tokenize
 from functools import cache
 
+from xeforge._records.calls import LAUNCH_OPTIONS
 from xeforge._source import switches
 from xeforge._source.flow import Flow
-from xeforge._source.index import Module, bound_by
+from xeforge._source.index import Module, bound_by, constexprs, loaded
+from xeforge._source.portability import needed_by
 from xeforge._source.slicing import changed
 
 _WARNING = re.compile(
@@ -78,3 +80,27 @@ def _builds(statement: ast.stmt, names: set[str]) -> bool:
     if isinstance(statement, ast.FunctionDef | ast.ClassDef):
         return statement.name in names
     return bool(changed(statement) & names)
+
+
+def _autotuner(module: Module, kernel: ast.FunctionDef) -> ast.Call | None:
+    calls = (each for each in kernel.decorator_list if isinstance(each, ast.Call))
+    return next((c for c in calls if module.decorator_name(c).endswith("autotune")), None)
+
+
+def fixed_nodes(module: Module, name: str) -> dict[ast.AST, str]:
+    """The code that holds a kernel's restricted settings, each with the reason."""
+    found: dict[ast.AST, str] = {}
+    autotune = _autotuner(module, module.kernels[name])
+    if autotune and (autotune.args or autotune.keywords) and (why := on_configs(module, autotune)):
+        given = [each.value for each in autotune.keywords if each.arg != "key"]
+        sources = needed_by(module, module.named({name}))
+        builders = [s for s in sources if _builds(s, loaded(configs_argument(autotune)))]
+        found |= dict.fromkeys((*autotune.args[:1], *given, *builders), why)
+    settings = {*constexprs(module.kernels[name]), *LAUNCH_OPTIONS}
+    for site in (site for site in module.sites if site.kernel == name):
+        flow = Flow(module, site.scope)
+        for value in (v for n, v in module.arguments(site).items() if n in settings):
+            made = (b.statement for n in loaded(value) for b in flow.bindings.get(n, ()))
+            for node in (value, *(s for s in made if isinstance(s, ast.Assign | ast.AnnAssign))):
+                found |= {node: why} if (why := warning_near(module, node)) else {}
+    return found

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import ast
+import difflib
+from collections.abc import Sequence
 
+from xeforge._source.files import split_lines
 from xeforge._source.index import Module, bound, loaded, mentioned, own_nodes
 
 
-def _code(function: ast.FunctionDef) -> str:
+def code_of(function: ast.FunctionDef) -> str:
     body = function.body[1:] if ast.get_docstring(function) is not None else function.body
     return "\n".join(map(ast.dump, (*function.decorator_list, function.args, *body)))
 
@@ -36,7 +39,7 @@ def edited_functions(before: Module, after: Module, *, by_imports: bool = True) 
         name
         for name, node in after.functions.items()
         if name not in before.functions
-        or _code(node) != _code(before.functions[name])
+        or code_of(node) != code_of(before.functions[name])
         or mentioned(node) & moved
     }
 
@@ -46,3 +49,26 @@ def reaches(module: Module, function: ast.FunctionDef, edited: set[str]) -> bool
     names = [name for name, node in module.functions.items() if node is function]
     nodes = {module.functions[name] for name in edited}
     return bool(nodes.intersection(module.reachable(names)))
+
+
+def _opcodes(before: str, after: str) -> Sequence[tuple[str, int, int, int, int]]:
+    old, new = ([line.strip() for line in split_lines(text)] for text in (before, after))
+    return difflib.SequenceMatcher(None, old, new, autojunk=False).get_opcodes()
+
+
+def origins(before: str, after: str) -> dict[int, int]:
+    """For each line of `after`, the line that it came from, or the nearest."""
+    found: dict[int, int] = {}
+    for _, first, last, start, stop in _opcodes(before, after):
+        found |= {n + 1: max(min(first + n - start + 1, last), 1) for n in range(start, stop)}
+    return found
+
+
+def survivors(before: str, after: str) -> dict[int, int]:
+    """For each line of `before` that is still there, its number in `after`."""
+    return {
+        first + n + 1: start + n + 1
+        for kind, first, last, start, _ in _opcodes(before, after)
+        for n in range(last - first)
+        if kind == "equal"
+    }

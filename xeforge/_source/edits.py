@@ -58,11 +58,11 @@ class Editor:
         for line in module.lines:
             self._starts.append(self._starts[-1] + len(line))
         self._changes: list[tuple[int, int, str]] = []
-        self._newline: str = (re.findall(r"\r\n|\r|\n", module.text) or ["\n"])[0]
+        self.newline: str = (re.findall(r"\r\n|\r|\n", module.text) or ["\n"])[0]
         indents = (
             self.indent(f.body[0]).removeprefix(self.indent(f)) for _, f in module.definitions
         )
-        self._unit = next(filter(None, indents), "    ")
+        self.unit = next(filter(None, indents), "    ")
         single, double = (len(re.findall(rf"[\[(=]{q}\w", module.text)) for q in "'\"")
         self._quote = "'" if single > double else '"'
 
@@ -101,9 +101,9 @@ class Editor:
                 pieces += [text[at : self.span(part)[0]], laid_out]
                 at = self.span(part)[1]
         first, *rest = re.split(r"\r\n|\r|\n", "".join([*pieces, text[at:end]]))
-        units = f"^({self._unit})+"
+        units = f"^({self.unit})+"
         rest = [line.removeprefix(self.indent(node)) for line in rest]
-        rest = [re.sub(units, lambda m: "    " * m[0].count(self._unit), line) for line in rest]
+        rest = [re.sub(units, lambda m: "    " * m[0].count(self.unit), line) for line in rest]
         return "\n".join([first, *rest])
 
     def operand(self, node: ast.expr) -> str:
@@ -139,8 +139,8 @@ class Editor:
 
     def _lay_out(self, text: str, indent: str) -> str:
         first, *rest = text.split("\n")
-        rest = [re.sub(r"^(    )+", lambda m: self._unit * (len(m[0]) // 4), line) for line in rest]
-        return self._newline.join([first, *(indent + line if line else "" for line in rest)])
+        rest = [re.sub(r"^(    )+", lambda m: self.unit * (len(m[0]) // 4), line) for line in rest]
+        return self.newline.join([first, *(indent + line if line else "" for line in rest)])
 
     def splice(self, start: int, end: int, text: str) -> None:
         if (start, end, text) not in self._changes:
@@ -148,6 +148,10 @@ class Editor:
 
     def replace(self, node: Node, text: str) -> None:
         self.splice(*self.span(node), self._lay_out(text, self.indent(node)))
+
+    def replace_lines(self, first: int, last: int, text: str) -> None:
+        """`text` is already in the file's style."""
+        self.splice(self._starts[first - 1], self._starts[last], text)
 
     def replace_operand(self, node: ast.expr, text: str) -> None:
         """With brackets if its place needs them, and without any that it no longer needs."""
@@ -170,11 +174,11 @@ class Editor:
     def insert_above(self, node: Node, text: str) -> None:
         """Adds whole lines above a statement or a decorator."""
         start, indent = self._starts[node.lineno - 1], self.indent(node)
-        self.splice(start, start, indent + self._lay_out(text, indent) + self._newline)
+        self.splice(start, start, indent + self._lay_out(text, indent) + self.newline)
 
     def insert_below(self, node: Node, text: str) -> None:
         start, indent = self._starts[node.end_lineno or 0], self.indent(node)
-        self.splice(start, start, indent + self._lay_out(text, indent) + self._newline)
+        self.splice(start, start, indent + self._lay_out(text, indent) + self.newline)
 
     def remove_lines(self, node: Node) -> None:
         """Removes a statement or a decorator. A comment after it stays."""
@@ -225,8 +229,8 @@ class Editor:
             for text in texts:
                 self.append_item(items, text)
             return
-        outer = self._newline + self.indent(first)
-        inner = outer + self._unit
+        outer = self.newline + self.indent(first)
+        inner = outer + self.unit
         self.splice(start - 1, start, f"({inner}")
         for one, other in itertools.pairwise(ordered):
             after, before = self.span(one)[1], self.span(other)[0]
@@ -246,9 +250,7 @@ class Editor:
         if rest:
             self.splice(end, end, "" if rest[1] else ",")
             indent = self.indent(last)
-            self.splice(
-                line_end, line_end, f"{indent}{self._lay_out(text, indent)},{self._newline}"
-            )
+            self.splice(line_end, line_end, f"{indent}{self._lay_out(text, indent)},{self.newline}")
         else:
             self.splice(end, end, f", {self._lay_out(text, self.indent(last))}")
 
@@ -281,7 +283,7 @@ class Editor:
         self.insert_above(first, head)
         for start in self._starts[first.lineno - 1 : last.end_lineno]:
             if self.module.text[start] not in "\r\n":
-                self._changes.append((start, start, self._unit))
+                self._changes.append((start, start, self.unit))
 
     def _import_anchor(self, *, last: bool = False) -> ast.stmt:
         body = self.module.tree.body

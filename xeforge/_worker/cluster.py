@@ -17,16 +17,19 @@ from typing import Any
 from xeforge._records.errors import InputError, XeforgeError
 from xeforge._worker.fleet import Lost
 from xeforge._worker.pool import Pool, Worker
+from xeforge._worker.secrets import Curtain
 
 _MAX_ACTORS, _START_SECONDS, _GRACE_SECONDS = 64, 60.0, 330.0
 _numbers = itertools.count()
 
 
 class _Actor:
-    def __init__(self, preload: Sequence[str], environ: Mapping[str, str]) -> None:
+    def __init__(
+        self, preload: Sequence[str], environ: Mapping[str, str], curtain: Curtain
+    ) -> None:
         self._folder = tempfile.TemporaryDirectory(prefix="xeforge-")
         self._pool = Pool(
-            preload, {**os.environ, **environ}, Path(self._folder.name, "workers.log")
+            preload, curtain({**os.environ, **environ}), Path(self._folder.name, "workers.log")
         )
         self._workers: dict[int, Worker] = {}
 
@@ -95,7 +98,11 @@ def _connect(address: str) -> Any:
 
 @contextlib.contextmanager
 def hosts(
-    address: str, preload: Sequence[str], environ: Mapping[str, str], with_gpus: bool
+    address: str,
+    preload: Sequence[str],
+    environ: Mapping[str, str],
+    curtain: Curtain,
+    with_gpus: bool,
 ) -> Iterator[tuple[list[RemoteHost], list[RemoteHost]]]:
     """One host for each of the cluster's free CPUs, and one for each free GPU."""
     ray = _connect(address)
@@ -103,7 +110,8 @@ def hosts(
     def start(resource: str, **needs: int) -> list[RemoteHost]:
         count = min(_MAX_ACTORS, int(ray.available_resources().get(resource, 0)))
         actors = [
-            ray.remote(_Actor).options(**needs).remote(preload, environ) for _ in range(count)
+            ray.remote(_Actor).options(**needs).remote(preload, environ, curtain)
+            for _ in range(count)
         ]
         answers = [actor.ready.remote() for actor in actors]
         ray.wait(answers, num_returns=len(answers), timeout=_START_SECONDS) if answers else None

@@ -1,0 +1,39 @@
+"""`xeforge corpus`."""
+
+from __future__ import annotations
+
+import json
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from xeforge._records.errors import InputError
+from xeforge._source.files import check_writable, write_atomically
+
+
+def corpus(
+    export: Annotated[
+        Path | None,
+        typer.Option(metavar="PATH", help="Write every attempt as JSON Lines. `-` prints them."),
+    ] = None,
+) -> None:
+    """Show how often each pattern has won on each target, or export every attempt."""
+    from xeforge._report import patterns
+    from xeforge._store.corpus import Corpus
+
+    stored = Corpus()
+    lines = (json.dumps(record).encode() + b"\n" for record in stored.records())
+    if export is None:
+        print(*patterns.win_rates(stored.tallies()), sep="\n")
+    elif str(export) == "-":
+        sys.stdout.buffer.writelines(lines)
+    elif export.resolve() == stored.path.resolve():
+        raise InputError(f"the export would overwrite {export}")
+    else:
+        check_writable(export)
+        try:
+            write_atomically(export, b"".join(lines))
+        except OSError as error:
+            raise InputError(f"cannot write {export}: {error.strerror}") from None

@@ -1,0 +1,1 @@
+"""Evidence from the vendors' profilers: Nsight Compute and unitrace."""

@@ -1,0 +1,182 @@
+"""Gathers what a model is told about one operation, and which stages have anything to ask."""
+
+from __future__ import annotations
+
+import ast
+import math
+from collections.abc import Collection, Iterator, Sequence
+from functools import cached_property
+
+from xeforge._evidence import porting
+from xeforge._evidence.examiner import Examiner
+from xeforge._evidence.profilers import summary
+from xeforge._evidence.roofline import roofline
+from xeforge._evidence.work import traced
+from xeforge._pipeline import diagnosis
+from xeforge._pipeline.gate import Gate
+from xeforge._pipeline.profiling import Profiling
+from xeforge._records.calls import Operation
+from xeforge._records.evidence import Finding
+from xeforge._rewrite.model import structure
+from xeforge._rewrite.model.prompt import Evidence, Question
+from xeforge._rewrite.pattern import Pattern
+from xeforge._source.index import bound, index
+from xeforge._store.replies import digest
+from xeforge._workload import selection
+
+_FROM_SOURCE = "data flow"
+
+
+class Briefing:
+    """About the source as it is when the briefing is made."""
+
+    def __init__(
+        self, gate: Gate, profiling: Profiling, operation: Operation, learned: Sequence[Pattern]
+    ) -> None:
+        self._gate, self._profiling, self.operation = gate, profiling, operation
+        self._context, self._examiner, self.module = gate.context, gate.current, index(gate.text)
+        self._patterns, file = (
+            [*diagnosis.suitable(gate.context), *learned],
+            str(gate.context.source.path),
+        )
+        self._uses = sorted(
+            self._examiner.all_uses([operation]), key=lambda u: -selection.weight(u.call)
+        )
+        self.kernels = [k for k in gate.kernels() if k in {use.view.kernel for use in self._uses}]
+        # A kernel's other launchers must change with it.
+        sharing = {
+            v.operation.name: v.operation for k in self.kernels for v in gate.verifiers_of(k)
+        }
+        self.statements = structure.needed(self.module, list(sharing.values()), file)
+        self.editable = structure.editable(self.module, list(sharing.values()), file)
+
+    def port_errors(self, examiner: Examiner) -> list[Finding]:
+        own = porting.lines_of(
+            index(examiner.variant.text), self.operation, examiner.variant.setup.file
+        )
+        return [each for each in porting.errors(examiner, [self.operation]) if each.line in own]
+
+    def findings_of(self, examiner: Examiner) -> list[Finding]:
+        return [
+            *self.port_errors(examiner),
+            *diagnosis.findings(self._context, examiner, examiner.all_uses([self.operation])),
+            *self._profiling.findings(examiner, self.operation),
+        ]
+
+    @cached_property
+    def findings(self) -> list[Finding]:
+        return self.findings_of(self._examiner)
+
+    @property
+    def imported(self) -> list[Finding]:
+        return self._profiling.imported(self.operation, self.module.text)
+
+    def _stage_of(self, finding: Finding) -> str:
+        if finding.severity == "error":
+            return "port"
+        if finding.id == "stall":
+            return summary.stage_of(finding)
+        own = (p for p in self._patterns if p.finding == finding.id and not p.learned)
+        return next((p.stage for p in own), "tune" if finding.id == "does-not-fit" else "")
+
+    def is_open(self, stage: str, handled: Collection[str]) -> bool:
+        """Whether it has a finding that no rule answers, and no learned rule has done its work."""
+        learned = {p.name for p in self._patterns if p.learned}
+        steps = self._gate.reports[self.operation.name].steps
+        if not self.kernels or any(
+            s.kept and s.stage == stage and s.name in learned for s in steps
+        ):
+            return False
+        if stage == "port":
+            return bool(self.port_errors(self._examiner))
+        if stage == "tune":
+            is_tuned = any(s.kept and s.stage == "tune" for s in steps)
+            searched = {p.finding for p in self._patterns if p.searches} | {"does-not-fit"}
+            return not is_tuned and any(finding.id in searched for finding in self.findings)
+        open_ = (finding for finding in self.findings if finding.id not in handled)
+        return stage == "discovery" or any(self._stage_of(each) == stage for each in open_)
+
+    def _ranked(self, stage: str) -> list[Finding]:
+        """Errors, then the stage's own, then by samples, by their kernel's time and by origin."""
+        samples = {f.line: float(f.figures["samples"]) for f in self.findings if f.id == "stall"}
+        times = dict.fromkeys(self.kernels, 0.0)
+        for use in (use for use in self._uses if use.view.kernel in times):
+            times[use.view.kernel] += use.weight * self._examiner.best_declared(use)[1]
+        return sorted(
+            self.findings,
+            key=lambda f: (
+                *(f.severity != "error", self._stage_of(f) != stage, -samples.get(f.line, 0)),
+                *(-times.get(f.kernel, 0), f.origin == _FROM_SOURCE, f.line),
+            ),
+        )
+
+    def _launches(self) -> Iterator[str]:
+        examiner = self._examiner
+        for use in self._uses:
+            config, time = examiner.best_declared(use)
+            facts, profile = examiner.trusted_facts(use, config), examiner.profile(use, config)
+            settings = " ".join(f"{k}={v}" for k, v in examiner.options(use, config).items())
+            parts = [f"{use.view.kernel} with {settings or 'the defaults'}"]
+            if profile and math.isfinite(time):
+                place = roofline([(1, traced(profile))], time, examiner.target)
+                parts.append(
+                    f"{profile.programs:,} programs, predicted {time:,.1f} us, "
+                    f"{place.shares[place.bound]:.0%} of the {place.bound} ceiling"
+                )
+            if facts and facts.registers:
+                parts.append(
+                    f"{facts.registers} registers, {facts.spill_bytes:,} bytes spilled, "
+                    f"{facts.shared_bytes:,} of shared memory"
+                )
+            yield "; ".join(parts)
+
+    def _relevant(self, stage: str, findings: Sequence[Finding]) -> list[Pattern]:
+        """Those that answer a finding, and then the stage's advice."""
+        ordered = self._gate.history.ordered(self._patterns)
+        called = [p for finding in findings for p in ordered if p.finding == finding.id]
+        advice = [p for p in ordered if p.stage == stage and p.kind == "advice"]
+        return list(
+            {p.name: p for p in (*called, *advice) if not p.searches or stage == "tune"}.values()
+        )
+
+    def _evidence(self, stage: str) -> Evidence:
+        findings, steps = self._ranked(stage), self._gate.reports[self.operation.name].steps
+        tried = (
+            f"{step.stage}/{step.name}: {'kept' if step.kept else 'dropped'}, {step.reason[:200]}"
+            for step in steps
+            if step.proposer != "model"
+        )
+        return Evidence(
+            sorted(self.operation.calls, key=lambda call: -selection.weight(call)),
+            list(self._launches()),
+            findings,
+            list(dict.fromkeys(tried)),
+            self._relevant(stage, findings),
+            self._gate.history.like({finding.id for finding in findings}),
+        )
+
+    def question(self, stages: Sequence[str], with_evidence: bool) -> Question:
+        settings = self._context.settings
+        others = (n for n in self.statements if isinstance(n, ast.FunctionDef | ast.Assign))
+        return Question(
+            self.module,
+            self.statements,
+            [name for node in others if node not in self.editable for name in sorted(bound(node))],
+            stages,
+            self._context.target,
+            settings.tolerance,
+            "tune" in settings.stages and "tune" not in stages,
+            self._evidence(stages[0]) if with_evidence else None,
+        )
+
+    def key(self, question: Question) -> str:
+        """The same from run to run, though timings and the corpus are not."""
+        evidence, target = question.evidence, question.target
+        return digest(
+            list(map(ast.dump, self.statements)),
+            list(map(str, self.operation.calls)),
+            *(question.stages, question.tolerance, question.searches, target.name, target.triton),
+            evidence
+            and sorted({f.id for f in evidence.findings if not f.id.startswith("learned-")}),
+            sorted(finding.message for finding in self.imported),
+        )

@@ -1,0 +1,48 @@
+"""What a proposer offers to the gate, and what the gate makes of it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from xeforge._evidence.examiner import Examiner
+from xeforge._records.attempts import Alignment
+from xeforge._records.evidence import Finding
+from xeforge._records.verdicts import Probe, Verdict
+
+
+@dataclass(frozen=True)
+class Candidate:
+    stage: str
+    name: str
+    kernel: str
+    text: str
+    branches: Sequence[str] = ()
+    """For fixed choices: the source with each of them taken unconditionally."""
+    probes: Sequence[Probe] = ()
+    must_be_faster: bool = True
+    is_lossy: bool = False
+    """If so, its error is measured and reported whether or not it pays."""
+    proposer: str = "rule"
+    findings: Sequence[Finding] = ()
+    """Those that its proposer acted on."""
+
+
+@dataclass(frozen=True)
+class Weighed:
+    candidate: Candidate
+    failed: str
+    """The first check that it fails: `reply`, `syntax`, `structure`, `compile`, `verify`, `speed`.
+
+    One that passes them all, and loses to another candidate, fails `best`.
+    """
+    reason: str
+    speedup: float | None = None
+    verdicts: Sequence[Verdict] = ()
+    examiner: Examiner | None = None
+    """Its workers stay until it is settled."""
+    alignment: Alignment | None = None
+
+    @property
+    def outcome(self) -> str:
+        return {"": "kept", "speed": "unpaid", "best": "outdone"}.get(self.failed, "rejected")

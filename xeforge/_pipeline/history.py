@@ -1,0 +1,91 @@
+"""One run's dealings with the corpus. A corpus that cannot be used costs the run only a note."""
+
+from __future__ import annotations
+
+import contextlib
+import difflib
+import uuid
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import asdict
+from datetime import UTC, datetime
+from typing import Any
+
+from xeforge._pipeline.candidates import Weighed
+from xeforge._pipeline.context import Context
+from xeforge._records.attempts import Attempt
+from xeforge._records.errors import InputError
+from xeforge._rewrite.pattern import Pattern
+from xeforge._store.corpus import Corpus, Tally
+from xeforge._store.replies import digest
+from xeforge._worker.secrets import redacted
+
+
+def diff(before: str, after: str) -> str:
+    lines = difflib.unified_diff(before.splitlines(), after.splitlines(), lineterm="", n=2)
+    return "\n".join(list(lines)[2:])
+
+
+class History:
+    """It never draws on attempts at the same source, so that a rerun takes the same path."""
+
+    def __init__(self, context: Context) -> None:
+        self._context, self._corpus, self._run = context, Corpus(), uuid.uuid4().hex
+        self._source = digest(context.source.text)
+        self._tallies: dict[tuple[str, str], Tally] = {}
+        self.trouble = ""
+        with self._guarded():
+            self._tallies = self._corpus.tallies(self._source)
+
+    @contextlib.contextmanager
+    def _guarded(self) -> Iterator[None]:
+        try:
+            yield
+        except InputError as error:
+            self.trouble = error.message
+
+    def ordered(self, patterns: Sequence[Pattern]) -> list[Pattern]:
+        """Those that won most often on this target come first.
+
+        But exact ones precede any that round, and the format that was named goes before finer ones.
+        """
+        target, named = self._context.target.name, self._context.settings.tolerance.precision
+
+        def rank(pattern: Pattern) -> tuple[int, float]:
+            rounding = 2 - (pattern.precision == named) if pattern.precision else 0
+            return rounding, -self._tallies.get((target, pattern.name), Tally()).rate
+
+        return sorted(patterns, key=rank)
+
+    def like(self, findings: Collection[str]) -> list[dict[str, Any]]:
+        with self._guarded():
+            return self._corpus.like(self._context.target.name, findings, self._source)
+        return []
+
+    def record(self, before: str, weighed: Weighed) -> None:
+        context, candidate = self._context, weighed.candidate
+        attempt = Attempt(
+            run=self._run,
+            time=datetime.now(UTC).isoformat(timespec="seconds"),
+            source=self._source,
+            kernel=candidate.kernel,
+            stage=candidate.stage,
+            proposer=candidate.proposer,
+            name=candidate.name,
+            target=context.target.name,
+            triton=context.target.triton,
+            findings=list(map(asdict, candidate.findings)),
+            edit=redacted(diff(before, candidate.text)),
+            outcome=weighed.outcome,
+            failed=weighed.failed,
+            reason=redacted(weighed.reason),
+            basis="measured" if context.measures else "predicted",
+            speedup=weighed.speedup and round(weighed.speedup, 3),
+            alignment=weighed.alignment,
+        )
+        with self._guarded():
+            if not self.trouble:
+                self._corpus.add(attempt)
+
+    def withdraw(self) -> None:
+        with self._guarded():
+            self._corpus.withdraw(self._run)

@@ -1,0 +1,74 @@
+"""One candidate as the corpus keeps it, and how a model's edit agrees with the evidence."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Citation:
+    id: str
+    line: int
+    """In the source that the model was shown."""
+    landed: bool
+    """Whether the edit changed the statement at that line, or what that statement reads."""
+    moved: str
+    """What became of the finding: `gone`, `better`, `same`, `worse` or `unknown`."""
+
+
+@dataclass(frozen=True)
+class Alignment:
+    shown: int
+    """How many findings the prompt held."""
+    cited: tuple[Citation, ...]
+    invented: tuple[str, ...]
+
+    @property
+    def share(self) -> float | None:
+        return len(self.cited) / self.shown if self.shown else None
+
+
+@dataclass(frozen=True)
+class Attempt:
+    run: str
+    time: str
+    source: str
+    """A digest of the file as the run found it."""
+    kernel: str
+    stage: str
+    proposer: str
+    """`rule`, `search` or `model`."""
+    name: str
+    """The pattern's or the model's."""
+    target: str
+    triton: str
+    findings: Sequence[Mapping[str, Any]]
+    edit: str
+    """A unified diff."""
+    outcome: str
+    """`kept`, `outdone`, `unpaid`, `rejected` or `withdrawn`."""
+    failed: str
+    """The check that it failed, if any."""
+    reason: str
+    basis: str
+    speedup: float | None
+    alignment: Alignment | None
+
+
+@dataclass
+class Usage:
+    """What a run asked of a model."""
+
+    name: str
+    requests: int = 0
+    cached: int = 0
+    prompt_tokens: int = 0
+    reply_tokens: int = 0
+    stopped: str = ""
+    """Why it was asked no more, if the run had more to ask."""
+
+    @property
+    def tokens(self) -> int:
+        return self.prompt_tokens + self.reply_tokens

@@ -1,0 +1,1 @@
+"""What is kept between runs: the corpus of attempts, and the replies of models."""

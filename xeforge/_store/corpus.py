@@ -1,0 +1,126 @@
+"""Every candidate that was ever tried here, with its evidence and what became of it."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import sqlite3
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from xeforge._records.attempts import Attempt
+from xeforge._records.errors import InputError
+from xeforge._store import state
+
+FORMAT = 1
+_RECENT = 2000
+_SCHEMA = f"""
+CREATE TABLE IF NOT EXISTS attempts (
+    number INTEGER PRIMARY KEY, run TEXT, source TEXT, kernel TEXT, target TEXT, proposer TEXT,
+    name TEXT, basis TEXT, outcome TEXT, record TEXT
+);
+CREATE INDEX IF NOT EXISTS by_target ON attempts (target, proposer, name, source, kernel, basis);
+PRAGMA user_version = {FORMAT};
+"""
+
+
+@dataclass
+class Tally:
+    """Each kernel counts once, however often it was run."""
+
+    measured_wins: int = 0
+    measured: int = 0
+    predicted_wins: int = 0
+    predicted: int = 0
+
+    @property
+    def rate(self) -> float:
+        """All predictions together weigh no more than one measurement."""
+        prior = (self.predicted_wins + 1) / (self.predicted + 2)
+        return (self.measured_wins + prior) / (self.measured + 1)
+
+
+@dataclass(frozen=True)
+class Corpus:
+    path: Path = field(default_factory=lambda: state.folder() / "corpus.db")
+
+    @contextlib.contextmanager
+    def _opened(self, *, writes: bool = False) -> Iterator[sqlite3.Connection]:
+        """Reading makes no file."""
+        place = self.path if writes or self.path.exists() else ":memory:"
+        try:
+            with contextlib.closing(sqlite3.connect(place, timeout=30)) as database, database:
+                (version,) = database.execute("PRAGMA user_version").fetchone()
+                if version > FORMAT:
+                    raise sqlite3.DatabaseError(f"a later xeforge wrote it, in format {version}")
+                if not version:
+                    database.executescript(_SCHEMA)
+                yield database
+        except (sqlite3.Error, json.JSONDecodeError) as error:
+            raise InputError(f"the corpus {self.path} cannot be used: {error}") from None
+
+    def add(self, attempt: Attempt) -> None:
+        keys = ("run", "source", "kernel", "target", "proposer", "name", "basis", "outcome")
+        row = [*(getattr(attempt, key) for key in keys), json.dumps(asdict(attempt))]
+        with self._opened(writes=True) as database:
+            database.execute(f"INSERT INTO attempts VALUES (NULL{', ?' * len(row)})", row)
+
+    def withdraw(self, run: str) -> None:
+        with self._opened() as database:
+            database.execute(
+                "UPDATE attempts SET outcome = 'withdrawn' WHERE run = ? AND outcome = 'kept'",
+                [run],
+            )
+
+    def _records(self, clause: str, *values: object) -> Iterator[dict[str, Any]]:
+        with self._opened() as database:
+            rows = database.execute(f"SELECT outcome, record FROM attempts {clause}", values)
+            for outcome, record in rows:
+                yield {"format": FORMAT} | json.loads(record) | {"outcome": outcome}
+
+    def records(self) -> Iterator[dict[str, Any]]:
+        return self._records("ORDER BY number")
+
+    def tallies(self, leaving_out: str = "") -> dict[tuple[str, str], Tally]:
+        """By target and pattern, from every source but one."""
+        found: dict[tuple[str, str], Tally] = defaultdict(Tally)
+        query = """
+            SELECT target, name, basis, sum(won), count(*) FROM (
+                SELECT target, name, basis, max(outcome = 'kept') AS won FROM attempts
+                WHERE proposer = 'rule' AND source != ?
+                GROUP BY target, name, source, kernel, basis
+            ) GROUP BY target, name, basis
+        """
+        with self._opened() as database:
+            for target, name, basis, wins, count in database.execute(query, [leaving_out]):
+                setattr(found[target, name], f"{basis}_wins", wins)
+                setattr(found[target, name], basis, count)
+        return dict(found)
+
+    def like(
+        self, target: str, findings: Collection[str], leaving_out: str
+    ) -> list[dict[str, Any]]:
+        """The recent attempts on this target at any of these findings, most telling first."""
+        clause = f"WHERE target = ? AND source != ? ORDER BY number DESC LIMIT {_RECENT}"
+
+        def shared(record: dict[str, Any]) -> int:
+            return len({each["id"] for each in record["findings"]}.intersection(findings))
+
+        found = {
+            record["edit"]: record
+            for record in reversed(list(self._records(clause, target, leaving_out)))
+            if record["edit"] and record["speedup"] and shared(record)
+        }
+        return sorted(
+            found.values(),
+            key=lambda r: (
+                r["basis"] == "measured",
+                r["outcome"] == "kept",
+                shared(r),
+                r["speedup"],
+            ),
+            reverse=True,
+        )

@@ -202,7 +202,7 @@ def test_no_process_sees_a_key_and_no_file_holds_one(optimize, tmp_path):
 
 
 def test_the_model_orders_the_stages_and_a_new_kernel_is_tuned(optimize, tmp_path):
-    syncing = "    assert x.sum().item() == x.sum().item() or True\n    return out"
+    syncing = "    x.numel() and x.flatten()[0].item()\n    return out"
     write(tmp_path / "k.py", SOURCE.replace("1024", "32").replace("    return out", syncing))
     renamed = (SQUARED + LAUNCHER.replace("1024", "32")).replace("spread_kernel", "square_kernel")
     with serving(reply(renamed, "Order: memory, discovery"), "No change") as server:

@@ -159,6 +159,20 @@ def test_code_may_use_what_the_original_did(edit, line):
         ("```diff\n-a\n+b\n```", {}, "reply", "a diff"),
         (reply(SQUARED.replace("range(16):", "range(16)")), {}, "syntax", "for step in range(16)"),
         (reply(SQUARED.replace("spread_kernel", "fast_kernel")), {}, "structure", "only adds"),
+        (reply("@staticmethod\n" + LAUNCHER), {}, "structure", "decorators of spread"),
+        (
+            reply(LAUNCHER.replace("    out =", "    assert x.ndim == 1\n    out =")),
+            {},
+            "structure",
+            "add or drop `x.ndim == 1`",
+        ),
+        (
+            reply(LAUNCHER),
+            {"file": FILE.replace("    out =", "    assert x.ndim\n    out =")},
+            "structure",
+            "add or drop `x.ndim`",
+        ),
+        (reply("def range(n):\n    return n\n" + SQUARED), {}, "structure", "what `range` means"),
         (reply(LAUNCHER.replace("(x):", "(x, y):")), {}, "structure", "signature of spread"),
         (reply(SQUARED.replace("tl.zeros", "tl.make_block_ptr")), {}, "structure", "3.9 has no"),
         (

@@ -35,25 +35,17 @@ class Briefing:
     ) -> None:
         self._gate, self._profiling, self.operation = gate, profiling, operation
         self._context, self._examiner, self.module = gate.context, gate.current, index(gate.text)
-        self._patterns, file = (
-            [*diagnosis.suitable(gate.context), *learned],
-            str(gate.context.source.path),
-        )
-        self._uses = sorted(
-            self._examiner.all_uses([operation]), key=lambda u: -selection.weight(u.call)
-        )
-        self.kernels = [k for k in gate.kernels() if k in {use.view.kernel for use in self._uses}]
+        self._patterns = [*diagnosis.suitable(gate.context), *learned]
+        self._file, uses = str(gate.context.source.path), gate.current.all_uses([operation])
+        self._uses = sorted(uses, key=lambda use: -selection.weight(use.call))
+        self.kernels = [k for k in gate.kernels() if k in {use.view.kernel for use in uses}]
         # A kernel's other launchers must change with it.
-        sharing = {
-            v.operation.name: v.operation for k in self.kernels for v in gate.verifiers_of(k)
-        }
-        self.statements = structure.needed(self.module, list(sharing.values()), file)
-        self.editable = structure.editable(self.module, list(sharing.values()), file)
+        sharing = [v.operation for kernel in self.kernels for v in gate.verifiers_of(kernel)]
+        self.statements = structure.needed(self.module, sharing, self._file)
+        self.editable = structure.editable(self.module, sharing, self._file)
 
     def port_errors(self, examiner: Examiner) -> list[Finding]:
-        own = porting.lines_of(
-            index(examiner.variant.text), self.operation, examiner.variant.setup.file
-        )
+        own = porting.lines_of(index(examiner.variant.text), self.operation, self._file)
         return [each for each in porting.errors(examiner, [self.operation]) if each.line in own]
 
     def findings_of(self, examiner: Examiner) -> list[Finding]:
@@ -83,16 +75,14 @@ class Briefing:
         """Whether it has a finding that no rule answers, and no learned rule has done its work."""
         learned = {p.name for p in self._patterns if p.learned}
         steps = self._gate.reports[self.operation.name].steps
-        if not self.kernels or any(
-            s.kept and s.stage == stage and s.name in learned for s in steps
-        ):
+        kept = {step.name for step in steps if step.kept and step.stage == stage}
+        if not self.kernels or kept & learned:
             return False
         if stage == "port":
             return bool(self.port_errors(self._examiner))
         if stage == "tune":
-            is_tuned = any(s.kept and s.stage == "tune" for s in steps)
             searched = {p.finding for p in self._patterns if p.searches} | {"does-not-fit"}
-            return not is_tuned and any(finding.id in searched for finding in self.findings)
+            return not kept and any(finding.id in searched for finding in self.findings)
         open_ = (finding for finding in self.findings if finding.id not in handled)
         return stage == "discovery" or any(self._stage_of(each) == stage for each in open_)
 
@@ -105,8 +95,12 @@ class Briefing:
         return sorted(
             self.findings,
             key=lambda f: (
-                *(f.severity != "error", self._stage_of(f) != stage, -samples.get(f.line, 0)),
-                *(-times.get(f.kernel, 0), f.origin == _FROM_SOURCE, f.line),
+                f.severity != "error",
+                self._stage_of(f) != stage,
+                -samples.get(f.line, 0),
+                -times.get(f.kernel, 0),
+                f.origin == _FROM_SOURCE,
+                f.line,
             ),
         )
 
@@ -175,7 +169,7 @@ class Briefing:
         return digest(
             list(map(ast.dump, self.statements)),
             list(map(str, self.operation.calls)),
-            *(question.stages, question.tolerance, question.searches, target.name, target.triton),
+            (question.stages, question.tolerance, question.searches, target.name, target.triton),
             evidence
             and sorted({f.id for f in evidence.findings if not f.id.startswith("learned-")}),
             sorted(finding.message for finding in self.imported),

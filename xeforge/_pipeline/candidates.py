@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from xeforge._evidence.examiner import Examiner
 from xeforge._records.attempts import Alignment
 from xeforge._records.evidence import Finding
+from xeforge._records.reports import Step
 from xeforge._records.verdicts import Probe, Verdict
 
 
@@ -46,3 +47,11 @@ class Weighed:
     @property
     def outcome(self) -> str:
         return {"": "kept", "speed": "unpaid", "best": "outdone"}.get(self.failed, "rejected")
+
+    @property
+    def step(self) -> Step:
+        own = self.candidate
+        name = "model" if own.proposer == "model" else own.name
+        return Step(
+            own.stage, name, own.kernel, not self.failed, self.reason, own.proposer, self.alignment
+        )

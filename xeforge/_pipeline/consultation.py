@@ -16,8 +16,7 @@ from xeforge._pipeline.gate import Gate
 from xeforge._pipeline.profiling import Profiling
 from xeforge._pipeline.rewriting import Rules
 from xeforge._records.calls import Operation
-from xeforge._records.errors import InputError, PromptTooLong, Unavailable
-from xeforge._records.reports import Step
+from xeforge._records.errors import InputError, PromptTooLong, Unavailable, XeforgeError
 from xeforge._rewrite import library
 from xeforge._rewrite.lessons import Lesson
 from xeforge._rewrite.model import alignment
@@ -52,9 +51,16 @@ class Consultation:
             result=f"{context.target.name}: {weighed.reason}",
         )
         lesson = Lesson(
-            *(gate.text, weighed.candidate.text, briefing.operation, str(context.source.path)),
-            *(context.target, weighed.candidate.stage, best.answer.prose),
-            *(cited[0].id if cited else "", weighed.candidate.is_lossy, origin),
+            before=gate.text,
+            after=weighed.candidate.text,
+            operation=briefing.operation,
+            file=str(context.source.path),
+            target=context.target,
+            stage=weighed.candidate.stage,
+            prose=best.answer.prose,
+            finding=cited[0].id if cited else "",
+            is_lossy=weighed.candidate.is_lossy,
+            origin=origin,
         )
         for kernel in briefing.kernels:
             occasion = Diagnosis(context, gate.current, gate.uses(kernel)).plain
@@ -62,13 +68,18 @@ class Consultation:
                 return found[0]
         return lesson.advice()
 
-    def _accept(self, briefing: Briefing, best: Try) -> tuple[Weighed, Pattern]:
+    def _accept(self, briefing: Briefing, best: Try) -> tuple[Weighed, Pattern | None]:
         examiner = best.weighed.examiner
         assert examiner is not None
         versions = briefing.module, index(examiner.variant.text)
         now = briefing.findings_of(examiner)
         aligned = alignment.align(best.answer, best.shown, versions, now, briefing.imported)
-        return replace(best.weighed, alignment=aligned), self._learn(briefing, best)
+        try:
+            pattern = self._learn(briefing, best)
+        except XeforgeError as error:
+            pattern = None
+            self._gate.reports[briefing.operation.name].notes.append(f"nothing is learned: {error}")
+        return replace(best.weighed, alignment=aligned), pattern
 
     def _settle(self, briefing: Briefing, tries: Sequence[Try]) -> Pattern | None:
         """The winner goes last, since the others are edits of the source before it."""
@@ -76,21 +87,15 @@ class Consultation:
         passed = (each for each in tries if not each.weighed.failed)
         best = max(passed, key=lambda each: each.weighed.speedup or math.inf, default=None)
         for each in sorted(tries, key=lambda each: each is best):
-            weighed, learned = each.weighed, ""
+            weighed, operations = each.weighed, [briefing.operation]
             if each is best:
                 weighed, pattern = self._accept(briefing, each)
-                learned = pattern.name
+                operations = gate.reached_by(weighed.candidate.text)
             elif not weighed.failed:
-                weighed = replace(
-                    weighed, failed="best", reason=f"{weighed.reason}, but not the best"
-                )
-            candidate = weighed.candidate
-            step = Step(
-                *(candidate.stage, "model", candidate.kernel, each is best, weighed.reason),
-                *("model", weighed.alignment, learned),
-            )
+                reason = f"{weighed.reason}, but not the best"
+                weighed = replace(weighed, failed="best", reason=reason)
             gate.add_step(
-                step, gate.reached_by(candidate.text) if learned else [briefing.operation]
+                replace(weighed.step, learned=pattern.name if pattern else ""), operations
             )
             gate.settle(weighed)
         return pattern

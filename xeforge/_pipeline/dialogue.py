@@ -50,10 +50,8 @@ class Dialogue:
         """Only the last reply is repeated in full."""
         if not chain:
             return []
-        last, reasons = (
-            chain[-1],
-            [each.weighed.reason.removeprefix("rejected: ") for each in chain],
-        )
+        last = chain[-1]
+        reasons = [each.weighed.reason.removeprefix("rejected: ") for each in chain]
         said = last.reply.text.rpartition("</think>")[2].strip() or "(nothing)"
         told = prompt.feedback(
             last.weighed.failed,
@@ -134,12 +132,10 @@ class Dialogue:
         if not self.tries:
             self.order = ordering.ordered(self.order, answer.order)
         candidate = Candidate(
-            *(
-                self.order[0],
-                self._client.settings.name,
-                ", ".join(self._briefing.kernels),
-                gate.text,
-            ),
+            stage=self.order[0],
+            name=self._client.settings.name,
+            kernel=", ".join(self._briefing.kernels),
+            text=gate.text,
             is_lossy=gate.context.settings.tolerance.allows_loss,
             proposer="model",
             findings=alignment.cited(answer, shown)[0] or list(shown.values()),

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import math
 import time
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from xeforge._evidence.examiner import Examiner, Use
-from xeforge._evidence.judge import Comparison, Judge
-from xeforge._pipeline import operations
+from xeforge._evidence.judge import Judge
+from xeforge._pipeline import checks, operations
 from xeforge._pipeline.candidates import Candidate, Weighed
 from xeforge._pipeline.context import Context
 from xeforge._pipeline.history import History
@@ -158,52 +158,6 @@ class Gate:
                 break
         return verdicts
 
-    def _loss(self, candidate: Examiner, operation: Operation) -> str:
-        """How a candidate fails on Intel, or with its compiler, if the current source does not."""
-        if self.current.variant.platform(operation) and not candidate.variant.platform(operation):
-            return f"on Intel, {candidate.variant.obstacle(operation)}"
-        before, after = (
-            next(filter(None, map(side.without_compiler, side.all_uses([operation]))), "")
-            for side in (self.current, candidate)
-        )
-        return "" if before else after
-
-    def _misfit(self, candidate: Examiner, operations: Sequence[Operation]) -> str:
-        """Why the target's compiler refuses a launch with every one of its configs, if it does."""
-        for use in candidate.all_uses(operations):
-            config, microseconds = candidate.best_declared(use)
-            facts = candidate.facts(use, config) if math.isinf(microseconds) else None
-            if facts and not facts.fits:
-                return f"{use.view.kernel} on the {candidate.target.name}: {facts.problem}"
-        return ""
-
-    def _pays(
-        self, candidate: Candidate, examiner: Examiner, operations: Sequence[Operation]
-    ) -> Comparison:
-        if prepared := next((probe for probe in candidate.probes if probe.prepares), None):
-            with examiner.variant.with_text(prepared.apply(candidate.text)) as variant:
-                judge = replace(self.judge, kernels_only=True)
-                found = judge.compare(self.current, Examiner(variant), operations)
-            only = f"only for calls that pass the result of {prepared.prepares}()"
-            return replace(found, reason=f"{found.reason}, {only}")
-        found = self.judge.compare(self.current, examiner, operations)
-        # Fixed choices in place of an autotuner were asked for, so they need not win.
-        replaces_tuner = bool(candidate.branches) and any(
-            use.view.tuned for use in self.current.all_uses(operations)
-        )
-        if not candidate.must_be_faster and found.fits:
-            return replace(found, wins=True, reason=f"it need not be faster ({found.reason})")
-        return replace(found, wins=found.wins or replaces_tuner)
-
-    def _error(self, verdicts: Sequence[Verdict]) -> str:
-        error, limit = (
-            max(v.error or 0.0 for v in verdicts),
-            self.context.settings.tolerance.max_error,
-        )
-        return f"; its largest error is {error:.2g}" + (
-            f", where --max-error is {limit:g}" if limit else ""
-        )
-
     def _weigh(self, candidate: Candidate, examiner: Examiner) -> Weighed:
         def refused(check: str, reason: str) -> Weighed:
             return Weighed(candidate, check, f"rejected: {reason}")
@@ -214,15 +168,16 @@ class Gate:
         if obstacle or not verifiers:
             return Weighed(candidate, "structure", obstacle or "it changes no operation")
         operations = [verifier.operation for verifier in verifiers]
-        losses = (self._loss(examiner, each) for each in operations if not is_port)
+        losses = (checks.loss(self.current, examiner, each) for each in operations if not is_port)
         if loss := next(filter(None, losses), ""):
             return refused("compile", loss)
-        if by_model and (misfit := self._misfit(examiner, operations)):
+        if by_model and (misfit := checks.misfit(examiner, operations)):
             return refused("compile", misfit)
+        judged = partial(checks.speed, self.judge, self.current, candidate, examiner, operations)
         # A prediction is quicker than a verdict. But a GPU should run only what has been verified,
         # and a model must hear of a wrong result before it hears of a slow one.
         is_judged_first = not (self.judge.device or candidate.is_lossy or by_model or is_port)
-        speed = self._pays(candidate, examiner, operations) if is_judged_first else None
+        speed = judged() if is_judged_first else None
         if speed and not speed.wins:
             return Weighed(candidate, "speed", speed.reason, speed.speedup)
         verdicts = self._verify(examiner.variant, verifiers, candidate.branches, candidate.probes)
@@ -230,8 +185,9 @@ class Gate:
             return refused("verify", str(verdicts[-1]))
         if is_port:
             return Weighed(candidate, "", "verified", None, verdicts)
-        speed = speed or self._pays(candidate, examiner, operations)
-        reason = speed.reason + self._error(verdicts) * candidate.is_lossy
+        speed = speed or judged()
+        error = checks.error(verdicts, self.context.settings.tolerance)
+        reason = speed.reason + error * candidate.is_lossy
         return Weighed(candidate, "speed" * (not speed.wins), reason, speed.speedup, verdicts)
 
     def weigh(self, candidate: Candidate) -> Weighed:
@@ -266,11 +222,7 @@ class Gate:
 
     def consider(self, candidate: Candidate) -> Weighed:
         self.settle(weighed := self.weigh(candidate))
-        step = Step(
-            *(candidate.stage, candidate.name, candidate.kernel),
-            *(not weighed.failed, weighed.reason, candidate.proposer),
-        )
-        self.add_step(step)
+        self.add_step(weighed.step)
         return weighed
 
     def reached_by(self, text: str) -> list[Operation]:

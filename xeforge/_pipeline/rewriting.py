@@ -59,7 +59,10 @@ class Rewriter:
 
     def _candidate(self, pattern: Pattern, proposal: Proposal) -> Candidate:
         return Candidate(
-            *(pattern.stage, pattern.name, self.kernel, proposal.text),
+            pattern.stage,
+            pattern.name,
+            self.kernel,
+            proposal.text,
             probes=proposal.probes,
             must_be_faster=pattern.must_be_faster,
             is_lossy=bool(pattern.precision),
@@ -77,7 +80,11 @@ class Rewriter:
             self.gate.note(stage, name, self.kernel, False, tuning.reason)
             return False
         candidate = Candidate(
-            *(stage, name, self.kernel, tuning.text, tuning.branches),
+            stage,
+            name,
+            self.kernel,
+            tuning.text,
+            tuning.branches,
             proposer="search",
             findings=self._diagnosis.evidence,
         )

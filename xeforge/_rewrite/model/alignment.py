@@ -45,14 +45,10 @@ def _lines(module: Module, line: int) -> set[int]:
     statement, function = around[-1], functions[-1]
     if statement is function:
         sites = (site.call for site in module.sites if site.kernel == function.name)
-        return {n for node in (function, *sites) for n in span(node)}
+        return set(span(function)).union(*map(span, sites))
     behind = values_of(module, function).behind(statement, through_loads=False)
-    return {
-        n
-        for node in (statement, *behind)
-        if isinstance(node, ast.stmt | ast.expr)
-        for n in span(node)
-    }
+    placed = [node for node in behind if isinstance(node, ast.stmt | ast.expr)]
+    return {n for each in placed for n in span(each)}
 
 
 def _moved(finding: Finding, now: Sequence[Finding]) -> str:

@@ -32,7 +32,10 @@ _PARTS = re.compile(
     r"|math(\.\w+)?"
 )
 """Their other parts build, load or run code, reach the network, or change global settings."""
-_SETTERS = re.compile(r"torch\.(compile|set_\w+|use_\w+|\w*seed|load|save|hub|utils|ops|classes)$")
+_BARRED = re.compile(
+    r"torch\.(compile|set_\w+|use_\w+|\w*seed|load|save|hub|utils|ops|classes|jit|distributed"
+    r"|serialization|package|export|onnx|library|backends|cuda|xpu|fx|profiler|testing)$"
+)
 _HARMLESS = ("math", "random", "select", "copy", "trace", "signal", "array", "types", "numbers")
 _ATTRIBUTES = (set(sys.stdlib_module_names) - set(_HARMLESS)) | {
     *("tofile", "fromfile", "from_file", "dump", "memmap", "ctypeslib", "get_type_hints"),
@@ -72,7 +75,7 @@ def _is_allowed(kind: str, name: str, roots: set[str]) -> bool:
     if root in _PURE:
         return root in roots and not re.fullmatch(r"load\w*|save\w*|genfromtxt|\*", last)
     is_plain = last == name or _is_allowed("attribute", last, roots)
-    return is_plain and bool(_PARTS.fullmatch(name)) and not _SETTERS.match(name)
+    return is_plain and bool(_PARTS.fullmatch(name)) and not _BARRED.match(name)
 
 
 def is_main_block(node: ast.AST) -> bool:

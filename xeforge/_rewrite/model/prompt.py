@@ -29,7 +29,7 @@ lists the labels of the findings that you act on, then one fenced Python block. 
 changed or new function whole, with its decorators and comments and without line numbers, and any
 new imports. If nothing would help, reply `No change`.
 
-- Keep every launcher's name, signature and results, also for sizes that are not listed.
+- Keep every launcher's name, signature, checks and results, also for other sizes and dtypes.
 - The work stays in Triton kernels: no torch in their place, and no results kept between calls.
 - Use only torch, triton, math and what the code already uses.
 - Leave what a comment says must stay."""

@@ -14,7 +14,7 @@ from xeforge._records.target import Target
 from xeforge._search import restrictions
 from xeforge._search.freedom import launched_elsewhere
 from xeforge._source import portability
-from xeforge._source.index import Module, bound, defaults, mentioned, parameters
+from xeforge._source.index import Module, bound, bound_by, defaults, loaded, mentioned, parameters
 
 
 def needed(module: Module, operations: Sequence[Operation], file: str) -> list[ast.stmt]:
@@ -72,6 +72,33 @@ def _signatures(
             )
 
 
+def _checks(function: ast.FunctionDef) -> set[str]:
+    """What it demands of its arguments. Inputs that fail it are never compared."""
+    guards = (n for n in ast.walk(function) if isinstance(n, ast.If | ast.Assert))
+    return {
+        ast.unparse(each.test)
+        for each in guards
+        if isinstance(each, ast.Assert) or isinstance(each.body[-1], ast.Raise)
+    }
+
+
+def _unseen(before: Module, after: Module) -> Iterator[str]:
+    """Changes that no verdict would show: a replay calls the bare function, on inputs it takes."""
+    for name, old in before.functions.items():
+        new = after.functions.get(name, old)
+        if old in before.jitted:
+            is_plain = new is not old and new not in after.jitted
+            yield from [f"{name} is no longer a @triton.jit function"] * is_plain
+            continue
+        if [*map(ast.dump, old.decorator_list)] != [*map(ast.dump, new.decorator_list)]:
+            yield f"the decorators of {name} must stay as they are"
+        for test in sorted(_checks(old) ^ _checks(new)):
+            yield f"{name} must accept and refuse what it did, so do not add or drop `{test[:80]}`"
+    was, now = (bound_by(each.tree.body) for each in (before, after))
+    for name in sorted((was - now) | (now - was) & loaded(before.tree)):
+        yield f"it changes what `{name}` means for the rest of the file"
+
+
 def _restricted(before: Module, after: Module) -> Iterator[str]:
     for name in before.kernels.keys() & after.kernels.keys():
         still = {ast.dump(node) for node in restrictions.fixed_nodes(after, name)}
@@ -103,10 +130,7 @@ def check(
     before: Module, after: Module, editable: Collection[ast.stmt], target: Target, path: Path
 ) -> None:
     problems = [
-        *(
-            f"{name} is no longer a @triton.jit function"
-            for name in before.kernels.keys() & after.functions.keys() - after.kernels.keys()
-        ),
+        *_unseen(before, after),
         *_signatures(before, after, editable, path),
         *_restricted(before, after),
         *_spellings(before, after, target),

@@ -1,0 +1,63 @@
+"""What the gate asks of a candidate besides a verdict: that it compiles, fits and is faster."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from xeforge._evidence.examiner import Examiner
+from xeforge._evidence.judge import Comparison, Judge
+from xeforge._pipeline.candidates import Candidate
+from xeforge._records.calls import Operation
+from xeforge._records.verdicts import Tolerance, Verdict
+
+
+def loss(current: Examiner, candidate: Examiner, operation: Operation) -> str:
+    """How a candidate fails on Intel, or with its compiler, if the current source does not."""
+    if current.variant.platform(operation) and not candidate.variant.platform(operation):
+        return f"on Intel, {candidate.variant.obstacle(operation)}"
+    before, after = (
+        next(filter(None, map(side.without_compiler, side.all_uses([operation]))), "")
+        for side in (current, candidate)
+    )
+    return "" if before else after
+
+
+def misfit(candidate: Examiner, operations: Sequence[Operation]) -> str:
+    """Why the target's compiler refuses a launch with every one of its configs, if it does."""
+    for use in candidate.all_uses(operations):
+        config, microseconds = candidate.best_declared(use)
+        facts = candidate.facts(use, config) if math.isinf(microseconds) else None
+        if facts and not facts.fits:
+            return f"{use.view.kernel} on the {candidate.target.name}: {facts.problem}"
+    return ""
+
+
+def speed(
+    judge: Judge,
+    current: Examiner,
+    candidate: Candidate,
+    examiner: Examiner,
+    operations: Sequence[Operation],
+) -> Comparison:
+    if prepared := next((probe for probe in candidate.probes if probe.prepares), None):
+        with examiner.variant.with_text(prepared.apply(candidate.text)) as variant:
+            judge = replace(judge, kernels_only=True)
+            found = judge.compare(current, Examiner(variant), operations)
+        only = f"only for calls that pass the result of {prepared.prepares}()"
+        return replace(found, reason=f"{found.reason}, {only}")
+    found = judge.compare(current, examiner, operations)
+    # Fixed choices in place of an autotuner were asked for, so they need not win.
+    replaces_tuner = bool(candidate.branches) and any(
+        use.view.tuned for use in current.all_uses(operations)
+    )
+    if not candidate.must_be_faster and found.fits:
+        return replace(found, wins=True, reason=f"it need not be faster ({found.reason})")
+    return replace(found, wins=found.wins or replaces_tuner)
+
+
+def error(verdicts: Sequence[Verdict], tolerance: Tolerance) -> str:
+    largest, limit = max(each.error or 0.0 for each in verdicts), tolerance.max_error
+    allowed = f", where --max-error is {limit:g}" if limit else ""
+    return f"; its largest error is {largest:.2g}{allowed}"

@@ -176,15 +176,17 @@ class Module:
             return name.rpartition(".")[2]
         return ""
 
+    @cached_property
+    def _imported_at_top(self) -> set[str]:
+        nodes = own_nodes(self.tree)
+        return bound_by(n for n in nodes if isinstance(n, ast.Import | ast.ImportFrom))
+
     def spell(self, dotted: str) -> str | None:
         """How this module can write a dotted name, if it imports it at its top level."""
-        top = bound_by(
-            n for n in own_nodes(self.tree) if isinstance(n, ast.Import | ast.ImportFrom)
-        )
         spellings = [
             name + dotted[len(meaning) :]
             for name, meaning in self.imports.items()
-            if name in top and f"{dotted}.".startswith(f"{meaning}.")
+            if name in self._imported_at_top and f"{dotted}.".startswith(f"{meaning}.")
         ]
         return min(spellings, key=lambda text: text.count("."), default=None)
 

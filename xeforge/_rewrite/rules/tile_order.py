@@ -100,7 +100,7 @@ def _group(editor: Editor, line: int) -> None:
                 if n not in theirs
                 and (isinstance(n, ast.BinOp) or flow.program_axis(n) is not None)
             ]
-            for mine, theirs in ((left, right), (right, left))
+            for mine, theirs in ((left, set(right)), (right, set(left)))
         ]
         for pair in itertools.product(*own):
             for slow, fast in (pair, pair[::-1]):

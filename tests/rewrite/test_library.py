@@ -147,7 +147,9 @@ def test_tabs_and_windows_line_ends_are_kept_by_an_editor(name):
     assert result == as_saved_on_windows(propose(name, pattern.before)) != pattern.before
 
 
-@pytest.mark.parametrize("name", ["online-softmax", "fuse-kernels", "exp2", "hoist-loads"])
+@pytest.mark.parametrize(
+    "name", ["online-softmax", "fuse-kernels", "relaxed-atomics", "hoist-loads"]
+)
 def test_tabs_line_ends_and_an_alias_are_kept_by_a_matcher(name):
     def otherwise(example):
         text = source_of(example).replace("tl.", "T.").replace("as tl", "as T")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 
 from xeforge._search import tiles
 from xeforge._source.flow import Binding, Flow
@@ -22,6 +23,15 @@ class Division:
     divisor: ast.expr
     rounds_up: bool
     axis: int
+
+
+@lru_cache(maxsize=32)
+def _globals(module: Module) -> dict[str, Binding]:
+    """Those that one statement at the top level sets, and that no function may set again."""
+    flow = Flow(module, module.tree)
+    shared = {name for n in module.parents if isinstance(n, ast.Global) for name in n.names}
+    found = {name: flow.only(name) for name in list(flow.bindings) if name not in shared}
+    return {n: each for n, each in found.items() if each and each.statement in module.tree.body}
 
 
 class LaunchSite:
@@ -43,11 +53,7 @@ class LaunchSite:
         if node.id in self.flow.bindings:
             inside_lambda = self.module.statement(node) not in self.flow.statements
             return self.flow.only(node.id) or (None if inside_lambda else self.flow.reaching(node))
-        shared = any(
-            isinstance(n, ast.Global) and node.id in n.names for n in ast.walk(self.module.tree)
-        )
-        found = None if shared else Flow(self.module, self.module.tree).only(node.id)
-        return found if found and found.statement in self.module.tree.body else None
+        return _globals(self.module).get(node.id)
 
     def literal(self, node: ast.AST | None) -> int | None:
         """The integer that an expression always is."""

@@ -24,6 +24,8 @@ class Candidate:
     must_be_faster: bool = True
     is_lossy: bool = False
     """If so, its error is measured and reported whether or not it pays."""
+    is_early: bool = False
+    """Whether a search will soon change the settings, which a small gain may not outlast."""
     proposer: str = "rule"
     findings: Sequence[Finding] = ()
     """Those that its proposer acted on."""

@@ -12,6 +12,8 @@ from xeforge._pipeline.candidates import Candidate
 from xeforge._records.calls import Operation
 from xeforge._records.verdicts import Tolerance, Verdict
 
+_CLEAR_GAIN = 1.15
+
 
 def loss(current: Examiner, candidate: Examiner, operation: Operation) -> str:
     """How a candidate fails on Intel, or with its compiler, if the current source does not."""
@@ -54,6 +56,9 @@ def speed(
     )
     if not candidate.must_be_faster and found.fits:
         return replace(found, wins=True, reason=f"it need not be faster ({found.reason})")
+    if candidate.is_early and found.wins and (found.speedup or math.inf) < _CLEAR_GAIN:
+        reason = f"{found.reason} at the present settings, so it is judged with the search"
+        return replace(found, wins=False, reason=reason)
     return replace(found, wins=found.wins or replaces_tuner)
 
 

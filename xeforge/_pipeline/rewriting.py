@@ -30,6 +30,9 @@ class Rewriter:
     """Those whose candidate was no faster, or whose evidence may show only at other settings."""
     handled: set[str] = field(default_factory=set)
     """The findings that a rule or the search answers, so that no model is asked about them."""
+    _put_off: list[Pattern] = field(default_factory=list)
+    """Those of the unpaid that did gain, but too little to be sure of at other settings."""
+    _is_tuned: bool = False
     _diagnosed: tuple[Examiner, Diagnosis] | None = None
 
     @property
@@ -71,7 +74,12 @@ class Rewriter:
 
     def _consider(self, pattern: Pattern, proposal: Proposal) -> str:
         self.gate.context.progress(f"{pattern.stage}: trying {pattern.name} on {self.kernel}")
-        outcome = self.gate.consider(self._candidate(pattern, proposal)).outcome
+        will_tune = "tune" in self.gate.context.settings.stages and not self._is_tuned
+        candidate = self._candidate(pattern, proposal)
+        weighed = self.gate.consider(replace(candidate, is_early=pattern.retune and will_tune))
+        outcome = weighed.outcome
+        if outcome == "unpaid" and (weighed.speedup or 0) > 1 + self.gate.judge.margin:
+            self._put_off.append(pattern)
         self.handled |= {pattern.finding} if outcome != "rejected" else set()
         return outcome
 
@@ -143,16 +151,17 @@ class Rewriter:
         self.searches.expected += len(reshaping)
         plain = self.searches.run(gate.current, self.kernel)
         retuned = [(self._retuned(proposal, plain), p, proposal) for p, proposal in reshaping]
+        before, self._is_tuned, again = gate.text, True, list(self._put_off)
         for tuning, pattern, proposal in sorted(retuned, key=lambda each: each[0].time):
             pays = tuning.text and tuning.time * (1 + gate.judge.margin) < plain.time
             if pays and self._offer_retuned(pattern, proposal, tuning):
+                again = [each for each in again if each is not pattern]
                 break
         else:
-            if not self._offer("tune", "search", plain):
-                return
-        for pattern in unpaid:
-            if not pattern.retune:
-                self.apply(pattern)
+            self._offer("tune", "search", plain)
+        again += [pattern for pattern in unpaid if not pattern.retune and gate.text != before]
+        for pattern in {each.name: each for each in again}.values():
+            self.apply(pattern)
 
 
 class Rules:

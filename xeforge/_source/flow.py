@@ -6,6 +6,7 @@ import ast
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 from xeforge._source.index import Module, Scope, bound, loaded, own_nodes, parameters
 
@@ -97,20 +98,23 @@ class Flow:
             n.id for n in self.behind(node, through_loads=through_loads) if isinstance(n, ast.Name)
         }
 
+    @cached_property
+    def _reads(self) -> dict[str, list[ast.Name]]:
+        def within(node: ast.AST) -> Iterator[ast.Name]:
+            if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load):
+                yield node
+            free = loaded(node) if isinstance(node, ast.FunctionDef | ast.Lambda) else None
+            for child in ast.iter_child_nodes(node):
+                yield from (each for each in within(child) if free is None or each.id in free)
+
+        found = defaultdict(list)
+        for read in (read for statement in self.scope.body for read in within(statement)):
+            found[read.id].append(read)
+        return found
+
     def uses(self, name: str) -> list[ast.Name]:
         """Where the scope's `name` is read, in nested functions too."""
-        found: list[ast.Name] = []
-
-        def visit(node: ast.AST) -> None:
-            if isinstance(node, ast.Name) and node.id == name and isinstance(node.ctx, ast.Load):
-                found.append(node)
-            elif not isinstance(node, ast.FunctionDef | ast.Lambda) or name in loaded(node):
-                for child in ast.iter_child_nodes(node):
-                    visit(child)
-
-        for statement in self.scope.body:
-            visit(statement)
-        return found
+        return list(self._reads.get(name, ()))
 
     def reaching(self, use: ast.Name) -> Binding | None:
         """The binding that a use reads, if that is certain."""

@@ -16,6 +16,7 @@ from pathlib import Path
 from xeforge._evidence.profilers import files as profiles
 from xeforge._evidence.profilers.digest import Digest
 from xeforge._pipeline import machine
+from xeforge._records import dtypes
 from xeforge._records.calls import Named, Recording
 from xeforge._records.errors import InputError, WorkloadError
 from xeforge._records.settings import Settings
@@ -35,7 +36,7 @@ from xeforge._workload.record import Workload
 from xeforge._workload.variant import Setup, Variant
 
 Progress = Callable[[str], None]
-_PRELOAD = ("xeforge._workload.replay", "xeforge._evidence.jobs")
+_PRELOAD = ("xeforge._workload.replay", "xeforge._evidence.jobs", dtypes.EXTRAS)
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,9 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
+from xeforge._records import dtypes
 from xeforge._records.calls import Array
 from xeforge._records.outcomes import TensorResult, poison_byte
 from xeforge._records.verdicts import Tolerance
@@ -27,7 +27,7 @@ _NOISE_FACTOR, _FORMAT_FACTOR, _FLOOR_ULPS = 8, 6, 32
 
 def _dtype(result: TensorResult) -> np.dtype[Any]:
     name = {"complex64": "float32", "complex128": "float64"}.get(result.dtype, result.dtype)
-    return np.dtype(getattr(ml_dtypes, name, None) or ("uint8" if name == "bool" else name))
+    return dtypes.named("uint8" if name == "bool" else name)
 
 
 def is_float(result: TensorResult) -> bool:
@@ -79,7 +79,7 @@ class Conditioning:
 
 def _epsilon(result: TensorResult) -> tuple[float, float]:
     """The spacing of the type's values at 1, and at 0."""
-    info = ml_dtypes.finfo(_dtype(result))
+    info = dtypes.limits(_dtype(result))
     return float(info.eps), float(info.smallest_subnormal)
 
 

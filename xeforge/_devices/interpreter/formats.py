@@ -5,28 +5,28 @@ from __future__ import annotations
 from functools import cache
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
+from xeforge._records import dtypes
 from xeforge._records.calls import Array
 from xeforge._records.errors import CannotRun
 
-_STORED: dict[str, Any] = {
-    "i1": np.bool_,
-    "i8": np.int8,
-    "i16": np.int16,
-    "i32": np.int32,
-    "i64": np.int64,
-    "ptr": np.int64,
-    "desc": np.int64,
-    "f8E4M3FN": ml_dtypes.float8_e4m3fn,
-    "f8E5M2": ml_dtypes.float8_e5m2,
-    "f8E4M3FNUZ": ml_dtypes.float8_e4m3fnuz,
-    "f8E5M2FNUZ": ml_dtypes.float8_e5m2fnuz,
-    "bf16": ml_dtypes.bfloat16,
-    "f16": np.float16,
-    "f32": np.float32,
-    "f64": np.float64,
+_STORED = {
+    "i1": "bool",
+    "i8": "int8",
+    "i16": "int16",
+    "i32": "int32",
+    "i64": "int64",
+    "ptr": "int64",
+    "desc": "int64",
+    "f8E4M3FN": "float8_e4m3fn",
+    "f8E5M2": "float8_e5m2",
+    "f8E4M3FNUZ": "float8_e4m3fnuz",
+    "f8E5M2FNUZ": "float8_e5m2fnuz",
+    "bf16": "bfloat16",
+    "f16": "float16",
+    "f32": "float32",
+    "f64": "float64",
 }
 NAMES = {name: "fp8" for name in _STORED if name.startswith("f8")}
 NAMES |= {"f16": "fp16", "bf16": "bf16", "f32": "fp32", "f64": "fp64", "i8": "int8"}
@@ -37,8 +37,7 @@ def stored(element: str) -> np.dtype[Any]:
     """The dtype that an element has in memory."""
     if element not in _STORED:
         raise CannotRun(f"the interpreter has no type {element}")
-    dtype: np.dtype[Any] = np.dtype(_STORED[element])
-    return dtype
+    return dtypes.named(_STORED[element])
 
 
 @cache
@@ -68,7 +67,7 @@ def encode(values: Array, element: str) -> Array:
     """The bits of values, rounded to nearest even."""
     if element.startswith("f8"):
         # Triton's conversions to fp8 saturate.
-        largest = float(ml_dtypes.finfo(stored(element)).max)
+        largest = float(dtypes.limits(stored(element)).max)
         values = np.clip(values, -largest, largest)
     return values.astype(stored(element), copy=False).view(bits(element))
 

@@ -1,0 +1,24 @@
+"""NumPy's types by name, with bfloat16 and the 8-bit floats."""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any
+
+import numpy as np
+
+EXTRAS = "ml_dtypes"
+"""Importing it takes seconds, so a process does that only when it meets one of those types."""
+
+
+def named(name: str) -> np.dtype[Any]:
+    is_extra = name not in np.sctypeDict
+    found = getattr(importlib.import_module(EXTRAS), name, name) if is_extra else name
+    dtype: np.dtype[Any] = np.dtype(found)
+    return dtype
+
+
+def limits(dtype: np.dtype[Any]) -> Any:
+    """As `numpy.finfo`."""
+    is_own = np.issubdtype(dtype, np.floating) and dtype.itemsize > 1
+    return (np if is_own else importlib.import_module(EXTRAS)).finfo(dtype)

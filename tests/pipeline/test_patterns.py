@@ -75,7 +75,7 @@ def test_an_unknown_pattern_names_the_nearest():
     ("name", "stage", "changes", "written"),
     [
         ("split-k", "persistent", [("4096", "32768")], "SPLITS=splits"),
-        ("relaxed-atomics", "memory", [("1000", "1 << 24")], 'sem="relaxed"'),
+        ("fuse-torch-ops", "fusion", [("(48,", "(1 << 20,")], "-    return torch.relu"),
     ],
 )
 def test_a_rewrite_that_pays_is_kept_with_its_gain(tmp_path, name, stage, changes, written):

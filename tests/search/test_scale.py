@@ -24,7 +24,14 @@ def interrupted(folder, env, action, *options):
     command = [sys.executable, "-m", "xeforge", "optimize", "k.py", *options]
     env = os.environ | env | {"XEFORGE_HOME": str(folder / "home")}
     with subprocess.Popen(
-        command, cwd=folder, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+        command,
+        cwd=folder,
+        env=env,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        # A shell's background job, and all that it starts, ignores Ctrl-C.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as process:
         output = ""
         while "trial 3," not in output and (line := process.stdout.readline()):

@@ -13,7 +13,7 @@ TIME = "microseconds"
 UNPLACED = 0
 """The line of the samples that belong to no line of the file."""
 _LAUNCHES, _COUNTERS, _OFFSETS, _OTHERS = 256, 3000, 1 << 16, 5
-_NUMBER = re.compile(r"-?\d[\d.,]*(?:[eE][-+]?\d+)?")
+_NUMBER = re.compile(r"-?\d[\d.,]*(?:[eE][-+]?\d+)?", re.ASCII)
 _GROUPED = re.compile(r"-?[1-9]\d{0,2}(?:(?:,\d{3})+(?:\.\d*)?|(?:\.\d{3}){2,})")
 
 

@@ -75,10 +75,10 @@ class Rewriter:
     def _consider(self, pattern: Pattern, proposal: Proposal) -> str:
         self.gate.context.progress(f"{pattern.stage}: trying {pattern.name} on {self.kernel}")
         will_tune = "tune" in self.gate.context.settings.stages and not self._is_tuned
-        candidate = self._candidate(pattern, proposal)
-        weighed = self.gate.consider(replace(candidate, is_early=pattern.retune and will_tune))
+        is_early = pattern.retune and will_tune
+        weighed = self.gate.consider(replace(self._candidate(pattern, proposal), is_early=is_early))
         outcome = weighed.outcome
-        if outcome == "unpaid" and (weighed.speedup or 0) > 1 + self.gate.judge.margin:
+        if is_early and outcome == "unpaid" and (weighed.speedup or 0) > 1 + self.gate.judge.margin:
             self._put_off.append(pattern)
         self.handled |= {pattern.finding} if outcome != "rejected" else set()
         return outcome

@@ -9,8 +9,9 @@ from typing import Annotated
 
 import typer
 
+from xeforge._cli import options
 from xeforge._records.errors import InputError
-from xeforge._source.files import check_writable, write_atomically
+from xeforge._source.files import check_writable
 
 
 def corpus(
@@ -33,7 +34,4 @@ def corpus(
         raise InputError(f"the export would overwrite {export}")
     else:
         check_writable(export)
-        try:
-            write_atomically(export, b"".join(lines))
-        except OSError as error:
-            raise InputError(f"cannot write {export}: {error.strerror}") from None
+        options.write_report(export, b"".join(lines))

@@ -49,6 +49,8 @@ class Profiling:
         """They are of the original, so one whose line has been edited no longer holds."""
         original, kernels = self._context.source.text, self._context.profile.kernels
         own = {name: kernels[name] for name in sorted(operation.kernels) if name in kernels}
+        if not own:
+            return []
         if (key := ("", operation.name)) not in self._found:
             self._found[key] = summary.findings(own, index(original))
         lines, suffix = changes.survivors(original, text), ", before the edits" * (text != original)

@@ -14,6 +14,7 @@ from xeforge._rewrite.matching import HOLE, Holes, hole_of, matches
 from xeforge._rewrite.subject import Match, Subject
 from xeforge._source.edits import Editor, fit
 from xeforge._source.index import Module, bound_by
+from xeforge._source.merging import first_line
 
 _LIBRARIES = {
     "tl": "triton.language",
@@ -53,9 +54,8 @@ def define(editor: Editor, definitions: str, before: ast.AST) -> None:
     new = Module(definitions)
     have = bound_by(editor.module.tree.body)
     for node in new.tree.body:
-        first = min(n.lineno for n in (node, *getattr(node, "decorator_list", ())))
         if not bound_by([node]) & have:
-            text = "".join(new.lines[first - 1 : node.end_lineno]).rstrip("\n")
+            text = "".join(new.lines[first_line(node) - 1 : node.end_lineno]).rstrip("\n")
             editor.define(spelled(editor, text), before)
 
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from xeforge._records.errors import XeforgeError
 from xeforge._source.index import Module, defaults, parameters
+from xeforge._source.merging import first_line
 
 Node = ast.expr | ast.stmt | ast.keyword | ast.arg
 LINE_WIDTH = 100
@@ -270,7 +271,7 @@ class Editor:
         while self.module.parents[before] is not self.module.tree:
             before = self.module.parents[before]
         assert isinstance(before, ast.stmt)
-        line = min(n.lineno for n in (before, *getattr(before, "decorator_list", ())))
+        line = first_line(before)
         while line > 1 and self.module.lines[line - 2].startswith("#"):
             line -= 1
         text = "\n\n" * (line > 1 and bool(self.module.lines[line - 2].strip())) + text

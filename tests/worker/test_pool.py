@@ -1,10 +1,12 @@
 import contextlib
 import os
+import signal
 
 import psutil
 import pytest
 
 from xeforge._records.errors import WorkerError
+from xeforge._worker.forker import reused
 from xeforge._worker.pool import Pool
 
 
@@ -47,3 +49,34 @@ def test_closing_leaves_no_process(pool):
     pool.close()
     psutil.wait_procs([process], timeout=10)
     assert not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+
+
+@pytest.mark.parametrize("victim", ["os.getpid", "os.getppid"])
+def test_a_job_whose_worker_or_forker_is_killed_is_run_again(pool, tmp_path, victim):
+    worker = pool.worker("os.chdir", tmp_path)
+    process = psutil.Process(worker.call("os.getpid"))
+    os.kill(worker.call(victim), signal.SIGKILL)
+    process.wait(30)
+    assert worker.call("math.sqrt", 4) == 2
+    once = f"if not os.path.exists('ran'): os.mkdir('ran'); os.kill({victim}(), 9); time.sleep(60)"
+    worker.call("builtins.exec", f"import os, time\n{once}")
+    assert (tmp_path / "ran").exists()
+    with pytest.raises(WorkerError, match="killed"):
+        worker.call("signal.raise_signal", signal.SIGKILL)
+
+
+def test_a_crash_is_never_hidden_by_a_second_try(pool, tmp_path):
+    once = "import os\nif not os.path.exists('ran'): os.mkdir('ran'); os.abort()"
+    with pytest.raises(WorkerError, match="crashed"):
+        pool.worker("os.chdir", tmp_path).call("builtins.exec", once)
+
+
+def test_like_pools_can_share_a_forker_and_keep_their_own_logs(tmp_path):
+    def parent(log, **env):
+        with contextlib.closing(Pool([], os.environ | env, tmp_path / log)) as pool:
+            pool.worker().call("os.write", 2, log.encode())
+            return pool.worker().call("os.getppid")
+
+    with reused():
+        assert parent("one") == parent("two") != parent("three", OTHER="1")
+    assert (tmp_path / "two").read_text() == "two"

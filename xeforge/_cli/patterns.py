@@ -67,6 +67,7 @@ def check(
     from xeforge._pipeline import examples
     from xeforge._report import json_report, terminal
     from xeforge._rewrite import library
+    from xeforge._worker.forker import reused
 
     options.check_report_path(json)
     folders = settings.resolve(patterns=patterns).patterns
@@ -78,9 +79,10 @@ def check(
             settings.check_choice("pattern", name, files)
             chosen.append(files[name])
     checks = []
-    for pattern in list(map(library.read, chosen)):
-        checks += (own := list(examples.check(pattern)))
-        terminal.checked(own, "bad")
-        sys.stdout.flush()
+    with reused():
+        for pattern in list(map(library.read, chosen)):
+            checks += (own := list(examples.check(pattern)))
+            terminal.checked(own, "bad")
+            sys.stdout.flush()
     options.write_report(json, json_report.checked(checks))
     raise typer.Exit(int(not all(each.ok for each in checks)))

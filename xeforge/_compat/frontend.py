@@ -16,7 +16,7 @@ from triton.compiler import ASTSource, make_backend
 from triton.compiler.code_generator import CodeGenerator
 from triton.runtime.jit import create_function_from_signature
 
-from xeforge._compat import block_pointers, ir
+from xeforge._compat import block_pointers, fingerprint, ir
 from xeforge._records.evidence import Span, ValueType
 from xeforge._records.shipment import Spirv, builtins_in
 from xeforge._records.target import Target
@@ -84,6 +84,7 @@ def _patch_code_generator() -> None:
 
 
 block_pointers.provide_names()
+fingerprint.keep_in_cache()
 _patch_code_generator()
 
 

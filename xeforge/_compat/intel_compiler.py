@@ -15,7 +15,7 @@ from triton._C.libtriton import ir
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 
-from xeforge._compat import intel_respelling, old_ocloc
+from xeforge._compat import fingerprint, intel_respelling, old_ocloc
 from xeforge._records.shipment import Packed, Shipment, Spirv, builtins_in
 
 
@@ -26,6 +26,7 @@ def _prepare() -> None:
     nameless = SimpleNamespace(parse_device_arch=lambda number: None)
     backend.__init__.__globals__["compile_module_from_src"] = lambda *args: nameless
     intel_respelling.install()
+    fingerprint.keep_in_cache()
 
 
 def _named(module: str, name: str) -> Any:

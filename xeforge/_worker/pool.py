@@ -5,9 +5,6 @@ from __future__ import annotations
 import contextlib
 import os
 import signal
-import socket
-import subprocess
-import sys
 import threading
 import time
 from collections.abc import Mapping, Sequence
@@ -18,37 +15,24 @@ from typing import Any
 import psutil
 
 from xeforge._records.errors import WorkerError
+from xeforge._worker.forker import forker
 from xeforge._worker.watch import memory_limit
 
 _START_SECONDS = 300.0
+
+
+class _Killed(WorkerError):
+    """Something else ended the worker, which says nothing against its job."""
 
 
 class Pool:
     """Forks workers from one process that has imported `preload`, and has run no user code."""
 
     def __init__(self, preload: Sequence[str], env: Mapping[str, str], log: Path) -> None:
-        self._control, theirs = socket.socketpair()
         self._lock = threading.Lock()
         self._workers: list[Worker] = []
-        self.log = log
-        with theirs, log.open("ab") as output:
-            self._process = subprocess.Popen(
-                # -P keeps the working folder, where the user may have a `random.py`, off the path.
-                [
-                    sys.executable,
-                    "-P",
-                    "-m",
-                    "xeforge._worker.serve",
-                    str(theirs.fileno()),
-                    *preload,
-                ],
-                pass_fds=[theirs.fileno()],
-                env=dict(env),
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                start_new_session=True,
-            )
+        self.log, self.is_closed = log, False
+        self.forker = forker(preload, env, log)
 
     def worker(self, *setup: Any, memory: int | None = None) -> Worker:
         """A worker that runs the job in `setup` first, and again whenever it has been replaced."""
@@ -57,18 +41,19 @@ class Pool:
         return Worker(self, setup, memory or memory_limit())
 
     def fork(self, worker: Worker) -> Connection:
-        ours, theirs = socket.socketpair()
-        with theirs, self._lock:
-            socket.send_fds(self._control, [b"w"], [theirs.fileno()])
+        with self._lock:
+            if self.is_closed:
+                raise WorkerError("its pool is closed")
             self._workers.append(worker)
-        return Connection(ours.detach())
+            return self.forker.fork(self.log)
 
     def close(self) -> None:
+        with self._lock:
+            was_closed, self.is_closed = self.is_closed, True
         for worker in self._workers:
             worker.close()
-        self._control.close()
-        self._process.kill()
-        self._process.wait()
+        if not was_closed:
+            self.forker.release()
 
 
 class Worker:
@@ -82,13 +67,22 @@ class Worker:
         return self._connection is not None
 
     def call(self, job: str, *args: Any, seconds: float = 120.0) -> Any:
-        """The job's result. After a hang or a crash, the next call gets a fresh process."""
+        """The job's result. After a hang or a crash, the next call gets a fresh process.
+
+        A job whose worker is killed from outside is run once more.
+        """
+        with contextlib.suppress(_Killed):
+            return self._call(job, *args, seconds=seconds)
+        return self._call(job, *args, seconds=seconds)
+
+    def _call(self, job: str, *args: Any, seconds: float) -> Any:
         if self._connection is None:
             self._start()
         assert self._connection is not None
         with contextlib.suppress(OSError):
             self._connection.send((job, args))
-        succeeded, result = self._receive(seconds)
+        succeeded, result, imported = self._receive(seconds)
+        self._pool.forker.wanted |= set(imported)
         if not succeeded:
             raise result
         return result
@@ -98,7 +92,7 @@ class Worker:
             self._connection = self._pool.fork(self)
             self._pid = self._receive(_START_SECONDS)
             if self._setup:
-                self.call(*self._setup, seconds=_START_SECONDS)
+                self._call(*self._setup, seconds=_START_SECONDS)
         except OSError as error:
             raise WorkerError(
                 f"a worker could not start ({error})", f"See {self._pool.log}"
@@ -118,7 +112,10 @@ class Worker:
                     raise WorkerError(f"it used more than {self._memory >> 20:,} MiB of memory")
             return connection.recv()
         except (EOFError, OSError, psutil.Error):
+            pid, is_ours = self._pid, self._connection is None or self._pool.is_closed
             self.close()
+            if not is_ours and self._pool.forker.was_killed(pid):
+                raise _Killed("its process was killed", "The machine may lack memory.") from None
             raise WorkerError("its process crashed", f"See {self._pool.log}") from None
         except BaseException:
             self.close()

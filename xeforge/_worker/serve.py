@@ -4,24 +4,35 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import gc
 import importlib
 import os
 import signal
 import socket
 import sys
 import traceback
+from collections.abc import Iterable
 from multiprocessing.connection import Connection
 from typing import NoReturn
 
 from xeforge._records.errors import WorkerError, XeforgeError, describe
 
+FORK, STATUS = "fork", "status"
 _PR_SET_PDEATHSIG = 1
+_ON_DEMAND = ("ml_dtypes", "torch.fx.experimental.symbolic_shapes")
+"""Slow to import, and not always needed. Once one worker has needed one, later ones inherit it."""
 
 
-def _serve(connection: Connection) -> NoReturn:
+def _answer(connection: Connection, succeeded: bool, result: object) -> None:
+    connection.send((succeeded, result, [name for name in _ON_DEMAND if name in sys.modules]))
+
+
+def _serve(connection: Connection, log: int) -> NoReturn:
     try:
         os.setpgid(0, 0)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        os.dup2(log, 1)
+        os.dup2(log, 2)
         # A job stuck in native code would never notice that its socket has closed.
         with contextlib.suppress(AttributeError, OSError):
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
@@ -30,28 +41,49 @@ def _serve(connection: Connection) -> NoReturn:
             job, args = connection.recv()
             try:
                 module, _, name = job.rpartition(".")
-                connection.send((True, getattr(importlib.import_module(module), name)(*args)))
+                _answer(connection, True, getattr(importlib.import_module(module), name)(*args))
             except XeforgeError as error:
-                connection.send((False, error))
+                _answer(connection, False, error)
             except (Exception, SystemExit) as error:
-                traceback.print_exc()
-                connection.send((False, WorkerError(describe(error))))
+                with contextlib.suppress(OSError):
+                    traceback.print_exc()
+                _answer(connection, False, WorkerError(describe(error)))
     finally:
         os._exit(0)
 
 
-def main() -> None:
-    control = socket.socket(fileno=int(sys.argv[1]))
-    for module in sys.argv[2:]:
+def _import(modules: Iterable[str]) -> None:
+    """Collecting garbage nearly doubles torch's import, and makes a fork copy what it shares."""
+    gc.disable()
+    for module in modules:
         # A job that needs the module reports the failure, where there is someone to tell.
         with contextlib.suppress(Exception):
             importlib.import_module(module)
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    while descriptors := socket.recv_fds(control, 1, 1)[1]:
+    gc.freeze()
+    gc.enable()
+
+
+def _reap(statuses: dict[int, int]) -> None:
+    with contextlib.suppress(ChildProcessError):
+        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            statuses[ended[0]] = os.waitstatus_to_exitcode(ended[1])
+
+
+def main() -> None:
+    control, statuses = socket.socket(fileno=int(sys.argv[1])), dict[int, int]()
+    _import(sys.argv[2:])
+    signal.signal(signal.SIGCHLD, lambda *_: _reap(statuses))
+    while (message := socket.recv_fds(control, 4096, 2))[0]:
+        (kind, *words), descriptors = message[0].decode().split(), message[1]
+        if kind == STATUS:
+            control.send(str(statuses.pop(int(words[0]), "running")).encode())
+            continue
+        _import(words)
         if os.fork() == 0:
             control.close()
-            _serve(Connection(descriptors[0]))
-        os.close(descriptors[0])
+            _serve(Connection(descriptors[0]), descriptors[1])
+        for descriptor in descriptors:
+            os.close(descriptor)
     os._exit(0)
 
 

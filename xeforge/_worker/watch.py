@@ -1,16 +1,108 @@
-"""Time and memory limits for a child process and all that it starts."""
+"""Time and memory limits for a child process and all that it starts, none of which outlives it."""
 
 from __future__ import annotations
 
 import contextlib
+import os
+import select
+import signal
+import socket
 import subprocess
+import sys
 import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 
 import psutil
 
+_KEEPER = str(Path(__file__).with_name("keeper.py"))
+_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_STOP_SECONDS = 30.0
+
 
 def memory_limit() -> int:
-    return int(psutil.virtual_memory().total * 0.8)
+    """80% of the machine's memory, or of its container's."""
+    sizes = [psutil.virtual_memory().total]
+    for path in _CGROUP_LIMITS:
+        with contextlib.suppress(OSError, ValueError):
+            sizes.append(int(Path(path).read_text()))
+    return int(min(sizes) * 0.8)
+
+
+class Child:
+    """A command under a keeper, which ends it even if this process is killed outright."""
+
+    def __init__(
+        self, command: Sequence[str], env: Mapping[str, str], log: Path, fds: Sequence[int] = ()
+    ) -> None:
+        self._line, theirs = socket.socketpair()
+        with theirs, log.open("ab") as output:
+            self._keeper = subprocess.Popen(
+                [sys.executable, "-I", "-S", _KEEPER, *command],
+                env=dict(env),
+                pass_fds=fds,
+                stdin=theirs.fileno(),
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+            )
+        if number := self._hear():
+            self.stop()
+            raise OSError(abs(number), os.strerror(abs(number)))
+
+    def _hear(self) -> int:
+        with self._line.makefile("rb", buffering=0) as lines:
+            return int(lines.readline() or -signal.SIGKILL)
+
+    def status(self, seconds: float) -> int | None:
+        """How it ended, as `Popen.returncode` has it, if it does so within that time."""
+        if self._line.fileno() < 0:
+            return -signal.SIGKILL
+        poll = select.poll()
+        poll.register(self._line, select.POLLIN)
+        return self._hear() if poll.poll(seconds * 1000) else None
+
+    def memory(self) -> int:
+        """Forked children share pages, so a sum would count those many times."""
+        sizes = [0]
+        with contextlib.suppress(psutil.Error):
+            for member in psutil.Process(self._keeper.pid).children(recursive=True):
+                with contextlib.suppress(psutil.Error):
+                    sizes.append(member.memory_info().rss)
+        return max(sizes)
+
+    def stop(self) -> None:
+        self._line.close()
+        self._keeper.terminate()
+        # A process that is stuck in a driver dies only when it returns.
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._keeper.wait(_STOP_SECONDS)
+
+
+@dataclass(frozen=True)
+class Ended:
+    status: int | None
+    passed: str = ""
+    """The limit that it passed, if it has no status."""
+
+
+def run(
+    command: Sequence[str], env: Mapping[str, str], log: Path, seconds: float, setting: str = ""
+) -> Ended:
+    """`setting` names what sets the time limit. Raises `OSError` if the command does not start."""
+    log.write_bytes(b"")
+    child, deadline, limit = Child(command, env, log), time.monotonic() + seconds, memory_limit()
+    try:
+        while (status := child.status(0.5)) is None:
+            if child.memory() > limit:
+                return Ended(None, f"it used more than {limit >> 30} GiB of memory")
+            if time.monotonic() > deadline:
+                remedy = f" ({setting} sets the limit)" * bool(setting)
+                return Ended(None, f"it did not finish within {seconds:.0f} s{remedy}")
+        return Ended(status)
+    finally:
+        child.stop()
 
 
 def wait(process: subprocess.Popen[bytes], seconds: float) -> str:
@@ -23,7 +115,6 @@ def wait(process: subprocess.Popen[bytes], seconds: float) -> str:
         with contextlib.suppress(psutil.Error):
             root = psutil.Process(process.pid)
             family = [root, *root.children(recursive=True)]
-            # Forked children share pages, so a sum would count those many times.
             if max(member.memory_info().rss for member in family) > memory_limit():
                 return f"it used more than {memory_limit() >> 30} GiB of memory"
     return f"it did not finish within {seconds:.0f} s (XEFORGE_WORKLOAD_TIMEOUT sets the limit)"

@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import pickle
 import shutil
-import signal
-import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -29,30 +26,17 @@ def find() -> str | None:
 
 def _run(arguments: Sequence[object], output: Path, env: Mapping[str, str]) -> str:
     """Why it failed, if it did."""
-    with output.open("wb") as file:
-        try:
-            process = subprocess.Popen(
-                [find() or "ncu", *map(str, arguments)],
-                env=dict(env, LC_ALL="C"),
-                stdin=subprocess.DEVNULL,
-                stdout=file,
-                stderr=subprocess.STDOUT,
-                start_new_session=True,
-            )
-        except OSError as error:
-            return f"ncu does not start: {error.strerror}"
+    command = [find() or "ncu", *map(str, arguments)]
     try:
-        problem = watch.wait(process, _SECONDS)
-    finally:
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
-    if problem or not process.returncode:
-        return problem
+        ended = watch.run(command, dict(env, LC_ALL="C"), output, _SECONDS)
+    except OSError as error:
+        return f"ncu does not start: {error.strerror}"
+    if not ended.status:
+        return ended.passed
     with output.open(errors="replace") as file:
         lines = [line.strip() for line in file.readlines(1 << 16) if line.strip()]
     errors = [line.removeprefix("==ERROR== ") for line in lines if line.startswith("==ERROR==")]
-    return (errors or lines[-1:] or [f"exit status {process.returncode}"])[0][:300]
+    return (errors or lines[-1:] or [f"exit status {ended.status}"])[0][:300]
 
 
 def export(report: Path, folder: Path, last: int | None) -> list[Path]:

@@ -1,8 +1,8 @@
 import pytest
 
 from support import HEADER, SCALE, xeforge
-from xeforge._cli import settings
 from xeforge._devices import gpu
+from xeforge._pipeline import settings
 from xeforge._records.errors import InputError
 
 GOOD = HEADER + SCALE

@@ -25,8 +25,8 @@ def explain(
     profile: options.Profiles = None,
 ) -> None:
     """Show each operation's place on the roofline, its findings and its configs. It only reads."""
-    from xeforge._cli import settings
     from xeforge._pipeline import explain as pipeline
+    from xeforge._pipeline import settings
     from xeforge._pipeline.context import open_context
     from xeforge._report import explanation, json_report, terminal
 

@@ -59,8 +59,8 @@ def optimize(
     profile: options.Profiles = None,
 ) -> None:
     """Print a verified, tuned diff for FILE. The workload is FILE, or a command after `--`."""
-    from xeforge._cli import settings
     from xeforge._pipeline import optimize as pipeline
+    from xeforge._pipeline import settings
     from xeforge._pipeline.context import open_context
     from xeforge._report import json_report, terminal
 

@@ -21,7 +21,7 @@ def _default(cli: typer.Context) -> None:
 @app.command("list")
 def list_patterns(patterns: options.Patterns = None, json: options.Json = None) -> None:
     """List every pattern, by stage."""
-    from xeforge._cli import settings
+    from xeforge._pipeline import settings
     from xeforge._report import json_report
     from xeforge._report import patterns as report
     from xeforge._rewrite import library
@@ -40,7 +40,7 @@ def show(
     name: Annotated[str, typer.Argument(metavar="NAME")], patterns: options.Patterns = None
 ) -> None:
     """Show why a pattern works, its limits and its example."""
-    from xeforge._cli import settings
+    from xeforge._pipeline import settings
     from xeforge._report import patterns as report
     from xeforge._rewrite import library
 
@@ -63,8 +63,7 @@ def check(
     """Rewrite, verify and compile each example, and try its look-alikes. Exit 1 if one fails."""
     from pathlib import Path
 
-    from xeforge._cli import settings
-    from xeforge._pipeline import examples
+    from xeforge._pipeline import examples, settings
     from xeforge._report import json_report, terminal
     from xeforge._rewrite import library
     from xeforge._worker.forker import reused

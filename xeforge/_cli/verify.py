@@ -27,7 +27,7 @@ def verify(
     json: options.Json = None,
 ) -> None:
     """Check that CANDIDATE computes what ORIGINAL does. Exit 0: yes. 1: no. 2: cannot tell."""
-    from xeforge._cli import settings
+    from xeforge._pipeline import settings
     from xeforge._pipeline.compare import compare
     from xeforge._pipeline.context import open_context
     from xeforge._report import json_report, terminal

@@ -38,13 +38,13 @@ def enable_intel() -> None:
             importlib.import_module("intel_extension_for_pytorch")
 
 
-def attached() -> dict[str, Any] | None:
-    """What the first GPU says of itself, as fields of a `Target`, or None if there is none."""
+def attached(index: int = 0) -> dict[str, Any] | None:
+    """What a GPU says of itself, as fields of a `Target`, or None if there is none."""
     enable_intel()
     family = next((name for name in ("cuda", "xpu") if getattr(torch, name).is_available()), None)
     if family is None or torch.version.hip:
         return None
-    device = getattr(torch, family).get_device_properties(0)
+    device = getattr(torch, family).get_device_properties(index)
     facts = {"family": family, "product": device.name, "memory_gib": device.total_memory >> 30}
     facts["triton"] = ".".join(map(str, release(importlib.import_module("triton").__version__)))
     for fact, names in _PROPERTIES.items():

@@ -147,6 +147,7 @@ class Briefing:
             list(dict.fromkeys(tried)),
             self._relevant(stage, findings),
             self._gate.history.like({finding.id for finding in findings}),
+            self._context.around.briefs.get(self.operation.name, ()),
         )
 
     def question(self, stages: Sequence[str], with_evidence: bool) -> Question:

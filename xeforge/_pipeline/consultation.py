@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -125,11 +125,11 @@ class Consultation:
                 return
             left = self._ask(briefing, open_) + [stage for stage in left if stage not in open_]
 
-    def run(self, stages: Sequence[str]) -> None:
+    def run(self, stages: Sequence[str], leaving: Collection[str] = ()) -> None:
         """Leaves out the stages that the user did. Rules then get a turn at the new code."""
         gate = self._gate
         stages = [stage for stage in stages if stage in gate.context.settings.stages]
-        for verifier in gate.verifiers:
+        for verifier in [v for v in gate.verifiers if v.operation.kernels.difference(leaving)]:
             before = gate.text
             self._improve(verifier.operation, stages)
             if gate.text != before and stages not in (["port"], ["tune"]):

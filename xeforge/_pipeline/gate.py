@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import ast
+import itertools
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -18,7 +20,7 @@ from xeforge._records.calls import Operation
 from xeforge._records.errors import XeforgeError
 from xeforge._records.reports import OperationReport, Step
 from xeforge._records.verdicts import Probe, Verdict
-from xeforge._source import changes
+from xeforge._source import changes, portability, skips
 from xeforge._source.index import index
 from xeforge._verify.verifier import Verifier
 from xeforge._workload.variant import Variant
@@ -33,6 +35,10 @@ class Stopwatch:
 
     def __exit__(self, *error: object) -> None:
         self.spent += time.monotonic() - self._start
+
+
+def _of(verifiers: Sequence[Verifier]) -> list[Operation]:
+    return [verifier.operation for verifier in verifiers]
 
 
 class Gate:
@@ -54,7 +60,22 @@ class Gate:
         """Those of the rewrites that were kept. Every later candidate is verified with them too."""
         self._off_limits: set[str] = set()
         """The kernels that an operation which cannot be verified also launches."""
-        for operation, declined in operations.replayable(context, operations.to_optimize(context)):
+        module, self._waiting = index(self.text), list(context.around.users)
+        self._left_alone = dict.fromkeys(skips.skips(module).functions, skips.REASON)
+        self._left_alone |= context.around.left_alone
+        self._take_on(operations.to_optimize(context))
+
+    def _why_left_alone(self, operation: Operation) -> str:
+        own = operation.entry.file == str(self.context.source.path)
+        kernels = [self._left_alone.get(n, "") for n in index(self.text).named(operation.kernels)]
+        launcher = self._left_alone.get(operation.entry.function, "") if own else ""
+        return launcher or min(kernels, default="")
+
+    def _take_on(self, found: Sequence[Operation]) -> None:
+        reasons = {operation.name: self._why_left_alone(operation) for operation in found}
+        wanted = operations.replayable(self.context, (op for op in found if not reasons[op.name]))
+        left = ((op, reasons[op.name]) for op in found if reasons[op.name])
+        for operation, declined in itertools.chain(wanted, left):
             report = OperationReport(
                 operation.name, self.judge.basis, sum(c.count for c in operation.calls)
             )
@@ -64,6 +85,31 @@ class Gate:
                 report.declined, report.reason = True, reason
                 self.declined.append(operation)
                 self._off_limits |= operation.kernels if operation.is_launcher else set()
+
+    def admit_users(self, functions: Collection[str]) -> None:
+        """Takes on the operations of other files that use any of these functions."""
+        needed = [op for op in self._waiting if op.helpers.intersection(functions)]
+        self._waiting = [op for op in self._waiting if not op.helpers.intersection(functions)]
+        self._take_on(needed)
+
+    @property
+    def protected_lines(self) -> set[int]:
+        """Those of the original that may not be edited."""
+        module = index(self.context.source.text)
+        return portability.lines_of(f for n, f in module.definitions if n in self._left_alone)
+
+    def prohibition(self, text: str, *, by_search: bool = False) -> str:
+        """Why an edit may not be made, however right it is."""
+        before, after = index(self.text), index(text)
+        edited = changes.edited_functions(before, after, by_imports=False)
+        for name in sorted(edited & self._left_alone.keys()):
+            return f"it would change {name}, and {self._left_alone[name]}"
+        keeps = self.context.around.keeps_launches and not by_search
+        for name in sorted(edited & before.functions.keys()) if keeps else ():
+            old, new = before.functions[name], after.functions[name]
+            if new not in after.jitted or ast.dump(old.args) != ast.dump(new.args):
+                return "it would change the launch, which only a decorated launcher allows"
+        return ""
 
     def _admit(self, operation: Operation, report: OperationReport) -> str:
         """Takes an operation on if its original is sound, and otherwise says why not."""
@@ -118,7 +164,7 @@ class Gate:
         proposer = "search" if stage == "tune" else "rule"
         self.add_step(Step(stage, name, kernel, kept, reason, proposer))
 
-    def _affected(self, text: str, among: Sequence[Verifier]) -> tuple[list[Verifier], str]:
+    def _affected(self, text: str, is_port: bool) -> tuple[list[Verifier], str]:
         """The operations that an edit reaches, and why it cannot be verified, if it cannot."""
         before, after = index(self.text), index(text)
 
@@ -130,11 +176,19 @@ class Gate:
             return {spelling for n in found for spelling in (n, after.functions[n].name)}
 
         # The portable libdevice is NVIDIA's own on NVIDIA, so its import changes no other kernel.
+        changed, names = reached(by_imports=False), reached(by_imports=True)
         entered = {site.kernel for site in after.sites} & set(before.kernels) | self._off_limits
-        if unchecked := sorted(reached(by_imports=False) & entered - self._verifiable):
+        unchecked = sorted(changed & entered - self._verifiable)
+        # A user elsewhere that needs a helper's port cannot run without it anyway.
+        elsewhere = {} if is_port else self.context.around.unchecked
+        unchecked += [user for name, user in elsewhere.items() if name in changed]
+        if not unchecked:
+            self.admit_users(names)
+            unchecked = [op.name for op in self.declined if op.helpers & changed]
+        if unchecked:
             return [], f"it would also change {unchecked[0]}, which cannot be verified"
-        names = reached(by_imports=True)
-        parts = ({*self.launched_by(v.operation), v.operation.entry.function} for v in among)
+        among = [*self.verifiers, *self.callers * is_port]
+        parts = ({*self.launched_by(op), op.entry.function, *op.helpers} for op in _of(among))
         return [verifier for verifier, own in zip(among, parts, strict=True) if names & own], ""
 
     def _verify(
@@ -163,11 +217,13 @@ class Gate:
             return Weighed(candidate, check, f"rejected: {reason}")
 
         is_port, by_model = candidate.stage == "port", candidate.proposer == "model"
-        among = [*self.verifiers, *self.callers * is_port]
-        verifiers, obstacle = self._affected(candidate.text, among)
+        by_search = candidate.proposer == "search" or bool(candidate.branches)
+        if reason := self.prohibition(candidate.text, by_search=by_search):
+            return Weighed(candidate, "structure", reason)
+        verifiers, obstacle = self._affected(candidate.text, is_port)
         if obstacle or not verifiers:
             return Weighed(candidate, "structure", obstacle or "it changes no operation")
-        operations = [verifier.operation for verifier in verifiers]
+        operations = _of(verifiers)
         losses = (checks.loss(self.current, examiner, each) for each in operations if not is_port)
         if loss := next(filter(None, losses), ""):
             return refused("compile", loss)
@@ -226,7 +282,7 @@ class Gate:
         return weighed
 
     def reached_by(self, text: str) -> list[Operation]:
-        return [v.operation for v in self._affected(text, [*self.verifiers, *self.callers])[0]]
+        return _of(self._affected(text, True)[0])
 
     def withdraw(self, reason: str) -> None:
         self.current = self.baseline = self.original

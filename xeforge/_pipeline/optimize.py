@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING
 
 from xeforge._pipeline import port, summary
@@ -25,7 +26,7 @@ def _confirm(gate: Gate) -> str:
     context = gate.context
     context.progress("running the workload again on the result")
     try:
-        again = context.workload.record(gate.text)
+        again = context.workload.record({str(context.source.path): gate.text})
         if context.recording.finished and not again.finished:
             raise WorkloadError(again.notes[-1])
     except WorkloadError as error:
@@ -35,31 +36,55 @@ def _confirm(gate: Gate) -> str:
     return f"the workload ran again on the result{skipped}"
 
 
+class Run:
+    """One file's way through the stages."""
+
+    def __init__(self, context: Context, client: Client | None = None) -> None:
+        self.gate, self._client = Gate(context), client
+        self._searches = Searches(self.gate, expected=len(self.gate.kernels()))
+        self._profiling, self.rules = Profiling(context), Rules(self.gate, self._searches)
+        self._model = client and Consultation(self.gate, self.rules, client, self._profiling)
+
+    def port(self) -> None:
+        if "port" in self.gate.context.settings.stages:
+            port.run(self.gate)
+        if self._model:
+            self._model.run(["port"])
+
+    def improve(self, leaving: Collection[str] = ()) -> None:
+        """Rules go first, so that the model is asked only for what they leave."""
+        gate, rules, model = self.gate, self.rules, self._model
+
+        def kernels() -> list[str]:
+            return [kernel for kernel in gate.kernels() if kernel not in leaving]
+
+        self._searches.expected = len(kernels())
+        rules.apply(kernels())
+        if model:
+            model.run([stage for stage in STAGES if stage not in ("port", "tune")], leaving)
+        if "tune" in gate.context.settings.stages:
+            rules.tune(kernels())
+        if model:
+            model.run(["tune"], leaving)
+
+    def report(self, notes: Sequence[str] = ()) -> Report:
+        context, learned = self.gate.context, self._model.finish() if self._model else ()
+        report = summary.report(self.gate, self._profiling, [*notes, *learned])
+        report.model = self._client.usage if self._client else None
+        report.seconds = {
+            "recording": context.recording_seconds,
+            "search": self._searches.spent,
+            "verification": self.gate.verifying.spent,
+            "total": time.monotonic() - context.started,
+        }
+        return report
+
+    def optimize(self) -> Report:
+        self.port()
+        self.improve()
+        is_changed = self.gate.text != self.gate.context.source.text
+        return self.report([_confirm(self.gate)] if is_changed else [])
+
+
 def optimize(context: Context, client: Client | None = None) -> Report:
-    """Rules go first, so that the model is asked only for what they leave."""
-    stages, gate = context.settings.stages, Gate(context)
-    searches, profiling = Searches(gate, expected=len(gate.kernels())), Profiling(context)
-    rules = Rules(gate, searches)
-    model = Consultation(gate, rules, client, profiling) if client else None
-    if "port" in stages:
-        port.run(gate)
-    if model:
-        model.run(["port"])
-    rules.apply(gate.kernels())
-    if model:
-        model.run([stage for stage in STAGES if stage not in ("port", "tune")])
-    if "tune" in stages:
-        rules.tune()
-    if model:
-        model.run(["tune"])
-    notes = [_confirm(gate)] if gate.text != context.source.text else []
-    notes += model.finish() if model else ()
-    report = summary.report(gate, profiling, notes)
-    report.model = client.usage if client else None
-    report.seconds = {
-        "recording": context.recording_seconds,
-        "search": searches.spent,
-        "verification": gate.verifying.spent,
-        "total": time.monotonic() - context.started,
-    }
-    return report
+    return Run(context, client).optimize()

@@ -11,7 +11,8 @@ from xeforge._evidence.examiner import Examiner, Use
 from xeforge._evidence.profilers import files, ncu, summary
 from xeforge._evidence.profilers.digest import Digest
 from xeforge._evidence.profilers.replay import Request
-from xeforge._pipeline.context import Context, curtain_for
+from xeforge._pipeline.context import Context
+from xeforge._pipeline.rig import curtain_for
 from xeforge._records.calls import Config, Operation
 from xeforge._records.errors import XeforgeError
 from xeforge._records.evidence import Finding

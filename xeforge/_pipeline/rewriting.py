@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 from xeforge._evidence.examiner import Examiner
@@ -53,7 +53,12 @@ class Rewriter:
 
     def _propose(self, pattern: Pattern, only: int | None = None) -> Proposal:
         try:
-            return pattern.proposal(self.gate.text, self._occasion(pattern), only)
+            found = pattern.proposal(self.gate.text, self._occasion(pattern), only)
+            is_edit = found.text != self.gate.text
+            if is_edit and (reason := self.gate.prohibition(found.text)):
+                self.gate.note(pattern.stage, pattern.name, self.kernel, False, reason)
+                return Proposal(self.gate.text)
+            return found
         except XeforgeError as error:
             self.gate.note(
                 pattern.stage, pattern.name, self.kernel, False, f"the rule failed: {error}"
@@ -177,18 +182,19 @@ class Rules:
             for kernel in kernels
         ]
 
-    def apply(self, kernels: Sequence[str]) -> None:
-        """Every pattern, stage by stage, as if for the first time."""
+    def apply(self, kernels: Sequence[str], only: Collection[str] | None = None) -> None:
+        """Every pattern or `only` some, stage by stage, as if for the first time."""
         gate = self._gate
         self._rewriters = {k: each for k, each in self._rewriters.items() if k not in kernels}
         patterns = gate.history.ordered(suitable(gate.context))
+        patterns = [pattern for pattern in patterns if only is None or pattern.name in only]
         for stage in (stage for stage in gate.context.settings.stages if stage != "port"):
             for pattern in (pattern for pattern in patterns if pattern.stage == stage):
                 for rewriter in self.of(kernels):
                     rewriter.apply(pattern)
 
-    def tune(self) -> None:
-        rewriters = [each for each in self.of(self._gate.kernels()) if each.is_launched]
+    def tune(self, kernels: Sequence[str]) -> None:
+        rewriters = [each for each in self.of(kernels) if each.is_launched]
         self._searches.expected = len(rewriters)
         self._searches.run_together([rewriter.kernel for rewriter in rewriters])
         for rewriter in rewriters:

@@ -37,6 +37,8 @@ class TensorSpec:
     parameter: bool = False
     values: Array | None = field(default=None, compare=False, repr=False)
     """Every value, in the tensor's shape, or a flat sample of them, or nothing if unknown."""
+    is_array: bool = field(default=False, repr=False)
+    """Whether it is NumPy's."""
 
     @property
     def numel(self) -> int:
@@ -86,6 +88,8 @@ class LaunchRecord:
     """What puts this launch's settings out of an edit's reach, if anything does."""
     skipped: str = ""
     """Why the launch was not run while recording, if it was not."""
+    defined_in: str = ""
+    """The kernel's file."""
 
 
 @dataclass(frozen=True)
@@ -100,6 +104,8 @@ class Call:
     default_dtype: str = "float32"
     callers: tuple[str, ...] = ()
     """The recorded functions that were running, outermost first."""
+    stack: tuple[tuple[str, str], ...] = field(default=(), repr=False, compare=False)
+    """In a codebase: the file and name of each of its functions that was, innermost first."""
 
     def leaves(self) -> Iterator[tuple[str, Any]]:
         """Every tensor, scalar and name, with a path such as `ctx.saved_tensors[0]`."""
@@ -166,6 +172,8 @@ class Operation:
     stand_ins: tuple[Operation, ...] = ()
     """Its launches, each on its own, for when the launcher turns out not to replay."""
     notes: tuple[str, ...] = ()
+    helpers: frozenset[str] = frozenset()
+    """In a codebase: the functions of the file at hand that it uses from another file."""
 
     @property
     def kernels(self) -> frozenset[str]:
@@ -187,6 +195,22 @@ class Process:
     triton_version: str
     scripts: frozenset[str]
     """The files that run a workload at their top level, so cannot simply be imported."""
+    modules: Mapping[str, str] = field(default_factory=dict)
+    """In a codebase: the name under which each file was imported."""
+
+
+@dataclass(frozen=True)
+class Spent:
+    """What one function did itself, besides launching kernels."""
+
+    file: str
+    function: str
+    python_us: float
+    """Measured on the host."""
+    torch_ops: int
+    """Those on the GPU, which move these bytes and do these matrix FLOPs."""
+    torch_bytes: float
+    torch_flops: float
 
 
 @dataclass(frozen=True)
@@ -198,3 +222,8 @@ class Recording:
     """False if the workload failed after a launch that was too big to run."""
     skipped: bool = False
     """Whether any launch was recorded without being run."""
+    spent: tuple[Spent, ...] = ()
+    outputs: tuple[Array | None, ...] = ()
+    """The model's, if they were asked for. None stands for one that was made up."""
+    failures: frozenset[str] = frozenset()
+    """The tests that failed, or else how the workload did."""

@@ -12,6 +12,7 @@ from pathlib import Path
 from xeforge._evidence.examiner import Use
 from xeforge._records import vendors
 from xeforge._records.calls import Config
+from xeforge._records.settings import DECORATOR
 from xeforge._records.target import Target
 from xeforge._search import restrictions, tiles
 from xeforge._search.launch_sites import LaunchSite
@@ -41,6 +42,13 @@ class Freedom:
     large_registers: str = ""
     """Intel's `grf_mode` for them, if new configs may ask for it."""
 
+    outer: int = 0
+    """How many of its decorators, from the top, are xeforge's own."""
+
+    @property
+    def decorators(self) -> list[ast.expr]:
+        return self.kernel.decorator_list[self.outer :]
+
     @property
     def tiles(self) -> list[str]:
         return [name for name in self.free if name not in OPTIONS]
@@ -52,7 +60,7 @@ class Freedom:
     @property
     def supplied(self) -> list[str]:
         """What the first decorator's heuristics set, if they plainly need no free setting."""
-        tables = [n for n in ast.walk(self.kernel.decorator_list[0]) if isinstance(n, ast.Dict)]
+        tables = [n for n in ast.walk(self.decorators[0]) if isinstance(n, ast.Dict)]
         if not tables or not all(isinstance(value, ast.Lambda) for value in tables[0].values):
             return []
         words = {node.value for node in ast.walk(tables[0]) if isinstance(node, ast.Constant)}
@@ -69,7 +77,7 @@ class Freedom:
     @property
     def under_tuner(self) -> ast.expr:
         """The decorator that a new autotuner goes above."""
-        return self.kernel.decorator_list[1 if self.supplied else 0]
+        return self.decorators[1 if self.supplied else 0]
 
 
 def launched_elsewhere(path: Path, kernel: str) -> str:
@@ -105,7 +113,7 @@ def _wrapping_problem(module: Module, freedom: Freedom, uses: Sequence[Use]) -> 
         return reason
     if not kernel.decorator_list or sum(f.name == kernel.name for f in module.jitted) > 1:
         return "it is not one plain `@triton.jit` definition"
-    for decorator in kernel.decorator_list:
+    for decorator in freedom.decorators:
         wrapper = module.decorator_name(decorator) or "a decorator"
         if not module.is_jit(decorator) and wrapper not in ("triton.autotune", "triton.heuristics"):
             return f"it is wrapped by {wrapper}, which may choose the settings"
@@ -221,6 +229,7 @@ def analyse(
             and module.decorator_name(decorator) == "triton.autotune"
         ):
             freedom.autotune = decorator
+    freedom.outer = sum(module.decorator_name(d) == DECORATOR for d in kernel.decorator_list[:1])
     freedom.blocked = _wrapping_problem(module, freedom, uses)
     if not freedom.blocked and (fixed or freedom.autotune is None):
         freedom.blocked = _launch_problem(module, path, freedom, uses)

@@ -206,6 +206,7 @@ class Verifier:
         )
         roots += module.named(self.operation.kernels - (old - new))
         functions = [f for f in module.reachable(roots) if f in module.jitted or whole]
+        functions += [f for f in module.reachable(self.operation.helpers) if f not in functions]
         return branches.never_ran(module, variant.setup.path, functions, seen)
 
     def _warnings(self, checked: list[Trial]) -> tuple[str, ...]:

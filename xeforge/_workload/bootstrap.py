@@ -6,7 +6,8 @@ import importlib.util
 import os
 import pickle
 import sys
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -18,11 +19,24 @@ _TRIGGERS = ("torch", "triton")
 
 
 @dataclass(frozen=True)
+class Codebase:
+    files: frozenset[str]
+    kernels: frozenset[str]
+    launching: tuple[str, ...]
+    """The files that define or launch a kernel."""
+    watched: Mapping[str, frozenset[str]] = field(default_factory=dict)
+    """By file, more functions to record, whether or not they launch."""
+    wants: str = "calls"
+    """Or also a `profile`, or only the model's `outputs`."""
+
+
+@dataclass(frozen=True)
 class Request:
     file: str
-    text: str
-    """What the file is taken to hold, which may be a rewrite of what is on disk."""
-    kernels: frozenset[str]
+    """Empty for a whole codebase."""
+    texts: Mapping[str, str]
+    """What some files are taken to hold, which may be a rewrite of what is on disk."""
+    codebase: Codebase
     target: Target
     device: str
     family: str

@@ -81,7 +81,7 @@ class Inputs:
 
     def _build(self, value: Any) -> Any:
         if isinstance(value, TensorSpec):
-            return self._tensor(value)
+            return self._tensor(value).numpy() if value.is_array else self._tensor(value)
         if isinstance(value, ObjectSpec):
             return self._object(value)
         if isinstance(value, Named):

@@ -6,6 +6,7 @@ import enum
 import functools
 import os
 import sys
+import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import PurePath
@@ -73,7 +74,7 @@ def _named(value: Any) -> Named:
     return Named(module_name(vars(module)), qualname, os.path.realpath(file) if file else "")
 
 
-def _values(tensor: torch.Tensor) -> Array | None:
+def values_of(tensor: torch.Tensor) -> Array | None:
     is_float = tensor.is_floating_point()
     if tensor.is_meta or tensor.is_complex() or (is_float and marks.has(tensor, marks.MADE_UP)):
         return None
@@ -95,6 +96,7 @@ class Describer:
         self.tensors: list[torch.Tensor] = []
         self._identities: dict[int, int] = {}
         self._storages: dict[int, int] = {}
+        self._arrays: dict[int, torch.Tensor] = {}
         self._open: set[int] = set()
         self._parts = 0
 
@@ -120,6 +122,15 @@ class Describer:
             on_device=on_device(tensor),
             parameter=isinstance(tensor, torch.nn.Parameter),
         )
+
+    def _array(self, array: Array) -> TensorSpec:
+        if id(array) not in self._arrays:
+            try:
+                with warnings.catch_warnings(action="ignore"):  # It may be read-only.
+                    self._arrays[id(array)] = torch.as_tensor(array, device="cpu")
+            except (TypeError, ValueError) as error:
+                raise Unrecordable(f"an array cannot be rebuilt: {error}") from None
+        return replace(self._tensor(self._arrays[id(array)]), on_device=False, is_array=True)
 
     def _attributes(self, attributes: Mapping[str, Any]) -> dict[str, Any]:
         """Leaves out what cannot be recorded. If the launcher needs it, its replay says so."""
@@ -171,6 +182,8 @@ class Describer:
             return value
         if isinstance(value, torch.Tensor):
             return self._tensor(value)
+        if type(value) is np.ndarray:
+            return self._array(value)
         if isinstance(value, set | frozenset) and all(type(item) in _PLAIN for item in value):
             return value.copy()
         if isinstance(value, torch.dtype):
@@ -216,7 +229,9 @@ class Describer:
     def with_values(self, call: Call) -> Call:
         def fill(path: str, leaf: Any) -> Any:
             is_tensor = isinstance(leaf, TensorSpec)
-            return replace(leaf, values=_values(self.tensors[leaf.identity])) if is_tensor else leaf
+            return (
+                replace(leaf, values=values_of(self.tensors[leaf.identity])) if is_tensor else leaf
+            )
 
         with torch._C.DisableTorchFunction():
             return call.map(fill)

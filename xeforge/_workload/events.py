@@ -5,10 +5,11 @@ from __future__ import annotations
 import pickle
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from pathlib import Path
+from typing import Any
 
-from xeforge._records.calls import Call, Entry, Operation
+from xeforge._records.calls import Array, Call, Entry, Operation, Spent
 
 TOO_BIG = "too big to interpret"
 
@@ -21,7 +22,14 @@ class Seen:
     key: bytes
     call: Call | None
     """Only the first time that a process sees the key."""
-    callers: tuple[str, ...]
+    callers: tuple[Entry, ...]
+
+
+@dataclass(frozen=True)
+class Output:
+    depth: int
+    """How many recorded functions are around the one that gave it. -1 for a module's."""
+    values: Array | None
 
 
 @dataclass(frozen=True)
@@ -53,7 +61,7 @@ def operations(events: list[object]) -> list[Operation]:
     for event in events:
         if isinstance(event, Seen):
             sightings[event.entry].append(event)
-    functions = {entry.function for entry in sightings if entry.site is None}
+    functions = {entry for entry in sightings if entry.site is None}
     reasons = {e.name: e.reason for e in events if isinstance(e, Unusable) and not e.is_kernel}
     taken: Counter[str] = Counter()
 
@@ -62,12 +70,12 @@ def operations(events: list[object]) -> list[Operation]:
         unique = name if taken[name] == 1 else f"{name}#{taken[name]}"
         return Operation(unique, entry, _calls(seen))
 
-    stand_ins: dict[str, list[Operation]] = defaultdict(list)
+    stand_ins: dict[Entry | None, list[Operation]] = defaultdict(list)
     for entry, all_seen in sightings.items():
-        by_owner: dict[str, list[Seen]] = defaultdict(list)
+        by_owner: dict[Entry | None, list[Seen]] = defaultdict(list)
         known = {seen.key: seen.call for seen in all_seen if seen.call is not None}
         for seen in all_seen if entry.site is not None else ():
-            owner = next((name for name in reversed(seen.callers) if name in functions), "")
+            owner = next((each for each in reversed(seen.callers) if each in functions), None)
             by_owner[owner].append(replace(seen, call=known.get(seen.key)))
         for owner, owned in by_owner.items():
             if calls := _calls(owned):
@@ -79,10 +87,24 @@ def operations(events: list[object]) -> list[Operation]:
     found = [
         replace(
             operation(entry.function, entry, seen),
-            is_launcher=entry.function in stand_ins,
-            stand_ins=tuple(stand_ins.get(entry.function, ())),
+            is_launcher=entry in stand_ins,
+            stand_ins=tuple(stand_ins.get(entry, ())),
         )
         for entry, seen in sightings.items()
         if entry.site is None
     ]
-    return found + stand_ins.get("", [])
+    return found + stand_ins.get(None, [])
+
+
+def spent(events: list[object]) -> tuple[Spent, ...]:
+    parts: dict[tuple[str, str], list[tuple[Any, ...]]] = defaultdict(list)
+    for each in (event for event in events if isinstance(event, Spent)):
+        parts[each.file, each.function].append(astuple(each)[2:])
+    return tuple(Spent(*key, *map(sum, zip(*own, strict=True))) for key, own in parts.items())
+
+
+def outputs(events: list[object]) -> tuple[Array | None, ...]:
+    """The outermost ones."""
+    found = [event for event in events if isinstance(event, Output)]
+    depth = min((each.depth for each in found), default=0)
+    return tuple(each.values for each in found if each.depth == depth)

@@ -93,28 +93,30 @@ hooks = RecordingHooks()
 
 
 def for_recording(request: Request) -> None:
-    root, name = import_root(Path(request.file))
-    package = f"{root / name.partition('.')[0]}{os.sep}"
-    mentions = re.compile(rf"\b({'|'.join(map(re.escape, request.kernels))})\b")
+    codebase, packages = request.codebase, tuple[str, ...]()
+    if request.file:
+        root, name = import_root(Path(request.file))
+        packages = (f"{root / name.partition('.')[0]}{os.sep}",)
 
     def transform(path: str, read: Callable[[], str]) -> ast.Module | None:
-        if is_installed(path) and path != request.file and not path.startswith(package):
+        if is_installed(path) and path not in codebase.files and not path.startswith(packages):
             return None
         try:
             text = read()
-            launches = path == request.file or bool(mentions.search(text))
+            is_edited, watched = path in request.texts, codebase.watched.get(path, frozenset())
+            launches = is_edited or not codebase.kernels.isdisjoint(re.findall(r"\w+", text))
             is_script = not os.path.exists(os.path.join(os.path.dirname(path), "__init__.py"))
             is_main = path == os.path.realpath(sys.argv[0])
             checks = "assert" in text and (is_script or is_main or "test" in os.path.basename(path))
-            if not launches and not checks:
+            if not (launches or checks or watched):
                 return None
             module = Module(text, path)
         except (OSError, SyntaxError, UnicodeError, InputError):
             return None  # Python reports it in its own words.
-        if launches:
-            mark_functions(module, path, module.reaching({*request.kernels, *module.kernels}))
+        reaching = module.reaching({*codebase.kernels, *module.kernels}) if launches else ()
+        mark_functions(module, path, {*reaching, *watched})
         _soften_asserts(module)
         return module.tree
 
     loader.expose(hooks)
-    loader.install({request.file: request.text}, transform)
+    loader.install(request.texts, transform)

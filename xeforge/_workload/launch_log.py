@@ -30,6 +30,7 @@ def record_of(launch: Launch, skipped: str = "") -> LaunchRecord:
         tuned=launch.site.tuned,
         fixed_by=launch.site.fixed_by,
         skipped=skipped,
+        defined_in=launch.file,
     )
 
 

@@ -26,12 +26,16 @@ from xeforge._workload import bootstrap, events
 from xeforge._workload.instrument import is_installed
 from xeforge._workload.script import MODEL_CLASSES
 
+_FAMILY = re.compile(r"[\"'._](cuda|xpu)\b")
+_FAILED_TEST = re.compile(r"^(?:FAILED|ERROR|FAIL:|ERROR:) (\S+::\S+|\S+\.py|\w+ \([\w.]+\))", re.M)
+_NO_PROCESS = Process("", (), (), "", {}, "", "", frozenset())
 _STARTUP = str(Path(__file__).parent / "startup")
 
 
 @dataclass(frozen=True)
 class Workload:
-    source: SourceFile
+    source: SourceFile | None
+    """None for a whole codebase."""
     command: Sequence[str]
     target: Target
     device: str
@@ -39,8 +43,18 @@ class Workload:
     log: Path
     seconds: float
     reading: bool = False
+    codebase: bootstrap.Codebase | None = None
+
+    @property
+    def launching(self) -> list[str]:
+        """The text of each file that defines or launches the kernels."""
+        if self.source:
+            return [self.source.text]
+        assert self.codebase is not None
+        return [SourceFile.read(path).text for path in self.codebase.launching]
 
     def _own_command(self) -> list[str]:
+        assert self.source is not None
         tree = index(self.source.text).tree
         names, mode = bound_by(tree.body), []
         relative = any(isinstance(n, ast.ImportFrom) and n.level for n in ast.walk(tree))
@@ -52,9 +66,7 @@ class Workload:
 
     def _family(self) -> str:
         """The target's device type, unless the file is written for the other one alone."""
-        named = {
-            name for name in ("cuda", "xpu") if re.search(rf"[\"'._]{name}\b", self.source.text)
-        }
+        named = {name for text in self.launching for name in _FAMILY.findall(text)}
         stands_in = self.device in ("interpreter", "opencl")
         return named.pop() if len(named) == 1 and stands_in else self.target.family
 
@@ -97,36 +109,37 @@ class Workload:
         how = f"exit status {code}" if code > 0 else f"signal {signal.Signals(-code).name}"
         return f"{_cause(self.log.read_text(errors='replace'))} ({how})".strip()
 
-    def record(self, text: str | None = None) -> Recording:
-        """With `text`, the workload runs as if the file held that."""
+    def _request(self, texts: Mapping[str, str], folder: str) -> bootstrap.Request:
+        file, codebase = str(self.source.path) if self.source else "", self.codebase
+        if self.source:
+            texts = {file: self.source.text, **texts}
+        own = frozenset(name for text in texts.values() for name in index(text).kernels)
+        codebase = codebase or bootstrap.Codebase(frozenset(texts), own, (file,))
+        codebase = replace(codebase, kernels=codebase.kernels | own)
+        given = (self.target, self.device, self._family(), folder, self.reading)
+        return bootstrap.Request(file, dict(texts), codebase, *given)
+
+    def record(self, texts: Mapping[str, str] | None = None) -> Recording:
+        """The workload runs as if these files held these texts."""
         with tempfile.TemporaryDirectory(prefix="xeforge-") as folder:
-            text = self.source.text if text is None else text
-            kernels = frozenset(index(text).kernels)
             path = Path(folder, "request")
-            request = bootstrap.Request(
-                str(self.source.path),
-                text,
-                kernels,
-                self.target,
-                self.device,
-                self._family(),
-                folder,
-                self.reading,
-            )
-            path.write_bytes(pickle.dumps(request))
+            path.write_bytes(pickle.dumps(self._request(texts or {}, folder)))
             failure = self._run(path)
             return self._gather(list(events.read(Path(folder))), failure)
 
     def _gather(self, found: list[object], failure: str) -> Recording:
         operations = events.operations(found)
         skipped = {(e.kernel, e.skipped): None for e in found if isinstance(e, LaunchRecord)}
-        if failure and not (skipped and operations):
+        # A codebase's tests may fail here and there, as they did before xeforge came.
+        tests = _FAILED_TEST.findall(self.log.read_text(errors="replace")) if failure else []
+        if failure and not (operations and (skipped or (tests and self.codebase))):
             raise WorkloadError(f"the workload failed: {failure}", f"Its output is in {self.log}")
         unusable = {
             e.name: e.reason for e in found if isinstance(e, events.Unusable) and e.is_kernel
         }
         notes = [f"{name} could not be recorded: {reason}" for name, reason in unusable.items()]
-        if not operations:
+        processes = [event for event in found if isinstance(event, Process)]
+        if not operations and self.source:
             hint = "Give a command that calls it after `--`, as in `-- python train.py`."
             message = f"the workload launched no kernel of {self.source.shown}"
             raise WorkloadError(notes[0] if notes else message, "" if notes else hint)
@@ -137,15 +150,23 @@ class Workload:
             )
         if failure:
             notes.append(f"the workload then failed, so later calls may be missing: {failure}")
-        processes = [event for event in found if isinstance(event, Process)]
+        own = import_root(self.source.path)[1] if self.source else ""
         process = replace(
-            processes[-1],
-            module=next(
-                (p.module for p in processes if p.module), import_root(self.source.path)[1]
-            ),
+            processes[-1] if processes else _NO_PROCESS,
+            module=next((p.module for p in processes if p.module), own),
             scripts=frozenset().union(*(p.scripts for p in processes)),
+            modules={path: name for p in processes for path, name in p.modules.items()},
         )
-        return Recording(process, tuple(operations), tuple(notes), not failure, bool(skipped))
+        return Recording(
+            process,
+            tuple(operations),
+            tuple(notes),
+            not failure,
+            bool(skipped),
+            events.spent(found),
+            events.outputs(found),
+            frozenset(tests or filter(None, [failure])),
+        )
 
 
 def _cause(output: str) -> str:

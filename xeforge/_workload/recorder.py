@@ -10,6 +10,7 @@ import os
 import pickle
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache
@@ -36,6 +37,8 @@ from xeforge._workload.bootstrap import Request
 from xeforge._workload.describe import Describer, Unrecordable, module_name
 from xeforge._workload.events import TOO_BIG, Seen, Unusable
 from xeforge._workload.launch_log import LaunchLog, real_path, record_of
+from xeforge._workload.outputs import Outputs
+from xeforge._workload.sampler import Sampler
 
 _LAUNCH_SECONDS, _TOTAL_SECONDS, _SMALL_SECONDS = 3.0, 40.0, 0.05
 """The interpreter's time for one launch; and for all, after which only small ones run."""
@@ -47,7 +50,7 @@ _OPTIONS = Options(Numerics(tf32=False))
 
 @dataclass
 class _Running:
-    name: str
+    entry: Entry
     log: LaunchLog = field(default_factory=LaunchLog)
 
 
@@ -66,6 +69,15 @@ class Recorder(launches.Handler):
         self._seconds = 0.0
         self._process: Process | None = None
         self._module = ""
+        self._codebase = request.codebase
+        self._imported: tuple[int, dict[str, str]] = 0, {}
+        self._outputs = Outputs(self._emit) if self._codebase.wants == "outputs" else None
+
+    def start(self) -> None:
+        if self._outputs:
+            self._outputs.start()
+        elif self._codebase.wants == "profile":
+            Sampler(self._codebase.files, self._emit).start()
 
     def has_skipped(self) -> bool:
         return state.skipped
@@ -84,20 +96,27 @@ class Recorder(launches.Handler):
         known = self._known.setdefault(entry, set())
         limit = _MAX_DISTINCT_READ if self._request.reading else _MAX_DISTINCT
         fresh = key not in known and len(known) < limit
-        callers = tuple(running.name for running in self._thread.stack)
-        return Seen(entry, key, describer.with_values(call) if fresh else None, callers)
+        callers = tuple(running.entry for running in self._thread.stack)
+        call = replace(describer.with_values(call), stack=self._stack()) if fresh else call
+        return Seen(entry, key, call if fresh else None, callers)
+
+    def _stack(self) -> tuple[tuple[str, str], ...]:
+        codes = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe()))
+        places = ((real_path(code.co_filename), code.co_qualname) for code in codes)
+        return tuple(place for place in places if place[0] in self._codebase.files)
 
     def _finish(self, seen: Seen, log: LaunchLog) -> None:
         call: Call | None = None
         if seen.call is not None:
             self._known[seen.entry].add(seen.key)
-            call = replace(seen.call, launches=tuple(log.records), callers=seen.callers)
+            callers = tuple(entry.function for entry in seen.callers)
+            call = replace(seen.call, launches=tuple(log.records), callers=callers)
         self._emit(replace(seen, call=call))
 
     def call(
         self, path: str, name: str, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]
     ) -> Any:
-        entry, running = Entry(path, module_name(function.__globals__), name), _Running(name)
+        running = _Running(entry := Entry(path, module_name(function.__globals__), name))
         seen: Seen | Unusable
         try:
             seen = self._begin(entry, inspect.signature(function).bind(*args, **kwargs).arguments)
@@ -108,14 +127,18 @@ class Recorder(launches.Handler):
             result = function(*args, **kwargs)
         finally:
             self._thread.stack.pop()
+        if self._outputs and running.log.records:
+            self._outputs.keep(result, len(self._thread.stack))
         if len(running.log.records) > _MAX_LAUNCHES:
             self._emit(Unusable(name, f"it makes over {_MAX_LAUNCHES} launches"))
-        elif running.log.records:
+        elif running.log.records or name in self._codebase.watched.get(path, ()):
+            if not running.log.records:
+                self._note_process(sys._getframe())
             self._emit(seen) if isinstance(seen, Unusable) else self._finish(seen, running.log)
         return result
 
     def _index(self, path: str) -> Module | None:
-        return index(self._request.text) if path == self._request.file else _read(path)
+        return index(self._request.texts[path]) if path in self._request.texts else _read(path)
 
     def _begin_site(self, launch: Launch) -> Seen | Unusable:
         frame = launch.site.frame
@@ -136,10 +159,17 @@ class Recorder(launches.Handler):
         except Unrecordable as error:
             return Unusable(launch.name, str(error), is_kernel=True)
 
-    def _note_process(self, launch: Launch) -> None:
+    def _modules(self) -> dict[str, str]:
+        if self._imported[0] != len(sys.modules) and not self._request.file:
+            spaces = (vars(m) for m in list(sys.modules.values()) if type(m) is ModuleType)
+            paths = ((real_path(space.get("__file__") or ""), space) for space in spaces)
+            names = {p: module_name(space) for p, space in paths if p in self._codebase.files}
+            self._imported = len(sys.modules), names
+        return self._imported[1]
+
+    def _note_process(self, frame: FrameType | None, *namespaces: Mapping[str, Any]) -> None:
         scripts = set(self._process.scripts if self._process else ())
-        frame: FrameType | None = launch.site.frame
-        for namespace in (launch.kernel.fn.__globals__, launch.site.frame.f_globals):
+        for namespace in namespaces:
             if os.path.realpath(namespace.get("__file__", "")) == self._request.file:
                 self._module = module_name(namespace)
         while frame is not None:
@@ -159,6 +189,7 @@ class Recorder(launches.Handler):
             state.family,
             frontend.VERSION,
             frozenset(scripts),
+            self._modules(),
         )
         if process != self._process:
             self._process = process
@@ -167,7 +198,7 @@ class Recorder(launches.Handler):
     def _interpret(self, launch: Launch) -> tuple[Any, str]:
         """The launch's result, and why it was not run, if it was not."""
         prepared = Prepared(launch, self._request.target)
-        hurry = state.benchmarking or self._seconds > _TOTAL_SECONDS
+        hurry = state.benchmarking or (self._seconds > _TOTAL_SECONDS and not self._outputs)
         if self._request.reading and not hurry:
             # Integers may be indices or counts, which shape the launches that follow.
             hurry = all(tensor.is_floating_point() for tensor in prepared.written().values())
@@ -176,7 +207,7 @@ class Recorder(launches.Handler):
             if seconds > (_SMALL_SECONDS if hurry else _LAUNCH_SECONDS):
                 raise TooBig(TOO_BIG)
             self._seconds += seconds
-            prepared.run(_OPTIONS, Observed())
+            prepared.run(Options() if self._outputs else _OPTIONS, Observed())
         except (CannotRun, KernelFault) as error:
             # On a GPU an overrun often goes unnoticed, so it must not end the workload here either.
             state.skipped = True
@@ -202,7 +233,9 @@ class Recorder(launches.Handler):
         if launch.site.benchmarking:
             return self._trial(launch)
         site_file = real_path(launch.site.frame.f_code.co_filename)
-        ours = self._request.file in (launch.file, site_file) or self._uses_our_helper(launch)
+        ours = bool(self._codebase.files & {launch.file, site_file}) or self._uses_ours(launch)
+        if self._outputs:
+            self._outputs.launches += 1
         seen = self._begin_site(launch) if ours and launch.site is not self._thread.site else None
         self._thread.site = launch.site
         result, skipped = self._interpret(launch) if state.interprets else (launch.native(), "")
@@ -210,15 +243,16 @@ class Recorder(launches.Handler):
         for log in (alone, *(running.log for running in self._thread.stack)):
             log.add(launch.site, record)
         if seen is not None:
-            self._note_process(launch)
+            frame = launch.site.frame
+            self._note_process(frame, launch.kernel.fn.__globals__, frame.f_globals)
             self._emit(seen) if isinstance(seen, Unusable) else self._finish(seen, alone)
         if skipped:
             self._emit(record)
         return result
 
-    def _uses_our_helper(self, launch: Launch) -> bool:
-        return any(name in launch.kernel.src for name in self._request.kernels) and any(
-            launches.is_kernel(value) and launches.file_of(value) == self._request.file
+    def _uses_ours(self, launch: Launch) -> bool:
+        return any(name in launch.kernel.src for name in self._codebase.kernels) and any(
+            launches.is_kernel(value) and launches.file_of(value) in self._codebase.files
             for name, value in launch.kernel.fn.__globals__.items()
             if name in launch.kernel.src
         )
@@ -256,3 +290,4 @@ def start(request: Request) -> None:
     entering.enter(request.device, request.target, request.family)
     instrument.hooks.recorder = Recorder(request)
     launches.install(instrument.hooks.recorder)
+    instrument.hooks.recorder.start()

@@ -124,7 +124,7 @@ def _snapshot(named: dict[str, Any], before: dict[int, Array], written: set[int]
             raw, step = _bits(tensor)
             key, initial = tensor.untyped_storage()._cdata, before.get(id(tensor))
         values[path] = TensorResult(
-            kind=type(tensor).__name__,
+            kind="ndarray" if leaf.is_array else type(tensor).__name__,
             dtype=leaf.dtype,
             shape=leaf.shape,
             strides=leaf.strides,

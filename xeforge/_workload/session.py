@@ -63,7 +63,7 @@ class Session:
         launches.install(_NoLaunches())
         self.tricks = TrickWatcher()
         loader.expose(self)
-        loader.install({setup.path: setup.text}, self._transform)
+        loader.install({**setup.overlay, setup.path: setup.text}, self._transform)
         try:
             self._load_own()
         except (Exception, SystemExit) as error:
@@ -87,7 +87,8 @@ class Session:
         setup = self.setup
         recorded_as = setup.file if path == setup.path else path
         wanted = {entry.function for entry in setup.entries if entry.file == recorded_as}
-        if path != setup.path and not wanted and recorded_as not in setup.process.scripts:
+        is_edited = path == setup.path or path in setup.overlay
+        if not is_edited and not wanted and recorded_as not in setup.process.scripts:
             return None
         module = Module(read(), path)
         if recorded_as in setup.process.scripts or module.runs_at_top_level():
@@ -128,7 +129,8 @@ class Session:
 
     def _launch_alone(self, entry: Entry, arguments: dict[str, Any]) -> None:
         module, own = self.module(entry.module, entry.file), entry.file == self.setup.file
-        source = index(self.setup.text if own else SourceFile.read(entry.file).text)
+        text = self.setup.text if own else self.setup.overlay.get(entry.file)
+        source = index(text or SourceFile.read(entry.file).text)
         if (site := source.site(entry.function, entry.site)) is None:
             raise WorkerError(f"{entry.function or 'the top level'} no longer has this launch")
         tree = ast.Module(launch_alone(source, site)[0], [])

@@ -42,6 +42,8 @@ class Setup:
     """What selects this worker's GPU."""
     remote: bool = False
     """Whether this worker may be on another machine."""
+    overlay: Mapping[str, str] = field(default_factory=dict)
+    """The text of other files that have been edited."""
 
 
 class Variant:

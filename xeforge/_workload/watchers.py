@@ -50,16 +50,24 @@ class TorchMeter(_Mode):
     def __init__(self) -> None:
         super().__init__()
         self.work: list[TorchWork] = []
+        self.ran_on_host = False
+        """Whether the last op computed something, and not on the GPU."""
+        self.allocated = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         name = func.overloadpacket.__name__.removesuffix("_")
+        self.ran_on_host = False
+        if not func.is_view and not func._schema.is_mutable and name not in _NO_KERNEL:
+            with torch._C.DisableTorchFunction():
+                self.allocated += sum(map(_bytes, tensors_in(result)))
         if not func.is_view and name not in _FRESH | _NO_KERNEL:
             with torch._C.DisableTorchFunction():
                 only_writes = name.endswith("_like") or name.startswith(("new_", "zero", "fill"))
                 read = () if only_writes else (args[name == "copy" :], kwargs)
                 tensors = [t for t in tensors_in((read, result)) if t.is_meta or on_device(t)]
                 self.work += [TorchWork(name, sum(map(_bytes, tensors)))] * bool(tensors)
+                self.ran_on_host = not tensors
         return result
 
 

@@ -63,6 +63,7 @@ class Evidence:
     tried: Sequence[str] = ()
     patterns: Sequence[Pattern] = ()
     past: Sequence[Mapping[str, Any]] = ()
+    around: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -197,6 +198,7 @@ def build(question: Question, budget: int) -> tuple[str, dict[str, Finding]]:
         "The target's limits": list(_facts(question.target)),
         "Launches": [f"- {line}" for line in evidence.launches[:_CALLS]],
         "Tried already on this code": [f"- {line}" for line in evidence.tried],
+        "In the codebase, as it ran (not to be edited)": list(evidence.around),
         "Patterns": list(map(_pattern, evidence.patterns[:_PATTERNS])),
         "Earlier edits to other kernels": list(map(_past, evidence.past[:_PAST])),
     }

@@ -5,7 +5,6 @@ from __future__ import annotations
 import difflib
 import os
 import re
-import tomllib
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any
@@ -16,6 +15,7 @@ from xeforge._records.errors import InputError
 from xeforge._records.settings import DEVICES, STAGES, ModelSettings, Settings
 from xeforge._records.vendors import release
 from xeforge._records.verdicts import PRECISIONS, Tolerance
+from xeforge._store import preferences
 
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
@@ -67,18 +67,7 @@ def check_choice(what: str, value: str | None, known: Iterable[str]) -> None:
 
 
 def _from_file() -> dict[str, Any]:
-    here = Path.cwd()
-    path = next(
-        (p for folder in (here, *here.parents) if (p := folder / "pyproject.toml").is_file()), None
-    )
-    if path is None:
-        return {}
-    try:
-        table = dict(
-            tomllib.loads(path.read_text(encoding="utf-8-sig")).get("tool", {}).get("xeforge", {})
-        )
-    except (OSError, ValueError, TypeError, AttributeError) as error:
-        raise InputError(f"cannot read the settings in {path}: {error}") from None
+    path, table = preferences.table()
     for name in table:
         check_choice(
             f"setting in {path}:",

@@ -1,0 +1,23 @@
+"""Finds `[tool.xeforge]` in the nearest `pyproject.toml`. It checks nothing, so it is light."""
+
+from __future__ import annotations
+
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from xeforge._records.errors import InputError
+
+
+def table() -> tuple[Path, dict[str, Any]]:
+    here = Path.cwd()
+    path = next(
+        (p for folder in (here, *here.parents) if (p := folder / "pyproject.toml").is_file()), None
+    )
+    if path is None:
+        return here / "pyproject.toml", {}
+    try:
+        document = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        return path, dict(document.get("tool", {}).get("xeforge", {}))
+    except (OSError, ValueError, TypeError, AttributeError) as error:
+        raise InputError(f"cannot read the settings in {path}: {error}") from None

@@ -1,0 +1,53 @@
+"""Keeps what a model puts out, so that two runs of a workload can be compared."""
+
+from __future__ import annotations
+
+import random
+import threading
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.modules import module as modules
+
+from xeforge._devices.standin.marks import tensors_in
+from xeforge._workload.describe import values_of
+from xeforge._workload.events import Output
+
+_MOST = 64
+
+
+class Outputs(threading.local):
+    """Of the outermost modules that launch a kernel, and of the functions that do."""
+
+    def __init__(self, emit: Callable[[object], None]) -> None:
+        self._emit = emit
+        self._open: list[int] = []
+        self._counts: Counter[int] = Counter()
+        self.launches = 0
+
+    def keep(self, result: Any, depth: int) -> None:
+        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+            for tensor in tensors_in(result):
+                self._counts[depth] += 1
+                if self._counts[depth] <= _MOST:
+                    self._emit(Output(depth, values_of(tensor)))
+
+    def _enter(self, module: Any, args: Any) -> None:
+        self._open.append(self.launches)
+
+    def _leave(self, module: Any, args: Any, result: Any) -> None:
+        if self._open.pop() < self.launches and not self._open:
+            self.keep(result, -1)
+
+    def start(self) -> None:
+        """A workload that seeds nothing must still make the same inputs each time."""
+        random.seed(0)
+        np.random.seed(0)
+        torch.default_generator.manual_seed(0)
+        for family in (torch.cuda, torch.xpu):
+            family.manual_seed_all(0)
+        modules.register_module_forward_pre_hook(self._enter)
+        modules.register_module_forward_hook(self._leave, always_call=True)

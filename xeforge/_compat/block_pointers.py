@@ -12,6 +12,8 @@ from typing import Any
 import triton.language as tl
 from triton.language import core
 
+_HINTS = ("cache_modifier", "eviction_policy", "volatile")
+
 
 def _plain(value: Any) -> Any:
     return value.value if isinstance(value, tl.constexpr) else value
@@ -22,6 +24,11 @@ def _items(value: Any) -> list[Any]:
     if value is None:
         return []
     return [_plain(v) for v in (value if isinstance(value, tuple | list | tl.tuple) else [value])]
+
+
+def _refuse_mask(*values: Any) -> None:
+    if any(_plain(value) is not None for value in values):
+        raise ValueError("a block pointer takes neither `mask` nor `other`")
 
 
 def _as_int64(values: Any, semantic: Any) -> list[Any]:
@@ -93,22 +100,35 @@ class _BlockPointer(core.base_value):  # type: ignore[misc]
 
     def load(
         self,
+        mask: Any = None,
+        other: Any = None,
         boundary_check: Any = (),
         padding_option: Any = "",
+        *listed: Any,
         _semantic: Any = None,
         **hints: Any,
     ) -> Any:
+        _refuse_mask(mask, other)
         pointers, mask = self._tile(boundary_check, _semantic)
         # Triton calls the default padding undefined, but gives zeros, and most code counts on it.
-        other = float("nan") if _plain(padding_option) == "nan" else 0
+        other = float("nan") if _plain(padding_option) == "nan" else 0.0
+        hints |= zip(_HINTS, listed, strict=False)
         return tl.load(
             pointers, mask, None if mask is None else other, **hints, _semantic=_semantic
         )
 
     def store(
-        self, value: Any, boundary_check: Any = (), _semantic: Any = None, **hints: Any
+        self,
+        value: Any,
+        mask: Any = None,
+        boundary_check: Any = (),
+        *listed: Any,
+        _semantic: Any = None,
+        **hints: Any,
     ) -> Any:
+        _refuse_mask(mask)
         pointers, mask = self._tile(boundary_check, _semantic)
+        hints |= zip(_HINTS, listed, strict=False)
         return tl.store(pointers, value, mask, **hints, _semantic=_semantic)
 
 
@@ -146,4 +166,8 @@ def substitute(function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
             if isinstance(pointer, _BlockPointer):
                 _ = args.pop(0) if args else kwargs.pop(keyword)
                 return getattr(pointer, name)
+            # Plain pointers took these too, if they were empty.
+            for option in ("boundary_check", "padding_option"):
+                if option in kwargs and _items(kwargs[option]) in ([], [""]):
+                    del kwargs[option]
     return function

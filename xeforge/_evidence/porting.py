@@ -5,7 +5,8 @@ from __future__ import annotations
 import ast
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from xeforge._evidence.examiner import Examiner
 from xeforge._records import vendors
@@ -14,9 +15,13 @@ from xeforge._records.errors import XeforgeError
 from xeforge._records.evidence import Finding
 from xeforge._records.target import Target
 from xeforge._source import portability
-from xeforge._source.index import Module, index
+from xeforge._source.blocks import forms
+from xeforge._source.blocks.survey import Line, survey
+from xeforge._source.index import Module, index, own_nodes
 
+NOT_IN_VERSION = "not-in-version"
 _SOURCE = "the source"
+_BLOCK_WORDS = re.compile("|".join((forms.MAKE, "advance", *forms.BLOCK_ONLY)))
 
 
 def _error(name: str, line: int, message: str, origin: str = _SOURCE, kernel: str = "") -> Finding:
@@ -30,19 +35,83 @@ def lines_of(module: Module, operation: Operation, file: str) -> set[int]:
     return portability.lines_of(portability.needed_by(module, roots))
 
 
+def lacks_block_pointers(target: Target) -> bool:
+    return vendors.release(target.triton) >= (3, 9)
+
+
+def _removed(module: Module, node: ast.AST) -> str:
+    """What a call uses of block pointers, if anything."""
+    form = forms.form_of(module, node)
+    if form is None or not form.needs_block:
+        return ""
+    return next((f"`{n}`" for n in forms.BLOCK_ONLY if n in form.given), f"tl.{form.name}")
+
+
+def _block_pointers(module: Module, version: str) -> Iterator[Finding]:
+    """One where each is made. A function that only uses them gets one at its first use."""
+    for _, function in module.definitions:
+        calls = [(node, what) for node in own_nodes(function) if (what := _removed(module, node))]
+        made = [pair for pair in calls if pair[1].endswith(forms.MAKE)]
+        is_covered = (
+            not made and forms.MAKE in module.text and function.name in module.called_by_kernels
+        )
+        for node, what in made or calls[: int(function in module.jitted and not is_covered)]:
+            assert isinstance(node, ast.Call)
+            yield _error(NOT_IN_VERSION, node.lineno, f"Triton {version} has no {what}")
+
+
 def _spellings(module: Module, target: Target) -> Iterator[Finding]:
     version = target.triton
-    for mode in (
-        portability.misspelled_grf_modes(module.tree, version) if target.is_intel_gpu else ()
-    ):
-        wanted = vendors.grf_mode(str(mode.value), version)
-        yield _error("grf-spelling", mode.lineno, f"Triton {version} spells this mode {wanted!r}")
-    for node in (node for kernel in module.jitted for node in ast.walk(kernel)):
-        name = module.builtin(node)
-        removed = name == "make_block_ptr" and vendors.release(version) >= (3, 9)
-        if removed or (name == "make_tensor_descriptor" and not vendors.has_descriptors(version)):
-            assert isinstance(node, ast.Call)
-            yield _error("not-in-version", node.lineno, f"Triton {version} has no tl.{name}")
+    if target.is_intel_gpu and "grf_mode" in module.text:
+        for mode in portability.misspelled_grf_modes(module.tree, version):
+            message = (
+                f"Triton {version} spells this mode {vendors.grf_mode(str(mode.value), version)!r}"
+            )
+            yield _error("grf-spelling", mode.lineno, message)
+    if lacks_block_pointers(target) and _BLOCK_WORDS.search(module.text):
+        yield from _block_pointers(module, version)
+    if target.is_intel_gpu and not vendors.has_descriptors(version):
+        for node in (node for kernel in module.jitted for node in ast.walk(kernel)):
+            if isinstance(node, ast.Call) and module.builtin(node) == "make_tensor_descriptor":
+                message = f"Triton {version} has no tl.make_tensor_descriptor"
+                yield _error(NOT_IN_VERSION, node.lineno, message)
+
+
+def _as_read(module: Module, target: Target, working: Collection[int] = ()) -> list[Finding]:
+    """A test for CUDA is taken to be meant on the `working` lines."""
+    return [
+        _error(each.id, each.line, each.message)
+        for each in (portability.obstacles(module) if target.family == "xpu" else ())
+        if not (each.may_be_meant and each.line in working)
+        # The opencl device has the stand-in's tensors, which answer to any name.
+        if target.is_intel_gpu or each.id in portability.IN_KERNELS
+    ] + list(_spellings(module, target))
+
+
+def _unique(found: Sequence[Finding]) -> list[Finding]:
+    first = {(finding.line, finding.id): finding for finding in reversed(found)}
+    return [first[key] for key in sorted(first)]
+
+
+def with_reasons(findings: Iterable[Finding], reasons: Mapping[Line, str]) -> list[Finding]:
+    """Says why each block pointer stays. The reasons are of a survey of one nameless file."""
+    return [
+        replace(f, message=f"{f.message}, and this one cannot be rewritten: {reason}")
+        if f.id == NOT_IN_VERSION and (reason := reasons.get(("", f.line)))
+        else f
+        for f in findings
+    ]
+
+
+def static_errors(module: Module, target: Target, *, is_ported: bool = False) -> list[Finding]:
+    """Those that reading alone shows: one for each id and line.
+
+    With `is_ported`, which takes longer, a block pointer's also says what kept it there.
+    """
+    found = _unique(_as_read(module, target))
+    if is_ported and any(finding.id == NOT_IN_VERSION for finding in found):
+        return with_reasons(found, survey({"": module}).reasons())
+    return found
 
 
 def _as_compiled(examiner: Examiner, operation: Operation) -> Iterator[Finding]:
@@ -81,19 +150,12 @@ def errors(examiner: Examiner, operations: Sequence[Operation]) -> list[Finding]
     variant, target = examiner.variant, examiner.target
     module = index(variant.text)
     if target.family != "xpu":
-        return []
+        return static_errors(module, target)
     own = {op.name: lines_of(module, op, variant.setup.file) for op in operations}
     failing = [op for op in operations if target.is_intel_gpu and not variant.platform(op)]
     working = {line for op in operations if op not in failing for line in own[op.name]}
     working -= {line for op in failing for line in own[op.name]}
-    found = [
-        _error(each.id, each.line, each.message)
-        for each in portability.obstacles(module)
-        if not (each.may_be_meant and each.line in working)
-        # The opencl device has the stand-in's tensors, which answer to any name.
-        if target.is_intel_gpu or each.id in portability.IN_KERNELS
-    ]
-    found += _spellings(module, target) if target.is_intel_gpu else ()
+    found = _as_read(module, target, working)
     for operation in operations:
         try:
             found += _as_compiled(examiner, operation)
@@ -102,5 +164,4 @@ def errors(examiner: Examiner, operations: Sequence[Operation]) -> list[Finding]
     for operation in failing:
         if not any(finding.line in own[operation.name] for finding in found):
             found.append(_as_run(examiner, operation))
-    unique = {(finding.line, finding.id): finding for finding in reversed(found)}
-    return [unique[key] for key in sorted(unique)]
+    return _unique(found)

@@ -2,21 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import ast
+import itertools
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from xeforge._evidence import porting
 from xeforge._pipeline.candidates import Candidate
+from xeforge._pipeline.diagnosis import Diagnosis, suitable
 from xeforge._pipeline.gate import Gate
 from xeforge._records.calls import Operation
 from xeforge._records.errors import XeforgeError
 from xeforge._records.evidence import Finding
 from xeforge._records.reports import Step
+from xeforge._rewrite.blocks.rule import migrate_block_pointers, surveyed
 from xeforge._rewrite.occasion import Occasion
 from xeforge._rewrite.registry import EDITORS
+from xeforge._rewrite.rules.descriptors import describe_tiles
 from xeforge._source import changes, portability
+from xeforge._source.blocks.forms import MAKE
 from xeforge._source.edits import Editor
 from xeforge._source.index import index
+
+_MIGRATION = migrate_block_pointers.__name__
 
 
 def _operations(gate: Gate) -> list[Operation]:
@@ -52,18 +60,46 @@ def _tensors(gate: Gate) -> dict[str, str]:
     return found
 
 
+def _for_block_pointers(
+    gate: Gate, text: str, findings: Sequence[Finding], origin: Mapping[int, int]
+) -> Occasion:
+    """`origin` maps the lines of `text` to those that the findings are at."""
+    source, replayed = gate.context.source.text, _replayed_lines(gate)
+    arms = [
+        {(branch.line, branch.code) for branch in verifier.unreached if branch.is_arm}
+        for verifier in (*gate.verifiers, *gate.callers)
+    ]
+    first, by_line = changes.origins(source, text), {f.line: f for f in findings}
+    return Occasion(
+        [replace(by_line[old], line=new) for new, old in origin.items() if old in by_line],
+        gate.context.target,
+        replayed={new for new, old in first.items() if old in replayed},
+        idle_arms={
+            (new, code)
+            for line, code in set().union(*arms)
+            for new, old in first.items()
+            if old == line
+        },
+    )
+
+
 def propose(gate: Gate, text: str, findings: Sequence[Finding]) -> tuple[str, list[str]]:
     """The source with these findings mended, and the patterns that did it."""
-    context, used = gate.context, []
+    context, used, given = gate.context, [], text
     editor = Editor(index(text))
-    for pattern in (
-        pattern for pattern in context.patterns if pattern.stage == "port" and pattern.rule
-    ):
+    patterns = (pattern for pattern in context.patterns if pattern.stage == "port" and pattern.rule)
+    # That rule writes whole statements anew, so it works on what the others have made of them.
+    for pattern in sorted(patterns, key=lambda pattern: pattern.rule == _MIGRATION):
         own = [finding for finding in findings if finding.id == pattern.finding]
-        if own and pattern.is_allowed(context.settings.tolerance):
-            EDITORS[pattern.rule](editor, Occasion(own, context.target, tensors=_tensors(gate)))
-            used += [pattern.name] * (editor.result() != text)
-            text = editor.result()
+        if not own or not pattern.is_allowed(context.settings.tolerance):
+            continue
+        occasion = Occasion(own, context.target, tensors=_tensors(gate))
+        if pattern.rule == _MIGRATION:
+            editor = Editor(index(text))
+            occasion = _for_block_pointers(gate, text, own, changes.origins(given, text))
+        EDITORS[pattern.rule](editor, occasion)
+        used += [pattern.name] * (editor.result() != text)
+        text = editor.result()
     return text, used
 
 
@@ -94,12 +130,19 @@ def _try(gate: Gate, findings: Sequence[Finding]) -> bool:
     return not refusal
 
 
-def run(gate: Gate) -> None:
+def _cases(gate: Gate, kind: Sequence[Finding]) -> list[list[Finding]]:
+    """Those that are tried by themselves. A kernel needs all its block pointers gone to run."""
+    functions = index(gate.context.source.text).jitted
+    cases: dict[object, list[Finding]] = {}
+    for number, finding in enumerate(kind):
+        around = (f for f in functions if f.lineno <= finding.line <= (f.end_lineno or 0))
+        key = next(around, number) if finding.id == porting.NOT_IN_VERSION else number
+        cases.setdefault(key, []).append(finding)
+    return list(cases.values())
+
+
+def _mend(gate: Gate, findings: Sequence[Finding]) -> None:
     """All at once, since each fix may need the others to run. Failing that, one kind at a time."""
-    if gate.context.target.family != "xpu":
-        return
-    lines = _replayed_lines(gate)
-    findings = [f for f in porting.errors(gate.original, _operations(gate)) if f.line in lines]
     if _try(gate, findings):
         return
     kept: list[Finding] = []
@@ -107,9 +150,52 @@ def run(gate: Gate) -> None:
         kind = [finding for finding in findings if finding.id == name]
         if len(kind) < len(findings) and _try(gate, kept + kind):
             kept += kind
-        elif len(kind) > 1:
-            for finding in kind:
-                kept += [finding] * _try(gate, [*kept, finding])
+        elif len(cases := _cases(gate, kind)) > 1:
+            for case in cases:
+                kept += case * _try(gate, kept + case)
+
+
+def _describe(gate: Gate) -> None:
+    """A kernel that has lost its block pointers gets descriptors, where they hold and pay."""
+    context, before = gate.context, index(gate.context.source.text)
+    patterns = [each for each in suitable(context) if each.rule == describe_tiles.__name__]
+    for kernel, pattern in itertools.product(gate.kernels(), patterns):
+        old, new = (side.kernels.get(kernel) for side in (before, index(gate.text)))
+        made = (before.builtin(node) == MAKE for node in (ast.walk(old) if old else ()))
+        if not (old and new and any(made)) or changes.code_of(old) == changes.code_of(new):
+            continue
+        try:
+            occasion = Diagnosis(context, gate.current, gate.uses(kernel)).occasion(pattern)
+            text = pattern.propose(gate.text, occasion)
+        except XeforgeError as error:
+            gate.note("port", pattern.name, kernel, False, f"the rule failed: {error}")
+            continue
+        if text != gate.text:
+            context.progress(f"port: trying {pattern.name} on {kernel}")
+            # Under its own stage it has to be faster, which a port need not be.
+            gate.consider(
+                Candidate(pattern.stage, pattern.name, kernel, text, findings=occasion.findings)
+            )
+
+
+def run(gate: Gate) -> None:
+    lines, stages = _replayed_lines(gate), gate.context.settings.stages
+    findings = [f for f in porting.errors(gate.original, _operations(gate)) if f.line in lines]
+    _mend(gate, findings)
+    if "tiles" not in stages and any(f.id == porting.NOT_IN_VERSION for f in findings):
+        _describe(gate)
+
+
+def _explained(gate: Gate, left: Sequence[Finding]) -> list[Finding]:
+    """The errors, at the original's lines, with the reason why each block pointer stays."""
+    text = gate.context.source.text
+    if "port" not in gate.context.settings.stages or not any(
+        f.id == porting.NOT_IN_VERSION for f in left
+    ):
+        return list(left)
+    every = porting.static_errors(index(text), gate.context.target)
+    occasion = _for_block_pointers(gate, text, every, changes.origins(text, text))
+    return porting.with_reasons(left, surveyed(index(text), occasion).reasons())
 
 
 def _does_not_compile(gate: Gate) -> list[Finding]:
@@ -128,13 +214,16 @@ def _does_not_compile(gate: Gate) -> list[Finding]:
 def report(gate: Gate, notes: list[str]) -> list[Finding]:
     """Gives each operation its findings, as `ported` or `error`, and returns the rest."""
     context, operations = gate.context, [*_operations(gate), *gate.declined]
-    if context.target.family != "xpu":
+    before = porting.errors(gate.original, operations)
+    if context.target.family != "xpu" and not before:
         return []
     module, origin = index(context.source.text), changes.origins(context.source.text, gate.text)
-    remaining = porting.errors(gate.current, operations) + _does_not_compile(gate)
-    left = {(origin[f.line], f.id): replace(f, line=origin[f.line]) for f in remaining}
-    before = porting.errors(gate.original, operations)
-    every = {(f.line, f.id): replace(f, severity="ported") for f in before} | left
+    remaining = porting.errors(gate.current, operations)
+    remaining += _does_not_compile(gate) if context.target.family == "xpu" else ()
+    placed = [replace(f, line=origin[f.line]) for f in remaining]
+    explained = {(f.line, f.id): f for f in _explained(gate, placed)}
+    left = {(f.line, f.id): f for f in placed}
+    every = {(f.line, f.id): replace(f, severity="ported") for f in before} | explained
     for operation in operations:
         own, found = (
             porting.lines_of(module, operation, str(context.source.path)),

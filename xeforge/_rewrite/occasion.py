@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -26,6 +26,10 @@ class Occasion:
     """With no kernel, a rule looks at the whole file, and knows only what the source shows."""
     launched_elsewhere: bool = False
     """Whether another file launches the kernel too."""
+    replayed: Collection[int] | None = None
+    """For a rule whose edits go beyond its findings: the lines where an edit can be verified."""
+    idle_arms: Collection[tuple[int, str]] = ()
+    """The line and the code of each arm of an `a if c else b` that never ran."""
 
     @cached_property
     def lines(self) -> list[int]:

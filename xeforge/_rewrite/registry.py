@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from xeforge._rewrite.blocks.rule import migrate_block_pointers
 from xeforge._rewrite.rules import (
     block_loads,
     coalescing,
@@ -49,6 +50,7 @@ EDITORS: dict[str, Callable[..., None]] = {
         ),
         *(port_kernels.use_portable_libdevice, port_kernels.replace_ptx, port_kernels.narrow_fp64),
         *(port_host.follow_tensors, port_host.switch_options, port_host.respell_grf_mode),
+        migrate_block_pointers,
     )
 }
 """Each is given an editor and an occasion, and mends all of that occasion's findings at once."""

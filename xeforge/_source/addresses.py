@@ -120,6 +120,7 @@ class Addresses:
             ast.Lt: difference,
             ast.LtE: difference - ONE,
             ast.Gt: Polynomial() - difference,
+            ast.GtE: Polynomial() - difference - ONE,
         }
         return (
             Value(bounds=frozenset({below[type(op)]}), is_mask=True) if type(op) in below else None

@@ -38,6 +38,15 @@ class TileAccess:
     stored: ast.expr | None
 
 
+def _floors(bounds: frozenset[Polynomial]) -> frozenset[Polynomial]:
+    """Those that hold an index from below, as `rows >= 0` does."""
+    return frozenset(
+        bound
+        for bound in bounds
+        if any(factor < 0 and any(a.is_index for a in product) for product, factor in bound.terms)
+    )
+
+
 class TileReader:
     """`known` are the parameters whose values the host has before a config is chosen."""
 
@@ -93,6 +102,7 @@ class TileReader:
             return None
         rest = address.number.where(lambda product, _: not any(a.is_index for a in product))
         found: dict[Atom, Axis | None] = {}
+        floors = _floors(masked)
         strides = {
             i: address.number.having(i).over(Polynomial.single(i)) or Polynomial() for i in indices
         }
@@ -100,7 +110,7 @@ class TileReader:
             len(s.terms) == 1 and s.is_positive and self.known >= s.atoms for s in strides.values()
         ):
             return None
-        for bound in masked | address.bounds:
+        for bound in (masked - floors) | address.bounds:
             own = [i for i in indices if bound.having(i) == Polynomial.single(i)]
             if len(own) != 1 or own[0] in found:
                 return None
@@ -111,8 +121,9 @@ class TileReader:
             if axis is None or axis.start * axis.stride not in rest:
                 return None
             rest, found[index] = rest - axis.start * axis.stride, axis
+            floors -= {Polynomial() - Polynomial.single(index) - axis.start - ONE}
         axes = [axis for index in indices if (axis := found[index])]
-        return axes, rest
+        return None if floors else (axes, rest)
 
     def read(self, call: ast.Call) -> TileAccess | None:
         module = self.addresses.module
@@ -140,6 +151,9 @@ class TileReader:
             or not mask.is_mask
             or not pads_with_zero
         ):
+            return None
+        # A descriptor pads a load that starts below zero, but TMA refuses such a store.
+        if "value" in given and _floors(mask.bounds):
             return None
         if (found := self._axes(address, mask.bounds)) is None:
             return None

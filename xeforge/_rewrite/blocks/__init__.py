@@ -1,0 +1,1 @@
+"""Rewrites block pointers as tiles of pointers with masks."""

@@ -1,0 +1,102 @@
+"""The `port` rules that keep a kernel's meaning, applied by reading alone, with no verdict."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import re
+from collections.abc import Callable, Mapping
+
+from xeforge._evidence.porting import lacks_block_pointers, static_errors
+from xeforge._records import vendors
+from xeforge._records.errors import XeforgeError
+from xeforge._records.target import Target
+from xeforge._rewrite.blocks.migration import migrate
+from xeforge._rewrite.occasion import Occasion
+from xeforge._rewrite.rules import port_host, port_kernels
+from xeforge._source import portability
+from xeforge._source.blocks.forms import MAKE
+from xeforge._source.blocks.routines import Resolver
+from xeforge._source.blocks.survey import Survey, survey
+from xeforge._source.blocks.webs import Web
+from xeforge._source.edits import Editor
+from xeforge._source.files import parse
+from xeforge._source.index import Module
+
+Leave = Callable[[str, str], bool]
+_FAILURES = (XeforgeError, RecursionError)
+_RULES = {
+    "cuda-libdevice": port_kernels.use_portable_libdevice,
+    "nvidia-option": port_host.switch_options,
+    "grf-spelling": port_host.respell_grf_mode,
+}
+_MAY_NEED_RULES = re.compile("|".join(["libdevice", "grf_mode", *vendors.NVIDIA_OPTIONS]))
+
+
+def _block_pointers(
+    texts: Mapping[str, str], resolve: Resolver, leave: Leave, only_across_files: bool
+) -> dict[str, str]:
+    def hold(found: Survey, web: Web) -> str:
+        if any(leave(routine.path, routine.name) for routine in web.routines):
+            return "a function that it reaches is to be left"
+        is_local = len({routine.path for routine in web.routines}) == 1
+        return "it stays in its file" * (only_across_files and is_local)
+
+    def migrated(modules: Mapping[str, Module]) -> dict[str, str]:
+        changed = migrate(survey(modules, resolve, hold))
+        for path, text in changed.items():
+            parse(text, path)
+        return changed
+
+    modules = {}
+    for path in (path for path, text in texts.items() if "jit" in text or MAKE in text):
+        with contextlib.suppress(*_FAILURES):
+            modules[path] = Module(texts[path], path)
+    with contextlib.suppress(*_FAILURES):
+        return migrated(modules)
+    # Taken alone, a file keeps the block pointers that it shares with others.
+    changed: dict[str, str] = {}
+    for path, module in modules.items():
+        with contextlib.suppress(*_FAILURES):
+            changed |= migrated({path: module})
+    return changed
+
+
+def _approximates(module: Module, node: ast.AST) -> bool:
+    return module.dotted(node).rpartition(".")[2] in vendors.NOT_IN_INTEL_LIBDEVICE
+
+
+def _for_intel(path: str, text: str, target: Target, leave: Leave) -> str:
+    for kind, rule in _RULES.items():
+        module = Module(text, path)
+        left = portability.lines_of(f for name, f in module.definitions if leave(path, name))
+        left |= {o.line for o in portability.obstacles(module) if _approximates(module, o.node)}
+        own = [f for f in static_errors(module, target) if f.id == kind and f.line not in left]
+        if own:
+            rule(editor := Editor(module), Occasion(own, target))
+            text = editor.result()
+    parse(text, path)
+    return text
+
+
+def port_statically(
+    texts: Mapping[str, str],
+    target: Target,
+    resolve: Resolver,
+    leave: Leave,
+    *,
+    only_across_files: bool = False,
+) -> dict[str, str]:
+    """The new text of each file that changes. A file that cannot be handled stays as it is.
+
+    `leave` is given a file and a function's qualified name, and says that it must not be edited.
+    With `only_across_files`, only the block pointers that pass between files are rewritten.
+    """
+    ported = dict(texts)
+    if lacks_block_pointers(target) and any(MAKE in t for t in texts.values()):
+        ported |= _block_pointers(texts, resolve, leave, only_across_files)
+    for path, text in ported.items() if target.is_intel_gpu and not only_across_files else ():
+        with contextlib.suppress(*_FAILURES):
+            if _MAY_NEED_RULES.search(text):
+                ported[path] = _for_intel(path, text, target, leave)
+    return {path: text for path, text in ported.items() if text != texts[path]}

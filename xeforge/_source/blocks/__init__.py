@@ -1,0 +1,1 @@
+"""Follows block pointers through kernels and their helpers, by reading alone."""

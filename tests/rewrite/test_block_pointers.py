@@ -9,7 +9,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from support import HEADER, ROOT
+from support import HEADER, ROOT, propose
 from xeforge._compat import launches
 from xeforge._devices.interpreter.execute import Observed, Options
 from xeforge._devices.interpreter.launch import Prepared
@@ -162,3 +162,30 @@ def test_on_intel_only_the_exact_rules_are_applied():
     assert "from triton.language.extra import libdevice" in result and "fast_sinf" in result
     assert '**_nvidia_only(maxnreg=64), grf_mode="256"' in result and "1, maxnreg=32)" in result
     assert one(text) == text
+
+
+MATMUL = """@triton.jit
+def matmul(a_ptr, b_ptr, c_ptr, m, n, k, T: tl.constexpr, BK: tl.constexpr):
+    i, j = tl.swizzle2d(tl.program_id(0), tl.program_id(1), tl.cdiv(m, T), tl.cdiv(n, T), 4)
+    p_a = tl.make_block_ptr(a_ptr, (m, k), (k, 1), (i * T, 0), (T, BK), (1, 0))
+    p_b = tl.make_block_ptr(b_ptr, (k, n), (n, 1), (0, j * T), (BK, T), (1, 0))
+    acc = tl.zeros((T, T), tl.float32)
+    for step in range(tl.cdiv(k, BK)):
+        a = tl.load(p_a, boundary_check=(0, 1))
+        b = tl.load(p_b, boundary_check=(0, 1))
+        acc = tl.dot(a, b, acc)
+        p_a, p_b = tl.advance(p_a, (0, BK)), tl.advance(p_b, (BK, 0))
+    p_c = tl.make_block_ptr(c_ptr, (m, n), (n, 1), (i * T, j * T), (T, T), (1, 0))
+    tl.store(p_c, acc, boundary_check=(0, 1))
+"""
+
+
+def test_the_result_can_go_on_to_descriptors():
+    text = one(HEADER + MATMUL).removeprefix(HEADER)
+    result = propose("tile-descriptors", text)
+    assert (
+        "a_desc.load([i * T, step * BK])" in result and "b_desc.load([step * BK, j * T])" in result
+    )
+    # Its offsets are not known to be natural, and TMA refuses a store that starts below zero.
+    assert "c_desc" not in result
+    assert "a_desc" not in propose("tile-descriptors", text.replace(">= 0", ">= 1"))

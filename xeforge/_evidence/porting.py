@@ -30,7 +30,7 @@ def _error(name: str, line: int, message: str, origin: str = _SOURCE, kernel: st
 
 def lines_of(module: Module, operation: Operation, file: str) -> set[int]:
     """The lines that an operation may depend on."""
-    roots = module.named(operation.kernels)
+    roots = [*module.named(operation.kernels), *operation.helpers]
     roots += [operation.entry.function] * (operation.entry.file == file)
     return portability.lines_of(portability.needed_by(module, roots))
 

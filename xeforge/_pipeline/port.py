@@ -43,7 +43,7 @@ def _replayed_lines(gate: Gate) -> set[int]:
             own |= set(range(site.call.lineno, (site.call.end_lineno or 0) + 1) if site else ())
         skipped = (range(b.line, b.last_line + 1) for b in verifier.unreached if not b.is_arm)
         lines |= own.difference(*skipped)
-    return lines
+    return lines - gate.protected_lines
 
 
 def _tensors(gate: Gate) -> dict[str, str]:

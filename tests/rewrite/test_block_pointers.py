@@ -150,6 +150,20 @@ def test_only_what_is_asked_for_is_rewritten():
     assert not ported(FILES, replace(H100, triton="3.8"))
 
 
+def test_a_helper_that_was_rewritten_for_another_caller_is_not_left_without_its_mask():
+    helper = kernel("tl.store(x, 1, boundary_check=(0,))", name="fill")
+    first = one(HEADER + helper + kernel(f"fill({MAKE}, y, n)"))
+    later = {"lib.py": first, "k.py": HEADER + kernel(f"lib.fill({MAKE}, y, n)")}
+    assert "x_mask=None" in first and not ported(later)
+
+
+def test_values_that_no_name_takes_are_dropped_unless_they_have_an_effect():
+    idle, counting = ("i, j = n, 1, " + v for v in ("tl.program_id(2)", "tl.atomic_add(x, 1)"))
+    text = one(HEADER + kernel(idle, counting))
+    assert text == HEADER + kernel("i, j = n, 1", counting)
+    assert [(f.id, f.line) for f in static_errors(index(text), H100)] == [("surplus-values", 8)]
+
+
 def test_on_intel_only_the_exact_rules_are_applied():
     text = (
         HEADER

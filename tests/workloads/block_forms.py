@@ -222,3 +222,46 @@ def computed_arguments(x, y, m, n, B: tl.constexpr, FLAG: tl.constexpr):
     p = tl.make_block_ptr(x, (twice(m),), (i + 1,), (start if FLAG else i << 4,), (32,), (0,))
     p = tl.advance(p, (twice(i) - 1,))
     tl.store(y + i * 32 + tl.arange(0, 32), tl.load(p, boundary_check=(0,)))
+
+
+@triton.jit
+def load_checked(tile, first, second, pad):
+    if first and second:
+        values = tl.load(tile, boundary_check=(0, 1), padding_option=pad)
+    elif first:
+        values = tl.load(tile, boundary_check=(0,), padding_option=pad)
+    else:
+        values = tl.load(tile)
+    return values
+
+
+@triton.jit
+def add_tiles(total, keys, bias, trace, first, last, TRACED: tl.constexpr):
+    for _ in tl.range(first, last, 8, num_stages=2):
+        total += load_checked(keys, True, TRACED, "zero")
+        if bias is not None:
+            total += load_checked(bias, True, True, "zero")
+            bias = tl.advance(bias, (0, 8))
+        if TRACED:
+            tl.store(trace, total.to(trace.type.element_ty), boundary_check=(0, 1))
+            trace = tl.advance(trace, (0, 8))
+        keys = tl.advance(keys, (0, 8))
+    return total
+
+
+@triton.jit
+def optional_arguments(x, y, m, n, B: tl.constexpr, FLAG: tl.constexpr):
+    row = tl.program_id(0) * 4
+    keys = tl.make_block_ptr(x, (6, 20), (n, 1), (row, 0), (4, 8), (1, 0))
+    if row > m:
+        keys = tl.advance(keys, (1, 0))
+        tl.store(keys, 0.0)
+        return
+    if FLAG:
+        bias = tl.make_block_ptr(x, (m, n), (n, 1), (row + 15, 20), (4, 8), (1, 0))
+        trace = tl.make_block_ptr(y + 8 * n, (7, 21), (n, 1), (row, 0), (4, 8), (1, 0))
+    else:
+        bias, trace = None, 0
+    total = add_tiles(tl.zeros((4, 8), tl.float32), keys, bias, trace, 0, 24, FLAG)
+    total = add_tiles(total, tl.advance(keys, (0, 16)), None, trace, 0, 8, False)
+    tl.store(tl.make_block_ptr(y, (m, n), (n, 1), (row, 0), (4, 8), (1, 0)), total)

@@ -60,6 +60,16 @@ def _block_pointers(module: Module, version: str) -> Iterator[Finding]:
             yield _error(NOT_IN_VERSION, node.lineno, f"Triton {version} has no {what}")
 
 
+def surplus_values(module: Module) -> Iterator[tuple[ast.Tuple, list[ast.expr]]]:
+    """As in `i, j = a, b, c`, where Triton before 3.9 passed over `c`."""
+    for node in (node for kernel in module.jitted for node in own_nodes(kernel)):
+        match node:
+            case ast.Assign([ast.Tuple(names)], ast.Tuple(values) as whole):
+                is_plain = not any(isinstance(each, ast.Starred) for each in (*names, *values))
+                if is_plain and len(values) > len(names):
+                    yield whole, values[len(names) :]
+
+
 def _spellings(module: Module, target: Target) -> Iterator[Finding]:
     version = target.triton
     if target.is_intel_gpu and "grf_mode" in module.text:
@@ -70,6 +80,9 @@ def _spellings(module: Module, target: Target) -> Iterator[Finding]:
             yield _error("grf-spelling", mode.lineno, message)
     if lacks_block_pointers(target) and _BLOCK_WORDS.search(module.text):
         yield from _block_pointers(module, version)
+    for whole, _ in surplus_values(module) if lacks_block_pointers(target) else ():
+        message = f"Triton {version} refuses more values than there are names to take them"
+        yield _error("surplus-values", whole.lineno, message)
     if target.is_intel_gpu and not vendors.has_descriptors(version):
         for node in (node for kernel in module.jitted for node in ast.walk(kernel)):
             if isinstance(node, ast.Call) and module.builtin(node) == "make_tensor_descriptor":

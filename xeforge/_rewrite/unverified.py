@@ -7,7 +7,7 @@ import contextlib
 import re
 from collections.abc import Callable, Mapping
 
-from xeforge._evidence.porting import lacks_block_pointers, static_errors
+from xeforge._evidence.porting import lacks_block_pointers, static_errors, surplus_values
 from xeforge._records import vendors
 from xeforge._records.errors import XeforgeError
 from xeforge._records.target import Target
@@ -15,6 +15,7 @@ from xeforge._rewrite.blocks.migration import migrate
 from xeforge._rewrite.occasion import Occasion
 from xeforge._rewrite.rules import port_host, port_kernels
 from xeforge._source import portability
+from xeforge._source.blocks.effects import is_pure
 from xeforge._source.blocks.forms import MAKE
 from xeforge._source.blocks.routines import Resolver
 from xeforge._source.blocks.survey import Survey, survey
@@ -66,10 +67,24 @@ def _approximates(module: Module, node: ast.AST) -> bool:
     return module.dotted(node).rpartition(".")[2] in vendors.NOT_IN_INTEL_LIBDEVICE
 
 
+def _left(path: str, module: Module, leave: Leave) -> set[int]:
+    return portability.lines_of(f for name, f in module.definitions if leave(path, name))
+
+
+def _without_surplus(path: str, text: str, leave: Leave) -> str:
+    editor = Editor(module := Module(text, path))
+    for whole, surplus in surplus_values(module):
+        # With one value left, it would no longer be a tuple.
+        is_idle = len(whole.elts) > len(surplus) + 1 and all(is_pure(module, v) for v in surplus)
+        if is_idle and whole.lineno not in _left(path, module, leave):
+            editor.remove_items(whole.elts, surplus)
+    return editor.result()
+
+
 def _for_intel(path: str, text: str, target: Target, leave: Leave) -> str:
     for kind, rule in _RULES.items():
         module = Module(text, path)
-        left = portability.lines_of(f for name, f in module.definitions if leave(path, name))
+        left = _left(path, module, leave)
         left |= {o.line for o in portability.obstacles(module) if _approximates(module, o.node)}
         own = [f for f in static_errors(module, target) if f.id == kind and f.line not in left]
         if own:
@@ -95,8 +110,10 @@ def port_statically(
     ported = dict(texts)
     if lacks_block_pointers(target) and any(MAKE in t for t in texts.values()):
         ported |= _block_pointers(texts, resolve, leave, only_across_files)
-    for path, text in ported.items() if target.is_intel_gpu and not only_across_files else ():
+    for path in () if only_across_files else texts:
         with contextlib.suppress(*_FAILURES):
-            if _MAY_NEED_RULES.search(text):
-                ported[path] = _for_intel(path, text, target, leave)
+            if lacks_block_pointers(target) and "jit" in ported[path]:
+                ported[path] = _without_surplus(path, ported[path], leave)
+            if target.is_intel_gpu and _MAY_NEED_RULES.search(ported[path]):
+                ported[path] = _for_intel(path, ported[path], target, leave)
     return {path: text for path, text in ported.items() if text != texts[path]}

@@ -11,7 +11,7 @@ from xeforge._source.blocks import forms
 from xeforge._source.blocks.forms import Checked, Choice
 from xeforge._source.blocks.routines import Program
 from xeforge._source.blocks.webs import Access
-from xeforge._source.edits import Node
+from xeforge._source.edits import LINE_WIDTH, Editor, Node
 
 _GONE = ("mask", "other", *forms.BLOCK_ONLY)
 
@@ -42,13 +42,21 @@ def _padding(program: Program, speller: Speller, option: ast.expr | None) -> str
     """Triton calls the default padding undefined, but gives zeros, and most code counts on it."""
     word = speller.editor.quote("nan")
     values = forms.origins(program, speller.routine, option) if option else []
-    is_given = isinstance(option, ast.Name) and option.id in speller.routine.parameters
     kinds = {each.value == "nan" if isinstance(each, ast.Constant) else None for each in values}
-    if option is None or (kinds == {False} and not is_given):
+    if option is None or kinds == {False}:
         return "0.0"
-    if kinds == {True} and not is_given:
+    if kinds == {True}:
         return f"float({word})"
     return f"float({word}) if {speller.operand(option)} == {word} else 0.0"
+
+
+def _open_up(editor: Editor, call: ast.Call) -> None:
+    """Gives the arguments of a one-line call a line of their own."""
+    start, end = editor.span(call.func)[1], editor.span(call)[1]
+    if call.lineno == call.end_lineno and editor.module.text[start] == "(":
+        outer = editor.newline + editor.indent(call)
+        editor.splice(start, start + 1, f"({outer}{editor.unit}")
+        editor.splice(end - 1, end, f"{outer})")
 
 
 def mask_access(program: Program, speller: Speller, layout: Layout, access: Access) -> None:
@@ -68,6 +76,10 @@ def mask_access(program: Program, speller: Speller, layout: Layout, access: Acce
         has_own_line = not line[: place.col_offset].strip() and line.rstrip().endswith(",")
         joint = f",{editor.newline}{editor.indent(place)}" if has_own_line else ", "
         editor.splice(start, end, joint.join(texts))
+        growth = len(", ".join(texts)) - sum(len(editor.source(n)) for n in (place, *doomed))
+        is_inner = any(isinstance(each, ast.Call) for each in access.routine.enclosing(call))
+        if growth > 0 and len(line.rstrip()) + growth > LINE_WIDTH and not is_inner:
+            _open_up(editor, call)
     editor.remove_items(list(items.values()), doomed)
     # The hints have moved up, or can only be named.
     for name in (n for n in items if n not in (*keywords, *_GONE, "pointer", "value")):

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import ast
+import re
 
 from xeforge._source.blocks import forms
 from xeforge._source.blocks.effects import can_be_copied, is_pure
 from xeforge._source.blocks.forms import MAKE, Form, Unreadable, form_of, is_none
 from xeforge._source.blocks.holders import Holders, length
-from xeforge._source.blocks.routines import Definition, Program, Routine
+from xeforge._source.blocks.routines import Definition, Invocation, Program, Routine
 from xeforge._source.blocks.webs import Access, Axis, Handover, Make, Move, Web
+from xeforge._source.index import defaults
 
 _ELEMENT_TYPES = {
     f"{first}.element_ty{last}"
@@ -31,6 +33,15 @@ def _target(routine: Routine, node: ast.AST) -> Definition | None:
     """The name that a whole statement sets to this."""
     found = routine.by_value.get(node)
     return found if found and getattr(found.statement, "value", None) is node else None
+
+
+def _check_not_rewritten(invocation: Invocation, parameter: str) -> None:
+    """A helper that was rewritten without this caller no longer shows which axes it checks."""
+    function = invocation.callee.function
+    for name, default in defaults(function).items():
+        stem = re.fullmatch(r"(\w+)_(mask|offs|size|stride)[\d_]*", name)
+        if stem and stem[1] in parameter and is_none(default) and name not in invocation.arguments:
+            raise Unreadable(f"`{function.name}` expects `{name}` along with it")
 
 
 class _Tracer:
@@ -133,6 +144,7 @@ class _Tracer:
         ):
             web.loose.append((routine, node))
         elif invocation and node in given:
+            _check_not_rewritten(invocation, given[node])
             web.handovers.append(Handover(invocation, given[node], node))
         elif isinstance(parent, ast.Compare) and isinstance(parent.ops[0], ast.Is | ast.IsNot):
             pass

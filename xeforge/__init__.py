@@ -4,5 +4,34 @@ The `xeforge` command and the names in `__all__` are public. Everything whose pa
 underscore is private, and may change in any release.
 """
 
+from __future__ import annotations
+
+from importlib import import_module as _import
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
+if _TYPE_CHECKING:
+    from xeforge._runtime.bundle import Bundle
+    from xeforge._runtime.decorator import optimize
+    from xeforge._runtime.notices import TuningWarning
+    from xeforge._runtime.whole_model import optimize_module
+
 __version__ = "0.1.0"
-__all__ = ["__version__"]
+__all__ = ["Bundle", "TuningWarning", "__version__", "optimize", "optimize_module"]
+
+_HOMES = {
+    "Bundle": "bundle",
+    "TuningWarning": "notices",
+    "optimize": "decorator",
+    "optimize_module": "whole_model",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'xeforge' has no attribute {name!r}")
+    globals()[name] = getattr(_import(f"xeforge._runtime.{_HOMES[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

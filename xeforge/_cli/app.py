@@ -14,6 +14,7 @@ from xeforge._cli import patterns
 from xeforge._cli.corpus import corpus
 from xeforge._cli.doctor import doctor
 from xeforge._cli.explain import explain
+from xeforge._cli.export import export
 from xeforge._cli.optimize import optimize
 from xeforge._cli.setup import setup
 from xeforge._cli.verify import verify
@@ -23,6 +24,7 @@ app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_mar
 app.command(options_metavar="[OPTIONS] [-- COMMAND]")(optimize)
 app.command(options_metavar="[OPTIONS] [-- COMMAND]")(verify)
 app.command(options_metavar="[OPTIONS] [-- COMMAND]")(explain)
+app.command()(export)
 app.add_typer(patterns.app, name="patterns")
 app.command()(corpus)
 app.command()(setup)

@@ -5,11 +5,12 @@ from __future__ import annotations
 import contextlib
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from xeforge._cli import options
+from xeforge._cli.saved import tune_saved
 from xeforge._records.errors import InputError
 from xeforge._source.files import SourceFile, check_writable
 
@@ -17,8 +18,11 @@ from xeforge._source.files import SourceFile, check_writable
 def optimize(
     cli: typer.Context,
     file: Annotated[
-        Path, typer.Argument(metavar="FILE", help="A Python file with Triton kernels.")
-    ],
+        Path | None,
+        typer.Argument(
+            metavar="[FILE]", help="A Python file with Triton kernels. Default: the saved calls."
+        ),
+    ] = None,
     target: options.Target = None,
     device: options.Device = None,
     output: Annotated[
@@ -66,32 +70,32 @@ def optimize(
 
     if output and write:
         raise InputError("-o and --write cannot go together")
-    chosen = settings.resolve(
-        profile or (),
-        model=model,
-        candidates=candidates,
-        max_tokens=max_tokens,
-        target=target,
-        device=device,
-        stages=stages,
-        precision=precision,
-        max_error=max_error,
-        budget=budget,
-        ray=ray,
-        patterns=patterns,
-        triton_version=triton_version,
-        autotune=False if no_autotune else None,
-    )
+    flags: dict[str, Any] = {
+        "model": model,
+        "candidates": candidates,
+        "max_tokens": max_tokens,
+        "target": target,
+        "device": device,
+        "stages": stages,
+        "precision": precision,
+        "max_error": max_error,
+        "budget": budget,
+        "ray": ray,
+        "patterns": patterns,
+        "triton_version": triton_version,
+        "autotune": False if no_autotune else None,
+    }
+    chosen, is_plain = settings.resolve(profile or (), **flags), not (output or write or cli.obj)
+    if is_plain and tune_saved(file, flags, json):
+        return
+    if file is None:
+        raise InputError("-o, --write and a workload each need a FILE")
     source = SourceFile.read(file)
     if output or write:
         check_writable(output or file)
     options.check_report_path(json, file, output, *chosen.profiles)
     with contextlib.ExitStack() as stack:
-        client = None
-        if chosen.model:
-            from xeforge._rewrite.model.client import Client
-
-            client = stack.enter_context(Client.opened(chosen.model))
+        client = stack.enter_context(pipeline.client_for(chosen))
         context = stack.enter_context(open_context(source, cli.obj, chosen, terminal.progress))
         report = pipeline.optimize(context, client)
     # The diff comes first, so that a refused write loses no work.

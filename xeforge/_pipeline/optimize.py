@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Collection, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING
 
 from xeforge._pipeline import port, summary
@@ -15,7 +16,7 @@ from xeforge._pipeline.rewriting import Rules
 from xeforge._pipeline.searches import Searches
 from xeforge._records.errors import WorkloadError
 from xeforge._records.reports import Report
-from xeforge._records.settings import STAGES
+from xeforge._records.settings import STAGES, Settings
 
 if TYPE_CHECKING:
     from xeforge._rewrite.model.client import Client
@@ -34,6 +35,15 @@ def _confirm(gate: Gate) -> str:
         return "the workload failed on the result, so nothing is changed"
     skipped = ", with its largest launches skipped as before" if again.skipped else ""
     return f"the workload ran again on the result{skipped}"
+
+
+def client_for(settings: Settings) -> AbstractContextManager[Client | None]:
+    """The `openai` package is imported only if a model is named."""
+    if not settings.model:
+        return nullcontext()
+    from xeforge._rewrite.model.client import Client
+
+    return Client.opened(settings.model)
 
 
 class Run:

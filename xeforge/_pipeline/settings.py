@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -88,10 +88,14 @@ def resolve(profiles: Iterable[Path] = (), **flags: Any) -> Settings:
         for name in _Given.model_fields
         if (value := os.environ.get(f"XEFORGE_{name.upper()}"))
     }
+    given = {name: value for name, value in flags.items() if value is not None}
+    return resolve_alone(_from_file() | variables | given, profiles)
+
+
+def resolve_alone(values: Mapping[str, Any], profiles: Iterable[Path] = ()) -> Settings:
+    """With no regard to variables or to the project's file."""
     try:
-        given = _Given.model_validate(
-            _from_file() | variables | {k: v for k, v in flags.items() if v is not None}
-        )
+        given = _Given.model_validate(values)
     except ValidationError as error:
         first = error.errors()[0]
         name = str(first["loc"][0]).replace("_", "-")

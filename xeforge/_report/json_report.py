@@ -155,6 +155,10 @@ def optimized(report: Report) -> bytes:
     )
 
 
+def together(reports: Sequence[Report]) -> bytes:
+    return _encode({"operations": [_operation(op) for each in reports for op in each.operations]})
+
+
 def explained(explanation: Explanation) -> bytes:
     return _encode(
         {

@@ -1,0 +1,51 @@
+"""`xeforge export`."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from xeforge._cli import options
+
+_DEFAULT = "xeforge-bundle.json"
+
+
+def export(
+    bundle: Annotated[
+        Path | None,
+        typer.Argument(metavar="[BUNDLE]", help=f"Default: XEFORGE_BUNDLE, or {_DEFAULT}."),
+    ] = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="BUNDLE", help="The same as BUNDLE.")
+    ] = None,
+    target: Annotated[
+        list[str] | None,
+        typer.Option(metavar="T", help="May be repeated. Default: all that have results."),
+    ] = None,
+    check: Annotated[
+        bool, typer.Option("--check", help="Write nothing, and exit 1 if the bundle is stale.")
+    ] = False,
+    budget: Annotated[
+        float | None,
+        typer.Option(metavar="SECONDS", help="Limit each search that is still needed."),
+    ] = None,
+    triton_version: options.TritonVersion = None,
+) -> None:
+    """Write what `@xeforge.optimize` has stored as a bundle, for XEFORGE_BUNDLE to load."""
+    from xeforge._pipeline import deployment
+    from xeforge._report import terminal
+
+    named = os.environ.get("XEFORGE_BUNDLE", "").partition(os.pathsep)[0]
+    path = output or bundle or Path(named or _DEFAULT)
+    targets = [name.strip().lower() for each in target or () for name in each.split(",")]
+    if not check:
+        flags = {"budget": budget, "triton_version": triton_version}
+        print(deployment.export(path, targets, flags, terminal.progress))
+    elif problems := deployment.staleness(path, targets, triton_version, terminal.progress):
+        print(f"{path} is stale:", *problems, sep="\n  ")
+        raise typer.Exit(1)
+    else:
+        print(f"{path} is up to date")

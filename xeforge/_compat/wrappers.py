@@ -1,0 +1,65 @@
+"""Looks through the tuners and heuristics around a kernel. It imports no more than Triton does."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import triton
+from triton.runtime.autotuner import Autotuner, Heuristics
+from triton.runtime.jit import JITFunction, KernelInterface
+
+VERSION = ".".join(triton.__version__.split(".")[:2])
+
+
+def is_kernel(value: Any) -> bool:
+    return isinstance(value, KernelInterface)
+
+
+def layers(kernel: Any) -> list[Any]:
+    """From the outermost to the `@triton.jit` itself."""
+    return [kernel, *layers(kernel.fn)] if is_kernel(kernel) else []
+
+
+def is_interpreted() -> bool:
+    """Whether the user has asked for Triton's own interpreter."""
+    return bool(triton.knobs.runtime.interpret)
+
+
+def has_driver() -> bool:
+    return getattr(triton.runtime.driver, "_active", None) is not None
+
+
+def source_of(kernel: Any) -> str:
+    """As it was when the kernel was defined, with its decorators."""
+    inner = layers(kernel)[-1]
+    return "".join(inner.raw_src) if isinstance(inner, JITFunction) else ""
+
+
+def configs_of(kernel: Any) -> list[dict[str, Any]]:
+    tuners = (each for each in layers(kernel) if isinstance(each, Autotuner))
+    return [config.all_kwargs() for tuner in tuners for config in tuner.configs]
+
+
+def unspecialised(kernel: Any) -> set[str]:
+    return {p.name for p in getattr(layers(kernel)[-1], "params", ()) if p.do_not_specialize}
+
+
+def completed(kernel: Any, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments as the grid's function gets them, with an autotuner's first config."""
+    found = dict(given)
+    for layer in layers(kernel):
+        if isinstance(layer, Autotuner):
+            found |= layer.configs[0].all_kwargs()
+        elif isinstance(layer, Heuristics):
+            for name, heuristic in layer.values.items():
+                found[name] = heuristic(dict(found))
+    return found
+
+
+def with_launch(kernel: Any, getitem: Callable[[Any, Any], Any], **members: Any) -> Any:
+    """The same kernel, of a subclass, so that torch and Triton still know it for what it is."""
+    own = type(type(kernel).__name__, (type(kernel),), {"__getitem__": getitem, **members})
+    twin: Any = object.__new__(own)
+    twin.__dict__ = kernel.__dict__
+    return twin

@@ -1,0 +1,149 @@
+"""Tunes one saved call of a decorated function, and stores the result. The decorator runs this."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import json
+import signal
+import sys
+import tempfile
+import time
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from xeforge._pipeline import settings as given_settings
+from xeforge._pipeline.context import Surroundings, open_context
+from xeforge._pipeline.gate import Gate
+from xeforge._pipeline.lone_kernel import LoneKernel
+from xeforge._pipeline.optimize import Run, client_for
+from xeforge._pipeline.rig import Progress
+from xeforge._records import vendors
+from xeforge._records.errors import XeforgeError
+from xeforge._records.reports import OperationReport, Report
+from xeforge._records.results import Result
+from xeforge._records.settings import Settings
+from xeforge._source.files import SourceFile
+from xeforge._source.index import Module, constexprs, index
+from xeforge._store import saved_calls
+from xeforge._store.results import Results
+from xeforge._store.saved_calls import SavedCall
+
+BUDGET, _OTHER_SECONDS = 20.0, 900
+# The recorder starts as torch is imported, which must not be from a module that it needs.
+_DRIVER = "import sys, torch; from xeforge._workload.saved import main; main(*sys.argv[1:])"
+
+
+def settings_for(saved: SavedCall, flags: Mapping[str, Any]) -> Settings:
+    """A deployed model must never stall, so the choices are fixed, and no autotuner is written."""
+    own = {name: value for name, value in flags.items() if value is not None}
+    found = given_settings.resolve(**{**saved.options, **own, "autotune": False})
+    # What the result may do is in its key, so it is the decorator's to say.
+    allowed = given_settings.resolve_alone(saved.options)
+    return replace(
+        found, budget=found.budget or BUDGET, tolerance=allowed.tolerance, stages=allowed.stages
+    )
+
+
+def _headline(operation: OperationReport) -> str:
+    if not operation.changed or operation.after is None:
+        return f"{'ported' if operation.changed else 'the original stays'}: {operation.reason}"
+    where = "measured on" if operation.basis == "measured" else "predicted for the"
+    gain = f"{operation.speedup:.2f}x" if operation.speedup else "it now fits"
+    return f"{gain}, {where} {operation.after.on}"
+
+
+def _bodies(module: Module) -> list[str]:
+    return [ast.dump(statement) for function in module.jitted for statement in function.body]
+
+
+def _for_kernel(result: Result, lone: LoneKernel, gate: Gate) -> Result:
+    (use,), after = gate.uses(result.name), index(gate.text)
+    settings = {} if use.view.tuned else lone.settings(dict(use.view.constants))
+    before = gate.original.uses_of(result.name, [use.operation])[0].view.constants
+    if moved := [name for name in lone.pinned if use.view.constants[name] != before[name]]:
+        reason = f"the original stays: the grid is fixed, and depends on {moved[0]}"
+        return replace(result, text="", reason=reason, speedup=1.0)
+    is_bound = _bodies(after) != _bodies(index(gate.context.source.text)) or use.view.tuned
+    is_bound = is_bound or not settings.keys().isdisjoint(constexprs(after.kernels[result.name]))
+    return replace(result, settings=settings, grid=lone.grid if is_bound else None)
+
+
+def _only_reads(gate: Gate, name: str) -> bool:
+    own = [each for each in gate.verifiers if each.operation.name == name]
+    return bool(own) and all(
+        value.initial.all() and not value.from_kernel
+        for trial in own[0].reference.trials()
+        for value in trial.outcome.tensors.values()
+        if value.initial is not None
+    )
+
+
+def _result(blank: Result, saved: SavedCall, gate: Gate, report: Report) -> Result:
+    changed = [each for each in report.operations if each.changed]
+    if all(each.declined for each in report.operations):
+        raise XeforgeError(next((each.reason for each in report.operations), "it launches nothing"))
+    first = (changed or report.operations)[0]
+    result = replace(blank, reason=_headline(first), basis=first.basis, speedup=first.speedup)
+    if not changed:
+        return result
+    is_general = all(each.verdict and each.verdict.other_sizes for each in changed)
+    return replace(
+        result,
+        text=report.text,
+        shapes="" if is_general else saved.shapes,
+        only_reads=_only_reads(gate, saved.name),
+    )
+
+
+def tune(path: Path, settings: Settings, progress: Progress) -> tuple[Result, Report]:
+    saved = saved_calls.read(path)
+    lone = LoneKernel(saved) if saved.launch else None
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="xeforge-"))).resolve()
+        file = folder / f"tuned_{saved.name}.py"
+        file.write_text(lone.text if lone else saved.text, encoding="utf-8")
+        source = replace(SourceFile.read(file), shown=f"{saved.name}.py")
+        command = [sys.executable, "-c", _DRIVER, str(path), str(file), (lone or saved).name]
+        client = stack.enter_context(client_for(settings))
+        context = stack.enter_context(open_context(source, command, settings, progress))
+        run = Run(replace(context, around=Surroundings(keeps_launches=bool(lone))), client)
+        report = run.optimize()
+        version = ".".join(map(str, vendors.release(context.target.triton)))
+        key = replace(saved.key, target=context.target.name, triton=version)
+        result = _result(
+            Result(saved.name, key, "", origins=saved.origins), saved, run.gate, report
+        )
+        result = _for_kernel(result, lone, run.gate) if lone and result.text else result
+    Results().put(result)
+    return result, report
+
+
+def _stop(number: int, frame: object) -> None:
+    if number == signal.SIGALRM:
+        raise TimeoutError
+    sys.exit(128 + number)
+
+
+def main(call: str, flags: str, target: str) -> None:
+    """A failure is stored too, so that each of many ranks does not repeat it."""
+    saved, given = saved_calls.read(Path(call)), json.loads(flags)
+    for number in (signal.SIGTERM, signal.SIGALRM):
+        signal.signal(number, _stop)
+    try:
+        settings = settings_for(saved, given)
+    except XeforgeError as error:
+        sys.exit(f"{error.message}. {error.hint}")
+    try:
+        signal.alarm(limit := int(settings.budget or 0) + _OTHER_SECONDS)
+        tune(Path(call), settings, lambda text: None)
+    except (XeforgeError, TimeoutError) as error:
+        key = replace(saved.key, target=target, triton=given["triton_version"])
+        reason = str(error) or f"it did not finish within {limit} s"
+        Results().put(Result(saved.name, key, reason, failed_at=time.time()))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

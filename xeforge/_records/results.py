@@ -1,0 +1,93 @@
+"""What is kept of a decorated function's tuning. The frozen path imports this, so it is light."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+Factor = tuple[str | int, str | int, bool]
+"""A size over a divisor, each a name or a number, and whether the division rounds up."""
+Formula = Sequence[Sequence[Factor]]
+"""For each axis of a grid, the factors whose product it is."""
+
+
+def grid_of(formula: Formula, values: Mapping[str, int]) -> tuple[int, ...]:
+    def factor(size: str | int, divisor: str | int, rounds_up: bool) -> int:
+        total, step = (values[each] if isinstance(each, str) else each for each in (size, divisor))
+        return -(-total // step) if rounds_up else total // step
+
+    return tuple(math.prod(factor(*each) for each in axis) for axis in formula)
+
+
+@dataclass(frozen=True)
+class Key:
+    source: str
+    """A digest of the function and of all that it uses."""
+    allows: str
+    """The precision and the stages that the caller allows."""
+    kind: str
+    """Dtypes, layouts, aliasing and flags, which must match."""
+    sizes: tuple[int, ...]
+    """Each as the exponent of the power of two that it rounds up to."""
+    target: str = ""
+    triton: str = ""
+
+
+@dataclass(frozen=True)
+class Origin:
+    """A definition on disk that a result depends on."""
+
+    file: str
+    name: str
+    digest: str
+
+
+@dataclass(frozen=True)
+class Result:
+    name: str
+    key: Key
+    reason: str
+    text: str = ""
+    """The rewritten source, or nothing if the original stays."""
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    """For a kernel: the constexprs and options that take the place of the caller's."""
+    grid: Formula | None = None
+    """For a kernel: the grid that it was verified with, if it depends on that."""
+    shapes: str = ""
+    """The only shapes that it is valid for, if no others could be verified."""
+    only_reads: bool = False
+    """Whether a launcher leaves its arguments as they were, so that it may be run twice."""
+    basis: str = ""
+    speedup: float | None = None
+    failed_at: float | None = None
+    origins: Sequence[Origin] = ()
+
+    @classmethod
+    def of(cls, fields: Mapping[str, Any]) -> Result:
+        key = Key(**{**fields["key"], "sizes": tuple(fields["key"]["sizes"])})
+        origins = tuple(Origin(**each) for each in fields["origins"])
+        return cls(**{**fields, "key": key, "origins": origins})
+
+
+@dataclass(frozen=True)
+class Patch:
+    """New definitions for a module that has no decorator."""
+
+    module: str
+    target: str
+    triton: str
+    text: str
+    """The whole module."""
+    statements: Sequence[int]
+    """The positions of its top-level statements that are new, or that are to be run again."""
+    functions: Sequence[str]
+    """The plain functions and methods whose code is replaced."""
+    requires: Mapping[str, str]
+    """The digest that each of these definitions must still have."""
+    origins: Sequence[Origin] = ()
+
+    @classmethod
+    def of(cls, fields: Mapping[str, Any]) -> Patch:
+        return cls(**{**fields, "origins": tuple(Origin(**each) for each in fields["origins"])})

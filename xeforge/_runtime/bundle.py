@@ -1,0 +1,60 @@
+"""`xeforge.Bundle`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from xeforge._records.errors import InputError
+from xeforge._records.results import Patch, Result
+from xeforge._runtime.notices import warn_once
+from xeforge._source import origins
+from xeforge._store import bundles
+
+
+class Bundle:
+    """Tuned code for one or more targets, to ship with a model."""
+
+    def __init__(self) -> None:
+        self._results: Sequence[Result] = ()
+        self._patches: Sequence[Patch] = ()
+
+    @classmethod
+    def _of(cls, results: Sequence[Result], patches: Sequence[Patch]) -> Bundle:
+        bundle = cls()
+        bundle._results, bundle._patches = results, patches
+        return bundle
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Bundle:
+        """One that is missing or damaged gets a warning, and is empty."""
+        try:
+            return cls._of(*bundles.read(Path(path)))
+        except InputError as error:
+            warn_once(os.fspath(path), f"{error.message}. The original kernels run in its place")
+            return cls()
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        results = [replace(each, origins=origins.portable(each.origins)) for each in self._results]
+        patches = [replace(each, origins=origins.portable(each.origins)) for each in self._patches]
+        bundles.write(Path(path), results, patches)
+
+    @property
+    def targets(self) -> list[str]:
+        return sorted({*(r.key.target for r in self._results), *(p.target for p in self._patches)})
+
+    def __add__(self, other: Bundle) -> Bundle:
+        """One bundle with the contents of both, as for two targets."""
+        return self._of([*self._results, *other._results], [*self._patches, *other._patches])
+
+    def apply(self) -> None:
+        """Makes this process use it, in functions with no decorator too.
+
+        Call it once the model's modules are imported, and before the model first runs.
+        """
+        from xeforge._runtime import patching, shelf
+
+        shelf.applied += self._results
+        patching.apply(self._patches)

@@ -1,0 +1,190 @@
+"""The slow path: decides what one decorated function runs for a call that it has not seen."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from xeforge._compat import wrappers
+from xeforge._records.errors import XeforgeError, describe
+from xeforge._records.results import Key, Result
+from xeforge._runtime import keys, live_source, options, places, shelf, snapshot
+from xeforge._runtime.decorator import Decorated
+from xeforge._runtime.keys import Outline
+from xeforge._runtime.notices import Untunable, warn_once
+from xeforge._runtime.places import Place
+
+MISSING: Any = object()
+_MOST_VERSIONS, _MOST_REMEMBERED = 8, 1 << 14
+_PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
+
+
+class _Collecting(threading.local):
+    saved: list[Path] | None = None
+    """While it is a list, calls are saved as in `record` mode, and noted in it."""
+
+
+collecting = _Collecting()
+
+
+@dataclass(frozen=True)
+class Question:
+    outline: Outline
+    extra: str
+    """More of the key's kind."""
+    is_valid: Callable[[Result], bool]
+    describe: Callable[[snapshot.Snapshot], tuple[dict[str, Any], Any]]
+    """The arguments to save, and for a kernel its `SavedLaunch`."""
+
+
+@dataclass(frozen=True)
+class Answer:
+    function: Any
+    place: Place | None = None
+    result: Result | None = None
+    """If the function is not the original."""
+    lasts: bool = True
+
+    def running(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return self.place.running(function) if self.place else function
+
+
+class Chooser:
+    def __init__(self, decorated: Decorated) -> None:
+        self.decorated, self.original, self.name = decorated, decorated.original, decorated.name
+        self.table: dict[Any, Any] = {}
+        """By the exact key that the generated code makes."""
+        self.lock = threading.RLock()
+        self._options = options.gathered(decorated.options)
+        self._snapshot: snapshot.Snapshot | None = None
+        self._versions: set[str] = set()
+        self._results: dict[Key, Result] = {}
+        self._loaded: dict[str, Any] = {}
+        self._is_off = False
+
+    def guard(self) -> tuple[str, dict[str, Any]]:
+        """An expression that is true once a global which the function uses has been bound anew."""
+        tests, names = [], dict[str, Any]()
+        found = self._snapshot.guards if self._snapshot and not self._is_off else ()
+        for number, (holder, name, value) in enumerate(found):
+            place = f"[{name!r}]" if isinstance(holder, dict) else ".cell_contents"
+            tests.append(f"_xf_holder{number}{place} is not _xf_value{number}")
+            names |= {f"_xf_holder{number}": holder, f"_xf_value{number}": value}
+        return " or ".join(tests) or "False", names
+
+    def _current(self) -> snapshot.Snapshot:
+        if self._snapshot is None or not all(
+            (holder.get(name, MISSING) if isinstance(holder, dict) else holder.cell_contents)
+            is value
+            for holder, name, value in self._snapshot.guards
+        ):
+            self.table.clear()
+            self._loaded.clear()
+            decorated = self.decorated
+            self._snapshot = snapshot.take(
+                self.original, self.name, decorated.kept, decorated.outer
+            )
+            self._versions.add(self._snapshot.digest)
+            if len(self._versions) > _MOST_VERSIONS:
+                raise Untunable("a global that it reads keeps changing")
+        return self._snapshot
+
+    def remember(self, key: Any, value: Any) -> None:
+        if len(self.table) >= _MOST_REMEMBERED:
+            self.table.clear()
+        self.table[key] = value
+
+    def give_up(self, reason: str) -> None:
+        self._is_off = True
+        self.table.clear()
+        warn_once(self, f"the original {self.name} runs, since {reason}")
+
+    def _save(self, key: Key, question: Question, place: Place) -> Path:
+        from xeforge._runtime.saving import saved_call
+        from xeforge._store import saved_calls
+
+        key = replace(key, target="", triton="")
+        if not (path := saved_calls.path_of(key)).exists():
+            given = (self._current(), key, question, place, self._options)
+            saved_calls.write(saved_call(self.name, *given))
+        return path
+
+    def _find(self, question: Question, place: Place, mode: str) -> tuple[Result | None, bool]:
+        outline, allows = question.outline, options.allowed(self._options)
+        kind, where = f"{outline.kind} {question.extra}".strip(), place.target.name
+        key = Key(self._current().digest, allows, kind, (*outline.sizes,), where, wrappers.VERSION)
+
+        def is_valid(result: Result) -> bool:
+            return result.shapes in ("", outline.shapes) and question.is_valid(result)
+
+        is_capturing = mode != "frozen" and places.is_capturing()
+        if mode == "record" and not is_capturing:
+            path = self._save(key, question, place)
+            if collecting.saved is not None:
+                collecting.saved.append(path)
+            return None, collecting.saved is None
+        found = self._results.get(key) or shelf.exact(key)
+        if found is None and mode == "tune" and not is_capturing:
+            save = partial(self._save, key, question, place)
+            found = shelf.tuned(self.name, key, place, self._options, save)
+        if found and found.failed_at and mode == "tune":
+            warn_once(self, f"the original {self.name} runs, since tuning failed: {found.reason}")
+        if found and not found.failed_at:
+            self._results[key] = found
+            if is_valid(found):
+                return found, True
+        return shelf.nearest(self.name, key, is_valid), not is_capturing
+
+    def answer(self, question: Question) -> Answer:
+        """Never fails, but for a mistake in the settings."""
+        tensors = question.outline.tensors
+        mode, place = "record" if collecting.saved is not None else options.mode(), None
+        try:
+            place = places.of(tensors, self._options)
+            if self._is_off or mode == "off" or not all(tensor.numel() for tensor in tensors):
+                return Answer(self.original, place)
+            if not tensors:
+                raise Untunable("it takes no tensor")
+            result, lasts = self._find(question, place, mode)
+            if result is None or not result.text:
+                return Answer(self.original, place, lasts=lasts)
+            if result.text not in self._loaded:
+                namespace = live_source.load(result.text, self._current().live)
+                self._loaded[result.text] = namespace[self.name]
+            return Answer(self._loaded[result.text], place, result, lasts)
+        except Exception as error:
+            if place is None and isinstance(error, XeforgeError):
+                raise
+            if isinstance(error, Warning):
+                raise  # The program has asked for warnings to be errors.
+            cause = str(error) if isinstance(error, Untunable) else describe(error)
+            self.give_up(f"it cannot be tuned: {cause}")
+            return Answer(self.original, place)
+
+    def stands_in(self, arguments: Mapping[str, Any]) -> bool:
+        """Whether the CPU's tensors stand for the GPU's."""
+        return all(tensor.is_cpu for tensor in keys.tensors_in(dict(arguments)))
+
+
+def is_plain(arguments: Mapping[str, Any]) -> bool:
+    """False for the tensors of a tracer, of `vmap` and the like, which have no memory."""
+    return all(
+        type(each) in _PLAIN_TENSORS
+        and each.layout is torch.strided
+        and not each.is_meta
+        and torch._C._has_storage(each)
+        for each in keys.tensors_in(dict(arguments))
+    )
+
+
+def generate(source: str, names: Mapping[str, Any]) -> Callable[..., Any]:
+    namespace = {"__name__": __name__, **names}
+    exec(compile(source, "<xeforge>", "exec"), namespace)
+    function: Callable[..., Any] = namespace["generated"]
+    return function

@@ -1,0 +1,157 @@
+"""`@xeforge.optimize`. Until the first call it does little, and does not import torch."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from types import FrameType, MethodType
+from typing import Any, TypeVar, overload
+
+from xeforge._compat import wrappers
+from xeforge._records.settings import STAGES, WORKER
+from xeforge._records.verdicts import PRECISIONS
+from xeforge._runtime import live_source
+
+Function = TypeVar("Function")
+_starting = threading.Lock()
+
+
+def _is_compiling() -> bool:
+    import torch
+
+    return torch.compiler.is_dynamo_compiling()
+
+
+def _untraced(function: Callable[..., Any]) -> Any:
+    import torch
+
+    return torch.compiler.disable(function)
+
+
+def _can_trace() -> bool:
+    """torch's compiler takes Triton kernels only where there is a GPU."""
+    import torch
+
+    return torch.cuda.is_available() or torch.xpu.is_available()
+
+
+class Decorated:
+    def __init__(self, original: Any, options: Mapping[str, Any], frame: FrameType) -> None:
+        function = live_source.function_of(original)
+        if function is None:
+            kind = type(original).__name__
+            raise TypeError(f"xeforge.optimize takes a Triton kernel or a function, not a {kind}")
+        self.original, self.function, self.options = original, function, options
+        is_method = "." in function.__qualname__.rpartition("<locals>.")[2]
+        self.name = "_".join(function.__qualname__.split(".")[-1 - is_method :])
+        # The file may be edited while the program runs.
+        self.kept = {function.__code__.co_filename: live_source.lines_of(function)}
+        self.outer = {} if frame.f_locals is frame.f_globals else dict(frame.f_locals)
+        self.is_compiling: Callable[[], bool] = _is_compiling
+        self.entry: Callable[..., Any] = self._start
+        self.path: Any = None
+
+    def _start(self, *args: Any, **kwargs: Any) -> Any:
+        import torch
+
+        from xeforge._runtime.kernel_path import KernelPath
+        from xeforge._runtime.launcher_path import LauncherPath
+
+        with _starting:
+            if self.path is None and wrappers.is_kernel(self.original):
+                self.path = KernelPath(self)
+            elif self.path is None:
+                self.path = LauncherPath(self)
+                self.entry = self.path.find
+            self.is_compiling = torch.compiler.is_dynamo_compiling
+        return self.entry(*args, **kwargs)
+
+    def kernel(self) -> Any:
+        def getitem(kernel: Any, grid: Any) -> Any:
+            if self.is_compiling():
+                return self.original[grid] if _can_trace() else _untraced(launch_on)(grid)
+            return MethodType(self.entry, tuple(grid) if grid.__class__ is list else grid)
+
+        def launch_on(grid: Any) -> Any:
+            return _untraced(functools.partial(self.entry, grid))
+
+        return wrappers.with_launch(self.original, getitem, **{live_source.MARK: (self.original,)})
+
+    def launcher(self) -> Any:
+        def eagerly(*args: Any, **kwargs: Any) -> Any:
+            return self.entry(args, kwargs)(*args, **kwargs)
+
+        @functools.wraps(self.original)
+        def optimized(*args: Any, **kwargs: Any) -> Any:
+            if self.is_compiling():
+                return (self.original if _can_trace() else _untraced(eagerly))(*args, **kwargs)
+            return self.entry(args, kwargs)(*args, **kwargs)
+
+        vars(optimized)[live_source.MARK] = (self.original,)
+        return optimized
+
+
+def _check(options: Mapping[str, Any]) -> None:
+    stages = options.get("stages", ())
+    choices = [(stage, STAGES) for stage in stages] + [(options.get("precision"), PRECISIONS)]
+    for value, known in choices:
+        if value is not None and value not in known:
+            raise ValueError(f"xeforge.optimize does not know {value!r}: try {', '.join(known)}")
+    for name in ("budget", "max_error"):
+        if not options.get(name, 1) > 0:
+            raise ValueError(f"{name} must be above zero")
+
+
+@overload
+def optimize(function: Function, /) -> Function: ...
+
+
+@overload
+def optimize(
+    *,
+    target: str | None = ...,
+    device: str | None = ...,
+    stages: str | Sequence[str] | None = ...,
+    precision: str | None = ...,
+    max_error: float | None = ...,
+    budget: float | None = ...,
+    model: str | None = ...,
+) -> Callable[[Function], Function]: ...
+
+
+def optimize(
+    function: Any = None,
+    /,
+    *,
+    target: str | None = None,
+    device: str | None = None,
+    stages: str | Sequence[str] | None = None,
+    precision: str | None = None,
+    max_error: float | None = None,
+    budget: float | None = None,
+    model: str | None = None,
+) -> Any:
+    """Tunes a Triton kernel or its launcher on the first call of each kind, and keeps the result.
+
+    The options are those of `xeforge optimize`. `XEFORGE_MODE` says whether to `tune`, only
+    `record` calls, use `frozen` results, or be `off`.
+    """
+    listed = stages.replace(",", " ").split() if isinstance(stages, str) else stages
+    given = {"target": target, "device": device, "stages": listed and list(listed), "model": model}
+    numbers = {"precision": precision, "max_error": max_error, "budget": budget}
+    options = {name: value for name, value in (given | numbers).items() if value is not None}
+    _check(options)
+    frame = sys._getframe(1)
+
+    def decorate(original: Any) -> Any:
+        if os.environ.get(WORKER):
+            return original
+        if isinstance(original, staticmethod | classmethod):
+            return type(original)(decorate(original.__func__))
+        decorated = Decorated(live_source.undecorated(original), options, frame)
+        return decorated.kernel() if wrappers.is_kernel(original) else decorated.launcher()
+
+    return decorate if function is None else decorate(function)

@@ -1,0 +1,199 @@
+"""The launch path of a decorated kernel. A warm launch is one generated function and a lookup."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import torch
+
+from xeforge._compat import wrappers
+from xeforge._records.errors import describe
+from xeforge._records.results import Result, grid_of
+from xeforge._runtime import keys
+from xeforge._runtime.chooser import MISSING, Chooser, Question, generate, is_plain
+from xeforge._runtime.decorator import Decorated
+from xeforge._runtime.keys import Outline
+from xeforge._runtime.snapshot import Snapshot
+
+_USUAL_OPTIONS = ("num_warps", "num_stages")
+_TEMPLATE = """
+def generated(_xf_grid, {signature}, **_xf_more):
+    try:
+        _xf_key = ({key}, _xf_grid if _xf_grid.__class__ is tuple else _xf_grid.__code__,
+                   tuple(_xf_more.items()) if _xf_more else None)
+        _xf_run, _xf_settings, _xf_is_tuned = _xf_table[_xf_key]
+        if {guard}:
+            raise KeyError
+    except Exception:
+        _xf_run = None
+    if _xf_run is None:
+        return _xf_path.first(_xf_grid, {given}, _xf_more, locals().get("_xf_key"), generated)
+    try:
+        return _xf_run({passed}grid=_xf_grid, warmup=False, **_xf_settings)
+    except Exception as _xf_error:
+        if not _xf_is_tuned:
+            raise
+        return _xf_path.instead(_xf_error, _xf_grid, {given}, _xf_more)
+"""
+
+
+class _Watched(dict[str, Any]):
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        super().__init__(values)
+        self.read: set[str] = set()
+
+    def __getitem__(self, name: str) -> Any:
+        self.read.add(name)
+        return super().__getitem__(name)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        self.read.add(name)
+        return super().get(name, default)
+
+
+def _evaluated(grid: Any, meta: Mapping[str, Any]) -> tuple[int, ...]:
+    return tuple(map(int, grid(meta) if callable(grid) else grid))
+
+
+def _integers(meta: Mapping[str, Any]) -> dict[str, int]:
+    """By the expression that gives each."""
+    found = {name: value for name, value in meta.items() if type(value) is int}
+    for name, value in meta.items():
+        if isinstance(value, torch.Tensor):
+            found |= {f"{name}.shape[{axis}]": size for axis, size in enumerate(value.shape)}
+            found[f"{name}.numel()"] = value.numel()
+    return found
+
+
+class KernelPath(Chooser):
+    def __init__(self, decorated: Decorated) -> None:
+        super().__init__(decorated)
+        self._parameters = inspect.signature(decorated.function).parameters
+        self._names = [*self._parameters, *(n for n in _USUAL_OPTIONS if n not in self._parameters)]
+        self._constexprs = {
+            n for n, p in self._parameters.items() if "constexpr" in str(p.annotation)
+        }
+        self._defaults = {
+            n: p.default for n, p in self._parameters.items() if p.default is not p.empty
+        }
+        self._ignored = wrappers.unspecialised(self.original)
+        self._types: dict[str, type | None] = {}
+        """Of each run-time argument, or None once it has had several."""
+        self._made: Any = None
+        self._regenerate()
+
+    def _key_of(self, name: str) -> str:
+        kind: Any = self._types.get(name, MISSING)
+        if kind is MISSING or kind in (bool, type(None)):
+            return name
+        if kind is float or (kind is int and (name in self._ignored or keys.VARYING.search(name))):
+            return f"{name}.__class__"
+        return {torch.Tensor: f"{name}.dtype", int: name}.get(kind, f"_xf_exactly({name})")
+
+    def _regenerate(self) -> None:
+        guard, names = self.guard()
+        state = dict(self._types), guard, list(map(id, names.values()))
+        if state == self._made:
+            return
+        tensors = [f"{n}.data_ptr()" for n, kind in self._types.items() if kind is torch.Tensor]
+        sharing = [f"len({{{', '.join(tensors)}}})"] * (len(tensors) > 1)
+        leading = next(n for n, name in enumerate([*self._names, ""]) if name not in self._types)
+        passed = [n if n in self._names[:leading] else f"{n}={n}" for n in self._types]
+        defaults = {
+            n: self._defaults.get(n, MISSING) if n in self._types else MISSING for n in self._names
+        }
+        source = _TEMPLATE.format(
+            signature=", ".join(f"{name}=_xf_defaults[{name!r}]" for name in self._names),
+            key=", ".join([*map(self._key_of, self._names), *sharing]),
+            guard=guard,
+            given=f"{{{', '.join(f'{name!r}: {name}' for name in self._names)}}}",
+            passed="".join(f"{each}, " for each in passed),
+        )
+        # A function that is still running has the old table, whose keys have the old form.
+        self.table, self._made = {}, state
+        names |= {"_xf_table": self.table, "_xf_path": self, "_xf_defaults": defaults}
+        self.decorated.entry = generate(source, names | {"_xf_exactly": keys.exactly})
+
+    def _learn_types(self, given: Mapping[str, Any]) -> None:
+        seen = {n: given.get(n, self._defaults.get(n, MISSING)) for n in self._parameters}
+        seen = {n: v for n, v in seen.items() if n not in self._constexprs and v is not MISSING}
+        kinds = {
+            n: torch.Tensor if isinstance(v, torch.Tensor) else type(v) for n, v in seen.items()
+        }
+        known = self._types or kinds
+        self._types = {n: kind if kinds.get(n) is kind else None for n, kind in known.items()}
+
+    def _describe(
+        self, grid: Any, given: Mapping[str, Any], outline: Outline, taken: Snapshot
+    ) -> tuple[dict[str, Any], Any]:
+        from xeforge._store.saved_calls import SavedLaunch
+
+        meta = _Watched(wrappers.completed(self.original, self._defaults | dict(given)))
+        size = _evaluated(grid, meta)
+        read = [n for n in sorted(meta.read & self._constexprs) if type(meta[n]) is int]
+        tried = [(name, value) for name in read for value in (1, 2 * meta[name])]
+        samples = [(name, value, _evaluated(grid, meta | {name: value})) for name, value in tried]
+        settings = {
+            name: taken.spell(given[name])
+            for name in outline.fixed
+            if not outline.is_size(given[name]) and not callable(given[name])
+        }
+        arguments = {name: value for name, value in given.items() if name not in settings}
+        return arguments, SavedLaunch(settings, _integers(meta), size, samples)
+
+    def _question(self, grid: Any, given: Mapping[str, Any]) -> Question:
+        def is_valid(result: Result) -> bool:
+            if result.grid is None:
+                return True
+            meta = wrappers.completed(self.original, self._defaults | dict(given))
+            meta |= result.settings
+            return _evaluated(grid, meta) == grid_of(result.grid, _integers(meta))
+
+        meta = _Watched(wrappers.completed(self.original, self._defaults | dict(given)))
+        axes = len(_evaluated(grid, meta))
+        fixed = [name for name in given if name in self._constexprs or name not in self._parameters]
+        outline = Outline(given, fixed, self._ignored, self.stands_in(given))
+        extra = f"grid[{axes}]({','.join(sorted(meta.read & self._constexprs))})"
+        return Question(outline, extra, is_valid, partial(self._describe, grid, given, outline))
+
+    def first(
+        self, grid: Any, named: dict[str, Any], more: dict[str, Any], key: Any, by: Any
+    ) -> Any:
+        given = {name: value for name, value in (named | more).items() if value is not MISSING}
+        try:
+            question = self._question(grid, given) if is_plain(given) else None
+        except Exception:
+            question = None  # Triton says what is wrong with the launch in its own words.
+        if question is None:
+            return self.original.run(grid=grid, warmup=False, **given)
+        answer = self.answer(question)
+        own = answer.result.settings if answer.result else {}
+        run = answer.running(answer.function.run)
+        with self.lock:
+            self._learn_types(given)
+            self._regenerate()
+            is_whole = key is not None and self._types.keys() <= given.keys()
+            if (
+                answer.lasts
+                and is_whole
+                and by is self.decorated.entry
+                and not own.keys() & self._types
+            ):
+                settings = {n: v for n, v in (given | dict(own)).items() if n not in self._types}
+                self.remember(key, (run, settings, bool(answer.result)))
+        try:
+            return run(grid=grid, warmup=False, **given | dict(own))
+        except Exception as error:
+            if answer.result is None:
+                raise
+            return self.instead(error, grid, named, more)
+
+    def instead(
+        self, error: Exception, grid: Any, named: dict[str, Any], more: dict[str, Any]
+    ) -> Any:
+        """A kernel fails as it is compiled or loaded, before it has touched anything."""
+        self.give_up(f"its tuned version fails: {describe(error)}")
+        return self.first(grid, named, more, None, None)

@@ -1,0 +1,143 @@
+"""What a stored result depends on in a call's arguments."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import re
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field
+from enum import Enum
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import triton.language as tl
+
+from xeforge._runtime import live_source, snapshot
+
+_EXACT = (type(None), bool, str, bytes, torch.dtype, tl.dtype, Enum)
+_FLAG = 3
+VARYING = re.compile(r"seed|offset|step")
+"""Integers that may differ in every call, and say nothing of the work."""
+
+
+class Parts(SimpleNamespace):
+    """Stands for an object, such as `self`, with the attributes that a launcher reads."""
+
+
+def parts_of(value: Any, paths: Collection[tuple[str, ...]]) -> Any:
+    is_object = hasattr(value, "__dict__") or hasattr(value, "_fields")
+    if not paths or () in paths or not is_object or isinstance(value, (torch.Tensor, *_EXACT)):
+        return value
+    found = Parts()
+    for name in sorted({path[0] for path in paths}):
+        inner = getattr(value, name, found)
+        if inner is not found and not hasattr(inner, "__self__"):
+            setattr(found, name, parts_of(inner, [p[1:] for p in paths if p[0] == name]))
+    return found
+
+
+def _items(value: Any) -> list[tuple[Any, Any]] | None:
+    if isinstance(value, tuple | list):
+        return list(enumerate(value))
+    value = vars(value) if isinstance(value, Parts) else value
+    return list(value.items()) if isinstance(value, dict) else None
+
+
+def tensors_in(value: Any) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    for _, each in _items(value) or ():
+        yield from tensors_in(each)
+
+
+def exactly(value: Any) -> Any:
+    """Hashable, and equal only for values that have the same key and the same sizes."""
+    if isinstance(value, torch.Tensor):
+        return value.dtype, value.shape, value.stride(), value.requires_grad, value.device
+    if (items := _items(value)) is not None:
+        return tuple((name, exactly(each)) for name, each in items)
+    is_exact = isinstance(value, (int, *_EXACT)) or live_source.function_of(value)
+    return value if is_exact else type(value)
+
+
+def _layout(tensor: torch.Tensor) -> str:
+    if tensor.is_contiguous():
+        return ""
+    axes = sorted((tensor.stride(axis), axis, n) for axis, n in enumerate(tensor.shape) if n > 1)
+    marks, dense = [], 1
+    for stride, axis, size in axes:
+        marks.append(f"{axis}{'' if stride == dense else '+' if stride else '*'}")
+        dense = stride * size or dense
+    return f"({','.join(marks)})"
+
+
+def _bucket(size: int) -> int:
+    return (size - 1).bit_length() if size else -1
+
+
+def _numbers(tensor: torch.Tensor) -> set[int]:
+    ends = itertools.combinations(range(tensor.dim() + 1), 2)
+    return {*tensor.stride(), *(math.prod(tensor.shape[first:last]) for first, last in ends)}
+
+
+@dataclass
+class Outline:
+    """An integer that a tensor's shape or strides give adds nothing, so it is left out."""
+
+    arguments: Mapping[str, Any]
+    fixed: Collection[str] = ()
+    """The constexprs and options."""
+    ignored: Collection[str] = ()
+    on_host: bool = False
+    """Whether the CPU's tensors stand for the GPU's."""
+    sizes: list[int] = field(default_factory=list)
+    _storages: dict[int, int] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.tensors = list(tensors_in(dict(self.arguments)))
+        self._given = {number for tensor in self.tensors for number in _numbers(tensor)}
+        self.kind = " ".join(f"{n}={self._word(n, v)}" for n, v in sorted(self.arguments.items()))
+        integers = [v for n, v in self.arguments.items() if type(v) is int and self._counts(n)]
+        self.shapes = repr([*((*t.shape, *t.stride()) for t in self.tensors), *integers])
+
+    def _counts(self, name: str) -> bool:
+        return name not in self.ignored and not VARYING.search(name)
+
+    def is_size(self, value: Any) -> bool:
+        """Whether a constexpr is a size. A power of two may be a tile that equals one by chance."""
+        return type(value) is int and value in self._given and bool(value & (value - 1))
+
+    def _integer(self, name: str, value: int) -> str:
+        is_free = value in self._given or not self._counts(name)
+        is_flag = not is_free and value <= _FLAG
+        self.sizes.append(-1 if is_free or is_flag else _bucket(value))
+        return str(value) if is_flag else "int64" if value >> 31 and self._counts(name) else "int"
+
+    def _tensor(self, tensor: torch.Tensor) -> str:
+        self.sizes += map(_bucket, tensor.shape)
+        number = self._storages.setdefault(tensor.untyped_storage().data_ptr(), len(self._storages))
+        marks = "'" * tensor.requires_grad + "@host" * (tensor.is_cpu and not self.on_host)
+        dtype = str(tensor.dtype).removeprefix("torch.")
+        return f"{dtype}[{tensor.dim()}]{_layout(tensor)}#{number}{marks}"
+
+    def _word(self, name: str, value: Any) -> str:
+        value = value.value if isinstance(value, tl.constexpr) else value
+        if isinstance(value, torch.Tensor):
+            return self._tensor(value)
+        if (items := _items(value)) is not None:
+            return f"({','.join(f'{key}:{self._word(name, each)}' for key, each in items)})"
+        if live_source.function_of(value):
+            return snapshot.digest_of(value)
+        is_fixed = name in self.fixed and isinstance(value, int | float) and not self.is_size(value)
+        if is_fixed or isinstance(value, _EXACT):
+            return str(value)
+        return self._integer(name, value) if isinstance(value, int) else type(value).__name__
+
+
+def modes() -> str:
+    """What torch's ops in a launcher depend on, besides their arguments."""
+    casts = [d for d in ("cuda", "xpu", "cpu") if torch.is_autocast_enabled(d)]
+    found = [str(torch.get_autocast_dtype(device)) for device in casts[:1]]
+    return " ".join([*found, *["grad"] * torch.is_grad_enabled()])

@@ -1,0 +1,143 @@
+"""The call path of a decorated launcher. A warm call is one generated key and a lookup."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from xeforge._records.errors import describe
+from xeforge._runtime import keys, live_source
+from xeforge._runtime.chooser import MISSING, Answer, Chooser, Question, generate, is_plain
+from xeforge._runtime.decorator import Decorated
+from xeforge._runtime.keys import Outline
+from xeforge._runtime.notices import Untunable
+from xeforge._runtime.snapshot import dotted_path
+
+_TEMPLATE = """
+def generated{signature}:
+    return None if {guard} else ({key}, _xf_grad(), _xf_casts() and _xf_modes(), {version})
+"""
+
+
+def _attributes(decorated: Decorated) -> dict[str, set[tuple[str, ...]]]:
+    """By name, the chains of attributes that the function reads. An empty one is the object."""
+    found: dict[str, set[tuple[str, ...]]] = {}
+    with contextlib.suppress(Untunable):
+        tree = ast.parse(live_source.of_function(decorated.original, decorated.kept))
+        inner = {node.value for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
+        for node in (node for node in ast.walk(tree) if node not in inner):
+            if path := dotted_path(node):
+                found.setdefault(path[0], set()).add(tuple(path[1:]))
+    return found
+
+
+class _Named(str):
+    __repr__ = str.__str__
+
+
+class LauncherPath(Chooser):
+    def __init__(self, decorated: Decorated) -> None:
+        super().__init__(decorated)
+        self._signature, self._paths = inspect.signature(self.original), _attributes(decorated)
+        self._types: dict[str, type | None] = {}
+        self._made: Any = None
+        self._version = 0
+        self._key: Callable[..., Any] = lambda *args, **kwargs: None
+        if any(("saved_tensors",) in paths for paths in self._paths.values()):
+            # Checkpointing lets them be unpacked only once.
+            self._paths = {}
+            self.give_up("it reads `saved_tensors`: decorate the function that it hands them to")
+
+    def _key_of(self, name: str) -> str:
+        kind = self._types[name]
+        if kind is torch.Tensor:
+            return (
+                f"{name}.dtype, {name}.shape, {name}.stride(), {name}.requires_grad, {name}.is_cpu"
+            )
+        if kind is float or (kind is int and keys.VARYING.search(name)):
+            return f"{name}.__class__"
+        is_exact = kind in (int, bool, str, type(None))
+        return name if is_exact else f"_xf_exactly(_xf_parts({name}, _xf_paths.get({name!r}, ())))"
+
+    def _regenerate(self) -> None:
+        guard, names = self.guard()
+        state = dict(self._types), guard, list(map(id, names.values()))
+        if state == self._made:
+            return
+        own = self._signature.parameters
+        bare = [
+            p.replace(
+                annotation=p.empty,
+                default=p.empty if p.default is p.empty else _Named(f"_xf_own[{name!r}].default"),
+            )
+            for name, p in own.items()
+        ]
+        tensors = [f"{n}.data_ptr()" for n, kind in self._types.items() if kind is torch.Tensor]
+        sharing = [f"len({{{', '.join(tensors)}}})"] * (len(tensors) > 1)
+        self._version, self._made = self._version + 1, state
+        source = _TEMPLATE.format(
+            signature=inspect.Signature(bare),
+            guard=guard,
+            key=", ".join([*map(self._key_of, self._types), *sharing]) or "0",
+            version=self._version,
+        )
+        names |= {"_xf_own": own, "_xf_paths": self._paths, "_xf_modes": keys.modes}
+        names |= {"_xf_exactly": keys.exactly, "_xf_parts": keys.parts_of}
+        names |= {"_xf_grad": torch.is_grad_enabled, "_xf_casts": torch._C._is_any_autocast_enabled}
+        self._key = generate(source, names)
+
+    def _guarded(self, answer: Answer) -> Callable[..., Any]:
+        run, result = answer.running(answer.function), answer.result
+        if result is None:
+            return run
+
+        def tuned(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return run(*args, **kwargs)
+            except Exception as error:
+                if not result.only_reads:
+                    self.give_up(f"its tuned version failed: {describe(error)}")
+                    raise  # It may have changed an argument, so it cannot be run again.
+                cause = describe(error)
+            # If this raises too, the fault is the caller's.
+            value = answer.running(self.original)(*args, **kwargs)
+            self.give_up(f"its tuned version fails: {cause}")
+            return value
+
+        return tuned
+
+    def _choose(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[..., Any]:
+        try:
+            bound = self._signature.bind(*args, **kwargs)
+        except TypeError:
+            return self.original  # type: ignore[no-any-return]
+        bound.apply_defaults()
+        given = {n: keys.parts_of(v, self._paths.get(n, ())) for n, v in bound.arguments.items()}
+        if not is_plain(given):
+            return self.original  # type: ignore[no-any-return]
+        outline = Outline(given, on_host=self.stands_in(given))
+        # With no tensor that needs one, it is all the same whether gradients are on.
+        needs_grad = any(tensor.requires_grad for tensor in outline.tensors)
+        extra = keys.modes() if needs_grad else keys.modes().removesuffix("grad").strip()
+        answer = self.answer(Question(outline, extra, lambda _: True, lambda _: (given, None)))
+        run = self._guarded(answer)
+        with self.lock:
+            for name, value in bound.arguments.items():
+                kind = torch.Tensor if isinstance(value, torch.Tensor) else type(value)
+                self._types[name] = kind if self._types.get(name, kind) is kind else None
+            self._regenerate()
+            if answer.lasts and (key := self._key(*args, **kwargs)) is not None:
+                self.remember(key, run)
+        return run
+
+    def find(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[..., Any]:
+        try:
+            run: Callable[..., Any] = self.table[self._key(*args, **kwargs)]
+        except Exception:
+            run = MISSING
+        return self._choose(args, kwargs) if run is MISSING else run

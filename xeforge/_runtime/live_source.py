@@ -1,0 +1,117 @@
+"""The source of functions, kernels and classes as they are in memory, in a notebook too."""
+
+from __future__ import annotations
+
+import ast
+import inspect
+import itertools
+import linecache
+import re
+import sys
+from collections.abc import Iterator, Mapping
+from types import CodeType, FunctionType
+from typing import Any
+
+from xeforge._compat import wrappers
+from xeforge._runtime.notices import Untunable
+from xeforge._source.files import split_lines
+
+MARK = "_xeforge_original"
+_numbers = itertools.count()
+
+
+def undecorated(value: Any) -> Any:
+    """What `@xeforge.optimize` was given, if it made this."""
+    space = vars(value) if isinstance(value, FunctionType) else vars(type(value))
+    return space[MARK][0] if MARK in space else value
+
+
+def function_of(value: Any) -> FunctionType | None:
+    """The plain function inside a kernel or a wrapper."""
+    if wrappers.is_kernel(value):
+        value = wrappers.layers(value)[-1].fn
+    elif callable(value) and not isinstance(value, type) and hasattr(value, "__dict__"):
+        while "__wrapped__" in getattr(value, "__dict__", ()):
+            value = value.__wrapped__
+    return value if isinstance(value, FunctionType) else None
+
+
+def lines_of(function: FunctionType) -> list[str]:
+    linecache.checkcache(function.__code__.co_filename)
+    return linecache.getlines(function.__code__.co_filename, function.__globals__)
+
+
+def codes_in(code: CodeType) -> Iterator[CodeType]:
+    for inner in (each for each in code.co_consts if isinstance(each, CodeType)):
+        yield inner
+        yield from codes_in(inner)
+
+
+def _dedented(lines: list[str]) -> str:
+    indent = lines[0][: len(lines[0]) - len(lines[0].lstrip(" \t"))]
+    return "".join(line.removeprefix(indent) for line in lines).rstrip() + "\n"
+
+
+def _is_current(function: FunctionType, lines: list[str]) -> bool:
+    """Whether a module's file still has the code that was imported from it."""
+    code = function.__code__
+    if function.__globals__.get("__file__") != code.co_filename:
+        return True
+    try:
+        found = codes_in(compile("".join(lines), code.co_filename, "exec", dont_inherit=True))
+    except (SyntaxError, ValueError):
+        return False
+    return code in found
+
+
+def of_function(value: Any, kept: Mapping[str, list[str]]) -> str:
+    """`kept` has the lines of the files that were read as they were imported."""
+    function = function_of(value)
+    assert function is not None
+    if wrappers.is_kernel(value) and (text := wrappers.source_of(value)):
+        return _dedented(split_lines(text))
+    code = function.__code__
+    lines = kept.get(code.co_filename) or lines_of(function)
+    if len(lines) < code.co_firstlineno or function.__name__ == "<lambda>":
+        raise Untunable(f"the source of {function.__qualname__} cannot be found")
+    if code.co_filename not in kept and not _is_current(function, lines):
+        raise Untunable(f"{code.co_filename} has changed since it was imported")
+    return _dedented(inspect.getblock(lines[code.co_firstlineno - 1 :]))
+
+
+def methods_of(cls: type) -> list[FunctionType]:
+    members = (getattr(v, "__func__", getattr(v, "fget", v)) for v in vars(cls).values())
+    own = (function_of(each) for each in members)
+    return [f for f in own if f and f.__module__ == cls.__module__ and "<" not in f.__name__]
+
+
+def of_class(cls: type) -> str:
+    methods = [each for each in methods_of(cls) if lines_of(each)]
+    file = getattr(sys.modules.get(cls.__module__), "__file__", None) or ""
+    lines = lines_of(methods[0]) if methods else linecache.getlines(file)
+    found = [
+        node
+        for node in ast.walk(ast.parse("".join(lines)))
+        if isinstance(node, ast.ClassDef) and node.name == cls.__name__
+        if not methods or node.lineno < methods[0].__code__.co_firstlineno <= (node.end_lineno or 0)
+    ]
+    if not found:
+        raise Untunable(f"the source of {cls.__qualname__} cannot be found")
+    first = min([found[-1].lineno, *(each.lineno for each in found[-1].decorator_list)])
+    return _dedented(lines[first - 1 : found[-1].end_lineno])
+
+
+def register(text: str) -> str:
+    """A file name under which Triton and tracebacks find source that is in no file."""
+    name = f"<xeforge-{next(_numbers)}>"
+    lines = [re.sub(r"[\r\n]*\Z", "\n", line, count=1) for line in split_lines(text)]
+    linecache.cache[name] = (len(text), None, lines, name)
+    return name
+
+
+def load(text: str, live: Mapping[str, Any]) -> dict[str, Any]:
+    """Runs a module's source, and then gives these names the user's own objects."""
+    namespace: dict[str, Any] = {"__name__": "xeforge_tuned"}
+    exec(compile(text, register(text), "exec", dont_inherit=True), namespace)
+    namespace.update(live)
+    return namespace

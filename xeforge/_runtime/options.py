@@ -1,0 +1,39 @@
+"""The decorator's settings: its own options, then variables, then `pyproject.toml`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from xeforge._records.errors import InputError
+from xeforge._store import preferences
+
+MODES = ("tune", "record", "frozen", "off")
+_READ_HERE = ("target", "device", "stages", "precision", "max_error")
+"""The process that tunes reads all the others."""
+
+
+def bundle_paths() -> list[str]:
+    return list(filter(None, os.environ.get("XEFORGE_BUNDLE", "").split(os.pathsep)))
+
+
+def mode() -> str:
+    found = os.environ.get("XEFORGE_MODE", "").strip().lower()
+    if found and found not in MODES:
+        raise InputError(f"XEFORGE_MODE cannot be {found!r}: the choices are {' '.join(MODES)}")
+    return found or ("frozen" if bundle_paths() else "tune")
+
+
+def gathered(own: Mapping[str, Any]) -> dict[str, Any]:
+    table = {name.replace("-", "_"): value for name, value in preferences.table()[1].items()}
+    given = {n: os.environ.get(f"XEFORGE_{n.upper()}") or table.get(n) for n in _READ_HERE}
+    return {n: value for n, value in (*given.items(), *own.items()) if value is not None}
+
+
+def allowed(options: Mapping[str, Any]) -> str:
+    """The part of a key that keeps a rounded result from a caller who did not ask for one."""
+    stages, error = options.get("stages", ()), options.get("max_error")
+    stages = sorted(map(str.strip, stages.split(",") if isinstance(stages, str) else stages))
+    parts = [options.get("precision", ""), f"{float(error):g}" if error else "", ",".join(stages)]
+    return " ".join(filter(None, parts))

@@ -1,0 +1,117 @@
+"""Where a call runs, and so which target's results it may use."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache, wraps
+from typing import Any
+
+import torch
+
+from xeforge._compat import wrappers
+from xeforge._records.errors import InputError
+from xeforge._records.target import Target
+from xeforge._runtime.notices import Untunable
+from xeforge._targets import catalogue
+
+_FAMILIES, _DEFAULT_TARGET = ("cuda", "xpu"), "h100"
+_on_cpu = threading.RLock()
+"""The interpreter and the OpenCL queue each run one launch at a time."""
+_current: list[Place] = []
+
+
+@dataclass(frozen=True)
+class Place:
+    target: Target
+    device: str
+    index: int | None = None
+    """The GPU's, if it is on one."""
+    is_ours: bool = False
+    """Whether xeforge runs the kernels, since Triton has nowhere to."""
+
+    @contextlib.contextmanager
+    def entered(self) -> Iterator[None]:
+        """Launches that follow stay on the CPU too, as those of a backward pass must."""
+        if not self.is_ours:
+            yield
+            return
+        with _on_cpu:
+            _current[:] = [self]
+            yield
+
+    def running(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return self.entered()(function) if self.is_ours else function
+
+
+@cache
+def _catch_launches() -> None:
+    from xeforge._compat import launches
+    from xeforge._devices.interpreter.execute import Observed, Options
+    from xeforge._devices.interpreter.launch import Prepared, tensor_of
+
+    class OnCpu(launches.Handler):
+        def choose(self, kernel: str, declared: list[Any]) -> Any:
+            return None if has_gpu() else declared[0]
+
+        def launch(self, launch: launches.Launch) -> Any:
+            tensors = [t for t in map(tensor_of, launch.arguments.values()) if t is not None]
+            if not all(tensor.is_cpu for tensor in tensors):
+                return launch.native()
+            with _on_cpu:
+                place = _current[0]
+                if place.device == "opencl":
+                    from xeforge._devices import opencl
+
+                    given = (launch.kernel, launch.arguments, launch.options, launch.grid)
+                    return opencl.run(*given, place.target)
+                prepared = Prepared(launch, place.target)
+                prepared.run(Options(), Observed())
+                return prepared.result()
+
+    launches.install(OnCpu())
+
+
+def has_gpu() -> bool:
+    return any(getattr(torch, family).is_available() for family in _FAMILIES)
+
+
+def is_capturing() -> bool:
+    for family in _FAMILIES:
+        with contextlib.suppress(RuntimeError, AssertionError, AttributeError):
+            if getattr(torch, family).is_current_stream_capturing():
+                return True
+    return False
+
+
+@cache
+def _on_gpu(family: str, index: int) -> Place:
+    from xeforge._devices import gpu
+
+    if not (facts := gpu.attached(index)):
+        raise Untunable("its GPU is neither NVIDIA's nor Intel's")
+    return Place(catalogue.attached(facts), family, index)
+
+
+def of(tensors: Sequence[torch.Tensor], options: Mapping[str, Any]) -> Place:
+    """On a GPU, that GPU is the target, whichever is named."""
+    for own in (tensor.device for tensor in tensors if tensor.device.type in _FAMILIES):
+        return _on_gpu(own.type, own.index or 0)
+    device, named = options.get("device"), options.get("target")
+    if has_gpu() and device not in ("interpreter", "opencl"):
+        if tensors:
+            raise Untunable("none of its tensors is on the GPU")
+        family = next(name for name in _FAMILIES if getattr(torch, name).is_available())
+        return _on_gpu(family, getattr(torch, family).current_device())
+    if device not in (None, "interpreter", "opencl"):
+        raise InputError(f"no {device} device is attached", "Use interpreter or opencl.")
+    is_cpu = device == "opencl" and not named
+    target = catalogue.cpu() if is_cpu else catalogue.named(named or _DEFAULT_TARGET)
+    has_own = wrappers.is_interpreted() or (wrappers.has_driver() and not device)
+    place = Place(target, device or "interpreter", is_ours=not has_own)
+    if place.is_ours:
+        with place.entered():
+            _catch_launches()
+    return place

@@ -1,0 +1,76 @@
+"""Turns a live call into one that another process can make. It only reads the caller's tensors."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from xeforge._compat import wrappers
+from xeforge._records.calls import Named, TensorSpec
+from xeforge._records.results import Key
+from xeforge._runtime import live_source
+from xeforge._runtime.chooser import Question
+from xeforge._runtime.keys import Parts
+from xeforge._runtime.notices import Untunable
+from xeforge._runtime.places import Place
+from xeforge._runtime.snapshot import Snapshot, is_importable
+from xeforge._source import origins
+from xeforge._store.saved_calls import SavedCall
+from xeforge._workload.describe import Context, Describer, Unrecordable
+
+
+def _describable(value: Any) -> Any:
+    if not isinstance(value, Parts):
+        return value
+    found = Context()
+    vars(found).update({"needs_input_grad": ()}, **vars(value))
+    vars(found).update({name: _describable(each) for name, each in vars(value).items()})
+    return found
+
+
+def _check_copy(taken: Snapshot) -> None:
+    """A decorator's arguments are evaluated again in the copy, and may have changed since."""
+    tuned = {n: c for n, each in taken.objects.items() if (c := wrappers.configs_of(each))}
+    copy = live_source.load(taken.text, {}) if tuned else {}
+    for name, configs in tuned.items():
+        if wrappers.configs_of(copy[name]) != configs:
+            raise Untunable(f"what gave {name} its configs has changed since")
+
+
+def saved_call(
+    name: str,
+    taken: Snapshot,
+    key: Key,
+    question: Question,
+    place: Place,
+    options: Mapping[str, Any],
+) -> SavedCall:
+    def placed(path: str, leaf: Any) -> Any:
+        if isinstance(leaf, Named) and leaf.file:
+            script = getattr(sys.modules["__main__"], "__file__", None) or ""
+            if leaf.file == os.path.realpath(script) or not is_importable(leaf.module):
+                raise Untunable(f"`{path}` is of the script, which a worker must not run")
+        if place.index is None and isinstance(leaf, TensorSpec) and not leaf.is_array:
+            return replace(leaf, on_device=True)
+        return False if place.index is None and path.endswith(".host") else leaf
+
+    _check_copy(taken)
+    (arguments, launch), describer = question.describe(taken), Describer()
+    try:
+        call = describer.call({n: _describable(value) for n, value in arguments.items()})
+    except Unrecordable as error:
+        raise Untunable(str(error)) from None
+    return SavedCall(
+        name,
+        key,
+        question.outline.shapes,
+        taken.text,
+        describer.with_values(call).map(placed),
+        {n: value for n, value in options.items() if n not in ("target", "device")},
+        [os.path.abspath(entry) for entry in sys.path],
+        origins.of(taken.places),
+        launch,
+    )

@@ -1,0 +1,130 @@
+"""Finds the result for a key: in the bundles, in the store, or by having it made."""
+
+from __future__ import annotations
+
+import json
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import xeforge
+from xeforge._records.errors import InputError
+from xeforge._records.results import Key, Result
+from xeforge._runtime import options
+from xeforge._runtime.notices import Untunable, say, warn_once
+from xeforge._runtime.places import Place
+from xeforge._store import bundles, state
+from xeforge._store.results import Results
+
+_RETRY_SECONDS = 3600
+"""A failure may have been the moment's, as for lack of memory."""
+applied: list[Result] = []
+"""Those of bundles that the program has applied itself."""
+
+
+@cache
+def _bundle(path: str) -> list[Result]:
+    try:
+        return bundles.read(Path(path))[0]
+    except InputError as error:
+        warn_once(path, f"{error.message}. The original kernels run in its place")
+        return []
+
+
+def _bundled() -> list[Result]:
+    return [*applied, *(result for path in options.bundle_paths() for result in _bundle(path))]
+
+
+def _warn_of_mismatch(name: str, key: Key) -> None:
+    found = [each.key for each in _bundled() if each.name == name]
+    checks: dict[str, Callable[[str], str]] = {
+        "target": lambda have: f"is for {have}, and this is {key.target}",
+        "triton": lambda have: f"is for Triton {have}, and this is {key.triton}",
+        "source": lambda have: "is stale: the source has changed since",
+        "allows": lambda have: "was tuned with another precision, or other stages",
+        "kind": lambda have: f"has nothing for arguments like these ({key.kind})",
+    }
+    for part, problem in checks.items() if found else ():
+        have = ", ".join(sorted({getattr(each, part) for each in found}))
+        if not (found := [each for each in found if getattr(each, part) == getattr(key, part)]):
+            warn_once((name, part), f"the original {name} runs, since its bundle {problem(have)}")
+            return
+
+
+def exact(key: Key) -> Result | None:
+    found = next((each for each in _bundled() if each.key == key), None) or Results().get(key)
+    is_old = found and found.failed_at and time.time() - found.failed_at > _RETRY_SECONDS
+    return None if is_old else found
+
+
+def nearest(name: str, key: Key, is_valid: Callable[[Result], bool]) -> Result | None:
+    """Of those that differ in no more than their sizes."""
+    found = [
+        each
+        for each in (*_bundled(), *Results().of(key.source))
+        if replace(each.key, sizes=key.sizes) == key and not each.failed_at and is_valid(each)
+    ]
+    if not found:
+        _warn_of_mismatch(name, key)
+
+    def distance(result: Result) -> int:
+        pairs = zip(result.key.sizes, key.sizes, strict=False)
+        return sum(abs(a - b) for a, b in pairs if min(a, b) >= 0)
+
+    return min(found, key=distance, default=None)
+
+
+def _environment(place: Place) -> dict[str, str]:
+    env, root = dict(os.environ), str(Path(xeforge.__file__).parents[1])
+    if "-packages" not in root:
+        env["PYTHONPATH"] = os.pathsep.join(filter(None, (env.get("PYTHONPATH"), root)))
+    if place.index is not None:
+        from xeforge._devices import gpu
+
+        env |= gpu.visible(place.device)[place.index][2]
+    return env
+
+
+def _run_tuner(call: Path, key: Key, place: Place, given: Mapping[str, Any]) -> str:
+    """Gives the last that it said. The process has its own time limit."""
+    named = None if place.index is not None or place.target.is_cpu else place.target.name
+    flags = {**given, "target": named, "device": place.device, "triton_version": key.triton}
+    command = [sys.executable, "-P", "-m", "xeforge._pipeline.tuning", str(call)]
+    with subprocess.Popen(
+        [*command, json.dumps(flags), key.target],
+        env=_environment(place),
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+    ) as process:
+        try:
+            output = process.communicate()[0].decode(errors="replace").strip()
+        except BaseException:
+            process.terminate()
+            raise
+    return output.rpartition("\n")[2] or f"its process ended with status {process.returncode}"
+
+
+def tuned(
+    name: str, key: Key, place: Place, given: Mapping[str, Any], save: Callable[[], Path]
+) -> Result:
+    """One process tunes at a time, since two would disturb each other's timings."""
+    from filelock import FileLock
+
+    with FileLock(state.home() / "tuning.lock"):
+        if found := exact(key):
+            return found
+        call, began = save(), time.monotonic()
+        say(f"tuning {name} for {key.target}, once for arguments like these")
+        said = _run_tuner(call, key, place, given)
+        if (found := exact(key)) is None:
+            raise Untunable(said)
+    if not found.failed_at:
+        say(f"{name}: {found.reason} ({time.monotonic() - began:.0f} s)")
+    return found

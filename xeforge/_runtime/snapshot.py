@@ -1,0 +1,305 @@
+"""Writes a function out as a module of its own, with all that it uses and nothing else.
+
+A worker loads that, and so never runs the user's script or notebook.
+"""
+
+from __future__ import annotations
+import __future__
+
+import ast
+import contextlib
+import hashlib
+import logging
+import math
+import re
+import sys
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import reduce
+from types import FunctionType, ModuleType
+from typing import Any
+
+import triton
+import triton.language as tl
+
+import xeforge
+from xeforge._compat import wrappers
+from xeforge._runtime import live_source
+from xeforge._runtime.notices import Untunable
+from xeforge._source.files import split_lines
+from xeforge._source.index import loaded, loaded_by
+from xeforge._source.origins import meaning
+
+_LIBRARIES = {"torch", "triton", "numpy", "xeforge", *sys.stdlib_module_names} - {"__main__"}
+_READS = ("get", "items", "keys", "values", "index", "copy")
+
+
+def is_importable(module: str) -> bool:
+    """Not the script, nor a module whose own top level is what is running."""
+    spec = getattr(sys.modules.get(module), "__spec__", None)
+    is_main = module in ("__main__", "__mp_main__")
+    return not is_main and spec is not None and not getattr(spec, "_initializing", False)
+
+
+def _is_installed(module: str) -> bool:
+    return "-packages" in (getattr(sys.modules.get(module), "__file__", None) or "")
+
+
+def dotted_path(node: ast.AST) -> list[str]:
+    if isinstance(node, ast.Attribute) and (owner := dotted_path(node.value)):
+        return [*owner, node.attr]
+    return [node.id] if isinstance(node, ast.Name) else []
+
+
+def _is_changed_in(tree: ast.AST, name: str) -> bool:
+    return any(
+        dotted_path(node.value) == [name]
+        and not (isinstance(node.ctx, ast.Load) and getattr(node, "attr", "get") in _READS)
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Attribute | ast.Subscript)
+    )
+
+
+@dataclass
+class Snapshot:
+    home: str
+    """The module of the function that it is of."""
+    kept: Mapping[str, list[str]] = field(default_factory=dict)
+    outer: Mapping[str, Any] = field(default_factory=dict)
+    """The local names around its definition."""
+    copies: bool = True
+    """Whether to copy what other modules of the user's define, so that it can be rewritten."""
+    is_lenient: bool = False
+    """Whether only the digest is needed."""
+    keeps_decorator: bool = False
+    objects: dict[str, Any] = field(default_factory=dict)
+    live: dict[str, Any] = field(default_factory=dict)
+    """The objects that a copy must share with the original."""
+    guards: list[tuple[Any, str, Any]] = field(default_factory=list)
+    """Each is a namespace or a cell, a name, and the object that it must go on holding."""
+    places: list[tuple[str, str]] = field(default_factory=list)
+    _imports: list[str] = field(default_factory=list)
+    _statements: list[str] = field(default_factory=list)
+    _facts: list[str] = field(default_factory=list)
+    _seen: set[int] = field(default_factory=set)
+
+    @property
+    def text(self) -> str:
+        imports = sorted(set(self._imports), key=lambda line: ("__future__" not in line, line))
+        return "\n\n".join(["".join(f"{line}\n" for line in imports), *self._statements])
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256("\n".join(sorted(set(self._facts))).encode()).hexdigest()[:24]
+
+    def spell(self, value: Any) -> str:
+        """The source of a plain value. Raises `Untunable` for any other."""
+        kind, torch = type(value), sys.modules.get("torch")
+        if kind is float and not math.isfinite(value):
+            return f'float("{value}")'
+        if value is None or kind in (bool, int, float, str, bytes):
+            return repr(value)
+        if kind is dict:
+            return f"{{{', '.join(f'{self.spell(k)}: {self.spell(v)}' for k, v in value.items())}}}"
+        if kind in (tuple, list):
+            items = "".join(f"{self.spell(each)}, " for each in value)
+            return f"({items.rstrip()})" if kind is tuple else f"[{items.rstrip(', ')}]"
+        if kind in (set, frozenset):
+            return f"{kind.__name__}([{', '.join(sorted(map(self.spell, value)))}])"
+        if torch and kind in (torch.dtype, torch.device):
+            self.bind("torch", torch)
+            return str(value) if kind is torch.dtype else f'torch.device("{value.type}")'
+        if kind is logging.Logger:
+            self.bind("logging", logging)
+            return f"logging.getLogger({value.name!r})"
+        if kind in (tl.constexpr, tl.dtype):
+            self.bind("triton", triton)
+            inner = self.spell(value.value if kind is tl.constexpr else value.name)
+            return f"triton.language.{kind.__name__}({inner})"
+        if kind is triton.Config and value.pre_hook is None:
+            self.bind("triton", triton)
+            given = {k: v for k, v in value.all_kwargs().items() if k not in value.kwargs}
+            options = "".join(f", {name}={each!r}" for name, each in given.items())
+            return f"triton.Config({self.spell(value.kwargs)}{options})"
+        raise Untunable(f"a {kind.__name__} cannot be handed to another process")
+
+    def _is_library(self, module: str, value: Any) -> bool:
+        package = module.partition(".")[0]
+        is_other = package != self.home.partition(".")[0] and _is_installed(module)
+        return package in _LIBRARIES or (is_other and not wrappers.is_kernel(value))
+
+    def _note(self, label: str, value: Any) -> None:
+        """Puts something that is only imported into the digest."""
+        value = live_source.undecorated(value)
+        function = live_source.function_of(value)
+        if function is None:
+            with contextlib.suppress(Untunable):
+                self._facts.append(f"{label}={Snapshot('').spell(value)}")
+        elif id(value) not in self._seen and not self._is_library(function.__module__, value):
+            self._seen.add(id(value))
+            other = Snapshot(function.__module__, copies=False, is_lenient=True, _seen=self._seen)
+            with contextlib.suppress(Untunable):
+                other.bind(function.__name__, value)
+            self._facts += other._facts
+            self.places += other.places
+            self.guards += other.guards
+
+    def _follow(self, path: list[str], value: Any) -> None:
+        """Through `package.module.name`."""
+        for name in path[1:]:
+            if not isinstance(value, ModuleType) or self._is_library(value.__name__, None):
+                return
+            owner, value = value, getattr(value, name, None)
+            if isinstance(value, ModuleType):
+                self._imports += [f"import {value.__name__}"] * (path[0] in sys.modules)
+            elif name in vars(owner):
+                self._note(".".join(path), value)
+                self.guards.append((vars(owner), name, value))
+                self.places.append((getattr(owner, "__file__", None) or "", name))
+
+    def _without_decorators(self, text: str, value: Any, scope: Mapping[str, Any]) -> str:
+        """Keeps those that made this very object."""
+        node, lines = ast.parse(text).body[0], split_lines(text)
+        if not isinstance(node, ast.FunctionDef):
+            raise Untunable("its source is not one `def`")
+
+        def is_ours(decorator: ast.expr) -> bool:
+            root, *rest = dotted_path(getattr(decorator, "func", decorator)) or [""]
+            found = reduce(lambda each, name: getattr(each, name, None), rest, scope.get(root))
+            return found is xeforge.optimize
+
+        ours = [n for n, each in enumerate(node.decorator_list) if is_ours(each)]
+        kept = node.decorator_list[ours[-1] + 1 :] if ours else node.decorator_list
+        if wrappers.is_kernel(value):
+            count = len(wrappers.layers(value))
+            if not kept and count == 1:
+                self.bind("triton", triton)
+                return "@triton.jit\n" + "".join(lines[node.lineno - 1 :])
+            if len(kept) < count:
+                raise Untunable(f"the tuner of {node.name} is not written as its decorator")
+            kept = kept[-count:]
+        elif value is live_source.function_of(value):
+            kept = []
+        if ours and self.keeps_decorator:
+            kept = node.decorator_list[ours[0] :]
+        return "".join(lines[(kept[0] if kept else node).lineno - 1 :])
+
+    def _scope(self, functions: list[FunctionType], module: str) -> Iterator[tuple[Any, Any]]:
+        """Namespaces, each with what a guard looks in. The last has the highest rank."""
+        space = functions[0].__globals__ if functions else vars(sys.modules[module])
+        yield space, space
+        if functions and "<locals>" in functions[0].__qualname__:
+            yield self.outer, None
+        for function in functions:
+            names = function.__code__.co_freevars
+            for name, cell in zip(names, function.__closure__ or (), strict=True):
+                with contextlib.suppress(ValueError):
+                    yield {name: cell.cell_contents}, cell
+
+    def _copy(self, name: str, value: Any, function: FunctionType | None) -> None:
+        functions = [function] if function else live_source.methods_of(value)
+        spaces = list(self._scope(functions, (function or value).__module__))
+        scope = {key: each for space, _ in spaces for key, each in space.items()}
+        if function:
+            text = live_source.of_function(value, self.kept)
+            text = self._without_decorators(text, value, scope)
+        else:
+            text = live_source.of_class(value)
+        text = re.sub(r"^(def|class)\s+\w+", rf"\1 {name}", text, count=1, flags=re.MULTILINE)
+        node: Any = ast.parse(text).body[0]
+        shares = any(isinstance(each, ast.Global | ast.Nonlocal) for each in ast.walk(node))
+        if not self.is_lenient and (shares or (function and "__class__" in scope)):
+            raise Untunable(f"{name} uses `global`, `nonlocal` or `super`")
+        file = functions[0].__code__.co_filename if functions else ""
+        if functions and functions[0].__code__.co_flags & __future__.annotations.compiler_flag:
+            self._imports.append("from __future__ import annotations")
+        self.places.append((file, (function or value).__qualname__))
+        self._facts.append(meaning(node))
+        self._facts += [f"{name}:{wrappers.configs_of(value)}"] * wrappers.is_kernel(value)
+        in_body = loaded_by(node.body)
+        for used in sorted(loaded(node) | loaded_by(filter(None, [getattr(node, "returns", 0)]))):
+            if used in scope and used not in ("__class__", "__name__"):
+                holder = next(each for space, each in reversed(spaces) if used in space)
+                owner = scope.get("__name__", "") if holder is spaces[0][1] else ""
+                self.bind(used, scope[used], owner, _is_changed_in(node, used))
+                self.places += [(file, used)] * bool(owner)
+                if used in in_body and holder and not isinstance(scope[used], ModuleType):
+                    self.guards.append((holder, used, scope[used]))
+        for path in filter(None, map(dotted_path, ast.walk(node))):
+            self._follow(path, scope.get(path[0]))
+        self._statements.append(text)
+
+    def _bind_code(self, name: str, value: Any, function: FunctionType | None) -> None:
+        module, own = (function or value).__module__, (function or value).__name__
+        found = live_source.undecorated(getattr(sys.modules.get(module), own, None))
+        is_found = found is value and is_importable(module)
+        bases = [base.__qualname__ for base in getattr(value, "__mro__", ())]
+        holds_code = function is not None or "_SingleLevelFunction" in bases
+        is_wanted = holds_code and (self.copies or module == self.home)
+        if is_found and (self._is_library(module, value) or not is_wanted):
+            self._imports.append(f"from {module} import {own}" + f" as {name}" * (name != own))
+            self._facts.append(f"{name}:{own}")
+            self._note(name, value)
+        elif module.partition(".")[0] in _LIBRARIES:
+            raise Untunable(f"{own} cannot be imported")
+        else:
+            self._copy(name, value, function)
+            self.live |= {} if holds_code else {name: value}
+
+    def _bind_value(self, name: str, value: Any, owner: str, is_changed: bool) -> None:
+        is_shared = True
+        try:
+            text = self.spell(type(value)() if is_changed and not value else value)
+            self._statements.append(f"{name} = {text}\n")
+            self._facts += [f"{name}={text}"] * (not is_changed)
+            is_shared = isinstance(value, list | dict | set) or "torch.device" in text
+        except (Untunable, TypeError, RuntimeError) as error:
+            if is_changed and type(value) in (list, dict, set):
+                self._statements.append(f"{name} = {type(value).__name__}()\n")
+            elif is_importable(owner):
+                self._imports.append(f"from {owner} import {name}")
+            elif not self.is_lenient:
+                raise Untunable(f"it reads the global `{name}`, and {error}") from None
+        self.live |= {name: value} if is_shared else {}
+
+    def bind(self, name: str, value: Any, owner: str = "", is_changed: bool = False) -> None:
+        """`owner` is the module whose global it is."""
+        value = live_source.undecorated(value)
+        if name in self.objects:
+            old = self.objects[name]
+            is_equal = type(old) is type(value) in (int, float, str, tl.constexpr) and old == value
+            if old is not value and not is_equal and not self.is_lenient:
+                raise Untunable(f"`{name}` stands for two things in the code that it uses")
+            return
+        self.objects[name] = value
+        function = live_source.function_of(value)
+        if isinstance(value, ModuleType):
+            if not is_importable(own := value.__name__) and own.partition(".")[0] not in _LIBRARIES:
+                raise Untunable(f"it uses the module {own}, which a worker must not run")
+            self._imports.append(f"import {own}" + f" as {name}" * (name != own))
+            self._facts.append(f"{name}:{own}")
+        elif function or isinstance(value, type) or type(value) is type(len):
+            self._bind_code(name, value, function)
+        else:
+            self._bind_value(name, value, owner, is_changed)
+
+
+def take(
+    value: Any, name: str, kept: Mapping[str, list[str]], outer: Mapping[str, Any]
+) -> Snapshot:
+    """Copies other modules' kernels and launchers too, unless that proves impossible."""
+    function = live_source.function_of(value)
+    assert function is not None
+    for copies in (True, False):
+        found = Snapshot(function.__module__, kept, outer, copies)
+        with contextlib.suppress(*[Untunable] * copies):
+            found.objects[name] = value
+            found._copy(name, value, function)
+            break
+    return found
+
+
+def digest_of(value: Any) -> str:
+    found = Snapshot("", is_lenient=True)
+    found._note("", value)
+    return found.digest

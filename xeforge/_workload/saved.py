@@ -1,0 +1,33 @@
+"""The workload of a saved call: `-m ... CALL FILE FUNCTION`."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import inspect
+import sys
+from pathlib import Path
+from typing import Any
+
+from xeforge._devices.allocation import Allocator
+from xeforge._records.calls import Named
+from xeforge._records.outcomes import Case
+from xeforge._store import saved_calls
+from xeforge._workload import loader
+from xeforge._workload.build import Inputs
+
+
+def _find(named: Named) -> Any:
+    module = importlib.import_module(named.module)
+    return functools.reduce(getattr, filter(None, named.qualname.split(".")), module)
+
+
+def main(call: str, file: str, name: str) -> None:
+    saved = saved_calls.read(Path(call))
+    sys.path[:1] = [str(Path(file).parent), *saved.sys_path]
+    function = getattr(loader.load(Path(file).stem, file), name)
+    inputs = Inputs(saved.call, _find, Allocator())
+    inputs.fill(Case.recorded(saved.call))
+    bound = inspect.BoundArguments(inspect.signature(function), inputs.arguments)  # type: ignore[arg-type, unused-ignore]
+    with inputs.modes(0):
+        function(*bound.args, **bound.kwargs)

@@ -19,6 +19,7 @@ def explain(
     target: options.Target = None,
     device: options.Device = None,
     json: options.Json = None,
+    html: options.Html = None,
     triton_version: options.TritonVersion = None,
     ray: options.Ray = None,
     patterns: options.Patterns = None,
@@ -40,7 +41,12 @@ def explain(
     )
     source = SourceFile.read(file)
     options.check_report_path(json, file, *chosen.profiles)
+    options.check_report_path(html, file, json, *chosen.profiles)
     with open_context(source, cli.obj, chosen, terminal.progress, reading=True) as context:
         found = pipeline.explain(context)
-    print(*explanation.lines(found), sep="\n")
+    terminal.output(explanation.lines(found))
     options.write_report(json, json_report.explained(found))
+    if html:
+        from xeforge._report import html as page
+
+        options.write_report(html, page.explained(found))

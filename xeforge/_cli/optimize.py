@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -37,6 +36,7 @@ def optimize(
         float | None, typer.Option(metavar="SECONDS", help="Limit the parameter search.")
     ] = None,
     json: options.Json = None,
+    html: options.Html = None,
     no_autotune: Annotated[
         bool,
         typer.Option("--no-autotune", help="Write fixed choices by shape, not an autotune list."),
@@ -86,6 +86,7 @@ def optimize(
     if output or write:
         check_writable(output or file)
     options.check_report_path(json, file, output, *chosen.profiles)
+    options.check_report_path(html, file, output, json, *chosen.profiles)
     with contextlib.ExitStack() as stack:
         client = None
         if chosen.model:
@@ -95,9 +96,12 @@ def optimize(
         context = stack.enter_context(open_context(source, cli.obj, chosen, terminal.progress))
         report = pipeline.optimize(context, client)
     # The diff comes first, so that a refused write loses no work.
-    sys.stdout.buffer.write(source.diff(report.text))
-    sys.stdout.flush()
+    terminal.patch(source.diff(report.text), source.encoding)
     terminal.optimized(report)
     if output or write:
         source.write(report.text, output)
     options.write_report(json, json_report.optimized(report))
+    if html:
+        from xeforge._report import html as page
+
+        options.write_report(html, page.optimized(report))

@@ -55,6 +55,10 @@ Profiles = Annotated[
 Json = Annotated[
     Path | None, typer.Option("--json", metavar="PATH", help="Also write the report as JSON.")
 ]
+Html = Annotated[
+    Path | None,
+    typer.Option("--html", metavar="PATH", help="Also write the report as one offline web page."),
+]
 
 
 def check_report_path(path: Path | None, *sources: Path | None) -> None:

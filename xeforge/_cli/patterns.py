@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from typing import Annotated
 
 import typer
@@ -22,14 +21,14 @@ def _default(cli: typer.Context) -> None:
 def list_patterns(patterns: options.Patterns = None, json: options.Json = None) -> None:
     """List every pattern, by stage."""
     from xeforge._pipeline import settings
-    from xeforge._report import json_report
+    from xeforge._report import json_report, terminal
     from xeforge._report import patterns as report
     from xeforge._rewrite import library
 
     options.check_report_path(json)
     folders = settings.resolve(patterns=patterns).patterns
     found, files = library.patterns(folders), library.files(folders)
-    print(*report.listed(found, files), sep="\n")
+    terminal.output(report.listed(found, files))
     options.write_report(
         json, json_report.patterns([report.as_json(p, files[p.name]) for p in found])
     )
@@ -42,11 +41,12 @@ def show(
     """Show why a pattern works, its limits and its example."""
     from xeforge._pipeline import settings
     from xeforge._report import patterns as report
+    from xeforge._report import terminal
     from xeforge._rewrite import library
 
     files = library.files(settings.resolve(patterns=patterns).patterns)
     settings.check_choice("pattern", name, files)
-    print(*report.shown(library.read(files[name]), files[name]), sep="\n")
+    terminal.output(report.shown(library.read(files[name]), files[name]))
 
 
 @app.command()
@@ -82,6 +82,5 @@ def check(
         for pattern in list(map(library.read, chosen)):
             checks += (own := list(examples.check(pattern)))
             terminal.checked(own, "bad")
-            sys.stdout.flush()
     options.write_report(json, json_report.checked(checks))
     raise typer.Exit(int(not all(each.ok for each in checks)))

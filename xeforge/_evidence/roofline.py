@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from xeforge._evidence import cost
 from xeforge._evidence.resources import on_matrix_units
-from xeforge._evidence.work import Work
-from xeforge._records.reports import Roofline
+from xeforge._evidence.work import Work, traced
+from xeforge._records.evidence import Profile
+from xeforge._records.reports import Ceilings, Roofline
 from xeforge._records.target import Target
 
 
@@ -28,3 +31,19 @@ def roofline(launches: Sequence[tuple[int, Work]], microseconds: float, target: 
         vector_us += doubles / max(target.fp64_tflops, 1e-3) / 1e6
     least = {"memory": moved / target.bandwidth_gbs / 1e3, "matrix": matrix_us, "vector": vector_us}
     return Roofline(flops, moved, {name: round(us / microseconds, 4) for name, us in least.items()})
+
+
+def of_profiles(
+    launches: Sequence[tuple[int, Profile | None]], microseconds: float, target: Target
+) -> Roofline | None:
+    if not 0 < microseconds < math.inf:
+        return None
+    profiles = [(count, profile) for count, profile in launches if profile]
+    found = roofline([(count, traced(each)) for count, each in profiles], microseconds, target)
+    operands = {dot.operand for _, profile in profiles for dot in profile.dots}
+    return replace(found, operands=tuple(sorted(operands)))
+
+
+def ceilings(target: Target) -> Ceilings | None:
+    found = Ceilings(target.bandwidth_gbs, target.vector_tflops, dict(target.matrix_tflops))
+    return None if target.is_cpu else found

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from xeforge._evidence.examiner import Examiner
 from xeforge._records.attempts import Alignment
 from xeforge._records.evidence import Finding
 from xeforge._records.reports import Step
 from xeforge._records.verdicts import Probe, Verdict
+from xeforge._source.files import hunks
+from xeforge._worker.secrets import redacted
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,8 @@ class Weighed:
     examiner: Examiner | None = None
     """Its workers stay until it is settled."""
     alignment: Alignment | None = None
+    before: str = ""
+    """The source that it was weighed against."""
 
     @property
     def outcome(self) -> str:
@@ -54,6 +58,6 @@ class Weighed:
     def step(self) -> Step:
         own = self.candidate
         name = "model" if own.proposer == "model" else own.name
-        return Step(
-            own.stage, name, own.kernel, not self.failed, self.reason, own.proposer, self.alignment
-        )
+        diff = redacted("\n".join(hunks(self.before, own.text))) if self.before else ""
+        step = Step(own.stage, name, own.kernel, not self.failed, self.reason, own.proposer)
+        return replace(step, alignment=self.alignment, failed=self.failed, diff=diff)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import difflib
 import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
@@ -21,7 +20,7 @@ from xeforge._records.reports import Check
 from xeforge._records.settings import Settings
 from xeforge._records.verdicts import Tolerance
 from xeforge._rewrite.pattern import Pattern, Proposal
-from xeforge._source.files import SourceFile
+from xeforge._source.files import SourceFile, hunks
 from xeforge._source.index import index
 from xeforge._targets import catalogue, toolchain
 from xeforge._workload.variant import Variant
@@ -112,8 +111,7 @@ class Example:
 
 
 def _difference(expected: str, got: str) -> str:
-    lines = difflib.unified_diff(expected.splitlines(), got.splitlines(), lineterm="", n=0)
-    return "\n".join(["it gives something else than `after`:", *list(lines)[2:]])
+    return "\n".join(["it gives something else than `after`:", *hunks(expected, got, 0)])
 
 
 def _problems(example: Example) -> Iterator[tuple[str, str]]:

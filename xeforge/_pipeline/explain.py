@@ -7,8 +7,7 @@ from collections.abc import Sequence
 
 from xeforge._evidence import porting, ranking
 from xeforge._evidence.examiner import Examiner, Use
-from xeforge._evidence.roofline import roofline
-from xeforge._evidence.work import traced
+from xeforge._evidence.roofline import ceilings, of_profiles
 from xeforge._pipeline import summary
 from xeforge._pipeline.context import Context
 from xeforge._pipeline.diagnosis import findings
@@ -95,7 +94,6 @@ def _explain(
         found[use] = _launch(context, examiner, use, exact)
     total = sum(counts[use] * time for use, (_, _, time) in found.items())
     profiles = [(counts[use], examiner.profile(use, best)) for use, (_, best, _) in found.items()]
-    works = [(count, traced(profile)) for count, profile in profiles if profile]
     heaviest = sorted(counts, key=lambda use: -counts[use] * found[use][2])[:_DIAGNOSED]
     basis = "measured" if context.measures else "predicted"
     return Explained(
@@ -103,7 +101,7 @@ def _explain(
         basis,
         sum(call.count for call in operation.calls),
         summary.labelled(context.target, total, basis),
-        roofline(works, total, context.target) if 0 < total < math.inf else None,
+        of_profiles(profiles, total, context.target),
         sorted([*known, *findings(context, examiner, heaviest)], key=lambda finding: finding.line),
         [report for report, _, _ in found.values()],
     )
@@ -148,4 +146,7 @@ def explain(context: Context) -> Explanation:
     if not context.measures:
         notes.append("the cost model is validated on matmul only")
     others = [error for error in errors if all(error not in each.findings for each in explained)]
-    return Explanation(context.source.shown, context.target.name, explained, others, notes)
+    source, target = context.source, context.target
+    return Explanation(
+        source.shown, target.name, explained, others, notes, source.text, ceilings(target)
+    )

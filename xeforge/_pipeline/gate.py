@@ -253,7 +253,7 @@ class Gate:
             weighed = self._weigh(candidate, examiner)
         except XeforgeError as error:
             weighed = Weighed(candidate, "compile", f"rejected: {error}")
-        return replace(weighed, examiner=examiner)
+        return replace(weighed, examiner=examiner, before=self.text)
 
     def settle(self, weighed: Weighed) -> None:
         """Puts the candidate in the corpus, and takes it as the current source if it passed."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import difflib
 import uuid
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import asdict
@@ -15,14 +14,10 @@ from xeforge._pipeline.context import Context
 from xeforge._records.attempts import Attempt
 from xeforge._records.errors import InputError
 from xeforge._rewrite.pattern import Pattern
+from xeforge._source.files import hunks
 from xeforge._store.corpus import Corpus, Tally
 from xeforge._store.replies import digest
 from xeforge._worker.secrets import redacted
-
-
-def diff(before: str, after: str) -> str:
-    lines = difflib.unified_diff(before.splitlines(), after.splitlines(), lineterm="", n=2)
-    return "\n".join(list(lines)[2:])
 
 
 class History:
@@ -74,7 +69,7 @@ class History:
             target=context.target.name,
             triton=context.target.triton,
             findings=list(map(asdict, candidate.findings)),
-            edit=redacted(diff(before, candidate.text)),
+            edit=redacted("\n".join(hunks(before, candidate.text))),
             outcome=weighed.outcome,
             failed=weighed.failed,
             reason=redacted(weighed.reason),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from xeforge._evidence.examiner import Examiner
 from xeforge._pipeline.gate import Gate
@@ -64,9 +64,14 @@ class Searches:
         self.spent, self.expected = self.spent + (tuning.seconds or taken), self.expected - 1
         self.gate.verifying.spent += taken - (tuning.seconds or taken)
         resumed = self._made.pop(kernel, tuning).resumed
-        for verifier in () if short else self.gate.verifiers_of(kernel):
+        for verifier in self.gate.verifiers_of(kernel):
             report = self.gate.reports[verifier.operation.name]
-            report.pinned[kernel], report.trials[kernel] = tuning.pinned, (tuning.trials, resumed)
+            if tuning.progress:
+                on_rewrite = start is not self.gate.current
+                report.searches.append(replace(tuning.progress, on_rewrite=on_rewrite))
+            if not short:
+                report.pinned[kernel] = tuning.pinned
+                report.trials[kernel] = tuning.trials, resumed
         return tuning
 
     def run_together(self, kernels: Sequence[str]) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from xeforge._evidence.examiner import Examiner, Use
+from xeforge._evidence.roofline import ceilings, of_profiles
 from xeforge._pipeline import port
 from xeforge._pipeline.diagnosis import findings
 from xeforge._pipeline.gate import Gate
@@ -14,8 +15,16 @@ from xeforge._pipeline.profiling import Profiling
 from xeforge._records import vendors
 from xeforge._records.calls import Operation
 from xeforge._records.evidence import Time
-from xeforge._records.reports import ConfigReport, LaunchReport, OperationReport, Report, Step
+from xeforge._records.reports import (
+    ConfigReport,
+    LaunchReport,
+    OperationReport,
+    Report,
+    Roofline,
+    Step,
+)
 from xeforge._records.target import Target
+from xeforge._source.files import hunks
 from xeforge._source.index import index
 from xeforge._targets import ocloc, toolchain
 
@@ -74,6 +83,12 @@ def _telling(steps: Sequence[Step]) -> list[Step]:
     ]
 
 
+def _roofline(examiner: Examiner, operation: Operation, microseconds: float) -> Roofline | None:
+    uses = examiner.all_uses([operation])
+    profiles = [(use.weight, examiner.profile(use, examiner.best_declared(use)[0])) for use in uses]
+    return of_profiles(profiles, microseconds, examiner.target)
+
+
 def _complete(gate: Gate, operation: Operation, report: OperationReport) -> None:
     basis = gate.judge.basis
     report.findings = findings(gate.context, gate.original, gate.original.all_uses([operation]))
@@ -95,6 +110,9 @@ def _complete(gate: Gate, operation: Operation, report: OperationReport) -> None
         labelled(gate.context.target, before, basis),
         labelled(gate.context.target, after, basis),
     )
+    report.roofline_after = report.roofline_before = _roofline(gate.current, operation, after)
+    if report.rewritten:
+        report.roofline_before = _roofline(gate.baseline, operation, before)
     was_tuned = {use.view.kernel for use in gate.original.all_uses([operation]) if use.view.tuned}
     for use in gate.current.all_uses([operation]):
         is_short = gate.current.best_declared(use)[1] < _TUNED_LAUNCH_US
@@ -105,6 +123,11 @@ def _complete(gate: Gate, operation: Operation, report: OperationReport) -> None
                 "outside a captured graph, prefer --no-autotune"
             )
             break
+    # The port is one edit, which the first of its steps shows.
+    if report.ported and not any(s.diff for s in report.steps if s.kept and s.stage == "port"):
+        first = next(i for i, s in enumerate(report.steps) if s.kept and s.stage == "port")
+        edit = hunks(gate.context.source.text, gate.baseline.variant.text)
+        report.steps[first] = replace(report.steps[first], diff="\n".join(edit))
     report.steps = [replace(s, kept=s.kept and report.changed) for s in _telling(report.steps)]
 
 
@@ -164,4 +187,6 @@ def report(gate: Gate, profiling: Profiling, notes: list[str]) -> Report:
         notes,
         context.target.triton,
         findings,
+        original=context.source.text,
+        ceilings=ceilings(context.target),
     )

@@ -24,6 +24,54 @@ class Step:
     alignment: Alignment | None = None
     learned: str = ""
     """The pattern that was made of it."""
+    failed: str = ""
+    """The first check that it failed, if it came as far as one."""
+    diff: str = ""
+    """Against the source as it then stood."""
+
+
+@dataclass(frozen=True)
+class Roofline:
+    """For all of an operation's recorded calls together."""
+
+    flops: float
+    bytes: float
+    shares: Mapping[str, float]
+    """The share of each ceiling that it reaches: `memory`, `matrix` and `vector`."""
+    operands: tuple[str, ...] = ()
+    """The types of its dots' operands."""
+
+    @property
+    def bound(self) -> str:
+        return max(self.shares, key=self.shares.__getitem__)
+
+    @property
+    def saturated(self) -> bool:
+        return self.shares[self.bound] >= 0.7
+
+
+@dataclass(frozen=True)
+class Ceilings:
+    bandwidth_gbs: float
+    vector_tflops: float
+    matrix_tflops: Mapping[str, float]
+
+
+@dataclass(frozen=True)
+class TrialReport:
+    config: Config
+    microseconds: float | None
+    """For all of the kernel's recorded launches. None if it could not run."""
+
+
+@dataclass(frozen=True)
+class SearchReport:
+    kernel: str
+    original_us: float | None
+    trials: tuple[TrialReport, ...]
+    """In the order in which they ended."""
+    on_rewrite: bool = False
+    """Whether it searched a rewrite that had yet to prove itself."""
 
 
 @dataclass(frozen=True)
@@ -73,6 +121,9 @@ class OperationReport:
     """By kernel: its search's trials, and how many of them an earlier run made."""
     launches: list[LaunchReport] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    roofline_before: Roofline | None = None
+    roofline_after: Roofline | None = None
+    searches: list[SearchReport] = field(default_factory=list)
 
     @property
     def speedup(self) -> float | None:
@@ -102,24 +153,10 @@ class Report:
     """The errors that belong to no operation."""
     seconds: dict[str, float] = field(default_factory=dict)
     model: Usage | None = None
-
-
-@dataclass(frozen=True)
-class Roofline:
-    """For all of an operation's recorded calls together."""
-
-    flops: float
-    bytes: float
-    shares: Mapping[str, float]
-    """The share of each ceiling that it reaches: `memory`, `matrix` and `vector`."""
-
-    @property
-    def bound(self) -> str:
-        return max(self.shares, key=self.shares.__getitem__)
-
-    @property
-    def saturated(self) -> bool:
-        return self.shares[self.bound] >= 0.7
+    original: str = ""
+    """The source that the findings' lines refer to."""
+    ceilings: Ceilings | None = None
+    """None on a CPU, whose rates are not known."""
 
 
 @dataclass(frozen=True)
@@ -142,6 +179,8 @@ class Explanation:
     operations: Sequence[Explained]
     findings: Sequence[Finding]
     notes: Sequence[str]
+    text: str = ""
+    ceilings: Ceilings | None = None
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from xeforge._records.reports import (
     LaunchReport,
     OperationReport,
     Report,
+    Roofline,
     Step,
 )
 from xeforge._records.verdicts import Status, Verdict
@@ -80,6 +81,12 @@ def _step(step: Step) -> dict[str, Any]:
     return fields
 
 
+def _roofline(roofline: Roofline | None) -> dict[str, Any] | None:
+    if roofline is None:
+        return None
+    return asdict(roofline) | {"bound": roofline.bound, "saturated": roofline.saturated}
+
+
 def _operation(operation: OperationReport) -> dict[str, Any]:
     timed = operation.before or operation.after
     return {
@@ -98,6 +105,8 @@ def _operation(operation: OperationReport) -> dict[str, Any]:
         "verification": operation.verdict and _verdict(operation.verdict),
         "findings": [asdict(finding) for finding in operation.findings],
         "steps": [_step(step) for step in operation.steps],
+        "roofline_before": _roofline(operation.roofline_before),
+        "roofline_after": _roofline(operation.roofline_after),
         "pinned": operation.pinned,
         "searches": {
             kernel: {"trials": trials, "resumed": resumed}
@@ -119,7 +128,6 @@ def _launches(launches: Sequence[LaunchReport], basis: str) -> list[dict[str, An
 
 
 def _explained(operation: Explained) -> dict[str, Any]:
-    roofline = operation.roofline
     return {
         "name": operation.name,
         "calls": operation.calls,
@@ -127,8 +135,7 @@ def _explained(operation: Explained) -> dict[str, Any]:
         "on": operation.time and operation.time.on,
         "time_us": _time(operation.time),
         "reason": operation.reason,
-        "roofline": roofline
-        and asdict(roofline) | {"bound": roofline.bound, "saturated": roofline.saturated},
+        "roofline": _roofline(operation.roofline),
         "findings": [asdict(finding) for finding in operation.findings],
         "launches": _launches(operation.launches, operation.basis),
     }

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import itertools
 import os
-import re
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterable, Sequence
 
 from rich.console import Console
 
@@ -14,7 +14,7 @@ from xeforge._records.errors import XeforgeError
 from xeforge._records.evidence import Finding
 from xeforge._records.reports import Check, OperationReport, Report
 from xeforge._records.verdicts import Status, Verdict
-from xeforge._worker.secrets import redacted
+from xeforge._report.text import plain
 
 _STYLES = {
     Status.EQUIVALENT: "bold green",
@@ -24,10 +24,27 @@ _STYLES = {
 
 
 def _say(text: str, style: str = "") -> None:
-    text = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "?", redacted(text))
+    text = plain(text)
     Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True).print(
         text, style=style
     )
+
+
+def output(lines: Iterable[str]) -> None:
+    """A command's result, on standard output."""
+    encoding = sys.stdout.encoding
+    for line in lines:
+        print(plain(line).encode(encoding, "replace").decode(encoding))
+    sys.stdout.flush()
+
+
+def patch(diff: bytes, encoding: str = "utf-8") -> None:
+    """A pipe or a file gets the very bytes. A terminal gets text that it cannot take for orders."""
+    if sys.stdout.isatty():
+        output(line.decode(encoding, "replace") for line in diff.splitlines())
+    else:
+        sys.stdout.buffer.write(diff)
+        sys.stdout.flush()
 
 
 def progress(text: str) -> None:
@@ -159,8 +176,10 @@ def verified(verdicts: Sequence[Verdict], notes: Sequence[str]) -> None:
 def checked(checks: Sequence[Check], failed: str = "gap") -> None:
     """It is the command's result, so it goes to standard output."""
     for section, own in itertools.groupby(checks, lambda check: check.section):
-        print(f"{section}:")
+        lines = [f"{section}:"]
         for check in own:
-            print(f"  {'ok ' if check.ok else failed} {check.name:<15} {check.state}".rstrip())
-            if check.remedy:
-                print(f"{'':<22}to mend: {check.remedy}")
+            lines.append(
+                f"  {'ok ' if check.ok else failed} {check.name:<15} {check.state}".rstrip()
+            )
+            lines += [f"{'':<22}to mend: {check.remedy}"] * bool(check.remedy)
+        output(lines)

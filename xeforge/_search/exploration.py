@@ -18,6 +18,7 @@ from xeforge._evidence.constants import FITTED
 from xeforge._evidence.examiner import Examiner, Use, config_key
 from xeforge._records.calls import Config
 from xeforge._records.errors import OutOfTime
+from xeforge._records.reports import SearchReport, TrialReport
 from xeforge._search import shortlist, space, store
 from xeforge._search.bench import Bench
 from xeforge._search.screen import Screen
@@ -54,6 +55,7 @@ class Explored:
     finalists: list[Trial]
     trials: int
     resumed: int
+    progress: SearchReport | None = None
 
 
 def _subject(
@@ -92,6 +94,20 @@ def _line(trial: Trial, search: Search, seconds: float, basis: str) -> str:
         f"trial {len(search.trials)}, {seconds:.0f} s: {settings}: {basis} "
         f"{weights @ trial.times:,.1f} us{', dropped' * trial.dropped} (best {weights @ best:,.1f})"
     )
+
+
+def _progress(kernel: str, search: Search) -> SearchReport:
+    def total(times: Any) -> float | None:
+        found = float(search.space.weights @ times)
+        return found if math.isfinite(found) else None
+
+    axes = search.space.axes
+    trials = (
+        TrialReport({name: t.config[name] for name in axes if name in t.config}, total(t.times))
+        for t in search.trials
+    )
+    original = np.min([each.times for each in search.known], axis=0)
+    return SearchReport(kernel, total(original), tuple(trials))
 
 
 def _originals(examiner: Examiner, uses: Sequence[Use], bench: Bench) -> list[Trial]:
@@ -144,12 +160,12 @@ def explore(
 
         search.on_trial = on_trial
         trials = search.run()
-    variant.deadline = start + seconds
+    variant.deadline, progress = start + seconds, _progress(kernel, search)
     if plan.device and trials:
         finalists = shortlist.finalists(trials, ranked.weights)
         leaders = shortlist.finalists(originals, ranked.weights, extra=1)
         with contextlib.suppress(OutOfTime):
             again = bench.together([trial.config for trial in (*leaders, *finalists)], final=True)
             originals, finalists = again[: len(leaders)], again[len(leaders) :]
-        return Explored(originals, finalists, len(trials), resumed)
-    return Explored(originals, trials, len(trials), resumed)
+        return Explored(originals, finalists, len(trials), resumed, progress)
+    return Explored(originals, trials, len(trials), resumed, progress)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import math
 import re
 from collections.abc import Iterator, Sequence
@@ -18,6 +17,7 @@ from optuna.trial import TrialState
 from xeforge._records.calls import Config
 from xeforge._records.errors import XeforgeError
 from xeforge._search.study import Space, Trial
+from xeforge._store.replies import digest
 
 FORMAT = 1
 _HINTS = 2
@@ -37,10 +37,6 @@ class Subject:
     """The dimensions of the heaviest launch, by which like shapes are found."""
 
 
-def _digest(*parts: object) -> str:
-    return hashlib.sha256(repr(parts).encode()).hexdigest()[:12]
-
-
 def _distance(one: Sequence[int], other: Sequence[int]) -> float:
     if len(one) != len(other):
         return math.inf
@@ -56,9 +52,9 @@ class Store:
         self, storage: optuna.storages.BaseStorage, subject: Subject, space: Space
     ) -> None:
         self._storage, self._subject, self._space = storage, subject, space
-        self._kin = _digest(subject.kernel, subject.on, subject.code)
+        self._kin = digest(subject.kernel, subject.on, subject.code)[:12]
         title = re.sub(r"\W+", "-", f"{subject.kernel} {subject.basis} {subject.on}")
-        name = f"{title}-{_digest(FORMAT, subject, space.axes)}"
+        name = f"{title}-{digest(FORMAT, subject, space.axes)[:12]}"
         self._study = optuna.create_study(
             storage=storage, study_name=name, load_if_exists=True, direction="minimize"
         )

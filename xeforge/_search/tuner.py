@@ -16,6 +16,7 @@ from xeforge._evidence.examiner import Examiner, Use, config_key
 from xeforge._evidence.judge import MEASURED_MARGIN
 from xeforge._records.calls import Config
 from xeforge._records.errors import OutOfTime
+from xeforge._records.reports import SearchReport
 from xeforge._search import freedom as freedoms
 from xeforge._search import keys, shortlist, space, tiles, writeback
 from xeforge._search.exploration import Explored, Plan, explore
@@ -46,6 +47,7 @@ class Tuning:
     """For all recorded launches, each with the best config that was tried, and their torch ops."""
     branches: list[str] = field(default_factory=list)
     """For fixed choices: the source with each of them taken unconditionally, to be verified."""
+    progress: SearchReport | None = None
 
 
 @dataclass
@@ -201,7 +203,7 @@ class Tuner:
             return
         examiner.variant.deadline = math.inf
         tuning.trials, tuning.resumed = explored.trials, explored.resumed
-        tuning.seconds = time.monotonic() - start
+        tuning.seconds, tuning.progress = time.monotonic() - start, explored.progress
         self._choose(freedom, examiner, explored, screen, tuning)
         tuning.pinned |= screen.reasons()
 

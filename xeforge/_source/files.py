@@ -24,6 +24,12 @@ def split_lines(text: str) -> list[str]:
     return _LINE.findall(text)
 
 
+def hunks(before: str, after: str, context: int = 2) -> list[str]:
+    """The lines of a unified diff to be read, with no file names and no line ends."""
+    old, new = ([line.rstrip("\r\n") for line in split_lines(text)] for text in (before, after))
+    return list(difflib.unified_diff(old, new, lineterm="", n=context))[2:]
+
+
 def parse(text: str, path: str) -> ast.Module:
     try:
         with warnings.catch_warnings():

@@ -184,8 +184,9 @@ class Client:
                 raise Unavailable(f"the server went away ({_said(error)})") from None
         if not hasattr(response, "choices"):
             raise Unavailable("the server's answer is not a chat completion")
+        if not self._has_answered:
+            self._replies.put(_SERVER, {})
         self._has_answered, self.usage.requests = True, self.usage.requests + 1
-        self._replies.put(_SERVER, {})
         self._count(response, messages, reply := _reply(response))
         return reply
 

@@ -1,0 +1,128 @@
+"""The pages in a real browser. The figures of the hand-made reports are made up."""
+
+from dataclasses import replace
+
+import pytest
+from pydantic import TypeAdapter
+
+import browser as chromium
+from support import SCALE, opened, write
+from xeforge._pipeline.explain import explain
+from xeforge._pipeline.optimize import optimize
+from xeforge._records import project
+from xeforge._records.evidence import Finding, Time
+from xeforge._records.reports import Report, Step
+from xeforge._report import html
+
+HOSTILE = '</div></title><img src="x.png" onerror="window.ran=1"><script>window.ran=1</script>{{7*7}}'
+
+
+@pytest.fixture(scope="module")
+def browser(tmp_path_factory):
+    if not chromium.CHROMIUM:
+        pytest.skip("Chromium is not installed")
+    with chromium.opened(tmp_path_factory.mktemp("profile")) as started:
+        yield started
+
+
+@pytest.fixture
+def show(browser, tmp_path):
+    def open_page(page):
+        (path := tmp_path / "report.html").write_bytes(page)
+        browser.open(path)
+        asked = [each["request"]["url"] for each in browser.heard("Network.requestWillBeSent")]
+        assert asked == [path.as_uri()] and browser.value("window.ran") is None
+        assert not browser.heard("Log.entryAdded") + browser.heard("Runtime.exceptionThrown")
+        assert browser.each("img") == [] and len(browser.each("script")) == 1
+        return browser
+
+    return open_page
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    call = f'scale(torch.ones(1 << 25, device="cuda"))  # {HOSTILE}\n'
+    with opened(write(tmp_path_factory.mktemp("run") / "k.py", SCALE, call)) as context:
+        return optimize(context), explain(context)
+
+
+def measured(report):
+    def timed(time):
+        return replace(time, basis="measured", on="a test GPU")
+
+    operations = [
+        replace(op, basis="measured", before=timed(op.before), after=timed(op.after))
+        for op in report.operations
+    ]
+    return replace(report, operations=operations)
+
+
+def test_a_report_survives_being_stored(results):
+    adapter = TypeAdapter(Report)
+    loaded = adapter.validate_json(adapter.dump_json(results[0]))
+    assert html.optimized(loaded) == html.optimized(results[0])
+
+
+def test_a_run_shows_its_roofline_findings_candidates_and_trials(show, results):
+    page, (operation,) = show(html.optimized(results[0])), results[0].operations
+    before, after = page.each(".roofline circle", "e.cy.baseVal.value")
+    assert before > after and operation.roofline_before.shares["memory"] < 0.5
+    assert 0.7 < operation.roofline_after.shares["memory"] <= 1
+    (line,) = page.each(".finding", "e.previousElementSibling.textContent")
+    assert "tl.store" in line and page.each(".found", "e.dataset.line") == ["9"]
+    assert "+@triton.autotune(" in page.each(".kept .added")
+    assert "within the margin" in page.each(".dropped summary")[0] and page.each(".dropped .added")
+    assert "equivalent" in page.each(".verdict summary")[0]
+    assert len(page.each(".search circle")) == operation.trials["scale_kernel"][0] > 4
+    assert page.each("[data-line]")[-1].endswith(HOSTILE)
+
+
+def test_measured_and_predicted_figures_look_different(show, results):
+    looks = []
+    for report in (results[0], measured(results[0])):
+        page, style = show(html.optimized(report)), "getComputedStyle(e)"
+        figures = page.each("#operations td span[title]", f"{style}.borderStyle")
+        looks.append((figures, page.each(".roofline .after", f"{style}.fill == {style}.stroke")))
+    assert looks == [(["dashed"] * 3, [False]), (["none"] * 3, [True])]
+
+
+def test_a_models_words_stay_text(show, results, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "made<up>key")
+    step = Step("dtype", "model", "k", False, f"{HOSTILE} made<up>key\u202e", "model", diff=HOSTILE)
+    finding = Finding(HOSTILE, 999, HOSTILE, HOSTILE, severity=HOSTILE)
+    operation = replace(results[0].operations[0], name=HOSTILE, steps=[step], findings=[finding])
+    page = show(html.optimized(replace(results[0], file=HOSTILE, operations=[operation])))
+    assert page.each(".dropped summary")[0].endswith(f"{HOSTILE} ***?")
+    assert page.each(".dropped .diff") == page.each("svg .label") == [HOSTILE]
+    assert page.value("document.title").startswith(HOSTILE)
+
+
+def test_an_explanation_has_its_page(show, results):
+    page = show(html.explained(results[1]))
+    assert len(page.each(".roofline circle")) == 1 and "BLOCK=32" in page.each(".operation td")[0]
+
+
+def test_a_ports_hotspots_sort_by_value(show, results):
+    report, option = results[0], project.Option("fp16", 5.0, 1e-3)
+    times = {"b": 900.0, "scale": 20_000.0, "c": 1_100.0}
+    times = {name: Time(time, "predicted", "h100") for name, time in times.items()}
+    whole = project.ProjectReport("src", "h100", "interpreter", "3.9", [report])
+    assert show(html.ported(replace(whole, reports=[]))).each("#hotspots") == []
+    whole.hotspots = [
+        project.Hotspot(name, report.file, 1, "operation", 1, time, time.microseconds / 22e3, True)
+        for name, time in times.items()
+    ]
+    whole.kernels = [project.KernelReport("k", "k.py", 7, "not reached", HOSTILE, verified=False)]
+    whole.offloads = [project.Offload("prepare", "k.py", 3, False, "too small", *[times["b"]] * 2, 9)]
+    agent = project.Exploration(1, ["fuse"], times["b"], None, won=True)
+    choice = project.Choice("scale", option, [project.Option("exact", 9.0), option])
+    whole.planning = project.Planning([choice], 1e-3, 2, [agent], {"plan": times["c"]})
+    whole.changes = [project.FileChange("k.py", report.original, report.text)]
+    page, orders = show(html.ported(whole)), []
+    for column in (None, 5, 5, 1):
+        page.each(f"#hotspots th:nth-child({column or 99}) button", "e.click()")
+        orders.append("".join(name[0] for name in page.each("#hotspots td:first-child")))
+    assert orders == ["scb", "scb", "bcs", "bcs"]
+    assert page.each("#hotspots .changed") and page.each("#kernels .not-verified")
+    assert page.each("#plan tr:has(.chosen) td")[1] == "fp16" and page.each("#agents .won")
+    assert "too small" in page.each("#offloads td") and page.each(".patch .added")

@@ -1,0 +1,79 @@
+"""Reports as one web page that needs no network. Whatever a report holds is shown as text."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+from functools import cache
+from importlib import resources
+from typing import Any
+
+import jinja2
+from markupsafe import Markup
+
+import xeforge
+from xeforge._records.project import ProjectReport
+from xeforge._records.reports import Explanation, Report
+from xeforge._report.html import charts, listing
+from xeforge._report.text import plain
+
+
+def _shown(value: Any) -> Any:
+    if isinstance(value, Markup):
+        return value
+    return "" if value is None else plain(str(value))
+
+
+def _microseconds(value: float) -> str:
+    scale, unit = (1e6, "s") if value >= 1e6 else (1e3, "ms") if value >= 1e4 else (1, "µs")
+    return f"{value / scale:,.1f}\u00a0{unit}"
+
+
+def _settings(config: dict[str, Any]) -> str:
+    return " ".join(f"{name}={value}" for name, value in config.items()) or "(defaults)"
+
+
+@cache
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__name__),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=_shown,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    style, script = (
+        (resources.files(__name__) / "templates" / name).read_text(encoding="utf-8")
+        for name in ("page.css", "sort.js")
+    )
+    environment.filters |= {"us": _microseconds, "settings": _settings}
+    environment.globals |= {
+        "charts": charts,
+        "listing": listing,
+        "version": xeforge.__version__,
+        "style": Markup(style),
+        "script": Markup(script),
+        "script_hash": base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+    }
+    return environment
+
+
+def _page(template: str, **values: Any) -> bytes:
+    return _environment().get_template(template).render(values).encode()
+
+
+def optimized(report: Report) -> bytes:
+    points = charts.points_of([report])
+    return _page("optimize.html", report=report, points=points)
+
+
+def explained(explanation: Explanation) -> bytes:
+    points = [charts.Point(op.name, op.time, op.roofline) for op in explanation.operations]
+    return _page("explain.html", report=explanation, points=points)
+
+
+def ported(report: ProjectReport) -> bytes:
+    ceilings = next((each.ceilings for each in report.reports), None)
+    points = charts.points_of(report.reports)
+    return _page("port.html", project=report, points=points, ceilings=ceilings)

@@ -1,0 +1,154 @@
+"""Where the marks of the roofline and of a search's progress go, in the units of their SVG."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from xeforge._records.evidence import Time
+from xeforge._records.reports import Ceilings, Report, Roofline, SearchReport, TrialReport
+
+_LEAST_INTENSITY = 0.1
+"""A copy does no arithmetic. Drawn here, its gap to the memory ceiling is still the true one."""
+_MOST_LABELS, _LABEL_HEIGHT, _LETTER_WIDTH = 12, 13, 6.5
+Spot = tuple[float, float]
+
+
+@dataclass(frozen=True)
+class Axis:
+    low: float
+    high: float
+    start: float
+    end: float
+    is_log: bool = True
+
+    def __call__(self, value: float) -> float:
+        scale = math.log if self.is_log else float
+        share = (scale(value) - scale(self.low)) / (scale(self.high) - scale(self.low))
+        return round(self.start + share * (self.end - self.start), 1)
+
+    @property
+    def ticks(self) -> list[tuple[float, str]]:
+        if not self.is_log:
+            step = max(1, math.ceil(self.high / 10))
+            return [(self(n), str(n)) for n in range(step, int(self.high) + 1, step)]
+        powers = range(math.floor(math.log10(self.low)), math.ceil(math.log10(self.high)) + 1)
+        for digits in ((1,), (1, 2, 5), (1, 1.5, 2, 3, 4, 5, 6, 8)):
+            values = [digit * 10.0**power for power in powers for digit in digits]
+            values = [
+                value for value in values if self.low <= value * (1 + 1e-9) <= self.high * 1.001
+            ]
+            if len(values) >= 3:
+                break
+        return [(self(value), f"{value:,.10g}") for value in values]
+
+
+def _decades(values: Sequence[float], start: float, end: float) -> Axis:
+    low, high = math.floor(math.log10(min(values) / 1.2)), math.ceil(math.log10(max(values) * 1.2))
+    return Axis(10.0**low, 10.0**high, start, end)
+
+
+@dataclass(frozen=True)
+class Point:
+    name: str
+    time: Time | None
+    roofline: Roofline | None
+    before: Point | None = None
+
+    @property
+    def rates(self) -> Spot | None:
+        """FLOP a byte, and TFLOPS."""
+        if not (self.time and self.time.microseconds and self.roofline and self.roofline.bytes):
+            return None
+        intensity = max(_LEAST_INTENSITY, self.roofline.flops / self.roofline.bytes)
+        return intensity, intensity * self.roofline.bytes / self.time.microseconds / 1e6
+
+
+def points_of(reports: Iterable[Report]) -> list[Point]:
+    return [
+        Point(op.name, op.after, op.roofline_after, before if op.rewritten else None)
+        for report in reports
+        for op in report.operations
+        for before in [Point(op.name, op.before, op.roofline_before)]
+    ]
+
+
+@dataclass(frozen=True)
+class Mark:
+    point: Point
+    at: Spot
+    before: Spot | None
+    label: Spot | None
+
+
+@dataclass(frozen=True)
+class Roofs:
+    x: Axis
+    y: Axis
+    memory: tuple[Spot, Spot]
+    compute: Sequence[tuple[str, Spot]]
+    """Each ceiling's name, and where it meets the memory's."""
+    marks: Sequence[Mark]
+
+
+def _label(name: str, at: Spot, right: float, taken: list[tuple[Spot, float]]) -> Spot | None:
+    width = len(name) * _LETTER_WIDTH
+    x = at[0] + 11 if at[0] + 11 + width < right else at[0] - 11 - width
+    for y in (at[1] + 4 + step * _LABEL_HEIGHT for step in (0, 1, 2, 3)):
+        apart = (abs(y - b) >= _LABEL_HEIGHT or x > a + w or a > x + width for (a, b), w in taken)
+        if all(apart):
+            taken.append(((x, y), width))
+            return x, y
+    return None
+
+
+def roofs(ceilings: Ceilings | None, points: Sequence[Point]) -> Roofs | None:
+    """The longest operations get a label."""
+    every = [each for point in points for each in (point, point.before) if each]
+    rates = [each.rates for each in every if each.rates]
+    if ceilings is None or not rates:
+        return None
+    used = {operand for each in every if each.roofline for operand in each.roofline.operands}
+    names: dict[float, list[str]] = {ceilings.vector_tflops: ["vector"]}
+    for operand in sorted(used & set(ceilings.matrix_tflops)):
+        names.setdefault(ceilings.matrix_tflops[operand], []).append(f"{operand} matrix")
+    slope = ceilings.bandwidth_gbs / 1e3
+    x = _decades([*(i for i, _ in rates), 1, max(names) / slope * 2], 64, 730)
+    y = _decades([*(rate for _, rate in rates), max(names), x.low * slope * 1.2], 370, 14)
+    marks, taken = [], list[tuple[Spot, float]]()
+    for point in sorted(points, key=lambda each: -each.time.microseconds if each.time else 0):
+        if own := point.rates:
+            at, old = (x(own[0]), y(own[1])), point.before and point.before.rates
+            label = _label(point.name, at, x.end, taken) if len(taken) < _MOST_LABELS else None
+            marks.append(Mark(point, at, (x(old[0]), y(old[1])) if old else None, label))
+    compute = [
+        (f"{', '.join(own)}: {peak:,.0f} TFLOPS", (x(max(x.low, peak / slope)), y(peak)))
+        for peak, own in sorted(names.items())
+    ]
+    return Roofs(x, y, ((x.start, y(x.low * slope)), compute[-1][1]), compute, marks)
+
+
+@dataclass(frozen=True)
+class Progress:
+    x: Axis
+    y: Axis
+    trials: Sequence[tuple[Spot, TrialReport]]
+    best: Sequence[Spot]
+    """The corners of the line that follows the best so far."""
+
+
+def progress(search: SearchReport) -> Progress | None:
+    timed = [(n, t, t.microseconds) for n, t in enumerate(search.trials, 1) if t.microseconds]
+    if not timed:
+        return None
+    times = [*(time for _, _, time in timed), *filter(None, [search.original_us])]
+    x = Axis(0, len(search.trials) + 0.5, 64, 880, is_log=False)
+    y = Axis(min(times) / 1.25, max(times) * 1.25, 170, 10)
+    least = search.original_us or timed[0][2]
+    best = [(x(0 if search.original_us else timed[0][0]), y(least))]
+    for number, _, time in timed:
+        if time < least:
+            best += [(x(number), y(least)), (x(number), y(least := time))]
+    spots = [((x(number), y(time)), trial) for number, trial, time in timed]
+    return Progress(x, y, spots, [*best, (x.end, y(least))])

@@ -17,7 +17,12 @@ FLAGS = [
 
 class Browser:
     def __init__(self, process):
-        self._process, self._numbers, self._session, self._unread = process, itertools.count(), {}, b""
+        self._process, self._numbers, self._session, self._unread = (
+            process,
+            itertools.count(),
+            {},
+            b"",
+        )
         self.events = []
         target = self.ask("Target.createTarget", url="about:blank")
         self._session = self.ask("Target.attachToTarget", flatten=True, **target)
@@ -26,7 +31,8 @@ class Browser:
 
     def _next(self):
         while b"\0" not in self._unread:
-            assert (more := self._process.stdout.read1()), "Chromium has ended"
+            more = self._process.stdout.read1()
+            assert more, "Chromium has ended"
             self._unread += more
         message, _, self._unread = self._unread.partition(b"\0")
         self.events.append(json.loads(message))

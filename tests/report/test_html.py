@@ -14,7 +14,9 @@ from xeforge._records.evidence import Finding, Time
 from xeforge._records.reports import Report, Step
 from xeforge._report import html
 
-HOSTILE = '</div></title><img src="x.png" onerror="window.ran=1"><script>window.ran=1</script>{{7*7}}'
+HOSTILE = (
+    '</div></title><img src="x.png" onerror="window.ran=1"><script>window.ran=1</script>{{7*7}}'
+)
 
 
 @pytest.fixture(scope="module")
@@ -113,7 +115,9 @@ def test_a_ports_hotspots_sort_by_value(show, results):
         for name, time in times.items()
     ]
     whole.kernels = [project.KernelReport("k", "k.py", 7, "not reached", HOSTILE, verified=False)]
-    whole.offloads = [project.Offload("prepare", "k.py", 3, False, "too small", *[times["b"]] * 2, 9)]
+    whole.offloads = [
+        project.Offload("prepare", "k.py", 3, False, "too small", *[times["b"]] * 2, 9)
+    ]
     agent = project.Exploration(1, ["fuse"], times["b"], None, won=True)
     choice = project.Choice("scale", option, [project.Option("exact", 9.0), option])
     whole.planning = project.Planning([choice], 1e-3, 2, [agent], {"plan": times["c"]})

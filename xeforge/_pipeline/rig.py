@@ -14,7 +14,6 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from xeforge._pipeline import machine
-from xeforge._records import dtypes
 from xeforge._records.calls import Recording
 from xeforge._records.errors import InputError, WorkloadError
 from xeforge._records.settings import WORKER, Settings
@@ -32,7 +31,7 @@ from xeforge._worker.secrets import Curtain
 from xeforge._workload.record import Workload
 
 Progress = Callable[[str], None]
-_PRELOAD = ("xeforge._workload.replay", "xeforge._evidence.jobs", dtypes.EXTRAS)
+_PRELOAD = ("xeforge._workload.replay", "xeforge._evidence.jobs")
 _INSIDE = {"TORCHDYNAMO_DISABLE": "1", WORKER: "1"}
 
 

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-EXTRAS = "ml_dtypes"
+_EXTRAS = "ml_dtypes"
 """Importing it takes seconds, so a process does that only when it meets one of those types."""
 
 
 def named(name: str) -> np.dtype[Any]:
     is_extra = name not in np.sctypeDict
-    found = getattr(importlib.import_module(EXTRAS), name, name) if is_extra else name
+    found = getattr(importlib.import_module(_EXTRAS), name, name) if is_extra else name
     dtype: np.dtype[Any] = np.dtype(found)
     return dtype
 
@@ -21,4 +21,4 @@ def named(name: str) -> np.dtype[Any]:
 def limits(dtype: np.dtype[Any]) -> Any:
     """As `numpy.finfo`."""
     is_own = np.issubdtype(dtype, np.floating) and dtype.itemsize > 1
-    return (np if is_own else importlib.import_module(EXTRAS)).finfo(dtype)
+    return (np if is_own else importlib.import_module(_EXTRAS)).finfo(dtype)

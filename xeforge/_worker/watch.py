@@ -103,18 +103,3 @@ def run(
         return Ended(status)
     finally:
         child.stop()
-
-
-def wait(process: subprocess.Popen[bytes], seconds: float) -> str:
-    """Waits for the process to end. If it passes a limit first, says which."""
-    deadline = time.monotonic() + seconds
-    while time.monotonic() < deadline:
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            process.wait(0.5)
-            return ""
-        with contextlib.suppress(psutil.Error):
-            root = psutil.Process(process.pid)
-            family = [root, *root.children(recursive=True)]
-            if max(member.memory_info().rss for member in family) > memory_limit():
-                return f"it used more than {memory_limit() >> 30} GiB of memory"
-    return f"it did not finish within {seconds:.0f} s (XEFORGE_WORKLOAD_TIMEOUT sets the limit)"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import importlib.util
 import os
 import pickle
@@ -63,8 +64,16 @@ class _AfterImport:
             execute = spec.loader.exec_module
 
             def exec_module(module: ModuleType) -> None:
-                execute(module)
-                self._action()
+                # Collecting garbage nearly doubles the time that torch takes to import.
+                collects = gc.isenabled()
+                gc.disable()
+                try:
+                    execute(module)
+                    self._action()
+                finally:
+                    gc.freeze()
+                    if collects:
+                        gc.enable()
 
             vars(spec.loader)["exec_module"] = exec_module
         return spec

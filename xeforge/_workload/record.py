@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import ast
-import contextlib
 import os
 import pickle
 import re
 import shlex
 import signal
-import subprocess
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -85,27 +83,13 @@ class Workload:
     def _run(self, request: Path) -> str:
         """How the workload failed, or nothing."""
         command = list(self.command) or self._own_command()
-        with self.log.open("wb") as log:
-            try:
-                process = subprocess.Popen(
-                    command,
-                    env=self._environment(request),
-                    stdin=subprocess.DEVNULL,
-                    stdout=log,
-                    stderr=log,
-                    start_new_session=True,
-                )
-            except OSError as error:
-                raise WorkloadError(f"cannot run {shlex.join(command)}: {error.strerror}") from None
+        env, setting = self._environment(request), "XEFORGE_WORKLOAD_TIMEOUT"
         try:
-            problem = watch.wait(process, self.seconds)
-        finally:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
-        if problem or process.returncode == 0:
-            return problem
-        code = process.returncode
+            ended = watch.run(command, env, self.log, self.seconds, setting)
+        except OSError as error:
+            raise WorkloadError(f"cannot run {shlex.join(command)}: {error.strerror}") from None
+        if not (code := ended.status):
+            return ended.passed
         how = f"exit status {code}" if code > 0 else f"signal {signal.Signals(-code).name}"
         return f"{_cause(self.log.read_text(errors='replace'))} ({how})".strip()
 

@@ -7,7 +7,6 @@ import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from difflib import unified_diff
 from typing import Any
 
 from xeforge._records import vendors
@@ -16,6 +15,7 @@ from xeforge._records.evidence import Finding
 from xeforge._records.target import Target
 from xeforge._records.verdicts import Tolerance
 from xeforge._rewrite.pattern import Pattern
+from xeforge._source.files import hunks
 from xeforge._source.index import Module
 from xeforge._source.merging import first_line
 
@@ -161,8 +161,8 @@ def _call(call: Call) -> str:
 
 
 def _pattern(pattern: Pattern) -> str:
-    lines = unified_diff(pattern.before.splitlines(), pattern.after.splitlines(), lineterm="", n=1)
-    example = "\n".join(line for line in list(lines)[2 : _PAST_LINES + 2] if line[:2] != "@@")
+    lines = hunks(pattern.before, pattern.after, 1)[:_PAST_LINES]
+    example = "\n".join(line for line in lines if line[:2] != "@@")
     prose = " ".join(f"{pattern.why} Limits: {pattern.limits}".split())
     return f"### {pattern.title} (for `{pattern.finding}`)\n{prose}\n{example}"
 

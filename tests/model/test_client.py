@@ -158,3 +158,8 @@ def test_a_stored_reply_is_free_and_a_damaged_one_is_asked_for_again(connect, tm
         for path in (tmp_path / "replies").iterdir():
             path.write_text("[1, 2")
         assert ask(connect(server)).text == "second"
+
+
+def test_an_answer_past_the_limit_is_not_read_to_its_end(connect):
+    with serving(b"x" * (33 << 20)) as server, pytest.raises(Unavailable, match="32 MiB"):
+        ask(connect(server))

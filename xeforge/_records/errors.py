@@ -39,6 +39,10 @@ class KernelFault(XeforgeError):
     """A kernel did something that a GPU does not allow, such as an access out of bounds."""
 
 
+class DiskFull(Exception):
+    """It ends the run, so that a failed write is never taken for a fault of a candidate's."""
+
+
 class Fault(Exception):
     """A model's reply fails a check that needs no run."""
 

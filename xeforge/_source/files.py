@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import difflib
+import fcntl
 import io
 import os
 import re
@@ -11,11 +13,13 @@ import stat
 import tempfile
 import tokenize
 import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from xeforge._records.errors import InputError
 
+MAX_BYTES, MAX_DEPTH = 4 << 20, 200
 _LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
 
 
@@ -41,6 +45,28 @@ def parse(text: str, path: str) -> ast.Module:
         raise InputError(f"{path} is not Python that can be parsed: {error}") from None
 
 
+def _check_nesting(tree: ast.AST, path: str) -> None:
+    """Analyses follow the tree by recursion, as Triton's own compiler does."""
+    level = [tree]
+    for _ in range(MAX_DEPTH):
+        if not (level := [child for node in level for child in ast.iter_child_nodes(node)]):
+            return
+    if lines := [line for node in level if (line := getattr(node, "lineno", 0))]:
+        hint = "Each `elif`, operator or call in a chain is a level. Split the chain."
+        raise InputError(f"{path}:{min(lines)}: code is nested over {MAX_DEPTH} levels deep", hint)
+
+
+def read_bytes(path: str | Path, limit: int) -> bytes:
+    try:
+        with open(path, "rb") as file:
+            raw = file.read(limit + 1)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    if len(raw) > limit:
+        raise InputError(f"{path} is larger than the limit of {limit >> 20} MiB")
+    return raw
+
+
 @dataclass(frozen=True)
 class SourceFile:
     path: Path
@@ -54,17 +80,14 @@ class SourceFile:
 
     @classmethod
     def read(cls, path: str | Path) -> SourceFile:
-        try:
-            raw = Path(path).read_bytes()
-        except OSError as error:
-            raise InputError(f"cannot read {path}: {error.strerror}") from None
+        raw = read_bytes(path, MAX_BYTES)
         try:
             encoding, _ = tokenize.detect_encoding(io.BytesIO(raw).readline)
             text = raw.decode(encoding)
-        except (SyntaxError, UnicodeDecodeError):
+        except (SyntaxError, UnicodeError, LookupError):
             hint = "Save it as UTF-8, or name its encoding in a coding line."
             raise InputError(f"{path} is not text in the encoding that it declares", hint) from None
-        parse(text, str(path))
+        _check_nesting(parse(text, str(path)), str(path))
         return cls(Path(path).resolve(), str(path), raw, encoding, text)
 
     def diff(self, text: str) -> bytes:
@@ -87,15 +110,26 @@ class SourceFile:
         """Replaces the file, or `destination`, in one step."""
         target = (destination or self.path).resolve()
         try:
-            if target == self.path and self.path.read_bytes() != self.raw:
-                hint = "Nothing was written. Run the command again."
-                raise InputError(f"{self.shown} changed while xeforge was running", hint)
-            if target != self.path or text != self.text:
-                write_atomically(target, self.encode(text), like=self.path)
+            with _turn(target.parent):
+                if target == self.path and self.path.read_bytes() != self.raw:
+                    hint = "Nothing was written. Run the command again."
+                    raise InputError(f"{self.shown} changed while xeforge was running", hint)
+                if target != self.path or text != self.text:
+                    write_atomically(target, self.encode(text), like=self.path)
         except OSError as error:
             raise InputError(
                 f"cannot write {destination or self.shown}: {error.strerror}"
             ) from None
+
+
+@contextlib.contextmanager
+def _turn(folder: Path) -> Iterator[None]:
+    """So that of two runs, the second sees what the first wrote. It leaves no lock file."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):  # Not every file system can lock a folder.
+            stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
 
 
 def write_atomically(path: Path, data: bytes, like: Path | None = None) -> None:

@@ -3,13 +3,20 @@
 from __future__ import annotations
 
 import os
+import tempfile
 from pathlib import Path
 
 from xeforge._records.errors import InputError
 
 
 def folder() -> Path:
-    return Path(os.environ.get("XEFORGE_HOME") or ".xeforge").absolute()
+    """Where `.xeforge` cannot be made, the user's cache stands in for the working folder."""
+    if given := os.environ.get("XEFORGE_HOME"):
+        return Path(given).expanduser().absolute()
+    if os.path.lexists(".xeforge") or os.access(".", os.W_OK):
+        return Path(".xeforge").absolute()
+    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(cache, "xeforge", "state").absolute()
 
 
 def home() -> Path:
@@ -20,6 +27,7 @@ def home() -> Path:
             path.mkdir(parents=True, exist_ok=True)
             (path / ".gitignore").write_text("*\n")
         (path / "logs").mkdir(exist_ok=True)
+        tempfile.TemporaryFile(dir=path / "logs").close()
     except OSError as error:
         hint = "Set XEFORGE_HOME to a folder that you can write to."
         raise InputError(f"cannot keep state in {path}: {error.strerror}", hint) from None

@@ -16,7 +16,7 @@ import psutil
 
 from xeforge._records.errors import WorkerError
 from xeforge._worker.forker import forker
-from xeforge._worker.watch import memory_limit
+from xeforge._worker.watch import check_room, memory_limit
 
 _START_SECONDS = 300.0
 
@@ -71,9 +71,12 @@ class Worker:
 
         A job whose worker is killed from outside is run once more.
         """
-        with contextlib.suppress(_Killed):
+        try:
+            with contextlib.suppress(_Killed):
+                return self._call(job, *args, seconds=seconds)
             return self._call(job, *args, seconds=seconds)
-        return self._call(job, *args, seconds=seconds)
+        finally:
+            check_room(self._pool.log, self._pool.forker.env)
 
     def _call(self, job: str, *args: Any, seconds: float) -> Any:
         if self._connection is None:

@@ -9,6 +9,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -16,9 +17,11 @@ from pathlib import Path
 
 import psutil
 
+from xeforge._records.errors import DiskFull
+
 _KEEPER = str(Path(__file__).with_name("keeper.py"))
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
-_STOP_SECONDS = 30.0
+_STOP_SECONDS, _LEAST_ROOM = 30.0, 16 << 20
 
 
 def memory_limit() -> int:
@@ -30,12 +33,26 @@ def memory_limit() -> int:
     return int(min(sizes) * 0.8)
 
 
+def check_room(log: Path, env: Mapping[str, str]) -> None:
+    """For the folders that children write to. A compiler says only that it failed."""
+    for folder in (log.parent, env.get("TRITON_CACHE_DIR") or log.parent, tempfile.gettempdir()):
+        with contextlib.suppress(OSError):
+            disk = os.statvfs(folder)
+            blocks = disk.f_bavail if os.geteuid() else disk.f_bfree
+            # Some file systems give no figures.
+            if (disk.f_blocks and blocks * disk.f_frsize < _LEAST_ROOM) or (
+                disk.f_files and not disk.f_ffree
+            ):
+                raise DiskFull(f"the disk of {folder} has less than {_LEAST_ROOM >> 20} MiB free")
+
+
 class Child:
     """A command under a keeper, which ends it even if this process is killed outright."""
 
     def __init__(
         self, command: Sequence[str], env: Mapping[str, str], log: Path, fds: Sequence[int] = ()
     ) -> None:
+        check_room(log, env)
         self._line, theirs = socket.socketpair()
         with theirs, log.open("ab") as output:
             self._keeper = subprocess.Popen(
@@ -95,11 +112,13 @@ def run(
     child, deadline, limit = Child(command, env, log), time.monotonic() + seconds, memory_limit()
     try:
         while (status := child.status(0.5)) is None:
+            check_room(log, env)
             if child.memory() > limit:
                 return Ended(None, f"it used more than {limit >> 30} GiB of memory")
             if time.monotonic() > deadline:
                 remedy = f" ({setting} sets the limit)" * bool(setting)
                 return Ended(None, f"it did not finish within {seconds:.0f} s{remedy}")
+        check_room(log, env)
         return Ended(status)
     finally:
         child.stop()

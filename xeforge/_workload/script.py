@@ -7,6 +7,7 @@ import os
 import runpy
 import sys
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from xeforge._source.files import import_root
@@ -14,14 +15,18 @@ from xeforge._source.files import import_root
 MODEL_CLASSES = ("ModelNew", "Model")
 
 
-def _run_model(path: Path) -> None:
-    import torch
-
+def load(path: Path) -> ModuleType:
     from xeforge._workload import loader
 
     root, name = import_root(path)
     sys.path.insert(0, str(root))
-    module = loader.load(name, str(path))
+    return loader.load(name, str(path))
+
+
+def _run_model(path: Path) -> None:
+    import torch
+
+    module = load(path)
     family = "cuda" if torch.cuda.is_available() else "xpu"
 
     def moved(values: Any) -> list[Any]:

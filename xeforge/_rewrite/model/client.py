@@ -5,8 +5,10 @@ from __future__ import annotations
 import contextlib
 import os
 import re
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -24,6 +26,7 @@ from xeforge._worker.secrets import KEY, redacted
 Messages = Sequence[Mapping[str, str]]
 _ADDRESS, _SERVER = "OPENAI_BASE_URL", "server"
 _RETRIES, _GREETING_SECONDS, _LEAST_REPLY, _LONGEST_REPLY = 3, 15.0, 256, 1 << 20
+_LONGEST_BODY = 32 << 20
 _TEMPERATURES = (0.2, 0.8)
 """For the first candidate, and for those that are to differ from it."""
 _LIMITS = ("max_tokens", "max_completion_tokens", "")
@@ -47,6 +50,26 @@ def _said(error: Exception) -> str:
     message = body.get("message") or body.get("detail") if isinstance(body, dict) else body
     status = f"HTTP {error.status_code}: " if isinstance(error, openai.APIStatusError) else ""
     return status + " ".join(redacted(str(message or error)).split())[:300].rstrip(".")
+
+
+class _Endless(openai.OpenAIError):
+    pass
+
+
+def _limit_body(response: Any, seconds: float) -> None:
+    """The client's own timeout is for each read, so a server could go on for ever."""
+    chunks, deadline = response.iter_bytes, time.monotonic() + seconds
+
+    def limited(*args: Any) -> Iterator[bytes]:
+        size = 0
+        for chunk in chunks(*args):
+            if (size := size + len(chunk)) > _LONGEST_BODY:
+                raise _Endless(f"its answer is larger than the limit of {_LONGEST_BODY >> 20} MiB")
+            if time.monotonic() > deadline:
+                raise _Endless(f"its answer did not end within {seconds:g} s")
+            yield chunk
+
+    response.iter_bytes = limited
 
 
 def _reply(response: Any) -> Reply:
@@ -80,6 +103,9 @@ class Client:
                 base_url=address or "https://api.openai.com/v1",
                 timeout=settings.timeout,
                 max_retries=_RETRIES,
+                http_client=openai.DefaultHttpxClient(
+                    event_hooks={"response": [partial(_limit_body, seconds=settings.timeout)]}
+                ),
             )
         except Exception as error:
             raise InputError(f"{_ADDRESS} cannot be used: {_said(error)}") from None
@@ -181,6 +207,8 @@ class Client:
                 waits = f"{_RETRIES + 1} waits of {self.settings.timeout:g} s"
                 raise Unavailable(f"the server timed out, after {waits}") from None
             except (openai.OpenAIError, ValueError) as error:
+                if endless := [e for e in (error, error.__cause__) if isinstance(e, _Endless)]:
+                    raise Unavailable(f"the server failed: {endless[0]}") from None
                 raise Unavailable(f"the server went away ({_said(error)})") from None
         if not hasattr(response, "choices"):
             raise Unavailable("the server's answer is not a chat completion")

@@ -102,9 +102,9 @@ def workload(path, command=(), target="h100", env=None, device="interpreter"):
 
 
 @contextlib.contextmanager
-def opened(path, target="h100", **settings):
+def opened(path, target="h100", command=(), **settings):
     chosen = Settings(target=target, **{"device": "interpreter"} | settings)
-    with open_context(SourceFile.read(path), (), chosen, lambda text: None) as context:
+    with open_context(SourceFile.read(path), command, chosen, lambda text: None) as context:
         yield context
 
 

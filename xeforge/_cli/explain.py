@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -18,6 +19,8 @@ def explain(
     ],
     target: options.Target = None,
     device: options.Device = None,
+    spec: options.Spec = None,
+    variant: options.Variant = None,
     json: options.Json = None,
     html: options.Html = None,
     triton_version: options.TritonVersion = None,
@@ -27,7 +30,7 @@ def explain(
 ) -> None:
     """Show each operation's place on the roofline, its findings and its configs. It only reads."""
     from xeforge._pipeline import explain as pipeline
-    from xeforge._pipeline import settings
+    from xeforge._pipeline import settings, specs
     from xeforge._pipeline.context import open_context
     from xeforge._report import explanation, json_report, terminal
 
@@ -40,10 +43,14 @@ def explain(
         patterns=patterns,
     )
     source = SourceFile.read(file)
-    options.check_report_path(json, file, *chosen.profiles)
-    options.check_report_path(html, file, json, *chosen.profiles)
-    with open_context(source, cli.obj, chosen, terminal.progress, reading=True) as context:
-        found = pipeline.explain(context)
+    options.check_report_path(json, file, spec, *chosen.profiles)
+    options.check_report_path(html, file, spec, json, *chosen.profiles)
+    with specs.opened(spec, variant, source, cli.obj) as run:
+        command = run.command if run else cli.obj
+        with open_context(source, command, chosen, terminal.progress, reading=True) as context:
+            found = pipeline.explain(context)
+    if run:
+        found = replace(found, notes=[*run.notes, *run.rate(found), *found.notes])
     terminal.output(explanation.lines(found))
     options.write_report(json, json_report.explained(found))
     if html:

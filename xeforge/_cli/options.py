@@ -52,6 +52,13 @@ Profiles = Annotated[
         "--profile", metavar="PATH", help="Output of Nsight Compute or unitrace. May be repeated."
     ),
 ]
+Spec = Annotated[
+    Path | None,
+    typer.Option("--spec", metavar="YAML", help="Take the workload from an Xe-Forge spec."),
+]
+Variant = Annotated[
+    str | None, typer.Option(metavar="A,B", help="The spec's variants. Default: bench-gpu.")
+]
 Json = Annotated[
     Path | None, typer.Option("--json", metavar="PATH", help="Also write the report as JSON.")
 ]

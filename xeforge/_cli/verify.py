@@ -24,10 +24,12 @@ def verify(
     device: options.Device = None,
     precision: options.Precision = None,
     max_error: options.MaxError = None,
+    spec: options.Spec = None,
+    variant: options.Variant = None,
     json: options.Json = None,
 ) -> None:
     """Check that CANDIDATE computes what ORIGINAL does. Exit 0: yes. 1: no. 2: cannot tell."""
-    from xeforge._pipeline import settings
+    from xeforge._pipeline import settings, specs
     from xeforge._pipeline.compare import compare
     from xeforge._pipeline.context import open_context
     from xeforge._report import json_report, terminal
@@ -36,9 +38,16 @@ def verify(
         target=target, device=device, precision=precision, max_error=max_error
     )
     trusted, edited = SourceFile.read(original), SourceFile.read(candidate)
-    options.check_report_path(json, original, candidate)
-    with open_context(trusted, cli.obj, chosen, terminal.progress, _DEFAULT_TARGET) as context:
-        verdicts, notes = compare(context, edited), context.recording.notes
+    options.check_report_path(json, original, candidate, spec)
+    with specs.opened(spec, variant, trusted, cli.obj) as run:
+        command = run.command if run else cli.obj
+        with open_context(trusted, command, chosen, terminal.progress, _DEFAULT_TARGET) as context:
+            if run:
+                run.check_original(context)
+            verdicts, notes = compare(context, edited), [*context.recording.notes]
+            if run:
+                verdicts += run.verdicts(context, edited.text)
+                notes += run.notes
     statuses = {verdict.status for verdict in verdicts} or {Status.UNKNOWN}
     status = next(status for status in _EXIT if status in statuses)
     terminal.verified(verdicts, notes)

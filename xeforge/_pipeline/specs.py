@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from xeforge._pipeline.context import Context
 from xeforge._records.errors import InputError, WorkloadError
@@ -18,7 +19,9 @@ from xeforge._records.verdicts import Status, Verdict
 from xeforge._source.files import SourceFile
 from xeforge._source.index import bound_by, index
 from xeforge._workload.script import MODEL_CLASSES
-from xeforge._workload.spec import Spec
+
+if TYPE_CHECKING:
+    from xeforge._workload.spec import Spec
 
 _SMALL = "ci"
 
@@ -143,6 +146,8 @@ def opened(
         return
     if command:
         raise InputError("--spec is the workload, so it cannot go with a command after `--`")
+    from xeforge._workload.spec import Spec
+
     names = [name.strip() for name in (variants or "").split(",") if name.strip()]
     with tempfile.TemporaryDirectory(prefix="xeforge-") as folder:
         yield SpecRun(Spec(path), names, source, Path(folder))

@@ -43,7 +43,7 @@ class Freedom:
     """Intel's `grf_mode` for them, if new configs may ask for it."""
 
     outer: int = 0
-    """How many of its decorators, from the top, are xeforge's own."""
+    """How many of its decorators, from the top, are xeforge's own or `staticmethod`."""
 
     @property
     def decorators(self) -> list[ast.expr]:
@@ -229,7 +229,7 @@ def analyse(
             and module.decorator_name(decorator) == "triton.autotune"
         ):
             freedom.autotune = decorator
-    freedom.outer = sum(module.decorator_name(d) == DECORATOR for d in kernel.decorator_list[:1])
+    freedom.outer = sum(module.decorator_name(d) in (DECORATOR, "staticmethod") for d in kernel.decorator_list[:1])
     freedom.blocked = _wrapping_problem(module, freedom, uses)
     if not freedom.blocked and (fixed or freedom.autotune is None):
         freedom.blocked = _launch_problem(module, path, freedom, uses)

@@ -13,6 +13,8 @@ from xeforge._source.files import parse, split_lines
 
 Scope = ast.Module | ast.FunctionDef
 _NESTED = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+_PASSED_ON = {"tl": "triton.language", "triton": "triton"}
+"""Projects that can do without Triton import these through a module of their own."""
 
 
 def own_nodes(scope: ast.AST) -> Iterator[ast.AST]:
@@ -152,7 +154,10 @@ class Module:
                     names[alias.asname or root] = alias.name if alias.asname else root
             elif isinstance(node, ast.ImportFrom):
                 prefix = "." * node.level + (f"{node.module}." if node.module else "")
-                names |= {alias.asname or alias.name: prefix + alias.name for alias in node.names}
+                names |= {
+                    alias.asname or alias.name: _PASSED_ON.get(alias.name, prefix + alias.name)
+                    for alias in node.names
+                }
         for node in self.tree.body:
             match node:
                 case ast.Assign([ast.Name(name)], ast.Attribute() as value):

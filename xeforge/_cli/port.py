@@ -1,0 +1,105 @@
+"""`xeforge port`."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from xeforge._cli import options
+from xeforge._records.errors import InputError
+from xeforge._records.scope import Scope
+
+
+def _bytes(size: str | None) -> int | None:
+    found = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([kmgt])i?)?b?", (size or "0").strip().lower())
+    if not found:
+        raise InputError(f"--max-memory cannot be {size!r}", "Give a size such as 512MiB or 2G.")
+    return None if size is None else int(float(found[1]) * 1024 ** " kmgt".index(found[2] or " "))
+
+
+def port(
+    cli: typer.Context,
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="The codebase.")],
+    target: options.Target = None,
+    device: options.Device = None,
+    write: Annotated[bool, typer.Option("--write", help="Change all the files, or none.")] = False,
+    stages: options.Stages = None,
+    precision: options.Precision = None,
+    max_error: Annotated[
+        float | None, typer.Option(metavar="E", help="The error allowed in the model's output.")
+    ] = None,
+    max_memory: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="The extra memory allowed, such as 512MiB.")
+    ] = None,
+    budget: options.Budget = None,
+    include: Annotated[
+        list[str] | None, typer.Option(metavar="GLOB", help="Edit only these. May be repeated.")
+    ] = None,
+    exclude: Annotated[
+        list[str] | None, typer.Option(metavar="GLOB", help="Never edit these. May be repeated.")
+    ] = None,
+    include_unreached: Annotated[
+        bool,
+        typer.Option("--include-unreached", help="Also port what never ran, with no verification."),
+    ] = False,
+    hot: Annotated[
+        float,
+        typer.Option(metavar="SHARE", min=0, max=1, help="The share of time that gets all stages."),
+    ] = Scope.hot,
+    offload: Annotated[
+        bool, typer.Option("--offload", help="Turn hot torch and NumPy code into kernels.")
+    ] = False,
+    agents: Annotated[
+        int, typer.Option(metavar="N", min=0, max=64, help="Explore across kernels from N plans.")
+    ] = 0,
+    json: options.Json = None,
+    html: options.Html = None,
+    no_autotune: options.NoAutotune = False,
+    triton_version: options.TritonVersion = None,
+    ray: options.Ray = None,
+    patterns: options.Patterns = None,
+    model: options.Model = None,
+    candidates: options.Candidates = None,
+    max_tokens: options.MaxTokens = None,
+) -> None:
+    """Print one verified patch for all of DIR. The workload is the command after `--`."""
+    from xeforge._pipeline import settings
+    from xeforge._project import flow
+    from xeforge._report import project, terminal
+    from xeforge._store import commit
+
+    chosen = settings.resolve(
+        model=model,
+        candidates=candidates,
+        max_tokens=max_tokens,
+        target=target,
+        device=device,
+        stages=stages,
+        precision=precision,
+        max_error=max_error,
+        budget=budget,
+        ray=ray,
+        patterns=patterns,
+        triton_version=triton_version,
+        autotune=False if no_autotune else None,
+    )
+    globs = (include or (), exclude or ())
+    scope = Scope(folder, *globs, include_unreached, hot, offload, _bytes(max_memory), agents)
+    for path in filter(None, (json, html)):
+        options.check_report_path(path, *[path] * (path.suffix == ".py" or json == html))
+    if commit.recover():
+        terminal.progress("an earlier --write was cut short, and is now finished")
+    ported = flow.port(scope, cli.obj, chosen, terminal.progress)
+    # The patch comes first, so that a refused write loses no work.
+    terminal.diff(b"".join(source.diff(text, source.shown) for source, text in ported.edits))
+    project.summarise(ported.report)
+    options.write_report(json, project.as_json(ported.report))
+    if html:
+        from xeforge._report import html as page
+
+        options.write_report(html, page.ported(ported.report))
+    if write and ported.edits:
+        commit.write_all(ported.edits)

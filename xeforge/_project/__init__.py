@@ -1,0 +1,1 @@
+"""Whole codebases: the inventory, the profile, the plan, offload, and applying a patch."""

@@ -1,0 +1,112 @@
+"""The flow of `port`: inventory, profile, each file, the plan, offload, and the whole again."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from xeforge._pipeline.optimize import client_for
+from xeforge._pipeline.rig import Progress, open_rig
+from xeforge._project import static, whole
+from xeforge._project.accounts import Accounts
+from xeforge._project.by_file import Files
+from xeforge._project.inventory import Node
+from xeforge._project.profile import Profile
+from xeforge._project.work import Work
+from xeforge._records.errors import InputError, WorkloadError
+from xeforge._records.project import FileChange, ProjectReport
+from xeforge._records.scope import Scope
+from xeforge._records.settings import Settings
+from xeforge._rewrite import library
+from xeforge._source.files import SourceFile
+
+
+@dataclass(frozen=True)
+class Ported:
+    report: ProjectReport
+    edits: Sequence[tuple[SourceFile, str]]
+    """Each file that changes, with its new text."""
+
+
+def _seen_wrong(work: Work, files: Files) -> set[Node]:
+    """The kernels on which a port gave another result, and not merely an unknown one."""
+    reports = (op for outcome in files.outcomes.values() for op in outcome.report.operations)
+    wrong = {
+        report.name
+        for report in reports
+        for step in report.steps
+        if step.stage == "port" and not step.kept and "where the original" in step.reason
+    }
+    return {node for op in work.launchers if op.name in wrong for node in work.kernels_of(op)}
+
+
+def _with_workload(work: Work, command: Sequence[str], report: ProjectReport) -> Accounts:
+    work.start(command)
+    settings, scope = work.rig.settings, work.scope
+    if not work.launchers and not (scope.offload or scope.include_unreached):
+        hint = "Give a command that calls them after `--`, as in `-- pytest tests/`."
+        raise WorkloadError(f"the workload launched no kernel of {scope.folder}", hint)
+    work.notes += work.recording.notes
+    profile = Profile(work)
+    profile.take()
+    report.hotspots, files = profile.hotspots(), Files(work, profile)
+    wrong = static.across_files(work) if "port" in settings.stages else set()
+    files.run()
+    work.notes += [f"{files.resumed} files are as an earlier run left them"] * bool(files.resumed)
+    planner = None
+    if settings.tolerance.max_error or scope.max_memory is not None or scope.agents:
+        from xeforge._project.planning import Planner
+
+        planner = Planner(work, profile, files.outcomes)
+        report.planning = planner.run()
+    if scope.offload:
+        from xeforge._project.offload.flow import Offloader
+
+        report.offloads = Offloader(work, profile, planner).run()
+    accounts = Accounts(work, profile, files.outcomes, files.failures)
+    if scope.include_unreached and "port" in settings.stages:
+        accounts.unverified = static.unreached(work, wrong | _seen_wrong(work, files))
+    if any(text != work.source(path).text for path, text in work.texts.items()):
+        accounts.dropped = whole.confirm(work)
+    if planner and accounts.dropped:
+        planner.recheck()
+    return accounts
+
+
+def port(
+    scope: Scope,
+    command: Sequence[str],
+    settings: Settings,
+    progress: Progress,
+    default_target: str | None = None,
+) -> Ported:
+    if not scope.folder.is_dir():
+        hint = "For one file, use `xeforge optimize`." * scope.folder.is_file()
+        raise InputError(f"{scope.folder} is not a folder", hint)
+    if not command and not (scope.include_unreached and "port" in settings.stages):
+        raise InputError(
+            "port needs a workload, to record calls from and to verify with",
+            "Give it after `--`, as in `-- pytest tests/`. Or use --include-unreached.",
+        )
+    library.patterns(settings.patterns)
+    with client_for(settings) as client, open_rig("port", settings, progress, default_target) as rig:
+        work, target = Work(rig, scope, client), rig.target
+        report = ProjectReport(str(scope.folder), target.name, rig.device.name, target.triton)
+        if command:
+            accounts = _with_workload(work, command, report)
+        else:
+            accounts = Accounts(work, unverified=static.unreached(work, set()))
+        edits = [(work.source(path), text) for path, text in sorted(work.texts.items())]
+        edits = [(source, text) for source, text in edits if text != source.text]
+        report.reports, report.kernels = accounts.reports(), accounts.kernels()
+        report.changes = [FileChange(source.shown, source.text, text) for source, text in edits]
+        unread = work.walk.passed_over | {p: o.problem for p, o in work.outlines if o.problem}
+        report.passed_over = {work.shown(path): reason for path, reason in unread.items()}
+        own = (note for each in report.reports for note in each.notes)
+        report.notes = list(dict.fromkeys([*work.notes, *own]))
+        for each in report.reports:
+            each.notes = []
+        report.model = client.usage if client else None
+        report.seconds = {"total": time.monotonic() - rig.started}
+        return Ported(report, edits)

@@ -1,0 +1,160 @@
+"""A codebase in the course of a run: its recording, and the text that each file has so far."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from xeforge._evidence.judge import Judge
+from xeforge._evidence.profilers.digest import Digest
+from xeforge._pipeline.context import Context, context_of, variant_of
+from xeforge._pipeline.rig import Rig
+from xeforge._pipeline.summary import labelled
+from xeforge._project.inventory import Inventory, Node
+from xeforge._project.outline import Outline
+from xeforge._project.walk import Walk
+from xeforge._records.calls import Operation, Recording
+from xeforge._records.errors import InputError
+from xeforge._records.evidence import Time
+from xeforge._records.scope import Scope
+from xeforge._rewrite import library
+from xeforge._source import skips
+from xeforge._source.files import SourceFile, import_root
+from xeforge._workload.bootstrap import Codebase
+from xeforge._workload.record import Workload
+from xeforge._workload.variant import Variant
+
+if TYPE_CHECKING:
+    from xeforge._rewrite.model.client import Client
+
+Texts = Mapping[str, str]
+"""By path, the files that differ from what is on disk."""
+
+
+class Work:
+    workload: Workload
+    recording: Recording
+
+    def __init__(self, rig: Rig, scope: Scope, client: Client | None) -> None:
+        self.rig, self.scope, self.client = rig, scope, client
+        self.judge = Judge(rig.device.name if rig.measures else None)
+        self.walk = Walk(scope.folder.resolve(), scope.include, scope.exclude)
+        files = self.walk.files() if scope.files is None else scope.files
+        rig.progress(f"reading {len(files):,} files")
+        self.inventory = Inventory(self.walk.folder, files, rig.target)
+        self.texts: dict[str, str] = {}
+        self.notes: list[str] = []
+        self._sources: dict[str, SourceFile] = {}
+        if not any(self.inventory.jitted()) and not scope.offload:
+            unread = [f"{self.shown(p)}: {o.problem}" for p, o in self.outlines if o.problem]
+            raise InputError(f"{scope.folder} has no @triton.jit kernel", "\n".join(unread[:5]))
+
+    @property
+    def outlines(self) -> Iterator[tuple[str, Outline]]:
+        return iter(self.inventory.outlines.items())
+
+    def shown(self, path: str) -> str:
+        """From the working folder, or else from the codebase's, as in the patch."""
+        inside = self.walk.folder.is_relative_to(Path.cwd())
+        return os.path.relpath(path, Path.cwd() if inside else self.walk.folder)
+
+    def source(self, path: str) -> SourceFile:
+        """As it was first read."""
+        if path not in self._sources:
+            self._sources[path] = replace(SourceFile.read(path), shown=self.shown(path))
+        return self._sources[path]
+
+    def text(self, path: str, texts: Texts | None = None) -> str:
+        return (self.texts if texts is None else texts).get(path) or self.source(path).text
+
+    def time(self, microseconds: float) -> Time | None:
+        return labelled(self.rig.target, microseconds, self.judge.basis)
+
+    def why_closed(self, path: str) -> str:
+        """Why no part of a file may be edited."""
+        if path not in self.inventory.outlines:
+            return "it is not in the codebase"
+        if self.inventory.outlines[path].is_skipped:
+            return skips.REASON
+        return "" if self.walk.is_wanted(Path(path)) else "--include or --exclude leaves it out"
+
+    def left_alone(self, path: str) -> dict[str, str]:
+        """By function, why it may not be edited."""
+        own = self.inventory.outlines[path]
+        if reason := self.why_closed(path):
+            return {each.name: reason for each in own.definitions}
+        decorated = (d.name for d in own.definitions if d.is_decorated and self.scope.files)
+        found = dict.fromkeys(decorated, "its decorator tunes it")
+        return found | dict.fromkeys(own.skipped, skips.REASON)
+
+    def start(self, command: Sequence[str]) -> None:
+        """Callers with code for CUDA are recorded too, since they need a port of their own."""
+        inventory, watched = self.inventory, dict[str, set[str]]()
+        for (path, name), role in inventory.roles.items():
+            lines = inventory.definitions[path, name].lines
+            if role == "caller" and any(f.line in lines for f in inventory.outlines[path].errors):
+                watched.setdefault(path, set()).add(name)
+        codebase = Codebase(
+            frozenset(inventory.outlines),
+            frozenset(each.name.rpartition(".")[2] for _, each in inventory.jitted()),
+            tuple({path: None for (path, _), role in inventory.roles.items() if role != "caller"}),
+            {path: frozenset(names) for path, names in watched.items()},
+            "profile",
+        )
+        workload = replace(self.rig.workload(None, command), codebase=codebase)
+        self.workload, self.recording = self.rig.record(workload)
+
+    def run(
+        self, texts: Texts, wants: str = "calls", watched: Sequence[Node] = ()
+    ) -> Recording:
+        """The workload, on a copy with these texts. Several may run at once."""
+        assert self.workload.codebase is not None
+        marks = {path: frozenset(n for p, n in watched if p == path) for path, _ in watched}
+        codebase = replace(self.workload.codebase, wants=wants, watched=marks)
+        log = self.rig.logs / f"workload-{uuid.uuid4().hex[:8]}.log"
+        return self.rig.curtained(replace(self.workload, codebase=codebase, log=log).record(texts))
+
+    @cached_property
+    def launchers(self) -> list[Operation]:
+        return [operation for operation in self.recording.operations if operation.is_launcher]
+
+    def kernels_of(self, operation: Operation) -> set[Node]:
+        launches = {(x.defined_in, x.kernel) for call in operation.calls for x in call.launches}
+        return {node for place in launches for node in self.inventory.kernel(*place)}
+
+    @cached_property
+    def uses(self) -> dict[str, set[Node]]:
+        """By operation, all the definitions that it may run."""
+        return {
+            op.name: self.inventory.used_by(
+                {*self.kernels_of(op), *[(op.entry.file, op.entry.function)] * (op.entry.site is None)}
+            )
+            for op in self.launchers
+        }
+
+    def home(self, operation: Operation) -> str:
+        """The file of its first kernel, or else that of its launcher."""
+        files = (x.defined_in for call in operation.calls for x in call.launches)
+        return next((f for f in files if f in self.inventory.outlines), operation.entry.file)
+
+    def _seen_from(self, path: str, recording: Recording) -> Recording:
+        name = recording.process.modules.get(path) or import_root(Path(path))[1]
+        return replace(recording, process=replace(recording.process, module=name), notes=())
+
+    def variant(self, path: str, recording: Recording, texts: Texts) -> Variant:
+        source = replace(self.source(path), text=self.text(path, texts))
+        return variant_of(self.rig, source, self._seen_from(path, recording), texts)
+
+    @contextlib.contextmanager
+    def context(self, path: str, recording: Recording, texts: Texts) -> Iterator[Context]:
+        source = replace(self.source(path), text=self.text(path, texts))
+        patterns = library.patterns(self.rig.settings.patterns)
+        with self.variant(path, recording, texts) as original:
+            given = (self.workload, self._seen_from(path, recording), original)
+            yield context_of(self.rig, source, *given, patterns, Digest(()))

@@ -16,12 +16,14 @@ from xeforge._cli.doctor import doctor
 from xeforge._cli.explain import explain
 from xeforge._cli.export import export
 from xeforge._cli.optimize import optimize
+from xeforge._cli.port import port
 from xeforge._cli.setup import setup
 from xeforge._cli.verify import verify
 from xeforge._records.errors import XeforgeError
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command(options_metavar="[OPTIONS] [-- COMMAND]")(optimize)
+app.command(options_metavar="[OPTIONS] [-- COMMAND]")(port)
 app.command(options_metavar="[OPTIONS] [-- COMMAND]")(verify)
 app.command(options_metavar="[OPTIONS] [-- COMMAND]")(explain)
 app.command()(export)

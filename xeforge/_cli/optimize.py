@@ -31,35 +31,19 @@ def optimize(
         ),
     ] = None,
     write: Annotated[bool, typer.Option("--write", help="Write the result back to FILE.")] = False,
-    stages: Annotated[
-        str | None, typer.Option(metavar="A,B", help="Run only these stages.")
-    ] = None,
+    stages: options.Stages = None,
     precision: options.Precision = None,
     max_error: options.MaxError = None,
-    budget: Annotated[
-        float | None, typer.Option(metavar="SECONDS", help="Limit the parameter search.")
-    ] = None,
+    budget: options.Budget = None,
     json: options.Json = None,
     html: options.Html = None,
-    no_autotune: Annotated[
-        bool,
-        typer.Option("--no-autotune", help="Write fixed choices by shape, not an autotune list."),
-    ] = False,
+    no_autotune: options.NoAutotune = False,
     triton_version: options.TritonVersion = None,
     ray: options.Ray = None,
     patterns: options.Patterns = None,
-    model: Annotated[
-        str | None,
-        typer.Option(
-            metavar="NAME", help="Also ask this model, at OPENAI_BASE_URL if that is set."
-        ),
-    ] = None,
-    candidates: Annotated[
-        int | None, typer.Option(metavar="K", help="Ask for K edits each time, and keep the best.")
-    ] = None,
-    max_tokens: Annotated[
-        int | None, typer.Option(metavar="N", help="The most tokens to spend on the model.")
-    ] = None,
+    model: options.Model = None,
+    candidates: options.Candidates = None,
+    max_tokens: options.MaxTokens = None,
     profile: options.Profiles = None,
 ) -> None:
     """Print a verified, tuned diff for FILE. The workload is FILE, or a command after `--`."""

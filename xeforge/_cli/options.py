@@ -31,6 +31,23 @@ MaxError = Annotated[
         metavar="E", help="The error allowed, as a share of an element or of its tensor's RMS."
     ),
 ]
+Stages = Annotated[str | None, typer.Option(metavar="A,B", help="Run only these stages.")]
+Budget = Annotated[
+    float | None, typer.Option(metavar="SECONDS", help="Limit the parameter search.")
+]
+NoAutotune = Annotated[
+    bool, typer.Option("--no-autotune", help="Write fixed choices by shape, not an autotune list.")
+]
+Model = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="Also ask this model, at OPENAI_BASE_URL if that is set."),
+]
+Candidates = Annotated[
+    int | None, typer.Option(metavar="K", help="Ask for K edits each time, and keep the best.")
+]
+MaxTokens = Annotated[
+    int | None, typer.Option(metavar="N", help="The most tokens to spend on the model.")
+]
 TritonVersion = Annotated[
     str | None,
     typer.Option(

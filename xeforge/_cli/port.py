@@ -88,13 +88,14 @@ def port(
     )
     globs = (include or (), exclude or ())
     scope = Scope(folder, *globs, include_unreached, hot, offload, _bytes(max_memory), agents)
-    for path in filter(None, (json, html)):
-        options.check_report_path(path, *[path] * (path.suffix == ".py" or json == html))
+    sources = [path for path in (json, html) if path and path.suffix == ".py"]
+    options.check_report_path(json, *sources)
+    options.check_report_path(html, json, *sources)
     if commit.recover():
         terminal.progress("an earlier --write was cut short, and is now finished")
     ported = flow.port(scope, cli.obj, chosen, terminal.progress)
     # The patch comes first, so that a refused write loses no work.
-    terminal.diff(b"".join(source.diff(text, source.shown) for source, text in ported.edits))
+    terminal.patch(b"".join(source.diff(text, source.shown) for source, text in ported.edits))
     project.summarise(ported.report)
     options.write_report(json, project.as_json(ported.report))
     if html:

@@ -105,6 +105,10 @@ class Examiner:
             self._answers[key] = (call, self._ask("torch_work", operation, call))
         return sum(cost.streaming(each.bytes, self.target) for each in self._answers[key][1])
 
+    def allocated(self, operation: Operation, call: Call) -> int:
+        """The bytes of all the tensors that a call makes."""
+        return int(self._ask("allocated", operation, call))
+
     def all_uses(self, operations: Iterable[Operation]) -> list[Use]:
         return [use for op in operations for call in op.calls for use in self.uses(op, call)]
 

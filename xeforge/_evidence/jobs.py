@@ -72,6 +72,7 @@ class _Replayed:
     inputs: Inputs
     launches: list[Launch]
     torch_work: list[TorchWork]
+    allocated: int
 
 
 _kept: dict[str, _Replayed] = {}
@@ -96,7 +97,7 @@ def _replayed(entry: Entry, call: Call, *, tuned: bool = False) -> _Replayed:
         inputs.fill(Case.recorded(call), floats=(is_small and runs) or not state.interprets)
         with launches.handled_by(collector), inputs.modes(0), TorchMeter() as meter:
             session.current().call(entry, inputs.arguments)
-        _kept[key] = _Replayed(inputs, collector.launches, meter.work)
+        _kept[key] = _Replayed(inputs, collector.launches, meter.work, meter.allocated)
     return _kept[key]
 
 
@@ -146,6 +147,10 @@ def survey(entry: Entry, call: Call) -> list[LaunchView]:
 
 def torch_work(entry: Entry, call: Call) -> list[TorchWork]:
     return _replayed(entry, call).torch_work
+
+
+def allocated(entry: Entry, call: Call) -> int:
+    return _replayed(entry, call).allocated
 
 
 def trace(entry: Entry, call: Call, position: int, config: Config) -> Profile:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import itertools
 import time
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -19,7 +20,7 @@ from xeforge._pipeline.history import History
 from xeforge._records.calls import Operation
 from xeforge._records.errors import XeforgeError
 from xeforge._records.reports import OperationReport, Step
-from xeforge._records.verdicts import Probe, Verdict
+from xeforge._records.verdicts import Probe, Tolerance, Verdict
 from xeforge._source import changes, portability, skips
 from xeforge._source.index import index
 from xeforge._verify.verifier import Verifier
@@ -63,7 +64,25 @@ class Gate:
         module, self._waiting = index(self.text), list(context.around.users)
         self._left_alone = dict.fromkeys(skips.skips(module).functions, skips.REASON)
         self._left_alone |= context.around.left_alone
+        self._tolerance = context.settings.tolerance
         self._take_on(operations.to_optimize(context))
+
+    def close(self) -> None:
+        for examiner in (self.baseline, self.current):
+            examiner.variant.close()
+
+    @contextlib.contextmanager
+    def tolerating(self, tolerance: Tolerance) -> Iterator[None]:
+        def use(tolerance: Tolerance) -> None:
+            self._tolerance = tolerance
+            for verifier in self.verifiers:
+                verifier.tolerance = tolerance
+
+        use(tolerance)
+        try:
+            yield
+        finally:
+            use(self.context.settings.tolerance)
 
     def _why_left_alone(self, operation: Operation) -> str:
         own = operation.entry.file == str(self.context.source.path)
@@ -115,7 +134,7 @@ class Gate:
         """Takes an operation on if its original is sound, and otherwise says why not."""
         context = self.context
         context.progress(f"checking {operation.name} as it is")
-        verifier = Verifier(context.original, operation, context.settings.tolerance, context.device)
+        verifier = Verifier(context.original, operation, self._tolerance, context.device)
         with self.verifying:
             report.verdict, reason = verifier.audit()
         if not reason:
@@ -177,14 +196,13 @@ class Gate:
 
         # The portable libdevice is NVIDIA's own on NVIDIA, so its import changes no other kernel.
         changed, names = reached(by_imports=False), reached(by_imports=True)
+        self.admit_users(names)
         entered = {site.kernel for site in after.sites} & set(before.kernels) | self._off_limits
         unchecked = sorted(changed & entered - self._verifiable)
         # A user elsewhere that needs a helper's port cannot run without it anyway.
         elsewhere = {} if is_port else self.context.around.unchecked
         unchecked += [user for name, user in elsewhere.items() if name in changed]
-        if not unchecked:
-            self.admit_users(names)
-            unchecked = [op.name for op in self.declined if op.helpers & changed]
+        unchecked += [op.name for op in self.declined if op.helpers & changed]
         if unchecked:
             return [], f"it would also change {unchecked[0]}, which cannot be verified"
         among = [*self.verifiers, *self.callers * is_port]
@@ -242,7 +260,7 @@ class Gate:
         if is_port:
             return Weighed(candidate, "", "verified", None, verdicts)
         speed = speed or judged()
-        error = checks.error(verdicts, self.context.settings.tolerance)
+        error = checks.error(verdicts, self._tolerance)
         reason = speed.reason + error * candidate.is_lossy
         return Weighed(candidate, "speed" * (not speed.wins), reason, speed.speedup, verdicts)
 

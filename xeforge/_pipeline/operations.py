@@ -16,14 +16,14 @@ from xeforge._workload import selection
 _MAX_CALLS = 12
 
 
-def _trimmed(operation: Operation) -> Operation:
+def trimmed(operation: Operation) -> Operation:
     kinds: list[object] = [kind_of(call) for call in operation.calls]
     calls = selection.representative(operation.calls, kinds, _MAX_CALLS)
     note = f"{len(calls)} of its {len(operation.calls)} distinct calls stand for the rest"
     return replace(
         operation,
         calls=calls,
-        stand_ins=tuple(map(_trimmed, operation.stand_ins)),
+        stand_ins=tuple(map(trimmed, operation.stand_ins)),
         notes=operation.notes + (note,) * (len(calls) < len(operation.calls)),
     )
 
@@ -50,7 +50,7 @@ def replayable(
     context: Context, operations: Iterable[Operation]
 ) -> Iterator[tuple[Operation, str]]:
     """Each operation or its stand-ins, with the reason if it is declined."""
-    for operation in map(_trimmed, operations):
+    for operation in map(trimmed, operations):
         try:
             found, reason = selection.replayable(context.original, operation)
         except WorkerError as error:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING
 
@@ -61,12 +61,18 @@ class Run:
         if self._model:
             self._model.run(["port"])
 
-    def improve(self, leaving: Collection[str] = ()) -> None:
-        """Rules go first, so that the model is asked only for what they leave."""
+    def improve(self, shares: Mapping[str, float] | None = None) -> None:
+        """Rules go first, so that the model is asked only for what they leave.
+
+        With `shares` of the time, only those kernels are worked on, and share the budget so.
+        """
         gate, rules, model = self.gate, self.rules, self._model
+        leaving = {k for k in gate.kernels() if shares is not None and k not in shares}
+        weights = self._searches.weights = dict(shares or {})
 
         def kernels() -> list[str]:
-            return [kernel for kernel in gate.kernels() if kernel not in leaving]
+            wanted = (kernel for kernel in gate.kernels() if kernel not in leaving)
+            return sorted(wanted, key=lambda kernel: -weights.get(kernel, 0))
 
         self._searches.expected = len(kernels())
         rules.apply(kernels())

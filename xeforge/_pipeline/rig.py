@@ -100,9 +100,12 @@ class Rig:
         """Also gives the workload as it ran, which may be on another device."""
         with _naming_hidden(self.env.keys() - workload.env.keys()):
             workload, recording = self._record(workload)
-        # The workload may have set a key itself, as from a `.env` file.
+        return workload, self.curtained(recording)
+
+    def curtained(self, recording: Recording) -> Recording:
+        """The workload may have set a key itself, as from a `.env` file."""
         environ = curtain_for(self.settings)(recording.process.environ)
-        return workload, replace(recording, process=replace(recording.process, environ=environ))
+        return replace(recording, process=replace(recording.process, environ=environ))
 
 
 def check_machine(settings: Settings) -> None:

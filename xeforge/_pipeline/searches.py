@@ -25,6 +25,9 @@ class Searches:
     expected: int
     """How many are still to come."""
     spent: float = 0.0
+    weights: dict[str, float] = field(default_factory=dict)
+    """By kernel, its share of the time, if that is to decide its share of the budget."""
+    _searched: set[str] = field(default_factory=set)
     _made: dict[str, Tuning] = field(default_factory=dict)
 
     def _tuning(
@@ -55,11 +58,18 @@ class Searches:
         budget = self.gate.context.settings.budget
         return None if budget is None else max(_LEAST_SECONDS, (budget - self.spent) * share)
 
+    def _part(self, kernel: str) -> float:
+        if not (own := self.weights.get(kernel)):
+            return 1 / max(1, self.expected)
+        self._searched.add(kernel)
+        later = [weight for name, weight in self.weights.items() if name not in self._searched]
+        return own / (own + sum(later)) / max(1, self.expected - len(later))
+
     def run(
         self, start: Examiner, kernel: str, only: Sequence[str] = (), *, short: bool = False
     ) -> Tuning:
         began = time.monotonic()
-        tuning = self._tuning(start, kernel, self._share(1 / max(1, self.expected)), only, short)
+        tuning = self._tuning(start, kernel, self._share(self._part(kernel)), only, short)
         taken = time.monotonic() - began
         self.spent, self.expected = self.spent + (tuning.seconds or taken), self.expected - 1
         self.gate.verifying.spent += taken - (tuning.seconds or taken)

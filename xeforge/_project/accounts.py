@@ -51,7 +51,9 @@ class Accounts:
     def _untouched(self, operation: Operation) -> OperationReport:
         assert self.profile is not None
         home, time = self.work.home(operation), self.profile.times.get(operation.name)
-        share = f"it is no hotspot ({self.profile.share(operation.name):.1%} of the operations' time)"
+        share = (
+            f"it is no hotspot ({self.profile.share(operation.name):.1%} of the operations' time)"
+        )
         reason = self.failures.get(home) or self.work.why_closed(home)
         report = OperationReport(
             operation.name,
@@ -100,7 +102,9 @@ class Accounts:
         launchers = {report.name for _, own in self._operations for report in own}
         for path, outcome in self.outcomes.items():
             others = [op for op in outcome.report.operations if op.name not in launchers]
-            found[path] = replace(outcome.report, operations=others, text=work.text(path), model=None)
+            found[path] = replace(
+                outcome.report, operations=others, text=work.text(path), model=None
+            )
         for operation, own in self._operations:
             if (home := work.home(operation)) not in found:
                 rig, version = work.rig, work.recording.process.triton_version
@@ -151,7 +155,10 @@ class Accounts:
         if dropped := self._why_dropped({node}):
             return "failed", dropped
         if users and errors:
-            return "failed", f"line {errors[0].line} is not right for the target: {errors[0].message}"
+            return (
+                "failed",
+                f"line {errors[0].line} is not right for the target: {errors[0].message}",
+            )
         if node in self._edited and node in self.unverified:
             return "changed", _UNVERIFIED
         if node in self._edited or any(each.rewritten for each in direct):
@@ -159,17 +166,24 @@ class Accounts:
             return "changed", ", ".join(dict.fromkeys(steps)) or "ported"
         if not users:
             role = work.inventory.roles[node]
-            return "not reached", f"no recorded call {'uses this helper' if role == 'helper' else 'launches it'}"
+            return (
+                "not reached",
+                f"no recorded call {'uses this helper' if role == 'helper' else 'launches it'}",
+            )
         if all(each.declined for each in users):
             return "failed", users[0].reason
         return "unchanged", next((r.reason for r in direct if r.reason), "no edit applies to it")
 
     def kernels(self) -> list[KernelReport]:
         work, found, read = self.work, list[KernelReport](), 0
-        reached = {node for nodes in work.uses.values() for node in nodes} if self.profile else set()
+        reached = (
+            {node for nodes in work.uses.values() for node in nodes} if self.profile else set()
+        )
         for path, outline in work.outlines:
             own: list[Definition] = [each for each in outline.definitions if each.kind == "jit"]
-            is_read = any((path, each.name) not in reached for each in own) and not work.why_closed(path)
+            is_read = any((path, each.name) not in reached for each in own) and not work.why_closed(
+                path
+            )
             read += is_read
             errors = self._errors_left(path) if own else []
             advice = list(self._advice(path)) if is_read and read <= _MOST_READ else []
@@ -178,7 +192,9 @@ class Accounts:
                 static_ = [f for f in advice if f.line in each.lines and node not in reached]
                 is_verified = node not in self.unverified & self._edited
                 place = (each.name, work.shown(path), each.line)
-                found.append(KernelReport(*place, *self._status(node, left), is_verified, left + static_))
+                found.append(
+                    KernelReport(*place, *self._status(node, left), is_verified, left + static_)
+                )
         if read > _MOST_READ:
             work.notes.append(
                 f"of {read} files with kernels that were not reached, the first {_MOST_READ} have "

@@ -13,7 +13,9 @@ from xeforge._source.files import split_lines
 
 _MOST_LINES, _MOST_CALLERS, _MOST_DEFINITIONS = 40, 4, 12
 _SWITCH = re.compile(r"""(?:environ(?:\.get)?|getenv)\s*[(\[]\s*["'](\w+)["']""")
-_PIN = re.compile(r"""(?<![\w-])((?:pytorch-)?triton(?:-xpu)?|torch|numpy)\s*([<>=~!]=?[\w.*+]+(?:\s*,\s*[<>=~!]=?[\w.*]+)*)""")
+_PIN = re.compile(
+    r"""(?<![\w-])((?:pytorch-)?triton(?:-xpu)?|torch|numpy)\s*([<>=~!]=?[\w.*+]+(?:\s*,\s*[<>=~!]=?[\w.*]+)*)"""
+)
 _PINNING = ("pyproject.toml", "setup.py", "setup.cfg", "requirements*.txt")
 
 
@@ -45,9 +47,7 @@ def _switches(work: Work, nodes: Iterable[Node]) -> Iterator[str]:
         yield f"{name} {'is not set' if value is None else f'= {value!r}' if is_word else 'is set'}"
 
 
-def brief(
-    work: Work, path: str, used: set[Node], calls: Sequence[Call], figures: str
-) -> list[str]:
+def brief(work: Work, path: str, used: set[Node], calls: Sequence[Call], figures: str) -> list[str]:
     """`used` is its part of the graph, of which the model already sees what is in `path`."""
     known = work.inventory.definitions
     ran = (node for call in calls for node in call.stack if node in known and node not in used)

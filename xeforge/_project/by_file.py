@@ -18,7 +18,7 @@ from xeforge._project.profile import Profile
 from xeforge._project.resume import FileOutcome
 from xeforge._project.work import Work
 from xeforge._records.calls import Operation
-from xeforge._records.errors import InputError, XeforgeError, describe
+from xeforge._records.errors import DiskFull, InputError, XeforgeError, describe
 from xeforge._records.reports import Step
 from xeforge._records.settings import Settings
 from xeforge._records.verdicts import Tolerance
@@ -49,10 +49,14 @@ class Files:
         found = []
         for operation in self._work.launchers:
             names = frozenset(n for file, n in self._work.uses[operation.name] if file == path)
-            found += [replace(operation, helpers=names)] * (bool(names) or operation.entry.file == path)
+            found += [replace(operation, helpers=names)] * (
+                bool(names) or operation.entry.file == path
+            )
         return found
 
-    def _surroundings(self, path: str, users: list[Operation], hot: list[Operation]) -> Surroundings:
+    def _surroundings(
+        self, path: str, users: list[Operation], hot: list[Operation]
+    ) -> Surroundings:
         work, inventory, unchecked = self._work, self._work.inventory, {}
         reached = {node for nodes in work.uses.values() for node in nodes}
         for each in inventory.outlines[path].definitions:
@@ -89,7 +93,9 @@ class Files:
             for kernel in operation.kernels & index(context.source.text).kernels.keys():
                 uses = examiner.uses_of(kernel, [trimmed(operation)]) if patterns else []
                 found = Diagnosis(context, examiner, uses)
-                edits = (p.proposal(context.source.text, found.occasion(p)) for p in patterns if uses)
+                edits = (
+                    p.proposal(context.source.text, found.occasion(p)) for p in patterns if uses
+                )
                 if any(each.text != context.source.text for each in edits):
                     return True
         except XeforgeError:
@@ -118,7 +124,9 @@ class Files:
                 run.improve(shares)
             self._learn(step for op in own for step in gate.reports[op.name].steps)
             run.rules.apply([k for k in gate.kernels() if k not in shares], self._winners)
-            is_planned = tolerance.max_error or work.scope.max_memory is not None or work.scope.agents
+            is_planned = (
+                tolerance.max_error or work.scope.max_memory is not None or work.scope.agents
+            )
             allowed = tolerance if tolerance.max_error else None
             versions = list(variants.versions(gate, own, allowed)) if is_planned else []
             return FileOutcome(run.report(), ported, versions)
@@ -129,12 +137,19 @@ class Files:
         kept = (step for step in steps if step.kept and step.stage not in ("port", "tune"))
         self._winners |= {step.learned or step.name for step in kept}
 
-    def _optimize(self, path: str, involved: list[Operation], hot: list[Operation]) -> FileOutcome | None:
+    def _optimize(
+        self, path: str, involved: list[Operation], hot: list[Operation]
+    ) -> FileOutcome | None:
         work = self._work
-        callers = [op for op in work.recording.operations if not op.is_launcher and op.entry.file == path]
+        callers = [
+            op for op in work.recording.operations if not op.is_launcher and op.entry.file == path
+        ]
         recording = replace(work.recording, operations=(*involved, *callers))
         with work.context(path, recording, work.texts) as context:
-            context, examiner = replace(context, settings=self._settings(hot)), Examiner(context.original)
+            context, examiner = (
+                replace(context, settings=self._settings(hot)),
+                Examiner(context.original),
+            )
             chosen = [
                 op
                 for op in involved
@@ -156,7 +171,9 @@ class Files:
         known = sorted(file for file in files if file in work.inventory.outlines)
         calls = [(op.name, op.entry.function, repr(op.calls)) for op in involved]
         scope = (work.scope.max_memory is None, bool(work.scope.agents), work.left_alone(path))
-        patterns = [p.model_dump() for p in library.patterns(work.rig.settings.patterns) if not p.learned]
+        patterns = [
+            p.model_dump() for p in library.patterns(work.rig.settings.patterns) if not p.learned
+        ]
         return [
             *(list(map(work.text, known)), calls, [op.name for op in hot], scope, patterns),
             *(work.rig.settings, work.rig.target, work.rig.device, sorted(self._winners)),
@@ -196,7 +213,7 @@ class Files:
         for path in self._order():
             try:
                 self._one(path)
-            except InputError:
+            except (InputError, DiskFull):
                 raise
             except Exception as error:
                 # One file's trouble, be it a bug of ours, must not cost the others their work.

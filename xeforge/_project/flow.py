@@ -63,7 +63,9 @@ def _with_workload(work: Work, command: Sequence[str], report: ProjectReport) ->
     if scope.offload:
         from xeforge._project.offload.flow import Offloader
 
-        report.offloads = Offloader(work, profile, planner).run()
+        report.offloads = Offloader(
+            work, profile, planner.breach if planner else lambda _: ""
+        ).run()
     accounts = Accounts(work, profile, files.outcomes, files.failures)
     if scope.include_unreached and "port" in settings.stages:
         accounts.unverified = static.unreached(work, wrong | _seen_wrong(work, files))
@@ -90,7 +92,10 @@ def port(
             "Give it after `--`, as in `-- pytest tests/`. Or use --include-unreached.",
         )
     library.patterns(settings.patterns)
-    with client_for(settings) as client, open_rig("port", settings, progress, default_target) as rig:
+    with (
+        client_for(settings) as client,
+        open_rig("port", settings, progress, default_target) as rig,
+    ):
         work, target = Work(rig, scope, client), rig.target
         report = ProjectReport(str(scope.folder), target.name, rig.device.name, target.triton)
         if command:

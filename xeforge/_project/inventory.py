@@ -36,7 +36,9 @@ class Inventory:
         paths = list(map(str, files))
         self.outlines = dict(zip(paths, _outlines(paths, target), strict=True))
         self.definitions: dict[Node, Definition] = {
-            (path, each.name): each for path, own in self.outlines.items() for each in own.definitions
+            (path, each.name): each
+            for path, own in self.outlines.items()
+            for each in own.definitions
         }
         self._modules: dict[str, list[str]] = defaultdict(list)
         for file in files:
@@ -137,4 +139,6 @@ class Inventory:
     def kernel(self, path: str, name: str) -> list[Node]:
         """By its short name, which is all that a launch knows."""
         own = self.outlines.get(path, Outline()).definitions
-        return [(path, d.name) for d in own if d.kind == "jit" and d.name.rpartition(".")[2] == name]
+        return [
+            (path, d.name) for d in own if d.kind == "jit" and d.name.rpartition(".")[2] == name
+        ]

@@ -64,7 +64,9 @@ def _uses(nodes: Iterable[ast.AST], owner: str = "") -> frozenset[str]:
         else:
             left += ast.iter_child_nodes(node)
     parts = [name.partition(".") for name in read]
-    own = {f"{owner}.{rest}" for root, _, rest in parts if owner and rest and root in ("self", "cls")}
+    own = {
+        f"{owner}.{rest}" for root, _, rest in parts if owner and rest and root in ("self", "cls")
+    }
     return frozenset(own | {"".join(each) for each in parts if each[0] not in local})
 
 

@@ -126,7 +126,9 @@ class Profile:
             place = (each.function, each.file, each.function)
             rows.append((*place, "python", Time(each.python_us, "measured", "this host")))
             if each in self.spent:
-                rows.append((*place, "torch", Time(torch_time(each, target), "predicted", target.name)))
+                rows.append(
+                    (*place, "torch", Time(torch_time(each, target), "predicted", target.name))
+                )
         total = sum(time.microseconds for *_, time in rows if time) or 1
         calls = {op.name: sum(call.count for call in op.calls) for op in work.launchers}
         found = [

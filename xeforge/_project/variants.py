@@ -78,7 +78,9 @@ def _rounded(gate: Gate, pattern: Pattern, operation: Operation, now: Version) -
             gate.add_step(weighed.step, [operation])
             return None
         reached = gate.reached_by(proposal.text)
-        times = {op.name: now.times[op.name] / weighed.speedup for op in reached if op.name in now.times}
+        times = {
+            op.name: now.times[op.name] / weighed.speedup for op in reached if op.name in now.times
+        }
         memory = {op.name: _extra_memory(gate, weighed.examiner, op) for op in reached}
     reason = f"{weighed.reason}; it is left to the plan"
     gate.add_step(replace(weighed.step, kept=False, reason=reason), [operation])
@@ -103,7 +105,11 @@ def versions(
     for operation in operations:
         for pattern in _formats(gate, allowed) if allowed else ():
             try:
-                found = None if (pattern.name, operation.kernels) in seen else _rounded(gate, pattern, operation, now)
+                found = (
+                    None
+                    if (pattern.name, operation.kernels) in seen
+                    else _rounded(gate, pattern, operation, now)
+                )
             except XeforgeError as error:
                 gate.reports[operation.name].notes.append(f"{pattern.name} failed: {error}")
                 continue

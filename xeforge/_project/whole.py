@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 
 import networkx as nx
@@ -14,6 +15,7 @@ from xeforge._source.pieces import Piece
 
 Unit = Sequence[tuple[str, Piece]]
 """Pieces, each with its file, that stand or fall together."""
+_LINE = re.compile(r"(?<=\.py):\d+")
 
 
 def harm(work: Work, texts: Texts) -> str:
@@ -23,11 +25,10 @@ def harm(work: Work, texts: Texts) -> str:
         after = work.run(texts)
     except WorkloadError as error:
         return error.message
-    tests = sorted(after.failures - before.failures)
-    if before.finished or (tests and all("::" in each or each.endswith(")") for each in before.failures)):
-        is_worse = before.finished or not before.skipped or "::" in tests[0]
-        return f"the workload failed: {tests[0]}" if tests and is_worse else ""
-    return ""
+    # A failure that follows a skipped launch names a line, which an edit may have moved.
+    known = {_LINE.sub("", each) for each in before.failures}
+    new = sorted(each for each in after.failures if _LINE.sub("", each) not in known)
+    return f"the workload failed: {new[0]}" if new else ""
 
 
 def _units(work: Work) -> list[Unit]:

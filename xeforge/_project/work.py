@@ -110,9 +110,7 @@ class Work:
         workload = replace(self.rig.workload(None, command), codebase=codebase)
         self.workload, self.recording = self.rig.record(workload)
 
-    def run(
-        self, texts: Texts, wants: str = "calls", watched: Sequence[Node] = ()
-    ) -> Recording:
+    def run(self, texts: Texts, wants: str = "calls", watched: Sequence[Node] = ()) -> Recording:
         """The workload, on a copy with these texts. Several may run at once."""
         assert self.workload.codebase is not None
         marks = {path: frozenset(n for p, n in watched if p == path) for path, _ in watched}
@@ -133,7 +131,10 @@ class Work:
         """By operation, all the definitions that it may run."""
         return {
             op.name: self.inventory.used_by(
-                {*self.kernels_of(op), *[(op.entry.file, op.entry.function)] * (op.entry.site is None)}
+                {
+                    *self.kernels_of(op),
+                    *[(op.entry.file, op.entry.function)] * (op.entry.site is None),
+                }
             )
             for op in self.launchers
         }

@@ -87,7 +87,7 @@ def _roofline(roofline: Roofline | None) -> dict[str, Any] | None:
     return asdict(roofline) | {"bound": roofline.bound, "saturated": roofline.saturated}
 
 
-def _operation(operation: OperationReport) -> dict[str, Any]:
+def operation_fields(operation: OperationReport) -> dict[str, Any]:
     timed = operation.before or operation.after
     return {
         "name": operation.name,
@@ -141,12 +141,12 @@ def _explained(operation: Explained) -> dict[str, Any]:
     }
 
 
-def _encode(document: dict[str, Any]) -> bytes:
+def encode(document: dict[str, Any]) -> bytes:
     return (json.dumps({"format": FORMAT} | document, indent=2, allow_nan=False) + "\n").encode()
 
 
 def optimized(report: Report) -> bytes:
-    return _encode(
+    return encode(
         {
             "file": report.file,
             "target": report.target,
@@ -154,7 +154,7 @@ def optimized(report: Report) -> bytes:
             "triton": report.triton,
             "written_for_triton": report.written_for,
             "findings": [asdict(finding) for finding in report.findings],
-            "operations": [_operation(operation) for operation in report.operations],
+            "operations": [operation_fields(operation) for operation in report.operations],
             "notes": report.notes,
             "model": report.model and asdict(report.model),
             "seconds": {part: round(seconds, 2) for part, seconds in report.seconds.items()},
@@ -163,11 +163,13 @@ def optimized(report: Report) -> bytes:
 
 
 def together(reports: Sequence[Report]) -> bytes:
-    return _encode({"operations": [_operation(op) for each in reports for op in each.operations]})
+    return encode(
+        {"operations": [operation_fields(op) for each in reports for op in each.operations]}
+    )
 
 
 def explained(explanation: Explanation) -> bytes:
-    return _encode(
+    return encode(
         {
             "file": explanation.file,
             "target": explanation.target,
@@ -179,14 +181,14 @@ def explained(explanation: Explanation) -> bytes:
 
 
 def verified(status: Status, verdicts: Sequence[Verdict], notes: Sequence[str]) -> bytes:
-    return _encode(
+    return encode(
         {"verdict": status.value, "operations": [_verdict(v) for v in verdicts], "notes": notes}
     )
 
 
 def checked(checks: Sequence[Check]) -> bytes:
-    return _encode({"checks": [asdict(check) for check in checks]})
+    return encode({"checks": [asdict(check) for check in checks]})
 
 
 def patterns(found: Sequence[dict[str, Any]]) -> bytes:
-    return _encode({"patterns": found})
+    return encode({"patterns": found})

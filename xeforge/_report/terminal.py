@@ -23,7 +23,7 @@ _STYLES = {
 }
 
 
-def _say(text: str, style: str = "") -> None:
+def say(text: str, style: str = "") -> None:
     text = plain(text)
     Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True).print(
         text, style=style
@@ -48,34 +48,34 @@ def patch(diff: bytes, encoding: str = "utf-8") -> None:
 
 
 def progress(text: str) -> None:
-    _say(text, "dim")
+    say(text, "dim")
 
 
 def error(problem: XeforgeError) -> None:
-    _say(f"error: {problem.message}", "bold red")
+    say(f"error: {problem.message}", "bold red")
     if problem.hint:
-        _say(problem.hint)
+        say(problem.hint)
 
 
 def _coverage(verdict: Verdict) -> None:
     if verdict.accepted:
         dropped = f"; {len(verdict.dropped)} more dropped, which the original refuses or mishandles"
-        _say(
+        say(
             f"  verified on {len(verdict.checked)} inputs ({', '.join(verdict.devices)})"
             f"{dropped * bool(verdict.dropped)}"
         )
         if verdict.error is not None:
-            _say(f"  largest error: {verdict.error:.2g}")
+            say(f"  largest error: {verdict.error:.2g}")
         if not verdict.other_sizes:
-            _say("  warning: no other size than the recorded ones could be checked", "yellow")
+            say("  warning: no other size than the recorded ones could be checked", "yellow")
     if verdict.never_ran:
         lines = ", ".join(map(str, sorted(verdict.never_ran)))
-        _say(f"  branches that never ran, at lines: {lines}")
+        say(f"  branches that never ran, at lines: {lines}")
     for warning in verdict.warnings:
-        _say(f"  warning: {warning}", "yellow")
+        say(f"  warning: {warning}", "yellow")
 
 
-def _headline(operation: OperationReport) -> str:
+def headline(operation: OperationReport) -> str:
     before, after = operation.before, operation.after
     if operation.declined:
         return f"declined: {operation.reason}"
@@ -103,26 +103,26 @@ def finding_line(file: str, finding: Finding) -> str:
 
 def _findings(file: str, findings: Sequence[Finding]) -> None:
     if ported := sorted({finding.line for finding in findings if finding.severity == "ported"}):
-        _say(f"  ported at lines: {', '.join(map(str, ported))}")
+        say(f"  ported at lines: {', '.join(map(str, ported))}")
     for finding in (finding for finding in findings if finding.severity != "ported"):
-        _say(finding_line(file, finding), "bold red" if finding.severity == "error" else "")
+        say(finding_line(file, finding), "bold red" if finding.severity == "error" else "")
 
 
-def _notes(notes: Sequence[str]) -> None:
+def show_notes(notes: Sequence[str]) -> None:
     for note in notes:
-        _say(f"note: {note}")
+        say(f"note: {note}")
 
 
 def _alignment(alignment: Alignment) -> None:
-    _say(f"    it cites {len(alignment.cited)} of {alignment.shown} findings")
+    say(f"    it cites {len(alignment.cited)} of {alignment.shown} findings")
     for each in alignment.cited:
-        _say(f"    {each.id}: the edit {'lands on' if each.landed else 'misses'} it; {each.moved}")
+        say(f"    {each.id}: the edit {'lands on' if each.landed else 'misses'} it; {each.moved}")
     if alignment.invented:
-        _say(f"    warning: invented citations: {', '.join(alignment.invented)}", "yellow")
+        say(f"    warning: invented citations: {', '.join(alignment.invented)}", "yellow")
 
 
-def _usage(usage: Usage) -> None:
-    _say(
+def show_usage(usage: Usage) -> None:
+    say(
         f"{usage.name}: requests sent: {usage.requests}, answered from the store: {usage.cached}; "
         f"{usage.prompt_tokens:,} tokens of prompts and {usage.reply_tokens:,} of replies"
     )
@@ -131,13 +131,13 @@ def _usage(usage: Usage) -> None:
 def optimized(report: Report) -> None:
     file = os.path.basename(report.file)
     for operation in report.operations:
-        _say(
-            f"\n{operation.name}: {_headline(operation)}",
+        say(
+            f"\n{operation.name}: {headline(operation)}",
             "bold green" if operation.changed else "bold",
         )
         _findings(file, operation.findings)
         for step in operation.steps if operation.changed else ():
-            _say(
+            say(
                 f"  {'kept' if step.kept else 'dropped'} {step.stage}/{step.name} "
                 f"on {step.kernel}: {step.reason}"
             )
@@ -146,31 +146,31 @@ def optimized(report: Report) -> None:
         for kernel, pinned in operation.pinned.items():
             for reason in dict.fromkeys(pinned.values()):
                 names = ", ".join(name for name, why in pinned.items() if why == reason)
-                _say(f"  not tuned in {kernel}: {names} ({reason})")
+                say(f"  not tuned in {kernel}: {names} ({reason})")
         if operation.verdict and not operation.declined:
             _coverage(operation.verdict)
         for note in operation.notes:
-            _say(f"  note: {note}")
+            say(f"  note: {note}")
     if report.findings:
-        _say("\nelsewhere in the file:", "bold")
+        say("\nelsewhere in the file:", "bold")
         _findings(file, report.findings)
-    _say("")
+    say("")
     if report.model:
-        _usage(report.model)
-    _notes(report.notes)
+        show_usage(report.model)
+    show_notes(report.notes)
 
 
 def verified(verdicts: Sequence[Verdict], notes: Sequence[str]) -> None:
     for verdict in verdicts:
         word = "cannot tell" if verdict.status is Status.UNKNOWN else verdict.status.value
-        _say(
+        say(
             f"{verdict.operation}: {word}{f': {verdict.reason}' * bool(verdict.reason)}",
             _STYLES[verdict.status],
         )
         if verdict.input:
-            _say(f"  input: {verdict.input}")
+            say(f"  input: {verdict.input}")
         _coverage(verdict)
-    _notes(notes)
+    show_notes(notes)
 
 
 def checked(checks: Sequence[Check], failed: str = "gap") -> None:

@@ -90,11 +90,10 @@ class SourceFile:
         _check_nesting(parse(text, str(path)), str(path))
         return cls(Path(path).resolve(), str(path), raw, encoding, text)
 
-    def diff(self, text: str) -> bytes:
+    def diff(self, text: str, shown: str = "") -> bytes:
         """A patch that `git apply` takes, in the file's own bytes."""
-        name = os.fsencode(
-            os.path.relpath(self.path) if self.path.is_relative_to(Path.cwd()) else self.path.name
-        )
+        is_below = self.path.is_relative_to(Path.cwd())
+        name = os.fsencode(shown or (os.path.relpath(self.path) if is_below else self.path.name))
         before, after = (io.BytesIO(raw).readlines() for raw in (self.raw, self.encode(text)))
         end = b"\t" if b" " in name else b""
         lines = difflib.diff_bytes(

@@ -68,7 +68,9 @@ def recover() -> bool:
     try:
         problem = _finish(_journal())
     except (OSError, ValueError, KeyError) as error:
-        raise InputError(f"an earlier write cannot be finished from {_journal()}: {error}") from None
+        raise InputError(
+            f"an earlier write cannot be finished from {_journal()}: {error}"
+        ) from None
     if problem:
         raise InputError(f"an earlier write was cut short, and is now undone: {problem}")
     return True
@@ -89,7 +91,11 @@ def write_all(edits: Sequence[tuple[SourceFile, str]]) -> None:
         except OSError as error:
             raise InputError(f"cannot write {_journal()}: {error.strerror}") from None
         command = [sys.executable, "-P", "-m", __name__, str(_journal())]
-        pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+        pipes = {
+            "stdin": subprocess.DEVNULL,
+            "stdout": subprocess.PIPE,
+            "stderr": subprocess.DEVNULL,
+        }
         with subprocess.Popen(command, start_new_session=True, text=True, **pipes) as writer:  # type: ignore[call-overload]
             said = writer.stdout.read()
         if problem := said.strip() or _finish(_journal()):

@@ -3,8 +3,9 @@
 import numpy as np
 import torch
 from features import prepare
-from kernels import attention, linear, logits, rms_norm, silu
 from torch import nn
+
+from kernels import attention, linear, logits, rms_norm, silu
 
 FRAMES, BINS, WIDTH, CLASSES = 128, 16384, 128, 512
 

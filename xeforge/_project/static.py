@@ -60,7 +60,7 @@ def across_files(work: Work) -> set[Node]:
                     verifier = Verifier(before, replace(trimmed(operation), helpers=names), *given)
                     if not (verdict := verifier.check(after)).accepted:
                         work.notes.append(f"block pointers of {operation.name} stay: {verdict}")
-                        refused |= own
+                        refused.update(own)
         if len(refused) == count:
             work.texts |= texts
             break

@@ -21,7 +21,7 @@ SPEC = """
 inputs: {X: {shape: [ROWS, WIDTH], dtype: float16}}
 inits: [dim: WIDTH]
 ci: [{params: [X], dtype: float32, dims: {ROWS: 3, WIDTH: 40}, rtol: 1e-6, atol: 0}]
-bench-gpu: [{params: [X], dims: {ROWS: 8192, WIDTH: 4096}, flop: 2*ROWS*WIDTH}]
+bench-gpu: [{params: [X], dims: {ROWS: 16384, WIDTH: 4096}, flop: 2*ROWS*WIDTH}]
 huge: [{params: [X], dims: {ROWS: 2**40, WIDTH: 4}}]
 """
 OPTIONS = ["--spec", "my spec.yaml", "--target", "h100", "--device", "interpreter"]
@@ -40,12 +40,12 @@ def test_a_spec_is_the_workload_and_the_file_beside_is_the_reference(folder):
     done = xeforge(folder, "optimize", "k.py", *OPTIONS, "--stages", "tune", "--html", "r.html")
     operation, notes = done.operation("scale"), done.report["notes"]
     assert operation["changed"] and (folder / "r.html").read_text().startswith("<!doctype")
-    assert [launch["call"] for launch in operation["launches"]] == ["x=float16[8192x4096]"]
+    assert [launch["call"] for launch in operation["launches"]] == ["x=float16[16384x4096]"]
     assert "the original matches k_pytorch.py on ci; bench-gpu, shrunken" in notes
     assert "the result matches k_pytorch.py too" in notes
     rate = next(note for note in notes if "TFLOPS, predicted for the h100" in note)
     after = float(rate.partition("-> ")[2].split()[0])
-    assert after == pytest.approx(2 * 8192 * 4096 / operation["after_us"] / 1e6, rel=1e-3)
+    assert after == pytest.approx(2 * 16384 * 4096 / operation["after_us"] / 1e6, rel=1e-3)
 
 
 def test_an_original_beyond_the_specs_tolerance_is_refused(folder):

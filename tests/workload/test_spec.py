@@ -27,7 +27,10 @@ bench-gpu:
     rtol: 1e-2
     atol: 0.25
 """
-INPUTS = SpecInput("IDS", (1024,), "int32", (0, 512)), SpecInput("X", (1024, 1024), "bfloat16", None)
+INPUTS = (
+    SpecInput("IDS", (1024,), "int32", (0, 512)),
+    SpecInput("X", (1024, 1024), "bfloat16", None),
+)
 EXPECTED = SpecCase("bench-gpu", INPUTS, (("", 512), ("eps", 1e-5)), 3 * 1024 * 512, 0.01, 0.25)
 
 
@@ -92,7 +95,17 @@ def test_a_formula_is_arithmetic():
 
 @pytest.mark.parametrize(
     "formula",
-    ["open('ran', 'w')", "M.real", "'x' * M", "9**9**9", "(-1)**0.5", "M/0", "1e999", "-" * 499 + "(", "M^2"],
+    [
+        "open('ran', 'w')",
+        "M.real",
+        "'x' * M",
+        "9**9**9",
+        "(-1)**0.5",
+        "M/0",
+        "1e999",
+        "-" * 499 + "(",
+        "M^2",
+    ],
     ids=lambda value: value[:20],
 )
 def test_a_formula_is_never_code(formula, tmp_path, monkeypatch):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import signal
 import sys
 import traceback
@@ -19,7 +20,7 @@ from xeforge._cli.optimize import optimize
 from xeforge._cli.port import port
 from xeforge._cli.setup import setup
 from xeforge._cli.verify import verify
-from xeforge._records.errors import XeforgeError
+from xeforge._records.errors import DiskFull, XeforgeError
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command(options_metavar="[OPTIONS] [-- COMMAND]")(optimize)
@@ -48,6 +49,16 @@ def _options(
     """Makes Triton GPU kernels right and fast on Intel XPU and NVIDIA GPUs."""
 
 
+def _explained(error: Exception) -> XeforgeError:
+    if isinstance(error, XeforgeError):
+        return error
+    if isinstance(error, DiskFull) or getattr(error, "errno", 0) in (errno.ENOSPC, errno.EDQUOT):
+        hint = "Make room, or set XEFORGE_HOME and TMPDIR to folders on another disk."
+        return XeforgeError(str(error), f"{hint} The same command then resumes.")
+    traceback.print_exception(error)
+    return XeforgeError("this is a bug in xeforge")
+
+
 def main() -> None:
     arguments = sys.argv[1:]
     split = arguments.index("--") if "--" in arguments else len(arguments)
@@ -55,13 +66,9 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     try:
         app(arguments[:split], prog_name="xeforge", obj=arguments[split + 1 :])
-    except XeforgeError as error:
+    except Exception as error:
         from xeforge._report import terminal
 
-        terminal.error(error)
-        sys.exit(2)
-    except Exception:
+        terminal.error(_explained(error))
         # Python's own status for this is 1, which would read as "verify found a difference".
-        traceback.print_exc()
-        print("error: this is a bug in xeforge", file=sys.stderr)
         sys.exit(2)

@@ -35,6 +35,8 @@ def optimize(
     precision: options.Precision = None,
     max_error: options.MaxError = None,
     budget: options.Budget = None,
+    spec: options.Spec = None,
+    variant: options.Variant = None,
     json: options.Json = None,
     html: options.Html = None,
     no_autotune: options.NoAutotune = False,
@@ -48,7 +50,7 @@ def optimize(
 ) -> None:
     """Print a verified, tuned diff for FILE. The workload is FILE, or a command after `--`."""
     from xeforge._pipeline import optimize as pipeline
-    from xeforge._pipeline import settings
+    from xeforge._pipeline import settings, specs
     from xeforge._pipeline.context import open_context
     from xeforge._report import json_report, terminal
 
@@ -69,20 +71,27 @@ def optimize(
         "triton_version": triton_version,
         "autotune": False if no_autotune else None,
     }
-    chosen, is_plain = settings.resolve(profile or (), **flags), not (output or write or cli.obj)
+    chosen = settings.resolve(profile or (), **flags)
+    is_plain = not (output or write or cli.obj or spec or variant or html)
     if is_plain and tune_saved(file, flags, json):
         return
     if file is None:
-        raise InputError("-o, --write and a workload each need a FILE")
+        raise InputError("-o, --write, --html, --spec and a workload each need a FILE")
     source = SourceFile.read(file)
     if output or write:
         check_writable(output or file)
-    options.check_report_path(json, file, output, *chosen.profiles)
-    options.check_report_path(html, file, output, json, *chosen.profiles)
+    options.check_report_path(json, file, output, spec, *chosen.profiles)
+    options.check_report_path(html, file, output, spec, json, *chosen.profiles)
     with contextlib.ExitStack() as stack:
         client = stack.enter_context(pipeline.client_for(chosen))
-        context = stack.enter_context(open_context(source, cli.obj, chosen, terminal.progress))
-        report = pipeline.optimize(context, client)
+        run = stack.enter_context(specs.opened(spec, variant, source, cli.obj))
+        command = run.command if run else cli.obj
+        context = stack.enter_context(open_context(source, command, chosen, terminal.progress))
+        if run:
+            run.check_original(context)
+        report = pipeline.optimize(context, client, run.check_result if run else None)
+    if run:
+        report.notes = [*run.notes, *run.rate(report), *report.notes]
     # The diff comes first, so that a refused write loses no work.
     terminal.patch(source.diff(report.text), source.encoding)
     terminal.optimized(report)

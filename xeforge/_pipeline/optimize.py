@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING
 
@@ -21,8 +21,11 @@ from xeforge._records.settings import STAGES, Settings
 if TYPE_CHECKING:
     from xeforge._rewrite.model.client import Client
 
+Check = Callable[[Context, str], None]
+"""A last test of the result's text, which raises `WorkloadError` to have it withdrawn."""
 
-def _confirm(gate: Gate) -> str:
+
+def _confirm(gate: Gate, check: Check | None = None) -> str:
     """Runs the workload again on the result, and withdraws the result if that fails."""
     context = gate.context
     context.progress("running the workload again on the result")
@@ -30,6 +33,8 @@ def _confirm(gate: Gate) -> str:
         again = context.workload.record({str(context.source.path): gate.text})
         if context.recording.finished and not again.finished:
             raise WorkloadError(again.notes[-1])
+        if check:
+            check(context, gate.text)
     except WorkloadError as error:
         gate.withdraw(f"the changes were withdrawn, because with them {error.message}")
         return "the workload failed on the result, so nothing is changed"
@@ -95,12 +100,12 @@ class Run:
         }
         return report
 
-    def optimize(self) -> Report:
+    def optimize(self, check: Check | None = None) -> Report:
         self.port()
         self.improve()
         is_changed = self.gate.text != self.gate.context.source.text
-        return self.report([_confirm(self.gate)] if is_changed else [])
+        return self.report([_confirm(self.gate, check)] if is_changed else [])
 
 
-def optimize(context: Context, client: Client | None = None) -> Report:
-    return Run(context, client).optimize()
+def optimize(context: Context, client: Client | None = None, check: Check | None = None) -> Report:
+    return Run(context, client).optimize(check)

@@ -119,7 +119,10 @@ class SpecRun:
     def rate(self, report: Report | Explanation) -> list[str]:
         """The spec's own count of the work, over the time of the operations."""
         if isinstance(report, Report):
-            columns = [[op.before for op in report.operations], [op.after for op in report.operations]]
+            columns = [
+                [op.before for op in report.operations],
+                [op.after for op in report.operations],
+            ]
         else:
             columns = [[op.time for op in report.operations]]
         flop = sum(case.flop or 0 for case in self._cases)

@@ -155,6 +155,8 @@ class Workload:
 
 def _cause(output: str) -> str:
     """The exception that ended a program, with its place, or else its last line."""
+    # Triton's bindings list the objects that were never collected, as the process ends.
+    output = output.partition("nanobind: leaked")[0]
     lines = [line for line in output.splitlines() if line.strip(" ^")]
     raised = [
         i for i, line in enumerate(lines) if re.match(r"(E +)?[\w.]*(Error|Exception)\b", line)

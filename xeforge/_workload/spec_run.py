@@ -26,7 +26,9 @@ def _tensor(given: SpecInput) -> torch.Tensor:
     if not dtype.is_floating_point:
         low, high = given.range or ((0, 2) if dtype is torch.bool else _INTEGERS)
         return torch.randint(int(low), int(high), shape, device=state.family).to(dtype)
-    drawn = torch.empty(shape, dtype=dtype if dtype.itemsize > 1 else torch.half, device=state.family)
+    drawn = torch.empty(
+        shape, dtype=dtype if dtype.itemsize > 1 else torch.half, device=state.family
+    )
     return (drawn.uniform_(*given.range) if given.range else drawn.normal_()).to(dtype)
 
 
@@ -53,7 +55,11 @@ def _construct(module: Any, build: Any, case: SpecCase) -> Any:
     named = {name: value for name, value in case.inits if name and (name in taken or is_open)}
     values = [value for name, value in case.inits if name not in named]
     free = [name for name in taken if name not in named]
-    return build(*values, **named) if is_open else build(**dict(zip(free, values, strict=False)), **named)
+    return (
+        build(*values, **named)
+        if is_open
+        else build(**dict(zip(free, values, strict=False)), **named)
+    )
 
 
 def _model(module: Any, case: SpecCase) -> Any:
@@ -69,7 +75,7 @@ def _model(module: Any, case: SpecCase) -> Any:
 
 def _share_weights(model: Any, reference: Any) -> None:
     """By name, or else in order. Failing both, the like seed has to do."""
-    own, theirs = (getattr(each, "state_dict", dict)() for each in (model, reference))
+    own, theirs = (getattr(each, "state_dict", dict[str, Any])() for each in (model, reference))
     shapes = [[getattr(value, "shape", None) for value in each.values()] for each in (own, theirs)]
     if own.keys() != theirs.keys() and shapes[0] == shapes[1]:
         own = dict(zip(theirs, own.values(), strict=True))

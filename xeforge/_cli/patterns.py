@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from xeforge._cli import options
+from xeforge._records.choices import check_choice
 
 app = typer.Typer(help="List, show and check the library of rewrites.", rich_markup_mode=None)
 
@@ -45,7 +46,7 @@ def show(
     from xeforge._rewrite import library
 
     files = library.files(settings.resolve(patterns=patterns).patterns)
-    settings.check_choice("pattern", name, files)
+    check_choice("pattern", name, files)
     terminal.output(report.shown(library.read(files[name]), files[name]))
 
 
@@ -75,7 +76,7 @@ def check(
         if name not in files and Path(name).exists():
             chosen += library.files_in(Path(name)) if Path(name).is_dir() else [Path(name)]
         else:
-            settings.check_choice("pattern", name, files)
+            check_choice("pattern", name, files)
             chosen.append(files[name])
     checks = []
     with reused():

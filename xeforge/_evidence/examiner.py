@@ -160,7 +160,7 @@ class Examiner:
 
     def is_outdated(self, use: Use) -> bool:
         """Intel's 3.3 stages pointer tiles in local memory, which its current compiler does not."""
-        old = vendors.release(toolchain.TRITON) != vendors.release(self.target.triton)
+        old = not vendors.same_release(toolchain.TRITON, self.target.triton)
         if not old or not self.target.block_io or self._on_intel:
             return False
         profile = self.profile(use, use.view.declared[0])

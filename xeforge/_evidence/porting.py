@@ -36,7 +36,7 @@ def lines_of(module: Module, operation: Operation, file: str) -> set[int]:
 
 
 def lacks_block_pointers(target: Target) -> bool:
-    return vendors.release(target.triton) >= (3, 9)
+    return not vendors.has_block_pointers(target.triton)
 
 
 def _removed(module: Module, node: ast.AST) -> str:
@@ -178,3 +178,10 @@ def errors(examiner: Examiner, operations: Sequence[Operation]) -> list[Finding]
         if not any(finding.line in own[operation.name] for finding in found):
             found.append(_as_run(examiner, operation))
     return _unique(found)
+
+
+def own_errors(examiner: Examiner, operations: Sequence[Operation]) -> list[Finding]:
+    """Those in the operations' own lines, and not in the statements that call them."""
+    module, file = index(examiner.variant.text), examiner.variant.setup.file
+    lines = {line for each in operations for line in lines_of(module, each, file)}
+    return [each for each in errors(examiner, operations) if each.line in lines]

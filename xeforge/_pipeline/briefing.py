@@ -45,8 +45,7 @@ class Briefing:
         self.editable = structure.editable(self.module, sharing, self._file)
 
     def port_errors(self, examiner: Examiner) -> list[Finding]:
-        own = porting.lines_of(index(examiner.variant.text), self.operation, self._file)
-        return [each for each in porting.errors(examiner, [self.operation]) if each.line in own]
+        return porting.own_errors(examiner, [self.operation])
 
     def findings_of(self, examiner: Examiner) -> list[Finding]:
         return [

@@ -80,8 +80,7 @@ def _verdict(context: Context, operation: Operation, candidate: Variant) -> Verd
     verifier = Verifier(context.original, operation, context.settings.tolerance, context.device)
     verdict = verifier.check(candidate)
     if verdict.accepted and context.target.is_intel_gpu:
-        own = porting.lines_of(index(candidate.text), operation, candidate.setup.file)
-        found = [f for f in porting.errors(Examiner(candidate), [operation]) if f.line in own]
+        found = porting.own_errors(Examiner(candidate), [operation])
         warnings = (
             f"line {f.line} is not right for the {context.target.name}: {f.message}" for f in found
         )

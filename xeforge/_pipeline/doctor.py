@@ -55,7 +55,7 @@ def _installed() -> Iterator[Check]:
         (3, 6) <= vendors.release(triton) <= vendors.release(vendors.CURRENT_TRITON),
     )
     if ipex := _version("intel-extension-for-pytorch"):
-        matches = vendors.release(ipex) == vendors.release(torch)
+        matches = vendors.same_release(ipex, torch)
         state = ipex if matches else f"{ipex}, which is for another torch and is not imported"
         yield check("ipex", state, "pip uninstall intel-extension-for-pytorch", matches)
     for name, part in (

@@ -15,7 +15,6 @@ from xeforge._pipeline.context import Context, open_context
 from xeforge._pipeline.diagnosis import Diagnosis
 from xeforge._pipeline.gate import Gate
 from xeforge._records.errors import XeforgeError
-from xeforge._records.evidence import Finding
 from xeforge._records.reports import Check
 from xeforge._records.settings import Settings
 from xeforge._records.verdicts import Tolerance
@@ -51,16 +50,10 @@ class Example:
             reasons = (report.reason for report in self.gate.reports.values())
             raise XeforgeError(f"no operation can be verified: {next(reasons, 'there is none')}")
 
-    def _port_errors(self, examiner: Examiner) -> list[Finding]:
-        """Those of the example itself, and not of the statements that call it."""
-        module, file = index(examiner.variant.text), examiner.variant.setup.file
-        lines = {n for each in self._operations for n in porting.lines_of(module, each, file)}
-        return [each for each in porting.errors(examiner, self._operations) if each.line in lines]
-
     def has_finding(self, text: str) -> bool:
         with self.context.original.with_text(text) as variant:
             examiner = Examiner(variant)
-            found = self._port_errors(examiner)
+            found = porting.own_errors(examiner, self._operations)
             if self.pattern.stage != "port":
                 found = diagnosis.findings(
                     self.context, examiner, examiner.all_uses(self._operations)
@@ -71,7 +64,7 @@ class Example:
         with self.context.original.with_text(text) as variant:
             examiner = Examiner(variant)
             if self.pattern.stage == "port":
-                found = self._port_errors(examiner)
+                found = porting.own_errors(examiner, self._operations)
                 own = [finding for finding in found if finding.id == self.pattern.finding]
                 return Proposal(port.propose(self.gate, text, own)[0])
             for kernel in index(text).kernels:

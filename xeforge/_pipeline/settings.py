@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import os
 import re
 from collections.abc import Iterable, Mapping
@@ -11,6 +10,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, ValidationError
 
+from xeforge._records.choices import check_choice
 from xeforge._records.errors import InputError
 from xeforge._records.settings import DEVICES, STAGES, ModelSettings, Settings
 from xeforge._records.vendors import release
@@ -55,15 +55,6 @@ def _model(given: _Given) -> ModelSettings | None:
     return ModelSettings(
         given.model, timeout=given.model_timeout, **given.model_dump(include=limits)
     )
-
-
-def check_choice(what: str, value: str | None, known: Iterable[str]) -> None:
-    names = list(known)
-    if value is not None and value not in names:
-        guess = "".join(
-            f"Did you mean {near}? " for near in difflib.get_close_matches(value, names, n=1)
-        )
-        raise InputError(f"unknown {what} {value!r}", f"{guess}The choices are: {' '.join(names)}")
 
 
 def _from_file() -> dict[str, Any]:

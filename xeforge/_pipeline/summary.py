@@ -142,7 +142,7 @@ def compiler_notes(examiner: Examiner, operations: Sequence[Operation]) -> list[
     uses = examiner.all_uses(operations)
     lacking = {use.view.kernel: examiner.without_compiler(use) for use in uses}
     notes = [f"{kernel} has no compiler evidence: {why}" for kernel, why in lacking.items() if why]
-    if vendors.release(toolchain.TRITON) != vendors.release(target.triton):
+    if not vendors.same_release(toolchain.TRITON, target.triton):
         notes.append(
             f"compiler evidence is from Intel's Triton {toolchain.TRITON}, and the result is "
             f"written for Triton {target.triton}"

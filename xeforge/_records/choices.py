@@ -14,8 +14,12 @@ def nearest(value: str, known: Iterable[str], likeness: float = 0.6) -> str:
     return names[found[0]] if found else ""
 
 
+def did_you_mean(value: str, known: Iterable[str]) -> str:
+    return f"Did you mean {near}? " if (near := nearest(value, known)) else ""
+
+
 def check_choice(what: str, value: str | None, known: Iterable[str]) -> None:
     names = list(known)
     if value is not None and value not in names:
-        guess = f"Did you mean {near}? " if (near := nearest(value, names)) else ""
-        raise InputError(f"unknown {what} {value!r}", f"{guess}The choices are: {' '.join(names)}")
+        hint = f"{did_you_mean(value, names)}The choices are: {' '.join(names)}"
+        raise InputError(f"unknown {what} {value!r}", hint)

@@ -40,6 +40,14 @@ def release(version: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", version)[:2]))
 
 
+def same_release(one: str, other: str) -> bool:
+    return release(one) == release(other)
+
+
+def has_block_pointers(version: str) -> bool:
+    return release(version) < (3, 9)
+
+
 def has_descriptors(version: str) -> bool:
     return release(version) >= (3, 4)
 

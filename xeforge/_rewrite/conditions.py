@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import ast
-import difflib
 import inspect
 import math
 from collections.abc import Callable, Collection
 from typing import Any
 
+from xeforge._records.choices import did_you_mean
 from xeforge._records.errors import InputError
-from xeforge._rewrite.matching import HOLE, Holes, hole_of, matches
+from xeforge._rewrite.matching import Holes, hole_of, matches, written
 from xeforge._rewrite.subject import Subject
 
 _PREDICATES: dict[str, Callable[..., bool]] = {}
@@ -172,22 +172,18 @@ def _occurs_again(subject: Subject, pattern: ast.expr, holes: Holes) -> bool:
     )
 
 
-def _text(node: ast.AST) -> str:
-    return ast.unparse(node).replace(HOLE, "$")
-
-
 def _check_arguments(call: ast.Call, name: str, rests: Collection[str]) -> None:
     signature = inspect.signature(_PREDICATES[name])
     try:
         bound = signature.bind(None, *call.args).arguments
     except TypeError:
-        raise InputError(f"{_text(call)} has the wrong number of arguments") from None
+        raise InputError(f"{written(call)} has the wrong number of arguments") from None
     for key, value in list(bound.items())[1:]:
         wanted = _KINDS.get(signature.parameters[key].annotation, _LITERAL)
         for each in value if isinstance(value, tuple) else [value]:
             hole = _REST if hole_of(each) in rests else _HOLE
             if wanted != (hole if hole_of(each) else _LITERAL * isinstance(each, ast.Constant)):
-                raise InputError(f"{_text(call)} needs {wanted} for {_text(each)}")
+                raise InputError(f"{written(call)} needs {wanted} for {written(each)}")
 
 
 def check(test: ast.expr, rests: Collection[str]) -> None:
@@ -204,9 +200,10 @@ def check(test: ast.expr, rests: Collection[str]) -> None:
             _check_arguments(test, name, rests)
         case _:
             known = sorted([*_PREDICATES, "occurs_again"])
-            near = difflib.get_close_matches(_text(getattr(test, "func", test)), known, n=1)
-            hint = "".join(f"Did you mean {name}? " for name in near)
-            raise InputError(f"{_text(test)} is no condition", f"{hint}They are: {' '.join(known)}")
+            hint = did_you_mean(written(getattr(test, "func", test)), known)
+            raise InputError(
+                f"{written(test)} is no condition", f"{hint}They are: {' '.join(known)}"
+            )
 
 
 def holds(subject: Subject, test: ast.expr, holes: Holes) -> bool:

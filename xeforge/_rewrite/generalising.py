@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 
-from xeforge._rewrite.matching import HOLE
+from xeforge._rewrite.matching import HOLE, written
 from xeforge._rewrite.pattern import Form
 from xeforge._rewrite.subject import Subject
 from xeforge._source.index import Module, loaded, own_nodes
@@ -23,10 +23,6 @@ _LONGEST, _MOST_NODES, _DEEPEST = 400, 2000, 4
 
 class _NotLocal(Exception):
     pass
-
-
-def _text(node: ast.AST) -> str:
-    return ast.unparse(node).replace(HOLE, "$")
 
 
 def _head(statement: ast.stmt) -> ast.expr | None:
@@ -181,9 +177,9 @@ def _form(ours: _Side, old: ast.AST, theirs: _Side, new: ast.AST) -> Form | set[
     left = {node.id for node in ast.walk(filled) if isinstance(node, ast.Name)}
     if (missing := left & theirs.locals_in(new).keys()) or not holes:
         return missing
-    if len(_text(match)) + len(_text(filled)) > _LONGEST:
+    if len(written(match)) + len(written(filled)) > _LONGEST:
         raise _NotLocal
-    return Form(match=_text(match), when=tuple(_conditions(ours, holes)), replace=_text(filled))
+    return Form(match=written(match), when=tuple(_conditions(ours, holes)), replace=written(filled))
 
 
 def _generalised(ours: _Side, old: ast.expr, theirs: _Side, new: ast.expr) -> Form | None:

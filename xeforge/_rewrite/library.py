@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import tomllib
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,6 +9,7 @@ from pathlib import Path
 import tomli_w
 from pydantic import ValidationError
 
+from xeforge._records.choices import did_you_mean
 from xeforge._records.errors import InputError
 from xeforge._records.settings import STAGES
 from xeforge._rewrite.pattern import FORMAT, Pattern
@@ -26,8 +26,8 @@ def _problem(error: ValidationError) -> tuple[str, str]:
     kind, field = errors[0]["type"], ".".join(map(str, errors[0]["loc"]))
     if kind == "extra_forbidden":
         known = [*Pattern.model_fields, "match", "when", "replace", "old", "new"]
-        near = difflib.get_close_matches(field.rpartition(".")[2], known, n=1)
-        return f"it has an unknown key {field!r}", "".join(f"Did you mean {n}?" for n in near)
+        hint = did_you_mean(field.rpartition(".")[2], known).strip()
+        return f"it has an unknown key {field!r}", hint
     if field == "format":
         return f"this xeforge reads only the formats up to {FORMAT}", ""
     return (f"it lacks {field!r}" if kind == "missing" else f"{field}: {errors[0]['msg']}"), ""

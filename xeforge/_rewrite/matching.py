@@ -18,6 +18,11 @@ _NAMES = Module("import torch\nimport triton\nimport triton.language as tl\n")
 """What the names in a template mean."""
 
 
+def written(node: ast.AST) -> str:
+    """As a pattern's file spells it, with `$` before each hole."""
+    return ast.unparse(node).replace(HOLE, "$")
+
+
 def hole_of(node: ast.AST) -> str:
     is_hole = isinstance(node, ast.Name) and node.id.startswith(HOLE)
     return node.id.removeprefix(HOLE) if isinstance(node, ast.Name) and is_hole else ""

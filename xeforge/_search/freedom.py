@@ -229,7 +229,9 @@ def analyse(
             and module.decorator_name(decorator) == "triton.autotune"
         ):
             freedom.autotune = decorator
-    freedom.outer = sum(module.decorator_name(d) in (DECORATOR, "staticmethod") for d in kernel.decorator_list[:1])
+    freedom.outer = sum(
+        module.decorator_name(d) in (DECORATOR, "staticmethod") for d in kernel.decorator_list[:1]
+    )
     freedom.blocked = _wrapping_problem(module, freedom, uses)
     if not freedom.blocked and (fixed or freedom.autotune is None):
         freedom.blocked = _launch_problem(module, path, freedom, uses)

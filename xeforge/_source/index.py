@@ -70,6 +70,10 @@ def mentioned(node: ast.AST) -> set[str]:
     return loaded(node) | {n.attr for n in ast.walk(node) if isinstance(n, ast.Attribute)}
 
 
+def is_main_block(node: ast.AST) -> bool:
+    return isinstance(node, ast.If) and "__name__" in loaded(node.test)
+
+
 def parameters(function: ast.FunctionDef) -> list[ast.arg]:
     return [*function.args.posonlyargs, *function.args.args, *function.args.kwonlyargs]
 
@@ -280,10 +284,7 @@ class Module:
 
     def runs_at_top_level(self) -> bool:
         """Whether importing the module would call one of its own launchers."""
-        guarded = [
-            s for s in self.tree.body if isinstance(s, ast.If) and "__name__" in loaded(s.test)
-        ]
-        top = ast.Module([s for s in self.tree.body if s not in guarded], [])
+        top = ast.Module([s for s in self.tree.body if not is_main_block(s)], [])
         called = {
             node.func.id
             for node in own_nodes(top)

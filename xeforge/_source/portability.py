@@ -11,7 +11,7 @@ from functools import lru_cache
 
 from xeforge._records.vendors import NOT_IN_INTEL_LIBDEVICE, NVIDIA_OPTIONS, grf_mode
 from xeforge._source.flow import Flow
-from xeforge._source.index import Module, bound, mentioned
+from xeforge._source.index import Module, bound, is_main_block, mentioned
 
 NVIDIA_EXTRAS = "triton.language.extra.cuda"
 NVIDIA_LIBDEVICE, LIBDEVICE = f"{NVIDIA_EXTRAS}.libdevice", "triton.language.extra.libdevice"
@@ -273,7 +273,7 @@ def needed_by(module: Module, roots: Iterable[str]) -> list[ast.stmt]:
     """The functions that `roots` may call, and the top-level statements that those depend on."""
     found: list[ast.stmt] = list(module.reachable(roots))
     others = [s for s in module.tree.body if not isinstance(s, ast.FunctionDef | ast.ClassDef)]
-    others = [s for s in others if not (isinstance(s, ast.If) and "__name__" in mentioned(s.test))]
+    others = [s for s in others if not is_main_block(s)]
     for statement in found:
         names = mentioned(statement)
         found += [s for s in others if s not in found and bound(s) & names]

@@ -9,6 +9,7 @@ from xeforge._source.index import (
     Module,
     bound,
     bound_by,
+    is_main_block,
     loaded,
     loaded_by,
     mentioned,
@@ -33,8 +34,7 @@ def _flatten(statements: list[ast.stmt]) -> list[ast.stmt]:
 
 def _is_container(statement: ast.stmt) -> bool:
     holds = any(isinstance(node, DEFINITIONS) for node in own_nodes(statement))
-    is_guard = isinstance(statement, ast.If) and "__name__" in loaded(statement.test)
-    return isinstance(statement, ast.If | ast.Try) and (holds or is_guard)
+    return isinstance(statement, ast.If | ast.Try) and (holds or is_main_block(statement))
 
 
 def _blocks(statement: ast.stmt) -> list[list[ast.stmt]]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import re
 import tomllib
 from collections.abc import Mapping
@@ -11,7 +10,7 @@ from functools import cache
 from importlib import resources
 from typing import Any
 
-from xeforge._records.errors import InputError
+from xeforge._records.choices import check_choice
 from xeforge._records.target import Target
 
 _FILES: dict[str, dict[str, Any]] = {
@@ -37,10 +36,7 @@ def names() -> list[str]:
 
 
 def named(name: str) -> Target:
-    if name.lower() not in _entries():
-        near = difflib.get_close_matches(name.lower(), names(), n=1)
-        guess = f"Did you mean {near[0]}? " if near else ""
-        raise InputError(f"unknown target {name!r}", f"{guess}The targets are: {' '.join(names())}")
+    check_choice("target", name.lower(), names())
     return _entries()[name.lower()][0]
 
 

@@ -122,8 +122,7 @@ def compile_facts(specialised: frontend.Specialised, target: Target) -> CompileF
         facts = facts_of(spirv, specialised.options, target, toolchain.TRITON)
     except Exception as error:
         facts = _failed(toolchain.TRITON, error)
-    other = vendors.release(toolchain.TRITON) != vendors.release(target.triton)
-    return replace(facts, other_version=other)
+    return replace(facts, other_version=not vendors.same_release(toolchain.TRITON, target.triton))
 
 
 def attached_facts(

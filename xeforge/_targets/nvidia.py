@@ -14,7 +14,7 @@ from xeforge._compat import frontend
 from xeforge._records.errors import describe
 from xeforge._records.evidence import CompileFacts
 from xeforge._records.target import Target
-from xeforge._records.vendors import release
+from xeforge._records.vendors import same_release
 
 _MAX_THREADS, _TENSOR_MEMORY_COLUMNS = 1024, 512
 _EXECUTABLE = 4
@@ -97,5 +97,5 @@ def compile_facts(
         pipelined="cp.async" in ptx,
         block_loads="cp.async.bulk.tensor" in ptx,
         instructions=_instructions(compiled.asm["cubin"]),
-        other_version=release(frontend.VERSION) != release(target.triton),
+        other_version=not same_release(frontend.VERSION, target.triton),
     )

@@ -12,7 +12,7 @@ import sys
 from collections.abc import Iterator
 
 from xeforge._records.errors import Fault
-from xeforge._source.index import Module, bound_by, loaded
+from xeforge._source.index import Module, bound_by, is_main_block, loaded
 
 _FREE = ("torch", "triton", "math")
 _PURE = ("functools", "itertools", "numpy", "enum", "dataclasses", "collections", "typing")
@@ -76,10 +76,6 @@ def _is_allowed(kind: str, name: str, roots: set[str]) -> bool:
         return root in roots and not re.fullmatch(r"load\w*|save\w*|genfromtxt|\*", last)
     is_plain = last == name or _is_allowed("attribute", last, roots)
     return is_plain and bool(_PARTS.fullmatch(name)) and not _BARRED.match(name)
-
-
-def is_main_block(node: ast.AST) -> bool:
-    return isinstance(node, ast.If) and "__name__" in loaded(node.test)
 
 
 def check(original: Module, code: Module) -> None:

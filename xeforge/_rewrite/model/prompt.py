@@ -121,12 +121,11 @@ def _task(question: Question) -> str:
 
 
 def _target(target: Target) -> str:
-    version = vendors.release(target.triton)
     lines = [f"## Target\n{target.product}, with Triton {target.triton}."]
-    lines += ["That version has no tl.make_block_ptr."] * (version >= (3, 9))
-    lines += ["That version has no tensor descriptors."] * (
-        not vendors.has_descriptors(target.triton)
-    )
+    if not vendors.has_block_pointers(target.triton):
+        lines.append("That version has no tl.make_block_ptr.")
+    if not vendors.has_descriptors(target.triton):
+        lines.append("That version has no tensor descriptors.")
     return " ".join(lines)
 
 

@@ -7,10 +7,17 @@ import copy
 from collections.abc import Collection, Iterator, Sequence
 
 from xeforge._records.errors import Fault
-from xeforge._rewrite.model.guard import is_main_block
 from xeforge._source import changes, merging
 from xeforge._source.edits import Editor
-from xeforge._source.index import Module, bound, bound_by, loaded, loaded_by, mentioned
+from xeforge._source.index import (
+    Module,
+    bound,
+    bound_by,
+    is_main_block,
+    loaded,
+    loaded_by,
+    mentioned,
+)
 
 
 def _meaning(node: ast.AST) -> str:

@@ -114,7 +114,7 @@ def _spellings(before: Module, after: Module, target: Target) -> Iterator[str]:
         return Counter(module.builtin(node) for node in module.parents)
 
     new, version = calls(after) - calls(before), target.triton
-    if new["make_block_ptr"] and vendors.release(version) >= (3, 9):
+    if new["make_block_ptr"] and not vendors.has_block_pointers(version):
         yield f"Triton {version} has no tl.make_block_ptr"
     if new["make_tensor_descriptor"] and not vendors.has_descriptors(version):
         yield f"Triton {version} has no tl.make_tensor_descriptor"

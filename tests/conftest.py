@@ -1,10 +1,14 @@
+import contextlib
 import os
 
 import pytest
 from hypothesis import settings
 
-from xeforge._worker import forker
+import warm
+from xeforge._worker import forker, watch
 
+# Tests run side by side, and a thread pool that waits for work spins.
+os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
 
@@ -15,8 +19,16 @@ def _own_state(tmp_path_factory):
         del os.environ[name]
     os.environ["XEFORGE_HOME"] = str(tmp_path_factory.mktemp("home"))
     os.environ["TRITON_CACHE_DIR"] = str(tmp_path_factory.getbasetemp().parent / "triton")
-    with forker.reused():
+    workloads = warm.Workloads(tmp_path_factory.getbasetemp() / "workloads.log")
+    with contextlib.closing(workloads), forker.reused(), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(watch, "run", workloads.run)
         yield
+
+
+@pytest.fixture(autouse=True)
+def _cold(request, monkeypatch):
+    if request.node.get_closest_marker("cold") or request.node.get_closest_marker("gpu"):
+        monkeypatch.setattr(watch, "run", warm.COLD_RUN)
 
 
 @pytest.hookimpl(tryfirst=True)

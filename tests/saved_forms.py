@@ -45,7 +45,9 @@ def no_last_newline(text):
 
 def _kernels(text):
     for node in reversed(ast.parse(text).body):
-        if isinstance(node, ast.FunctionDef) and "jit" in "".join(map(ast.unparse, node.decorator_list)):
+        if isinstance(node, ast.FunctionDef) and "jit" in "".join(
+            map(ast.unparse, node.decorator_list)
+        ):
             yield node.name, slice(node.decorator_list[0].lineno - 1, node.end_lineno)
 
 

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 
+import warm
 from xeforge._pipeline.context import open_context
 from xeforge._records.evidence import Finding, LaunchView
 from xeforge._records.settings import Settings
@@ -79,20 +80,25 @@ class Finished:
         return next(op for op in self.report["operations"] if op["name"] == name)
 
 
+def command_line(folder, *args, env=None):
+    words, env = list(map(str, args)), env or {}
+    if warm.can_run(env):
+        status, out, err = warm.command_line(words, folder, env)
+    else:
+        command = [sys.executable, "-m", "xeforge", *words]
+        done = subprocess.run(command, cwd=folder, env=os.environ | env, capture_output=True)
+        status, out, err = done.returncode, done.stdout, done.stderr
+    assert b"Traceback" not in err, err.decode()
+    return Finished(status, out.decode(errors="replace"), err.decode(), None)
+
+
 def xeforge(folder, *args, env=None, workload=()):
+    """With `--json`, whose report it reads."""
     report = folder / "report.json"
     report.unlink(missing_ok=True)
-    command = [sys.executable, "-m", "xeforge", *map(str, args), "--json", str(report)]
-    done = subprocess.run(
-        command + (["--", *map(str, workload)] if workload else []),
-        cwd=folder,
-        env=os.environ | (env or {}),
-        capture_output=True,
-    )
-    err = done.stderr.decode()
-    assert "Traceback" not in err, err
-    loaded = json.loads(report.read_text()) if report.exists() else None
-    return Finished(done.returncode, done.stdout.decode(errors="replace"), err, loaded)
+    words = [*args, "--json", report, *["--"] * bool(workload), *workload]
+    done = command_line(folder, *words, env=env)
+    return replace(done, report=json.loads(report.read_text()) if report.exists() else None)
 
 
 def workload(path, command=(), target="h100", env=None, device="interpreter"):

@@ -7,6 +7,7 @@ from support import ROOT, SCALE, workload, write
 pytestmark = pytest.mark.versions
 
 
+@pytest.mark.cold
 def test_a_script_with_every_gpu_habit_runs_unchanged(tmp_path):
     script = shutil.copy(ROOT / "tests/workloads/gpu_habits.py", tmp_path)
     recording = workload(tmp_path / script).record()

@@ -55,6 +55,7 @@ def test_grouped_order_is_kept_where_it_is_predicted_to_pay(tmp_path):
 
 
 @pytest.mark.versions
+@pytest.mark.cold
 def test_an_in_place_kernel_is_restored_and_its_file_keeps_its_form(tmp_path):
     text = HEADER + SCALE.replace("out = torch.empty_like(x)", "out = x  # Größe") + BIG
     (path := tmp_path / "my kernel.py").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))

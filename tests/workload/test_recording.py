@@ -231,6 +231,7 @@ def test_checks_of_a_skipped_launch_do_not_end_the_recording(tmp_path):
     assert {op.name for op in recording.operations} == {"slow_kernel", "scale"}
 
 
+@pytest.mark.cold
 def test_a_real_failure_still_fails(tmp_path):
     path = write(tmp_path / "k.py", SCALE, 'assert scale(torch.ones(3, device="cuda")).sum() == 0')
     with pytest.raises(WorkloadError, match=r"AssertionError, at k.py:\d+"):

@@ -1,0 +1,104 @@
+"""Saves most tests the seconds that importing torch takes, three times for each command.
+
+The command runs in the test's own process, and its workload is forked from a process that has
+torch already. Tests that are marked `cold` start both as a user's machine does.
+"""
+
+import atexit
+import contextlib
+import io
+import os
+import runpy
+import signal
+import sys
+import traceback
+from pathlib import Path
+from unittest import mock
+
+from xeforge._records.errors import WorkerError
+from xeforge._worker import watch
+from xeforge._worker.pool import Pool
+from xeforge._workload import bootstrap
+
+_SCRIPT, COLD_RUN = "xeforge._workload.script", watch.run
+_READ_AT_START = ("PYTHON", "LD_", "OCL_", "XEFORGE_TOOLCHAIN", "PATH")
+
+
+def _folders(env):
+    return list(filter(None, env.get("PYTHONPATH", "").split(os.pathsep)))
+
+
+def _workload(module, arguments, env, folder, log):
+    """What Python's start, the `sitecustomize` and Python's end would do."""
+    for descriptor in (1, 2):
+        os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND), descriptor)
+    os.chdir(folder)
+    os.environ.clear()
+    os.environ.update(env)
+    sys.path[:1], sys.argv[:] = [folder, *_folders(env)[1:]], ["-m", *arguments]
+    bootstrap.start()
+    sys.meta_path.pop(0)._action()
+    try:
+        runpy.run_module(module, run_name="__main__", alter_sys=True)
+    except SystemExit as ending:
+        if isinstance(ending.code, int | None):
+            return ending.code or 0
+        print(ending.code, file=sys.stderr)
+        return 1
+    except Exception:
+        traceback.print_exc()
+        return 1
+    finally:
+        atexit._run_exitfuncs()
+        sys.stdout.flush()
+    return 0
+
+
+class Workloads:
+    def __init__(self, log):
+        path = os.pathsep.join([str(Path(__file__).parent), *_folders(os.environ)])
+        env = os.environ | {"PYTHONPATH": path, "TORCHDYNAMO_DISABLE": "1"}
+        self._pool = Pool(["warm", "xeforge._workload.recorder"], env, log)
+        self.close = self._pool.close
+
+    def run(self, command, env, log, seconds, setting=""):
+        """Stands for `watch.run`."""
+        python, *words = (word for word in command if word != "-P")
+        words = ["-m", _SCRIPT, *words] if words and words[0].endswith(".py") else words
+        is_plain = (
+            python in (sys.executable, "python")
+            and "".join(words[:2]).startswith("-mxeforge.")
+            and bootstrap.VARIABLE in env
+            and not any(Path(each, "sitecustomize.py").exists() for each in _folders(env)[1:])
+        )
+        if not is_plain:
+            return COLD_RUN(command, env, log, seconds, setting)
+        log.write_bytes(b"")
+        job = ("warm._workload", words[1], words[2:], dict(env), os.getcwd(), str(log))
+        with contextlib.suppress(WorkerError), contextlib.closing(self._pool.worker()) as worker:
+            return watch.Ended(worker.call(*job, seconds=seconds))
+        raise AssertionError("a test whose workload hangs or crashes must be marked `cold`")
+
+
+def can_run(env):
+    return watch.run is not COLD_RUN and not any(name.startswith(_READ_AT_START) for name in env)
+
+
+def command_line(arguments, folder, env):
+    """The exit status, and the bytes of both outputs."""
+    from xeforge._cli.app import main
+
+    out, err = (io.TextIOWrapper(io.BytesIO(), "utf-8", write_through=True) for _ in range(2))
+    with (
+        contextlib.chdir(folder),
+        contextlib.redirect_stdout(out),
+        contextlib.redirect_stderr(err),
+        mock.patch.dict(os.environ, env),
+        mock.patch.object(sys, "argv", ["xeforge", *arguments]),
+        mock.patch.object(signal, "signal"),
+    ):
+        try:
+            status = main()
+        except SystemExit as ending:
+            status = ending.code
+    return status or 0, out.buffer.getvalue(), err.buffer.getvalue()

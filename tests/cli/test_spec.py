@@ -1,5 +1,7 @@
 """`--spec`, end to end."""
 
+from dataclasses import replace
+
 import pytest
 
 from support import SCALE, opened, write, xeforge
@@ -21,7 +23,7 @@ SPEC = """
 inputs: {X: {shape: [ROWS, WIDTH], dtype: float16}}
 inits: [dim: WIDTH]
 ci: [{params: [X], dtype: float32, dims: {ROWS: 3, WIDTH: 40}, rtol: 1e-6, atol: 0}]
-bench-gpu: [{params: [X], dims: {ROWS: 16384, WIDTH: 4096}, flop: 2*ROWS*WIDTH}]
+bench-gpu: [{params: [X], dims: {ROWS: 512, WIDTH: 4096}, flop: 2*ROWS*WIDTH}]
 huge: [{params: [X], dims: {ROWS: 2**40, WIDTH: 4}}]
 """
 OPTIONS = ["--spec", "my spec.yaml", "--target", "h100", "--device", "interpreter"]
@@ -40,12 +42,12 @@ def test_a_spec_is_the_workload_and_the_file_beside_is_the_reference(folder):
     done = xeforge(folder, "optimize", "k.py", *OPTIONS, "--stages", "tune", "--html", "r.html")
     operation, notes = done.operation("scale"), done.report["notes"]
     assert operation["changed"] and (folder / "r.html").read_text().startswith("<!doctype")
-    assert [launch["call"] for launch in operation["launches"]] == ["x=float16[16384x4096]"]
-    assert "the original matches k_pytorch.py on ci; bench-gpu, shrunken" in notes
+    assert [launch["call"] for launch in operation["launches"]] == ["x=float16[512x4096]"]
+    assert "the original matches k_pytorch.py on ci; bench-gpu" in notes
     assert "the result matches k_pytorch.py too" in notes
     rate = next(note for note in notes if "TFLOPS, predicted for the h100" in note)
     after = float(rate.partition("-> ")[2].split()[0])
-    assert after == pytest.approx(2 * 16384 * 4096 / operation["after_us"] / 1e6, rel=1e-3)
+    assert after == pytest.approx(2 * 512 * 4096 / operation["after_us"] / 1e6, rel=1e-3)
 
 
 def test_an_original_beyond_the_specs_tolerance_is_refused(folder):
@@ -68,6 +70,24 @@ def test_a_result_that_leaves_the_reference_is_withdrawn(folder):
         run.port = run.improve = lambda: None
         report = run.optimize(spec.check_result)
     assert report.text == source.text and "no longer matches" in report.operations[0].reason
+
+
+def test_a_variant_that_is_too_big_to_run_is_compared_shrunken(folder):
+    source = SourceFile.read(folder / "k.py")
+    with (
+        specs.opened(folder / "my spec.yaml", None, source, ()) as spec,
+        opened(source.path, command=spec.command) as context,
+    ):
+        spec.check_original(replace(context, recording=replace(context.recording, skipped=True)))
+    assert spec.notes[-1].endswith("k_pytorch.py on ci; bench-gpu, shrunken")
+
+
+def test_port_runs_the_model_beside_the_spec(folder):
+    options = ["port", ".", "--variant", "ci", "--stages", "port", *OPTIONS]
+    assert "needs the Model in my spec.py" in xeforge(folder, *options).err
+    (folder / "k.py").rename(folder / "my spec.py")
+    done = xeforge(folder, *options)
+    assert done.operation("scale") and "the workload is ci of my spec.yaml" in done.report["notes"]
 
 
 def test_inputs_past_the_memory_limit_are_refused(folder):

@@ -55,6 +55,8 @@ def port(
     agents: Annotated[
         int, typer.Option(metavar="N", min=0, max=64, help="Explore across kernels from N plans.")
     ] = 0,
+    spec: options.Spec = None,
+    variant: options.Variant = None,
     json: options.Json = None,
     html: options.Html = None,
     no_autotune: options.NoAutotune = False,
@@ -66,7 +68,7 @@ def port(
     max_tokens: options.MaxTokens = None,
 ) -> None:
     """Print one verified patch for all of DIR. The workload is the command after `--`."""
-    from xeforge._pipeline import settings
+    from xeforge._pipeline import settings, specs
     from xeforge._project import flow
     from xeforge._report import project, terminal
     from xeforge._store import commit
@@ -89,11 +91,13 @@ def port(
     globs = (include or (), exclude or ())
     scope = Scope(folder, *globs, include_unreached, hot, offload, _bytes(max_memory), agents)
     sources = [path for path in (json, html) if path and path.suffix == ".py"]
-    options.check_report_path(json, *sources)
-    options.check_report_path(html, json, *sources)
+    options.check_report_path(json, spec, *sources)
+    options.check_report_path(html, json, spec, *sources)
     if commit.recover():
         terminal.progress("an earlier --write was cut short, and is now finished")
-    ported = flow.port(scope, cli.obj, chosen, terminal.progress)
+    with specs.opened(spec, variant, None, cli.obj) as run:
+        ported = flow.port(scope, run.command if run else cli.obj, chosen, terminal.progress)
+    ported.report.notes[:0] = run.notes if run else []
     # The patch comes first, so that a refused write loses no work.
     terminal.patch(b"".join(source.diff(text, source.shown) for source, text in ported.edits))
     project.summarise(ported.report)

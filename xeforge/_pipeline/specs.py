@@ -138,10 +138,18 @@ class SpecRun:
         ]
 
 
+def _beside(path: Path) -> SourceFile:
+    if not (file := path.with_suffix(".py")).is_file():
+        hint = "Name the spec after the file that has the Model, and put it beside that."
+        raise InputError(f"--spec needs the Model in {file}, which does not exist", hint)
+    return SourceFile.read(file)
+
+
 @contextlib.contextmanager
 def opened(
-    path: Path | None, variants: str | None, source: SourceFile, command: Sequence[str]
+    path: Path | None, variants: str | None, source: SourceFile | None, command: Sequence[str]
 ) -> Iterator[SpecRun | None]:
+    """With no `source`, as for a codebase, the Model is in the file that has the spec's name."""
     if path is None:
         if variants:
             raise InputError("--variant needs --spec")
@@ -153,4 +161,4 @@ def opened(
 
     names = [name.strip() for name in (variants or "").split(",") if name.strip()]
     with tempfile.TemporaryDirectory(prefix="xeforge-") as folder:
-        yield SpecRun(Spec(path), names, source, Path(folder))
+        yield SpecRun(Spec(path), names, source or _beside(path), Path(folder))

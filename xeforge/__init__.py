@@ -6,10 +6,10 @@ underscore is private, and may change in any release.
 
 from __future__ import annotations
 
+import typing as _typing
 from importlib import import_module as _import
-from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-if _TYPE_CHECKING:
+if _typing.TYPE_CHECKING:
     from xeforge._runtime.bundle import Bundle
     from xeforge._runtime.decorator import optimize
     from xeforge._runtime.notices import TuningWarning

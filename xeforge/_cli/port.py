@@ -2,22 +2,13 @@
 
 from __future__ import annotations
 
-import re
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from xeforge._cli import options
-from xeforge._records.errors import InputError
-from xeforge._records.scope import Scope
-
-
-def _bytes(size: str | None) -> int | None:
-    found = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([kmgt])i?)?b?", (size or "0").strip().lower())
-    if not found:
-        raise InputError(f"--max-memory cannot be {size!r}", "Give a size such as 512MiB or 2G.")
-    return None if size is None else int(float(found[1]) * 1024 ** " kmgt".index(found[2] or " "))
+from xeforge._records.scope import Scope, size_in_bytes
 
 
 def port(
@@ -89,7 +80,9 @@ def port(
         autotune=False if no_autotune else None,
     )
     globs = (include or (), exclude or ())
-    scope = Scope(folder, *globs, include_unreached, hot, offload, _bytes(max_memory), agents)
+    scope = Scope(
+        folder, *globs, include_unreached, hot, offload, size_in_bytes(max_memory), agents
+    )
     sources = [path for path in (json, html) if path and path.suffix == ".py"]
     options.check_report_path(json, spec, *sources)
     options.check_report_path(html, json, spec, *sources)

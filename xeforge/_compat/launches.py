@@ -339,10 +339,6 @@ def uncaught() -> Iterator[None]:
             setattr(owner, name, patched)
 
 
-def is_kernel(value: Any) -> bool:
-    return isinstance(value, KernelInterface)
-
-
 def bare(kernel: Any) -> Any:
     """The `@triton.jit` function under any tuners and heuristics."""
     while not isinstance(kernel, JITFunction):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,6 +11,8 @@ from triton.runtime.autotuner import Autotuner, Heuristics
 from triton.runtime.jit import JITFunction, KernelInterface
 
 VERSION = ".".join(triton.__version__.split(".")[:2])
+_retired: list[Any] = []
+"""Compiled code that a captured graph may still launch, and that Triton would unload."""
 
 
 def is_kernel(value: Any) -> bool:
@@ -28,6 +31,21 @@ def is_interpreted() -> bool:
 
 def has_driver() -> bool:
     return getattr(triton.runtime.driver, "_active", None) is not None
+
+
+def silence_compiler_notice() -> None:
+    """Triton warns once of a default of its compiler's, which says nothing to the interpreter."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        getattr(triton.knobs.language, "fp_fusion_enabled", bool)(None)
+
+
+def minds_positions(kernel: Any) -> bool:
+    """Whether the user's own code sees which of a launch's arguments were given by position."""
+    return any(
+        type(each) not in (Autotuner, Heuristics) or getattr(each, "early_config_prune", None)
+        for each in layers(kernel)[:-1]
+    )
 
 
 def source_of(kernel: Any) -> str:
@@ -63,3 +81,18 @@ def with_launch(kernel: Any, getitem: Callable[[Any, Any], Any], **members: Any)
     twin: Any = object.__new__(own)
     twin.__dict__ = kernel.__dict__
     return twin
+
+
+def become(old: Any, new: Any) -> None:
+    """Whoever holds the old kernel then launches the new one."""
+    _retired.append(old.__dict__)
+    old.__class__, old.__dict__ = type(new), new.__dict__
+
+
+def forget_compiled(kernel: Any) -> None:
+    """Triton does not notice when a helper or a constant of a kernel is replaced."""
+    if isinstance(inner := layers(kernel)[-1], JITFunction):
+        _retired.append(dict(inner.device_caches))
+        inner.device_caches.clear()
+        inner.hash, inner.used_global_vals = None, {}
+        vars(inner).pop("_xeforge", None)

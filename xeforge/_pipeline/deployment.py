@@ -52,12 +52,14 @@ def tune_calls(
     from xeforge._pipeline import tuning
     from xeforge._pipeline.rig import open_rig
 
-    flags, target = {**flags, "triton_version": _release(flags.get("triton_version"))}, ""
+    flags = {**flags, "triton_version": _release(flags.get("triton_version"))}
+    attached: dict[str | None, str] = {}
     for path, saved in calls.items():
         settings = tuning.settings_for(saved, flags)
-        if not (target := target or (settings.target or "").lower()):
+        if not settings.target and settings.device not in attached:
             with open_rig("target", settings, progress) as rig:
-                target = rig.target.name
+                attached[settings.device] = rig.target.name
+        target = (settings.target or attached[settings.device]).lower()
         key = replace(saved.key, target=target, triton=flags["triton_version"])
         with FileLock(state.home() / "tuning.lock"):
             outcome: tuple[Result | str, Report | None]
@@ -86,7 +88,7 @@ def export(path: Path, targets: Sequence[str], flags: Mapping[str, Any], progres
     check_writable(path)
     calls = current_calls(progress) if targets else {}
     for target in targets:
-        where = {"device": target} if target == "opencl" else {"target": target}
+        where = {"device": target, "target": ""} if target == "opencl" else {"target": target}
         for saved, result, _ in tune_calls(calls, {**flags, **where}, progress):
             progress(f"{saved.name}, {target}: {getattr(result, 'reason', result)}")
     results = _stored(targets, version := _release(flags.get("triton_version")))
@@ -111,11 +113,12 @@ def staleness(
     problems, version = [], _release(triton)
     entries: list[tuple[str, str, str, Result | Patch]] = [
         *((each.name, each.key.target, each.key.triton, each) for each in results),
-        *((each.module, each.target, each.triton, each) for each in patches),
+        *((each.name, each.target, each.triton, each) for each in patches),
     ]
     for name, _, _, each in entries:
         if moved := origins.changed(each.origins):
-            problems.append(f"{name}: {moved.name} has changed in {os.path.relpath(moved.file)}")
+            what, file = moved.name or "the code", os.path.relpath(moved.file)
+            problems.append(f"{name}: {what} has changed in {file}")
         elif not each.origins:
             progress(f"{name} was defined in no file, so its source is not checked")
     if version and version not in (versions := {own for _, _, own, _ in entries}):

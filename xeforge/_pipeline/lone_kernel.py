@@ -16,7 +16,7 @@ from functools import cached_property
 from xeforge._records.calls import LAUNCH_OPTIONS
 from xeforge._records.results import Factor, Formula, grid_of
 from xeforge._source.flow import Flow
-from xeforge._source.index import constexprs, index, loaded
+from xeforge._source.index import constexprs, index, loaded, parameters
 from xeforge._store.saved_calls import SavedCall
 
 _MOST_FACTORS, _MOST_TRIED, _BEST = 3, 40, 12
@@ -113,13 +113,16 @@ class LoneKernel:
     def text(self) -> str:
         given, settings = self._saved.call.arguments, self._launch.settings
         axes = "".join(f"{' * '.join(self._spelled(axis))}, " for axis in self.grid)
-        passed = [f"{name}={name}" for name in given]
-        passed += [f"{n}={f'int({v})' if n in self.pinned else v}" for n, v in settings.items()]
+        values = {name: name for name in given}
+        values |= {n: f"int({v})" if n in self.pinned else v for n, v in settings.items()}
+        leading = [each.arg for each in parameters(self._kernel)][: self._launch.positional]
+        passed = [values.pop(name) for name in itertools.takewhile(values.__contains__, leading)]
+        passed += [f"{name}={value}" for name, value in values.items()]
         return (
             "import triton\n" * ("import triton\n" not in self._saved.text)
             + f"{self._saved.text}\n\ndef {self.name}({', '.join(given)}):\n"
-            + f"    grid = lambda meta: ({axes.rstrip()})\n"
-            + f"    {self._saved.name}[grid]({', '.join(passed)})\n"
+            + f"    whole_grid = lambda meta: ({axes.rstrip()})\n"
+            + f"    {self._saved.name}[whole_grid]({', '.join(passed)})\n"
         )
 
     def settings(self, constants: dict[str, object]) -> dict[str, object]:

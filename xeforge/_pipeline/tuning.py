@@ -5,9 +5,11 @@ from __future__ import annotations
 import ast
 import contextlib
 import json
+import os
 import signal
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Mapping
 from dataclasses import replace
@@ -32,14 +34,21 @@ from xeforge._store.results import Results
 from xeforge._store.saved_calls import SavedCall
 
 BUDGET, _OTHER_SECONDS = 20.0, 900
-# The recorder starts as torch is imported, which must not be from a module that it needs.
-_DRIVER = "import sys, torch; from xeforge._workload.saved import main; main(*sys.argv[1:])"
+
+
+def workload_command(module: str, *arguments: object) -> list[str]:
+    # The recorder starts as torch is imported, which must not be from a module that it needs.
+    start = f"import sys, torch; from {module} import main; main(*sys.argv[1:])"
+    return [sys.executable, "-c", start, *map(str, arguments)]
 
 
 def settings_for(saved: SavedCall, flags: Mapping[str, Any]) -> Settings:
     """A deployed model must never stall, so the choices are fixed, and no autotuner is written."""
     own = {name: value for name, value in flags.items() if value is not None}
-    found = given_settings.resolve(**{**saved.options, **own, "autotune": False})
+    named, asked = given_settings.resolve(**own), dict(saved.options)
+    if named.target or named.device:
+        asked = {name: value for name, value in asked.items() if name not in ("target", "device")}
+    found = given_settings.resolve(**{**asked, **own, "autotune": False})
     # What the result may do is in its key, so it is the decorator's to say.
     allowed = given_settings.resolve_alone(saved.options)
     return replace(
@@ -106,7 +115,7 @@ def tune(path: Path, settings: Settings, progress: Progress) -> tuple[Result, Re
         file = folder / f"tuned_{saved.name}.py"
         file.write_text(lone.text if lone else saved.text, encoding="utf-8")
         source = replace(SourceFile.read(file), shown=f"{saved.name}.py")
-        command = [sys.executable, "-c", _DRIVER, str(path), str(file), (lone or saved).name]
+        command = workload_command("xeforge._workload.saved", path, file, (lone or saved).name)
         client = stack.enter_context(client_for(settings))
         context = stack.enter_context(open_context(source, command, settings, progress))
         run = Run(replace(context, around=Surroundings(keeps_launches=bool(lone))), client)
@@ -127,11 +136,18 @@ def _stop(number: int, frame: object) -> None:
     sys.exit(128 + number)
 
 
+def _end_with_caller() -> None:
+    """Its end of the pipe closes even if it is killed."""
+    os.read(0, 1)
+    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+
+
 def main(call: str, flags: str, target: str) -> None:
     """A failure is stored too, so that each of many ranks does not repeat it."""
     saved, given = saved_calls.read(Path(call)), json.loads(flags)
     for number in (signal.SIGTERM, signal.SIGALRM):
         signal.signal(number, _stop)
+    threading.Thread(target=_end_with_caller, daemon=True).start()
     try:
         settings = settings_for(saved, given)
     except XeforgeError as error:

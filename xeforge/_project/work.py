@@ -84,13 +84,18 @@ class Work:
             return skips.REASON
         return "" if self.walk.is_wanted(Path(path)) else "--include or --exclude leaves it out"
 
+    @cached_property
+    def _decorated(self) -> set[Node]:
+        """With all that they use, since an edit to that would make their results stale."""
+        own = (node for node, each in self.inventory.definitions.items() if each.is_decorated)
+        return self.inventory.used_by(own) if self.scope.files else set()
+
     def left_alone(self, path: str) -> dict[str, str]:
         """By function, why it may not be edited."""
         own = self.inventory.outlines[path]
         if reason := self.why_closed(path):
             return {each.name: reason for each in own.definitions}
-        decorated = (d.name for d in own.definitions if d.is_decorated and self.scope.files)
-        found = dict.fromkeys(decorated, "its decorator tunes it")
+        found = {name: "a decorator tunes it" for file, name in self._decorated if file == path}
         return found | dict.fromkeys(own.skipped, skips.REASON)
 
     def start(self, command: Sequence[str]) -> None:

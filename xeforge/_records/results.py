@@ -41,6 +41,7 @@ class Origin:
 
     file: str
     name: str
+    """Empty for the whole file."""
     digest: str
 
 
@@ -72,22 +73,30 @@ class Result:
 
 
 @dataclass(frozen=True)
-class Patch:
-    """New definitions for a module that has no decorator."""
+class Edit:
+    """One module's part in a patch. One that the patch only relies on has no text."""
 
     module: str
+    requires: Mapping[str, str]
+    """The digest that each of these definitions must still have. No name is the whole file."""
+    after: str = ""
+    """The whole file, or of a script the definitions that the model uses."""
+    before: str = ""
+    """Only for a script."""
+
+
+@dataclass(frozen=True)
+class Patch:
+    """New code for a model's functions that have no decorator. It applies whole or not at all."""
+
+    name: str
     target: str
     triton: str
-    text: str
-    """The whole module."""
-    statements: Sequence[int]
-    """The positions of its top-level statements that are new, or that are to be run again."""
-    functions: Sequence[str]
-    """The plain functions and methods whose code is replaced."""
-    requires: Mapping[str, str]
-    """The digest that each of these definitions must still have."""
+    edits: Sequence[Edit]
     origins: Sequence[Origin] = ()
 
     @classmethod
     def of(cls, fields: Mapping[str, Any]) -> Patch:
-        return cls(**{**fields, "origins": tuple(Origin(**each) for each in fields["origins"])})
+        edits = tuple(Edit(**each) for each in fields["edits"])
+        origins = tuple(Origin(**each) for each in fields["origins"])
+        return cls(**{**fields, "edits": edits, "origins": origins})

@@ -2,9 +2,19 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+
+from xeforge._records.errors import InputError
+
+
+def size_in_bytes(size: str | None) -> int | None:
+    found = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([kmgt])i?)?b?", (size or "0").strip().lower())
+    if not found:
+        raise InputError(f"--max-memory cannot be {size!r}", "Give a size such as 512MiB or 2G.")
+    return None if size is None else int(float(found[1]) * 1024 ** " kmgt".index(found[2] or " "))
 
 
 @dataclass(frozen=True)

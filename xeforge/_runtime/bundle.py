@@ -54,7 +54,8 @@ class Bundle:
 
         Call it once the model's modules are imported, and before the model first runs.
         """
-        from xeforge._runtime import patching, shelf
+        from xeforge._runtime import chooser, patching, shelf
 
         shelf.applied += self._results
         patching.apply(self._patches)
+        chooser.forget_all()

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Mapping
+import weakref
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -31,6 +32,16 @@ class _Collecting(threading.local):
 
 
 collecting = _Collecting()
+_all: weakref.WeakSet[Chooser] = weakref.WeakSet()
+_reading = threading.RLock()
+"""Python's parser cannot be used by two threads at once."""
+
+
+def forget_all() -> None:
+    """Makes every decorated function choose again."""
+    for each in list(_all):
+        each.table.clear()
+        each._results.clear()
 
 
 @dataclass(frozen=True)
@@ -41,6 +52,10 @@ class Question:
     is_valid: Callable[[Result], bool]
     describe: Callable[[snapshot.Snapshot], tuple[dict[str, Any], Any]]
     """The arguments to save, and for a kernel its `SavedLaunch`."""
+
+    def first_valid(self, results: Iterable[Result]) -> Result | None:
+        fitting = (each for each in results if each.shapes in ("", self.outline.shapes))
+        return next(filter(self.is_valid, fitting), None)
 
 
 @dataclass(frozen=True)
@@ -64,9 +79,12 @@ class Chooser:
         self._options = options.gathered(decorated.options)
         self._snapshot: snapshot.Snapshot | None = None
         self._versions: set[str] = set()
-        self._results: dict[Key, Result] = {}
+        self._results: dict[tuple[Key, str], list[Result]] = {}
+        """By key and mode, those that may serve, best first."""
         self._loaded: dict[str, Any] = {}
         self._is_off = False
+        self._saves = True
+        _all.add(self)
 
     def guard(self) -> tuple[str, dict[str, Any]]:
         """An expression that is true once a global which the function uses has been bound anew."""
@@ -79,90 +97,110 @@ class Chooser:
         return " or ".join(tests) or "False", names
 
     def _current(self) -> snapshot.Snapshot:
-        if self._snapshot is None or not all(
-            (holder.get(name, MISSING) if isinstance(holder, dict) else holder.cell_contents)
-            is value
-            for holder, name, value in self._snapshot.guards
-        ):
-            self.table.clear()
-            self._loaded.clear()
-            decorated = self.decorated
-            self._snapshot = snapshot.take(
-                self.original, self.name, decorated.kept, decorated.outer
-            )
-            self._versions.add(self._snapshot.digest)
-            if len(self._versions) > _MOST_VERSIONS:
-                raise Untunable("a global that it reads keeps changing")
-        return self._snapshot
+        with _reading:
+            if self._snapshot is None or not all(
+                (holder.get(name, MISSING) if isinstance(holder, dict) else holder.cell_contents)
+                is value
+                for holder, name, value in self._snapshot.guards
+            ):
+                self.table.clear()
+                self._loaded.clear()
+                given = (self.original, self.name, self.decorated.kept, self.decorated.outer)
+                self._snapshot = snapshot.take(*given)
+                self._versions.add(self._snapshot.digest)
+                if len(self._versions) > _MOST_VERSIONS:
+                    raise Untunable("a global that it reads keeps changing")
+            return self._snapshot
 
     def remember(self, key: Any, value: Any) -> None:
         if len(self.table) >= _MOST_REMEMBERED:
             self.table.clear()
         self.table[key] = value
 
+    def _warn(self, reason: str) -> None:
+        warn_once(self, f"the original {self.name} runs, since {reason}")
+
     def give_up(self, reason: str) -> None:
         self._is_off = True
         self.table.clear()
-        warn_once(self, f"the original {self.name} runs, since {reason}")
+        self._warn(reason)
 
     def _save(self, key: Key, question: Question, place: Place) -> Path:
         from xeforge._runtime.saving import saved_call
         from xeforge._store import saved_calls
 
         key = replace(key, target="", triton="")
-        if not (path := saved_calls.path_of(key)).exists():
-            given = (self._current(), key, question, place, self._options)
-            saved_calls.write(saved_call(self.name, *given))
+        with _reading:
+            if not (path := saved_calls.path_of(key)).exists():
+                given = (self._current(), key, question, place, self._options)
+                saved_calls.write(saved_call(self.name, *given))
         return path
 
+    def _tuned(self, key: Key, question: Question, place: Place) -> Result | None:
+        try:
+            save = partial(self._save, key, question, place)
+            return shelf.tuned(self.name, key, place, self._options, save)
+        except (Untunable, XeforgeError, OSError) as error:
+            self._saves = False  # What is stored for its other keys still serves.
+            self._warn(f"it cannot be tuned: {error}")
+            return None
+
+    def _ranked(self, key: Key, question: Question, place: Place, mode: str) -> list[Result]:
+        if (key, mode) not in self._results:
+            found = shelf.exact(key)
+            if found is None and mode == "tune" and self._saves:
+                found = self._tuned(key, question, place)
+            if found and found.failed_at and mode == "tune":
+                self._warn(f"tuning failed: {found.reason}")
+            is_refused = mode == "tune" and (found is None or found.failed_at)
+            self._results[key, mode] = [] if is_refused else shelf.nearest(self.name, key)
+        return self._results[key, mode]
+
     def _find(self, question: Question, place: Place, mode: str) -> tuple[Result | None, bool]:
+        """Also says whether the answer holds for the next such call."""
         outline, allows = question.outline, options.allowed(self._options)
         kind, where = f"{outline.kind} {question.extra}".strip(), place.target.name
         key = Key(self._current().digest, allows, kind, (*outline.sizes,), where, wrappers.VERSION)
-
-        def is_valid(result: Result) -> bool:
-            return result.shapes in ("", outline.shapes) and question.is_valid(result)
-
-        is_capturing = mode != "frozen" and places.is_capturing()
-        if mode == "record" and not is_capturing:
+        if mode != "frozen" and places.is_capturing():
+            ranked = shelf.nearest(self.name, key) if mode == "tune" else []
+            return question.first_valid(ranked), False
+        if mode == "record":
             path = self._save(key, question, place)
             if collecting.saved is not None:
                 collecting.saved.append(path)
             return None, collecting.saved is None
-        found = self._results.get(key) or shelf.exact(key)
-        if found is None and mode == "tune" and not is_capturing:
-            save = partial(self._save, key, question, place)
-            found = shelf.tuned(self.name, key, place, self._options, save)
-        if found and found.failed_at and mode == "tune":
-            warn_once(self, f"the original {self.name} runs, since tuning failed: {found.reason}")
-        if found and not found.failed_at:
-            self._results[key] = found
-            if is_valid(found):
-                return found, True
-        return shelf.nearest(self.name, key, is_valid), not is_capturing
+        return question.first_valid(self._ranked(key, question, place, mode)), True
+
+    def _load(self, result: Result) -> Any:
+        with _reading:
+            if result.text not in self._loaded:
+                namespace = live_source.load(result.text, self._current().live)
+                self._loaded[result.text] = namespace[self.name]
+            return self._loaded[result.text]
 
     def answer(self, question: Question) -> Answer:
         """Never fails, but for a mistake in the settings."""
         tensors = question.outline.tensors
-        mode, place = "record" if collecting.saved is not None else options.mode(), None
+        mode = "record" if collecting.saved is not None else options.mode()
         try:
-            place = places.of(tensors, self._options)
-            if self._is_off or mode == "off" or not all(tensor.numel() for tensor in tensors):
-                return Answer(self.original, place)
+            place = places.of(tensors, self._options, shelf.bundled_targets() * (mode != "off"))
+        except Untunable as error:
+            # A launcher may have a path for the CPU, and its next call may be on the GPU.
+            if mode != "off":
+                warn_once((self, "place"), f"the original {self.name} runs where {error}")
+            return Answer(self.original)
+        if self._is_off or mode == "off" or not all(tensor.numel() for tensor in tensors):
+            return Answer(self.original, place)
+        try:
             if not tensors:
                 raise Untunable("it takes no tensor")
             result, lasts = self._find(question, place, mode)
             if result is None or not result.text:
                 return Answer(self.original, place, lasts=lasts)
-            if result.text not in self._loaded:
-                namespace = live_source.load(result.text, self._current().live)
-                self._loaded[result.text] = namespace[self.name]
-            return Answer(self._loaded[result.text], place, result, lasts)
+            return Answer(self._load(result), place, result, lasts)
+        except Warning:
+            raise  # The program has asked for warnings to be errors.
         except Exception as error:
-            if place is None and isinstance(error, XeforgeError):
-                raise
-            if isinstance(error, Warning):
-                raise  # The program has asked for warnings to be errors.
             cause = str(error) if isinstance(error, Untunable) else describe(error)
             self.give_up(f"it cannot be tuned: {cause}")
             return Answer(self.original, place)

@@ -11,7 +11,7 @@ from types import FrameType, MethodType
 from typing import Any, TypeVar, overload
 
 from xeforge._compat import wrappers
-from xeforge._records.settings import STAGES, WORKER
+from xeforge._records.settings import DEVICES, STAGES, WORKER
 from xeforge._records.verdicts import PRECISIONS
 from xeforge._runtime import live_source
 
@@ -94,15 +94,21 @@ class Decorated:
         return optimized
 
 
-def _check(options: Mapping[str, Any]) -> None:
-    stages = options.get("stages", ())
-    choices = [(stage, STAGES) for stage in stages] + [(options.get("precision"), PRECISIONS)]
+def checked(**given: Any) -> dict[str, Any]:
+    """The options that are given, with the stages as a list."""
+    options = {name: value for name, value in given.items() if value is not None}
+    if isinstance(stages := options.get("stages"), str):
+        stages = stages.replace(",", " ").split()
+    options |= {} if stages is None else {"stages": list(stages)}
+    choices: list[tuple[Any, Any]] = [(stage, STAGES) for stage in stages or ()]
+    choices += [(options.get("precision"), PRECISIONS), (options.get("device"), DEVICES)]
     for value, known in choices:
         if value is not None and value not in known:
-            raise ValueError(f"xeforge.optimize does not know {value!r}: try {', '.join(known)}")
+            raise ValueError(f"xeforge does not know {value!r}: try {', '.join(known)}")
     for name in ("budget", "max_error"):
         if not options.get(name, 1) > 0:
             raise ValueError(f"{name} must be above zero")
+    return options
 
 
 @overload
@@ -139,11 +145,8 @@ def optimize(
     The options are those of `xeforge optimize`. `XEFORGE_MODE` says whether to `tune`, only
     `record` calls, use `frozen` results, or be `off`.
     """
-    listed = stages.replace(",", " ").split() if isinstance(stages, str) else stages
-    given = {"target": target, "device": device, "stages": listed and list(listed), "model": model}
-    numbers = {"precision": precision, "max_error": max_error, "budget": budget}
-    options = {name: value for name, value in (given | numbers).items() if value is not None}
-    _check(options)
+    options = checked(target=target, device=device, budget=budget, model=model)
+    options |= checked(stages=stages, precision=precision, max_error=max_error)
     frame = sys._getframe(1)
 
     def decorate(original: Any) -> Any:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping
+import itertools
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -18,7 +19,11 @@ from xeforge._runtime.decorator import Decorated
 from xeforge._runtime.keys import Outline
 from xeforge._runtime.snapshot import Snapshot
 
+Run = Callable[..., Any]
 _USUAL_OPTIONS = ("num_warps", "num_stages")
+_RESERVED = {"grid", "warmup"}
+"""A kernel may have such parameters, but Triton cannot take them by name."""
+_POSITIONAL = "_xf_positional"
 _TEMPLATE = """
 def generated(_xf_grid, {signature}, **_xf_more):
     try:
@@ -82,7 +87,10 @@ class KernelPath(Chooser):
         self._ignored = wrappers.unspecialised(self.original)
         self._types: dict[str, type | None] = {}
         """Of each run-time argument, or None once it has had several."""
+        self._shaped: set[str] = set()
+        """The tensors on whose shapes it depends whether a result is valid."""
         self._made: Any = None
+        self._generated: Any = None
         self._regenerate()
 
     def _key_of(self, name: str) -> str:
@@ -91,11 +99,13 @@ class KernelPath(Chooser):
             return name
         if kind is float or (kind is int and (name in self._ignored or keys.VARYING.search(name))):
             return f"{name}.__class__"
-        return {torch.Tensor: f"{name}.dtype", int: name}.get(kind, f"_xf_exactly({name})")
+        if kind is torch.Tensor:
+            return f"{name}.dtype" + f", {name}.shape, {name}.stride()" * (name in self._shaped)
+        return name if kind is int else f"_xf_exactly({name})"
 
     def _regenerate(self) -> None:
         guard, names = self.guard()
-        state = dict(self._types), guard, list(map(id, names.values()))
+        state = dict(self._types), set(self._shaped), guard, list(map(id, names.values()))
         if state == self._made:
             return
         tensors = [f"{n}.data_ptr()" for n, kind in self._types.items() if kind is torch.Tensor]
@@ -115,7 +125,26 @@ class KernelPath(Chooser):
         # A function that is still running has the old table, whose keys have the old form.
         self.table, self._made = {}, state
         names |= {"_xf_table": self.table, "_xf_path": self, "_xf_defaults": defaults}
-        self.decorated.entry = generate(source, names | {"_xf_exactly": keys.exactly})
+        self._generated = generate(source, names | {"_xf_exactly": keys.exactly})
+        is_counted = wrappers.minds_positions(self.original)
+        self.decorated.entry = self._counting if is_counted else self._generated
+
+    def _counting(self, grid: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return self._generated(grid, *args, **kwargs, **{_POSITIONAL: len(args)})
+
+    def _launch(self, run: Run, grid: Any, given: Mapping[str, Any], count: int) -> Any:
+        """With the first `count` arguments by position, as far as they are all there."""
+        names = list(itertools.takewhile(given.__contains__, self._names[:count]))
+        named = {name: value for name, value in given.items() if name not in names}
+        return run(*(given[name] for name in names), grid=grid, warmup=False, **named)
+
+    def _in_form(self, run: Run, count: int) -> Run:
+        def launch(*args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
+            return self._launch(
+                run, grid, dict(zip(self._names, args, strict=False)) | kwargs, count
+            )
+
+        return launch
 
     def _learn_types(self, given: Mapping[str, Any]) -> None:
         seen = {n: given.get(n, self._defaults.get(n, MISSING)) for n in self._parameters}
@@ -127,7 +156,7 @@ class KernelPath(Chooser):
         self._types = {n: kind if kinds.get(n) is kind else None for n, kind in known.items()}
 
     def _describe(
-        self, grid: Any, given: Mapping[str, Any], outline: Outline, taken: Snapshot
+        self, grid: Any, given: Mapping[str, Any], count: int, outline: Outline, taken: Snapshot
     ) -> tuple[dict[str, Any], Any]:
         from xeforge._store.saved_calls import SavedLaunch
 
@@ -142,9 +171,9 @@ class KernelPath(Chooser):
             if not outline.is_size(given[name]) and not callable(given[name])
         }
         arguments = {name: value for name, value in given.items() if name not in settings}
-        return arguments, SavedLaunch(settings, _integers(meta), size, samples)
+        return arguments, SavedLaunch(settings, _integers(meta), size, samples, count)
 
-    def _question(self, grid: Any, given: Mapping[str, Any]) -> Question:
+    def _question(self, grid: Any, given: Mapping[str, Any], count: int) -> Question:
         def is_valid(result: Result) -> bool:
             if result.grid is None:
                 return True
@@ -155,37 +184,53 @@ class KernelPath(Chooser):
         meta = _Watched(wrappers.completed(self.original, self._defaults | dict(given)))
         axes = len(_evaluated(grid, meta))
         fixed = [name for name in given if name in self._constexprs or name not in self._parameters]
-        outline = Outline(given, fixed, self._ignored, self.stands_in(given))
+        outline = Outline(given, fixed, self._ignored, self.stands_in(given), minds_grad=False)
         extra = f"grid[{axes}]({','.join(sorted(meta.read & self._constexprs))})"
-        return Question(outline, extra, is_valid, partial(self._describe, grid, given, outline))
+        return Question(
+            outline, extra, is_valid, partial(self._describe, grid, given, count, outline)
+        )
+
+    def _given(self, named: dict[str, Any], more: dict[str, Any]) -> tuple[dict[str, Any], int]:
+        """Also how many are to go by position."""
+        given = {name: value for name, value in (named | more).items() if value is not MISSING}
+        last = (n + 1 for n, name in enumerate(self._names) if name in _RESERVED)
+        return given, given.pop(_POSITIONAL, max(last, default=0))
+
+    def _learn_shapes(self, result: Result | None) -> None:
+        if result and result.shapes:
+            self._shaped.update(self._types)
+        elif result and result.grid:
+            sizes = (str(size) for axis in result.grid for size, _, _ in axis)
+            self._shaped.update(size.partition(".")[0] for size in sizes if "." in size)
 
     def first(
         self, grid: Any, named: dict[str, Any], more: dict[str, Any], key: Any, by: Any
     ) -> Any:
-        given = {name: value for name, value in (named | more).items() if value is not MISSING}
+        given, count = self._given(named, more)
         try:
-            question = self._question(grid, given) if is_plain(given) else None
+            question = self._question(grid, given, count) if is_plain(given) else None
         except Exception:
             question = None  # Triton says what is wrong with the launch in its own words.
         if question is None:
-            return self.original.run(grid=grid, warmup=False, **given)
+            return self._launch(self.original.run, grid, given, count)
         answer = self.answer(question)
-        own = answer.result.settings if answer.result else {}
+        own = dict(answer.result.settings) if answer.result else {}
         run = answer.running(answer.function.run)
         with self.lock:
             self._learn_types(given)
+            self._learn_shapes(answer.result)
+            if callable(grid):
+                # Its function may take a size from a tensor, which no other argument then gives.
+                self._shaped.update(keys.unstated(given))
             self._regenerate()
             is_whole = key is not None and self._types.keys() <= given.keys()
-            if (
-                answer.lasts
-                and is_whole
-                and by is self.decorated.entry
-                and not own.keys() & self._types
-            ):
-                settings = {n: v for n, v in (given | dict(own)).items() if n not in self._types}
-                self.remember(key, (run, settings, bool(answer.result)))
+            settings = {n: v for n, v in (given | own).items() if n not in self._types}
+            is_usual = not own.keys() & self._types and not _RESERVED & settings.keys()
+            if answer.lasts and is_whole and is_usual and by is self._generated:
+                warm = self._in_form(run, count) if _POSITIONAL in more else run
+                self.remember(key, (warm, settings, bool(answer.result)))
         try:
-            return run(grid=grid, warmup=False, **given | dict(own))
+            return self._launch(run, grid, given | own, count)
         except Exception as error:
             if answer.result is None:
                 raise
@@ -195,5 +240,7 @@ class KernelPath(Chooser):
         self, error: Exception, grid: Any, named: dict[str, Any], more: dict[str, Any]
     ) -> Any:
         """A kernel fails as it is compiled or loaded, before it has touched anything."""
+        # If this raises too, the fault is the caller's.
+        launched = self._launch(self.original.run, grid, *self._given(named, more))
         self.give_up(f"its tuned version fails: {describe(error)}")
-        return self.first(grid, named, more, None, None)
+        return launched

@@ -82,6 +82,13 @@ def _numbers(tensor: torch.Tensor) -> set[int]:
     return {*tensor.stride(), *(math.prod(tensor.shape[first:last]) for first, last in ends)}
 
 
+def unstated(arguments: Mapping[str, Any]) -> list[str]:
+    """The first tensor, if it has a size that is not among the integers."""
+    integers = {1, *(value for value in arguments.values() if type(value) is int)}
+    tensors = [(n, v) for n, v in arguments.items() if isinstance(v, torch.Tensor)]
+    return [n for n, v in tensors[:1] if v.numel() not in integers and set(v.shape) - integers]
+
+
 @dataclass
 class Outline:
     """An integer that a tensor's shape or strides give adds nothing, so it is left out."""
@@ -92,6 +99,7 @@ class Outline:
     ignored: Collection[str] = ()
     on_host: bool = False
     """Whether the CPU's tensors stand for the GPU's."""
+    minds_grad: bool = True
     sizes: list[int] = field(default_factory=list)
     _storages: dict[int, int] = field(default_factory=dict)
 
@@ -118,7 +126,8 @@ class Outline:
     def _tensor(self, tensor: torch.Tensor) -> str:
         self.sizes += map(_bucket, tensor.shape)
         number = self._storages.setdefault(tensor.untyped_storage().data_ptr(), len(self._storages))
-        marks = "'" * tensor.requires_grad + "@host" * (tensor.is_cpu and not self.on_host)
+        marks = "'" * (tensor.requires_grad and self.minds_grad)
+        marks += "@host" * (tensor.is_cpu and not self.on_host)
         dtype = str(tensor.dtype).removeprefix("torch.")
         return f"{dtype}[{tensor.dim()}]{_layout(tensor)}#{number}{marks}"
 
@@ -129,7 +138,7 @@ class Outline:
         if (items := _items(value)) is not None:
             return f"({','.join(f'{key}:{self._word(name, each)}' for key, each in items)})"
         if live_source.function_of(value):
-            return snapshot.digest_of(value)
+            return snapshot.survey(value).digest
         is_fixed = name in self.fixed and isinstance(value, int | float) and not self.is_size(value)
         if is_fixed or isinstance(value, _EXACT):
             return str(value)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import traceback
 import warnings
 
 
@@ -14,13 +15,18 @@ class Untunable(Exception):
     """Its message says why."""
 
 
+_OURS = "xeforge."
 _given: dict[object, object] = {}
 
 
 def warn_once(subject: object, message: str) -> None:
     # `setdefault` is one step, so of several threads only one finds its own mark.
     if _given.setdefault(subject, mark := object()) is mark:
-        warnings.warn(f"xeforge: {message}", TuningWarning, stacklevel=2)
+        frames = enumerate(traceback.walk_stack(sys._getframe()), 1)
+        outside = (
+            n for n, (f, _) in frames if not f.f_globals.get("__name__", "").startswith(_OURS)
+        )
+        warnings.warn(f"xeforge: {message}", TuningWarning, stacklevel=next(outside, 1))
 
 
 def say(message: str) -> None:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, wraps
+from functools import cache
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from xeforge._records.target import Target
 from xeforge._runtime.notices import Untunable
 from xeforge._targets import catalogue
 
-_FAMILIES, _DEFAULT_TARGET = ("cuda", "xpu"), "h100"
+_FAMILIES, DEFAULT_TARGET = ("cuda", "xpu"), "h100"
 _on_cpu = threading.RLock()
 """The interpreter and the OpenCL queue each run one launch at a time."""
 _current: list[Place] = []
@@ -71,6 +71,7 @@ def _catch_launches() -> None:
                 prepared.run(Options(), Observed())
                 return prepared.result()
 
+    wrappers.silence_compiler_notice()
     launches.install(OnCpu())
 
 
@@ -95,8 +96,15 @@ def _on_gpu(family: str, index: int) -> Place:
     return Place(catalogue.attached(facts), family, index)
 
 
-def of(tensors: Sequence[torch.Tensor], options: Mapping[str, Any]) -> Place:
-    """On a GPU, that GPU is the target, whichever is named."""
+def _default(bundled: Collection[str]) -> str:
+    known = [name for name in (DEFAULT_TARGET, *catalogue.names()) if name in bundled]
+    return known[0] if known else DEFAULT_TARGET
+
+
+def of(
+    tensors: Sequence[torch.Tensor], options: Mapping[str, Any], bundled: Collection[str] = ()
+) -> Place:
+    """On a GPU, that GPU is the target, whichever is named. `bundled` are the bundles' targets."""
     for own in (tensor.device for tensor in tensors if tensor.device.type in _FAMILIES):
         return _on_gpu(own.type, own.index or 0)
     device, named = options.get("device"), options.get("target")
@@ -108,7 +116,7 @@ def of(tensors: Sequence[torch.Tensor], options: Mapping[str, Any]) -> Place:
     if device not in (None, "interpreter", "opencl"):
         raise InputError(f"no {device} device is attached", "Use interpreter or opencl.")
     is_cpu = device == "opencl" and not named
-    target = catalogue.cpu() if is_cpu else catalogue.named(named or _DEFAULT_TARGET)
+    target = catalogue.cpu() if is_cpu else catalogue.named(named or _default(bundled))
     has_own = wrappers.is_interpreted() or (wrappers.has_driver() and not device)
     place = Place(target, device or "interpreter", is_ours=not has_own)
     if place.is_ours:

@@ -69,8 +69,8 @@ def saved_call(
         question.outline.shapes,
         taken.text,
         describer.with_values(call).map(placed),
-        {n: value for n, value in options.items() if n not in ("target", "device")},
+        {n: v for n, v in options.items() if place.index is None or n not in ("target", "device")},
         [os.path.abspath(entry) for entry in sys.path],
-        origins.of(taken.places),
+        origins.of(taken.places, {file: "".join(lines) for file, lines in taken.kept.items()}),
         launch,
     )

@@ -41,8 +41,19 @@ def _bundled() -> list[Result]:
     return [*applied, *(result for path in options.bundle_paths() for result in _bundle(path))]
 
 
+def bundled_targets() -> list[str]:
+    return [each.key.target for each in _bundled()]
+
+
+def _store() -> Results | None:
+    """Where a bundle is deployed, what runs does not depend on what else the machine holds."""
+    return None if options.bundle_paths() and options.mode() == "frozen" else Results()
+
+
 def _warn_of_mismatch(name: str, key: Key) -> None:
     found = [each.key for each in _bundled() if each.name == name]
+    if not found and any(map(_bundle, options.bundle_paths())):
+        warn_once((name, "name"), f"the original {name} runs, since its bundle has nothing for it")
     checks: dict[str, Callable[[str], str]] = {
         "target": lambda have: f"is for {have}, and this is {key.target}",
         "triton": lambda have: f"is for Triton {have}, and this is {key.triton}",
@@ -58,26 +69,28 @@ def _warn_of_mismatch(name: str, key: Key) -> None:
 
 
 def exact(key: Key) -> Result | None:
-    found = next((each for each in _bundled() if each.key == key), None) or Results().get(key)
+    found = next((each for each in _bundled() if each.key == key), None)
+    found = found or (store.get(key) if (store := _store()) else None)
     is_old = found and found.failed_at and time.time() - found.failed_at > _RETRY_SECONDS
     return None if is_old else found
 
 
-def nearest(name: str, key: Key, is_valid: Callable[[Result], bool]) -> Result | None:
-    """Of those that differ in no more than their sizes."""
+def nearest(name: str, key: Key) -> list[Result]:
+    """Those that differ in no more than their sizes, from the nearest on."""
+    stored = store.of(key.source) if (store := _store()) else []
     found = [
         each
-        for each in (*_bundled(), *Results().of(key.source))
-        if replace(each.key, sizes=key.sizes) == key and not each.failed_at and is_valid(each)
+        for each in (*_bundled(), *stored)
+        if replace(each.key, sizes=key.sizes) == key and not each.failed_at
     ]
     if not found:
         _warn_of_mismatch(name, key)
 
-    def distance(result: Result) -> int:
+    def distance(result: Result) -> tuple[bool, int]:
         pairs = zip(result.key.sizes, key.sizes, strict=False)
-        return sum(abs(a - b) for a, b in pairs if min(a, b) >= 0)
+        return result.key != key, sum(abs(a - b) for a, b in pairs if min(a, b) >= 0)
 
-    return min(found, key=distance, default=None)
+    return sorted(found, key=distance)
 
 
 def _environment(place: Place) -> dict[str, str]:
@@ -92,19 +105,21 @@ def _environment(place: Place) -> dict[str, str]:
 
 
 def _run_tuner(call: Path, key: Key, place: Place, given: Mapping[str, Any]) -> str:
-    """Gives the last that it said. The process has its own time limit."""
-    named = None if place.index is not None or place.target.is_cpu else place.target.name
+    """Gives the last that it said. The process has its own time limit, and ends with this one."""
+    named = "" if place.index is not None or place.target.is_cpu else place.target.name
     flags = {**given, "target": named, "device": place.device, "triton_version": key.triton}
     command = [sys.executable, "-P", "-m", "xeforge._pipeline.tuning", str(call)]
     with subprocess.Popen(
         [*command, json.dumps(flags), key.target],
         env=_environment(place),
-        stdin=subprocess.DEVNULL,
+        stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
     ) as process:
         try:
-            output = process.communicate()[0].decode(errors="replace").strip()
+            assert process.stdout is not None
+            output = process.stdout.read().decode(errors="replace").strip()
+            process.wait()
         except BaseException:
             process.terminate()
             raise

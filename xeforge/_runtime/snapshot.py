@@ -30,7 +30,7 @@ from xeforge._source.files import split_lines
 from xeforge._source.index import loaded, loaded_by
 from xeforge._source.origins import meaning
 
-_LIBRARIES = {"torch", "triton", "numpy", "xeforge", *sys.stdlib_module_names} - {"__main__"}
+LIBRARIES = {"torch", "triton", "numpy", "xeforge", *sys.stdlib_module_names} - {"__main__"}
 _READS = ("get", "items", "keys", "values", "index", "copy")
 
 
@@ -126,7 +126,7 @@ class Snapshot:
     def _is_library(self, module: str, value: Any) -> bool:
         package = module.partition(".")[0]
         is_other = package != self.home.partition(".")[0] and _is_installed(module)
-        return package in _LIBRARIES or (is_other and not wrappers.is_kernel(value))
+        return package in LIBRARIES or (is_other and not wrappers.is_kernel(value))
 
     def _note(self, label: str, value: Any) -> None:
         """Puts something that is only imported into the digest."""
@@ -240,7 +240,7 @@ class Snapshot:
             self._imports.append(f"from {module} import {own}" + f" as {name}" * (name != own))
             self._facts.append(f"{name}:{own}")
             self._note(name, value)
-        elif module.partition(".")[0] in _LIBRARIES:
+        elif module.partition(".")[0] in LIBRARIES:
             raise Untunable(f"{own} cannot be imported")
         else:
             self._copy(name, value, function)
@@ -274,7 +274,7 @@ class Snapshot:
         self.objects[name] = value
         function = live_source.function_of(value)
         if isinstance(value, ModuleType):
-            if not is_importable(own := value.__name__) and own.partition(".")[0] not in _LIBRARIES:
+            if not is_importable(own := value.__name__) and own.partition(".")[0] not in LIBRARIES:
                 raise Untunable(f"it uses the module {own}, which a worker must not run")
             self._imports.append(f"import {own}" + f" as {name}" * (name != own))
             self._facts.append(f"{name}:{own}")
@@ -299,7 +299,12 @@ def take(
     return found
 
 
-def digest_of(value: Any) -> str:
-    found = Snapshot("", is_lenient=True)
-    found._note("", value)
-    return found.digest
+def survey(value: Any) -> Snapshot:
+    """Of a function, kernel or class that is not to be copied: only its digest and its places."""
+    value = live_source.undecorated(value)
+    own = live_source.function_of(value) or value
+    found = Snapshot(own.__module__ or "", copies=False, is_lenient=True)
+    found._facts.append(own.__qualname__)
+    with contextlib.suppress(Untunable):
+        found.bind(own.__name__ if own.__name__.isidentifier() else "unnamed", value)
+    return found

@@ -12,7 +12,6 @@ from pathlib import Path
 from xeforge._evidence.examiner import Use
 from xeforge._records import vendors
 from xeforge._records.calls import Config
-from xeforge._records.settings import DECORATOR
 from xeforge._records.target import Target
 from xeforge._search import restrictions, tiles
 from xeforge._search.launch_sites import LaunchSite
@@ -229,9 +228,7 @@ def analyse(
             and module.decorator_name(decorator) == "triton.autotune"
         ):
             freedom.autotune = decorator
-    freedom.outer = sum(
-        module.decorator_name(d) in (DECORATOR, "staticmethod") for d in kernel.decorator_list[:1]
-    )
+    freedom.outer = len(kernel.decorator_list) - len(module.own_decorators(kernel))
     freedom.blocked = _wrapping_problem(module, freedom, uses)
     if not freedom.blocked and (fixed or freedom.autotune is None):
         freedom.blocked = _launch_problem(module, path, freedom, uses)

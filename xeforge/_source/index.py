@@ -8,7 +8,9 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache, cached_property, lru_cache
+from itertools import dropwhile
 
+from xeforge._records.settings import DECORATOR
 from xeforge._source.files import parse, split_lines
 
 Scope = ast.Module | ast.FunctionDef
@@ -201,6 +203,11 @@ class Module:
 
     def decorator_name(self, decorator: ast.expr) -> str:
         return self.dotted(decorator.func if isinstance(decorator, ast.Call) else decorator)
+
+    def own_decorators(self, kernel: ast.FunctionDef) -> list[ast.expr]:
+        """Without those above that must stay outermost."""
+        outer = (DECORATOR, "staticmethod")
+        return list(dropwhile(lambda d: self.decorator_name(d) in outer, kernel.decorator_list))
 
     def is_jit(self, decorator: ast.expr) -> bool:
         name = self.decorator_name(decorator)

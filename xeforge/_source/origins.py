@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import hashlib
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -23,27 +23,41 @@ def meaning(node: object) -> str:
     return f"[{','.join(map(meaning, node))}]" if isinstance(node, list) else repr(node)
 
 
-def _digest(file: str, name: str) -> str:
+def _short(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:24]
+
+
+def digest(file: str, name: str = "", text: str = "") -> str:
+    """Of a definition or of the whole file, or nothing if it is not there."""
     try:
-        module = index(SourceFile.read(file).text)
+        module = index(text or SourceFile.read(file).text)
     except InputError:
         return ""
+    if not name:
+        return _short(meaning(module.tree))
     nodes: list[ast.AST] = [node for own, node in module.definitions if own == name]
     simple = (n for n in own_nodes(module.tree) if isinstance(n, ast.stmt))
     kinds = (ast.Assign, ast.AnnAssign, ast.AugAssign, ast.ClassDef, ast.ImportFrom)
     nodes += [node for node in simple if isinstance(node, kinds) and name in bound(node)]
     parts = (module.imports[name] if isinstance(n, ast.ImportFrom) else meaning(n) for n in nodes)
-    return hashlib.sha256("".join(parts).encode()).hexdigest()[:24] if nodes else ""
+    return _short("".join(parts)) if nodes else ""
 
 
-def of(places: Iterable[tuple[str, str]]) -> tuple[Origin, ...]:
-    """For each file and name. What is in no file, as in a notebook, has none."""
-    found = (Origin(os.path.realpath(file), name, _digest(file, name)) for file, name in places)
+def of(places: Iterable[tuple[str, str]], texts: Mapping[str, str] = {}) -> tuple[Origin, ...]:
+    """For each file and name. What is in no file, as in a notebook, has none.
+
+    `texts` has some files as they were imported.
+    """
+    found = (
+        Origin(os.path.realpath(file), name, digest(file, name, texts.get(file, "")))
+        for file, name in dict.fromkeys(places)
+        if os.path.isfile(file)
+    )
     return tuple(dict.fromkeys(each for each in found if each.digest))
 
 
 def changed(origins: Iterable[Origin]) -> Origin | None:
-    return next((each for each in origins if _digest(each.file, each.name) != each.digest), None)
+    return next((each for each in origins if digest(each.file, each.name) != each.digest), None)
 
 
 def portable(origins: Iterable[Origin]) -> tuple[Origin, ...]:

@@ -32,6 +32,8 @@ class SavedLaunch:
     grid: tuple[int, ...]
     samples: Sequence[tuple[str, int, tuple[int, ...]]]
     """The grid with another value for one constexpr, for each that the grid's function reads."""
+    positional: int = 0
+    """How many arguments must go by position."""
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 import triton.language as tl
 
-from xeforge._compat import launches
+from xeforge._compat import wrappers
 from xeforge._devices.standin import marks
 from xeforge._devices.standin.state import state
 from xeforge._devices.standin.tensors import is_on_gpu
@@ -62,7 +62,7 @@ def module_name(namespace: Mapping[str, Any]) -> str:
 
 def _named(value: Any) -> Named:
     inner = value
-    while launches.is_kernel(inner):
+    while wrappers.is_kernel(inner):
         inner = inner.fn
     module = sys.modules.get(getattr(inner, "__module__", None) or "")
     qualname = getattr(inner, "__qualname__", "<unnamed>")
@@ -202,7 +202,7 @@ class Describer:
             return replace(owner := _named(type(value)), qualname=f"{owner.qualname}.{value.name}")
         if isinstance(value, ModuleType):
             return Named(value.__name__, "")
-        if isinstance(value, type | FunctionType | BuiltinFunctionType) or launches.is_kernel(
+        if isinstance(value, type | FunctionType | BuiltinFunctionType) or wrappers.is_kernel(
             value
         ):
             return _named(value)

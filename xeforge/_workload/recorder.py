@@ -19,7 +19,7 @@ from typing import Any
 
 import torch
 
-from xeforge._compat import frontend, launches
+from xeforge._compat import frontend, launches, wrappers
 from xeforge._compat.launches import Launch
 from xeforge._devices import entering
 from xeforge._devices.interpreter.arithmetic import Numerics
@@ -252,7 +252,7 @@ class Recorder(launches.Handler):
 
     def _uses_ours(self, launch: Launch) -> bool:
         return any(name in launch.kernel.src for name in self._codebase.kernels) and any(
-            launches.is_kernel(value) and launches.file_of(value) in self._codebase.files
+            wrappers.is_kernel(value) and launches.file_of(value) in self._codebase.files
             for name, value in launch.kernel.fn.__globals__.items()
             if name in launch.kernel.src
         )
@@ -272,7 +272,7 @@ def _read(path: str) -> Module | None:
 def _comes_with_module(frame: FrameType, name: str) -> bool:
     value = frame.f_globals.get(name)
     local = name in frame.f_locals and frame.f_locals[name] is not value
-    is_code = isinstance(value, ModuleType) or inspect.isroutine(value) or launches.is_kernel(value)
+    is_code = isinstance(value, ModuleType) or inspect.isroutine(value) or wrappers.is_kernel(value)
     return is_code and not local
 
 

@@ -182,7 +182,7 @@ def _guard(editor: Editor, kernel: ast.FunctionDef, plans: Sequence[Plan], famil
     test = "\nand ".join(dict.fromkeys(tests)).replace("\n", "\n" + " " * 12)
     define(editor, _DEFINITIONS[family], kernel)
     editor.insert_above(
-        kernel.decorator_list[0],
+        editor.module.own_decorators(kernel)[0],
         f"@{editor.require('triton.heuristics')}(\n"
         f"    {{\n        {editor.quote(FLAG)}: lambda args: (\n"
         f"            {test}\n        )\n    }}\n)",
@@ -213,7 +213,7 @@ def _guard(editor: Editor, kernel: ast.FunctionDef, plans: Sequence[Plan], famil
 def describe_tiles(editor: Editor, occasion: Occasion) -> None:
     view = occasion.views[0]
     kernel = editor.module.kernels[view.kernel]
-    if view.fixed_by or not kernel.decorator_list or FLAG in ast.unparse(kernel):
+    if view.fixed_by or not editor.module.own_decorators(kernel) or FLAG in ast.unparse(kernel):
         return
     # On NVIDIA, block pointers are only another spelling of pointer arithmetic.
     if occasion.target.family == "cuda" and not vendors.has_descriptors(occasion.target.triton):

@@ -1,0 +1,186 @@
+"""Hands a live model to `port` as a codebase with a workload, and takes its edits back."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import json
+import os
+import pickle
+import sys
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from xeforge._compat import wrappers
+from xeforge._pipeline.tuning import workload_command
+from xeforge._records.errors import InputError, describe
+from xeforge._records.results import Edit, Origin
+from xeforge._runtime import live_source, patching, snapshot
+from xeforge._runtime.notices import Untunable
+from xeforge._runtime.places import Place
+from xeforge._runtime.rehearsal import Rehearsal
+from xeforge._runtime.snapshot import LIBRARIES, Snapshot, is_importable
+from xeforge._source import origins
+from xeforge._source.files import SourceFile, split_lines
+from xeforge._source.index import index
+from xeforge._source.merging import first_line
+from xeforge._workload import saved_model
+from xeforge._workload.describe import dtype_name, module_name
+from xeforge._workload.instrument import is_installed
+
+_SCRIPT = "xeforge_script"
+"""The module that holds a copy of what the script or the notebook defines."""
+
+
+def _package(module: str) -> str:
+    return module.partition(".")[0]
+
+
+def _home_of(value: Any) -> str:
+    """The module of a function, kernel or class, and nothing for any other value."""
+    code = value if isinstance(value, type) else live_source.function_of(value)
+    return (code.__module__ or "") if code else ""
+
+
+def _is_of_script(value: Any) -> bool:
+    """Whether a worker cannot get it by an import."""
+    home = _home_of(value)
+    if home not in sys.modules or _package(home) in LIBRARIES:
+        return False
+    name = (live_source.function_of(value) or value).__qualname__
+    return not is_importable(home) or "<locals>" in name
+
+
+class Packed:
+    def __init__(self, folder: Path, rehearsal: Rehearsal) -> None:
+        self._folder, self._rehearsal = folder, rehearsal
+        self._script = Snapshot("", copies=False, keeps_decorator=True)
+        self._path = folder / f"{_SCRIPT}.py"
+
+    def _reference(self, value: Any) -> Any:
+        """How a worker finds code that pickle cannot name."""
+        function = live_source.function_of(value)
+        if not isinstance(value, type) and (function is None or hasattr(value, "__self__")):
+            return NotImplemented
+        name = (function or value).__name__
+        if _is_of_script(value):
+            value = live_source.undecorated(value)
+            while self._script.objects.get(name, value) is not value:
+                name += "_"
+            self._script.bind(name, value)
+            return saved_model.find, (_SCRIPT, name)
+        is_kernel = wrappers.is_kernel(value)
+        return (saved_model.find, (_home_of(value), name)) if is_kernel else NotImplemented
+
+    def save(self, model: torch.nn.Module, inputs: tuple[Any, Any]) -> None:
+        """The pickle is for this run's workers, and is deleted with the folder."""
+        reference = self._reference
+
+        class Pickler(pickle.Pickler):
+            def reducer_override(self, value: Any) -> Any:
+                return reference(value)
+
+        pickling = SimpleNamespace(Pickler=Pickler, __name__="pickle")
+        try:
+            torch.save((model, *inputs), self._folder / "model.pt", pickle_module=pickling)
+        except (Untunable, pickle.PickleError, TypeError, AttributeError) as error:
+            cause = str(error) if isinstance(error, Untunable) else describe(error)
+            hint = "Define it in a module that can be imported, or decorate its launchers."
+            raise InputError(f"the model cannot be handed to a worker: {cause}", hint) from None
+        if self._script.objects:
+            self._add_other_users()
+            self._path.write_text(self._text(), encoding="utf-8")
+
+    @cached_property
+    def _home(self) -> Any:
+        homes = Counter(map(_home_of, filter(_is_of_script, self._script.objects.values())))
+        return sys.modules[max(homes, key=lambda name: (not is_importable(name), homes[name]))]
+
+    def _add_other_users(self) -> None:
+        """A kernel's other launchers limit how it may change, though the model never calls them."""
+        names = self._rehearsal.names
+        for name, value in list(vars(self._home).items()):
+            if name in self._script.objects or not _is_of_script(value):
+                continue
+            own = live_source.methods_of(value) if isinstance(value, type) else [value]
+            codes = [f.__code__ for f in map(live_source.function_of, own) if f]
+            codes += [inner for code in codes for inner in live_source.codes_in(code)]
+            if any(names.intersection(code.co_names) for code in codes):
+                with contextlib.suppress(Untunable):
+                    Snapshot("", copies=False, objects=dict(self._script.objects)).bind(name, value)
+                    self._script.bind(name, value)
+
+    def _is_reachable(self, name: str) -> bool:
+        """Whether a patch can find a definition again."""
+        found = live_source.undecorated(vars(self._home).get(name))
+        return found is self._script.objects.get(name) and _home_of(found) == self._home.__name__
+
+    def _text(self) -> str:
+        lines = split_lines(self._script.text)
+        for node in reversed(index(self._script.text).tree.body):
+            if isinstance(node, ast.FunctionDef | ast.ClassDef):
+                mark = ["# xeforge: skip\n"] * (not self._is_reachable(node.name))
+                lines[first_line(node) - 1 : first_line(node) - 1] = mark
+        return "".join(lines)
+
+    def command(self, place: Place, backward: bool) -> list[str]:
+        here = "cpu" if place.index is None else place.device
+        cast = dtype_name(torch.get_autocast_dtype(here)) * torch.is_autocast_enabled(here)
+        facts = {
+            "sys_path": [str(self._folder), *map(os.path.abspath, sys.path)],
+            "family": place.target.family,
+            "index": place.index,
+            "autocast": cast,
+            "backward": backward,
+        }
+        given = (str(self._folder / "model.pt"), json.dumps(facts))
+        return workload_command(saved_model.__name__, *given)
+
+    @cached_property
+    def _modules(self) -> dict[str, Any]:
+        """By file: the user's own, and all of each package that has a part in a launch."""
+        kernels = self._rehearsal.kernels.values()
+        wanted = {_package(name) for name in map(_home_of, kernels)}
+        found: dict[str, Any] = {}
+        for name, module in list(sys.modules.items()):
+            file = getattr(module, "__dict__", {}).get("__file__") or ""
+            is_used = name in self._rehearsal.modules or _package(name) in wanted
+            is_code = file.endswith(".py") and os.path.isfile(file) and is_importable(name)
+            if is_code and _package(name) not in LIBRARIES:
+                path = os.path.realpath(file)
+                found |= {path: module} if is_used or not is_installed(path) else {}
+        return found
+
+    @property
+    def files(self) -> list[Path]:
+        return [*map(Path, sorted(self._modules)), *[self._path] * self._path.exists()]
+
+    def _relied_on(self) -> Iterator[str]:
+        """The files of the kernels, of their helpers and of the code that leads to them."""
+        for kernel in self._rehearsal.kernels.values():
+            yield from (os.path.realpath(file) for file, _ in snapshot.survey(kernel).places)
+        yield from (p for p, m in self._modules.items() if m.__name__ in self._rehearsal.modules)
+
+    def edits(self, texts: Mapping[str, str]) -> tuple[Sequence[Edit], Sequence[Origin]]:
+        """From the new text of each file that has changed."""
+        paths = sorted({*texts, *self._relied_on()} & self._modules.keys())
+        found = [
+            Edit(self._modules[p].__name__, {"": origins.digest(p)}, texts.get(p, ""))
+            for p in paths
+        ]
+        places = [(path, "") for path in paths]
+        if self._path.exists() and (after := texts.get(str(self._path))):
+            before = SourceFile.read(self._path).text
+            names = {name.partition(".")[0] for name in index(before).functions}
+            requires = {
+                n: patching.digest(self._home, n) for n in sorted(names) if self._is_reachable(n)
+            }
+            found.append(Edit(module_name(vars(self._home)), requires, after, before))
+            places += self._script.places
+        return found, origins.of(places)

@@ -1,0 +1,259 @@
+"""Puts a patch into the modules of a running process. No file changes.
+
+Functions get new code and kernels a new content, so that whoever holds one has the new version.
+"""
+
+from __future__ import annotations
+import __future__
+
+import ast
+import contextlib
+import copy
+import gc
+import importlib
+import inspect
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+from xeforge._compat import wrappers
+from xeforge._records.errors import describe
+from xeforge._records.results import Edit, Patch
+from xeforge._runtime import live_source, options, places, snapshot
+from xeforge._runtime.notices import Untunable, warn_once
+from xeforge._source import origins
+from xeforge._source.changes import code_of
+from xeforge._source.files import SourceFile
+from xeforge._source.index import Module, bound, bound_by, index, loaded
+from xeforge._source.merging import first_line
+
+Step = Callable[[], object]
+_applied: list[Patch] = []
+
+
+def digest(module: ModuleType, name: str) -> str:
+    """Of one of a module's definitions, or with no name of its file."""
+    if not name:
+        return origins.digest(getattr(module, "__file__", None) or "")
+    return snapshot.survey(vars(module)[name]).digest if name in vars(module) else ""
+
+
+def _module_for(edit: Edit) -> ModuleType:
+    """A script is never imported. Its definitions may be in another script by now."""
+    found = [importlib.import_module(edit.module)] if "" in edit.requires else []
+    found = found or [sys.modules[n] for n in (edit.module, "__main__") if n in sys.modules]
+    stale = [[n for n, own in edit.requires.items() if digest(m, n) != own] for m in found]
+    if all(stale):
+        raise Untunable(f"it is stale: {stale[0][0] or edit.module} has changed since")
+    return found[stale.index([])]
+
+
+def _frame(module: Module, statement: ast.stmt) -> ast.stmt:
+    """Without the bodies of plain functions, which running the statement does not run."""
+    jitted, frame = {each.lineno for each in module.jitted}, copy.deepcopy(statement)
+    for node in ast.walk(frame):
+        if isinstance(node, ast.FunctionDef) and node.lineno not in jitted:
+            node.body = []
+    return frame
+
+
+def _reads(module: Module, statement: ast.stmt) -> set[str]:
+    """The names that running it reads."""
+    frame = _frame(module, statement)
+    for node in ast.walk(frame):
+        if isinstance(node, ast.FunctionDef):
+            node.body = []
+    return loaded(frame) | {each.name for each in ast.walk(frame) if isinstance(each, ast.alias)}
+
+
+def _named(space: Mapping[str, Any], name: str) -> FunctionType | None:
+    found = None
+    for part in name.split("."):
+        found = space.get(part)
+        space = getattr(found, "__dict__", {})
+    return live_source.function_of(getattr(found, "__func__", getattr(found, "fget", found)))
+
+
+class _Target:
+    """One module, and the edit for it."""
+
+    def __init__(self, edit: Edit) -> None:
+        self.module, self.is_file = _module_for(edit), "" in edit.requires
+        self.space, self.was = vars(self.module), dict(vars(self.module))
+        before = SourceFile.read(self.space["__file__"]).text if self.is_file else edit.before
+        self.old, self.new = index(before), index(edit.after or before)
+        self.file = live_source.register(self.new.text)
+        self.code = compile(self.new.text, self.file, "exec", dont_inherit=True)
+        known = {(o, origins.meaning(_frame(self.old, s))) for o, s in self._statements(self.old)}
+        self.statements = list(self._statements(self.new))
+        self.due = {
+            statement
+            for owner, statement in self.statements
+            if (owner, origins.meaning(_frame(self.new, statement))) not in known
+            # A script's copy has imports that the script itself does without.
+            or (isinstance(statement, ast.Import) and not bound(statement) <= self.was.keys())
+        }
+
+    def _statements(self, module: Module) -> Iterator[tuple[str, ast.stmt]]:
+        """Each with its class, if that exists already. Its instances must stay its instances."""
+        for statement in module.tree.body:
+            if isinstance(statement, ast.ClassDef) and statement.name in self.was:
+                yield from ((statement.name, each) for each in statement.body)
+            else:
+                yield "", statement
+
+    def _moved(self, moved: set[str]) -> set[str]:
+        """The names that get new values, while whatever was made of them holds the old."""
+        found = {n for n, meaning in self.old.imports.items() if self.new.imports.get(n) != meaning}
+        for owner, statement in self.statements:
+            if isinstance(statement, ast.ImportFrom):
+                found |= bound_by(each for each in statement.names if each.name in moved)
+            elif statement in self.due and not owner and not isinstance(statement, ast.Import):
+                is_kernel = any(
+                    each is statement and each.decorator_list for each in self.new.jitted
+                )
+                found |= set() if is_kernel else bound(statement)
+        return found & self.was.keys()
+
+    def spread(self, moved: set[str]) -> bool:
+        """Adds to `moved`, and makes due what depends on it. Says whether either has grown."""
+        size = len(moved) + len(self.due)
+        moved |= self._moved(moved)
+        plain = [(o, s) for o, s in self.statements if not isinstance(s, ast.Import)]
+        rebound = {(o, name) for o, s in plain if s in self.due for name in bound(s)}
+        for owner, statement in plain if moved or self.due else ():
+            binds = {(owner, name) for name in bound(statement)}
+            if binds & rebound or _reads(self.new, statement) & moved:
+                self.due.add(statement)
+        return len(moved) + len(self.due) > size
+
+    def run(self) -> list[Step]:
+        """Runs the statements that are due, and gives the steps that are left."""
+        steps: list[Step] = []
+        flags = self.code.co_flags & __future__.annotations.compiler_flag
+        for owner, statement in self.statements:
+            if statement in self.due:
+                if owner and "super" in loaded(statement):
+                    raise Untunable(f"a method of {owner} that calls `super` cannot be replaced")
+                tree, members = ast.Module([statement], []), dict[str, Any]()
+                code = compile(tree, self.file, "exec", flags, dont_inherit=True)
+                exec(code, self.space, members if owner else self.space)
+                steps += [partial(setattr, self.was[owner], n, v) for n, v in members.items()]
+        own = bound_by(self.old.tree.body)
+        for name, old in self.was.items():
+            if (new := self.space[name]) is old or name.startswith("__"):
+                continue
+            if name not in own:
+                raise Untunable(f"it needs the name {name}, which {self.module.__name__} uses")
+            if all(wrappers.is_kernel(k) and live_source.undecorated(k) is k for k in (old, new)):
+                steps.append(partial(wrappers.become, old, new))
+        return steps
+
+    def _living(self, name: str, node: ast.FunctionDef, others: Sequence[Any]) -> list[Any]:
+        """The functions that a `def` has made. Wrappers and closures hide some from their name."""
+        found = [*filter(None, [_named(self.was, name)]), *(others if self.is_file else ())]
+        return [
+            each
+            for each in found
+            if each.__globals__ is self.space and each.__code__.co_qualname == name
+            if not self.is_file or each.__code__.co_firstlineno == first_line(node)
+        ]
+
+    def _swap(self, function: FunctionType, code: CodeType) -> None:
+        function.__code__ = code
+        fresh = _named(self.space, code.co_qualname)
+        if fresh and fresh.__code__ == code:  # Its `def` has run again.
+            function.__defaults__, function.__kwdefaults__ = (
+                fresh.__defaults__,
+                fresh.__kwdefaults__,
+            )
+
+    def swaps(self, functions: Sequence[FunctionType]) -> Iterator[Step]:
+        codes = {(c.co_qualname, c.co_firstlineno): c for c in live_source.codes_in(self.code)}
+        for name in self.old.functions.keys() & self.new.functions.keys():
+            both = ([n for own, n in m.definitions if own == name] for m in (self.old, self.new))
+            for old, new in zip(*both, strict=False):
+                living = self._living(name, old, functions) if code_of(old) != code_of(new) else ()
+                if new in self.new.jitted and "<locals>" not in name:
+                    continue
+                for function in living:
+                    code = codes[name, first_line(new)]
+                    is_alike = code.co_freevars == function.__code__.co_freevars
+                    if new in self.new.jitted or not is_alike:
+                        raise Untunable(f"{name} was made before the bundle was applied")
+                    yield partial(self._swap, function, code)
+
+    def undo(self) -> None:
+        for name in self.space.keys() - self.was.keys():
+            del self.space[name]
+        self.space.update(self.was)
+
+    def kernels(self) -> Iterator[Any]:
+        owners = [self.module, *filter(inspect.isclass, self.space.values())]
+        members = (each for owner in owners for each in vars(owner).values())
+        return (each for each in members if wrappers.is_kernel(each))
+
+
+def _run_in_order(targets: Sequence[_Target]) -> list[Step]:
+    """One may import a name that is new in another."""
+    for first in targets[:-1]:
+        try:
+            steps = first.run()
+        except ImportError:
+            first.undo()
+            continue
+        return steps + _run_in_order([each for each in targets if each is not first])
+    return targets[-1].run() + _run_in_order(targets[:-1]) if targets else []
+
+
+def _apply(patch: Patch) -> None:
+    targets = [_Target(edit) for edit in patch.edits]
+    moved: set[str] = set()
+    while sum(each.spread(moved) for each in targets):
+        pass
+    functions = [each for each in gc.get_objects() if type(each) is FunctionType]
+    with contextlib.ExitStack() as on_failure:
+        for each in targets:
+            on_failure.callback(each.undo)
+        swaps = [step for each in targets for step in each.swaps(functions)]
+        steps = _run_in_order(targets) + swaps
+        on_failure.pop_all()
+    for step in steps:
+        step()
+    for kernel in (kernel for each in targets for kernel in each.kernels()):
+        wrappers.forget_compiled(kernel)
+
+
+def _mismatch(patches: Sequence[Patch], here: Mapping[str, str]) -> str:
+    targets = sorted({each.target for each in patches})
+    if here["target"] not in targets:
+        return f"it is for {', '.join(targets)}, and this is {here['target']}"
+    versions = sorted({each.triton for each in patches if each.target == here["target"]})
+    return f"it is for Triton {', '.join(versions)}, and this is {here['triton']}"
+
+
+def apply(patches: Sequence[Patch]) -> None:
+    """Those for this machine. One that does not fit gets a warning, and changes nothing."""
+    try:
+        # With no GPU, this also gives the model's kernels somewhere to run.
+        place = places.of((), options.gathered({}), [each.target for each in patches])
+    except Untunable as error:
+        warn_once(error.args, f"the bundle is not used, since {error}")
+        return
+    here = {"target": place.target.name, "triton": wrappers.VERSION}
+    for name in dict.fromkeys(each.name for each in patches):
+        own = [each for each in patches if each.name == name]
+        try:
+            fitting = [p for p in own if (p.target, p.triton) == tuple(here.values())]
+            if not fitting:
+                raise Untunable(_mismatch(own, here))
+            if all(each.edits != fitting[-1].edits for each in _applied):
+                _apply(fitting[-1])
+                _applied.append(fitting[-1])
+        except Exception as error:
+            cause = str(error) if isinstance(error, Untunable) else describe(error)
+            warn_once(
+                (name, cause), f"{name} runs as it was, and not as its bundle has it: {cause}"
+            )

@@ -64,6 +64,17 @@ def optimize(path: Path, output: Path, *options: str, seconds: float | None = No
     return json.loads(report.read_text())
 
 
+def port(folder: Path, *options: str) -> dict:
+    """Ports a folder in place, from the one above it."""
+    report = folder.with_suffix(".json")
+    command = [sys.executable, "-m", "xeforge", "port", folder.name, "--write", "--json", report]
+    with (log := folder.with_suffix(".log")).open("w") as file:
+        done = subprocess.run([*command, *options], cwd=folder.parent, stdout=file, stderr=file)
+    if done.returncode:
+        raise RuntimeError(log.read_text()[-2000:])
+    return json.loads(report.read_text())
+
+
 def explain(path: Path, report: Path, *options: str) -> dict:
     command = [sys.executable, "-m", "xeforge", "explain", path, "--json", report, *options]
     subprocess.run(command, capture_output=True, check=True)

@@ -15,6 +15,7 @@ from pathlib import Path
 
 import torch
 
+from benchmarks import bundled
 from benchmarks.packages import installed
 
 FLA, EINOPS, OLD_TRITON = "fla-core==0.3.2", "einops==0.8.1", "triton==3.8.0"
@@ -56,15 +57,7 @@ def _verdict(before: dict | str, after: dict | str) -> tuple[bool, str]:
 
 def _port(copy: Path) -> None:
     before, start = count(copy), time.monotonic()
-    options = ("--target", "h100", "--stages", "port", "--include-unreached", "--write")
-    done = subprocess.run(
-        [sys.executable, "-m", "xeforge", "port", copy, *options],
-        cwd=copy.parent,
-        capture_output=True,
-        text=True,
-    )
-    if done.returncode:
-        sys.exit(done.stderr)
+    bundled.port(copy, "--target", "h100", "--stages", "port", "--include-unreached")
     print(f"The port took {time.monotonic() - start:.0f} s.")
     after = count(copy)
     for name in _REMOVED:

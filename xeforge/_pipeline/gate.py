@@ -111,6 +111,16 @@ class Gate:
         self._waiting = [op for op in self._waiting if not op.helpers.intersection(functions)]
         self._take_on(needed)
 
+    def leave_alone(self, functions: Collection[str], reason: str) -> None:
+        self._left_alone |= dict.fromkeys(functions, reason)
+
+    def start_from(self, text: str) -> None:
+        """Makes a draft the current source, unverified. It is no result unless a candidate wins."""
+        self.current = Examiner(self.current.variant.with_text(text))
+        for operation in _of(self.verifiers):
+            uses = self.current.all_uses([operation])
+            self._added[operation.name] |= {use.view.kernel for use in uses}
+
     @property
     def protected_lines(self) -> set[int]:
         """Those of the original that may not be edited."""

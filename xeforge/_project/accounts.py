@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from xeforge._evidence import porting
+from xeforge._evidence.roofline import ceilings
 from xeforge._project import static
 from xeforge._project.inventory import Node
 from xeforge._project.outline import Definition
@@ -38,6 +39,8 @@ class Accounts:
     failures: Mapping[str, str] = field(default_factory=dict)
     unverified: set[Node] = field(default_factory=set)
     dropped: Mapping[Node, str] = field(default_factory=dict)
+    added: Sequence[tuple[str, OperationReport]] = ()
+    """New operations, each with its file."""
 
     @cached_property
     def _edited(self) -> set[Node]:
@@ -105,11 +108,14 @@ class Accounts:
             found[path] = replace(
                 outcome.report, operations=others, text=work.text(path), model=None
             )
-        for operation, own in self._operations:
-            if (home := work.home(operation)) not in found:
+        homes = [(work.home(operation), own) for operation, own in self._operations]
+        homes += [(path, [op]) for path, op in self.added if (path, op.name) in self._edited]
+        for home, own in homes:
+            if home not in found:
                 rig, version = work.rig, work.recording.process.triton_version
                 where = (work.shown(home), rig.target.name, rig.device.name, version)
                 found[home] = Report(*where, work.text(home), [], [], rig.target.triton, [])
+                found[home].original, found[home].ceilings = work.source(home).text, ceilings(rig.target)
             found[home].operations += own
         return list(found.values())
 

@@ -12,7 +12,8 @@ from xeforge._pipeline.context import Context, Surroundings
 from xeforge._pipeline.diagnosis import Diagnosis, suitable
 from xeforge._pipeline.operations import trimmed
 from xeforge._pipeline.optimize import Run
-from xeforge._project import resume, variants
+from xeforge._project import resume
+from xeforge._project.plan import versions
 from xeforge._project.briefs import brief
 from xeforge._project.profile import Profile
 from xeforge._project.resume import FileOutcome
@@ -128,8 +129,8 @@ class Files:
                 tolerance.max_error or work.scope.max_memory is not None or work.scope.agents
             )
             allowed = tolerance if tolerance.max_error else None
-            versions = list(variants.versions(gate, own, allowed)) if is_planned else []
-            return FileOutcome(run.report(), ported, versions)
+            found = list(versions.of_file(gate, own, allowed)) if is_planned else []
+            return FileOutcome(run.report(), ported, found)
         finally:
             gate.close()
 

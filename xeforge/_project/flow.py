@@ -56,7 +56,7 @@ def _with_workload(work: Work, command: Sequence[str], report: ProjectReport) ->
     work.notes += [f"{files.resumed} files are as an earlier run left them"] * bool(files.resumed)
     planner = None
     if settings.tolerance.max_error or scope.max_memory is not None or scope.agents:
-        from xeforge._project.planning import Planner
+        from xeforge._project.plan.planner import Planner
 
         planner = Planner(work, profile, files.outcomes)
         report.planning = planner.run()
@@ -64,15 +64,16 @@ def _with_workload(work: Work, command: Sequence[str], report: ProjectReport) ->
         from xeforge._project.offload.flow import Offloader
 
         report.offloads = Offloader(
-            work, profile, planner.breach if planner else lambda _: ""
+            work, profile, planner.fidelity.breach if planner else lambda _: ""
         ).run()
     accounts = Accounts(work, profile, files.outcomes, files.failures)
     if scope.include_unreached and "port" in settings.stages:
         accounts.unverified = static.unreached(work, wrong | _seen_wrong(work, files))
     if any(text != work.source(path).text for path, text in work.texts.items()):
         accounts.dropped = whole.confirm(work)
-    if planner and accounts.dropped:
-        planner.recheck()
+    if planner:
+        planner.finish(bool(accounts.dropped))
+        accounts.added = planner.joined
     return accounts
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from pydantic import ConfigDict, TypeAdapter
 
 import xeforge
-from xeforge._project.variants import Version
+from xeforge._project.plan.versions import Version
 from xeforge._records.reports import Report
 from xeforge._source.files import write_atomically
 from xeforge._store import state

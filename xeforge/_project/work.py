@@ -5,11 +5,11 @@ from __future__ import annotations
 import contextlib
 import os
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from xeforge._evidence.judge import Judge
 from xeforge._evidence.profilers.digest import Digest
@@ -26,6 +26,7 @@ from xeforge._records.scope import Scope
 from xeforge._rewrite import library
 from xeforge._source import skips
 from xeforge._source.files import SourceFile, import_root
+from xeforge._worker.fleet import in_threads
 from xeforge._workload.bootstrap import Codebase
 from xeforge._workload.record import Workload
 from xeforge._workload.variant import Variant
@@ -33,6 +34,8 @@ from xeforge._workload.variant import Variant
 if TYPE_CHECKING:
     from xeforge._rewrite.model.client import Client
 
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 Texts = Mapping[str, str]
 """By path, the files that differ from what is on disk."""
 
@@ -149,8 +152,17 @@ class Work:
         files = (x.defined_in for call in operation.calls for x in call.launches)
         return next((f for f in files if f in self.inventory.outlines), operation.entry.file)
 
+    def module_name(self, path: str) -> str:
+        return self.recording.process.modules.get(path) or import_root(Path(path))[1]
+
+    def side_by_side(self, function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+        """In turn where times are measured on this machine, since each would disturb the rest."""
+        fleet = self.rig.fleet
+        is_alone = self.judge.device == "opencl" or (self.judge.device and not fleet.is_cluster)
+        return in_threads(1 if is_alone else len(fleet.lanes.all), function, items)
+
     def _seen_from(self, path: str, recording: Recording) -> Recording:
-        name = recording.process.modules.get(path) or import_root(Path(path))[1]
+        name = recording.process.modules.get(path) or self.module_name(path)
         return replace(recording, process=replace(recording.process, module=name), notes=())
 
     def variant(self, path: str, recording: Recording, texts: Texts) -> Variant:

@@ -74,12 +74,13 @@ def _named(value: Any) -> Named:
     return Named(module_name(vars(module)), qualname, os.path.realpath(file) if file else "")
 
 
-def values_of(tensor: torch.Tensor) -> Array | None:
+def values_of(tensor: torch.Tensor, whole: int = 0) -> Array | None:
+    """A sample of a large one, unless it has no more than `whole` elements."""
     is_float = tensor.is_floating_point()
     if tensor.is_meta or tensor.is_complex() or (is_float and marks.has(tensor, marks.MADE_UP)):
         return None
     tensor = tensor.detach()
-    if tensor.numel() > (_ALL_FLOATS if is_float else _ALL_INDICES):
+    if tensor.numel() > max(whole, _ALL_FLOATS if is_float else _ALL_INDICES):
         picks = np.random.default_rng(0).integers(tensor.numel(), size=_SAMPLE)
         where = tuple(torch.from_numpy(i) for i in np.unravel_index(picks, tuple(tensor.shape)))
         narrow = is_float and tensor.element_size() == 1  # fp8 cannot be indexed everywhere.

@@ -16,7 +16,8 @@ from xeforge._devices.standin.marks import tensors_in
 from xeforge._workload.describe import values_of
 from xeforge._workload.events import Output
 
-_MOST = 64
+_MOST, _MOST_ELEMENTS = 64, 1 << 24
+"""Tensors, and the elements up to which they are kept whole, at each depth."""
 
 
 class Outputs(threading.local):
@@ -26,6 +27,7 @@ class Outputs(threading.local):
         self._emit = emit
         self._open: list[int] = []
         self._counts: Counter[int] = Counter()
+        self._elements: Counter[int] = Counter()
         self.launches = 0
 
     def keep(self, result: Any, depth: int) -> None:
@@ -33,7 +35,9 @@ class Outputs(threading.local):
             for tensor in tensors_in(result):
                 self._counts[depth] += 1
                 if self._counts[depth] <= _MOST:
-                    self._emit(Output(depth, values_of(tensor)))
+                    values = values_of(tensor, _MOST_ELEMENTS - self._elements[depth])
+                    self._elements[depth] += 0 if values is None else values.size
+                    self._emit(Output(depth, values))
 
     def _enter(self, module: Any, args: Any) -> None:
         self._open.append(self.launches)

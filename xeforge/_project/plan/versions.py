@@ -87,7 +87,7 @@ def _rounded(gate: Gate, pattern: Pattern, operation: Operation, now: Version) -
     return Version(pattern.precision, proposal.text, times, memory)
 
 
-def versions(
+def of_file(
     gate: Gate, operations: Sequence[Operation], allowed: Tolerance | None
 ) -> Iterator[Version]:
     """The gate's own, and with `allowed`, one for each operation and format that pays."""

@@ -1,0 +1,1 @@
+"""Explorers that look across operations, each from a plan of its own."""

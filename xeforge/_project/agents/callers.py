@@ -1,0 +1,46 @@
+"""Makes callers use a chain's one operation in place of its parts."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Mapping, Sequence
+
+from xeforge._project.agents.chains import Chain, Place
+from xeforge._source.edits import Editor
+from xeforge._source.index import Module, bound
+
+
+def _importing(module: Module, name: str) -> ast.ImportFrom | None:
+    found = (s for s in module.tree.body if isinstance(s, ast.ImportFrom) and name in bound(s))
+    return next(found, None)
+
+
+def can_redirect(module: Module, place: Place) -> bool:
+    """The new function is found wherever its producer is."""
+    is_local = place.path == place.chain.producer[0]
+    name = getattr(place.callee, "id", "")
+    return is_local or not name or _importing(module, name) is not None
+
+
+def redirected(
+    module: Module, places: Sequence[Place], names: Mapping[Chain, str], homes: Mapping[Chain, str]
+) -> str:
+    """`homes` has the module to import each from, if the producer's own import will not do."""
+    editor, imports = Editor(module), dict[ast.ImportFrom, list[str]]()
+    for place in places:
+        name = spelled = names[place.chain]
+        if place.path == place.chain.producer[0]:
+            pass
+        elif home := homes.get(place.chain):
+            editor.add_import(f"from {home} import {name}")
+        elif isinstance(place.callee, ast.Attribute):
+            spelled = f"{editor.source(place.callee.value)}.{name}"
+        elif statement := _importing(module, ast.unparse(place.callee)):
+            imports.setdefault(statement, []).append(name)
+        arguments = list(map(editor.excerpt, place.arguments))
+        editor.replace(place.whole, editor.call(spelled, arguments, place.whole))
+        for absorbed in place.absorbed:
+            editor.remove_lines(absorbed)
+    for statement, added in imports.items():
+        editor.append_items(statement.names, sorted(set(added)))  # type: ignore[arg-type]
+    return editor.result()

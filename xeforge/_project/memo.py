@@ -1,0 +1,25 @@
+"""Answers that several threads share, each worked out once."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Hashable
+from typing import Generic, TypeVar
+
+Answer = TypeVar("Answer")
+
+
+class Memo(Generic[Answer]):
+    def __init__(self) -> None:
+        self._answers: dict[Hashable, Answer] = {}
+        self._locks: dict[Hashable, threading.Lock] = {}
+
+    def __len__(self) -> int:
+        return len(self._answers)
+
+    def get(self, key: Hashable, find: Callable[[], Answer]) -> Answer:
+        """A thread that asks what another is working out waits for that answer."""
+        with self._locks.setdefault(key, threading.Lock()):
+            if key not in self._answers:
+                self._answers[key] = find()
+            return self._answers[key]

@@ -1,0 +1,1 @@
+"""Chooses one variant of each operation, for the whole model."""

@@ -115,7 +115,10 @@ class Accounts:
                 rig, version = work.rig, work.recording.process.triton_version
                 where = (work.shown(home), rig.target.name, rig.device.name, version)
                 found[home] = Report(*where, work.text(home), [], [], rig.target.triton, [])
-                found[home].original, found[home].ceilings = work.source(home).text, ceilings(rig.target)
+                found[home].original, found[home].ceilings = (
+                    work.source(home).text,
+                    ceilings(rig.target),
+                )
             found[home].operations += own
         return list(found.values())
 

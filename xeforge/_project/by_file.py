@@ -13,8 +13,8 @@ from xeforge._pipeline.diagnosis import Diagnosis, suitable
 from xeforge._pipeline.operations import trimmed
 from xeforge._pipeline.optimize import Run
 from xeforge._project import resume
-from xeforge._project.plan import versions
 from xeforge._project.briefs import brief
+from xeforge._project.plan import versions
 from xeforge._project.profile import Profile
 from xeforge._project.resume import FileOutcome
 from xeforge._project.work import Work

@@ -38,8 +38,9 @@ class Inventory:
         self.definitions: dict[Node, Definition] = {
             (path, each.name): each
             for path, own in self.outlines.items()
-            for each in own.definitions
+            for each in sorted(own.definitions, key=lambda each: each.kind == "jit")
         }
+        """Of several with one name, a kernel, or else the last."""
         self._modules: dict[str, list[str]] = defaultdict(list)
         for file in files:
             root, name = import_root(file)

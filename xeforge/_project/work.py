@@ -155,7 +155,9 @@ class Work:
     def module_name(self, path: str) -> str:
         return self.recording.process.modules.get(path) or import_root(Path(path))[1]
 
-    def side_by_side(self, function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+    def side_by_side(
+        self, function: Callable[[Item], Result], items: Iterable[Item]
+    ) -> list[Result]:
         """In turn where times are measured on this machine, since each would disturb the rest."""
         fleet = self.rig.fleet
         is_alone = self.judge.device == "opencl" or (self.judge.device and not fleet.is_cluster)

@@ -73,4 +73,5 @@ def drafts(draft: Inlined) -> list[tuple[str, Inlined]]:
     if draft.tail == HOLE:
         copy = f"{draft.received} = {draft.received}.contiguous()"
         draft = replace(draft, consumer=[line for line in draft.consumer if line != copy])
-    return [*_casts(draft), *_layouts(draft), ("", _unviewed(draft))]
+    plain = [_unviewed(draft)] * (_unviewed(draft) != draft) + [draft]
+    return [*_casts(draft), *_layouts(draft), *(("", each) for each in plain)]

@@ -77,7 +77,9 @@ def _is_plain(node: ast.AST) -> bool:
 
 def _bound(call: ast.Call, function: ast.FunctionDef) -> Mapping[str, ast.expr] | None:
     names = [each.arg for each in parameters(function)]
-    found = dict(zip(names, call.args, strict=False)) | {k.arg or "": k.value for k in call.keywords}
+    found = dict(zip(names, call.args, strict=False)) | {
+        k.arg or "": k.value for k in call.keywords
+    }
     is_whole = len(found) == len(call.args) + len(call.keywords) and found.keys() <= set(names)
     return {name: found[name] for name in names if name in found} if is_whole else None
 

@@ -119,7 +119,9 @@ def _brought(home: Module, other: Module, function: str) -> list[str] | None:
     """What another file's launcher needs, as new statements. None if names would clash."""
     found, taken = [], bound_by(home.tree.body)
     statements = [s for s in needed(other, [function]) if function not in bound(s)]
-    wanted = loaded(other.functions[function]).union(*map(loaded, statements)) - vars(builtins).keys()
+    wanted = (
+        loaded(other.functions[function]).union(*map(loaded, statements)) - vars(builtins).keys()
+    )
     for statement in statements:
         if not isinstance(statement, ast.Import | ast.ImportFrom):
             if bound(statement) & taken or not isinstance(statement, ast.FunctionDef | ast.Assign):

@@ -141,7 +141,9 @@ class Joiner:
     def _drafts(self, chain: Chain, name: str, texts: Texts) -> Iterator[tuple[str, list[str]]]:
         """Those that a move, a rule or a model could make something of."""
         path, producer = chain.producer
-        home, other = (self._module(n[0], texts) for n in (chain.producer, chain.consumer or chain.producer))
+        home, other = (
+            self._module(n[0], texts) for n in (chain.producer, chain.consumer or chain.producer)
+        )
         inlined = inlining.inline(chain, name, home, other)
         for move, draft in boundaries.drafts(inlined) if inlined else ():
             text = inlining.with_definitions(self._work.text(path, texts), producer, draft.added())
@@ -165,14 +167,22 @@ class Joiner:
                 return None
             report = run.report().operations[0]
             kernels = replace(gate.judge, kernels_only=True)
-            in_kernels = sum(c.count * kernels.time(gate.baseline, operation, c) for c in operation.calls)
-            result, known = index(gate.text), bound_by(index(context.source.text).tree.body) - {name}
+            in_kernels = sum(
+                c.count * kernels.time(gate.baseline, operation, c) for c in operation.calls
+            )
+            result, known = (
+                index(gate.text),
+                bound_by(index(context.source.text).tree.body) - {name},
+            )
         if not report.before or not report.after:
             return None
         own = (s for s in inlining.needed(result, [name]) if not bound(s) <= known)
         before, scale = report.before.microseconds, scale_of(context.recording.operations[0])
         # Their lines are those of a text that nobody will see.
-        report.findings, report.verdict = [], report.verdict and replace(report.verdict, never_ran=())
+        report.findings, report.verdict = (
+            [],
+            report.verdict and replace(report.verdict, never_ran=()),
+        )
         figures = scale * (before - report.after.microseconds), scale * max(0, before - in_kernels)
         return Joined(name, [inlining.definition(result, each) for each in own], report, *figures)
 
@@ -190,14 +200,18 @@ class Joiner:
         work.rig.progress(f"agents: recording {chain}")
         plain = self.applied(texts, {chain: (name, self._plain(chain, name))})
         recording = work.run(plain, watched=[(path, name)])
-        found = (op for op in recording.operations if (op.entry.file, op.entry.function) == (path, name))
+        found = (
+            op for op in recording.operations if (op.entry.file, op.entry.function) == (path, name)
+        )
         if (operation := next(found, None)) is None:
             return None
         recording = replace(recording, operations=(replace(operation, is_launcher=True),))
         for move, added in drafts:
             text = self.applied(texts, {chain: (name, added)})[path]
             with work.context(path, recording, plain) as context:
-                own = replace(context, settings=self._settings, around=self._around(chain, operation))
+                own = replace(
+                    context, settings=self._settings, around=self._around(chain, operation)
+                )
                 if joined := self._improved(own, name, move, text):
                     return joined
         return None
@@ -211,5 +225,7 @@ class Joiner:
                 return None
 
         modules = [(self._module(n[0], texts), n[1]) for n in (chain.producer, chain.consumer) if n]
-        code = (inlining.definition(m, s) for m, name in modules for s in inlining.needed(m, [name]))
+        code = (
+            inlining.definition(m, s) for m, name in modules for s in inlining.needed(m, [name])
+        )
         return self._results.get((chain, *code), attempt)

@@ -83,7 +83,9 @@ class Catalogue:
         edited = {name for piece in every for name in piece.names}
         for operation in self._work.launchers:
             entry = operation.entry.file, operation.entry.function
-            used = (name for file, name in {entry, *self._work.uses[operation.name]} if file == path)
+            used = (
+                name for file, name in {entry, *self._work.uses[operation.name]} if file == path
+            )
             tops = {name.partition(".")[0] for name in used} & edited
             graph.add_edges_from((operation.name, (name,)) for name in tops)
         for part in nx.connected_components(graph):
@@ -103,11 +105,15 @@ class Catalogue:
         split = [set(pieces.split(outcome.ported, each.text)) for each in outcome.versions]
         exact, found = outcome.versions[0], []
         for own, names in self._groups(path, set[Piece]().union(*split)):
-            names |= {s.name for op in self._work.launchers if op.name in names for s in op.stand_ins}
+            names |= {
+                s.name for op in self._work.launchers if op.name in names for s in op.stand_ins
+            }
             reports = [op for op in outcome.report.operations if op.name in names and op.after]
             before = {op.name: op.before.microseconds if op.before else math.inf for op in reports}
             after = {op.name: op.after.microseconds for op in reports if op.after}
-            variants = [self._variant(ORIGINAL, set(), before, None)] * bool(reports or not own & split[0])
+            variants = [self._variant(ORIGINAL, set(), before, None)] * bool(
+                reports or not own & split[0]
+            )
             if own & split[0]:
                 variants.append(self._variant(EXACT, own & split[0], after, exact))
             for version, parts in zip(outcome.versions[1:], split[1:], strict=True):
@@ -115,12 +121,16 @@ class Catalogue:
                     gains = {n: time / exact.times[n] for n, time in version.times.items()}
                     times = {name: time * gains.get(name, 1) for name, time in after.items()}
                     variants.append(self._variant(version.label, own & parts, times, version))
-            found.append(Menu(path, reports, [d for d in variants if d.option.microseconds < math.inf]))
+            found.append(
+                Menu(path, reports, [d for d in variants if d.option.microseconds < math.inf])
+            )
         yield from sorted(found, key=lambda menu: menu.name)
 
     def texts(self, menus: Sequence[Menu], plan: Plan) -> Texts:
         chosen: dict[str, list[Piece]] = {}
         for menu, number in zip(menus, plan, strict=True):
             chosen.setdefault(menu.path, []).extend(menu.variants[number].pieces)
-        made = {path: pieces.joined(self._outcomes[path].ported, own) for path, own in chosen.items()}
+        made = {
+            path: pieces.joined(self._outcomes[path].ported, own) for path, own in chosen.items()
+        }
         return self._texts | made

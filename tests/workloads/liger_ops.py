@@ -96,7 +96,7 @@ def forward_and_backward(function, inputs, dtype):
 
 for name in sys.argv[1:] or OPERATIONS:
     liger, reference, shapes = OPERATIONS[name]
-    for dtype, tolerance in ((torch.float32, 1e-4), (torch.bfloat16, 6e-2)):
+    for dtype, tolerance in ((torch.float32, 1e-4), (torch.bfloat16, 3e-2)):
         inputs = [torch.randn(shape, device=DEVICE).to(dtype) for shape in shapes]
         actual = forward_and_backward(liger, inputs, dtype)
         expected = forward_and_backward(reference, inputs, torch.float32)

@@ -55,7 +55,9 @@ class TorchMeter(_Mode):
         self.allocated = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
+        # In a backward pass the stand-in would see the op again, and take it for one on the host.
+        with torch._C.DisableTorchFunction():
+            result = func(*args, **(kwargs or {}))
         name = func.overloadpacket.__name__.removesuffix("_")
         self.ran_on_host = False
         if not func.is_view and not func._schema.is_mutable and name not in _NO_KERNEL:

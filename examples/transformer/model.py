@@ -7,7 +7,7 @@ from torch import nn
 
 from kernels import attention, linear, logits, rms_norm, silu
 
-FRAMES, BINS, WIDTH, CLASSES = 128, 16384, 128, 512
+FRAMES, BINS, WIDTH, CLASSES = 512, 4096, 256, 2048
 
 
 def matrix(rows, columns):

@@ -125,11 +125,8 @@ class Files:
                 run.improve(shares)
             self._learn(step for op in own for step in gate.reports[op.name].steps)
             run.rules.apply([k for k in gate.kernels() if k not in shares], self._winners)
-            is_planned = (
-                tolerance.max_error or work.scope.max_memory is not None or work.scope.agents
-            )
             allowed = tolerance if tolerance.max_error else None
-            found = list(versions.of_file(gate, own, allowed)) if is_planned else []
+            found = list(versions.of_file(gate, own, allowed)) if work.is_planned else []
             return FileOutcome(run.report(), ported, found)
         finally:
             gate.close()
@@ -147,10 +144,8 @@ class Files:
         ]
         recording = replace(work.recording, operations=(*involved, *callers))
         with work.context(path, recording, work.texts) as context:
-            context, examiner = (
-                replace(context, settings=self._settings(hot)),
-                Examiner(context.original),
-            )
+            context = replace(context, settings=self._settings(hot))
+            examiner = Examiner(context.original)
             chosen = [
                 op
                 for op in involved
@@ -171,13 +166,15 @@ class Files:
         files = {file for op in involved for file, _ in work.uses[op.name]} | {path}
         known = sorted(file for file in files if file in work.inventory.outlines)
         calls = [(op.name, op.entry.function, repr(op.calls)) for op in involved]
-        scope = (work.scope.max_memory is None, bool(work.scope.agents), work.left_alone(path))
+        given = work.rig.settings.tolerance
+        # The size of a budget is for the plan alone, so another one needs no new search.
+        scope = (work.is_planned, given.precision, given.max_error is None, work.left_alone(path))
         patterns = [
             p.model_dump() for p in library.patterns(work.rig.settings.patterns) if not p.learned
         ]
         return [
             *(list(map(work.text, known)), calls, [op.name for op in hot], scope, patterns),
-            *(work.rig.settings, work.rig.target, work.rig.device, sorted(self._winners)),
+            *(exact_settings(work), work.rig.target, work.rig.device, sorted(self._winners)),
             self._surroundings(path, [], []).unchecked,
             work.recording.process.triton_version,
         ]

@@ -55,7 +55,7 @@ def _with_workload(work: Work, command: Sequence[str], report: ProjectReport) ->
     files.run()
     work.notes += [f"{files.resumed} files are as an earlier run left them"] * bool(files.resumed)
     planner = None
-    if settings.tolerance.max_error or scope.max_memory is not None or scope.agents:
+    if work.is_planned:
         from xeforge._project.plan.planner import Planner
 
         planner = Planner(work, profile, files.outcomes)

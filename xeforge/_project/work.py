@@ -62,6 +62,11 @@ class Work:
     def outlines(self) -> Iterator[tuple[str, Outline]]:
         return iter(self.inventory.outlines.items())
 
+    @property
+    def is_planned(self) -> bool:
+        budgets = (self.rig.settings.tolerance.max_error, self.scope.max_memory)
+        return budgets != (None, None) or self.scope.agents > 0
+
     def shown(self, path: str) -> str:
         """From the working folder, or else from the codebase's, as in the patch."""
         inside = self.walk.folder.is_relative_to(Path.cwd())

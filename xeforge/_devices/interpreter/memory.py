@@ -104,6 +104,13 @@ class Memory:
         slot = (address >> _SLOT_BITS) - _FIRST_SLOT
         return self.buffers[slot] if 0 <= slot < len(self.buffers) else None
 
+    def check_wrapped(self, op: Op, addresses: Array, size: int) -> None:
+        """A mask may hide an offset that wrapped around, and the tile is then silently left out."""
+        low = int(addresses.min()) if addresses.size else 0
+        buffer = self.find(low)
+        if buffer and buffer.storage.size >> 31 >= size and buffer.base - low >= size << 29:
+            raise KernelFault(f"{place(op)} skips a part of `{buffer.name}`: its offset wraps")
+
     def resolve(
         self, op: Op, verb: str, addresses: Array, size: int
     ) -> Iterator[tuple[Buffer, Array | slice, Array]]:

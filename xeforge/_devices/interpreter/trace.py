@@ -127,6 +127,7 @@ class _Tracer(AccessMachine):
             addresses, mask = np.broadcast_arrays(access.addresses, mask)
             size = formats.stored(access.element).itemsize
             list(self.trace.memory.resolve(access.op, verb, addresses[mask], size))
+            self.trace.memory.check_wrapped(access.op, addresses, size)
 
     def read(self, access: Access, other: Array | None) -> Array:
         self._note(access, "reads")

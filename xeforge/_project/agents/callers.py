@@ -42,5 +42,6 @@ def redirected(
         for absorbed in place.absorbed:
             editor.remove_lines(absorbed)
     for statement, added in imports.items():
-        editor.append_items(statement.names, sorted(set(added)))  # type: ignore[arg-type]
+        for name in sorted(set(added)):
+            editor.append_item(statement.names, name)  # type: ignore[arg-type]
     return editor.result()

@@ -65,14 +65,18 @@ class Place:
 
 
 def _is_plain(node: ast.AST) -> bool:
-    """Whether it does nothing, so that it may be evaluated a little earlier or later."""
-    active = (ast.Starred, ast.Yield, ast.YieldFrom, *_CONDITIONAL)
-    return not any(
-        getattr(each.func, "attr", "") not in ("size", "stride", "numel")
-        if isinstance(each, ast.Call)
-        else isinstance(each, active)
-        for each in ast.walk(node)
-    )
+    """Whether it reads no tensor's values, so that it may be evaluated before the producer runs."""
+    match node:
+        case ast.Attribute(owner):
+            return _is_plain(owner)
+        case ast.Subscript(owner, position):
+            return _is_plain(owner) and not loaded(position)
+        case ast.Call(ast.Attribute(owner, "size" | "stride" | "numel"), given, []):
+            return all(map(_is_plain, [owner, *given]))
+        case ast.Tuple(items):
+            return all(map(_is_plain, items))
+    is_constant = not loaded(node) and not any(isinstance(n, ast.Call) for n in ast.walk(node))
+    return isinstance(node, ast.Name) or is_constant
 
 
 def _bound(call: ast.Call, function: ast.FunctionDef) -> Mapping[str, ast.expr] | None:
@@ -81,7 +85,11 @@ def _bound(call: ast.Call, function: ast.FunctionDef) -> Mapping[str, ast.expr] 
         k.arg or "": k.value for k in call.keywords
     }
     is_whole = len(found) == len(call.args) + len(call.keywords) and found.keys() <= set(names)
-    return {name: found[name] for name in names if name in found} if is_whole else None
+    if not is_whole or any(isinstance(each, ast.Starred) for each in call.args):
+        return None
+    ordered = {name: found[name] for name in names if name in found}
+    moved = [each for name, each in found.items() if list(found) != list(ordered)]
+    return ordered if all(_is_plain(each) for each in moved) else None
 
 
 @dataclass
@@ -110,7 +118,8 @@ class _Follower:
                 after = block[block.index(statement) + 1 :][:1]
                 if len(readers) == 1 and after == [self.module.statement(readers[0])]:
                     around = set(self.values.around(readers[0]))
-                    others = (n for n in ast.walk(after[0]) if isinstance(n, ast.Call))
+                    computed = (ast.Call, ast.BinOp, ast.UnaryOp, ast.Compare, ast.Subscript)
+                    others = (n for n in ast.walk(after[0]) if isinstance(n, computed))
                     is_simple = isinstance(after[0], ast.Assign | ast.Return | ast.Expr)
                     is_sure = not any(isinstance(n, _CONDITIONAL) for n in ast.walk(after[0]))
                     if is_simple and is_sure and all(n in around or _is_plain(n) for n in others):

@@ -68,7 +68,9 @@ def test_ignored_files_and_links_to_outside_are_passed_over(tmp_path):
     for name in ("a", "gen_1", "gen_keep", "build/b", "sub/local", "sub/c", ".hid/d", "env/e"):
         write(folder / f"{name}.py", SCALE)
     (tmp_path / "repo/.git").mkdir()
-    (tmp_path / "repo/.gitignore").write_bytes(b"\xef\xbb\xbfbuild/\r\ngen_*.py\r\n!gen_keep.py\r\n")
+    (tmp_path / "repo/.gitignore").write_bytes(
+        b"\xef\xbb\xbfbuild/\r\ngen_*.py\r\n!gen_keep.py\r\n"
+    )
     (folder / "sub/.gitignore").write_text("/local.py\n")
     (folder / "env/pyvenv.cfg").touch()
     os.symlink(write(tmp_path / "far/x.py", SCALE), folder / "link.py")

@@ -80,7 +80,9 @@ def ported(tmp_path_factory):
     def run(*options):
         command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "test_all.py"]
         env = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTHONDONTWRITEBYTECODE": "1"}
-        done = xeforge(folder, *PORT, "--exclude", "vendored.py", *options, env=env, workload=command)
+        done = xeforge(
+            folder, *PORT, "--exclude", "vendored.py", *options, env=env, workload=command
+        )
         assert done.status == 0, done.err
         return done
 

@@ -27,7 +27,9 @@ AFTER = (
     BEFORE.replace("import os\n", "import os\nimport math\n")
     .replace("return 1", "return 1.0")
     .replace("helper()\n\n", "helper() + 1\n\n")
-    .replace("def b():\n    return 2", "def new():\n    return math.e\n\n\ndef b():\n    return new()")
+    .replace(
+        "def b():\n    return 2", "def new():\n    return math.e\n\n\ndef b():\n    return new()"
+    )
     .replace("return 3", "return math.pi")
 )
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from xeforge._project.agents.chains import Chain, Place
 from xeforge._source.edits import Editor
@@ -42,6 +43,9 @@ def redirected(
         for absorbed in place.absorbed:
             editor.remove_lines(absorbed)
     for statement, added in imports.items():
-        for name in sorted(set(added)):
-            editor.append_item(statement.names, name)  # type: ignore[arg-type]
+        last: Any = statement.names[-1]
+        has_own_lines = last.lineno > statement.lineno and editor.source(statement).endswith(")")
+        joint = f",{editor.newline}{editor.indent(last)}" if has_own_lines else ", "
+        end = editor.span(last)[1]
+        editor.splice(end, end, "".join(joint + name for name in sorted(set(added))))
     return editor.result()

@@ -147,7 +147,9 @@ class Joiner:
         inlined = inlining.inline(chain, name, home, other)
         for move, draft in boundaries.drafts(inlined) if inlined else ():
             text = inlining.with_definitions(self._work.text(path, texts), producer, draft.added())
-            if move or self._work.client or self._may_fuse(text, f"{name}_kernel"):
+            # Whether torch's operands can be fused shows only in their recorded shapes.
+            is_hopeful = move or chain.operands or self._work.client
+            if is_hopeful or self._may_fuse(text, f"{name}_kernel"):
                 yield move, draft.added()
 
     def _improved(self, context: Context, name: str, move: str, text: str) -> Joined | None:

@@ -20,7 +20,7 @@ def crlf(text):
 def comments(text):
     """Columns are counted in bytes, so some text also goes before code on its line."""
     text = re.sub(r"(?m)^( +[^#\n]*[\w)\],:])$", r"\1  # Größe ½", text)
-    return text.replace("_ptr", "_größe")
+    return re.sub(r"(?<!make_block)_ptr\b(?!\()", "_größe", text)
 
 
 def language_as_t(text):

@@ -15,6 +15,9 @@ H100 = ["--target", "h100"]
         (None, H100, "cannot read k.py: No such file"),
         ("def f(:\n", H100, "k.py:1: syntax error"),
         (b"\xff\xfe\x00", H100, "is not text"),
+        pytest.param("#" * (5 << 20), H100, "larger than the limit of 4 MiB", id="large"),
+        pytest.param("x = 1" + " + 1" * 300, H100, "nested over 200 levels", id="deep"),
+        pytest.param("x = " + "[" * 9999, H100, "too many nested", id="brackets"),
         ("x = 1\n", H100, "has no @triton.jit kernel"),
         (GOOD, ["--target", "h10"], "Did you mean h100?"),
         (GOOD, [*H100, "--stages", "tuning"], "Did you mean tune?"),
@@ -71,3 +74,11 @@ def test_flags_come_before_variables_and_those_before_the_file(tmp_path, monkeyp
     with pytest.raises(InputError, match="traget") as raised:
         settings.resolve()
     assert "Did you mean target?" in raised.value.hint
+
+
+def test_a_misspelt_variable_or_flag_names_the_nearest(tmp_path):
+    assert xeforge(tmp_path, "patterns", "list", env={"XEFORGE_CI_JOB": "1"}).status == 0
+    done = xeforge(tmp_path, "patterns", "list", env={"XEFORGE_TRAGET": "l4"})
+    assert done.status == 2 and "Did you mean XEFORGE_TARGET?" in done.err
+    done = xeforge(tmp_path, "optimize", "k.py", "--traget", "l4")
+    assert done.status == 2 and "--target" in done.err

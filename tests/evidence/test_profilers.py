@@ -120,6 +120,8 @@ def test_a_profile_of_an_earlier_version_is_never_put_at_a_wrong_line(read):
 
 
 def test_the_details_page_is_read_in_any_locale(read):
+    for separator in ";\t":
+        assert read(DETAILS.replace('",', separator).replace('"', "")) == read(DETAILS)
     assert read(DETAILS)["profile", 7].message == "measured 1,250.5 us, occupancy 48%"
     cells = ["1,234", "0,125", "1.234.567", "1,234.5", "40 (12%)", "1e+03", "n/a", "-"]
     assert list(map(number, cells)) == [1234, 0.125, 1234567, 1234.5, 40, 1000, None, None]

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, ValidationError
 
-from xeforge._records.choices import check_choice
+from xeforge._records.choices import check_choice, nearest
 from xeforge._records.errors import InputError
 from xeforge._records.settings import DEVICES, STAGES, ModelSettings, Settings
 from xeforge._records.vendors import release
@@ -18,6 +18,7 @@ from xeforge._records.verdicts import PRECISIONS, Tolerance
 from xeforge._store import preferences
 
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+_OTHER_VARIABLES = ("XEFORGE_HOME", "XEFORGE_TOOLCHAIN", "XEFORGE_MODE", "XEFORGE_BUNDLE")
 
 
 class _Given(BaseModel):
@@ -73,14 +74,20 @@ def _from_file() -> dict[str, Any]:
     return {name.replace("-", "_"): value for name, value in table.items()}
 
 
+def _from_variables() -> dict[str, str]:
+    """Only a name that looks like a slip is refused, since others may use the prefix too."""
+    own = {f"XEFORGE_{name.upper()}": name for name in _Given.model_fields}
+    known = [name.removeprefix("XEFORGE_") for name in (*own, *_OTHER_VARIABLES)]
+    for name in (name for name in os.environ if name.startswith("XEFORGE_")):
+        near = nearest(name.removeprefix("XEFORGE_"), known, 0.8)
+        if near and name != f"XEFORGE_{near}":
+            raise InputError(f"unknown variable {name}", f"Did you mean XEFORGE_{near}?")
+    return {name: value for variable, name in own.items() if (value := os.environ.get(variable))}
+
+
 def resolve(profiles: Iterable[Path] = (), **flags: Any) -> Settings:
-    variables = {
-        name: value
-        for name in _Given.model_fields
-        if (value := os.environ.get(f"XEFORGE_{name.upper()}"))
-    }
     given = {name: value for name, value in flags.items() if value is not None}
-    return resolve_alone(_from_file() | variables | given, profiles)
+    return resolve_alone(_from_file() | _from_variables() | given, profiles)
 
 
 def resolve_alone(values: Mapping[str, Any], profiles: Iterable[Path] = ()) -> Settings:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import codecs
 import contextlib
+import csv
 import gzip
 import io
 import itertools
 import tempfile
 import zlib
 from collections import defaultdict
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from xeforge._evidence.profilers import ncu, nsight, unitrace
@@ -42,13 +43,22 @@ def _lines(path: Path) -> Generator[str, None, None]:
         raise InputError(f"cannot read the profile {path}: {cause}") from None
 
 
+def _with_commas(lines: Iterable[str], separator: str) -> Iterator[str]:
+    """For a table that a spreadsheet has saved, as ncu printed it."""
+    for line in lines:
+        with contextlib.suppress(csv.Error):
+            yield '"{}"'.format('","'.join(next(csv.reader([line], delimiter=separator), [])))
+
+
 def _read_table(path: Path, digest: Digest, source: SourceFile) -> None:
     lines = _lines(path)
     for line in lines:
         if unitrace.HEADS.match(line):
             return unitrace.read(itertools.chain([line], lines), digest)
-        if nsight.HEADS.match(line):
-            return nsight.read(itertools.chain([line], lines), digest, source)
+        if head := nsight.HEADS.match(line):
+            rows: Iterable[str] = itertools.chain([line], lines)
+            rows = rows if head[2] == "," else _with_commas(rows, head[2])
+            return nsight.read(rows, digest, source)
     raise InputError(f"{path} holds no table of a profiler's", _FORMATS)
 
 

@@ -11,7 +11,7 @@ from xeforge._evidence.profilers.digest import TIME, UNPLACED, Digest, KernelDig
 from xeforge._source.files import SourceFile, split_lines
 
 TOOL = "Nsight Compute"
-HEADS = re.compile(r'"?(ID|File Path|File Name|Kernel Name|Function Name)"?,(?! )')
+HEADS = re.compile(r'"?(ID|File Path|File Name|Kernel Name|Function Name)"?([,;\t])(?! )')
 SAMPLED = "smsp__pcsamp_warps_issue_stalled_"
 _STALL = re.compile(rf"(?:stall_|{SAMPLED})(\w+)(?<!_not_issued)")
 _SHORT = {

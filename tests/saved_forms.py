@@ -39,6 +39,10 @@ def jit_arguments(text):
     return re.sub(r"(?m)^(@(triton\.)?jit)$", r"\1(\n    debug=False,\n)", text)
 
 
+def coding_line(text):
+    return f"# -*- coding: latin-1 -*-\n{text}"
+
+
 def no_last_newline(text):
     return text.rstrip("\n")
 
@@ -73,7 +77,9 @@ def in_function(text):
     return _nested(text, "def make_{}():\n", "    return {0}\n\n\n{0} = make_{0}()\n")
 
 
-FORMS = [
-    *(tabs, two_spaces, crlf, comments, language_as_t, from_imports, jit_arguments),
-    *(no_last_newline, in_if, in_class, in_function),
-]
+def style(text):
+    """Its line ends, its indents, its first line, whether its last one ends, and its comments."""
+    indents = set(re.findall(r"(?m)^[ \t]+(?=\S)", text))
+    unit, ends = min(indents, key=len), set(re.findall(r"\r?\n", text))
+    is_even = not any(indent.replace(unit, "") for indent in indents)
+    return ends, unit, is_even, text.splitlines()[0], text.endswith("\n"), text.count("# Größe")

@@ -13,6 +13,7 @@ from xeforge._rewrite.occasion import Occasion
 from xeforge._source import language
 from xeforge._source.edits import Editor
 from xeforge._source.effects import Access, Effects
+from xeforge._source.factories import handovers
 from xeforge._source.flow import Flow
 from xeforge._source.index import Module, bound_by, parameters
 from xeforge._source.value_types import Types
@@ -70,7 +71,7 @@ class Subject:
         name = self.function.name
         sites = [site for site in self.module.sites if site.kernel == name]
         plain = all(isinstance(site.scope, ast.FunctionDef) for site in sites)
-        is_known = self.module.mentions[name] == len(sites)
+        is_known = self.module.mentions[name] == len(sites) + handovers(self.module, self.function)
         if self.is_helper or not plain or not is_known or self.occasion.launched_elsewhere:
             return []
         return [Launcher(self.module, site, self.function) for site in sites]

@@ -23,6 +23,7 @@ from xeforge._search.exploration import Explored, Plan, explore
 from xeforge._search.freedom import Freedom
 from xeforge._search.screen import Screen
 from xeforge._search.study import Trial
+from xeforge._source.factories import is_made_once
 from xeforge._source.index import index
 from xeforge._verify.variations import ODD_SIZES
 from xeforge._verify.verifier import Verifier
@@ -217,6 +218,7 @@ class Tuner:
     def run(self) -> Tuning:
         variant, start = self.current.variant, time.monotonic()
         module = index(variant.text)
+        self.autotune &= is_made_once(module, module.kernels[self.kernel])
         freedom = freedoms.analyse(
             module,
             Path(variant.setup.file),

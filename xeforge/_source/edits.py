@@ -179,7 +179,10 @@ class Editor:
 
     def insert_below(self, node: Node, text: str) -> None:
         start, indent = self._starts[node.end_lineno or 0], self.indent(node)
-        lines, is_ended = indent + self._lay_out(text, indent), self.module.text[start - 1] in "\r\n"
+        lines, is_ended = (
+            indent + self._lay_out(text, indent),
+            self.module.text[start - 1] in "\r\n",
+        )
         self.splice(start, start, lines + self.newline if is_ended else self.newline + lines)
 
     def remove_lines(self, node: Node) -> None:

@@ -63,6 +63,11 @@ def propose(name, text, ones=(), version="3.9", header=HEADER):
     return PATTERNS[name].propose(module.text, occasion).removeprefix(header)
 
 
+def sampled(cases, *always):
+    """Parameters of which only some run every time. CI runs them all."""
+    return [pytest.param(c, marks=() if c in always else pytest.mark.slow) for c in cases]
+
+
 def write(path, *parts):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(HEADER + "".join(map(textwrap.dedent, parts)))

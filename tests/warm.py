@@ -21,7 +21,8 @@ from xeforge._worker.pool import Pool
 from xeforge._workload import bootstrap
 
 _SCRIPT, COLD_RUN = "xeforge._workload.script", watch.run
-_READ_AT_START = ("PYTHON", "LD_", "OCL_", "XEFORGE_TOOLCHAIN", "PATH")
+_READ_AT_START = ("LD_", "OCL_")
+_OTHER_WORLD = ("sitecustomize.py", "triton")
 
 
 def _folders(env):
@@ -56,7 +57,8 @@ def _workload(module, arguments, env, folder, log):
 
 class Workloads:
     def __init__(self, log):
-        path = os.pathsep.join([str(Path(__file__).parent), *_folders(os.environ)])
+        self._folders = [str(Path(__file__).parent), *_folders(os.environ)]
+        path = os.pathsep.join(self._folders)
         env = os.environ | {"PYTHONPATH": path, "TORCHDYNAMO_DISABLE": "1"}
         self._pool = Pool(["warm", "xeforge._workload.recorder"], env, log)
         self.close = self._pool.close
@@ -65,11 +67,12 @@ class Workloads:
         """Stands for `watch.run`."""
         python, *words = (word for word in command if word != "-P")
         words = ["-m", _SCRIPT, *words] if words and words[0].endswith(".py") else words
+        added = set(_folders(env)[1:]) - set(self._folders)
         is_plain = (
             python in (sys.executable, "python")
             and "".join(words[:2]).startswith("-mxeforge.")
             and bootstrap.VARIABLE in env
-            and not any(Path(each, "sitecustomize.py").exists() for each in _folders(env)[1:])
+            and not any(Path(each, name).exists() for each in added for name in _OTHER_WORLD)
         )
         if not is_plain:
             return COLD_RUN(command, env, log, seconds, setting)

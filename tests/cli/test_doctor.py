@@ -8,6 +8,7 @@ from xeforge._records.errors import InputError
 from xeforge._targets import catalogue, toolchain
 
 
+@pytest.mark.cold
 def test_each_gap_has_its_remedy(tmp_path):
     done = xeforge(tmp_path, "doctor", env={"XEFORGE_TOOLCHAIN": str(tmp_path)})
     checks = {check["name"]: check for check in done.report["checks"]}

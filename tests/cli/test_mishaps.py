@@ -15,8 +15,9 @@ from support import SCALE, write, xeforge
 from xeforge._records.errors import InputError
 from xeforge._source.files import SourceFile
 from xeforge._store import state
+from xeforge._worker import watch
 
-BIG = 'scale(torch.ones(1 << 22, device="cuda"))\n'
+BIG = 'scale(torch.ones(1 << 20, device="cuda"))\n'
 OPTIMIZE = ["optimize", "k.py", "--target", "h100", "--device", "interpreter", "--stages", "tune"]
 
 
@@ -61,6 +62,22 @@ def test_of_many_writes_at_once_only_one_lands(tmp_path):
     (winner,) = [number for number, each in enumerate(writes) if not each.exception()]
     assert source.path.read_text() == f"x = {winner}\n"
     assert sum(isinstance(each.exception(), InputError) for each in writes) == 7
+
+
+@pytest.mark.parametrize(
+    ("program", "said"),
+    [
+        ("import time; time.sleep(600)", "within 2 s (XEFORGE_WORKLOAD_TIMEOUT sets the limit)"),
+        ("import time; x = b'x' * (300 << 20); time.sleep(600)", "of memory"),
+    ],
+    ids=["time", "memory"],
+)
+def test_a_workload_past_a_limit_is_stopped(tmp_path, monkeypatch, program, said):
+    write(tmp_path / "k.py", SCALE)
+    monkeypatch.setattr(watch, "memory_limit", lambda: 200 << 20)
+    env = {"XEFORGE_WORKLOAD_TIMEOUT": "60" if "memory" in said else "2"}
+    done = xeforge(tmp_path, *OPTIMIZE, env=env, workload=[sys.executable, "-c", program])
+    assert done.status == 2 and said in done.err
 
 
 def started(folder, name):

@@ -1,14 +1,15 @@
 """`xeforge optimize`, end to end."""
 
 import ast
+import re
 import shutil
 import sys
 
 import pytest
 
 from benchmarks.bundled import KERNELS, ODD_SIZES
-from benchmarks.packages import LIGER, installed
-from support import HEADER, ROOT, SCALE, python_path, workload, write, xeforge
+from benchmarks.packages import LIGER, LIGER_OPERATIONS, installed
+from support import HEADER, ROOT, SCALE, python_path, sampled, workload, write, xeforge
 
 H100 = ["--target", "h100", "--device", "interpreter"]
 BIG = 'scale(torch.ones(1 << 24, device="cuda"))\n'
@@ -30,6 +31,13 @@ def test_the_bundled_matmul_is_rewritten_tuned_right_and_then_left_alone(tmp_pat
     assert operation["changed"] and operation["basis"] == "predicted" and operation["speedup"] > 1.5
     assert "tl.dot(a, b)" in text and "# Accumulate in fp32" in text and "xeforge" not in text
     assert signatures(text) == signatures(original) and "restore_value" not in text
+    shown = re.findall(
+        r"(?m)^[-+] .*|^[-+]@.*",
+        (ROOT / "README.md").read_text().split("```diff")[1].split("```")[0],
+    )
+    assert {line for line in shown if not re.search(r"Config|\.\.\.", line)} <= set(
+        done.out.splitlines()
+    )
     assert 'key=["N", "K"]' in text and "too big to interpret" in done.err
     configs = operation["launches"][0]["configs"]
     assert 2 <= len(configs) <= 6 and configs[-1]["config"]["BLOCK_M"] == 64
@@ -111,9 +119,7 @@ def test_a_result_that_breaks_the_workload_is_withdrawn(tmp_path):
     assert done.status == 0 and done.out == "" and "withdrawn" in done.operation("scale")["reason"]
 
 
-@pytest.mark.parametrize(
-    "name", ["rms_norm", "layer_norm", "swiglu", "geglu", "softmax", "cross_entropy"]
-)
+@pytest.mark.parametrize("name", sampled(LIGER_OPERATIONS, "rms_norm"))
 def test_liger_kernel(tmp_path, name):
     package = shutil.copytree(installed(LIGER) / "liger_kernel", tmp_path / "liger_kernel")
     path, env = package / "ops" / f"{name}.py", python_path(tmp_path)

@@ -11,9 +11,9 @@ RUN = 'scale(torch.ones(5000, device="cuda"))\n'
 
 
 @pytest.fixture
-def optimize(tmp_path):
+def optimize(tmp_path, tmp_path_factory):
     def optimize(*options):
-        env = {"XEFORGE_TOOLCHAIN": str(tmp_path / "nothing")}
+        env = {"XEFORGE_TOOLCHAIN": str(tmp_path_factory.getbasetemp() / "nothing")}
         return xeforge(tmp_path, "optimize", "k.py", *options, env=env)
 
     return optimize

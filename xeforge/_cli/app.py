@@ -6,9 +6,10 @@ import errno
 import signal
 import sys
 import traceback
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 import xeforge
 from xeforge._cli import patterns
@@ -22,16 +23,27 @@ from xeforge._cli.setup import setup
 from xeforge._cli.verify import verify
 from xeforge._records.errors import DiskFull, XeforgeError
 
-app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-app.command(options_metavar="[OPTIONS] [-- COMMAND]")(optimize)
-app.command(options_metavar="[OPTIONS] [-- COMMAND]")(port)
-app.command(options_metavar="[OPTIONS] [-- COMMAND]")(verify)
-app.command(options_metavar="[OPTIONS] [-- COMMAND]")(explain)
-app.command()(export)
+
+class _WithWorkload(TyperCommand):
+    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        pieces = super().collect_usage_pieces(ctx)
+        return [*(piece.replace("[[FILE]]", "[FILE]") for piece in pieces), "[-- COMMAND]"]
+
+
+app = typer.Typer(
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (optimize, port, verify):
+    app.command(cls=_WithWorkload)(command)
+app.command(cls=_WithWorkload, short_help="Show FILE's roofline, findings and configs.")(explain)
+app.command(short_help="Write the decorator's stored results as a bundle.")(export)
 app.add_typer(patterns.app, name="patterns")
-app.command()(corpus)
-app.command()(setup)
-app.command()(doctor)
+app.command(short_help="Show each pattern's wins, or export every attempt.")(corpus)
+app.command(short_help="Install Intel's compiler and CPU runtime.")(setup)
+app.command(short_help="Show what works here, and how to mend the rest.")(doctor)
 
 
 def _print_version(wanted: bool) -> None:

@@ -8,20 +8,43 @@ from typing import Annotated
 import typer
 
 from xeforge._records.errors import InputError
+from xeforge._records.settings import DEVICES, STAGES
+from xeforge._records.verdicts import PRECISIONS
 from xeforge._source.files import check_writable, write_atomically
+
+
+def _targets() -> list[str]:
+    from xeforge._targets import catalogue
+
+    return catalogue.names()
+
+
+def _stages(incomplete: str) -> list[str]:
+    chosen = incomplete.split(",")[:-1]
+    return [",".join([*chosen, stage]) for stage in STAGES if stage not in chosen]
+
 
 Target = Annotated[
     str | None,
-    typer.Option(metavar="T", help="The GPU that the result is for. Default: the attached one."),
+    typer.Option(
+        metavar="T",
+        autocompletion=_targets,
+        help="The GPU that the result is for. Default: the attached one.",
+    ),
 ]
 Device = Annotated[
     str | None,
-    typer.Option(metavar="D", help="Where kernels run now: cuda, xpu, opencl or interpreter."),
+    typer.Option(
+        metavar="D",
+        autocompletion=lambda: DEVICES,
+        help="Where kernels run now: cuda, xpu, opencl or interpreter.",
+    ),
 ]
 Precision = Annotated[
     str | None,
     typer.Option(
         metavar="P",
+        autocompletion=lambda: PRECISIONS,
         help="Allow the rounding of fp32, tf32, bf16, fp16, fp8 or int8; or demand exact bits.",
     ),
 ]
@@ -31,7 +54,9 @@ MaxError = Annotated[
         metavar="E", help="The error allowed, as a share of an element or of its tensor's RMS."
     ),
 ]
-Stages = Annotated[str | None, typer.Option(metavar="A,B", help="Run only these stages.")]
+Stages = Annotated[
+    str | None, typer.Option(metavar="A,B", autocompletion=_stages, help="Run only these stages.")
+]
 Budget = Annotated[
     float | None, typer.Option(metavar="SECONDS", help="Limit the parameter search.")
 ]

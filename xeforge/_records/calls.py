@@ -118,6 +118,10 @@ class Call:
         self.map(note)
         return iter(found)
 
+    @property
+    def outline(self) -> str:
+        return repr(self.arguments)
+
     def tensors(self) -> dict[str, TensorSpec]:
         return {path: leaf for path, leaf in self.leaves() if isinstance(leaf, TensorSpec)}
 
@@ -174,6 +178,8 @@ class Operation:
     notes: tuple[str, ...] = ()
     helpers: frozenset[str] = frozenset()
     """In a codebase: the functions of the file at hand that it uses from another file."""
+    host_us: Mapping[str, float] = field(default_factory=dict, compare=False, repr=False)
+    """For one with no kernel: the quickest that each call ran in the workload, by its `outline`."""
 
     @property
     def kernels(self) -> frozenset[str]:

@@ -9,6 +9,7 @@ from typing import Any
 from xeforge._records.calls import Array, Call, Config, LaunchRecord
 
 RECORDED = "a recorded call"
+TO_HOST = "hands a tensor's values to the host"
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,8 @@ class Case:
     seed: int = 0
     undefined: float = 0.0
     """What a masked load with no `other` gives."""
+    widened: Mapping[int, str] = field(default_factory=dict)
+    """The tensors that stand for narrower ones, by identity, each with the type of its values."""
 
     @classmethod
     def recorded(cls, call: Call) -> Case:

@@ -97,9 +97,14 @@ def _outlines(module: Module) -> set[tuple[str, str]]:
     }
 
 
-def unverified_edit(original: list[Branch], candidate: list[Branch], edited: Module | None) -> str:
+def unverified_edit(
+    original: list[Branch], candidate: list[Branch], before: Module, edited: Module | None
+) -> str:
     """Describes a difference between the two in code that never ran, if there is one."""
-    if branch := _without_match(candidate, original):
+    # New code may only seem to call an old function, as `tl.load` does one named `load`.
+    old = {(f.name, "\n".join(map(ast.unparse, f.body))) for _, f in before.definitions}
+    new = [branch for branch in candidate if (branch.condition, branch.code) not in old]
+    if branch := _without_match(new, original):
         return f"the edit at line {branch.line} is not verified: its branch never ran"
     # A port reaches the branches for its new GPU, which the original could not.
     kept = _outlines(edited) if edited is not None else set()

@@ -72,7 +72,7 @@ class Reference:
     @cached_property
     def huge_cases(self) -> list[Case]:
         """The inputs of over 2^31 elements on which the original's addresses are right."""
-        cases = (c for call in self._kinds.values() for c in addresses.huge(self._learn(call)))
+        cases = (c for call in self._kinds.values() for c in addresses.huge(self.learn(call)))
         return [case for case in cases if not self.run(case, addresses.RUN).trouble]
 
     @cached_property
@@ -93,7 +93,7 @@ class Reference:
         outcome = self.run(case, Run(seconds=seconds))
         return self.run(case, Run(dry="cpu")) if outcome.too_big else outcome
 
-    def _learn(self, call: Call) -> Sizes:
+    def learn(self, call: Call) -> Sizes:
         kind = kind_of(call)
         if kind not in self._sizes:
             self._sizes[kind] = sizes.learn(call, self._probe)
@@ -111,7 +111,7 @@ class Reference:
         case, run = Case.recorded(call), Run(seconds=_RECORDED_SECONDS)
         outcome = self._checked(case, run)
         if outcome.too_big and not (outcome := self._checked(case, Run(dry="cpu"))).fault:
-            if (learned := self._learn(call)).knobs:
+            if (learned := self.learn(call)).knobs:
                 case = Case(learned.at(learned.small), f"{RECORDED}, shrunken")
             run = Run(seconds=_LAST_RESORT_SECONDS)
             outcome = self._checked(case, run)
@@ -121,7 +121,7 @@ class Reference:
         return Trial(case, outcome, run, every_config=True, resized=case.call is not call)
 
     def _vary(self, call: Call, base: Trial) -> Iterator[Trial]:
-        vary = Variations(self.run, base.outcome, self._learn(call), self.dropped)
+        vary = Variations(self.run, base.outcome, self.learn(call), self.dropped)
         small = base
         for small in vary.small_sizes():
             yield small
@@ -165,6 +165,13 @@ class Reference:
                 if not (outcome := self._checked(case, run)).trouble:
                     yield Trial(case, outcome, run, every_config=True, resized=False)
 
+    def _for_exact_run(self, case: Case) -> Case:
+        return case
+
+    def excused(self, got: Outcome) -> Outcome:
+        """A candidate's outcome, without what this original gives it leave to do."""
+        return got
+
     def conditioning(
         self, trial: Trial, version: Variant | None = None
     ) -> dict[str, numbers.Conditioning]:
@@ -173,7 +180,7 @@ class Reference:
             return self._conditioning[trial]
         run = replace(trial.run, repeat=False, tune=False)
         again = partial(version.run, self.operation.entry) if version else self.run
-        exact = again(trial.case, replace(run, exact=True)).tensors
+        exact = again(self._for_exact_run(trial.case), replace(run, exact=True)).tensors
         nudged = again(trial.case, replace(run, nudge=True)).tensors
         floats = [spec.dtype for spec in trial.case.call.tensors().values() if spec.is_float]
         nudge = max(map(values.nudge_size, floats), default=1.0)

@@ -11,6 +11,7 @@ from xeforge._records.verdicts import Probe, Status, Tolerance, Verdict
 from xeforge._source import portability
 from xeforge._source.index import index
 from xeforge._verify import addresses, branches, conduct, numbers
+from xeforge._verify.eager import EagerReference
 from xeforge._verify.on_device import Device, DeviceTrials
 from xeforge._verify.reference import Reference
 from xeforge._verify.trials import Trial
@@ -56,7 +57,7 @@ class Verifier:
     def __init__(
         self, original: Variant, operation: Operation, tolerance: Tolerance, device: Device
     ) -> None:
-        self.reference = Reference(original, operation)
+        self.reference = (Reference if operation.kernels else EagerReference)(original, operation)
         self.operation, self.tolerance, self._device = operation, tolerance, device
         self.unreached: list[branches.Branch] = []
         """The original's branches that no input reaches, once a check has run."""
@@ -115,7 +116,7 @@ class Verifier:
             return got.fault or f"it raises {got.error}"
         if problem := conduct.layout_problem(trial.outcome, got):
             return problem
-        got = replace(got, torch_work=frozenset()) if prepared else got
+        got = self.reference.excused(replace(got, torch_work=frozenset()) if prepared else got)
         broken = (
             "" if trial.twin else next(conduct.problems(trial.outcome, got, self.tolerance), "")
         )
@@ -247,9 +248,8 @@ class Verifier:
             unreached = self._unreached(candidate, progress.candidate)
             before = self.unreached = self._unreached(self.reference.original, progress.original)
             is_port = self._platform(candidate) != self._platform(self.reference.original)
-            edit = branches.unverified_edit(
-                before, unreached, index(candidate.text) if is_port else None
-            )
+            old, new = index(self.reference.original.text), index(candidate.text)
+            edit = branches.unverified_edit(before, unreached, old, new if is_port else None)
             if edit and not branches_checked:
                 raise _Stop(Status.UNKNOWN, edit)
             self._run_on_device(candidate, progress)

@@ -28,7 +28,7 @@ class Codebase:
     watched: Mapping[str, frozenset[str]] = field(default_factory=dict)
     """By file, more functions to record, whether or not they launch."""
     wants: str = "calls"
-    """Or also a `profile`, or only the model's `outputs`."""
+    """Or also a `profile`, or the defaults of `eager` code too, or only the model's `outputs`."""
 
 
 @dataclass(frozen=True)
@@ -50,11 +50,11 @@ class Request:
 class _AfterImport:
     """Calls `action` as soon as torch or Triton has been imported."""
 
-    def __init__(self, action: Any) -> None:
-        self._action = action
+    def __init__(self, action: Any, triggers: tuple[str, ...]) -> None:
+        self._action, self._triggers = action, triggers
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if name not in _TRIGGERS:
+        if name not in self._triggers:
             return None
         sys.meta_path.remove(self)
         # Scripts set this to run on a CPU. Here that is the stand-in's job.
@@ -103,4 +103,6 @@ def start() -> None:
 
         recorder.start(request)
 
-    sys.meta_path.insert(0, _AfterImport(begin))
+    # A codebase with no kernel yet may import neither, and still have code to offload.
+    triggers = _TRIGGERS if request.codebase.kernels else (*_TRIGGERS, "numpy")
+    sys.meta_path.insert(0, _AfterImport(begin, triggers))

@@ -104,7 +104,10 @@ class Inputs:
                     continue
                 drawn = values.draw(spec, case.values, case.seed, first=spec is first, nudge=nudge)
                 once = tuple(slice(None) if stride else slice(1) for stride in spec.strides)
-                tensor.data[once].copy_(torch.from_numpy(np.asarray(drawn[once])))
+                source = torch.from_numpy(np.asarray(drawn[once]))
+                if spec.identity in case.widened:
+                    source = source.float().to(getattr(torch, case.widened[spec.identity]))
+                tensor.data[once].copy_(source)
 
     def fill_with_others(self, case: Case) -> None:
         """Fills every tensor with other values than `fill` gives. Sorted indices stay sorted."""

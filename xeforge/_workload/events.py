@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import pickle
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -23,6 +24,8 @@ class Seen:
     call: Call | None
     """Only the first time that a process sees the key."""
     callers: tuple[Entry, ...]
+    microseconds: float = math.inf
+    """For a call that launched nothing."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,12 @@ def _calls(sightings: list[Seen]) -> tuple[Call, ...]:
     return tuple(replace(first[key], count=count) for key, count in counts.items() if key in first)
 
 
+def _quickest(sightings: list[Seen]) -> dict[str, float]:
+    timed = sorted(sightings, key=lambda seen: -seen.microseconds)
+    least = {seen.key: seen.microseconds for seen in timed if seen.microseconds < math.inf}
+    return {s.call.outline: least[s.key] for s in sightings if s.call and s.key in least}
+
+
 def operations(events: list[object]) -> list[Operation]:
     """Each launch belongs to the innermost function around it that can be called again."""
     sightings: dict[Entry, list[Seen]] = defaultdict(list)
@@ -68,7 +77,7 @@ def operations(events: list[object]) -> list[Operation]:
     def operation(name: str, entry: Entry, seen: list[Seen]) -> Operation:
         taken[name] += 1
         unique = name if taken[name] == 1 else f"{name}#{taken[name]}"
-        return Operation(unique, entry, _calls(seen))
+        return Operation(unique, entry, _calls(seen), host_us=_quickest(seen))
 
     stand_ins: dict[Entry | None, list[Operation]] = defaultdict(list)
     for entry, all_seen in sightings.items():

@@ -6,11 +6,13 @@ import builtins
 import contextlib
 import hashlib
 import inspect
+import multiprocessing
 import os
 import pickle
 import sys
 import threading
 import traceback
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache
@@ -38,12 +40,13 @@ from xeforge._workload.describe import Describer, Unrecordable, module_name
 from xeforge._workload.events import TOO_BIG, Seen, Unusable
 from xeforge._workload.launch_log import LaunchLog, real_path, record_of
 from xeforge._workload.outputs import Outputs
-from xeforge._workload.sampler import Sampler
+from xeforge._workload.sampler import HostClock, Sampler
 
 _LAUNCH_SECONDS, _TOTAL_SECONDS, _SMALL_SECONDS = 3.0, 40.0, 0.05
 """The interpreter's time for one launch; and for all, after which only small ones run."""
 _PER_PROCESS = ("XEFORGE_", "PYTHONPATH", "PYTEST_", "TRITON_INTERPRET")
 _MAX_DISTINCT, _MAX_DISTINCT_READ, _MAX_LAUNCHES = 200, 5000, 2000
+_MAX_FRUITLESS = 1000
 # The script compares with torch on the CPU, which has no tf32.
 _OPTIONS = Options(Numerics(tf32=False))
 
@@ -66,6 +69,8 @@ class Recorder(launches.Handler):
         self._request = request
         self._thread = _Thread()
         self._known: dict[Entry, set[bytes]] = {}
+        self._fruitless: Counter[tuple[str, str]] = Counter()
+        """The calls of each watched function that has had no tensor, as in a loop on floats."""
         self._seconds = 0.0
         self._process: Process | None = None
         self._module = ""
@@ -116,25 +121,36 @@ class Recorder(launches.Handler):
     def call(
         self, path: str, name: str, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]
     ) -> Any:
+        if self._fruitless[path, name] > _MAX_FRUITLESS:
+            return function(*args, **kwargs)
         running = _Running(entry := Entry(path, module_name(function.__globals__), name))
         seen: Seen | Unusable
         try:
-            seen = self._begin(entry, inspect.signature(function).bind(*args, **kwargs).arguments)
+            bound = inspect.signature(function).bind(*args, **kwargs)
+            if self._codebase.wants == "eager":
+                bound.apply_defaults()  # A fast path must hold for other values, or test them.
+            seen = self._begin(entry, bound.arguments)
         except (Unrecordable, TypeError) as error:
             seen = Unusable(name, str(error))
         self._thread.stack.append(running)
         try:
+            clock = HostClock()
             result = function(*args, **kwargs)
+            microseconds = clock.microseconds
         finally:
             self._thread.stack.pop()
         if self._outputs and running.log.records:
             self._outputs.keep(result, len(self._thread.stack))
         if len(running.log.records) > _MAX_LAUNCHES:
             self._emit(Unusable(name, f"it makes over {_MAX_LAUNCHES} launches"))
-        elif running.log.records or name in self._codebase.watched.get(path, ()):
-            if not running.log.records:
-                self._note_process(sys._getframe())
+        elif running.log.records:
             self._emit(seen) if isinstance(seen, Unusable) else self._finish(seen, running.log)
+        elif name in self._codebase.watched.get(path, ()) and not multiprocessing.parent_process():
+            if isinstance(seen, Unusable):
+                self._fruitless[path, name] += entry not in self._known
+            else:
+                self._note_process(sys._getframe())
+                self._finish(replace(seen, microseconds=microseconds), running.log)
         return result
 
     def _index(self, path: str) -> Module | None:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import _thread
 import atexit
+import os
+import re
 import sys
 import threading
 import time
@@ -15,19 +17,34 @@ from typing import Any
 
 import torch
 
+from xeforge._devices.standin.marks import tensors_in
+from xeforge._devices.standin.state import state
 from xeforge._records.calls import Spent
+from xeforge._workload.describe import on_device
 from xeforge._workload.launch_log import real_path
 from xeforge._workload.watchers import TorchMeter
 
 _INTERVAL, _FLUSH_SECONDS = 0.002, 1.0
 _OURS = str(Path(__file__).parents[1])
 _STAND_IN = f"{_OURS}/_devices/standin"
+_INNER = re.compile(r"(\.<locals>)?\.<(\w+comp|genexpr|lambda)>")
 _PRODUCTS = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1}
 """Each with the position of its left operand."""
 
 
 def _is_overhead(file: str) -> bool:
     return file.startswith((_OURS, "<frozen importlib")) or "/triton/" in file
+
+
+class HostClock:
+    """Times work on the host, without what other programs on a busy machine add to it."""
+
+    def __init__(self) -> None:
+        self._busy, self._wall = time.process_time(), time.perf_counter()
+
+    @property
+    def microseconds(self) -> float:
+        return 1e6 * min(time.perf_counter() - self._wall, time.process_time() - self._busy)
 
 
 class Sampler(TorchMeter):
@@ -52,21 +69,26 @@ class Sampler(TorchMeter):
     def _add(self, frame: FrameType | None, *amounts: float) -> None:
         if frame is not None:
             with self._lock:
-                own = self._totals[real_path(frame.f_code.co_filename), frame.f_code.co_qualname]
+                name = _INNER.sub("", frame.f_code.co_qualname)
+                own = self._totals[real_path(frame.f_code.co_filename), name]
                 for position, amount in enumerate(amounts):
                     own[position] += amount
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        began = time.perf_counter()
+        began = time.thread_time()
         result = super().__torch_dispatch__(func, types, args, kwargs)
-        seconds, work, self.work = time.perf_counter() - began, self.work, []
+        seconds, work, self.work = time.thread_time() - began, self.work, []
         owner = self._owner(sys._getframe(1), (_STAND_IN,))
-        for each in work:
+        with torch._C.DisableTorchFunction():
+            # The stand-in marks a result as the host's only later, so the inputs must tell.
+            inputs = list(tensors_in((args, kwargs))) if work and state.installed else []
+            is_on_host = self.ran_on_host or (bool(inputs) and not any(map(on_device, inputs)))
+        for each in () if is_on_host else work:
             with torch._C.DisableTorchFunction():
                 left = args[_PRODUCTS[each.name]] if each.name in _PRODUCTS else None
                 flops = 0 if left is None else 2 * result.numel() * left.shape[-1]
             self._add(owner, 0, 1, each.bytes, flops)
-        if not work and self.ran_on_host:
+        if is_on_host:
             self._add(owner, 1e6 * seconds)
         return result
 
@@ -77,18 +99,30 @@ class Sampler(TorchMeter):
         for each in found:
             self._emit(each)
 
-    def _sample(self, thread: int) -> None:
-        last = flushed = time.perf_counter()
+    def _sample(self, thread: int, clock: int) -> None:
+        """By the thread's own clock, which stops while it waits for a file or for a core."""
+        last = flushed = time.clock_gettime(clock)
         while True:
             time.sleep(_INTERVAL)
-            owner, now = self._owner(sys._current_frames().get(thread)), time.perf_counter()
+            try:
+                now = time.clock_gettime(clock)
+            except OSError:
+                return  # The thread has ended.
+            owner = self._owner(sys._current_frames().get(thread))
             self._add(owner, 1e6 * (now - last))
             last, owner = now, None
             if now - flushed > _FLUSH_SECONDS:
                 self._flush()
                 flushed = now
 
+    def _forget(self) -> None:
+        self._lock = threading.Lock()
+        self._totals.clear()
+
     def start(self) -> None:
         self.__enter__()  # type: ignore[no-untyped-call]
         atexit.register(self._flush)
-        _thread.start_new_thread(self._sample, (threading.get_ident(),))
+        # A child of `fork` has no sampling thread, and perhaps a lock that nothing will release.
+        os.register_at_fork(after_in_child=self._forget)
+        thread = threading.get_ident()
+        _thread.start_new_thread(self._sample, (thread, time.pthread_getcpuclockid(thread)))

@@ -46,8 +46,9 @@ FILLS: dict[str, Callable[[Array, np.random.Generator], Array]] = {
     "far below zero": lambda x, rng: x - 5 * _LARGE,
     "minus infinity": lambda x, rng: _some(x, rng, -np.inf),
     "infinity": lambda x, rng: _some(x, rng, np.inf),
+    "one NaN": lambda x, rng: np.where(np.arange(len(x)) == len(x) // 2, np.nan, x),
 }
-_FIRST_ONLY = ("far below zero", "minus infinity", "infinity")
+_FIRST_ONLY = ("far below zero", "minus infinity", "infinity", "one NaN")
 
 
 def nudge_size(dtype: str) -> float:

@@ -16,6 +16,7 @@ from xeforge._devices.allocation import Allocator
 from xeforge._devices.standin.marks import tensors_in
 from xeforge._devices.standin.state import FAMILIES
 from xeforge._records.evidence import TorchWork
+from xeforge._records.outcomes import TO_HOST
 from xeforge._workload.describe import on_device
 
 _FRESH = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
@@ -132,7 +133,7 @@ class TrickWatcher:
         self._watching = False
         self._spy(threading.Thread, "start", "starts a thread")
         for name in ("numpy", "tolist"):
-            self._spy(torch.Tensor, name, "hands a tensor's values to the host")
+            self._spy(torch.Tensor, name, TO_HOST)
         for family in FAMILIES:
             for name in ("stream", "set_stream"):
                 self._spy(getattr(torch, family), name, "works on a side stream")

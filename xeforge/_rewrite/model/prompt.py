@@ -44,6 +44,10 @@ AIMS = {
     "persistent": "spread the work evenly over the cores",
     "device": "suit the target's registers, shared memory and pipelines",
     "tune": "choose better launch settings where a search over them could not",
+    "offload": "the function has no kernel yet, so make it a launcher of new Triton kernels. "
+    "`_offload_device()` is there to name the GPU: copy the host's arrays to it, and return "
+    "results of the same type and in the same place as now. The present code is kept for you, "
+    "behind a guard, for small or strided inputs, other dtypes, gradients and machines with no GPU",
 }
 _CALLS, _PATTERNS, _PAST, _PAST_LINES, _FINDINGS = 6, 4, 3, 40, 24
 

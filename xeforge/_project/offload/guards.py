@@ -1,0 +1,107 @@
+"""The conditions under which a fast path does what was verified."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Iterator, Mapping
+
+from xeforge._project.offload.forms import Form
+from xeforge._project.offload.lowering import Lowering
+from xeforge._records.calls import Call, Named, TensorSpec
+
+RANK = "the rank"
+"""Holds the place of a condition that several calls decide."""
+_HAS_FLOAT64 = '(_offload_device() == "cuda" or torch.xpu.get_device_properties(0).has_fp64)'
+
+
+def form_of(spec: TensorSpec) -> Form:
+    return Form(
+        "numpy" if spec.is_array else "gpu" if spec.on_device else "torch", spec.dtype, spec.shape
+    )
+
+
+def spelled(path: str) -> str:
+    """`self._parameters['weight']` as `self.weight`."""
+    return re.sub(r"\._(?:parameters|buffers|modules)\['([^\W\d]\w*)'\]", r".\1", path)
+
+
+def size_of(name: str, form: Form) -> str:
+    return f"{name}.size" if form.kind == "numpy" else f"{name}.numel()"
+
+
+def _arrays(arrays: Mapping[str, Form], main: str) -> Iterator[str]:
+    for name, form in sorted(arrays.items(), key=lambda item: item[0] != main):
+        if form.kind == "numpy":
+            yield f"_is_plain_array({name}, np.{form.dtype.replace('bool', 'bool_')})"
+            continue
+        yield f"_is_plain_tensor({name}, torch.{form.dtype})"
+        if name != main and form.kind == arrays[main].kind == "gpu":
+            yield f"{name}.device == {main}.device"
+        else:
+            yield f"{'not ' * (form.kind == 'gpu')}{name}.is_cpu"
+
+
+def _equal(name: str, value: str) -> str:
+    if value.startswith("(") or value.endswith("]"):
+        return f"isinstance({name}, (tuple, list)) and tuple({name}) == {value}"
+    return f"{name} {'is' if value in ('None', 'True', 'False') else '=='} {value}"
+
+
+def for_host(*, needs_float64: bool) -> list[str]:
+    return ["_offload_device()", *[_HAS_FLOAT64] * needs_float64]
+
+
+def _shape(lowered: Lowering, form: Form, axes: Collection[int]) -> str:
+    main, own = f"{lowered.main.name}.shape", range(-len(form.shape), 0)
+    kept = [axis in axes for axis in own]
+    if kept and all(kept):
+        return main if len(own) == len(lowered.shape) else f"{main}[{own[0]}:]"
+    if len(own) == len(lowered.shape) > 1 and all(kept[:-1]):
+        return f"(*{main}[:-1], 1)"
+    return (
+        f"({', '.join(f'{main}[{a}]' if a in axes else '1' for a in own)}{',' * (len(own) == 1)})"
+    )
+
+
+def of_chain(lowered: Lowering) -> Iterator[str]:
+    """All but the size."""
+    forms, main = lowered.forms, lowered.main
+    yield from _arrays({step.name: forms[step] for step in lowered.arrays}, main.name)
+    yield RANK
+    for step in (step for step in lowered.chain.steps if step.op == "input" and step is not main):
+        if forms[step].is_array:
+            yield f"{step.name}.shape == {_shape(lowered, forms[step], lowered.values[step].axes)}"
+        elif step in lowered.pinned or forms[step].kind == "setting":
+            yield _equal(step.name, lowered.pinned.get(step, forms[step].spelling))
+        else:
+            yield f"type({step.name}) is {forms[step].dtype}"
+
+
+def flags_of(call: Call) -> dict[str, str]:
+    """The arguments that the verifier never varies, each with its value."""
+    return {
+        path: f"torch.{leaf.qualname}" if isinstance(leaf, Named) else repr(leaf)
+        for path, leaf in call.leaves()
+        if leaf is None or type(leaf) in (bool, str) or getattr(leaf, "module", "") == "torch"
+        if not re.search(r"\._(?!parameters|buffers|modules)", path)
+    }
+
+
+def of_call(call: Call, main: str) -> Iterator[str]:
+    """For code that no rule has read. The verifier has varied all that is left open."""
+    arrays = {spelled(path): form_of(spec) for path, spec in call.tensors().items()}
+    yield from _arrays(arrays, spelled(main))
+    yield from (f"{name}.ndim == {len(form.shape)}" for name, form in arrays.items())
+    # Sizes that were equal may only have been varied together, and one of 1 may be broadcast.
+    first: dict[int, tuple[str, int]] = {}
+    for name, form in arrays.items():
+        for axis, size in enumerate(form.shape):
+            other, its = first.setdefault(size, (name, axis))
+            if other != name:
+                yield f"{name}.shape[{axis}] == {other}.shape[{its}]"
+    yield from (_equal(spelled(path), value) for path, value in flags_of(call).items())
+    for name, value in call.arguments.items():
+        if type(value) in (int, float):
+            yield f"type({name}) is {type(value).__name__}"
+        elif isinstance(value, list | tuple | dict):
+            yield f"len({name}) == {len(value)}"

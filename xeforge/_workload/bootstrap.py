@@ -50,11 +50,11 @@ class Request:
 class _AfterImport:
     """Calls `action` as soon as torch or Triton has been imported."""
 
-    def __init__(self, action: Any, triggers: tuple[str, ...]) -> None:
-        self._action, self._triggers = action, triggers
+    def __init__(self, action: Any) -> None:
+        self._action = action
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if name not in self._triggers:
+        if name not in _TRIGGERS:
             return None
         sys.meta_path.remove(self)
         # Scripts set this to run on a CPU. Here that is the stand-in's job.
@@ -103,6 +103,7 @@ def start() -> None:
 
         recorder.start(request)
 
-    # A codebase with no kernel yet may import neither, and still have code to offload.
-    triggers = _TRIGGERS if request.codebase.kernels else (*_TRIGGERS, "numpy")
-    sys.meta_path.insert(0, _AfterImport(begin, triggers))
+    sys.meta_path.insert(0, _AfterImport(begin))
+    if not request.codebase.kernels:
+        # A codebase with no kernel yet may import neither, and still have code to offload.
+        importlib.import_module("torch")

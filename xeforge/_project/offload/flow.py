@@ -77,8 +77,10 @@ class Offloader:
             return bool(own)
         # A loop over small chains may pay as a whole.
         loops = any(isinstance(n, ast.For | ast.While) for n in ast.walk(next(iter(own)).function))
-        judged = (each.before for each in own.values() if each.after or not self._work.client)
-        covered = sum(time.microseconds for time in judged if time)
+        judged = {r: each for r, each in own.items() if each.after or not self._work.client}
+        if any(region.name == region.owner for region in judged):
+            return True
+        covered = sum(each.before.microseconds for each in judged.values() if each.before)
         return not loops and 2 * covered >= self._survey.time(node).microseconds
 
     def _leave(self, node: Node, reason: str) -> None:
@@ -97,7 +99,7 @@ class Offloader:
                 wanted.append(survey.whole(node))
             else:
                 asks = "hotter code had the model" if client else "no model is named (--model)"
-                self._leave(node, reason or f"no rule can translate it, and {asks}")
+                self._leave(node, reason or f"no rule can translate all of it, and {asks}")
         for each in self._record(wanted):
             earlier = (fast for r, fast in self._kept.items() if r.path == each.region.path)
             taken = frozenset(name for fast in earlier for name in fast.names)
@@ -133,4 +135,5 @@ class Offloader:
         self._work.texts = self._texts(self._kept)
         self._work.notes += [_ONCE] * bool(self._kept)
         found = [*(self._report(*pair) for pair in self._decisions.items()), *self._others]
+        self._work.notes += ["the profile shows no hot code to offload"] * (not found)
         return sorted(found, key=lambda each: (not each.offloaded, each.file, each.line))

@@ -30,22 +30,22 @@ class Ported:
 
 
 def _seen_wrong(work: Work, files: Files) -> set[Node]:
-    """The kernels on which a port gave another result, and not merely an unknown one."""
+    """All that an operation uses, if the verifier has rejected a port of it."""
     reports = (op for outcome in files.outcomes.values() for op in outcome.report.operations)
     wrong = {
         report.name
         for report in reports
         for step in report.steps
-        if step.stage == "port" and not step.kept and "where the original" in step.reason
+        if step.stage == "port" and step.reason.startswith("rejected")
     }
-    return {node for op in work.launchers if op.name in wrong for node in work.kernels_of(op)}
+    return {node for op in work.launchers if op.name in wrong for node in work.uses[op.name]}
 
 
 def _with_workload(work: Work, command: Sequence[str], report: ProjectReport) -> Accounts:
     work.start(command)
     settings, scope = work.rig.settings, work.scope
     if not work.launchers and not (scope.offload or scope.include_unreached):
-        hint = "Give a command that calls them after `--`, as in `-- pytest tests/`."
+        hint = "It must call them, and import them from this folder, not from an installed copy."
         raise WorkloadError(f"the workload launched no kernel of {scope.folder}", hint)
     work.notes += work.recording.notes
     profile = Profile(work)

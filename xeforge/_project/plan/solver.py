@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
 import math
+import os
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -49,6 +52,21 @@ def _impossible(menus: Menus, max_error: float, max_memory: float) -> InputError
     return InputError("--max-error and --max-memory cannot both be met, though each can alone")
 
 
+@contextlib.contextmanager
+def _silenced() -> Iterator[None]:
+    """HiGHS prints a debugging line now and then, which would end up in the patch."""
+    flush, kept = ctypes.CDLL(None).fflush, os.dup(1)
+    flush(None)
+    with open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), 1)
+    try:
+        yield
+    finally:
+        flush(None)
+        os.dup2(kept, 1)
+        os.close(kept)
+
+
 def best_plans(
     menus: Menus, max_error: float = math.inf, max_memory: float = math.inf
 ) -> Iterator[Plan]:
@@ -72,13 +90,14 @@ def best_plans(
             rules.append(LinearConstraint(np.where(allowed, costs, 0) * (1e3 / limit), ub=1e3))
     is_first = True
     while True:
-        found = milp(
-            times * (1e3 / (times.max() or 1)),
-            constraints=rules,
-            integrality=np.ones(len(options)),
-            bounds=Bounds(0, allowed.astype(float)),
-            options={"mip_rel_gap": 0},
-        )
+        with _silenced():
+            found = milp(
+                times * (1e3 / (times.max() or 1)),
+                constraints=rules,
+                integrality=np.ones(len(options)),
+                bounds=Bounds(0, allowed.astype(float)),
+                options={"mip_rel_gap": 0},
+            )
         if found.x is None:
             break
         picks = np.round(found.x)

@@ -49,7 +49,9 @@ def rounded(done):
 
 def test_rounding_goes_only_where_the_output_can_bear_it(port):
     loose = port("--max-error", "0.9")
-    errors = {each["operation"]: each["chosen"]["error"] for each in loose.report["plan"]["choices"]}
+    errors = {
+        each["operation"]: each["chosen"]["error"] for each in loose.report["plan"]["choices"]
+    }
     assert rounded(loose) == {"linear", "logits"}
     assert errors["logits"] > 4 * errors["linear"] > 0
     tight = port("--max-error", str(2 * errors["linear"]))

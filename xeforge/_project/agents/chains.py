@@ -61,7 +61,8 @@ class Place:
 
     @property
     def nodes(self) -> set[ast.AST]:
-        return {node for part in (self.whole, *self.absorbed) for node in ast.walk(part)}
+        nodes = (node for part in (self.whole, *self.absorbed) for node in ast.walk(part))
+        return {node for node in nodes if isinstance(node, ast.expr)}
 
 
 def _is_plain(node: ast.AST) -> bool:

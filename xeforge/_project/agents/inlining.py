@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import builtins
+import re
 import textwrap
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -39,6 +40,11 @@ def definition(module: Module, node: ast.stmt, name: str = "") -> str:
         return text
     decorators = [f"@{editor.excerpt(each)}" for each in node.decorator_list]
     return "\n".join([*decorators, text.replace(f"def {node.name}", f"def {name or node.name}", 1)])
+
+
+def tidied(text: str) -> str:
+    """A fusion leaves the consumer's result as another name for the producer's."""
+    return re.sub(r"\n    (\w+) = (\w+)\n    return \1\Z", r"\n    return \2", text)
 
 
 def needed(module: Module, names: Collection[str]) -> list[ast.stmt]:

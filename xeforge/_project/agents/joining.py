@@ -186,7 +186,12 @@ class Joiner:
             report.verdict and replace(report.verdict, never_ran=()),
         )
         figures = scale * (before - report.after.microseconds), scale * max(0, before - in_kernels)
-        return Joined(name, [inlining.definition(result, each) for each in own], report, *figures)
+        return Joined(
+            name,
+            [inlining.tidied(inlining.definition(result, each)) for each in own],
+            report,
+            *figures,
+        )
 
     def _around(self, chain: Chain, operation: Operation) -> Surroundings:
         work, parts = self._work, filter(None, [chain.producer, chain.consumer])

@@ -61,6 +61,10 @@ class Menu:
         return replace(self, variants=[self.variants[number] for number in positions])
 
 
+def _edits(found: set[Piece]) -> set[tuple[int, int, str]]:
+    return {(first, last, text) for piece in found for first, last, _, text in piece.changes}
+
+
 class Catalogue:
     def __init__(self, work: Work, profile: Profile, outcomes: Mapping[str, FileOutcome]) -> None:
         self._work, self._outcomes, self._texts = work, outcomes, dict(work.texts)
@@ -96,7 +100,8 @@ class Catalogue:
     ) -> Variant:
         total = sum(time * self._scales.get(name, 1) for name, time in times.items())
         memory = sum(version.memory.get(name, 0) for name in times) if version else 0
-        return Variant(Option(label, total, 0.0, memory), frozenset(own), times)
+        # Further digits are noise, which must not buy a variant with a larger error.
+        return Variant(Option(label, float(f"{total:.3g}"), 0.0, memory), frozenset(own), times)
 
     def _menus(self, path: str) -> Iterator[Menu]:
         outcome = self._outcomes[path]
@@ -117,7 +122,7 @@ class Catalogue:
             if own & split[0]:
                 variants.append(self._variant(EXACT, own & split[0], after, exact))
             for version, parts in zip(outcome.versions[1:], split[1:], strict=True):
-                if own & parts - split[0]:
+                if _edits(own & parts) != _edits(own & split[0]):
                     gains = {n: time / exact.times[n] for n, time in version.times.items()}
                     times = {name: time * gains.get(name, 1) for name, time in after.items()}
                     variants.append(self._variant(version.label, own & parts, times, version))

@@ -64,11 +64,12 @@ def main() -> None:
         "-q",
         "--tb=short",
         "tests/devices/test_gpu.py",
+        "tests/runtime/test_on_gpu.py",
         "-m",
         "gpu",
     ]
     try:
-        tests = subprocess.run(pytest, capture_output=True, text=True, timeout=120)
+        tests = subprocess.run(pytest, capture_output=True, text=True, timeout=200)
         results["tests"] = {"passed": tests.returncode == 0, "output": tests.stdout[-4000:]}
     except subprocess.TimeoutExpired:
         results["tests"] = {"passed": False, "output": "they did not finish in time"}

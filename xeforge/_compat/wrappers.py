@@ -86,7 +86,7 @@ def with_launch(kernel: Any, getitem: Callable[[Any, Any], Any], **members: Any)
 def become(old: Any, new: Any) -> None:
     """Whoever holds the old kernel then launches the new one."""
     _retired.append(old.__dict__)
-    old.__class__, old.__dict__ = type(new), new.__dict__
+    old.__dict__ = new.__dict__ if type(old) is type(new) else {**vars(old), "run": new.run}
 
 
 def forget_compiled(kernel: Any) -> None:

@@ -46,7 +46,10 @@ def current_calls(progress: Progress, file: Path | None = None) -> dict[Path, Sa
 def tune_calls(
     calls: Mapping[Path, SavedCall], flags: Mapping[str, Any], progress: Progress
 ) -> Iterator[tuple[SavedCall, Result | str, Report | None]]:
-    """Each with its result or the reason for none, and with a report if it was tuned now."""
+    """Each with its result or the reason for none, and with a report if it was tuned now.
+
+    A stored result is searched for again only if the flags give more time than it had.
+    """
     from filelock import FileLock
 
     from xeforge._pipeline import tuning
@@ -63,7 +66,8 @@ def tune_calls(
         key = replace(saved.key, target=target, triton=flags["triton_version"])
         with FileLock(state.home() / "tuning.lock"):
             outcome: tuple[Result | str, Report | None]
-            if (stored := Results().get(key)) and not stored.failed_at:
+            stored, budget = Results().get(key), flags.get("budget") or 0
+            if stored and not stored.failed_at and stored.budget >= budget:
                 outcome = stored, None
             else:
                 progress(f"tuning {saved.name} for {saved.call}")

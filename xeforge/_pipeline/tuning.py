@@ -122,9 +122,8 @@ def tune(path: Path, settings: Settings, progress: Progress) -> tuple[Result, Re
         report = run.optimize()
         version = ".".join(map(str, vendors.release(context.target.triton)))
         key = replace(saved.key, target=context.target.name, triton=version)
-        result = _result(
-            Result(saved.name, key, "", origins=saved.origins), saved, run.gate, report
-        )
+        blank = Result(saved.name, key, "", budget=settings.budget or 0, origins=saved.origins)
+        result = _result(blank, saved, run.gate, report)
         result = _for_kernel(result, lone, run.gate) if lone and result.text else result
     Results().put(result)
     return result, report

@@ -62,6 +62,8 @@ class Result:
     """Whether a launcher leaves its arguments as they were, so that it may be run twice."""
     basis: str = ""
     speedup: float | None = None
+    budget: float = 0.0
+    """The seconds that its search was given."""
     failed_at: float | None = None
     origins: Sequence[Origin] = ()
 

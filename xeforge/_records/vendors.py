@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import re
-
-from xeforge._records.calls import Config
+from collections.abc import Mapping
 
 CURRENT_TRITON = "3.9"
 INTEL_OPTIONS = frozenset({"grf_mode", "threads_per_warp"})
@@ -59,5 +58,5 @@ def grf_mode(mode: str, version: str) -> str:
     return GRF_NAMES.get(mode, mode)
 
 
-def has_large_registers(config: Config) -> bool:
+def has_large_registers(config: Mapping[str, object]) -> bool:
     return config.get("grf_mode") in ("256", "large")

@@ -188,7 +188,7 @@ class Chooser:
             # A launcher may have a path for the CPU, and its next call may be on the GPU.
             if mode != "off":
                 warn_once((self, "place"), f"the original {self.name} runs where {error}")
-            return Answer(self.original)
+            return Answer(self.original, lasts=False)
         if self._is_off or mode == "off" or not all(tensor.numel() for tensor in tensors):
             return Answer(self.original, place)
         try:

@@ -65,7 +65,7 @@ class Decorated:
                 self.path = KernelPath(self)
             elif self.path is None:
                 self.path = LauncherPath(self)
-                self.entry = self.path.find
+                self.entry = self.path.choose
             self.is_compiling = torch.compiler.is_dynamo_compiling
         return self.entry(*args, **kwargs)
 
@@ -81,14 +81,22 @@ class Decorated:
         return wrappers.with_launch(self.original, getitem, **{live_source.MARK: (self.original,)})
 
     def launcher(self) -> Any:
-        def eagerly(*args: Any, **kwargs: Any) -> Any:
-            return self.entry(args, kwargs)(*args, **kwargs)
-
         @functools.wraps(self.original)
         def optimized(*args: Any, **kwargs: Any) -> Any:
             if self.is_compiling():
-                return (self.original if _can_trace() else _untraced(eagerly))(*args, **kwargs)
-            return self.entry(args, kwargs)(*args, **kwargs)
+                return (self.original if _can_trace() else _untraced(optimized))(*args, **kwargs)
+            try:
+                run, recover = self.path.table[self.path.key(*args, **kwargs)]
+            except Exception:
+                run = None
+            if run is None:
+                run, recover = self.entry(args, kwargs)
+            try:
+                return run(*args, **kwargs)
+            except Exception as error:
+                if recover is None:
+                    raise
+                return recover(error, args, kwargs)
 
         vars(optimized)[live_source.MARK] = (self.original,)
         return optimized

@@ -108,8 +108,6 @@ class KernelPath(Chooser):
         state = dict(self._types), set(self._shaped), guard, list(map(id, names.values()))
         if state == self._made:
             return
-        tensors = [f"{n}.data_ptr()" for n, kind in self._types.items() if kind is torch.Tensor]
-        sharing = [f"len({{{', '.join(tensors)}}})"] * (len(tensors) > 1)
         leading = next(n for n, name in enumerate([*self._names, ""]) if name not in self._types)
         passed = [n if n in self._names[:leading] else f"{n}={n}" for n in self._types]
         defaults = {
@@ -117,7 +115,7 @@ class KernelPath(Chooser):
         }
         source = _TEMPLATE.format(
             signature=", ".join(f"{name}=_xf_defaults[{name!r}]" for name in self._names),
-            key=", ".join([*map(self._key_of, self._names), *sharing]),
+            key=", ".join([*map(self._key_of, self._names), keys.sharing(self._types)]),
             guard=guard,
             given=f"{{{', '.join(f'{name!r}: {name}' for name in self._names)}}}",
             passed="".join(f"{each}, " for each in passed),

@@ -62,6 +62,14 @@ def exactly(value: Any) -> Any:
     return value if is_exact else type(value)
 
 
+def sharing(types: Mapping[str, type | None]) -> str:
+    """An expression that tells a call in place from one whose tensors are apart."""
+    starts = [f"{name}.data_ptr()" for name, kind in types.items() if kind is torch.Tensor]
+    if len(starts) == 2:
+        return " == ".join(starts)
+    return f"len({{{', '.join(starts)}}})" if len(starts) > 2 else "0"
+
+
 def _layout(tensor: torch.Tensor) -> str:
     if tensor.is_contiguous():
         return ""

@@ -6,13 +6,14 @@ import ast
 import contextlib
 import inspect
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 
 from xeforge._records.errors import describe
 from xeforge._runtime import keys, live_source
-from xeforge._runtime.chooser import MISSING, Answer, Chooser, Question, generate, is_plain
+from xeforge._runtime.chooser import Answer, Chooser, Question, generate, is_plain
 from xeforge._runtime.decorator import Decorated
 from xeforge._runtime.keys import Outline
 from xeforge._runtime.notices import Untunable
@@ -47,7 +48,7 @@ class LauncherPath(Chooser):
         self._types: dict[str, type | None] = {}
         self._made: Any = None
         self._version = 0
-        self._key: Callable[..., Any] = lambda *args, **kwargs: None
+        self.key: Callable[..., Any] = lambda *args, **kwargs: None
         if any(("saved_tensors",) in paths for paths in self._paths.values()):
             # Checkpointing lets them be unpacked only once.
             self._paths = {}
@@ -56,9 +57,8 @@ class LauncherPath(Chooser):
     def _key_of(self, name: str) -> str:
         kind = self._types[name]
         if kind is torch.Tensor:
-            return (
-                f"{name}.dtype, {name}.shape, {name}.stride(), {name}.requires_grad, {name}.is_cpu"
-            )
+            layout = f"{name}.is_contiguous() or {name}.stride()"
+            return f"{name}.dtype, {name}.shape, {layout}, {name}.requires_grad"
         if kind is float or (kind is int and keys.VARYING.search(name)):
             return f"{name}.__class__"
         is_exact = kind in (int, bool, str, type(None))
@@ -77,67 +77,48 @@ class LauncherPath(Chooser):
             )
             for name, p in own.items()
         ]
-        tensors = [f"{n}.data_ptr()" for n, kind in self._types.items() if kind is torch.Tensor]
-        sharing = [f"len({{{', '.join(tensors)}}})"] * (len(tensors) > 1)
         self._version, self._made = self._version + 1, state
         source = _TEMPLATE.format(
             signature=inspect.Signature(bare),
             guard=guard,
-            key=", ".join([*map(self._key_of, self._types), *sharing]) or "0",
+            key=", ".join([*map(self._key_of, self._types), keys.sharing(self._types)]),
             version=self._version,
         )
         names |= {"_xf_own": own, "_xf_paths": self._paths, "_xf_modes": keys.modes}
         names |= {"_xf_exactly": keys.exactly, "_xf_parts": keys.parts_of}
         names |= {"_xf_grad": torch.is_grad_enabled, "_xf_casts": torch._C._is_any_autocast_enabled}
-        self._key = generate(source, names)
+        self.key = generate(source, names)
 
-    def _guarded(self, answer: Answer) -> Callable[..., Any]:
-        run, result = answer.running(answer.function), answer.result
-        if result is None:
-            return run
+    def _recover(self, answer: Answer, error: Exception, args: Any, kwargs: dict[str, Any]) -> Any:
+        if not (answer.result and answer.result.only_reads):
+            self.give_up(f"its tuned version failed: {describe(error)}")
+            raise error  # It may have changed an argument, so it cannot be run again.
+        # If this raises too, the fault is the caller's.
+        value = answer.running(self.original)(*args, **kwargs)
+        self.give_up(f"its tuned version fails: {describe(error)}")
+        return value
 
-        def tuned(*args: Any, **kwargs: Any) -> Any:
-            try:
-                return run(*args, **kwargs)
-            except Exception as error:
-                if not result.only_reads:
-                    self.give_up(f"its tuned version failed: {describe(error)}")
-                    raise  # It may have changed an argument, so it cannot be run again.
-                cause = describe(error)
-            # If this raises too, the fault is the caller's.
-            value = answer.running(self.original)(*args, **kwargs)
-            self.give_up(f"its tuned version fails: {cause}")
-            return value
-
-        return tuned
-
-    def _choose(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[..., Any]:
+    def choose(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+        """What to call, and unless that is the original, what to do if it raises."""
         try:
             bound = self._signature.bind(*args, **kwargs)
         except TypeError:
-            return self.original  # type: ignore[no-any-return]
+            return self.original, None
         bound.apply_defaults()
         given = {n: keys.parts_of(v, self._paths.get(n, ())) for n, v in bound.arguments.items()}
         if not is_plain(given):
-            return self.original  # type: ignore[no-any-return]
+            return self.original, None
         outline = Outline(given, on_host=self.stands_in(given))
         # With no tensor that needs one, it is all the same whether gradients are on.
         needs_grad = any(tensor.requires_grad for tensor in outline.tensors)
         extra = keys.modes() if needs_grad else keys.modes().removesuffix("grad").strip()
         answer = self.answer(Question(outline, extra, lambda _: True, lambda _: (given, None)))
-        run = self._guarded(answer)
+        run = answer.running(answer.function), answer.result and partial(self._recover, answer)
         with self.lock:
             for name, value in bound.arguments.items():
                 kind = torch.Tensor if isinstance(value, torch.Tensor) else type(value)
                 self._types[name] = kind if self._types.get(name, kind) is kind else None
             self._regenerate()
-            if answer.lasts and (key := self._key(*args, **kwargs)) is not None:
+            if answer.lasts and (key := self.key(*args, **kwargs)) is not None:
                 self.remember(key, run)
         return run
-
-    def find(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[..., Any]:
-        try:
-            run: Callable[..., Any] = self.table[self._key(*args, **kwargs)]
-        except Exception:
-            run = MISSING
-        return self._choose(args, kwargs) if run is MISSING else run

@@ -76,6 +76,14 @@ def _named(space: Mapping[str, Any], name: str) -> FunctionType | None:
     return live_source.function_of(getattr(found, "__func__", getattr(found, "fget", found)))
 
 
+def _replace_kernel(old: Any, new: Any) -> None:
+    """Its names get the new one too, since torch's compiler looks into a kernel."""
+    wrappers.become(old, new)
+    for space in [getattr(module, "__dict__", {}) for module in list(sys.modules.values())]:
+        for name in [name for name, value in list(space.items()) if value is old]:
+            space[name] = new
+
+
 class _Target:
     """One module, and the edit for it."""
 
@@ -148,7 +156,7 @@ class _Target:
             if name not in own:
                 raise Untunable(f"it needs the name {name}, which {self.module.__name__} uses")
             if all(wrappers.is_kernel(k) and live_source.undecorated(k) is k for k in (old, new)):
-                steps.append(partial(wrappers.become, old, new))
+                steps.append(partial(_replace_kernel, old, new))
         return steps
 
     def _living(self, name: str, node: ast.FunctionDef, others: Sequence[Any]) -> list[Any]:

@@ -2,23 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
-import random
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import FrameType
 from typing import Any
 
-import numpy as np
 import torch
 
 from xeforge._compat import wrappers
 from xeforge._devices.standin.marks import tensors_in
 from xeforge._runtime import chooser, decorator, kernel_path
-from xeforge._runtime.places import Place
 from xeforge._workload import saved_model
 
 _DECORATED = (vars(decorator), vars(kernel_path))
@@ -65,18 +61,6 @@ def _copied(model: torch.nn.Module, inputs: Any) -> Any:
         if isinstance(each, torch.Tensor) and not each.is_leaf:  # torch refuses to copy these.
             shared[id(each)] = each.detach().clone().requires_grad_()
     return copy.deepcopy((model, inputs), shared)
-
-
-@contextlib.contextmanager
-def keeping_random_state(place: Place) -> Iterator[None]:
-    python, numpy = random.getstate(), np.random.get_state()
-    devices = [] if place.index is None else [place.index]
-    try:
-        with torch.random.fork_rng(devices, device_type=place.device if devices else "cuda"):
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
 
 
 def rehearse(

@@ -2,92 +2,17 @@
 
 from __future__ import annotations
 
-import json
-import os
-import tempfile
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+import random
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
-from xeforge._compat import wrappers
-from xeforge._devices.standin.marks import tensors_in
-from xeforge._pipeline import deployment, settings
-from xeforge._project import flow
-from xeforge._records.errors import InputError
-from xeforge._records.results import Patch, Result
 from xeforge._records.scope import Scope, size_in_bytes
-from xeforge._report import json_report, project
-from xeforge._runtime import decorator, options, places
+from xeforge._runtime import decorator
 from xeforge._runtime.bundle import Bundle
-from xeforge._runtime.notices import Untunable, say
-from xeforge._runtime.packing import Packed
-from xeforge._runtime.places import Place
-from xeforge._runtime.rehearsal import Rehearsal, keeping_random_state, rehearse
-from xeforge._store import saved_calls
-
-_ALLOWANCES = ("stages", "precision", "max_error")
-
-
-def _arguments(example: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    if isinstance(example, Mapping):
-        return (), dict(example)
-    return tuple(example) if isinstance(example, tuple | list) else (example,), {}
-
-
-def _place(module: torch.nn.Module, inputs: Any, given: Mapping[str, Any]) -> Place:
-    tensors = [*tensors_in(inputs), *module.parameters(), *module.buffers()]
-    try:
-        return places.of(tensors, options.gathered(given))
-    except Untunable as error:
-        hint = "Move it to the GPU, or pass device='interpreter'."
-        raise InputError(f"the model cannot be tuned, since {error}", hint) from None
-
-
-def _decorated(
-    paths: Sequence[Path], flags: Mapping[str, Any]
-) -> tuple[list[dict[str, Any]], list[Result]]:
-    """An entry of the report for each kind of call, and the results."""
-    entries, results = [], []
-    calls = {path: saved_calls.read(path) for path in paths}
-    for saved, result, report in deployment.tune_calls(calls, flags, say):
-        operations = report.operations if report else []
-        first = next((op for op in operations if op.changed), operations[0] if operations else None)
-        entry = json_report.operation_fields(first) if first else {}
-        entry |= {"name": saved.name, "call": str(saved.call), "decorated": True}
-        if isinstance(result, str):
-            outcome = {"changed": False, "basis": None, "speedup": 1.0, "reason": result}
-        else:
-            outcome = {"changed": bool(result.text), "basis": result.basis}
-            outcome |= {"speedup": result.speedup, "reason": result.reason}
-            results.append(result)
-        entries.append(entry | outcome | {"declined": isinstance(result, str)})
-    return entries, results
-
-
-def _is_decorated(entry: Mapping[str, Any], seen: Rehearsal) -> bool:
-    """`port` lists these too, as left alone."""
-    kernels = {launch["kernel"] for launch in entry["launches"]}
-    return bool(kernels) and not entry["changed"] and kernels.isdisjoint(seen.names)
-
-
-def _ported(
-    packed: Packed, name: str, command: Sequence[str], scope: Scope, flags: Mapping[str, Any]
-) -> tuple[dict[str, Any], list[Patch]]:
-    files = packed.files
-    scope = replace(scope, folder=Path(os.path.commonpath([f.parent for f in files])), files=files)
-    chosen = settings.resolve(**flags, autotune=False, triton_version=wrappers.VERSION)
-    ported = flow.port(scope, command, chosen, say, places.DEFAULT_TARGET)
-    report = json.loads(project.as_json(ported.report))
-    report["diff"] = b"".join(s.diff(text, s.shown) for s, text in ported.edits).decode(
-        errors="replace"
-    )
-    if not ported.edits:
-        return report, []
-    edits, origins = packed.edits({str(source.path): text for source, text in ported.edits})
-    return report, [Patch(name, ported.report.target, wrappers.VERSION, edits, origins)]
 
 
 def optimize_module(
@@ -118,28 +43,14 @@ def optimize_module(
         raise ValueError("agents cannot be below zero")
     flags = decorator.checked(target=target, device=device, budget=budget, model=model)
     allowed = decorator.checked(stages=stages, precision=precision, max_error=max_error)
-    settings.resolve(**flags, **allowed)
     memory = size_in_bytes(None if max_memory is None else str(max_memory))
     scope = Scope(Path(), hot=1.0, offload=offload, max_memory=memory, agents=agents)
-    inputs, name = _arguments(example_inputs), type(module).__name__
-    place = _place(module, inputs, flags)
-    if place.index is None and not place.target.is_cpu:
-        flags["target"] = place.target.name
-    with keeping_random_state(place), tempfile.TemporaryDirectory(prefix="xeforge-") as folder:
-        seen = rehearse(module, *inputs, backward)
-        if not (seen.saved or seen.kernels or offload):
-            hint = "With offload=True, xeforge looks for torch and NumPy code to make kernels of."
-            raise InputError(f"{name} runs no Triton operation that can be tuned", hint)
-        report: dict[str, Any] = {"format": json_report.FORMAT, "operations": [], "notes": []}
-        patches: list[Patch] = []
-        if seen.kernels or offload:
-            (packed := Packed(Path(folder).resolve(), seen)).save(module, inputs)
-            command = packed.command(place, backward)
-            report, patches = _ported(packed, name, command, scope, flags | allowed)
-        entries, results = _decorated(list(dict.fromkeys(seen.saved)), flags)
-    own = (each for each in report["operations"] if not (entries and _is_decorated(each, seen)))
-    report["operations"] = [*own, *entries]
-    report.setdefault("target", results[0].key.target if results else place.target.name)
-    if entries and (allowed or agents or memory is not None):
-        report["notes"].append("a decorated function keeps its own options, and is in no plan")
-    return report, Bundle._of(results, patches)
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        # Some libraries draw random numbers as they are imported.
+        from xeforge._runtime import model_flow
+
+        return model_flow.tune(module, example_inputs, backward, scope, flags, allowed)
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)

@@ -1,0 +1,40 @@
+"""The decorator on a real GPU, in a process of its own, where nothing catches launches."""
+
+import subprocess
+import sys
+
+import pytest
+
+from decorated import HELPER, KERNEL
+from support import write
+from xeforge._devices import gpu
+from xeforge._store.results import Results
+
+FACTS = gpu.attached()
+PROGRAM = """
+import sys, warnings
+
+warnings.simplefilter("error", xeforge.TuningWarning)
+x = torch.randn(1 << 24, device=sys.argv[1])
+assert torch.equal(scale(x), x * 2)
+assert torch.equal(torch.compile(scale, fullgraph=True)(x), x * 2)
+if x.is_cuda:
+    part, graph = x[: 1 << 20], torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = scale(part)
+    part.fill_(3)
+    graph.replay()
+    assert (out == 6).all()
+"""
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(FACTS is None, reason="no GPU is attached")
+def test_a_kernel_is_tuned_then_compiled_then_captured(tmp_path, monkeypatch):
+    kernel = KERNEL.replace("optimize", "optimize(budget=10, stages='tune')")
+    kernel = kernel.replace("dtype=x.dtype", "dtype=x.dtype, device=x.device")
+    write(tmp_path / "run.py", "import xeforge\n", HELPER, kernel.replace("=256", "=32"), PROGRAM)
+    monkeypatch.setenv("XEFORGE_HOME", str(tmp_path / "home"))
+    subprocess.run([sys.executable, "run.py", FACTS["family"]], check=True)
+    (result,) = Results().of()
+    assert result.basis == "measured" and result.settings["BLOCK"] > 32

@@ -10,7 +10,8 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -21,6 +22,8 @@ import xeforge
 from benchmarks import decorator_start
 from xeforge._compat import driver
 from xeforge._pipeline import deployment
+from xeforge._runtime import live_source
+from xeforge._store.results import Results
 from xeforge._targets import catalogue, nvidia
 
 _CALLS, _STARTS = 200, 7
@@ -41,64 +44,61 @@ def product_kernel(
     tl.store(c + rows * c_row + cols * c_col, acc, (rows < m) & (cols < n))
 
 
+def _autotuned(kernel):
+    configs = [triton.Config({"BLOCK": 32}, num_warps=warps) for warps in (2, 4)]
+    return triton.autotune(configs, ["n"])(kernel)
+
+
 add_kernel = decorator_start.add_kernel
+autotuned_kernel = _autotuned(add_kernel)
 
 
-def add(x, y, kernel=add_kernel, **tile):
-    out, n = torch.empty_like(x), x.numel()
-    kernel[lambda meta: (-(-n // meta["BLOCK"]),)](x, y, out, n, **tile)
-    return out
-
-
-def plain_add(x, y):
+def add(x, y):
     out, n = torch.empty_like(x), x.numel()
     add_kernel[lambda meta: (-(-n // meta["BLOCK"]),)](x, y, out, n, BLOCK=32)
     return out
 
 
-def _autotuned(kernel, key: list[str]):
-    configs = [triton.Config({"BLOCK": 32}, num_warps=warps) for warps in (2, 4)]
-    return triton.autotune(configs, key)(kernel)
+def autotuned_add(x, y):
+    out, n = torch.empty_like(x), x.numel()
+    autotuned_kernel[lambda meta: (-(-n // meta["BLOCK"]),)](x, y, out, n)
+    return out
 
 
-def _cases() -> dict[str, list[Callable[[], object]]]:
-    """For each, a bare launch, a decorated one and an autotuned one."""
+def _by_hand(name: str, original: Callable) -> tuple[Callable, dict]:
+    """What the decorator has chosen, with no decorator: the function, and its settings."""
+    for result in (each for each in Results().of() if each.name == name and each.text):
+        return live_source.load(result.text, {})[name], {"BLOCK": 32, **result.settings}
+    return original, {"BLOCK": 32}
+
+
+def _launch(kernel: Callable, arguments: dict, source: str, settings: dict) -> Callable[[], object]:
+    """With the settings spelled out, since unpacking them would slow the baseline."""
+    spelled = "".join(f", {name}={value!r}" for name, value in settings.items())
+    return eval(f"lambda: kernel{source}{spelled})", {**arguments, "kernel": kernel})
+
+
+def _cases() -> Iterator[tuple[str, list[Callable[[], object]]]]:
+    """The launch as written, with the tuned code bare, decorated, and under an autotuner."""
     n, m = 1 << 18, 256
-    x, y, out = (torch.randn(n) for _ in range(3))
-    a, b, c = (torch.randn(m, m).half() for _ in range(3))
-    tuned_add, tuned_product, launcher = (
-        xeforge.optimize(budget=120)(each) for each in (add_kernel, product_kernel, plain_add)
-    )
-    auto_add, auto_product = _autotuned(add_kernel, ["n"]), _autotuned(product_kernel, ["n", "k"])
-
-    def grid(meta):
-        return (-(-n // meta["BLOCK"]),)
-
-    def tiles(meta):
-        return -(-m // meta["BLOCK"]), -(-m // meta["BLOCK"])
-
-    return {
-        "4 arguments, a grid function": [
-            lambda: add_kernel[grid](x, y, out, n, BLOCK=32),
-            lambda: tuned_add[grid](x, y, out, n, BLOCK=32),
-            lambda: auto_add[grid](x, y, out, n),
-        ],
-        "4 arguments, a fixed grid": [
-            lambda: add_kernel[(n // 32,)](x, y, out, n, BLOCK=32),
-            lambda: tuned_add[(n // 32,)](x, y, out, n, BLOCK=32),
-            lambda: auto_add[(n // 32,)](x, y, out, n),
-        ],
-        "12 arguments": [
-            lambda: product_kernel[tiles](a, b, c, m, m, m, m, 1, m, 1, m, 1, BLOCK=32),
-            lambda: tuned_product[tiles](a, b, c, m, m, m, m, 1, m, 1, m, 1, BLOCK=32),
-            lambda: auto_product[tiles](a, b, c, m, m, m, m, 1, m, 1, m, 1),
-        ],
-        "a launcher": [
-            lambda: plain_add(x, y),
-            lambda: launcher(x, y),
-            lambda: add(x, y, auto_add),
-        ],
-    }
+    names = {name: torch.randn(n) for name in ("x", "y", "out")} | {"n": n, "m": m}
+    names |= {name: torch.randn(m, m).half() for name in "abc"}
+    names["grid"] = lambda meta: (-(-n // meta["BLOCK"]),)
+    names["tiles"] = lambda meta: (-(-m // meta["BLOCK"]), -(-m // meta["BLOCK"]))
+    for label, kernel, source in (
+        ("4 arguments", add_kernel, "[grid](x, y, out, n"),
+        ("12 arguments", product_kernel, "[tiles](a, b, c, m, m, m, m, 1, m, 1, m, 1"),
+    ):
+        tuned = _launch(xeforge.optimize(budget=60)(kernel), names, source, {"BLOCK": 32})
+        tuned()
+        bare, settings = _by_hand(kernel.__name__, kernel)
+        written = _launch(kernel, names, source, {"BLOCK": 32})
+        auto = _launch(_autotuned(kernel), names, source, {})
+        yield label, [written, _launch(bare, names, source, settings), tuned, auto]
+    x, y, launcher = names["x"], names["y"], xeforge.optimize(budget=60)(add)
+    launcher(x, y)
+    launchers = (add, _by_hand("add", add)[0], launcher, autotuned_add)
+    yield "a launcher", [partial(each, x, y) for each in launchers]
 
 
 def _microseconds(calls: list[Callable[[], object]], rounds: int) -> list[float]:
@@ -133,11 +133,12 @@ def main() -> None:
         os.environ.setdefault("XEFORGE_HOME", folder)
         target = catalogue.named("h100")
         driver.install(target, lambda: "cpu", nvidia.resources, lambda *_, **__: [1.0] * 3)
-        rows = {name: _microseconds(calls, rounds) for name, calls in _cases().items()}
-        print("| launch | bare, us | `xeforge.optimize` | `triton.autotune` |")
-        print("| --- | --- | --- | --- |")
-        for name, (bare, ours, auto) in rows.items():
-            print(f"| {name} | {bare:.1f} | {ours / bare:.2f} | {auto / bare:.2f} |")
+        rows = {name: _microseconds(calls, rounds) for name, calls in _cases()}
+        print("| launch | as written, us | tuned and bare, us | decorated | `triton.autotune` |")
+        print("| --- | --- | --- | --- | --- |")
+        for name, (written, bare, ours, auto) in rows.items():
+            ratios = f"{ours / bare:.2f} ({ours / written:.2f}) | {auto / written:.2f}"
+            print(f"| {name} | {written:.1f} | {bare:.1f} | {ratios} |")
         deployment.export(bundle := Path(folder, "bundle.json"), [], {}, print)
         _start(bundle)
 

@@ -125,6 +125,10 @@ class LoneKernel:
             + f"    {self._saved.name}[whole_grid]({', '.join(passed)})\n"
         )
 
+    def gives(self, name: str) -> bool:
+        """Whether the caller's launch has this setting."""
+        return name in self._launch.settings
+
     def settings(self, constants: dict[str, object]) -> dict[str, object]:
         """Those of a launch's constexprs and options that are not the caller's own."""
         given, own = self._launch.settings, {*constexprs(self._kernel), *LAUNCH_OPTIONS}

@@ -15,8 +15,9 @@ from pathlib import Path
 
 from xeforge._pipeline import machine
 from xeforge._records.calls import Recording
+from xeforge._records.decoration import WORKER
 from xeforge._records.errors import InputError, WorkloadError
-from xeforge._records.settings import WORKER, Settings
+from xeforge._records.settings import Settings
 from xeforge._records.target import Target
 from xeforge._source import portability
 from xeforge._source.files import SourceFile

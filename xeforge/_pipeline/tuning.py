@@ -34,12 +34,7 @@ from xeforge._store.results import Results
 from xeforge._store.saved_calls import SavedCall
 
 BUDGET, _OTHER_SECONDS = 20.0, 900
-
-
-def workload_command(module: str, *arguments: object) -> list[str]:
-    # The recorder starts as torch is imported, which must not be from a module that it needs.
-    start = f"import sys, torch; from {module} import main; main(*sys.argv[1:])"
-    return [sys.executable, "-c", start, *map(str, arguments)]
+_WORKLOAD = "xeforge._workload.saved"
 
 
 def settings_for(saved: SavedCall, flags: Mapping[str, Any]) -> Settings:
@@ -71,6 +66,10 @@ def _bodies(module: Module) -> list[str]:
 def _for_kernel(result: Result, lone: LoneKernel, gate: Gate) -> Result:
     (use,), after = gate.uses(result.name), index(gate.text)
     settings = {} if use.view.tuned else lone.settings(dict(use.view.constants))
+    # Triton spends time in each launch on every option that it is given.
+    family = gate.context.target.family
+    usual = {"num_warps": vendors.DEFAULT_WARPS, "num_stages": vendors.default_stages(family)}
+    settings = {n: v for n, v in settings.items() if lone.gives(n) or (n, v) not in usual.items()}
     before = gate.original.uses_of(result.name, [use.operation])[0].view.constants
     if moved := [name for name in lone.pinned if use.view.constants[name] != before[name]]:
         reason = f"the original stays: the grid is fixed, and depends on {moved[0]}"
@@ -115,7 +114,7 @@ def tune(path: Path, settings: Settings, progress: Progress) -> tuple[Result, Re
         file = folder / f"tuned_{saved.name}.py"
         file.write_text(lone.text if lone else saved.text, encoding="utf-8")
         source = replace(SourceFile.read(file), shown=f"{saved.name}.py")
-        command = workload_command("xeforge._workload.saved", path, file, (lone or saved).name)
+        command = [sys.executable, "-m", _WORKLOAD, str(path), str(file), (lone or saved).name]
         client = stack.enter_context(client_for(settings))
         context = stack.enter_context(open_context(source, command, settings, progress))
         run = Run(replace(context, around=Surroundings(keeps_launches=bool(lone))), client)

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from xeforge._evidence import porting
+from xeforge._records.decoration import DECORATOR
 from xeforge._records.errors import InputError
 from xeforge._records.evidence import Finding
-from xeforge._records.settings import DECORATOR
 from xeforge._records.target import Target
 from xeforge._source import skips
 from xeforge._source.files import SourceFile

@@ -19,9 +19,6 @@ STAGES = (
     "device",
     "tune",
 )
-DECORATOR = "xeforge.optimize"
-WORKER = "XEFORGE_WORKER"
-"""Set in xeforge's own child processes, where `@xeforge.optimize` does nothing."""
 DEVICES = ("cuda", "xpu", "opencl", "interpreter")
 
 

@@ -11,8 +11,7 @@ from types import FrameType, MethodType
 from typing import Any, TypeVar, overload
 
 from xeforge._compat import wrappers
-from xeforge._records.settings import DEVICES, STAGES, WORKER
-from xeforge._records.verdicts import PRECISIONS
+from xeforge._records.decoration import WORKER
 from xeforge._runtime import live_source
 
 Function = TypeVar("Function")
@@ -105,6 +104,11 @@ class Decorated:
 def checked(**given: Any) -> dict[str, Any]:
     """The options that are given, with the stages as a list."""
     options = {name: value for name, value in given.items() if value is not None}
+    if not options:
+        return options
+    from xeforge._records.settings import DEVICES, STAGES
+    from xeforge._records.verdicts import PRECISIONS
+
     if isinstance(stages := options.get("stages"), str):
         stages = stages.replace(",", " ").split()
     options |= {} if stages is None else {"stages": list(stages)}

@@ -18,7 +18,6 @@ from typing import Any
 import torch
 
 from xeforge._compat import wrappers
-from xeforge._pipeline.tuning import workload_command
 from xeforge._records.errors import InputError, describe
 from xeforge._records.results import Edit, Origin
 from xeforge._runtime import live_source, patching, snapshot
@@ -140,7 +139,7 @@ class Packed:
             "backward": backward,
         }
         given = (str(self._folder / "model.pt"), json.dumps(facts))
-        return workload_command(saved_model.__name__, *given)
+        return [sys.executable, "-m", saved_model.__name__, *given]
 
     @cached_property
     def _modules(self) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import cache, cached_property, lru_cache
 from itertools import dropwhile
 
-from xeforge._records.settings import DECORATOR
+from xeforge._records.decoration import DECORATOR
 from xeforge._source.files import parse, split_lines
 
 Scope = ast.Module | ast.FunctionDef

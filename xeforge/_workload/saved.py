@@ -9,6 +9,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import torch  # noqa: F401  It starts the recorder, which imports some of the modules below.
+
 from xeforge._devices.allocation import Allocator
 from xeforge._records.calls import Named
 from xeforge._records.outcomes import Case
@@ -31,3 +33,7 @@ def main(call: str, file: str, name: str) -> None:
     bound = inspect.BoundArguments(inspect.signature(function), inputs.arguments)  # type: ignore[arg-type, unused-ignore]
     with inputs.modes(0):
         function(*bound.args, **bound.kwargs)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

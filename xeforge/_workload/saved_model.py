@@ -36,3 +36,7 @@ def main(file: str, facts: str) -> None:
     dtype = getattr(torch, given["autocast"]) if given["autocast"] else None
     with torch.autocast(given["family"], dtype, enabled=dtype is not None):
         run(model, args, kwargs, given["backward"])
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -59,3 +59,9 @@ def test_the_verifier_accepts_both_paths(tmp_path, name, version):
     options = ("--target", "b580", "--device", "interpreter")
     done = xeforge(tmp_path, "verify", path, "edited.py", *options, workload=command)
     assert done.status == 0 and done.report["operations"][0]["never_ran"] == [], done.err
+
+
+def test_the_guard_goes_under_xeforges_own_decorator():
+    ours = "@xeforge.optimize\n"
+    result = described(TUTORIAL, "@triton.autotune", f"{ours}@triton.autotune")
+    assert f"{ours}@triton.heuristics" in result

@@ -131,6 +131,7 @@ def test_check_fails_when_the_bundle_is_stale(bundle, monkeypatch, tmp_path):
         command("export")
 
 
+@pytest.mark.slow
 def test_recorded_calls_are_tuned_later_and_then_serve(spy, monkeypatch):
     text = SOURCE.replace("optimize", "optimize(stages='tune', budget=120, target='a100')")
     text = text.replace("BLOCK=256", "BLOCK=32")

@@ -102,6 +102,7 @@ def test_a_fixed_grid_keeps_its_tile(define, pipeline, spy):
     assert "BLOCK" in report.operations[0].pinned["sum_kernel"]
 
 
+@pytest.mark.slow
 def test_an_autotuner_and_heuristics_give_way_to_one_config(define, pipeline, spy):
     tuners = """@xeforge.optimize(stages="tune", budget=120)
 @triton.autotune([triton.Config({"BLOCK": 16}), triton.Config({"BLOCK": 32})], key=["n"])

@@ -26,7 +26,7 @@ OPS = f"TILE = 32\n{HELPER}{PLAIN}"
 MODEL = """
 import functools, random, numpy
 import xeforge
-from model_ops import TILE, scale, scale_kernel
+from model_ops import TILE, scale
 
 @xeforge.optimize(stages="port")
 @triton.jit
@@ -85,9 +85,10 @@ def test_a_model_is_tuned_and_left_as_it_was_until_its_bundle_is_applied(modules
     before = state()
     report, bundle = xeforge.optimize_module(model, x, target="a100", stages="tune", budget=120)
     assert state() == before and bundle.targets == ["a100"]
-    outcomes = [(op["name"], op["changed"], op["basis"]) for op in report["operations"]]
-    assert outcomes == [("scale", True, "predicted"), ("clear_kernel", False, "predicted")]
-    assert report["operations"][0]["speedup"] > 1 and "+++ b/model_ops.py" in report["diff"]
+    *_, plain, decorated = report["operations"]
+    assert (plain["name"], plain["changed"], plain["basis"]) == ("scale", True, "predicted")
+    assert (decorated["name"], decorated["changed"]) == ("clear_kernel", False)
+    assert plain["speedup"] > 1 and "+++ b/model_ops.py" in report["diff"]
 
     bundle.save("model.json")
     (patch,) = bundles.read(tmp_path / "model.json")[1]

@@ -4,6 +4,7 @@ import runpy
 import subprocess
 import sys
 import textwrap
+from dataclasses import replace
 
 import pytest
 
@@ -93,7 +94,7 @@ def test_code_with_side_effects_is_never_replayed(body, reason):
     assert reason in found and bool(found) == bool(reason)
 
 
-def fast_paths(name, make, length):
+def fast_paths(name, make, length, place="torch"):
     """Each chain's arguments are caught as the function runs."""
     own = regions(ZOO.read_text(), [name])
     names, found = {}, {}
@@ -102,7 +103,9 @@ def fast_paths(name, make, length):
 
         def catch(*given, region=region, moved=names[region.name]):
             named = dict(zip(region.arguments, given, strict=True))
-            fast, rank = fusing.written(region, jobs.evaluated(region.chain.steps, names, named))
+            forms = jobs.evaluated(region.chain.steps, names, named)
+            forms = [replace(form, kind=place) if form.kind == "torch" else form for form in forms]
+            fast, rank = fusing.written(region, forms)
             found[region.name] = fusing.with_ranks(fast, {rank})
             return moved(*given)
 
@@ -117,10 +120,10 @@ def test_what_a_tile_of_rows_cannot_do_is_refused():
             fast_paths(name, make, 9)
 
 
-def patched_zoo(length):
+def patched_zoo(length, place):
     cases, fast = runpy.run_path(str(ZOO))["FUSED"], {}
     for name, (make, _) in cases.items():
-        fast |= fast_paths(name, make, length)
+        fast |= fast_paths(name, make, length, place)
     return patch.patched({each: fast[each.name] for each in regions(ZOO.read_text(), cases)})
 
 
@@ -136,6 +139,8 @@ for fused, sizes in ((short_rows, [(37, 83), (1, 2), (0, 5)]), (long_rows, [(2, 
             given = make(*size)
             if size[0] > 1 and "float" in str(given[0].dtype):
                 given[0].reshape(-1)[5] = np.nan
+            if fused is short_rows and torch.cuda.is_available():
+                given = [each.cuda() if torch.is_tensor(each) else each for each in given]
             got, expected = (getattr(each, name)(*given) for each in (fused, eager_chains))
             results = (r if type(r) in (tuple, list) else [r] for r in (got, expected))
             for ours, theirs in zip(*results):
@@ -151,8 +156,8 @@ for fused, sizes in ((short_rows, [(37, 83), (1, 2), (0, 5)]), (long_rows, [(2, 
 def zoo(tmp_path_factory):
     folder = tmp_path_factory.mktemp("zoo")
     (folder / ZOO.name).write_text(ZOO.read_text())
-    (folder / "short_rows.py").write_text(patched_zoo(9))
-    (folder / "long_rows.py").write_text(patched_zoo(20_000))
+    (folder / "short_rows.py").write_text(patched_zoo(9, "gpu"))
+    (folder / "long_rows.py").write_text(patched_zoo(20_000, "torch"))
     (folder / "compare.py").write_text(COMPARISON)
     return folder
 

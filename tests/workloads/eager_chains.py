@@ -113,6 +113,17 @@ def extremes(x, y):
     return F.normalize(torch.where((x > y) & ~(y < 0), both.relu(), both.abs()))
 
 
+@given(lambda m, n: (tensor(m, 3, 2 * n + 3), n))
+def swiglu(both, width):
+    gate, up, rest = both.split([width, width, 3], dim=-1)
+    return F.silu(gate) * up + rest[..., 1:2]
+
+
+@given(lambda m, n: (array(m, n + 2),))
+def without_edges(x):
+    return np.exp(x[:, 1:-1]) - 1
+
+
 @given(lambda m, n: (array(n, n),), "along another axis")
 def square_by_chance(x):
     return (x - x.mean(axis=1)) * 2

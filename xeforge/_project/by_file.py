@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import traceback
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
@@ -215,10 +214,5 @@ class Files:
                 raise
             except Exception as error:
                 # One file's trouble, be it a bug of ours, must not cost the others their work.
-                self.failures[path] = describe(error)
+                self.failures[path] = self._work.blame(error)
                 self._work.rig.progress(f"{self._work.shown(path)} failed: {describe(error)}")
-                if not isinstance(error, XeforgeError):
-                    log = self._work.rig.logs.parent / "bugs.log"
-                    with log.open("a") as file:
-                        traceback.print_exc(file=file)
-                    self.failures[path] += f" (a bug in xeforge: see {log})"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import traceback
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -20,7 +21,7 @@ from xeforge._project.inventory import Inventory, Node
 from xeforge._project.outline import Outline
 from xeforge._project.walk import Walk
 from xeforge._records.calls import Operation, Recording
-from xeforge._records.errors import InputError
+from xeforge._records.errors import InputError, XeforgeError, describe
 from xeforge._records.evidence import Time
 from xeforge._records.scope import Scope
 from xeforge._rewrite import library
@@ -83,6 +84,14 @@ class Work:
 
     def time(self, microseconds: float) -> Time | None:
         return labelled(self.rig.target, microseconds, self.judge.basis)
+
+    def blame(self, error: Exception) -> str:
+        """What went wrong. For a bug of ours, it also keeps the traceback."""
+        if isinstance(error, XeforgeError):
+            return describe(error)
+        with (log := self.rig.logs.parent / "bugs.log").open("a") as file:
+            traceback.print_exception(error, file=file)
+        return f"{describe(error)} (a bug in xeforge: see {log})"
 
     def why_closed(self, path: str) -> str:
         """Why no part of a file may be edited."""

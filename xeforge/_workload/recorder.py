@@ -46,7 +46,8 @@ _LAUNCH_SECONDS, _TOTAL_SECONDS, _SMALL_SECONDS = 3.0, 40.0, 0.05
 """The interpreter's time for one launch; and for all, after which only small ones run."""
 _PER_PROCESS = ("XEFORGE_", "PYTHONPATH", "PYTEST_", "TRITON_INTERPRET")
 _MAX_DISTINCT, _MAX_DISTINCT_READ, _MAX_LAUNCHES = 200, 5000, 2000
-_MAX_FRUITLESS = 1000
+_MAX_IDLE, _HOPELESS = 50_000, 50
+"""The inside of a loop is recorded no further. A call with no tensor counts as the second."""
 # The script compares with torch on the CPU, which has no tf32.
 _OPTIONS = Options(Numerics(tf32=False))
 
@@ -69,8 +70,8 @@ class Recorder(launches.Handler):
         self._request = request
         self._thread = _Thread()
         self._known: dict[Entry, set[bytes]] = {}
-        self._fruitless: Counter[tuple[str, str]] = Counter()
-        """The calls of each watched function that has had no tensor, as in a loop on floats."""
+        self._idle: Counter[tuple[str, str]] = Counter()
+        """The calls of each watched function that launched nothing."""
         self._seconds = 0.0
         self._process: Process | None = None
         self._module = ""
@@ -121,7 +122,7 @@ class Recorder(launches.Handler):
     def call(
         self, path: str, name: str, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]
     ) -> Any:
-        if self._fruitless[path, name] > _MAX_FRUITLESS:
+        if self._idle[path, name] > _MAX_IDLE:
             return function(*args, **kwargs)
         running = _Running(entry := Entry(path, module_name(function.__globals__), name))
         seen: Seen | Unusable
@@ -146,10 +147,11 @@ class Recorder(launches.Handler):
         elif running.log.records:
             self._emit(seen) if isinstance(seen, Unusable) else self._finish(seen, running.log)
         elif name in self._codebase.watched.get(path, ()) and not multiprocessing.parent_process():
-            if isinstance(seen, Unusable):
-                self._fruitless[path, name] += entry not in self._known
-            else:
-                self._note_process(sys._getframe())
+            is_hopeless = isinstance(seen, Unusable) and entry not in self._known
+            self._idle[path, name] += _HOPELESS if is_hopeless else 1
+            if isinstance(seen, Seen):
+                if seen.call:
+                    self._note_process(sys._getframe())
                 self._finish(replace(seen, microseconds=microseconds), running.log)
         return result
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import copy
+import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -19,7 +20,7 @@ from xeforge._project.offload.costs import Decision, is_on_host
 from xeforge._project.offload.forms import Untranslatable
 from xeforge._project.offload.gate import STAGE, OffloadGate, Outcome
 from xeforge._project.offload.patch import FastPath, Region
-from xeforge._records.calls import Operation
+from xeforge._records.calls import Operation, TensorSpec
 from xeforge._records.errors import Fault, PromptTooLong, Unavailable
 from xeforge._rewrite.model import guard, structure
 from xeforge._rewrite.model.prompt import Evidence
@@ -77,6 +78,11 @@ def obstacle(module: Module, name: str) -> str:
         f"{f.name} {found}" for f in module.reachable([name]) if (found := _effect(module, f))
     )
     return next((f"{each}, whose effect no verdict would show" for each in effects), "")
+
+
+def _is_contiguous(spec: TensorSpec) -> bool:
+    dense = (math.prod(spec.shape[axis + 1 :]) for axis in range(len(spec.shape)))
+    return all(a == b or n == 1 for a, b, n in zip(dense, spec.strides, spec.shape, strict=True))
 
 
 class _Briefing(Briefing):
@@ -141,9 +147,12 @@ class ModelGate(OffloadGate):
         except Untranslatable as error:
             return Weighed(candidate, "structure", f"rejected: {error}")
 
-    def unseen_branch(self) -> str:
-        """The original's code stays, so no verdict would miss a branch that a model left out."""
+    def hindrance(self) -> str:
+        """Why no reply could be kept."""
         call = max(self.operation.calls, key=selection.weight)
+        for path in (path for path, spec in call.tensors().items() if not _is_contiguous(spec)):
+            return f"`{guards.spelled(path)}` is not contiguous"
+        # The original's code stays, so no verdict would miss a branch that a model left out.
         fixed = {guards.spelled(path) for path in guards.flags_of(call)}
         for branch in self.verifier.unreached:
             names = set(re.findall(r"[A-Za-z_][\w.]*", re.sub(r"'[^']*'", "", branch.condition)))

@@ -19,7 +19,7 @@ from xeforge._project.offload.regions import Survey
 from xeforge._project.work import Work
 from xeforge._records import dtypes
 from xeforge._records.calls import Call, Operation, Recording
-from xeforge._records.errors import InputError, XeforgeError
+from xeforge._records.errors import DiskFull, InputError
 from xeforge._records.evidence import Time
 
 _HOT = 0.01
@@ -29,7 +29,8 @@ _HOT = 0.01
 def _hindrance(call: Call) -> str:
     if call.grad_enabled and any(spec.requires_grad for spec in call.tensors().values()):
         return "it needs gradients, which a kernel would not keep"
-    return "it runs under autocast" * bool(call.autocast)
+    is_torch = not all(spec.is_array for spec in call.tensors().values())
+    return "it runs under autocast" * bool(call.autocast and is_torch)
 
 
 def _least_copying(call: Call) -> float:
@@ -112,7 +113,7 @@ class Recorded:
         brief = briefs.brief(work, self.region.path, used, operation.calls, figures)
         context = replace(context, around=Surroundings(briefs={operation.name: brief}))
         gate = ModelGate(context, self.region, operation, self.taken)
-        if reason := gate.refusal or gate.unseen_branch():
+        if reason := gate.refusal or gate.hindrance():
             return None, Decision(False, reason)
         return gate.consult(work.client)
 
@@ -134,7 +135,7 @@ class Recorded:
             with work.context(region.path, alone, texts) as context:
                 context = replace(context, settings=exact_settings(work))
                 return self._decide(context, operation, is_outranked)
-        except InputError:
+        except (InputError, DiskFull):
             raise
-        except XeforgeError as error:
-            return None, Decision(False, f"it cannot be examined: {error}")
+        except Exception as error:
+            return None, Decision(False, f"it cannot be examined: {work.blame(error)}")

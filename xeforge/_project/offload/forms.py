@@ -32,7 +32,8 @@ class Form:
     """An array's place (`numpy`, `torch` on the host, `gpu`), or `number`, `setting`, `other`."""
     dtype: str = ""
     shape: tuple[int, ...] = ()
-    is_contiguous: bool = True
+    layout: str = "contiguous"
+    """Or `rows`, if there are only gaps between its rows, as in a slice of columns; or `other`."""
     value: Any = None
     spelling: str = ""
     """How a guard writes a setting's value."""

@@ -31,10 +31,13 @@ def size_of(name: str, form: Form) -> str:
 
 def _arrays(arrays: Mapping[str, Form], main: str) -> Iterator[str]:
     for name, form in sorted(arrays.items(), key=lambda item: item[0] != main):
+        has_gaps, rows = form.layout == "rows", f"_has_plain_rows({name}.shape, {name}.stride"
         if form.kind == "numpy":
             yield f"_is_plain_array({name}, np.{form.dtype.replace('bool', 'bool_')})"
+            yield f"{rows}s, {name}.itemsize)" if has_gaps else f"{name}.flags.c_contiguous"
             continue
         yield f"_is_plain_tensor({name}, torch.{form.dtype})"
+        yield f"{rows}())" if has_gaps else f"{name}.is_contiguous()"
         if name != main and form.kind == arrays[main].kind == "gpu":
             yield f"{name}.device == {main}.device"
         else:

@@ -18,6 +18,7 @@ from xeforge._devices.standin.marks import tensors_in
 from xeforge._devices.standin.state import state
 from xeforge._project.offload.chains import Step
 from xeforge._project.offload.forms import Form, Traffic
+from xeforge._project.offload.patch import HELPERS
 from xeforge._records.calls import Call, Config, Entry
 from xeforge._records.outcomes import Case
 from xeforge._workload import session
@@ -38,12 +39,22 @@ def _inputs(call: Call) -> Inputs:
     return _kept[repr(call)]
 
 
+def _layout(is_contiguous: bool, shape: Sequence[int], strides: Sequence[int], step: int) -> str:
+    if is_contiguous:
+        return "contiguous"
+    names: dict[str, Any] = {}
+    exec(HELPERS["_has_plain_rows"], names)  # So that the guard is sure to agree.
+    return "rows" if names["_has_plain_rows"](shape, strides, step) else "other"
+
+
 def _form(value: Any) -> Form:
     if isinstance(value, torch.Tensor):
         place = "gpu" if on_device(value) else "torch"
-        return Form(place, dtype_name(value.dtype), tuple(value.shape), value.is_contiguous())
+        layout = _layout(value.is_contiguous(), value.shape, value.stride(), 1)
+        return Form(place, dtype_name(value.dtype), tuple(value.shape), layout)
     if type(value) is np.ndarray:
-        return Form("numpy", value.dtype.name, value.shape, value.flags.c_contiguous)
+        layout = _layout(value.flags.c_contiguous, value.shape, value.strides, value.itemsize)
+        return Form("numpy", value.dtype.name, value.shape, layout)
     if isinstance(value, np.integer | np.floating):
         return Form("number", f"np.{value.dtype.name}", value=value.item())
     if type(value) in (int, float):

@@ -52,7 +52,11 @@ class Kernel:
         self.arrays = [step for step in lowered.arrays if lowered.values[step] in self._uses]
         self.numbers = {step: v for step, v in lowered.numbers.items() if v in self._uses}
         is_whole = (lowered.values[s].axes in (lowered.every, frozenset()) for s in self.arrays)
-        self.is_flat = not lowered.has_rows and all(is_whole)
+        # A copy to the GPU closes any gaps.
+        spaced = [
+            s for s in self.arrays if self._forms[s].layout == "rows" and lowered.place == "gpu"
+        ]
+        self.is_flat = not lowered.has_rows and all(is_whole) and not spaced
         self.loops = lowered.has_rows and lowered.shape[-1] > WHOLE_ROW
         if not self.outputs or not lowered.shape:
             raise Untranslatable("it gives no array")
@@ -66,6 +70,7 @@ class Kernel:
             step: fresh("out_ptr" if len(self.outputs) == 1 else f"{step.name}_ptr", self._taken)
             for step in self.outputs
         }
+        self.strides = {step: fresh(f"{step.name}_stride", self._taken) for step in spaced}
         self._loads = {lowered.values[step]: step for step in self.arrays}
         self._lines: list[str] = []
         self._ready = {value: self._name(value) for value in self.numbers.values()}
@@ -93,6 +98,11 @@ class Kernel:
         pointer, row = self.pointers[step], self._row_of(axes)
         if not axes and step not in self.outputs:
             return pointer, ""
+        if step in self.strides and row:
+            start = substituted(f"{pointer} + _0 * {self.strides[step]}", {"_0": row})
+            return (
+                (f"{start} + column", ", mask=mask") if -1 in axes else (start, ", mask=row < rows")
+            )
         if axes == self._lowered.every:
             return f"{pointer} + at", ", mask=mask"
         if axes == {-1}:
@@ -201,5 +211,11 @@ class Kernel:
             for value in self.numbers.values()
         ]
         extents = ["n"] if self.is_flat else ["rows", "n", *self.sizes, "ROWS: tl.constexpr"]
-        given = [*self.pointers.values(), *numbers, *extents, "BLOCK: tl.constexpr"]
+        given = [
+            *self.pointers.values(),
+            *numbers,
+            *self.strides.values(),
+            *extents,
+            "BLOCK: tl.constexpr",
+        ]
         return "\n".join(["@triton.jit", wrapped(f"def {name}", given, ":", 4), *indented(body)])

@@ -12,7 +12,7 @@ _TILE, _WARPS = 2048, 4
 """Sixteen elements for each thread, which a longer row keeps to with more warps."""
 _COPIES = {
     "gpu": ("{name}", ""),
-    "torch": ("{name}.to({device})", ".cpu()"),
+    "torch": ("{name}.contiguous().to({device})", ".cpu()"),
     # NumPy may give an axis of one a negative stride, which torch refuses.
     "numpy": ("torch.tensor({name}.ravel(), device={device})", ".cpu().numpy()"),
 }
@@ -85,7 +85,8 @@ class Launcher:
             else f"float({self._on_host(step)})"
             for step in kernel.numbers
         )
-        given = [*arrays, *outs.values(), *numbers, *last]
+        strides = (f"{step.name}.stride(-2)" for step in kernel.strides)
+        given = [*arrays, *outs.values(), *numbers, *strides, *last]
         launch = wrapped(f"{launched}[{grid}]", given, indent=8 if is_there else 4)
         on_its_gpu = [f"with getattr(torch, {device}.type).device({device}):", *indented([launch])]
         results = (

@@ -132,9 +132,10 @@ class Lowering:
         form, own = self.forms[step], range(-len(self.forms[step].shape), 0)
         if form.kind != self.place:
             raise Untranslatable(f"`{step.name}` is not where `{self.main.name}` is")
-        if form.dtype not in _LOADED or not form.is_contiguous:
-            flaw = form.dtype if form.is_contiguous else "not contiguous"
-            raise Untranslatable(f"`{step.name}` is {flaw}")
+        if form.dtype not in _LOADED:
+            raise Untranslatable(f"`{step.name}` is {form.dtype}")
+        if form.layout == "other":
+            raise Untranslatable(f"`{step.name}` is not contiguous, nor a slice of columns")
         if any(a not in self.every or form.shape[a] not in (1, self.shape[a]) for a in own):
             raise Untranslatable(f"`{step.name}` does not broadcast to `{self.main.name}`")
         axes = frozenset(axis for axis in own if form.shape[axis] == self.shape[axis])

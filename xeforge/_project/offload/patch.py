@@ -36,16 +36,21 @@ def _offload_device():
     return multiprocessing.parent_process() is None and next(found, None)''',
     "_is_plain_array": """\
 def _is_plain_array(array, dtype):
-    return type(array) is np.ndarray and array.dtype == dtype and array.flags.c_contiguous""",
+    return type(array) is np.ndarray and array.dtype == dtype""",
+    "_has_plain_rows": '''\
+def _has_plain_rows(shape, strides, step=1):
+    """Whether its only gaps are those between evenly spaced rows, as in a slice of columns."""
+    outer = zip(strides[:-2], strides[1:-1], shape[1:-1])
+    even = all(stride == inner * size for stride, inner, size in outer)
+    return len(shape) > 1 and strides[-1] == step and strides[-2] >= shape[-1] * step and even''',
     "_is_plain_tensor": '''\
 def _is_plain_tensor(tensor, dtype):
-    """Whether a kernel may read it as flat memory, with nothing lost to autograd or a tracer."""
+    """Whether a kernel may read it, with nothing lost to autograd or a tracer."""
     return (
         not (torch.compiler.is_compiling() or torch.jit.is_tracing())
         and not torch._C._are_functorch_transforms_active()
         and type(tensor) in (torch.Tensor, torch.nn.Parameter)
         and (tensor.dtype, tensor.layout, tensor.is_nested) == (dtype, torch.strided, False)
-        and tensor.is_contiguous()
         and tensor.device.type in ("cpu", "cuda", "xpu")
         and not torch.is_autocast_enabled(tensor.device.type)
         and not (tensor.requires_grad and torch.is_grad_enabled())

@@ -70,7 +70,7 @@ class Work:
 
     def shown(self, path: str) -> str:
         """From the working folder, or else from the codebase's, as in the patch."""
-        inside = self.walk.folder.is_relative_to(Path.cwd())
+        inside = (Path(path) if self.scope.files else self.walk.folder).is_relative_to(Path.cwd())
         return os.path.relpath(path, Path.cwd() if inside else self.walk.folder)
 
     def source(self, path: str) -> SourceFile:

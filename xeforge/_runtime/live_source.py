@@ -9,6 +9,7 @@ import linecache
 import re
 import sys
 from collections.abc import Iterator, Mapping
+from functools import lru_cache
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -52,16 +53,19 @@ def _dedented(lines: list[str]) -> str:
     return "".join(line.removeprefix(indent) for line in lines).rstrip() + "\n"
 
 
+@lru_cache(maxsize=16)
+def _codes_of(text: str, file: str) -> list[CodeType]:
+    try:
+        return list(codes_in(compile(text, file, "exec", dont_inherit=True)))
+    except (SyntaxError, ValueError):
+        return []
+
+
 def _is_current(function: FunctionType, lines: list[str]) -> bool:
     """Whether a module's file still has the code that was imported from it."""
     code = function.__code__
-    if function.__globals__.get("__file__") != code.co_filename:
-        return True
-    try:
-        found = codes_in(compile("".join(lines), code.co_filename, "exec", dont_inherit=True))
-    except (SyntaxError, ValueError):
-        return False
-    return code in found
+    is_of_file = function.__globals__.get("__file__") == code.co_filename
+    return not is_of_file or code in _codes_of("".join(lines), code.co_filename)
 
 
 def of_function(value: Any, kept: Mapping[str, list[str]]) -> str:

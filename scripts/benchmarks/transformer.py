@@ -85,8 +85,8 @@ def measured(port: Ports, max_error: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("targets", nargs="*", default=["opencl", "h100", "b580"])
-    parser.add_argument("--max-errors", default="1e-2,2e-3,1e-5", help="the first is for agents")
-    parser.add_argument("--budget", default="60", help="seconds for each run's searches")
+    parser.add_argument("--max-errors", default="1e-2,1.7e-3,1e-5", help="the first is for agents")
+    parser.add_argument("--budget", default="240", help="seconds for each run's searches")
     parser.add_argument("--keep", type=Path, help="a new folder to keep each version in")
     arguments = parser.parse_args()
     limits = arguments.max_errors.split(",")

@@ -51,6 +51,7 @@ def test_the_graph_follows_every_kind_of_import_and_imports_nothing(tmp_path):
             return run()
         """,
     )
+    write(tmp_path / "other.py", "import cutlass.cute as cute\n\n@cute.jit\ndef theirs(): ...\n")
     (tmp_path / "broken.py").write_text("x = 1\ndef (:\n")
     inventory = Inventory(tmp_path, Walk(tmp_path).files(), catalogue.named("b580"))
     assert {name: role for (_, name), role in inventory.roles.items()} == {

@@ -9,6 +9,16 @@ import scripted
 from support import HEADER, SCALE, python_path, write, xeforge
 
 TILES = """
+import functools
+
+
+@functools.cache
+def is_usable():
+    if torch.version.hip:
+        return False
+    return True
+
+
 @triton.jit
 def fetch(block):
     return tl.load(block, boundary_check=(0,), padding_option="zero")
@@ -27,6 +37,7 @@ def NAME_kernel(x_ptr, out_ptr, n, BLOCK: tl.constexpr):
 
 
 def NAME(x):
+    assert is_usable()
     out = torch.empty_like(x)
     NAME_kernel[(triton.cdiv(x.numel(), 32),)](x, out, x.numel(), BLOCK=32)
     return out
@@ -67,7 +78,7 @@ def ported(tmp_path_factory):
     folder = tmp_path_factory.mktemp("a codebase")
     write(folder / "pkg/__init__.py")
     (folder / "pkg/tiles.py").write_bytes((HEADER + TILES).replace("\n", "\r\n").encode())
-    used = "from .tiles import fetch, put\n\n"
+    used = "from .tiles import fetch, is_usable, put\n\n"
     write(folder / "pkg/ops.py", used, operation("shared", "fetch(block)"), operation("pinned"))
     write(folder / "pkg/idle.py", used, operation("idle"), "# xeforge: skip", operation("marked"))
     write(folder / "pkg/vendored.py", used, operation("vendored"))

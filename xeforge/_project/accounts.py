@@ -181,7 +181,8 @@ class Accounts:
             )
         if all(each.declined for each in users):
             return "failed", users[0].reason
-        return "unchanged", next((r.reason for r in direct if r.reason), "no edit applies to it")
+        reason = next((each.reason for each in direct if each.reason), "no edit applies to it")
+        return "unchanged", reason.removeprefix(f"{node[1]}: ")
 
     def kernels(self) -> list[KernelReport]:
         work, found, read = self.work, list[KernelReport](), 0

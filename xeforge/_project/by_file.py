@@ -83,6 +83,10 @@ class Files:
             return False
         lines = porting.lines_of(index(work.source(path).text), operation, path)
         is_own = path in (work.home(operation), operation.entry.file)
+        if not is_own and operation.name not in self._profile.troubled:
+            # It runs on the target, so another file's code for CUDA is on a path that it avoids.
+            jitted = (d for d in work.inventory.outlines[path].definitions if d.kind == "jit")
+            lines &= {line for each in jitted for line in each.lines}
         errors = (each.line in lines for each in work.inventory.outlines[path].errors)
         return any(errors) or (is_own and operation.name in self._profile.troubled)
 

@@ -14,9 +14,6 @@ class Memo(Generic[Answer]):
         self._answers: dict[Hashable, Answer] = {}
         self._locks: dict[Hashable, threading.Lock] = {}
 
-    def __len__(self) -> int:
-        return len(self._answers)
-
     def get(self, key: Hashable, find: Callable[[], Answer]) -> Answer:
         """A thread that asks what another is working out waits for that answer."""
         with self._locks.setdefault(key, threading.Lock()):

@@ -45,7 +45,12 @@ def load(path: Path) -> FileOutcome | None:
     return None
 
 
-def store(path: Path, outcome: FileOutcome) -> None:
-    with contextlib.suppress(OSError, ValueError):
+def keep(path: Path, data: bytes) -> None:
+    with contextlib.suppress(OSError):
         path.parent.mkdir(exist_ok=True)
-        write_atomically(path, _adapter().dump_json(outcome, warnings=False))
+        write_atomically(path, data)
+
+
+def store(path: Path, outcome: FileOutcome) -> None:
+    with contextlib.suppress(ValueError):
+        keep(path, _adapter().dump_json(outcome, warnings=False))

@@ -148,18 +148,16 @@ class Work:
         launches = {(x.defined_in, x.kernel) for call in operation.calls for x in call.launches}
         return {node for place in launches for node in self.inventory.kernel(*place)}
 
+    def _used_by(self, operation: Operation) -> set[Node]:
+        inventory, entry = self.inventory, operation.entry
+        named = inventory.used_by([(entry.file, entry.function)] * (entry.site is None))
+        on_host = {node for node in named if inventory.definitions[node].kind != "jit"}
+        return on_host | inventory.used_by(self.kernels_of(operation))
+
     @cached_property
     def uses(self) -> dict[str, set[Node]]:
-        """By operation, all the definitions that it may run."""
-        return {
-            op.name: self.inventory.used_by(
-                {
-                    *self.kernels_of(op),
-                    *[(op.entry.file, op.entry.function)] * (op.entry.site is None),
-                }
-            )
-            for op in self.launchers
-        }
+        """By operation: the kernels that it launched, and all else that it may run."""
+        return {operation.name: self._used_by(operation) for operation in self.launchers}
 
     def home(self, operation: Operation) -> str:
         """The file of its first kernel, or else that of its launcher."""

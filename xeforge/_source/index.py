@@ -15,6 +15,7 @@ from xeforge._source.files import parse, split_lines
 
 Scope = ast.Module | ast.FunctionDef
 _NESTED = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+_OTHER_JITS = ("numba", "jax", "torch", "cupy", "cutlass", "cute", "tilelang")
 _PASSED_ON = {"tl": "triton.language", "triton": "triton"}
 """Projects that can do without Triton import these through a module of their own."""
 
@@ -211,7 +212,9 @@ class Module:
 
     def is_jit(self, decorator: ast.expr) -> bool:
         name = self.decorator_name(decorator)
-        return name.endswith("jit") and not name.startswith(("numba", "jax", "torch", "cupy"))
+        if not name.endswith("jit") or name.startswith(_OTHER_JITS):
+            return False
+        return "triton" in name or any("triton" in each for each in self.imports.values())
 
     @cached_property
     def jitted(self) -> list[ast.FunctionDef]:

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from xeforge._records.outcomes import Coverage
+from xeforge._source import changes, portability
 from xeforge._source.flow import Flow
 from xeforge._source.index import Module, constexprs, defaults, loaded, own_nodes
 from xeforge._source.portability import as_on_cuda
@@ -95,6 +96,19 @@ def _outlines(module: Module) -> set[tuple[str, str]]:
         for nodes, _, condition in _arms(node)
         if condition
     }
+
+
+def uncached(found: list[Branch], module: Module, other: Module) -> list[Branch]:
+    """Without those of unedited functions behind a cache, which run only once in a process."""
+    cached = [
+        name
+        for name, function in module.definitions
+        if any("cache" in module.decorator_name(each) for each in function.decorator_list)
+    ]
+    theirs = {changes.code_of(function) for _, function in other.definitions}
+    same = [f for f in module.reachable(cached) if changes.code_of(f) in theirs]
+    lines = portability.lines_of(each for each in same if each not in module.jitted)
+    return [branch for branch in found if branch.line not in lines]
 
 
 def unverified_edit(

@@ -249,7 +249,10 @@ class Verifier:
             before = self.unreached = self._unreached(self.reference.original, progress.original)
             is_port = self._platform(candidate) != self._platform(self.reference.original)
             old, new = index(self.reference.original.text), index(candidate.text)
-            edit = branches.unverified_edit(before, unreached, old, new if is_port else None)
+            sides = (
+                branches.uncached(*side) for side in ((before, old, new), (unreached, new, old))
+            )
+            edit = branches.unverified_edit(next(sides), next(sides), old, new if is_port else None)
             if edit and not branches_checked:
                 raise _Stop(Status.UNKNOWN, edit)
             self._run_on_device(candidate, progress)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Sequence
 
 import numpy as np
 
+from xeforge._project import resume
 from xeforge._project.memo import Memo
 from xeforge._project.work import Texts, Work
 from xeforge._records.calls import Array
@@ -68,12 +70,20 @@ class Fidelity:
         key = tuple(sorted(own.items()))
         return self._errors.get(key, lambda: self._measure(own)) if self.measures else None
 
+    def estimate(self, texts: Texts) -> float | None:
+        """As `error`, or as an earlier run found it. It may guide a choice, not check one."""
+        work = self._work
+        files = sorted((p, text) for p, text in texts.items() if text != work.source(p).text)
+        seen = [each.ravel()[:256].tolist() for each in self._expected if each is not None]
+        stored = resume.path_of("error", files, seen, work.rig.target.name, work.workload.device)
+        with contextlib.suppress(OSError, ValueError):
+            return float(stored.read_text())
+        if (error := self.error(texts)) is not None and math.isfinite(error):
+            resume.keep(stored, repr(error).encode())
+        return error
+
     def breach(self, texts: Texts) -> str:
         error = self.error(texts)
         if error is None or self.limit is None or error <= self.limit:
             return ""
         return f"the model's output moves by {error:.2g}, over --max-error {self.limit:g}"
-
-    @property
-    def runs(self) -> int:
-        return len(self._errors)

@@ -41,9 +41,9 @@ class Planner:
         def alone(place: tuple[int, int]) -> float | None:
             at, number = place
             label = menus[at].variants[number].option.label
-            work.rig.progress(f"plan: running the model with {menus[at].name} in {label}")
+            work.rig.progress(f"plan: measuring the error of {menus[at].name} in {label}")
             plan = (*exact[:at], number, *exact[at + 1 :])
-            return self.fidelity.error(self._catalogue.texts(menus, plan))
+            return self.fidelity.estimate(self._catalogue.texts(menus, plan))
 
         places = [
             (at, number)

@@ -1,4 +1,4 @@
-"""Ports all of Liger-Kernel, then runs the result against torch on the `opencl` device."""
+"""Ports all of Liger-Kernel, then runs what changed against torch on the `opencl` device."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from benchmarks import bundled, packages
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--target", default="b580")
-    parser.add_argument("--budget", default="120", help="seconds for all searches")
+    parser.add_argument("--budget", default="240", help="seconds for all searches")
     parser.add_argument("--keep", type=Path, help="a new folder to keep the patch and report in")
     arguments = parser.parse_args()
     script = [str(bundled.ROOT / "tests/workloads/liger_ops.py")]
@@ -35,7 +35,9 @@ def main() -> None:
             print(f"  {each['status']:9} {each['name']}: {each['reason'][:150]}")
         for each in (each for each in operations if each["speedup"] != 1):
             print(f"  {each['name']}: {each['speedup']}x, {each['basis']}")
-        print(bundled.run(copy / "ops/rms_norm.py", script, arguments.target, "opencl"))
+        for path in (folder / each for each in report["changed_files"]):
+            output = bundled.run(path, [*script, path.stem], arguments.target, "opencl")
+            print(*(line for line in output.splitlines() if "matches torch" in line))
 
 
 if __name__ == "__main__":

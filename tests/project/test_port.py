@@ -122,6 +122,7 @@ def test_every_kernel_is_accounted_for(ported):
     assert "idle_kernel" in (ported.folder / "page.html").read_text()
 
 
+@pytest.mark.slow
 def test_the_patch_applies_and_a_rerun_resumes_and_writes_the_same(ported):
     folder = ported.folder
     assert sources(folder) == ported.before
@@ -160,11 +161,11 @@ def test_bad_input_is_refused(tmp_path, arguments, words):
 def test_a_model_sees_only_the_hotspot_with_what_ran_around_it(tmp_path):
     twin = (scripted.KERNEL + "\n\n" + scripted.LAUNCHER).replace("spread", "twin")
     write(tmp_path / "pkg/hot.py", scripted.KERNEL, "\n\n", scripted.LAUNCHER)
-    write(tmp_path / "pkg/warm.py", twin)
+    write(tmp_path / "pkg/tepid.py", twin)
     main = """
         import os
         from hot import spread
-        from warm import twin
+        from tepid import twin
 
         SIZE = 1 << 24
 
@@ -187,8 +188,8 @@ def test_a_model_sees_only_the_hotspot_with_what_ran_around_it(tmp_path):
     with scripted.serving(scripted.reply(scripted.SQUARED)) as server:
         env = server.env | python_path(tmp_path / "pkg") | {"XEFORGE_HOME": str(tmp_path / "home")}
         done = xeforge(tmp_path, *PORT, *options, env=env, workload=["python", "pkg/main.py"])
-    told = server.told(0)
     assert len(server.requests) == 1, done.err
+    told = server.told(0)
     for words in ("def serve", "SIZE = 1 << 24", "triton==3.9.0", "SERVE_SLOWLY is not set", "90%"):
         assert words in told
     assert "never_called" not in told

@@ -43,6 +43,7 @@ def address(tmp_path):
         server.wait()
 
 
+@pytest.mark.slow
 def test_whatever_it_answers_the_run_ends_well_and_the_output_is_right(tmp_path, address):
     write(tmp_path / "k.py", SOURCE)
     env = {"OPENAI_BASE_URL": address, "OPENAI_API_KEY": "", "NO_PROXY": "127.0.0.1"}

@@ -91,11 +91,12 @@ def test_measured_and_predicted_figures_look_different(show, results):
 def test_a_models_words_stay_text(show, results, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "made<up>key")
     step = Step("dtype", "model", "k", False, f"{HOSTILE} made<up>key\u202e", "model", diff=HOSTILE)
-    finding = Finding(HOSTILE, 999, HOSTILE, HOSTILE, severity=HOSTILE)
+    finding = Finding(HOSTILE, 999, f"`{HOSTILE}` {HOSTILE}", HOSTILE, severity=HOSTILE)
     operation = replace(results[0].operations[0], name=HOSTILE, steps=[step], findings=[finding])
     page = show(html.optimized(replace(results[0], file=HOSTILE, operations=[operation])))
     assert page.each(".dropped summary")[0].endswith(f"{HOSTILE} ***?")
     assert page.each(".dropped .diff") == page.each("svg .label") == [HOSTILE]
+    assert page.each(".finding code") == [HOSTILE]
     assert page.value("document.title").startswith(HOSTILE)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import hashlib
+import re
 from functools import cache
 from importlib import resources
 from typing import Any
@@ -22,6 +23,12 @@ def _shown(value: Any) -> Any:
     if isinstance(value, Markup):
         return value
     return "" if value is None else plain(str(value))
+
+
+def _prose(text: str) -> Markup:
+    """What messages put in backticks is set as code."""
+    parts = enumerate(re.split(r"`([^`\n]+)`", plain(text)))
+    return Markup().join(Markup("<code>{}</code>").format(p) if n % 2 else p for n, p in parts)
 
 
 def _microseconds(value: float) -> str:
@@ -47,7 +54,7 @@ def _environment() -> jinja2.Environment:
         (resources.files(__name__) / "templates" / name).read_text(encoding="utf-8")
         for name in ("page.css", "sort.js")
     )
-    environment.filters |= {"us": _microseconds, "settings": _settings}
+    environment.filters |= {"us": _microseconds, "settings": _settings, "prose": _prose}
     environment.globals |= {
         "charts": charts,
         "listing": listing,

@@ -32,8 +32,8 @@ def _prose(text: str) -> Markup:
 
 
 def _microseconds(value: float) -> str:
-    scale, unit = (1e6, "s") if value >= 1e6 else (1e3, "ms") if value >= 1e4 else (1, "µs")
-    return f"{value / scale:,.1f}\u00a0{unit}"
+    scale, unit = (1e6, "s") if value >= 1e6 else (1e3, "ms") if value >= 1e3 else (1, "µs")
+    return f"{value / scale:,.{1 + (value / scale < 10)}f}\u00a0{unit}"
 
 
 def _settings(config: dict[str, Any]) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -93,9 +94,11 @@ class Roofs:
 
 
 def _label(name: str, at: Spot, right: float, taken: list[tuple[Spot, float]]) -> Spot | None:
+    """`taken` has the left end and the width of each mark and label so far."""
     width = len(name) * _LETTER_WIDTH
-    x = at[0] + 11 if at[0] + 11 + width < right else at[0] - 11 - width
-    for y in (at[1] + 4 + step * _LABEL_HEIGHT for step in (0, 1, 2, 3)):
+    sides = [x for x in (at[0] + 11, at[0] - 11 - width) if x > 0 and x + width < right]
+    for step, x in itertools.product(range(4), sides):
+        y = at[1] + 4 + step * _LABEL_HEIGHT
         apart = (abs(y - b) >= _LABEL_HEIGHT or x > a + w or a > x + width for (a, b), w in taken)
         if all(apart):
             taken.append(((x, y), width))
@@ -116,11 +119,11 @@ def roofs(ceilings: Ceilings | None, points: Sequence[Point]) -> Roofs | None:
     slope = ceilings.bandwidth_gbs / 1e3
     x = _decades([*(i for i, _ in rates), 1, max(names) / slope * 2], 64, 730)
     y = _decades([*(rate for _, rate in rates), max(names), x.low * slope * 1.2], 370, 14)
-    marks, taken = [], list[tuple[Spot, float]]()
+    marks, taken = list[Mark](), [((x(i) - 7, y(rate) + 4), 14.0) for i, rate in rates]
     for point in sorted(points, key=lambda each: -each.time.microseconds if each.time else 0):
         if own := point.rates:
             at, old = (x(own[0]), y(own[1])), point.before and point.before.rates
-            label = _label(point.name, at, x.end, taken) if len(taken) < _MOST_LABELS else None
+            label = _label(point.name, at, x.end, taken) if len(marks) < _MOST_LABELS else None
             marks.append(Mark(point, at, (x(old[0]), y(old[1])) if old else None, label))
     compute = [
         (f"{', '.join(own)}: {peak:,.0f} TFLOPS", (x(max(x.low, peak / slope)), y(peak)))

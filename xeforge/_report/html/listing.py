@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from xeforge._records.evidence import Finding
-from xeforge._records.reports import Explanation, Report
+from xeforge._records.reports import Explanation, LaunchReport, Report
 from xeforge._source.files import hunks, split_lines
 
 _NEAR, _LEAST_FOLDED = 6, 8
@@ -30,6 +30,11 @@ class Stretch:
 
 def findings_of(report: Report | Explanation) -> list[Finding]:
     return [*(each for op in report.operations for each in op.findings), *report.findings]
+
+
+def distinct(launches: Iterable[LaunchReport]) -> list[LaunchReport]:
+    """Calls may differ only in what is not shown, such as an offset."""
+    return list({repr(launch): launch for launch in launches}.values())
 
 
 def annotated(text: str, findings: Iterable[Finding]) -> Iterator[Stretch]:

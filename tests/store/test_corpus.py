@@ -15,7 +15,7 @@ from xeforge._records.attempts import Attempt
 from xeforge._records.errors import InputError
 from xeforge._records.settings import Settings
 from xeforge._store.corpus import Corpus
-from xeforge._store.replies import digest
+from xeforge._store.digests import digest
 from xeforge._targets import catalogue
 
 WON = Attempt(

@@ -11,7 +11,7 @@ import typer
 
 from xeforge._cli import options
 from xeforge._records.errors import InputError
-from xeforge._source.files import check_writable
+from xeforge._source.writing import check_writable
 
 
 def corpus(

@@ -11,7 +11,8 @@ import typer
 from xeforge._cli import options
 from xeforge._cli.saved import tune_saved
 from xeforge._records.errors import InputError
-from xeforge._source.files import SourceFile, check_writable
+from xeforge._source.files import SourceFile
+from xeforge._source.writing import check_writable
 
 
 def optimize(

@@ -10,7 +10,7 @@ import typer
 from xeforge._records.errors import InputError
 from xeforge._records.settings import DEVICES, STAGES
 from xeforge._records.verdicts import PRECISIONS
-from xeforge._source.files import check_writable, write_atomically
+from xeforge._source.writing import check_writable, write_atomically
 
 
 def _targets() -> list[str]:

@@ -93,7 +93,7 @@ def _replayed(entry: Entry, call: Call, *, tuned: bool = False) -> _Replayed:
         runs = len(call.launches) > 1
         inputs = Inputs(call, session.current().find, Allocator())
         collector = _Collector(tunes=tuned, runs=runs)
-        is_small = sum(spec.numel for spec in call.tensors().values()) < _SMALL_CALL
+        is_small = call.elements() < _SMALL_CALL
         inputs.fill(Case.recorded(call), floats=(is_small and runs) or not state.interprets)
         with launches.handled_by(collector), inputs.modes(0), TorchMeter() as meter:
             session.current().call(entry, inputs.arguments)

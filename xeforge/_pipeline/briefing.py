@@ -21,7 +21,7 @@ from xeforge._rewrite.model import structure
 from xeforge._rewrite.model.prompt import Evidence, Question
 from xeforge._rewrite.pattern import Pattern
 from xeforge._source.index import bound, index
-from xeforge._store.replies import digest
+from xeforge._store.digests import digest
 from xeforge._workload import selection
 
 _FROM_SOURCE = "data flow"

@@ -22,7 +22,7 @@ from xeforge._rewrite.lessons import Lesson
 from xeforge._rewrite.model import alignment
 from xeforge._rewrite.pattern import Origin, Pattern
 from xeforge._source.index import index
-from xeforge._store.replies import digest
+from xeforge._store.digests import digest
 
 if TYPE_CHECKING:
     from xeforge._rewrite.model.client import Client

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from xeforge._records.errors import InputError, XeforgeError
 from xeforge._records.results import Patch, Result
 from xeforge._source import origins
-from xeforge._source.files import check_writable
+from xeforge._source.writing import check_writable
 from xeforge._store import bundles, saved_calls, state
 from xeforge._store.results import Results
 from xeforge._store.saved_calls import SavedCall

@@ -14,7 +14,7 @@ from xeforge._rewrite.occasion import Occasion
 from xeforge._rewrite.pattern import Pattern
 from xeforge._search.freedom import launched_elsewhere
 from xeforge._source.index import index
-from xeforge._store.replies import digest
+from xeforge._store.digests import digest
 from xeforge._workload import selection
 
 

@@ -15,7 +15,7 @@ from xeforge._records.evidence import Finding
 from xeforge._rewrite.model import alignment, guard, ordering, prompt, splicing, structure
 from xeforge._rewrite.model.reading import Answer
 from xeforge._source.index import Module, index
-from xeforge._store.replies import digest
+from xeforge._store.digests import digest
 from xeforge._worker.secrets import redacted
 
 if TYPE_CHECKING:

@@ -16,7 +16,7 @@ from xeforge._records.errors import InputError
 from xeforge._rewrite.pattern import Pattern
 from xeforge._source.files import hunks
 from xeforge._store.corpus import Corpus, Tally
-from xeforge._store.replies import digest
+from xeforge._store.digests import digest
 from xeforge._worker.secrets import redacted
 
 

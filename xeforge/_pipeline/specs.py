@@ -131,10 +131,9 @@ class SpecRun:
             return []
         totals = (sum(each.microseconds for each in column if each) for column in columns)
         rates = " -> ".join(dict.fromkeys(f"{flop / total / 1e6:,.4g}" for total in totals))
-        where = "measured on" if time.basis == "measured" else "predicted for the"
         return [
             f"the spec's {flop:.4g} FLOP over these operations' time make {rates} TFLOPS, "
-            f"{where} {time.on}"
+            + time.source
         ]
 
 

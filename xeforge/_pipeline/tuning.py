@@ -54,9 +54,8 @@ def settings_for(saved: SavedCall, flags: Mapping[str, Any]) -> Settings:
 def _headline(operation: OperationReport) -> str:
     if not operation.changed or operation.after is None:
         return f"{'ported' if operation.changed else 'the original stays'}: {operation.reason}"
-    where = "measured on" if operation.basis == "measured" else "predicted for the"
     gain = f"{operation.speedup:.2f}x" if operation.speedup else "it now fits"
-    return f"{gain}, {where} {operation.after.on}"
+    return f"{gain}, {operation.after.source}"
 
 
 def _bodies(module: Module) -> list[str]:

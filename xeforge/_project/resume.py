@@ -12,9 +12,9 @@ from pydantic import ConfigDict, TypeAdapter
 import xeforge
 from xeforge._project.plan.versions import Version
 from xeforge._records.reports import Report
-from xeforge._source.files import write_atomically
+from xeforge._source.writing import write_atomically
 from xeforge._store import state
-from xeforge._store.replies import digest
+from xeforge._store.digests import digest
 
 FORMAT = 1
 

@@ -125,6 +125,9 @@ class Call:
     def tensors(self) -> dict[str, TensorSpec]:
         return {path: leaf for path, leaf in self.leaves() if isinstance(leaf, TensorSpec)}
 
+    def elements(self) -> int:
+        return sum(spec.numel for spec in self.tensors().values())
+
     def map(self, change: Callable[[str, Any], Any]) -> Call:
         """This call with each leaf replaced by `change(path, leaf)`."""
         arguments = {name: _map(name, value, change) for name, value in self.arguments.items()}

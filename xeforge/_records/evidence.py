@@ -191,3 +191,7 @@ class Time:
     """`measured` or `predicted`."""
     on: str
     """The device that it was measured on, or the target that it is predicted for."""
+
+    @property
+    def source(self) -> str:
+        return f"{'measured on' if self.basis == 'measured' else 'predicted for the'} {self.on}"

@@ -16,9 +16,8 @@ def _headline(operation: Explained) -> Iterator[str]:
     if time is None:
         yield f"{operation.name}: {operation.reason or 'it does not fit the target'}"
         return
-    where = f"measured on {time.on}" if time.basis == "measured" else f"predicted for the {time.on}"
     calls = f"{operation.calls} recorded call{'s' * (operation.calls > 1)}"
-    yield f"{operation.name}: {time.microseconds:,.1f} us over {calls}, {where}"
+    yield f"{operation.name}: {time.microseconds:,.1f} us over {calls}, {time.source}"
     if roofline is not None:
         rates = (
             f"{roofline.flops / time.microseconds / 1e6:,.1f} TFLOPS, "

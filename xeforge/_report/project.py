@@ -19,8 +19,7 @@ _MOST_ROWS = 25
 def _shown(time: Time | None) -> str:
     if time is None:
         return "no time"
-    where = f"measured on {time.on}" if time.basis == "measured" else f"predicted for the {time.on}"
-    return f"{time.microseconds:,.1f} us, {where}"
+    return f"{time.microseconds:,.1f} us, {time.source}"
 
 
 def _section(title: str, rows: list[str], *, whole: bool = False) -> None:

@@ -85,14 +85,11 @@ def headline(operation: OperationReport) -> str:
         return f"not right for the target yet, and unchanged: {operation.reason}"
     if not operation.changed or after is None:
         return f"no improvement found: {operation.reason}"
-    where = (
-        f"measured on {after.on}" if after.basis == "measured" else f"predicted for the {after.on}"
-    )
     if before is None:
-        return f"now fits the target ({after.microseconds:,.1f} us, {where})"
+        return f"now fits the target ({after.microseconds:,.1f} us, {after.source})"
     calls = f"{operation.calls} recorded call{'s' * (operation.calls > 1)}"
     times = f"{before.microseconds:,.1f} us -> {after.microseconds:,.1f} us over {calls}"
-    return f"{'ported, then ' * operation.ported}{operation.speedup:.2f}x, {where} ({times})"
+    return f"{'ported, then ' * operation.ported}{operation.speedup:.2f}x, {after.source} ({times})"
 
 
 def finding_line(file: str, finding: Finding) -> str:

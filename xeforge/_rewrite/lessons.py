@@ -15,10 +15,11 @@ from xeforge._rewrite.model import structure
 from xeforge._rewrite.occasion import Occasion
 from xeforge._rewrite.pattern import Form, Origin, Pattern
 from xeforge._rewrite.subject import Subject
-from xeforge._source import changes, portability
+from xeforge._source import changes
 from xeforge._source.index import index
 from xeforge._source.merging import first_line
-from xeforge._store.replies import digest
+from xeforge._source.nesting import enclosing
+from xeforge._store.digests import digest
 from xeforge._worker.secrets import redacted
 
 _GIVEN = ("import torch", "import triton", "import triton.language as tl")
@@ -41,10 +42,7 @@ def _argument(value: object, family: str) -> str | None:
 def _run(operation: Operation, family: str) -> str:
     """A call like the smallest recorded one, if that takes only floats and plain values."""
 
-    def size(call: Call) -> int:
-        return sum(spec.numel for spec in call.tensors().values())
-
-    entry, call = operation.entry, min(operation.calls, key=size)
+    entry, call = operation.entry, min(operation.calls, key=Call.elements)
     given = {name: _argument(value, family) for name, value in call.arguments.items()}
     if entry.site is not None or not entry.function.isidentifier() or None in given.values():
         return ""
@@ -67,7 +65,7 @@ class Lesson:
     def _example(self, text: str) -> str:
         module = index(text)
         needed = structure.needed(module, [self.operation], self.file)
-        around = {n for node in needed for n in (node, *portability.enclosing(module, node))}
+        around = {n for node in needed for n in (node, *enclosing(module, node))}
         tops = [statement for statement in module.tree.body if statement in around]
         imports = [ast.unparse(n) for n in tops if isinstance(n, ast.Import | ast.ImportFrom)]
         head = sorted((line for line in imports if line not in _GIVEN), reverse=True)

@@ -13,7 +13,7 @@ from xeforge._records.choices import did_you_mean
 from xeforge._records.errors import InputError
 from xeforge._records.settings import STAGES
 from xeforge._rewrite.pattern import FORMAT, Pattern
-from xeforge._source.files import write_atomically
+from xeforge._source.writing import write_atomically
 from xeforge._store import state
 
 _MAX_BYTES = 1 << 20

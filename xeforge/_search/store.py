@@ -17,7 +17,7 @@ from optuna.trial import TrialState
 from xeforge._records.calls import Config
 from xeforge._records.errors import XeforgeError
 from xeforge._search.study import Space, Trial
-from xeforge._store.replies import digest
+from xeforge._store.digests import digest
 
 FORMAT = 1
 _HINTS = 2

@@ -5,13 +5,7 @@ from __future__ import annotations
 import ast
 
 from xeforge._source.index import Module, own_nodes
-
-
-def _around(module: Module, node: ast.AST) -> ast.FunctionDef | None:
-    while node in module.parents:
-        if isinstance(node := module.parents[node], ast.FunctionDef):
-            return node
-    return None
+from xeforge._source.nesting import function_of
 
 
 def _uses(module: Module, function: ast.FunctionDef) -> list[ast.AST]:
@@ -21,17 +15,17 @@ def _uses(module: Module, function: ast.FunctionDef) -> list[ast.AST]:
 
 def is_made_once(module: Module, kernel: ast.FunctionDef) -> bool:
     """If not, an autotuner on it would be made anew, and would tune again, at every call."""
-    factory = _around(module, kernel)
+    factory = function_of(module, kernel)
     if factory is None or any("cache" in module.decorator_name(d) for d in factory.decorator_list):
         return True
     launches = any(site.scope is factory for site in module.sites)
     uses = _uses(module, factory)
-    return bool(uses) and not launches and not any(_around(module, use) for use in uses)
+    return bool(uses) and not launches and not any(function_of(module, use) for use in uses)
 
 
 def handovers(module: Module, kernel: ast.FunctionDef) -> int:
     """How often its name only hands it on, as in `return kernel` and `kernel = make()`."""
-    if (factory := _around(module, kernel)) is None:
+    if (factory := function_of(module, kernel)) is None:
         return 0
     uses = _uses(module, factory)
     for use in uses:

@@ -12,6 +12,7 @@ from functools import lru_cache
 from xeforge._records.vendors import NOT_IN_INTEL_LIBDEVICE, NVIDIA_OPTIONS, grf_mode
 from xeforge._source.flow import Flow
 from xeforge._source.index import Module, bound, is_main_block, mentioned
+from xeforge._source.nesting import enclosing, function_of
 
 NVIDIA_EXTRAS = "triton.language.extra.cuda"
 NVIDIA_LIBDEVICE, LIBDEVICE = f"{NVIDIA_EXTRAS}.libdevice", "triton.language.extra.libdevice"
@@ -34,15 +35,6 @@ class Obstacle:
     @property
     def line(self) -> int:
         return self.node.lineno
-
-
-def enclosing(module: Module, node: ast.AST) -> Iterator[ast.AST]:
-    while node in module.parents:
-        yield (node := module.parents[node])
-
-
-def function_of(module: Module, node: ast.AST) -> ast.FunctionDef | None:
-    return next((n for n in enclosing(module, node) if isinstance(n, ast.FunctionDef)), None)
 
 
 def _asks_for_vendor(module: Module, test: ast.expr) -> bool:

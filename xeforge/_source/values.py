@@ -10,6 +10,7 @@ from functools import lru_cache
 from xeforge._source.flow import pairs
 from xeforge._source.index import Module, bound, bound_by
 from xeforge._source.language import builtin, number
+from xeforge._source.nesting import block_of
 
 Loop = ast.For | ast.While
 
@@ -148,9 +149,7 @@ class Values:
         return [statement, *found] if isinstance(statement, ast.While) else found
 
     def block(self, statement: ast.stmt) -> list[ast.stmt]:
-        """The statement with its neighbours."""
-        fields = (value for _, value in ast.iter_fields(self.module.parents[statement]))
-        return next(each for each in fields if isinstance(each, list) and statement in each)
+        return block_of(self.module, statement)
 
     def _inputs(self, value: Value) -> list[ast.AST]:
         made = value.statement

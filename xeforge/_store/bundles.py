@@ -8,7 +8,7 @@ from pathlib import Path
 
 from xeforge._records.errors import InputError
 from xeforge._records.results import Patch, Result
-from xeforge._source.files import check_writable, write_atomically
+from xeforge._source.writing import check_writable, write_atomically
 from xeforge._store import sealed
 
 FORMAT = 1

@@ -18,7 +18,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from xeforge._records.errors import InputError
-from xeforge._source.files import SourceFile, check_writable, write_atomically
+from xeforge._source.files import SourceFile
+from xeforge._source.writing import check_writable, write_atomically
 from xeforge._store import state
 
 FORMAT = 1

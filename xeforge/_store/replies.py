@@ -3,19 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from xeforge._source.files import write_atomically
+from xeforge._source.writing import write_atomically
+from xeforge._store.digests import digest
 
 FORMAT = 1
-
-
-def digest(*parts: object) -> str:
-    return hashlib.sha256(repr(parts).encode(errors="backslashreplace")).hexdigest()[:24]
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from xeforge._records.results import Key, Result
-from xeforge._source.files import write_atomically
+from xeforge._source.writing import write_atomically
 from xeforge._store import sealed, state
 
 FORMAT = 1

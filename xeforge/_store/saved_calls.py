@@ -15,7 +15,7 @@ import numpy as np
 from xeforge._records.calls import Call, Named, ObjectSpec, TensorSpec
 from xeforge._records.errors import InputError
 from xeforge._records.results import Key, Origin
-from xeforge._source.files import write_atomically
+from xeforge._source.writing import write_atomically
 from xeforge._store import results, state
 
 FORMAT = 1

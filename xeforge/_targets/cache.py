@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
-from xeforge._source.files import write_atomically
+from xeforge._source.writing import write_atomically
 
 Result = TypeVar("Result")
 _LAYOUT = 1

@@ -17,10 +17,6 @@ _ELEMENTS_PER_SECOND = 1e6
 _NARROW = ("float32", "float16", "bfloat16")
 
 
-def _elements(call: Call) -> int:
-    return sum(spec.numel for spec in call.tensors().values())
-
-
 def _each_tensor(call: Call, change: Callable[[TensorSpec], TensorSpec]) -> Call:
     return call.map(lambda path, leaf: change(leaf) if isinstance(leaf, TensorSpec) else leaf)
 
@@ -43,11 +39,11 @@ class EagerReference(Reference):
         """Elements in a second. A loop in Python may be slower still than the interpreter."""
         known = self.operation.host_us
         timed = (call for call in self.operation.calls if call.outline in known)
-        rates = [1e6 * _elements(call) / max(1.0, known[call.outline]) for call in timed]
+        rates = [1e6 * call.elements() / max(1.0, known[call.outline]) for call in timed]
         return min(_ELEMENTS_PER_SECOND, max(1e4, *rates or [_ELEMENTS_PER_SECOND]))
 
     def run(self, case: Case, run: Run) -> Outcome:
-        if not run.dry and _elements(case.call) > self._pace * run.seconds:
+        if not run.dry and case.call.elements() > self._pace * run.seconds:
             return Outcome(unknown="it is too big to interpret", too_big=True)
         return super().run(case, run)
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from xeforge._project.offload import vocabulary
 from xeforge._source.index import Module, bound_by, loaded, own_nodes
-from xeforge._source.portability import enclosing
+from xeforge._source.nesting import enclosing
 
 _PURE_CALLS = ("math.", "builtins.len", "builtins.float", "builtins.int", "numpy.float")
 _PURE_METHODS = {

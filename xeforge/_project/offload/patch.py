@@ -15,7 +15,7 @@ from xeforge._project.offload.kernel import indented, wrapped
 from xeforge._records.verdicts import Probe
 from xeforge._source.edits import Editor
 from xeforge._source.index import Module, bound_by, loaded, parameters
-from xeforge._source.portability import enclosing
+from xeforge._source.nesting import enclosing
 
 _FLAG = "_HAS_TRITON"
 IMPORTS = {

@@ -9,10 +9,11 @@ from typing import NamedTuple
 from xeforge._rewrite.blocks.signs import Signs
 from xeforge._source.blocks.effects import is_pure
 from xeforge._source.blocks.forms import alternatives
-from xeforge._source.blocks.routines import Routine, block_of
+from xeforge._source.blocks.routines import Routine
 from xeforge._source.blocks.webs import Axis, Web
 from xeforge._source.index import loaded
 from xeforge._source.language import number
+from xeforge._source.nesting import block_of
 
 
 class Companion(NamedTuple):

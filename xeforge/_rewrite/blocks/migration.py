@@ -13,10 +13,11 @@ from xeforge._rewrite.blocks.signs import Signs
 from xeforge._rewrite.blocks.spelling import Speller
 from xeforge._source.blocks.forms import MAKE, is_none
 from xeforge._source.blocks.plain import is_alone, restate
-from xeforge._source.blocks.routines import Definition, Program, Routine, block_of
+from xeforge._source.blocks.routines import Definition, Program, Routine
 from xeforge._source.blocks.survey import Survey
 from xeforge._source.edits import Editor
 from xeforge._source.index import Module
+from xeforge._source.nesting import block_of
 
 
 class _Function:

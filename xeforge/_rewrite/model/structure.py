@@ -15,6 +15,7 @@ from xeforge._search import restrictions
 from xeforge._search.freedom import launched_elsewhere
 from xeforge._source import portability
 from xeforge._source.index import Module, bound, bound_by, defaults, loaded, mentioned, parameters
+from xeforge._source.nesting import enclosing
 
 
 def needed(module: Module, operations: Sequence[Operation], file: str) -> list[ast.stmt]:
@@ -22,7 +23,7 @@ def needed(module: Module, operations: Sequence[Operation], file: str) -> list[a
     roots = [name for each in operations for name in module.named(each.kernels)]
     roots += [each.entry.function for each in operations if each.entry.file == file]
     found = portability.needed_by(module, roots)
-    outer = (n for n in found if not set(found) & set(portability.enclosing(module, n)))
+    outer = (n for n in found if not set(found) & set(enclosing(module, n)))
     return sorted(outer, key=lambda node: node.lineno)
 
 
@@ -43,7 +44,7 @@ def _users(module: Module, node: ast.stmt, inside: Collection[ast.AST]) -> bool:
     """Whether code that is not `inside` names what the statement defines."""
     named = (n for n in module.parents if isinstance(n, ast.Name | ast.Attribute))
     return any(
-        not set(inside) & set(portability.enclosing(module, each))
+        not set(inside) & set(enclosing(module, each))
         for each in named
         if getattr(each, "id", getattr(each, "attr", "")) in bound(node)
     )

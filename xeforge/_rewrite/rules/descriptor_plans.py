@@ -12,8 +12,8 @@ from xeforge._source.addresses import Addresses, Point
 from xeforge._source.edits import Editor
 from xeforge._source.flow import Flow
 from xeforge._source.index import defaults
+from xeforge._source.nesting import enclosing
 from xeforge._source.polynomials import ONE, Atom, Polynomial
-from xeforge._source.portability import enclosing
 from xeforge._source.tile_access import Axis, TileAccess, TileReader
 
 

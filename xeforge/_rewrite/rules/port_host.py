@@ -9,6 +9,7 @@ from xeforge._rewrite.occasion import Occasion
 from xeforge._source import portability, switches
 from xeforge._source.edits import Editor
 from xeforge._source.flow import Flow
+from xeforge._source.nesting import enclosing, function_of
 
 _ALSO_IN_XPU = {
     *("device", "device_of", "current_device", "set_device", "synchronize", "Event", "Stream"),
@@ -30,10 +31,10 @@ def _nodes(editor: Editor, occasion: Occasion, kind: str) -> list[ast.AST]:
 def _tensor(editor: Editor, occasion: Occasion, node: ast.AST) -> str | None:
     """A tensor on the GPU that is in scope at the node."""
     module = editor.module
-    function = portability.function_of(module, node)
+    function = function_of(module, node)
     for name, parameter in occasion.tensors.items():
         if function is not None and function is module.functions.get(name):
-            in_body = any(outer in function.body for outer in portability.enclosing(module, node))
+            in_body = any(outer in function.body for outer in enclosing(module, node))
             # `x = x.contiguous()` keeps it there.
             values = [
                 binding.value for binding in Flow(module, function).bindings.get(parameter, ())

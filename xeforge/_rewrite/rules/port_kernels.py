@@ -10,6 +10,7 @@ from xeforge._rewrite.occasion import Occasion
 from xeforge._source import portability, ptx
 from xeforge._source.edits import Editor
 from xeforge._source.flow import Flow
+from xeforge._source.nesting import function_of
 from xeforge._source.portability import LIBDEVICE, NVIDIA_EXTRAS, NVIDIA_LIBDEVICE
 
 _IN_TRITON = ("exp2", "log2", "rsqrt", "sqrt", "sin", "cos")
@@ -66,7 +67,7 @@ def _around(editor: Editor, name: str, is_operand: bool) -> tuple[str, str] | No
 
 def _replace_call(editor: Editor, call: ast.Call) -> None:
     module = editor.module
-    flow = Flow(module, portability.function_of(module, call) or module.tree)
+    flow = Flow(module, function_of(module, call) or module.tree)
     given = dict(zip(_ASSEMBLY_PARAMETERS, call.args, strict=False))
     given |= {keyword.arg: keyword.value for keyword in call.keywords if keyword.arg}
     if not all(name in given for name in _ASSEMBLY_PARAMETERS):

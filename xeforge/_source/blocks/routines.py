@@ -36,11 +36,6 @@ def _joined(*states: _State | None) -> _State | None:
     return merged if live else None
 
 
-def block_of(module: Module, statement: ast.stmt) -> list[ast.stmt]:
-    fields = ast.iter_fields(module.parents[statement])
-    return next(each for _, each in fields if isinstance(each, list) and statement in each)
-
-
 class Routine:
     def __init__(self, path: str, module: Module, name: str, function: ast.FunctionDef) -> None:
         self.path, self.module, self.name, self.function = path, module, name, function

@@ -13,7 +13,7 @@ from xeforge._records.evidence import Finding
 from xeforge._records.target import Target
 from xeforge._source import skips
 from xeforge._source.files import SourceFile
-from xeforge._source.index import Module, bound, own_nodes
+from xeforge._source.index import Module, bound, dotted_path, own_nodes
 from xeforge._source.merging import first_line
 
 
@@ -45,12 +45,6 @@ class Outline:
     """What keeps it from being right on the target, as far as reading shows."""
 
 
-def _dotted(node: ast.AST) -> str:
-    if isinstance(node, ast.Attribute):
-        return (owner := _dotted(node.value)) and f"{owner}.{node.attr}"
-    return node.id if isinstance(node, ast.Name) else ""
-
-
 def _uses(nodes: Iterable[ast.AST], owner: str = "") -> frozenset[str]:
     """In a method, `self.f` is written as `Owner.f`."""
     read, local, left = set(), set(), list(nodes)
@@ -59,7 +53,7 @@ def _uses(nodes: Iterable[ast.AST], owner: str = "") -> frozenset[str]:
             local.add(node.arg)
         if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load):
             local.add(node.id)
-        elif name := _dotted(node):
+        elif name := ".".join(dotted_path(node)):
             read.add(name)
         else:
             left += ast.iter_child_nodes(node)
@@ -79,7 +73,7 @@ def _definitions(module: Module) -> Iterable[Definition]:
     jitted, launched = set(module.jitted), dict[ast.AST, set[str]]()
     for site in module.sites:
         target = site.target.args[0] if getattr(site.target, "args", None) else site.target  # type: ignore[attr-defined]
-        launched.setdefault(site.scope, set()).add(_dotted(target))
+        launched.setdefault(site.scope, set()).add(".".join(dotted_path(target)))
     for name, node in module.definitions:
         yield Definition(
             name,

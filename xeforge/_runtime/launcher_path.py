@@ -17,7 +17,7 @@ from xeforge._runtime.chooser import Answer, Chooser, Question, generate, is_pla
 from xeforge._runtime.decorator import Decorated
 from xeforge._runtime.keys import Outline
 from xeforge._runtime.notices import Untunable
-from xeforge._runtime.snapshot import dotted_path
+from xeforge._source.index import dotted_path
 
 _TEMPLATE = """
 def generated{signature}:

@@ -27,7 +27,7 @@ from xeforge._compat import wrappers
 from xeforge._runtime import live_source
 from xeforge._runtime.notices import Untunable
 from xeforge._source.files import split_lines
-from xeforge._source.index import loaded, loaded_by
+from xeforge._source.index import dotted_path, loaded, loaded_by
 from xeforge._source.origins import meaning
 
 LIBRARIES = {"torch", "triton", "numpy", "xeforge", *sys.stdlib_module_names} - {"__main__"}
@@ -43,12 +43,6 @@ def is_importable(module: str) -> bool:
 
 def _is_installed(module: str) -> bool:
     return "-packages" in (getattr(sys.modules.get(module), "__file__", None) or "")
-
-
-def dotted_path(node: ast.AST) -> list[str]:
-    if isinstance(node, ast.Attribute) and (owner := dotted_path(node.value)):
-        return [*owner, node.attr]
-    return [node.id] if isinstance(node, ast.Name) else []
 
 
 def _is_changed_in(tree: ast.AST, name: str) -> bool:

@@ -73,6 +73,12 @@ def mentioned(node: ast.AST) -> set[str]:
     return loaded(node) | {n.attr for n in ast.walk(node) if isinstance(n, ast.Attribute)}
 
 
+def dotted_path(node: ast.AST) -> list[str]:
+    if isinstance(node, ast.Attribute) and (owner := dotted_path(node.value)):
+        return [*owner, node.attr]
+    return [node.id] if isinstance(node, ast.Name) else []
+
+
 def is_main_block(node: ast.AST) -> bool:
     return isinstance(node, ast.If) and "__name__" in loaded(node.test)
 

@@ -77,7 +77,8 @@ def test_the_examples_run(tmp_path, page):
 def test_python_parses_and_links_lead_somewhere(page):
     for block in blocks(page, "python"):
         compile(textwrap.dedent(block), page, "exec")
-    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", PAGES[page].read_text()):
+    prose = re.sub(r"(?s)```.*?```|`[^`]*`", "", PAGES[page].read_text())
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
         target = PAGES[page].parent / file if file else PAGES[page]
         assert target.exists(), file
         if anchor:

@@ -201,6 +201,7 @@ def test_no_process_sees_a_key_and_no_file_holds_one(optimize, tmp_path):
     assert KEY not in done.err and not any(KEY.encode() in path.read_bytes() for path in files)
 
 
+@pytest.mark.slow
 def test_the_model_orders_the_stages_and_a_new_kernel_is_tuned(optimize, tmp_path):
     syncing = "    x.numel() and x.flatten()[0].item()\n    return out"
     write(tmp_path / "k.py", SOURCE.replace("1024", "32").replace("    return out", syncing))

@@ -54,6 +54,7 @@ def test_the_bundled_matmul_is_rewritten_tuned_right_and_then_left_alone(tmp_pat
     assert again.out == "" and "no improvement found" in again.err
 
 
+@pytest.mark.slow
 def test_grouped_order_is_kept_where_it_is_predicted_to_pay(tmp_path):
     text = (KERNELS / "linear_gelu.py").read_text().replace("= 32, 32, 32", "= 128, 128, 64")
     text = text.partition("if __name__")[0] + "linear_gelu(*make_inputs(16384, 4096, 2048))\n"

@@ -74,7 +74,9 @@ def test_an_unknown_pattern_names_the_nearest():
 @pytest.mark.parametrize(
     ("name", "stage", "changes", "written"),
     [
-        ("split-k", "persistent", [("4096", "32768")], "SPLITS=splits"),
+        pytest.param(
+            "split-k", "persistent", [("4096", "32768")], "SPLITS=splits", marks=pytest.mark.slow
+        ),
         ("fuse-torch-ops", "fusion", [("(48,", "(1 << 20,")], "-    return torch.relu"),
     ],
 )

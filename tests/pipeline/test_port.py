@@ -88,7 +88,7 @@ def test_verify_refuses_an_intel_option_that_breaks_nvidia(tmp_path):
     ("options", "written"),
     [
         (("--triton-version", "3.3"), '{"grf_mode": "large"}'),
-        (("--no-autotune",), "x.is_xpu and"),
+        pytest.param(("--no-autotune",), "x.is_xpu and", marks=pytest.mark.slow),
     ],
 )
 def test_large_registers_are_spelled_for_the_version_and_kept_from_nvidia(

@@ -52,6 +52,7 @@ def test_a_port_runs_on_the_cpu_and_matches_torch(tmp_path):
     assert not workload(path, target="b580", device="opencl").record().skipped
 
 
+@pytest.mark.slow
 def test_the_cpu_finds_a_fault_that_shows_only_at_full_size(tmp_path):
     run = 'scale(torch.ones(1 << 26, device="xpu"))'
     write(tmp_path / "k.py", SCALE, run)

@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from support import ROOT, propose, xeforge
+from support import ROOT, propose, sampled, xeforge
 
 TUTORIAL = ROOT / "tests/workloads/tutorial_matmul.py"
 UNIT_STRIDES = ("stride_ak", "stride_bn", "stride_cn", "xk", "wk")
@@ -41,7 +41,7 @@ def test_a_look_alike_keeps_its_pointers(old, new):
 
 @pytest.mark.versions
 @pytest.mark.parametrize("version", ["3.9", "3.3"])
-@pytest.mark.parametrize("name", ["tutorial", "linear_gelu", "attention"])
+@pytest.mark.parametrize("name", sampled(["tutorial", "linear_gelu", "attention"], "tutorial"))
 def test_the_verifier_accepts_both_paths(tmp_path, name, version):
     path = TUTORIAL if name == "tutorial" else ROOT / f"kernels/{name}.py"
     result = described(path, version=version)

@@ -162,6 +162,7 @@ def test_tabs_line_ends_and_an_alias_are_kept_by_a_matcher(name):
     assert ast.dump(ast.parse(result)) == ast.dump(ast.parse(otherwise(pattern.after)))
 
 
+@pytest.mark.slow
 def test_no_rule_crashes_on_published_kernels():
     texts = [text for package in survey.PACKAGES for text in survey.texts(package)[::12]]
     patterns = [pattern for pattern in PATTERNS.values() if not pattern.searches]

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from support import PATTERNS
+from support import PATTERNS, sampled
 from xeforge._pipeline import examples
 from xeforge._records.verdicts import Tolerance
 
@@ -34,7 +34,7 @@ def test_every_rule_has_a_variant():
     assert rules == {name for names in VARIANTS.values() for name in names} | ELSEWHERE
 
 
-@pytest.mark.parametrize("file", VARIANTS)
+@pytest.mark.parametrize("file", sampled(VARIANTS, "scores", "residual"))
 def test_a_variant_is_rewritten_and_verified(file):
     text = (Path(__file__).with_name("variants") / f"{file}.py").read_text()
     problems = {}

@@ -12,7 +12,7 @@ import sys
 import psutil
 import pytest
 
-from support import ROOT, SCALE, python_path, write, xeforge
+from support import ROOT, SCALE, python_path, sampled, write, xeforge
 from xeforge._worker.fleet import Lost, Place, Places
 
 RUN = 'scale(torch.ones(50_000, device="cuda"))\n'
@@ -40,7 +40,7 @@ def interrupted(folder, env, action, *options):
         return output + process.stdout.read(), process.wait()
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("number", sampled([signal.SIGINT, signal.SIGKILL], signal.SIGKILL))
 def test_a_stopped_run_loses_no_finished_trial(tmp_path, number):
     write(tmp_path / "k.py", SCALE, RUN)
     output, status = interrupted(
@@ -136,6 +136,7 @@ def cluster(tmp_path_factory):
         head.communicate()
 
 
+@pytest.mark.slow
 def test_a_cluster_shares_the_work_and_survives_killed_workers(tmp_path, cluster):
     address, head, env = cluster
     other = SCALE.replace("scale", "triple").replace("* 2", "* 3")

@@ -78,6 +78,7 @@ def smooth(x, rate):
     return out.cpu().numpy()
 """
 FOR_ONE_RATE = RIGHT.replace("level += rate *", "level += 0.25 *")
+NEVER_COPIED = RIGHT.replace(".to(_offload_device())", "")
 
 
 @pytest.fixture(scope="module")
@@ -85,7 +86,8 @@ def ported(tmp_path_factory):
     folder = tmp_path_factory.mktemp("offload")
     (folder / "features.py").write_text(FEATURES)
     (folder / "main.py").write_text(MAIN)
-    replies = (scripted.reply(code, "A lane for each row.") for code in (FOR_ONE_RATE, RIGHT))
+    codes = (NEVER_COPIED, FOR_ONE_RATE, RIGHT)
+    replies = (scripted.reply(code, "A lane for each row.") for code in codes)
     with scripted.serving(*replies) as server:
         options = ("--offload", "--target", "h100", "--model", "coder", "--candidates", 1)
         command = [sys.executable, "main.py"]
@@ -123,7 +125,8 @@ def test_what_is_small_or_needs_gradients_is_left(ported):
 def test_a_loop_goes_to_the_model_and_through_the_verifier(ported):
     _, done, decisions, server = ported
     assert "level += rate" in server.told(0) and "Profile: 1 calls" in server.told(0)
-    assert "other float scalars" in server.told(1)
+    assert "a tensor that is on the host" in server.told(1)
+    assert "other float scalars" in server.told(2)
     assert decisions["smooth"]["offloaded"], decisions["smooth"]
     assert "_smooth_on_gpu" in done.out and "0.25 *" not in done.out
 

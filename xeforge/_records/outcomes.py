@@ -10,6 +10,7 @@ from xeforge._records.calls import Array, Call, Config, LaunchRecord
 
 RECORDED = "a recorded call"
 TO_HOST = "hands a tensor's values to the host"
+HOST_POINTER = "gives a kernel a tensor that is on the host"
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import cached_property, partial
 
 from xeforge._records.calls import Call, Operation, TensorSpec
-from xeforge._records.outcomes import RECORDED, Case, Outcome, Run
+from xeforge._records.outcomes import HOST_POINTER, RECORDED, Case, Outcome, Run
 from xeforge._verify import addresses, numbers, sizes
 from xeforge._verify.sizes import Sizes
 from xeforge._verify.trials import Trial
@@ -170,7 +170,7 @@ class Reference:
 
     def excused(self, got: Outcome) -> Outcome:
         """A candidate's outcome, without what this original gives it leave to do."""
-        return got
+        return replace(got, tricks=got.tricks - {HOST_POINTER})  # Such memory may be pinned.
 
     def conditioning(
         self, trial: Trial, version: Variant | None = None

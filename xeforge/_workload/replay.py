@@ -69,7 +69,7 @@ class _Replayer(launches.Handler):
         self.coverage |= Coverage(frozenset(prepared.kernel.visited), facts.lines)
 
     def launch(self, launch: Launch) -> Any:
-        session.current().tricks.note_launch()
+        session.current().tricks.note_launch(launch.arguments)
         self.log.add(launch.site, record_of(launch))
         if not state.interprets:
             if state.installed:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -16,7 +16,7 @@ from xeforge._devices.allocation import Allocator
 from xeforge._devices.standin.marks import tensors_in
 from xeforge._devices.standin.state import FAMILIES
 from xeforge._records.evidence import TorchWork
-from xeforge._records.outcomes import TO_HOST
+from xeforge._records.outcomes import HOST_POINTER, TO_HOST
 from xeforge._workload.describe import on_device
 
 _FRESH = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
@@ -151,7 +151,10 @@ class TrickWatcher:
 
         setattr(owner, name, spy)
 
-    def note_launch(self) -> None:
+    def note_launch(self, arguments: Mapping[str, Any]) -> None:
+        with torch._C.DisableTorchFunction():
+            if not all(map(on_device, tensors_in(list(arguments.values())))):
+                self._seen.add(HOST_POINTER)
         if threading.current_thread() is not threading.main_thread():
             self._seen.add("launches from another thread")
 

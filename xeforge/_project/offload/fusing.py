@@ -43,11 +43,13 @@ def fused(region: Region, operation: Operation, original: Variant) -> FastPath:
     """For the calls that weigh most. Others keep the original path. Raises `Untranslatable`."""
     assert region.chain is not None
     served: dict[FastPath, list[tuple[Call, int]]] = defaultdict(list)
-    reasons = []
+    reasons, target = [], original.setup.target
     for call in sorted(operation.calls, key=selection.weight, reverse=True):
         try:
             job = "xeforge._project.offload.jobs.forms"
             forms = original.ask(job, operation.entry, call, region.chain.steps)
+            if not target.fp64_tflops and any(f.is_array and f.dtype == "float64" for f in forms):
+                raise Untranslatable(f"it computes in float64, which the {target.name} lacks")
             fast, rank = written(region, forms)
             served[fast].append((call, rank))
         except (Untranslatable, WorkerError) as error:

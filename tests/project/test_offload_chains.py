@@ -9,8 +9,9 @@ from dataclasses import replace
 import pytest
 
 from support import ROOT, workload
-from xeforge._project.offload import asking, chains, fusing, jobs, patch
+from xeforge._project.offload import asking, chains, fusing, guards, jobs, patch
 from xeforge._project.offload.forms import Untranslatable
+from xeforge._records.calls import Call, Named, ObjectSpec, TensorSpec
 from xeforge._source.index import Module
 
 ZOO = ROOT / "tests/workloads/eager_chains.py"
@@ -174,3 +175,17 @@ def test_the_kernels_agree_with_the_libraries_at_other_sizes_and_on_nan(zoo):
 def test_the_patch_runs_with_no_triton(zoo):
     code = "import sys; sys.modules['triton'] = None; import compare"
     subprocess.run([sys.executable, "-c", code], cwd=zoo, check=True)
+
+
+def test_a_models_kernel_is_held_to_what_the_verifier_never_varies():
+    act = ObjectSpec("object", {"inplace": False, "_backward_hook": None}, Named("nn", "ReLU"))
+    state = {"training": True, "_modules": {"act": act}, "window": 9, "stride": 1}
+    x = TensorSpec((4, 8), (8, 1), 0, "float32", 0, 0, 32)
+    call = Call({"self": ObjectSpec("object", state, Named("m", "Scan")), "x": x, "mode": "sum"})
+    assert set(guards.pins_of(call, {"act", "window", "stride"}).values()) == {
+        'type(self).__qualname__ == "Scan"',
+        'type(self.act).__qualname__ == "ReLU"',
+        "self.act.inplace is False",
+        "self.stride == 1",
+        "mode == 'sum'",
+    }

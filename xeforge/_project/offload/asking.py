@@ -23,7 +23,7 @@ from xeforge._project.offload.patch import FastPath, Region
 from xeforge._records.calls import Operation, TensorSpec
 from xeforge._records.errors import Fault, PromptTooLong, Unavailable
 from xeforge._rewrite.model import guard, structure
-from xeforge._rewrite.model.prompt import Evidence
+from xeforge._rewrite.model.prompt import Evidence, Question
 from xeforge._source import merging, slicing
 from xeforge._source.index import (
     Module,
@@ -94,6 +94,9 @@ class _Briefing(Briefing):
         self.editable = [self.module.functions[gate.region.name]]
         self.kernels = [gate.region.launcher]
 
+    def question(self, stages: Sequence[str], with_evidence: bool) -> Question:
+        return replace(super().question(stages, with_evidence), searches=False)
+
     def _evidence(self, stage: str) -> Evidence:
         calls = sorted(self.operation.calls, key=selection.weight, reverse=True)
         return Evidence(calls, around=self._context.around.briefs[self.operation.name])
@@ -107,6 +110,7 @@ class ModelGate(OffloadGate):
     ) -> None:
         super().__init__(context, region, operation)
         self._taken = taken
+        self._mentioned = set[str]().union(*map(mentioned, region.module.reachable([region.name])))
 
     def _definitions(self, edited: Module) -> Iterator[tuple[bool, str]]:
         """Each new one, and whether it needs Triton."""
@@ -124,7 +128,10 @@ class ModelGate(OffloadGate):
     def _fast_path(self, edited: Module) -> FastPath:
         call = max(self.operation.calls, key=selection.weight)
         main, spec = max(call.tensors().items(), key=lambda item: item[1].numel)
-        found, conditions = list(self._definitions(edited)), list(guards.of_call(call, main))
+        found, conditions = (
+            list(self._definitions(edited)),
+            list(guards.of_call(call, main, self._mentioned)),
+        )
         for name in sorted(edited.imports.keys() - self.region.module.imports.keys()):
             if edited.imports[name] != patch.IMPORTS.get(name, [""])[0]:
                 allowed = ", ".join(list(patch.IMPORTS)[1:])
@@ -153,7 +160,7 @@ class ModelGate(OffloadGate):
         for path in (path for path, spec in call.tensors().items() if not _is_contiguous(spec)):
             return f"`{guards.spelled(path)}` is not contiguous"
         # The original's code stays, so no verdict would miss a branch that a model left out.
-        fixed = {guards.spelled(path) for path in guards.flags_of(call)}
+        fixed = guards.pins_of(call, self._mentioned).keys()
         for branch in self.verifier.unreached:
             names = set(re.findall(r"[A-Za-z_][\w.]*", re.sub(r"'[^']*'", "", branch.condition)))
             if not names - {"not", "and", "or", "is", "in", "None"} <= fixed:

@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+import numpy as np
 
 from xeforge._project.offload.forms import Form
 from xeforge._project.offload.lowering import Lowering
 from xeforge._records.calls import Call, Named, TensorSpec
 
+_MODULE_STATE = re.compile(r"\._\w*(hook|compiled)")
 RANK = "the rank"
 """Holds the place of a condition that several calls decide."""
 _HAS_FLOAT64 = '(_offload_device() == "cuda" or torch.xpu.get_device_properties(0).has_fp64)'
@@ -80,17 +84,35 @@ def of_chain(lowered: Lowering) -> Iterator[str]:
             yield f"type({step.name}) is {forms[step].dtype}"
 
 
-def flags_of(call: Call) -> dict[str, str]:
-    """The arguments that the verifier never varies, each with its value."""
-    return {
-        path: f"torch.{leaf.qualname}" if isinstance(leaf, Named) else repr(leaf)
-        for path, leaf in call.leaves()
-        if leaf is None or type(leaf) in (bool, str) or getattr(leaf, "module", "") == "torch"
-        if not re.search(r"\._(?!parameters|buffers|modules)", path)
-    }
+def _pin(name: str, leaf: Any) -> str:
+    """Holds an argument to its value, if the verifier never varies it."""
+    if isinstance(leaf, Named) and name.endswith(".__class__"):
+        return f'type({name.removesuffix(".__class__")}).__qualname__ == "{leaf.qualname}"'
+    if isinstance(leaf, Named) and leaf.module == "torch":
+        return f"{name} == torch.{leaf.qualname}"
+    if isinstance(leaf, Named):
+        return f'getattr({name}, "__name__", "") == "{leaf.qualname.rpartition(".")[2] or leaf.module}"'
+    is_small = (type(leaf) is int and leaf <= 2) or (type(leaf) is float and leaf == 0)
+    if is_small or leaf is None or type(leaf) in (bool, str):
+        return _equal(name, repr(leaf))
+    if isinstance(leaf, np.number):
+        return f"{name} == {leaf.item()!r}"
+    return ""
 
 
-def of_call(call: Call, main: str) -> Iterator[str]:
+def pins_of(call: Call, mentioned: Collection[str]) -> dict[str, str]:
+    """By argument. Of an object's attributes, only those count that the code mentions."""
+    found = {}
+    for path, leaf in call.leaves():
+        name = spelled(path)
+        attribute = re.match(r"\w+\.(\w+)", name)
+        is_read = not attribute or attribute[1] in (*mentioned, "__class__")
+        if is_read and not _MODULE_STATE.search(name) and (pin := _pin(name, leaf)):
+            found[name] = pin
+    return found
+
+
+def of_call(call: Call, main: str, mentioned: Collection[str]) -> Iterator[str]:
     """For code that no rule has read. The verifier has varied all that is left open."""
     arrays = {spelled(path): form_of(spec) for path, spec in call.tensors().items()}
     yield from _arrays(arrays, spelled(main))
@@ -102,7 +124,7 @@ def of_call(call: Call, main: str) -> Iterator[str]:
             other, its = first.setdefault(size, (name, axis))
             if other != name:
                 yield f"{name}.shape[{axis}] == {other}.shape[{its}]"
-    yield from (_equal(spelled(path), value) for path, value in flags_of(call).items())
+    yield from pins_of(call, mentioned).values()
     for name, value in call.arguments.items():
         if type(value) in (int, float):
             yield f"type({name}) is {type(value).__name__}"

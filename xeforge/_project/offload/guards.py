@@ -91,7 +91,8 @@ def _pin(name: str, leaf: Any) -> str:
     if isinstance(leaf, Named) and leaf.module == "torch":
         return f"{name} == torch.{leaf.qualname}"
     if isinstance(leaf, Named):
-        return f'getattr({name}, "__name__", "") == "{leaf.qualname.rpartition(".")[2] or leaf.module}"'
+        own = leaf.qualname.rpartition(".")[2] or leaf.module
+        return f'getattr({name}, "__name__", "") == "{own}"'
     is_small = (type(leaf) is int and leaf <= 2) or (type(leaf) is float and leaf == 0)
     if is_small or leaf is None or type(leaf) in (bool, str):
         return _equal(name, repr(leaf))

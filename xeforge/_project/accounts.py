@@ -126,7 +126,8 @@ class Accounts:
         """What the patterns see in the source alone."""
         module, target = index(self.work.source(path).text), self.work.rig.target
         for pattern in self._patterns:
-            with contextlib.suppress(XeforgeError):
+            step = f"{pattern.name} on {self.work.shown(path)}"
+            with self.work.surviving(step), contextlib.suppress(XeforgeError):
                 yield from pattern.findings(module, Occasion((), target))
 
     @cached_property

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from xeforge._evidence import porting
 from xeforge._records.decoration import DECORATOR
-from xeforge._records.errors import InputError
+from xeforge._records.errors import InputError, describe
 from xeforge._records.evidence import Finding
 from xeforge._records.target import Target
 from xeforge._source import skips
@@ -118,3 +118,5 @@ def read(path: str, target: Target) -> Outline:
         return Outline(error.message.replace(f"{path}:", "line ").replace(path, "it"))
     except RecursionError:
         return Outline("it is nested too deeply")
+    except Exception as error:
+        return Outline(f"a bug in xeforge keeps it from being read: {describe(error)}")

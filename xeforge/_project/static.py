@@ -7,7 +7,9 @@ from dataclasses import replace
 
 from xeforge._pipeline.operations import trimmed
 from xeforge._project.inventory import Node
-from xeforge._project.work import Work
+from xeforge._project.work import Texts, Work
+from xeforge._records.calls import Operation
+from xeforge._records.verdicts import Status, Verdict
 from xeforge._rewrite.unverified import port_statically
 from xeforge._source import changes
 from xeforge._source.index import index
@@ -38,33 +40,45 @@ def _ported(work: Work, leave: Callable[[Node], bool], *, across: bool) -> dict[
     return {path: text for path, text in found.items() if not work.why_closed(path)}
 
 
+def _verdict(work: Work, operation: Operation, moved: set[Node], texts: Texts) -> Verdict:
+    """As seen from each file that changes, since each has branches of its own to reach."""
+    verdict = failed = Verdict(operation.name, Status.UNKNOWN, "it could not be verified")
+    with work.surviving(f"verifying {operation.name}"):
+        for path in sorted({file for file, _ in moved}):
+            names = frozenset(name for file, name in moved if file == path)
+            with (
+                work.variant(path, work.recording, work.texts) as before,
+                work.variant(path, work.recording, {**work.texts, **texts}) as after,
+            ):
+                given = (work.rig.settings.tolerance, work.rig.device)
+                verifier = Verifier(before, replace(trimmed(operation), helpers=names), *given)
+                if not (verdict := verifier.check(after)).accepted:
+                    break
+        return verdict
+    return failed
+
+
 def across_files(work: Work) -> set[Node]:
     """Block pointers that pass from file to file, verified through every recorded user.
 
-    Gives the functions for which that failed.
+    Gives the functions with which that gave another result.
     """
-    reached, refused = {node for nodes in work.uses.values() for node in nodes}, set[Node]()
+    reached = {node for nodes in work.uses.values() for node in nodes}
+    refused, wrong = set[Node](), set[Node]()
     while texts := _ported(work, lambda node: node not in reached or node in refused, across=True):
         moved = {(path, n) for path, text in texts.items() for n in edited(work.text(path), text)}
         count = len(refused)
         for operation in (op for op in work.launchers if work.uses[op.name] & moved):
             work.rig.progress(f"port: verifying block pointers across files, for {operation.name}")
             own = work.uses[operation.name] & moved
-            for path in sorted({file for file, _ in own}):
-                names = frozenset(name for file, name in own if file == path)
-                with (
-                    work.variant(path, work.recording, work.texts) as before,
-                    work.variant(path, work.recording, work.texts | texts) as after,
-                ):
-                    given = (work.rig.settings.tolerance, work.rig.device)
-                    verifier = Verifier(before, replace(trimmed(operation), helpers=names), *given)
-                    if not (verdict := verifier.check(after)).accepted:
-                        work.notes.append(f"block pointers of {operation.name} stay: {verdict}")
-                        refused.update(own)
+            if not (verdict := _verdict(work, operation, own, texts)).accepted:
+                work.notes.append(f"block pointers across files, for {operation.name}: {verdict}")
+                refused.update(own)
+                wrong.update(own if verdict.status is Status.DIFFERENT else ())
         if len(refused) == count:
             work.texts |= texts
             break
-    return refused
+    return wrong
 
 
 def unreached(work: Work, wrong: set[Node]) -> set[Node]:

@@ -21,7 +21,7 @@ from xeforge._project.inventory import Inventory, Node
 from xeforge._project.outline import Outline
 from xeforge._project.walk import Walk
 from xeforge._records.calls import Operation, Recording
-from xeforge._records.errors import InputError, XeforgeError, describe
+from xeforge._records.errors import DiskFull, InputError, XeforgeError, describe
 from xeforge._records.evidence import Time
 from xeforge._records.scope import Scope
 from xeforge._rewrite import library
@@ -92,6 +92,16 @@ class Work:
         with (log := self.rig.logs.parent / "bugs.log").open("a") as file:
             traceback.print_exception(error, file=file)
         return f"{describe(error)} (a bug in xeforge: see {log})"
+
+    @contextlib.contextmanager
+    def surviving(self, step: str) -> Iterator[None]:
+        """One step's trouble, be it a bug of ours, must not cost the others their work."""
+        try:
+            yield
+        except DiskFull:
+            raise
+        except Exception as error:
+            self.notes.append(f"{step} failed: {self.blame(error)}")
 
     def why_closed(self, path: str) -> str:
         """Why no part of a file may be edited."""

@@ -90,6 +90,11 @@ class Explorers:
 
     def _explore(self, plan: Plan, max_memory: float) -> Whole:
         start = self._recombined(plan, max_memory)
+        with self._work.surviving("joining operations"):
+            return self._with_chains(start)
+        return start
+
+    def _with_chains(self, start: Whole) -> Whole:
         chosen = self._joined(start.texts)
         made = {chain: (joined.name, joined.added) for chain, joined in chosen.items()}
         texts = self._joiner.applied(start.texts, made)

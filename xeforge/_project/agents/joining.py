@@ -21,7 +21,6 @@ from xeforge._project.memo import Memo
 from xeforge._project.profile import scale_of
 from xeforge._project.work import Texts, Work
 from xeforge._records.calls import Operation
-from xeforge._records.errors import XeforgeError
 from xeforge._records.reports import OperationReport
 from xeforge._rewrite import library
 from xeforge._rewrite.occasion import Occasion
@@ -225,11 +224,9 @@ class Joiner:
 
     def join(self, chain: Chain, texts: Texts) -> Joined | None:
         def attempt() -> Joined | None:
-            try:
+            with self._work.surviving(f"joining {chain}"):
                 return self._join(chain, texts)
-            except XeforgeError as error:
-                self._work.notes.append(f"{chain} could not be joined: {error}")
-                return None
+            return None
 
         modules = [(self._module(n[0], texts), n[1]) for n in (chain.producer, chain.consumer) if n]
         code = (

@@ -7,7 +7,8 @@ from support import ROOT, write, xeforge
 
 MODEL = """
 import kernels
-from kernels import logits, silu
+from head import logits
+from kernels import silu
 
 
 class Net(torch.nn.Module):
@@ -29,7 +30,9 @@ pytestmark = pytest.mark.slow
 def port(tmp_path_factory):
     folder = tmp_path_factory.mktemp("model")
     write(folder / "net/model.py", MODEL)
-    (folder / "net/kernels.py").write_text((ROOT / "examples/transformer/kernels.py").read_text())
+    kernels, head = (ROOT / "examples/transformer/kernels.py").read_text().split("def logits(")
+    (folder / "net/kernels.py").write_text(kernels)
+    write(folder / "net/head.py", f"from kernels import logits_kernel\n\ndef logits({head}")
 
     def run(*options):
         where = ("--target", "h100", "--device", "interpreter", "--hot", "1")

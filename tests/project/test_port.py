@@ -195,3 +195,57 @@ def test_a_model_sees_only_the_hotspot_with_what_ran_around_it(tmp_path):
     assert "never_called" not in told
     assert done.operation("spread")["changed"]
     assert done.operation("twin")["changed"], "what the model taught is tried on the rest"
+
+
+SPLIT = {
+    "common.py": """
+        from triton.language.extra.cuda import libdevice
+
+
+        @triton.jit
+        def squash(x):
+            return libdevice.tanh(x)
+
+
+        def check(x):
+            assert x.is_cuda
+    """,
+    "kernels.py": """
+        from .common import squash
+
+
+        @triton.jit
+        def squash_kernel(x_ptr, out_ptr, n, BLOCK: tl.constexpr):
+            at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)  # One tile.
+            tl.store(out_ptr + at, squash(tl.load(x_ptr + at, mask=at < n)), mask=at < n)
+    """,
+    "api.py": """
+        from . import common, kernels
+
+
+        def run(x):
+            common.check(x)
+            out, n = torch.empty(x.shape, device="cuda"), x.numel()
+            kernels.squash_kernel[(triton.cdiv(n, 16),)](x, out, n, BLOCK=16, maxnreg=128)
+            return out
+    """,
+}
+
+
+@pytest.mark.slow
+def test_an_operation_in_three_files_is_ported_and_tuned_as_one(tmp_path):
+    write(tmp_path / "pkg/__init__.py")
+    for name, text in SPLIT.items():
+        write(tmp_path / "pkg" / name, text.rstrip(" "))
+    code = "import torch, pkg.api; pkg.api.run(torch.randn(1 << 22, device='cuda'))"
+    options = ("--target", "b580", "--device", "interpreter", "--stages", "port,tune", "--write")
+    done = xeforge(tmp_path, "port", "pkg", *options, workload=[sys.executable, "-c", code])
+    texts = {name: text.decode() for name, text in sources(tmp_path).items()}
+    operation = done.operation("run")
+    assert operation["ported"] and operation["speedup"] > 1.5, done.err
+    assert {each["status"] for each in done.report["kernels"]} == {"changed"}
+    assert "extra.cuda" not in texts["common.py"] and "is_xpu" in texts["common.py"]
+    assert "@triton.autotune(" in texts["kernels.py"] and "# One tile." in texts["kernels.py"]
+    assert "kernels.squash_kernel[" in texts["api.py"] and "BLOCK=16" not in texts["api.py"]
+    assert texts["api.py"].endswith("    return out\n") and "squash(" not in texts["api.py"]
+    assert "did no worse" in done.err

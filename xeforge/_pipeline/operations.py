@@ -6,12 +6,14 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from xeforge._pipeline.context import Context
-from xeforge._records.calls import Operation
+from xeforge._records.calls import Call, Operation
 from xeforge._records.errors import WorkerError
+from xeforge._records.outcomes import Case, Run
 from xeforge._source import portability
 from xeforge._source.index import index
 from xeforge._verify.reference import kind_of
 from xeforge._workload import selection
+from xeforge._workload.variant import Variant
 
 _MAX_CALLS = 12
 
@@ -25,6 +27,19 @@ def trimmed(operation: Operation) -> Operation:
         calls=calls,
         stand_ins=tuple(map(trimmed, operation.stand_ins)),
         notes=operation.notes + (note,) * (len(calls) < len(operation.calls)),
+    )
+
+
+def refreshed(variant: Variant, operation: Operation) -> Operation:
+    """With the launches that it makes in this version, which a verified edit has changed."""
+
+    def again(call: Call) -> Call:
+        outcome = variant.probe(operation.entry, Case.recorded(call), Run(seconds=0.2))
+        return call if outcome.trouble else replace(call, launches=tuple(outcome.launches))
+
+    stand_ins = tuple(refreshed(variant, each) for each in operation.stand_ins)
+    return replace(
+        operation, calls=tuple(map(again, trimmed(operation).calls)), stand_ins=stand_ins
     )
 
 

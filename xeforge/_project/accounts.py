@@ -10,6 +10,7 @@ from functools import cached_property
 from xeforge._evidence import porting
 from xeforge._evidence.roofline import ceilings
 from xeforge._project import static
+from xeforge._project.guests import Stay
 from xeforge._project.inventory import Node
 from xeforge._project.outline import Definition
 from xeforge._project.profile import Profile
@@ -37,6 +38,9 @@ class Accounts:
     profile: Profile | None = None
     outcomes: Mapping[str, FileOutcome] = field(default_factory=dict)
     failures: Mapping[str, str] = field(default_factory=dict)
+    stays: Mapping[str, Stay] = field(default_factory=dict)
+    stuck: Mapping[str, str] = field(default_factory=dict)
+    """By operation, why it still fails with only an Intel GPU."""
     unverified: set[Node] = field(default_factory=set)
     dropped: Mapping[Node, str] = field(default_factory=dict)
     added: Sequence[tuple[str, OperationReport]] = ()
@@ -69,6 +73,10 @@ class Accounts:
 
     def _settled(self, operation: Operation, report: OperationReport) -> OperationReport:
         own = self.work.uses[operation.name] | {(operation.entry.file, operation.entry.function)}
+        if operation.name in self.stuck:
+            report.notes.append(f"with only an Intel GPU: {self.stuck[operation.name]}")
+        else:
+            report.findings = [each for each in report.findings if each.id != "not-portable"]
         if own & self.unverified & self._edited:
             report.notes.append(_UNVERIFIED)
         if (dropped := self._why_dropped(own)) or not own & self._edited:
@@ -85,16 +93,44 @@ class Accounts:
             )
         return report if report.changed else replace(report, changed=True, ported=True)
 
+    def _placed(self, path: str, home: str, findings: Sequence[Finding]) -> Iterator[Finding | str]:
+        """Those made with `path`, at their lines in `home`. The others become notes."""
+        work, stay = self.work, self.stays.get(path)
+        for each in findings:
+            file, line = stay.line_at_home(work, each.line) if stay else (path, each.line)
+            if file == home:
+                yield replace(each, line=line)
+            elif each.severity != "ported" and each.id != "not-portable":
+                yield f"{work.shown(file)}:{line}  {each.id}  {each.message}"
+
+    def _merged(self, home: str, parts: Sequence[tuple[str, OperationReport]]) -> OperationReport:
+        """From each file that it was worked on in, in that order."""
+        reports = [report for _, report in parts]
+        faster = [each for each in reports if each.rewritten]
+        searched = [each for each in reports if any(s.stage != "port" for s in each.steps)]
+        main = (faster or searched or [r for r in reports if not r.declined] or reports)[-1]
+        placed = [each for path, r in parts for each in self._placed(path, home, r.findings)]
+        findings = {(f.line, f.id): f for f in placed if isinstance(f, Finding)}
+        notes = [*(n for r in reports for n in r.notes), *(n for n in placed if isinstance(n, str))]
+        return replace(
+            main,
+            changed=any(each.changed for each in reports),
+            ported=any(each.ported for each in reports),
+            before=(faster or [main])[0].before,
+            steps=[step for each in reports for step in each.steps],
+            findings=sorted(findings.values(), key=lambda each: each.line),
+            notes=list(dict.fromkeys(notes)),
+        )
+
     def _reports_of(self, operation: Operation) -> list[OperationReport]:
-        """From each file that it was worked on in, or of its launches if they stood in."""
+        """Its own, or those of its launches if they stood in."""
         names = {operation.name, *(each.name for each in operation.stand_ins)}
-        home, found = self.work.home(operation), dict[str, OperationReport]()
-        for path in sorted(self.outcomes, key=lambda path: path != home):
-            for own in (op for op in self.outcomes[path].report.operations if op.name in names):
-                if (first := found.setdefault(own.name, own)) is not own and own.changed:
-                    first.steps += own.steps
-                    first.changed, first.ported = True, first.ported or own.ported
-        return [self._settled(operation, r) for r in found.values() or [self._untouched(operation)]]
+        parts: dict[str, list[tuple[str, OperationReport]]] = {}
+        for path, outcome in self.outcomes.items():
+            for own in (op for op in outcome.report.operations if op.name in names):
+                parts.setdefault(own.name, []).append((path, own))
+        found = [self._merged(self.work.home(operation), own) for own in parts.values()]
+        return [self._settled(operation, each) for each in found or [self._untouched(operation)]]
 
     @cached_property
     def _operations(self) -> list[tuple[Operation, list[OperationReport]]]:
@@ -105,9 +141,8 @@ class Accounts:
         launchers = {report.name for _, own in self._operations for report in own}
         for path, outcome in self.outcomes.items():
             others = [op for op in outcome.report.operations if op.name not in launchers]
-            found[path] = replace(
-                outcome.report, operations=others, text=work.text(path), model=None
-            )
+            found[path] = replace(outcome.report, operations=others, model=None)
+            found[path].original, found[path].text = work.source(path).text, work.text(path)
         homes = [(work.home(operation), own) for operation, own in self._operations]
         homes += [(path, [op]) for path, op in self.added if (path, op.name) in self._edited]
         for home, own in homes:
@@ -169,9 +204,14 @@ class Accounts:
                 "failed",
                 f"line {errors[0].line} is not right for the target: {errors[0].message}",
             )
+        stuck = (
+            self.stuck.get(op.name) for op, _ in self._operations if node in work.kernels_of(op)
+        )
+        if why := next(filter(None, stuck), ""):
+            return "failed", f"with only an Intel GPU: {why}"
         if node in self._edited and node in self.unverified:
             return "changed", _UNVERIFIED
-        if node in self._edited or any(each.rewritten for each in direct):
+        if node in self._edited or any(each.changed for each in direct):
             steps = (s.name for each in users for s in each.steps if s.kept)
             return "changed", ", ".join(dict.fromkeys(steps)) or "ported"
         if not users:

@@ -9,14 +9,15 @@ from xeforge._evidence import porting
 from xeforge._evidence.examiner import Examiner
 from xeforge._pipeline.context import Context, Surroundings
 from xeforge._pipeline.diagnosis import Diagnosis, suitable
-from xeforge._pipeline.operations import trimmed
+from xeforge._pipeline.operations import refreshed, trimmed
 from xeforge._pipeline.optimize import Run
-from xeforge._project import resume
+from xeforge._project import guests, resume
 from xeforge._project.briefs import brief
+from xeforge._project.inventory import Node
 from xeforge._project.plan import versions
 from xeforge._project.profile import Profile
 from xeforge._project.resume import FileOutcome
-from xeforge._project.work import Work
+from xeforge._project.work import Texts, Work
 from xeforge._records.calls import Operation
 from xeforge._records.errors import DiskFull, InputError, XeforgeError, describe
 from xeforge._records.reports import Step
@@ -43,6 +44,10 @@ class Files:
         self._winners: set[str] = set()
         """The patterns that have paid on a hotspot, or were learned from one."""
         self._budget, self._to_come = work.rig.settings.budget, set(profile.hot)
+        self._guests = guests.of(work, [op for op in work.launchers if op.name in profile.hot])
+        self.stays: dict[str, guests.Stay] = {}
+        """By launcher's file, if its outcome is that of a text with other files' kernels."""
+        self._changed: set[str] = set()
 
     def _involved(self, path: str) -> list[Operation]:
         """The launchers that use any of the file, each with what it uses."""
@@ -139,14 +144,14 @@ class Files:
         self._winners |= {step.learned or step.name for step in kept}
 
     def _optimize(
-        self, path: str, involved: list[Operation], hot: list[Operation]
+        self, path: str, involved: list[Operation], hot: list[Operation], texts: Texts
     ) -> FileOutcome | None:
         work = self._work
         callers = [
             op for op in work.recording.operations if not op.is_launcher and op.entry.file == path
         ]
         recording = replace(work.recording, operations=(*involved, *callers))
-        with work.context(path, recording, work.texts) as context:
+        with work.context(path, recording, texts) as context:
             context = replace(context, settings=self._settings(hot))
             examiner = Examiner(context.original)
             chosen = [
@@ -159,8 +164,12 @@ class Files:
             if not chosen and not (callers and work.inventory.outlines[path].errors):
                 return None
             work.rig.progress(f"{work.shown(path)}: {', '.join(op.name for op in chosen)}")
-            around = self._surroundings(path, [op for op in involved if op not in chosen], hot)
-            own = replace(context.recording, operations=(*chosen, *callers))
+            taken, waiting = (
+                [refreshed(context.original, op) if op.name in self._changed else op for op in side]
+                for side in ([*chosen, *callers], [op for op in involved if op not in chosen])
+            )
+            around = self._surroundings(path, waiting, hot)
+            own = replace(context.recording, operations=tuple(taken))
             return self._stages(replace(context, recording=own, around=around), hot)
 
     def _inputs(self, path: str, involved: list[Operation], hot: list[Operation]) -> list[object]:
@@ -182,33 +191,49 @@ class Files:
             work.recording.process.triton_version,
         ]
 
+    def _place_of(self, kernel: Node) -> str:
+        """The file with which it is made faster."""
+        hosts = (h for h, own in self._guests.items() if kernel in {(g.path, g.name) for g in own})
+        return next(hosts, kernel[0])
+
     def _one(self, path: str) -> None:
         work, involved = self._work, self._involved(path)
         hot = [op for op in involved if op.name in self._profile.hot]
-        hot = [op for op in hot if any(file == path for file, _ in work.kernels_of(op))]
+        hot = [op for op in hot if path in map(self._place_of, work.kernels_of(op))]
+        stay = guests.Stay.begin(work, path, self._guests[path]) if path in self._guests else None
         stored = resume.path_of(self._inputs(path, involved, hot))
+        texts = work.texts | {path: stay.text} if stay else work.texts
         if outcome := resume.load(stored):
             work.rig.progress(f"{work.shown(path)}: as in the last run")
             self.resumed += 1
-        elif outcome := self._optimize(path, involved, hot):
+        elif outcome := self._optimize(path, involved, hot, texts):
             resume.store(stored, outcome)
-        if outcome:
-            self.outcomes[path], work.texts[path] = outcome, outcome.report.text
-            names = {op.name for op in hot}
-            self._learn(s for op in outcome.report.operations if op.name in names for s in op.steps)
-            self._budget = self._budget and self._budget - outcome.report.seconds["search"]
         self._to_come -= {op.name for op in hot}
+        if outcome is None:
+            return
+        if stay:
+            work.texts, self.stays[path] = stay.end(work, outcome.report.text, work.texts), stay
+        else:
+            work.texts[path] = outcome.report.text
+        self.outcomes[path], names = outcome, {op.name for op in hot}
+        self._learn(s for op in outcome.report.operations if op.name in names for s in op.steps)
+        self._budget = self._budget and self._budget - outcome.report.seconds["search"]
+        done = {op.name for op in outcome.report.operations if op.changed}
+        every = work.recording.operations
+        self._changed |= {op.name for op in every if done & {o.name for o in (op, *op.stand_ins)}}
 
     def _order(self) -> list[str]:
         """Helpers that need a port, so that their users run; then hotspots; then the rest."""
         work = self._work
-        homes = {work.home(op): 0.0 for op in work.launchers}
+        homes = {work.home(op): 0.0 for op in work.launchers} | dict.fromkeys(self._guests, 0.0)
         for operation in (op for op in work.launchers if op.name in self._profile.hot):
-            homes[work.home(operation)] += self._profile.share(operation.name) + 1e-9
+            for path in set(map(self._place_of, work.kernels_of(operation))):
+                homes[path] = homes.get(path, 0) + self._profile.share(operation.name) + 1e-9
         used = {file for nodes in work.uses.values() for file, _ in nodes}
         used |= {op.entry.file for op in work.recording.operations}
         files = [f for f in sorted(used | homes.keys()) if not work.why_closed(f)]
-        return sorted(files, key=lambda file: (file in homes, -homes.get(file, 0)))
+        lenders = {guest.path for own in self._guests.values() for guest in own}
+        return sorted(files, key=lambda f: (f in homes, f not in lenders, -homes.get(f, 0)))
 
     def run(self) -> None:
         for path in self._order():

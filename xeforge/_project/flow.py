@@ -58,7 +58,7 @@ def _with_workload(work: Work, command: Sequence[str], report: ProjectReport) ->
     if work.is_planned:
         from xeforge._project.plan.planner import Planner
 
-        planner = Planner(work, profile, files.outcomes)
+        planner = Planner(work, profile, files)
         report.planning = planner.run()
     if scope.offload:
         from xeforge._project.offload.flow import Offloader
@@ -66,11 +66,12 @@ def _with_workload(work: Work, command: Sequence[str], report: ProjectReport) ->
         report.offloads = Offloader(
             work, profile, planner.fidelity.breach if planner else lambda _: ""
         ).run()
-    accounts = Accounts(work, profile, files.outcomes, files.failures)
+    accounts = Accounts(work, profile, files.outcomes, files.failures, files.stays)
     if scope.include_unreached and "port" in settings.stages:
         accounts.unverified = static.unreached(work, wrong | _seen_wrong(work, files))
     if any(text != work.source(path).text for path, text in work.texts.items()):
         accounts.dropped = whole.confirm(work)
+    accounts.stuck = profile.still_troubled()
     if planner:
         planner.finish(bool(accounts.dropped))
         accounts.added = planner.joined

@@ -97,6 +97,15 @@ class Profile:
         times = {name: t.microseconds for name, t in self.times.items() if name in open_}
         self.hot = leading(times, work.scope.hot) + sorted(open_ - self.times.keys())
 
+    def still_troubled(self) -> dict[str, str]:
+        """By operation, why it fails with only an Intel GPU, with the edits to all files."""
+        work = self.work
+        own = [op for op in work.launchers if op.name in self.troubled]
+        if not own or not work.rig.target.is_intel_gpu:
+            return {}
+        with work.variant(work.home(own[0]), work.recording, work.texts) as variant:
+            return {op.name: why for op in own if (why := variant.obstacle(trimmed(op)))}
+
     def microseconds(self, names: Iterable[str]) -> float:
         return sum(self.times[name].microseconds for name in names if name in self.times)
 

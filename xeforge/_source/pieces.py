@@ -58,7 +58,7 @@ def _edits(before: Module, after: Module) -> Iterator[_Edit]:
 
 def _interface(nodes: Iterable[ast.stmt]) -> set[tuple[str, str]]:
     functions = (node for node in nodes if isinstance(node, ast.FunctionDef))
-    return {(node.name, ast.dump(node.args)) for node in functions}
+    return {(f.name, repr([ast.dump(n) for n in (f.args, *f.decorator_list)])) for f in functions}
 
 
 def split(before: str, after: str) -> list[Piece]:

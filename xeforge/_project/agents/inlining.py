@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from xeforge._project.agents.chains import HOLE, Chain
+from xeforge._source.definitions import definition, importing, needed
 from xeforge._source.edits import Editor
 from xeforge._source.index import Module, bound, bound_by, defaults, index, loaded, parameters
 
@@ -32,28 +33,9 @@ def can_inline(module: Module, name: str) -> bool:
     )
 
 
-def definition(module: Module, node: ast.stmt, name: str = "") -> str:
-    """A top-level statement as new text, perhaps under another name."""
-    editor = Editor(module)
-    text = editor.excerpt(node)
-    if not isinstance(node, ast.FunctionDef):
-        return text
-    decorators = [f"@{editor.excerpt(each)}" for each in node.decorator_list]
-    return "\n".join([*decorators, text.replace(f"def {node.name}", f"def {name or node.name}", 1)])
-
-
 def tidied(text: str) -> str:
     """A fusion leaves the consumer's result as another name for the producer's."""
     return re.sub(r"\n    (\w+) = (\w+)\n    return \1\Z", r"\n    return \2", text)
-
-
-def needed(module: Module, names: Collection[str]) -> list[ast.stmt]:
-    """The top-level statements that bind these names, or any that those read, in order."""
-    wanted, found = set(names), list[ast.stmt]()
-    while fresh := [s for s in module.tree.body if s not in found and bound(s) & wanted]:
-        found += fresh
-        wanted = wanted.union(*map(loaded, fresh))
-    return [statement for statement in module.tree.body if statement in found]
 
 
 def with_definitions(text: str, after: str, added: Sequence[str]) -> str:
@@ -138,9 +120,7 @@ def _brought(home: Module, other: Module, function: str) -> list[str] | None:
             if (meaning := other.imports[name]) != home.imports.get(name):
                 if name in taken or meaning.startswith("."):
                     return None
-                owner, _, last = meaning.rpartition(".")
-                alias = f" as {name}" * (name != last)
-                found.append(f"{f'from {owner} ' * bool(owner)}import {last}{alias}")
+                found.append(importing(name, meaning))
     return found
 
 

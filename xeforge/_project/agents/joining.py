@@ -24,6 +24,7 @@ from xeforge._records.calls import Operation
 from xeforge._records.reports import OperationReport
 from xeforge._rewrite import library
 from xeforge._rewrite.occasion import Occasion
+from xeforge._source.definitions import definition, needed
 from xeforge._source.index import Module, bound, bound_by, index
 
 _STAGES = ("discovery", "dtype", "fusion", "memory")
@@ -177,7 +178,7 @@ class Joiner:
             )
         if not report.before or not report.after:
             return None
-        own = (s for s in inlining.needed(result, [name]) if not bound(s) <= known)
+        own = (s for s in needed(result, [name]) if not bound(s) <= known)
         before, scale = report.before.microseconds, scale_of(context.recording.operations[0])
         # Their lines are those of a text that nobody will see.
         report.findings, report.verdict = (
@@ -187,7 +188,7 @@ class Joiner:
         figures = scale * (before - report.after.microseconds), scale * max(0, before - in_kernels)
         return Joined(
             name,
-            [inlining.tidied(inlining.definition(result, each)) for each in own],
+            [inlining.tidied(definition(result, each)) for each in own],
             report,
             *figures,
         )
@@ -229,7 +230,5 @@ class Joiner:
             return None
 
         modules = [(self._module(n[0], texts), n[1]) for n in (chain.producer, chain.consumer) if n]
-        code = (
-            inlining.definition(m, s) for m, name in modules for s in inlining.needed(m, [name])
-        )
+        code = (definition(m, s) for m, name in modules for s in needed(m, [name]))
         return self._results.get((chain, *code), attempt)

@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 
 import networkx as nx
 
+from xeforge._project.by_file import Files
 from xeforge._project.plan.solver import Plan
 from xeforge._project.plan.versions import EXACT, Version
 from xeforge._project.profile import Profile, scale_of
-from xeforge._project.resume import FileOutcome
 from xeforge._project.work import Texts, Work
 from xeforge._records.project import Option
 from xeforge._records.reports import OperationReport
@@ -66,8 +66,9 @@ def _edits(found: set[Piece]) -> set[tuple[int, int, str]]:
 
 
 class Catalogue:
-    def __init__(self, work: Work, profile: Profile, outcomes: Mapping[str, FileOutcome]) -> None:
-        self._work, self._outcomes, self._texts = work, outcomes, dict(work.texts)
+    def __init__(self, work: Work, profile: Profile, files: Files) -> None:
+        self._work, self._texts, self._stays = work, dict(work.texts), files.stays
+        self._outcomes = outcomes = files.outcomes
         self._scales = {op.name: scale_of(op) for op in work.launchers}
         self.menus = [menu for path in outcomes for menu in self._menus(path)]
         """Each has its quickest variant that does not round, and every other that has a time."""
@@ -84,12 +85,15 @@ class Catalogue:
         outcome, graph = self._outcomes[path], nx.Graph()
         known = bound_by(index(outcome.ported).tree.body)
         graph.add_edges_from((piece, (name,)) for piece in every for name in piece.names & known)
+        guests = self._stays[path].guests if path in self._stays else ()
+        lent = {(guest.path, guest.name) for guest in guests}
         edited = {name for piece in every for name in piece.names}
         for operation in self._work.launchers:
-            entry = operation.entry.file, operation.entry.function
-            used = (
-                name for file, name in {entry, *self._work.uses[operation.name]} if file == path
-            )
+            nodes = {
+                (operation.entry.file, operation.entry.function),
+                *self._work.uses[operation.name],
+            }
+            used = (node[1] for node in nodes if node[0] == path or node in lent)
             tops = {name.partition(".")[0] for name in used} & edited
             graph.add_edges_from((operation.name, (name,)) for name in tops)
         for part in nx.connected_components(graph):
@@ -138,4 +142,8 @@ class Catalogue:
         made = {
             path: pieces.joined(self._outcomes[path].ported, own) for path, own in chosen.items()
         }
-        return self._texts | made
+        texts = self._texts | {path: text for path, text in made.items() if path not in self._stays}
+        for path, stay in self._stays.items():
+            edited = made.get(path, self._outcomes[path].report.text)
+            texts = stay.end(self._work, edited, texts)
+        return texts

@@ -5,16 +5,16 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from xeforge._project.agents.explorers import Explorers, Whole
+from xeforge._project.by_file import Files
 from xeforge._project.plan import solver
 from xeforge._project.plan.fidelity import Fidelity
 from xeforge._project.plan.menus import ORIGINAL, Catalogue, Menu, Variant
 from xeforge._project.plan.solver import Plan
 from xeforge._project.profile import Profile
-from xeforge._project.resume import FileOutcome
 from xeforge._project.work import Work
 from xeforge._records.errors import InputError
 from xeforge._records.project import Choice, Exploration, Planning
@@ -26,9 +26,9 @@ _SHARES = (1.0, 0.5, 0.25, 0.0)
 
 
 class Planner:
-    def __init__(self, work: Work, profile: Profile, outcomes: Mapping[str, FileOutcome]) -> None:
+    def __init__(self, work: Work, profile: Profile, files: Files) -> None:
         self._work, self._profile = work, profile
-        self._catalogue, self.fidelity = Catalogue(work, profile, outcomes), Fidelity(work)
+        self._catalogue, self.fidelity = Catalogue(work, profile, files), Fidelity(work)
         self._max_memory = math.inf if work.scope.max_memory is None else work.scope.max_memory
         self.planning = Planning()
         self.joined: list[tuple[str, OperationReport]] = []

@@ -9,6 +9,7 @@ import pytest
 import scripted
 from support import xeforge
 
+pytestmark = pytest.mark.slow
 FEATURES = """\
 import numpy as np
 

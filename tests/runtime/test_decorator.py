@@ -97,6 +97,16 @@ def test_a_tile_serves_only_a_grid_that_follows_it(define, searches, spy):
         assert spy.settings["BLOCK"] == 256 and out.sum() == 512
 
 
+def test_a_rewrite_for_equal_sizes_does_not_serve_unequal_ones(define, searches, spy):
+    searches.changes = {"ties": [["n", "m"]]}
+    kernel = define(HELPER, KERNEL.replace("step_size", "m").replace("at * m", "at")).scale_kernel
+    for m, warps in [(8, 2), (7, 4)] * 3:
+        kernel[(1,)](torch.ones(8, m), torch.ones(8, m), 8, m, BLOCK=8)
+        searches.changes = {}
+        assert spy.settings["num_warps"] == warps
+    assert len(searches) == 2
+
+
 @both
 def test_a_failed_search_warns_once_and_is_tried_again_after_an_hour(source, define, searches, spy):
     searches.changes = {"failed_at": time.time() - 3595, "reason": "no memory", "text": ""}

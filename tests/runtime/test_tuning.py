@@ -116,6 +116,28 @@ def test_an_autotuner_and_heuristics_give_way_to_one_config(define, pipeline, sp
     assert len(pipeline) == 1
 
 
+@pytest.mark.slow
+def test_a_kernels_body_may_be_rewritten_for_the_sizes_that_were_verified(define, pipeline, spy):
+    kernel = """
+    @xeforge.optimize(stages="dtype")
+    @triton.jit
+    def square_kernel(x_ptr, out_ptr, m, k, TILE: tl.constexpr):
+        rows, ks = tl.program_id(0) * TILE + tl.arange(0, TILE)[:, None], tl.arange(0, TILE)
+        x = tl.load(x_ptr + rows * k + ks[None, :], (rows < m) & (ks[None, :] < k), 0.0)
+        acc = tl.zeros((TILE, TILE), tl.float32)
+        for start in range(0, m, TILE):
+            at = start + ks[:, None]
+            y = tl.load(x_ptr + at * k + ks[None, :], (at < m) & (ks[None, :] < k), 0.0)
+            acc += tl.dot(x.to(tl.float32), y.to(tl.float32))
+        tl.store(out_ptr + rows * k + ks[None, :], acc, (rows < m) & (ks[None, :] < k))
+    """
+    x, out = torch.ones(1024, 1024).half(), torch.zeros(1024, 1024)
+    define(kernel).square_kernel[(8,)](x, out, 1024, 1024, TILE=128)
+    (result,) = Results().of()
+    assert spy.is_tuned and (out[:, :128] == 1024).all() and "tl.dot(x, y)" in result.text
+    assert result.ties == [["m", "k"]]
+
+
 def test_a_launcher_may_be_rewritten(define, pipeline, spy):
     launcher = """
     @xeforge.optimize(stages="fusion")

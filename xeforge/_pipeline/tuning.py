@@ -11,6 +11,7 @@ import sys
 import tempfile
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -62,6 +63,15 @@ def _bodies(module: Module) -> list[str]:
     return [ast.dump(statement) for function in module.jitted for statement in function.body]
 
 
+def _ties(gate: Gate) -> list[list[str]]:
+    """With no launcher to show which size is which, those that were equal are varied together."""
+    calls = [trial.case.call.arguments for trial in gate.verifiers[0].reference.trials()]
+    groups = defaultdict(list)
+    for name in (name for name, value in calls[0].items() if type(value) is int):
+        groups[tuple(call[name] for call in calls)].append(name)
+    return [names for values, names in groups.items() if len(names) > 1 and len(set(values)) > 1]
+
+
 def _for_kernel(result: Result, lone: LoneKernel, gate: Gate) -> Result:
     (use,), after = gate.uses(result.name), index(gate.text)
     settings = {} if use.view.tuned else lone.settings(dict(use.view.constants))
@@ -73,7 +83,9 @@ def _for_kernel(result: Result, lone: LoneKernel, gate: Gate) -> Result:
     if moved := [name for name in lone.pinned if use.view.constants[name] != before[name]]:
         reason = f"the original stays: the grid is fixed, and depends on {moved[0]}"
         return replace(result, text="", reason=reason, speedup=1.0)
-    is_bound = _bodies(after) != _bodies(index(gate.context.source.text)) or use.view.tuned
+    is_rewritten = _bodies(after) != _bodies(index(gate.context.source.text))
+    result = replace(result, ties=_ties(gate)) if is_rewritten else result
+    is_bound = is_rewritten or use.view.tuned
     is_bound = is_bound or not settings.keys().isdisjoint(constexprs(after.kernels[result.name]))
     return replace(result, settings=settings, grid=lone.grid if is_bound else None)
 

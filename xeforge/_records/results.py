@@ -58,6 +58,8 @@ class Result:
     """For a kernel: the grid that it was verified with, if it depends on that."""
     shapes: str = ""
     """The only shapes that it is valid for, if no others could be verified."""
+    ties: Sequence[Sequence[str]] = ()
+    """For a rewritten kernel: groups of its sizes that were equal in every verified input."""
     only_reads: bool = False
     """Whether a launcher leaves its arguments as they were, so that it may be run twice."""
     basis: str = ""

@@ -169,7 +169,11 @@ class Chooser:
             if collecting.saved is not None:
                 collecting.saved.append(path)
             return None, collecting.saved is None
-        return question.first_valid(self._ranked(key, question, place, mode)), True
+        ranked = self._ranked(key, question, place, mode)
+        if mode == "tune" and ranked and ranked[0].ties and not question.is_valid(ranked[0]):
+            # The first call's sizes were equal by chance, as a square matrix's are.
+            ranked = self._ranked(replace(key, sizes=(*key.sizes, -1)), question, place, mode)
+        return question.first_valid(ranked), True
 
     def _load(self, result: Result) -> Any:
         with _reading:

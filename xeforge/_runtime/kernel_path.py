@@ -173,6 +173,8 @@ class KernelPath(Chooser):
 
     def _question(self, grid: Any, given: Mapping[str, Any], count: int) -> Question:
         def is_valid(result: Result) -> bool:
+            if any(len({given.get(name) for name in names}) > 1 for names in result.ties):
+                return False
             if result.grid is None:
                 return True
             meta = wrappers.completed(self.original, self._defaults | dict(given))

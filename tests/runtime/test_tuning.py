@@ -9,6 +9,7 @@ import torch
 
 from decorated import HELPER, KERNEL, is_right
 from support import ROOT, needs_toolchain, python_path, write
+from xeforge._pipeline import tuning
 from xeforge._store.results import Results
 
 SUM = """
@@ -117,7 +118,7 @@ def test_an_autotuner_and_heuristics_give_way_to_one_config(define, pipeline, sp
 
 
 @pytest.mark.slow
-def test_a_kernels_body_may_be_rewritten_for_the_sizes_that_were_verified(define, pipeline, spy):
+def test_a_kernels_body_may_be_rewritten(define, pipeline, spy):
     kernel = """
     @xeforge.optimize(stages="dtype")
     @triton.jit
@@ -135,7 +136,12 @@ def test_a_kernels_body_may_be_rewritten_for_the_sizes_that_were_verified(define
     define(kernel).square_kernel[(8,)](x, out, 1024, 1024, TILE=128)
     (result,) = Results().of()
     assert spy.is_tuned and (out[:, :128] == 1024).all() and "tl.dot(x, y)" in result.text
-    assert result.ties == [["m", "k"]]
+    assert result.grid and not result.ties
+
+
+def test_sizes_are_tied_if_they_were_only_ever_varied_together():
+    calls = [{"m": m, "n": m, "k": k, "one": 1, "unit": 1} for m, k in ((8, 8), (37, 5))]
+    assert tuning._ties(calls) == [["m", "n"]]
 
 
 def test_a_launcher_may_be_rewritten(define, pipeline, spy):

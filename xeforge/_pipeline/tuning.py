@@ -12,7 +12,7 @@ import tempfile
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -63,9 +63,8 @@ def _bodies(module: Module) -> list[str]:
     return [ast.dump(statement) for function in module.jitted for statement in function.body]
 
 
-def _ties(gate: Gate) -> list[list[str]]:
-    """With no launcher to show which size is which, those that were equal are varied together."""
-    calls = [trial.case.call.arguments for trial in gate.verifiers[0].reference.trials()]
+def _ties(calls: Sequence[Mapping[str, Any]]) -> list[list[str]]:
+    """With no launcher to show which size is which, equal ones may have been varied together."""
     groups = defaultdict(list)
     for name in (name for name, value in calls[0].items() if type(value) is int):
         groups[tuple(call[name] for call in calls)].append(name)
@@ -84,7 +83,9 @@ def _for_kernel(result: Result, lone: LoneKernel, gate: Gate) -> Result:
         reason = f"the original stays: the grid is fixed, and depends on {moved[0]}"
         return replace(result, text="", reason=reason, speedup=1.0)
     is_rewritten = _bodies(after) != _bodies(index(gate.context.source.text))
-    result = replace(result, ties=_ties(gate)) if is_rewritten else result
+    if is_rewritten:
+        trials = gate.verifiers[0].reference.trials()
+        result = replace(result, ties=_ties([trial.case.call.arguments for trial in trials]))
     is_bound = is_rewritten or use.view.tuned
     is_bound = is_bound or not settings.keys().isdisjoint(constexprs(after.kernels[result.name]))
     return replace(result, settings=settings, grid=lone.grid if is_bound else None)

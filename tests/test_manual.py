@@ -2,6 +2,8 @@
 
 import re
 import shlex
+import subprocess
+import sys
 import textwrap
 
 import pytest
@@ -71,6 +73,15 @@ def test_the_examples_run(tmp_path, page):
                 root = tmp_path / "src" if own[0] == "port" else tmp_path
                 done = command_line(tmp_path, *words, env=env | server.env | python_path(root))
                 assert done.status == 0, (words, done.err)
+
+
+@pytest.mark.slow
+def test_each_whole_program_runs(tmp_path):
+    programs = [b for page in PAGES for b in blocks(page, "python") if b.startswith("import ")]
+    assert programs
+    for program in programs:
+        (path := tmp_path / "example.py").write_text(program)
+        subprocess.run([sys.executable, "-W", "error::UserWarning", path], cwd=tmp_path, check=True)
 
 
 @pytest.mark.parametrize("page", PAGES)

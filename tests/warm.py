@@ -6,6 +6,7 @@ torch already. Tests that are marked `cold` start both as a user's machine does.
 
 import atexit
 import contextlib
+import functools
 import io
 import os
 import runpy
@@ -59,9 +60,16 @@ class Workloads:
     def __init__(self, log):
         self._folders = [str(Path(__file__).parent), *_folders(os.environ)]
         path = os.pathsep.join(self._folders)
-        env = os.environ | {"PYTHONPATH": path, "TORCHDYNAMO_DISABLE": "1"}
-        self._pool = Pool(["warm", "xeforge._workload.recorder"], env, log)
-        self.close = self._pool.close
+        self._env = os.environ | {"PYTHONPATH": path, "TORCHDYNAMO_DISABLE": "1"}
+        self._log = log
+
+    @functools.cached_property
+    def _pool(self):
+        return Pool(["warm", "xeforge._workload.recorder"], self._env, self._log)
+
+    def close(self):
+        if "_pool" in vars(self):
+            self._pool.close()
 
     def run(self, command, env, log, seconds, setting=""):
         """Stands for `watch.run`."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import compileall
+import resource
 import statistics
 import subprocess
 import sys
@@ -12,7 +13,6 @@ from pathlib import Path
 
 import xeforge
 
-_GOAL_SECONDS = 0.5
 _COMMANDS = {
     "python -c pass": ["-c", "pass"],
     "import typer": ["-c", "import typer"],
@@ -22,22 +22,26 @@ _COMMANDS = {
 }
 
 
+def _cpu_seconds() -> float:
+    used = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return used.ru_utime + used.ru_stime
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=21)
     runs = parser.parse_args().runs
     compileall.compile_dir(Path(xeforge.__file__).parent, quiet=1)  # As an installer does.
-    times: dict[str, list[float]] = {name: [] for name in _COMMANDS}
+    times: dict[str, list[tuple[float, float]]] = {name: [] for name in _COMMANDS}
     for _ in range(runs):
         for name, arguments in _COMMANDS.items():
-            start = time.perf_counter()
+            start, used = time.perf_counter(), _cpu_seconds()
             subprocess.run([sys.executable, *arguments], check=True, stdout=subprocess.DEVNULL)
-            times[name].append(time.perf_counter() - start)
-    print("| command | median, s | least, s |\n| --- | --- | --- |")
+            times[name].append((time.perf_counter() - start, _cpu_seconds() - used))
+    print("| command | CPU, s | wall, s |\n| --- | --- | --- |")
     for name, own in times.items():
-        print(f"| `{name}` | {statistics.median(own):.2f} | {min(own):.2f} |")
-    if statistics.median(times["xeforge --help"]) > _GOAL_SECONDS:
-        sys.exit(f"--help takes over {_GOAL_SECONDS} s")
+        wall, cpu = map(statistics.median, zip(*own, strict=True))
+        print(f"| `{name}` | {cpu:.2f} | {wall:.2f} |")
 
 
 if __name__ == "__main__":

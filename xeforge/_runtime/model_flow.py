@@ -74,7 +74,8 @@ def _is_decorated(entry: Mapping[str, Any], seen: Rehearsal) -> bool:
 def _ported(
     packed: Packed, name: str, command: Sequence[str], scope: Scope, flags: Mapping[str, Any]
 ) -> tuple[dict[str, Any], list[Patch]]:
-    files = packed.files
+    if not (files := packed.files):
+        raise InputError(f"{name} has no code but that of installed packages, and no kernel")
     scope = replace(scope, folder=Path(os.path.commonpath([f.parent for f in files])), files=files)
     chosen = settings.resolve(**flags, autotune=False, triton_version=wrappers.VERSION)
     ported = flow.port(scope, command, chosen, say, places.DEFAULT_TARGET)

@@ -85,9 +85,10 @@ def test_a_model_is_tuned_and_left_as_it_was_until_its_bundle_is_applied(modules
     before = state()
     report, bundle = xeforge.optimize_module(model, x, target="a100", stages="tune", budget=120)
     assert state() == before and bundle.targets == ["a100"]
-    *_, plain, decorated = report["operations"]
-    assert (plain["name"], plain["changed"], plain["basis"]) == ("scale", True, "predicted")
-    assert (decorated["name"], decorated["changed"]) == ("clear_kernel", False)
+    named = {each["name"]: each for each in report["operations"]}
+    plain, decorated = named["scale"], named["clear_kernel"]
+    assert plain["changed"] and plain["basis"] == "predicted"
+    assert decorated["decorated"] and not decorated["changed"]
     assert plain["speedup"] > 1 and "+++ b/model_ops.py" in report["diff"]
 
     bundle.save("model.json")

@@ -163,3 +163,9 @@ def test_a_stored_reply_is_free_and_a_damaged_one_is_asked_for_again(connect, tm
 def test_an_answer_past_the_limit_is_not_read_to_its_end(connect):
     with serving(b"x" * (33 << 20)) as server, pytest.raises(Unavailable, match="32 MiB"):
         ask(connect(server))
+
+
+def test_a_reply_past_the_limit_counts_as_cut_off(connect):
+    with serving("x" * (2 << 20)) as server:
+        found = ask(connect(server))
+    assert found.is_cut_off and len(found.text) == 1 << 20

@@ -109,6 +109,7 @@ def test_an_atomic_is_never_repeated_or_dropped(read):
         ("title =", 'rule = "reuse_loads"\ntitle =', "only one of"),
         ('before = ""', 'before = "def ("', "`before`"),
         ("[[forms]]", "[[forms", "line"),
+        pytest.param("title =", "#" * (1 << 20) + "\ntitle =", "larger than 1 MiB", id="large"),
     ],
 )
 def test_a_bad_file_is_named_with_its_fault(read, old, new, said):

@@ -1,9 +1,11 @@
+import functools
 import sys
 
 import pytest
 
 from support import SCALE, opened, workload, write
 from xeforge._records.errors import WorkloadError
+from xeforge._workload.describe import Describer, Unrecordable
 from xeforge._workload.selection import replayable
 
 pytestmark = pytest.mark.versions
@@ -159,6 +161,16 @@ def test_raw_addresses_are_declined_with_the_reason(styles):
     context, operations = styles
     found, reason = replayable(context.original, operations["through_table"])
     assert not found and "raw address" in reason
+
+
+@pytest.mark.parametrize(
+    "value",
+    [functools.reduce(lambda inner, _: [inner], range(30), []), [[] for _ in range(30_000)]],
+    ids=["deep", "many"],
+)
+def test_arguments_past_the_limits_are_not_described(value):
+    with pytest.raises(Unrecordable, match="too many parts"):
+        Describer().call({"x": value})
 
 
 def test_pytest_and_its_child_processes_are_recorded(tmp_path):

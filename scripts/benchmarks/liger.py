@@ -1,4 +1,4 @@
-"""Ports all of Liger-Kernel, then runs what changed against torch on the `opencl` device."""
+"""Ports all of Liger-Kernel, then runs what changed against torch."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ def main() -> None:
         for each in (each for each in operations if each["speedup"] != 1):
             print(f"  {each['name']}: {each['speedup']}x, {each['basis']}")
         for path in (folder / each for each in report["changed_files"]):
-            output = bundled.run(path, [*script, path.stem], arguments.target, "opencl")
+            output = bundled.run(path, [*script, path.stem], arguments.target, "interpreter")
             print(*(line for line in output.splitlines() if "matches torch" in line))
 
 

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from support import ROOT, write, xeforge
+from support import ROOT, SCALE, write, xeforge
 
 MODEL = """
 import kernels
@@ -74,3 +74,53 @@ def test_agents_fuse_across_operations(port):
     assert done.operation("linear_silu")["verification"]["verdict"] == "equivalent"
     times = [plan["totals"][name]["microseconds"] for name in ("original", "plan", "agents")]
     assert times[0] > times[1] > times[2]
+
+
+AFFINE = """
+@triton.jit
+def shift_kernel(x_ptr, out_ptr, m, n, x_row, x_col, out_row, out_col, T: tl.constexpr):
+    rows = tl.program_id(0) * T + tl.arange(0, T)[:, None]
+    cols = tl.program_id(1) * T + tl.arange(0, T)[None, :]
+    x = tl.load(x_ptr + rows * x_row + cols * x_col, mask=(rows < m) & (cols < n))
+    tl.store(out_ptr + rows * out_row + cols * out_col, x + 1, mask=(rows < m) & (cols < n))
+
+
+def shift(x):
+    m, n = x.shape
+    out = torch.empty((m, n), device=x.device, dtype=x.dtype)
+    grid = (triton.cdiv(m, 32), triton.cdiv(n, 32))
+    shift_kernel[grid](x, out, m, n, *x.stride(), *out.stride(), T=32)
+    return out
+"""
+STEPS = """
+from ops import scale, shift
+
+
+def steps(x):
+    narrow = shift(x).half()
+    flipped = scale(shift(x).t().contiguous())
+    return narrow, flipped, torch.cumsum(shift(x), 0)
+
+
+if __name__ == "__main__":
+    x = torch.randn(256, 384, device="cuda")
+    expected = (x + 1).half(), 2 * (x + 1).t(), (x + 1).cumsum(0)
+    for got, wanted in zip(steps(x), expected):
+        torch.testing.assert_close(got, wanted)
+    assert steps(x)[1].is_contiguous()
+"""
+
+
+def test_an_agent_agrees_on_dtypes_and_layouts_across_files(tmp_path):
+    write(tmp_path / "ops/__init__.py", "from .first import shift\nfrom .second import scale\n")
+    write(tmp_path / "ops/first.py", AFFINE)
+    write(tmp_path / "ops/second.py", SCALE)
+    write(tmp_path / "main.py", STEPS)
+    options = ("--target", "h100", "--device", "interpreter", "--stages", "fusion", "--agents", "1")
+    done = xeforge(tmp_path, "port", ".", *options, workload=[sys.executable, "main.py"])
+    [agent] = done.report["plan"]["agents"]
+    moves = "\n".join(agent["moves"])
+    assert "shift_half (stores the wanted dtype)" in moves, done.err
+    assert "shift_scale (stores the wanted layout)" in moves, done.err
+    assert "cumsum" not in moves and "did no worse" in done.err
+    assert "+from ops.first import shift_half" in done.out

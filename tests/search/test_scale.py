@@ -154,6 +154,19 @@ def test_a_cluster_shares_the_work_and_survives_killed_workers(tmp_path, cluster
     assert "inf us" not in output and output.count("kept tune/search") == 2
 
 
+@pytest.mark.slow
+@pytest.mark.cold
+def test_agents_send_their_jobs_to_the_cluster(tmp_path, cluster):
+    address, _, env = cluster
+    main = 'def main(x):\n    return torch.relu(scale(x))\n\nmain(torch.randn(4096, device="cuda"))\n'
+    write(tmp_path / "pkg/k.py", SCALE, main)
+    options = ("--target", "h100", "--device", "interpreter", "--stages", "fusion", "--agents", "2")
+    command = [sys.executable, "pkg/k.py"]
+    done = xeforge(tmp_path, "port", "pkg", *options, "--ray", address, env=env, workload=command)
+    assert "compiling on 3 workers" in done.err
+    assert "+    return scale_relu(x)" in done.out, done.err
+
+
 def test_a_cluster_that_is_not_there_is_a_clear_error(tmp_path):
     write(tmp_path / "k.py", SCALE, RUN)
     done = xeforge(

@@ -158,7 +158,9 @@ def test_a_cluster_shares_the_work_and_survives_killed_workers(tmp_path, cluster
 @pytest.mark.cold
 def test_agents_send_their_jobs_to_the_cluster(tmp_path, cluster):
     address, _, env = cluster
-    main = 'def main(x):\n    return torch.relu(scale(x))\n\nmain(torch.randn(4096, device="cuda"))\n'
+    main = (
+        'def main(x):\n    return torch.relu(scale(x))\n\nmain(torch.randn(4096, device="cuda"))\n'
+    )
     write(tmp_path / "pkg/k.py", SCALE, main)
     options = ("--target", "h100", "--device", "interpreter", "--stages", "fusion", "--agents", "2")
     command = [sys.executable, "pkg/k.py"]

@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import random
 import statistics
 import sys
 import time
@@ -19,8 +20,10 @@ outputs = [module.infer(model, power).double() for module, model, power in versi
 scale = outputs[0].abs().clamp(min=outputs[0].square().mean().sqrt().item())
 errors = [((each - outputs[0]).abs() / scale).max().item() for each in outputs]
 wholes, forwards = [[] for _ in versions], [[] for _ in versions]
+turns, draw = list(zip(versions, wholes, forwards, strict=True)), random.Random(0)
 for _ in range(31):
-    for (module, model, power), whole, forward in zip(versions, wholes, forwards, strict=True):
+    # In a fixed order, the same code can differ by several percent from place to place.
+    for (module, model, power), whole, forward in draw.sample(turns, len(turns)):
         marks = []
         hook = model.register_forward_pre_hook(lambda *_, to=marks: to.append(time.perf_counter()))
         began = time.perf_counter()

@@ -66,15 +66,17 @@ def predicted(port: Ports, max_errors: list[str]) -> None:
 
 def measured(port: Ports, max_error: str) -> None:
     budget = ("--max-error", max_error)
-    reports = {"each alone": port(), "plan": port(*budget)}
+    # With a budget that never binds, each kernel takes its best from the same search as the plan.
+    reports = {"each alone": port("--max-error", "0.99"), "plan": port(*budget)}
     reports |= {f"{n} agents": port(*budget, "--agents", str(n)) for n in _AGENTS}
     reports["4 agents, offload"] = port(*budget, "--agents", "4", "--offload")
-    timer = [Path(__file__).with_name("model_times.py"), *port.kept]
+    timer = [Path(__file__).with_name("model_times.py"), port.kept[0], *port.kept]
     output = bundled.run(port.kept[0] / "kernels.py", timer, "max1550", "opencl")
     rows = json.loads(next(line for line in output.splitlines() if line.startswith("[[")))
     print("| version | forward, us | ratio | with NumPy, us | ratio | output's error | moves |")
     print("| --- " * 7 + "|")
-    for name, (forward, whole, error) in zip(["original", *reports], rows, strict=True):
+    names = ["original", "original again", *reports]
+    for name, (forward, whole, error) in zip(names, rows, strict=True):
         moves = _moves(reports[name]) if "agents" in name else ""
         times = f"{forward:,.0f} | {rows[0][0] / forward:.2f} | {whole:,.0f}"
         print(f"| {name} | {times} | {rows[0][1] / whole:.2f} | {error:.1e} | {moves} |")

@@ -143,3 +143,33 @@ def test_with_no_gpu_the_patch_gives_the_originals_results(ported):
     subprocess.run(["git", "apply"], cwd=folder, input=done.out.encode(), check=True)
     assert "_compress_on_gpu" in (folder / "features.py").read_text()
     assert output() == before
+
+
+CANCELS = """\
+import torch
+
+
+class Net(torch.nn.Module):
+    def forward(self, x):
+        return spread(x) - 1.0
+
+
+def spread(x):
+    return (x * x + torch.exp(x * 0.01)).mean(-1) * 0.5
+
+
+torch.manual_seed(0)
+Net()(torch.randn(1024, 1000, device="cuda"))
+"""
+
+
+@pytest.mark.parametrize(("max_error", "is_kept"), [("1e-2", True), ("1e-9", False)])
+def test_an_offload_must_keep_the_models_error_budget(tmp_path, max_error, is_kept):
+    (tmp_path / "net.py").write_text(CANCELS)
+    options = ("--offload", "--target", "h100", "--device", "interpreter", "--max-error", max_error)
+    done = xeforge(tmp_path, "port", ".", *options, workload=[sys.executable, "net.py"])
+    assert done.status == 0, done.err
+    [own] = [each for each in done.report["offloads"] if each["name"] == "spread"]
+    assert own["offloaded"] == ("_spread_on_gpu" in done.out) == is_kept, own
+    assert ("over --max-error" in own["reason"]) != is_kept
+    assert done.report["plan"]["error"] <= float(max_error)

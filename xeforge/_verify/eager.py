@@ -30,7 +30,7 @@ def _widened(path: str, leaf: Any) -> Any:
 
 class EagerReference(Reference):
     @cached_property
-    def _is_on_host(self) -> bool:
+    def _has_host_arguments(self) -> bool:
         specs = (spec for call in self.operation.calls for spec in call.tensors().values())
         return not all(spec.on_device for spec in specs)
 
@@ -50,7 +50,7 @@ class EagerReference(Reference):
     @cached_property
     def huge_cases(self) -> list[Case]:
         """The host's arrays cannot be made without their memory, so a guard must keep those out."""
-        return [] if self._is_on_host else super().huge_cases
+        return [] if self._has_host_arguments else super().huge_cases
 
     def _own_cases(self, case: Case) -> Iterator[Case]:
         yield replace(case, label="one NaN", values="one NaN")
@@ -84,5 +84,5 @@ class EagerReference(Reference):
     def excused(self, got: Outcome) -> Outcome:
         """A library rounds after each of its ops, unseen. The numbers show any rounding beyond."""
         narrowings = {how: at for how, at in got.narrowings.items() if not how.startswith("rounds")}
-        tricks = got.tricks - {TO_HOST} if self._is_on_host else got.tricks
+        tricks = got.tricks - {TO_HOST} if self._has_host_arguments else got.tricks
         return replace(got, narrowings=narrowings, tricks=tricks)

@@ -53,7 +53,8 @@ def _with_workload(work: Work, command: Sequence[str], report: ProjectReport) ->
     report.hotspots, files = profile.hotspots(), Files(work, profile)
     wrong = static.across_files(work) if "port" in settings.stages else set()
     files.run()
-    work.notes += [f"{files.resumed} files are as an earlier run left them"] * bool(files.resumed)
+    if files.resumed:
+        work.notes.append(f"files that are as an earlier run left them: {files.resumed}")
     planner = None
     if work.is_planned:
         from xeforge._project.plan.planner import Planner

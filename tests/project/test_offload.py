@@ -161,11 +161,37 @@ def spread(x):
 torch.manual_seed(0)
 Net()(torch.randn(1024, 1000, device="cuda"))
 """
+NO_MODULE = """\
+import torch
+import triton
+import triton.language as tl
 
 
+@triton.jit
+def lower_kernel(x_ptr, out_ptr, BLOCK: tl.constexpr):
+    at = tl.arange(0, BLOCK)
+    tl.store(out_ptr + at, tl.load(x_ptr + at) - 1.0)
+
+
+def lower(x):
+    out = torch.empty_like(x)
+    lower_kernel[(1,)](x, out, BLOCK=1024)
+    return out
+
+
+def spread(x):
+    return (x * x + torch.exp(x * 0.01)).mean(-1) * 0.5
+
+
+torch.manual_seed(0)
+lower(spread(torch.randn(1024, 1000, device="cuda")))
+"""
+
+
+@pytest.mark.parametrize("text", [CANCELS, NO_MODULE], ids=["no kernel", "no module"])
 @pytest.mark.parametrize(("max_error", "is_kept"), [("1e-2", True), ("1e-9", False)])
-def test_an_offload_must_keep_the_models_error_budget(tmp_path, max_error, is_kept):
-    (tmp_path / "net.py").write_text(CANCELS)
+def test_an_offload_must_keep_the_models_error_budget(tmp_path, text, max_error, is_kept):
+    (tmp_path / "net.py").write_text(text)
     options = ("--offload", "--target", "h100", "--device", "interpreter", "--max-error", max_error)
     done = xeforge(tmp_path, "port", ".", *options, workload=[sys.executable, "net.py"])
     assert done.status == 0, done.err

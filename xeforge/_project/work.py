@@ -142,11 +142,17 @@ class Work:
         workload = replace(self.rig.workload(None, command), codebase=codebase)
         self.workload, self.recording = self.rig.record(workload)
 
-    def run(self, texts: Texts, wants: str = "calls", watched: Sequence[Node] = ()) -> Recording:
+    def run(
+        self,
+        texts: Texts,
+        wants: str = "calls",
+        watched: Sequence[Node] = (),
+        givers: frozenset[str] = frozenset(),
+    ) -> Recording:
         """The workload, on a copy with these texts. Several may run at once."""
         assert self.workload.codebase is not None
         marks = {path: frozenset(n for p, n in watched if p == path) for path, _ in watched}
-        codebase = replace(self.workload.codebase, wants=wants, watched=marks)
+        codebase = replace(self.workload.codebase, wants=wants, watched=marks, givers=givers)
         log = self.rig.logs / f"workload-{uuid.uuid4().hex[:8]}.log"
         return self.rig.curtained(replace(self.workload, codebase=codebase, log=log).record(texts))
 

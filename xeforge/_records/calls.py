@@ -236,3 +236,5 @@ class Recording:
     """The model's, if they were asked for. None stands for one that was made up."""
     failures: frozenset[str] = frozenset()
     """The tests that failed, or else how the workload did."""
+    givers: frozenset[str] = frozenset()
+    """What gave those outputs, and the codebase's outermost modules that launched nothing."""

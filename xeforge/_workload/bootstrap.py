@@ -29,6 +29,8 @@ class Codebase:
     """By file, more functions to record, whether or not they launch."""
     wants: str = "calls"
     """Or also a `profile`, or the defaults of `eager` code too, or only the model's `outputs`."""
+    givers: frozenset[str] = frozenset()
+    """If there are any, the outputs are theirs alone, whether or not they launch."""
 
 
 @dataclass(frozen=True)

@@ -32,7 +32,15 @@ class Seen:
 class Output:
     depth: int
     """How many recorded functions are around the one that gave it. -1 for a module's."""
+    giver: str
     values: Array | None
+
+
+@dataclass(frozen=True)
+class Eager:
+    """An outermost module of the codebase has run, and launched nothing."""
+
+    giver: str
 
 
 @dataclass(frozen=True)
@@ -112,8 +120,16 @@ def spent(events: list[object]) -> tuple[Spent, ...]:
     return tuple(Spent(*key, *map(sum, zip(*own, strict=True))) for key, own in parts.items())
 
 
-def outputs(events: list[object]) -> tuple[Array | None, ...]:
-    """The outermost ones."""
+def _outermost(events: list[object]) -> list[Output]:
     found = [event for event in events if isinstance(event, Output)]
     depth = min((each.depth for each in found), default=0)
-    return tuple(each.values for each in found if each.depth == depth)
+    return [each for each in found if each.depth == depth]
+
+
+def outputs(events: list[object]) -> tuple[Array | None, ...]:
+    return tuple(each.values for each in _outermost(events))
+
+
+def givers(events: list[object]) -> frozenset[str]:
+    eager = (event.giver for event in events if isinstance(event, Eager))
+    return frozenset(each.giver for each in _outermost(events)).union(eager)

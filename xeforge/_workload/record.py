@@ -150,6 +150,7 @@ class Workload:
             events.spent(found),
             events.outputs(found),
             frozenset(tests or filter(None, [failure])),
+            events.givers(found),
         )
 
 

@@ -77,7 +77,9 @@ class Recorder(launches.Handler):
         self._module = ""
         self._codebase = request.codebase
         self._imported: tuple[int, dict[str, str]] = 0, {}
-        self._outputs = Outputs(self._emit) if self._codebase.wants == "outputs" else None
+        self._outputs: Outputs | None = None
+        if self._codebase.wants == "outputs":
+            self._outputs = Outputs(self._emit, self._codebase)
 
     def start(self) -> None:
         if self._outputs:
@@ -140,8 +142,9 @@ class Recorder(launches.Handler):
             microseconds = clock.microseconds
         finally:
             self._thread.stack.pop()
-        if self._outputs and running.log.records:
-            self._outputs.keep(result, len(self._thread.stack))
+        if self._outputs:
+            depth = len(self._thread.stack)
+            self._outputs.offer(result, depth, f"{depth} {path} {name}", bool(running.log.records))
         if len(running.log.records) > _MAX_LAUNCHES:
             self._emit(Unusable(name, f"it makes over {_MAX_LAUNCHES} launches"))
         elif running.log.records:

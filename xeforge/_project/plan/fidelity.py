@@ -36,14 +36,21 @@ class Fidelity:
     def __init__(self, work: Work) -> None:
         self._work, self._errors = work, Memo[float]()
         self._expected: Outputs = ()
+        self._givers: frozenset[str] = frozenset()
         self.limit = work.rig.settings.tolerance.max_error
         self.obstacle = "" if self.limit is None else self._start()
         """Why the output cannot be compared, if it cannot."""
 
+    def _outputs(self, texts: Texts) -> Outputs:
+        return self._work.run(texts, "outputs", givers=self._givers).outputs
+
     def _start(self) -> str:
         self._work.rig.progress("plan: running the original, for the model's output")
         try:
-            self._expected = self._work.run({}, "outputs").outputs
+            if self._work.scope.offload:
+                # Offloading changes which code launches, so that cannot say what is an output.
+                self._givers = self._work.run({}, "outputs").givers
+            self._expected = self._outputs({})
         except WorkloadError as error:
             return error.message
         if any(each is None for each in self._expected):
@@ -56,7 +63,7 @@ class Fidelity:
 
     def _measure(self, texts: Texts) -> float:
         try:
-            outputs = self._work.run(texts, "outputs").outputs
+            outputs = self._outputs(texts)
         except WorkloadError:
             return math.inf
         if len(outputs) != len(self._expected):

@@ -41,6 +41,10 @@ def _moves(report: dict) -> str:
     return next((f"from plan {each['plan']}: {'; '.join(each['moves'])}" for each in won), "")
 
 
+def _code(folder: Path) -> tuple[bytes, ...]:
+    return tuple(path.read_bytes() for path in sorted(folder.glob("*.py")))
+
+
 def _offloads(report: dict) -> None:
     for each in report["offloads"]:
         print(f"{each['name']}: {'offloaded' if each['offloaded'] else 'left'}: {each['reason']}")
@@ -70,14 +74,19 @@ def measured(port: Ports, max_error: str) -> None:
     reports = {"each alone": port("--max-error", "0.99"), "plan": port(*budget)}
     reports |= {f"{n} agents": port(*budget, "--agents", str(n)) for n in _AGENTS}
     reports["4 agents, offload"] = port(*budget, "--agents", "4", "--offload")
-    timer = [Path(__file__).with_name("model_times.py"), port.kept[0], *port.kept]
+    folders = [port.kept[0], *port.kept]
+    timer = [Path(__file__).with_name("model_times.py"), *folders]
     output = bundled.run(port.kept[0] / "kernels.py", timer, "max1550", "opencl")
     rows = json.loads(next(line for line in output.splitlines() if line.startswith("[[")))
     print("| version | forward, us | ratio | with NumPy, us | ratio | output's error | moves |")
     print("| --- " * 7 + "|")
     names = ["original", "original again", *reports]
-    for name, (forward, whole, error) in zip(names, rows, strict=True):
+    first: dict[tuple[bytes, ...], str] = {}
+    for name, folder, (forward, whole, error) in zip(names, folders, rows, strict=True):
         moves = _moves(reports[name]) if "agents" in name else ""
+        # Rows with the same code differ by noise alone, which must not be read as a gain.
+        if (same := first.setdefault(_code(folder), name)) != name:
+            moves = f"same code as {same}"
         times = f"{forward:,.0f} | {rows[0][0] / forward:.2f} | {whole:,.0f}"
         print(f"| {name} | {times} | {rows[0][1] / whole:.2f} | {error:.1e} | {moves} |")
     print(f"The plan rounds {_rounded(reports['plan'])}.")

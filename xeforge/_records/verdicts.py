@@ -30,6 +30,10 @@ class Verdict:
     devices: tuple[str, ...] = ("interpreter",)
     error: float | None = None
     """Where loss is allowed: the largest error that was seen, in the terms of `max_error`."""
+    domain: tuple[str, ...] = ()
+    """The calls that it covers, a line for each thing that was varied."""
+    untried: tuple[str, ...] = ()
+    """The paths of the scalar arguments for which only the recorded value could be checked."""
 
     @property
     def accepted(self) -> bool:

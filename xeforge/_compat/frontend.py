@@ -12,6 +12,7 @@ from typing import Any
 
 import triton
 from triton._C.libtriton import ir as mlir
+from triton._C.libtriton import passes
 from triton.backends import backends
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
@@ -179,16 +180,40 @@ class Specialised:
         lowered: Lowered = self._state[key]
         return lowered
 
-    def _lower(self) -> Lowered:
-        source, options = self.source(sanitize_overflow=False)
-        backend, context = self._state["backend"], mlir.context()
+    def _module(self, source: Any, options: Any, context: Any) -> Any:
+        backend = self._state["backend"]
         mlir.load_dialects(context)
         backend.load_dialects(context)
         functions = backend.get_codegen_implementation(options)
+        return source.make_ir(self._target, options, functions, backend.get_module_map(), context)
+
+    def on_chip_memory(self) -> tuple[int, int]:
+        """On NVIDIA: the bytes of shared memory, and the columns of tensor memory.
+
+        It stops before LLVM and ptxas, which take minutes over a kernel that is far too large.
+        """
+        from triton._C.libtriton import nvidia
+        from triton.backends.nvidia.compiler import get_ptx_version_from_options
+
+        source, options = self.source()
+        backend, context, arch = self._state["backend"], mlir.context(), self._target.arch
+        module = backend.make_ttir(self._module(source, options, context), {}, options, arch)
+        module = backend.make_ttgir(module, {}, options, arch)
+        manager = mlir.pass_manager(context)
+        passes.ttgpuir.add_combine_tensor_select_and_if(manager)
+        passes.convert.add_scf_to_cf(manager)
+        ptx_version = get_ptx_version_from_options(options, arch)
+        nvidia.passes.ttgpuir.add_allocate_shared_memory_nv(manager, arch, ptx_version)
+        nvidia.passes.ttnvgpuir.add_allocate_tensor_memory(manager)
+        manager.run(module, "allocate")
+        shared, columns = map(module.get_int_attr, ("ttg.shared", "ttg.tensor_memory_size"))
+        return shared or 0, columns or 0
+
+    def _lower(self) -> Lowered:
+        source, options = self.source(sanitize_overflow=False)
+        context = mlir.context()
         with _collecting() as lowered:
-            module = source.make_ir(
-                self._target, options, functions, backend.get_module_map(), context
-            )
+            module = self._module(source, options, context)
         # MLIR prints an invalid module in its generic form, which is the same in every version.
         # An attribute without a dialect prefix makes it invalid.
         module.set_attr("generic", mlir.builder(context).get_bool_attr(True))

@@ -257,6 +257,14 @@ class Examiner:
                     return answer
         return None
 
+    def misfit(self, use: Use, config: Config) -> str:
+        """Why the target cannot run the config, where the compiler or a trace has shown that."""
+        trace = self._answers.get(("trace", use, config_key(_tiles_only(config))))
+        if isinstance(trace, DoesNotFit):
+            return trace.message
+        facts = self.facts(use, config)
+        return facts.problem if facts else ""
+
     def unmeasured(self, what: str, cause: XeforgeError) -> Unmeasured:
         """The error to raise. It is noted at once, so the run fails whoever catches it."""
         message = f"{what}: {cause}"

@@ -24,6 +24,7 @@ from xeforge._evidence.profile import profile
 from xeforge._records.calls import Call, Config, Entry
 from xeforge._records.errors import DoesNotFit, KernelFault, XeforgeError, describe
 from xeforge._records.evidence import CompileFacts, LaunchView, Profile, TorchWork
+from xeforge._records.launch_plans import grid_problem
 from xeforge._records.outcomes import Case
 from xeforge._targets import intel, nvidia
 from xeforge._workload import session
@@ -157,8 +158,9 @@ def allocated(entry: Entry, call: Call) -> int:
 
 def trace(entry: Entry, call: Call, position: int, config: Config) -> Profile:
     launch = _launch(entry, call, position, config)
+    if problem := grid_problem(launch.grid):
+        raise DoesNotFit(problem)
     try:
-        check_grid(launch.grid)
         prepared = _prepare(launch)
     except (KernelFault, launches.CompilationError) as error:
         raise DoesNotFit(describe(error)) from None
@@ -179,6 +181,8 @@ def count_programs(entry: Entry, call: Call, position: int, configs: list[Config
 
 def compile_launch(entry: Entry, call: Call, position: int, config: Config) -> CompileFacts:
     launch, setup = _launch(entry, call, position, config), session.current().setup
+    if problem := grid_problem(launch.grid):
+        return CompileFacts("the launch's grid", problem)
     given = (launch.kernel, launch.arguments, launch.options, setup.target)
     with torch._C.DisableTorchFunction():
         specialised = Specialised(*given)

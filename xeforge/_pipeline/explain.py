@@ -84,6 +84,16 @@ def _launch(
     return LaunchReport(use.view.kernel, str(use.call), tuple(reports)), configs[best], times[best]
 
 
+def _why_untimed(examiner: Examiner, uses: Sequence[Use]) -> str:
+    for use in uses:
+        if cause := examiner.failure(use, use.view.declared):
+            return f"it cannot be timed: {cause}"
+    for use in uses:
+        if problem := examiner.misfit(use, use.view.declared[0]):
+            return f"it does not fit the target: {problem}"
+    return ""
+
+
 def _explain(
     context: Context, examiner: Examiner, operation: Operation, known: Sequence[Finding]
 ) -> Explained:
@@ -98,8 +108,7 @@ def _explain(
     profiles = [(counts[use], examiner.profile(use, best)) for use, (_, best, _) in found.items()]
     heaviest = sorted(counts, key=lambda use: -counts[use] * found[use][2])[:_DIAGNOSED]
     basis = "measured" if context.measures else "predicted"
-    untimed = (use for use, (_, _, time) in found.items() if math.isinf(time))
-    causes = (examiner.failure(use, use.view.declared) for use in untimed)
+    untimed = [use for use, (_, _, time) in found.items() if math.isinf(time)]
     return Explained(
         operation.name,
         basis,
@@ -108,7 +117,7 @@ def _explain(
         of_profiles(profiles, total, context.target),
         sorted([*known, *findings(context, examiner, heaviest)], key=lambda finding: finding.line),
         [report for report, _, _ in found.values()],
-        next((f"it cannot be timed: {cause}" for cause in causes if cause), ""),
+        _why_untimed(examiner, untimed),
     )
 
 

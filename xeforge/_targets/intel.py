@@ -59,16 +59,26 @@ def compile_spirv(specialised: frontend.Specialised, target: Target) -> Spirv:
     return spirv
 
 
-def _problem(spirv: Spirv, large: bool, target: Target) -> str:
+def _misfit(warps: int, width: int, shared: int, large: bool, target: Target) -> str:
     limits = [
-        ("bytes of local memory", spirv.shared_bytes, target.shared_per_block),
-        ("work-items", spirv.num_warps * spirv.simd_width, _MAX_THREADS),
-        ("hardware threads", spirv.num_warps, target.warps_per_core // (2 if large else 1)),
+        ("bytes of local memory", shared, target.shared_per_block),
+        ("work-items", warps * width, _MAX_THREADS),
+        ("hardware threads", warps, target.warps_per_core // (2 if large else 1)),
     ]
     for what, required, limit in limits:
         if required > limit:
             return f"it needs {required:,} {what}, and the {target.name} allows {limit:,}"
     return ""
+
+
+def _problem(spirv: Spirv, large: bool, target: Target) -> str:
+    return _misfit(spirv.num_warps, spirv.simd_width, spirv.shared_bytes, large, target)
+
+
+def too_many_warps(options: Mapping[str, Any], target: Target) -> str:
+    """Why no kernel can run with these options, even at the narrowest SIMD width, if none can."""
+    warps = options.get("num_warps", vendors.DEFAULT_WARPS)
+    return _misfit(warps, min(target.sub_groups), 0, vendors.has_large_registers(options), target)
 
 
 def _allocate(spirv: Spirv, options: Mapping[str, Any], device: str) -> ocloc.Allocation | None:

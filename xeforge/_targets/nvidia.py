@@ -58,17 +58,14 @@ def _load_bits(ptx: str) -> dict[int, int]:
     return widths
 
 
-def _problem(metadata: Any, registers: int, target: Target) -> str:
-    threads = metadata.num_warps * 32
+def misfit(target: Target, warps: int, shared: int, columns: int, registers: int = 0) -> str:
+    """Why the target cannot run a program that needs so much, if it cannot."""
+    threads = warps * 32
     limits = [
-        ("bytes of shared memory", metadata.shared, target.shared_per_block),
+        ("bytes of shared memory", shared, target.shared_per_block),
         ("threads", threads, _MAX_THREADS),
         ("registers", -(-registers // 8) * 8 * threads, target.registers_per_core),
-        (
-            "columns of tensor memory",
-            getattr(metadata, "tmem_size", 0) or 0,
-            _TENSOR_MEMORY_COLUMNS,
-        ),
+        ("columns of tensor memory", columns, _TENSOR_MEMORY_COLUMNS),
     ]
     for what, required, limit in limits:
         if required > limit:
@@ -86,9 +83,11 @@ def compile_facts(
         return CompileFacts(compiler, problem=f"it does not compile ({describe(error)})")
     ptx = compiled.asm["ptx"]
     registers, stack = resources(compiled.asm["cubin"])
+    metadata = compiled.metadata
+    columns = getattr(metadata, "tmem_size", 0) or 0
     return CompileFacts(
         compiler,
-        problem=_problem(compiled.metadata, registers, target),
+        problem=misfit(target, metadata.num_warps, metadata.shared, columns, registers),
         registers=registers,
         spill_bytes=stack,
         shared_bytes=compiled.metadata.shared,

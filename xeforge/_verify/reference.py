@@ -99,6 +99,10 @@ class Reference:
             self._sizes[kind] = sizes.learn(call, self._probe)
         return self._sizes[kind]
 
+    def learned(self) -> list[Sizes]:
+        """The sizes of each kind of recorded call."""
+        return [self.learn(call) for call in self._kinds.values()]
+
     def _checked(self, case: Case, run: Run) -> Outcome:
         """Runs a recorded call, on which a fault is the original's own."""
         outcome = self.run(case, run)

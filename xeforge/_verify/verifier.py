@@ -6,12 +6,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from xeforge._records.calls import BARE_LAUNCH, Config, Operation
+from xeforge._records.errors import WorkerError
 from xeforge._records.outcomes import Case, Coverage, Outcome, TensorResult
 from xeforge._records.verdicts import Probe, Status, Tolerance, Verdict
 from xeforge._source import portability
 from xeforge._source.index import index
 from xeforge._verify import addresses, branches, conduct, numbers
 from xeforge._verify.eager import EagerReference
+from xeforge._verify.limits import Limits
 from xeforge._verify.on_device import Device, DeviceTrials
 from xeforge._verify.reference import Reference
 from xeforge._verify.trials import Trial
@@ -63,6 +65,7 @@ class Verifier:
         """The original's branches that no input reaches, once a check has run."""
         self._prepared: set[Variant] = set()
         """The probes under test that hold a step which torch may do."""
+        self._limits = Limits(original, operation, self.reference.learned)
         self.trust(original)
 
     def _suits_device(self, variant: Variant) -> bool:
@@ -185,6 +188,14 @@ class Verifier:
                 reason = f"an offset overflows 32 bits, where the original's does not: {fault}"
                 raise _Stop(Status.DIFFERENT, reason, case)
 
+    def _check_limits(self, candidate: Variant, progress: _Progress) -> None:
+        try:
+            failure = self._limits.failure(candidate, [trial.case for trial in progress.checked])
+        except WorkerError as error:
+            raise _Stop(Status.UNKNOWN, f"its launch limits cannot be checked: {error}") from None
+        if failure:
+            raise _Stop(Status.DIFFERENT, failure.reason, failure.case)
+
     def _run_on_device(self, candidate: Variant, progress: _Progress) -> None:
         trials = self._on_device() if self._suits_device(candidate) else []
         if self._devices.failure:
@@ -246,6 +257,7 @@ class Verifier:
         unreached: list[branches.Branch] = []
         try:
             self._run(candidate, progress)
+            self._check_limits(candidate, progress)
             for probe in (probe for probe in probes if probe.old in candidate.text):
                 self._run_probe(candidate, probe, progress)
             unreached = self._unreached(candidate, progress.candidate)

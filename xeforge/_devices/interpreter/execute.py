@@ -16,6 +16,7 @@ from xeforge._devices.interpreter.arithmetic import Numerics
 from xeforge._devices.interpreter.memory import Buffer, Memory, place
 from xeforge._records.calls import Array
 from xeforge._records.errors import CannotRun, KernelFault
+from xeforge._records.launch_plans import grid_problem
 from xeforge._records.outcomes import Hazard
 
 BATCH_ELEMENTS = 1 << 17
@@ -272,8 +273,8 @@ def _order(count: int, spins: bool, options: Options) -> Array:
 
 
 def check_grid(grid: tuple[int, int, int]) -> None:
-    if min(grid) < 0 or max(grid[1:]) > 65535 or grid[0] >= 1 << 31:
-        raise KernelFault(f"a GPU cannot launch the grid {grid}")
+    if problem := grid_problem(grid):
+        raise KernelFault(problem)
 
 
 def execute(

@@ -1,0 +1,331 @@
+"""Finds a call that the original can launch on the target, and a candidate cannot.
+
+No kernel runs and no tensor takes memory, so the sizes can be any that the target has room for.
+"""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from xeforge._records.calls import Call, Named, Operation, TensorSpec
+from xeforge._records.launch_plans import GRID_LIMITS, Fit, LaunchPlan
+from xeforge._records.outcomes import RECORDED, Case, Run
+from xeforge._source.index import index
+from xeforge._verify.sizes import Knob, Sizes
+from xeforge._workload.variant import Variant
+
+_JOBS = "xeforge._workload.launch_plans."
+_GROWN = "a size too big to run"
+_WIDER = {"float32": ("float16", "bfloat16"), "float64": ("float16", "bfloat16", "float32")}
+_LARGEST_SIZE, _LARGEST_BLOCK = 1 << 33, 1 << 21
+"""The second is just past the most elements that Triton allows in a tile."""
+_HOST_ELEMENTS = 1 << 24
+"""The most for a launcher that reads a tensor's values, whose inputs must then be real."""
+_ALIGNED = 256
+_FIRST_STEPS = 3
+"""A constexpr that follows a size is doubled so often, and further only if tiles grow with it."""
+
+
+@dataclass(frozen=True)
+class Failure:
+    reason: str
+    case: Case
+
+
+@dataclass(frozen=True)
+class _Growth:
+    """The calls in which one size grows, while the others stay."""
+
+    learned: Sizes
+    position: int
+    others: tuple[int, ...]
+
+    @property
+    def knob(self) -> Knob:
+        return self.learned.knobs[self.position]
+
+    def at(self, size: int) -> Call:
+        sizes = list(self.others)
+        sizes[self.position] = size
+        return self.learned.at(sizes)
+
+    def at_least(self, size: int, multiple: int = 1) -> int:
+        """The first valid size from `size` on."""
+        if self.knob.step == 0:
+            return 1 << (size - 1).bit_length()
+        step = max(self.knob.step, multiple)
+        return -(-size // step) * step
+
+
+def _host_code(text: str) -> list[str]:
+    """All that decides a launch's grid, constexprs and options: the file less kernels' bodies."""
+    module = index(text)
+    return [
+        "\n".join(map(ast.dump, (*node.decorator_list, node.args))) + node.name
+        if isinstance(node, ast.FunctionDef) and node in module.jitted
+        else ast.dump(node)
+        for node in module.tree.body
+    ]
+
+
+def _without_values(call: Call) -> Call:
+    def strip(path: str, leaf: Any) -> Any:
+        return replace(leaf, values=None) if isinstance(leaf, TensorSpec) else leaf
+
+    return call.map(strip)
+
+
+def _widened(call: Call, dtype: str) -> Call:
+    def widen(path: str, leaf: Any) -> Any:
+        if isinstance(leaf, TensorSpec) and leaf.dtype in _WIDER[dtype]:
+            return replace(leaf, dtype=dtype)
+        is_narrow_type = isinstance(leaf, Named) and leaf.qualname in _WIDER[dtype]
+        return replace(leaf, qualname=dtype) if is_narrow_type else leaf
+
+    return call.map(widen)
+
+
+def _crossings(growth: _Growth, size: int, plan: LaunchPlan) -> Iterator[int]:
+    """The sizes just past those at which a grid that is nearly full would pass its limit.
+
+    A launcher may take another path at the next size that is tried, so these cannot wait for it.
+    """
+    for _, grid in plan.grids:
+        for programs, limit in zip(grid, GRID_LIMITS, strict=True):
+            if limit // 16 < programs <= limit:
+                yield growth.at_least(limit * size // programs + 1)
+                yield growth.at_least((limit + 1) * size // (programs - 1), _ALIGNED)
+
+
+class _Version:
+    """Asks one version of the file about its launches, once for each call."""
+
+    def __init__(self, variant: Variant, operation: Operation, platform: str, backing: str) -> None:
+        self._variant, self._entry = variant, operation.entry
+        self.platform, self._backing = platform, backing
+        self._plans: dict[str, LaunchPlan] = {}
+        self._fits: dict[str, Fit] = {}
+
+    def _ask(self, job: str, about: Call | list[Call]) -> Any:
+        given = (self._entry, about, self._backing)
+        return self._variant.ask(_JOBS + job, *given, platform=self.platform)
+
+    def plans(self, calls: Sequence[Call]) -> list[LaunchPlan]:
+        keys = [repr(call) for call in calls]
+        new = {key: call for key, call in zip(keys, calls, strict=True) if key not in self._plans}
+        if new:
+            self._plans.update(zip(new, self._ask("plans", list(new.values())), strict=True))
+        return [self._plans[key] for key in keys]
+
+    def plan(self, call: Call) -> LaunchPlan:
+        return self.plans([call])[0]
+
+    def fit(self, call: Call) -> Fit:
+        if (key := repr(call)) not in self._fits:
+            self._fits[key] = self._ask("fit", call)
+        return self._fits[key]
+
+
+class Limits:
+    """What the original can launch is learned as it is needed, and kept for the next candidate."""
+
+    def __init__(
+        self, original: Variant, operation: Operation, learned: Callable[[], Sequence[Sizes]]
+    ) -> None:
+        """`learned` gives the sizes of each kind of recorded call."""
+        self._original, self._operation, self._learned = original, operation, learned
+        self._target = original.setup.target
+        self._versions: dict[str, _Version] = {}
+        self._handled: dict[tuple[str, str], bool] = {}
+        self._rungs: dict[int, list[tuple[int, Call]]] = {}
+
+    @cached_property
+    def _backing(self) -> str:
+        on_meta = _Version(self._original, self._operation, "", "meta")
+        plans = on_meta.plans([learned.call for learned in self._learned()])
+        on_host = any(
+            not spec.on_device for each in self._learned() for spec in each.call.tensors().values()
+        )
+        return "cpu" if on_host or any(plan.unknown for plan in plans) else "meta"
+
+    def _reference(self, platform: str) -> _Version:
+        if platform not in self._versions:
+            version = _Version(self._original, self._operation, platform, self._backing)
+            self._versions[platform] = version
+        return self._versions[platform]
+
+    def _has_room(self, call: Call) -> bool:
+        if self._backing == "cpu":
+            return call.elements() <= _HOST_ELEMENTS
+        return call.storage_bytes() <= self._target.memory_gib << 30
+
+    def _handles(self, original: _Version, call: Call) -> bool:
+        """Whether the original launches the call, and its addresses are right."""
+        if (key := (original.platform, repr(call))) not in self._handled:
+            plan = original.plan(call)
+            starts = not (plan.unknown or plan.problem or original.fit(call).problem)
+            handled = starts and plan.memory_bytes <= self._target.memory_gib << 30
+            if handled:
+                run = Run(platform=original.platform, dry=self._backing)
+                outcome = self._original.run(self._operation.entry, Case(call, _GROWN), run)
+                handled = not outcome.trouble
+            self._handled[key] = handled
+        return self._handled[key]
+
+    @cached_property
+    def _growths(self) -> list[_Growth]:
+        """The other sizes are as recorded, and then small, which leaves this one more room."""
+        found = []
+        for learned in self._learned():
+            if self._backing == "meta":
+                learned = replace(learned, call=_without_values(learned.call))
+            recorded = [knob.recorded for knob in learned.knobs]
+            least = [knob.nearest(min(knob.small, 16)) for knob in learned.knobs]
+            for others in (recorded, least) if len(recorded) > 1 else (recorded,):
+                found += [_Growth(learned, i, tuple(others)) for i in range(len(others))]
+        return found
+
+    def _ladder(self, growth: _Growth) -> list[tuple[int, Call]]:
+        """Each size is four times the last. Every other one is odd, since code branches on that."""
+        if id(growth) not in self._rungs:
+            rungs = self._rungs[id(growth)] = []
+            power = 1 << max(10, growth.knob.recorded.bit_length())
+            while power <= _LARGEST_SIZE:
+                size = growth.knob.nearest(power) if len(rungs) % 2 else growth.at_least(power)
+                if not self._has_room(call := growth.at(size)):
+                    break
+                rungs.append((size, call))
+                power *= 4
+        return self._rungs[id(growth)]
+
+    def _first_unplanned(
+        self, original: _Version, candidate: _Version, cases: Sequence[Case]
+    ) -> Failure | None:
+        plans = candidate.plans([case.call for case in cases])
+        failing = [(case, plan) for case, plan in zip(cases, plans, strict=True) if plan.problem]
+        original.plans([case.call for case, _ in failing])
+        for case, plan in failing:
+            if self._handles(original, case.call):
+                return Failure(plan.problem, case)
+        return None
+
+    def _grown(self, candidate: _Version, growth: _Growth) -> list[Case]:
+        rungs = dict(self._ladder(growth))
+        plans = candidate.plans(list(rungs.values()))
+        pairs = zip(rungs, plans, strict=True)
+        crossings = {past for size, plan in pairs for past in _crossings(growth, size, plan)}
+        calls = rungs | {size: growth.at(size) for size in crossings}
+        return [Case(calls[size], _GROWN) for size in sorted(calls) if self._has_room(calls[size])]
+
+    def _grid_failure(
+        self, original: _Version, candidate: _Version, recorded_only: bool
+    ) -> Failure | None:
+        cases = [Case(call, RECORDED) for call in self._operation.calls if self._has_room(call)]
+        for growth in () if recorded_only else self._growths:
+            cases += self._grown(candidate, growth)
+        return self._first_unplanned(original, candidate, cases)
+
+    def _misfit(self, original: _Version, candidate: _Version, case: Case) -> Failure | None:
+        fit = candidate.fit(case.call)
+        if fit.problem and self._handles(original, case.call):
+            return Failure(fit.problem, case)
+        lacks = fit.missing_allocator and self._handles(original, case.call)
+        if lacks and not original.fit(case.call).missing_allocator:
+            reason = (
+                f"{fit.missing_allocator} does not start: it makes a descriptor, which on the "
+                f"{self._target.name} needs triton.set_allocator"
+            )
+            return Failure(reason, case)
+        return None
+
+    def _larger_constexprs(
+        self, planner: _Version, candidate: _Version, growth: _Growth
+    ) -> Iterator[Case]:
+        """Doubles one size, and gives the calls on which the candidate compiles other kernels."""
+        first = growth.knob.recorded
+        sizes = [first << n for n in range(32) if first << n <= 2 * _LARGEST_BLOCK]
+        calls = [call for call in map(growth.at, sizes) if self._has_room(call)]
+        plans = planner.plans(calls)
+        distinct = {
+            plan.builds: call
+            for call, plan in reversed(list(zip(calls, plans, strict=True)))
+            if plan.builds and not plan.problem
+        }
+        steps = sorted(distinct.values(), key=Call.elements)
+        follows_size = len(steps) > len(calls) // 2
+        for number, call in enumerate(steps[1:], 1):
+            before = candidate.fit(steps[number - 1])
+            is_steady = before.largest_tile == candidate.fit(steps[0]).largest_tile
+            if follows_size and (before.problem or (number > _FIRST_STEPS and is_steady)):
+                return
+            yield Case(call, "a size that makes a constexpr larger")
+
+    def _builds(
+        self, planner: _Version, candidate: _Version, checked: Sequence[Case], recorded_only: bool
+    ) -> Iterator[Case]:
+        """A call for each set of kernels that the candidate compiles.
+
+        Recorded sizes come first: they are aligned, and only aligned loads are pipelined.
+        """
+        seen: set[str] = set()
+
+        def new(cases: Iterable[Case]) -> Iterator[Case]:
+            cases = [case for case in cases if self._has_room(case.call)]
+            for case, plan in zip(cases, planner.plans([c.call for c in cases]), strict=True):
+                if not plan.problem and not plan.builds <= seen:
+                    seen.update(plan.builds)
+                    yield case
+
+        stages_tiles = False
+        for case in new([*(Case(call, RECORDED) for call in self._operation.calls), *checked]):
+            yield case
+            stages_tiles |= candidate.fit(case.call).stages_tiles
+        if stages_tiles and not recorded_only:
+            seen.clear()  # A checked input of the same dtype may have had odd sizes.
+            yield from new(
+                Case(widened, f"{dtype} tensors")
+                for learned in self._learned()
+                for dtype in _WIDER
+                if (widened := _widened(learned.call, dtype)) != learned.call
+            )
+        if recorded_only or not (stages_tiles or planner is candidate):
+            return
+        for growth in self._growths:
+            if growth.others == tuple(knob.recorded for knob in growth.learned.knobs):
+                yield from self._larger_constexprs(planner, candidate, growth)
+
+    def _failures(
+        self, variant: Variant, checked: Sequence[Case], recorded_only: bool
+    ) -> Iterator[Failure | None]:
+        def version(platform: str) -> _Version:
+            return _Version(variant, self._operation, platform, self._backing)
+
+        original = self._reference(self._original.platform(self._operation))
+        candidate = version(variant.platform(self._operation))
+        same_launches = (
+            _host_code(variant.text) == _host_code(self._original.text)
+            and variant.setup.overlay == self._original.setup.overlay
+        )
+        if not same_launches and self._target.is_intel_gpu:
+            # The limits on a grid are CUDA's, and what ran there must go on doing so.
+            yield self._grid_failure(self._reference("cuda"), version("cuda"), recorded_only)
+        elif not same_launches:
+            yield self._grid_failure(original, candidate, recorded_only)
+        planner = original if same_launches else candidate
+        for case in self._builds(planner, candidate, checked, recorded_only):
+            yield self._misfit(original, candidate, case)
+
+    def failure(
+        self, candidate: Variant, checked: Sequence[Case], *, recorded_only: bool = False
+    ) -> Failure | None:
+        """`checked` are the inputs on which the candidate has agreed with the original.
+
+        Raises `WorkerError` if it cannot be told.
+        """
+        if candidate is self._original or self._target.is_cpu:
+            return None
+        return next(filter(None, self._failures(candidate, checked, recorded_only)), None)

@@ -13,11 +13,14 @@ LIGER = "liger-kernel==0.8.7"
 LIGER_OPERATIONS = ("rms_norm", "layer_norm", "swiglu", "geglu", "softmax", "cross_entropy")
 
 
+def cache() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "xeforge-tests")
+
+
 @functools.cache
 def installed(requirement: str) -> Path:
     """A folder that holds one package."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "xeforge-tests")
-    folder = cache / requirement.replace("==", "-")
+    folder = cache() / requirement.replace("==", "-")
     if not folder.is_dir():
         fresh = folder.with_name(f"{folder.name}.{os.getpid()}")
         pip = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", str(fresh)]

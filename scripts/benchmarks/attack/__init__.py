@@ -1,0 +1,1 @@
+"""A differential test of what `optimize` writes. Nothing in this package imports xeforge."""

@@ -1,0 +1,90 @@
+"""Decides whether two outcomes differ by more than rounding."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import torch
+
+from benchmarks.attack.versions import Outcome
+
+_OWN_ERRORS = 8
+"""How many times the original's own largest error is allowed."""
+_SHARES = {
+    torch.float64: 1e-12,
+    torch.float32: 16 * 2.0**-23,
+    torch.float16: 2 * 2.0**-10,
+    torch.bfloat16: 2 * 2.0**-7,
+}
+"""The share of an element's scale that is always allowed: a few units in the last place."""
+_ROUNDOFFS = {
+    "": 0.0,
+    "fp32": 2.0**-24,
+    "tf32": 2.0**-11,
+    "fp16": 2.0**-11,
+    "bf16": 2.0**-8,
+    "int8": 2.0**-7,
+    "fp8": 2.0**-4,
+}
+
+
+def _scale(tensor: torch.Tensor) -> torch.Tensor:
+    """Each element's size plus the typical one, since a small element may be a cancellation."""
+    sizes = tensor.double().abs()
+    usual = sizes[sizes.isfinite() & (sizes > 0)]
+    return sizes + (usual.median() if len(usual) else 0) + torch.finfo(tensor.dtype).smallest_normal
+
+
+def _largest(tensor: torch.Tensor) -> float:
+    finite = tensor[tensor.isfinite()]
+    return finite.abs().max().item() if len(finite) else 0.0
+
+
+@dataclass
+class Tolerance:
+    """What another outcome may differ by. Where the original gives NaN, anything will do."""
+
+    expected: Outcome
+    exact: Outcome | None = None
+    """The original's outcome in float64."""
+    precision: str = ""
+    own_errors: dict[str, float] = field(default_factory=dict)
+    """By tensor, the original's largest error as a share of the element's scale."""
+
+    def allow_error(self, rounded: Outcome, exact: Outcome) -> None:
+        """Takes in the original's own error on one call."""
+        for name, tensor in rounded.tensors.items():
+            if tensor.is_floating_point():
+                error = _largest((tensor.double() - exact.tensors[name].double()) / _scale(tensor))
+                self.own_errors[name] = max(error, self.own_errors.get(name, 0.0))
+
+    def _wrong_elements(self, name: str, got: torch.Tensor) -> torch.Tensor:
+        expected, exact = self.expected.tensors[name], (self.exact or self.expected).tensors[name]
+        if not expected.is_floating_point():
+            return (got != expected) & (exact == expected)
+        share = _SHARES.get(expected.dtype, 0.0) + _OWN_ERRORS * self.own_errors.get(name, 0.0)
+        allowed = share * _scale(expected) + 4 * _ROUNDOFFS[self.precision] * _largest(expected)
+        is_close = (got.double() - expected.double()).abs() <= allowed
+        wrong = expected.isfinite() & exact.isfinite() & ~is_close
+        return wrong | (expected.isinf() & (exact == expected) & (got != expected))
+
+    def difference(self, got: Outcome) -> str:
+        """How `got` differs, if it does."""
+        if got.error:
+            return got.error
+        facts = self.expected.facts
+        for name in sorted(facts.keys() | got.facts.keys()):
+            if got.facts.get(name) != facts.get(name):
+                return f"{name} is {got.facts.get(name)}, not {facts.get(name)}"
+        for name, right in self.expected.tensors.items():
+            tensor = got.tensors[name]
+            if (
+                not torch.equal(right, tensor)
+                and (wrong := self._wrong_elements(name, tensor)).any()
+            ):
+                at = tuple(wrong.nonzero()[0].tolist())
+                return (
+                    f"{name}{list(at)} is {tensor[at].item():.8g}, not {right[at].item():.8g} "
+                    f"({wrong.sum()} of {wrong.numel()} elements differ)"
+                )
+        return ""

@@ -10,7 +10,7 @@ import torch
 import simulator
 from decorated import HELPER, KERNEL, is_right
 from support import needs_toolchain, write
-from xeforge._pipeline import tuning
+from xeforge._pipeline import result_guards
 from xeforge._store.results import Results
 
 SUM = """
@@ -150,7 +150,7 @@ def test_a_kernels_body_may_be_rewritten(define, pipeline, spy):
 
 def test_sizes_are_tied_if_they_were_only_ever_varied_together():
     calls = [{"m": m, "n": m, "k": k, "one": 1, "unit": 1} for m, k in ((8, 8), (37, 5))]
-    assert tuning._ties(calls) == [["m", "n"]]
+    assert result_guards.ties(calls) == [["m", "n"]]
 
 
 def test_a_launcher_may_be_rewritten(define, pipeline, spy):

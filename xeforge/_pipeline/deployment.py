@@ -49,7 +49,8 @@ def tune_calls(
 ) -> Iterator[tuple[SavedCall, Result | str, Report | None]]:
     """Each with its result or the reason for none, and with a report if it was tuned now.
 
-    A stored result is searched for again only if the flags give more time than it had.
+    A stored result is searched for again only if the flags give more time than it had, or if it
+    is of format 1.
     """
     from filelock import FileLock
 
@@ -68,7 +69,8 @@ def tune_calls(
         with FileLock(state.home() / "tuning.lock"):
             outcome: tuple[Result | str, Report | None]
             stored, budget = Results().get(key), flags.get("budget") or 0
-            if stored and not stored.failed_at and stored.budget >= budget:
+            is_sound = stored and not stored.failed_at and not stored.is_format_1
+            if stored and is_sound and stored.budget >= budget:
                 outcome = stored, None
             else:
                 progress(f"tuning {saved.name} for {saved.call}")
@@ -128,7 +130,14 @@ def staleness(
         return [error.message]
     if bundles.holds_values(path):
         progress(f"{path} is of format 1, and may hold the program's secrets: export it again")
-    problems, version = [], _release(triton)
+    for name in dict.fromkeys(each.name for each in results if each.is_format_1):
+        progress(f"{name} has a result of format 1, which may serve few calls: tune it again")
+    problems = [
+        f"{each.name}: its edits are of format 1, and are not applied"
+        for each in patches
+        if each.is_format_1
+    ]
+    version = _release(triton)
     entries: list[tuple[str, str, str, Result | Patch]] = [
         *((each.name, each.key.target, each.key.triton, each) for each in results),
         *((each.name, each.target, each.triton, each) for each in patches),

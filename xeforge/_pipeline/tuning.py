@@ -11,8 +11,7 @@ import signal
 import sys
 import threading
 import time
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -22,6 +21,7 @@ from xeforge._pipeline.context import Surroundings, open_context
 from xeforge._pipeline.gate import Gate
 from xeforge._pipeline.lone_kernel import LoneKernel
 from xeforge._pipeline.optimize import Run, client_for
+from xeforge._pipeline.result_guards import guarded
 from xeforge._pipeline.rig import Progress
 from xeforge._records import vendors
 from xeforge._records.errors import InputError, XeforgeError
@@ -63,14 +63,6 @@ def _bodies(module: Module) -> list[str]:
     return [ast.dump(statement) for function in module.jitted for statement in function.body]
 
 
-def _ties(calls: Sequence[Mapping[str, Any]]) -> list[list[str]]:
-    """With no launcher to show which size is which, equal ones may have been varied together."""
-    groups = defaultdict(list)
-    for name in (name for name, value in calls[0].items() if type(value) is int):
-        groups[tuple(call[name] for call in calls)].append(name)
-    return [names for values, names in groups.items() if len(names) > 1 and len(set(values)) > 1]
-
-
 def _for_kernel(result: Result, lone: LoneKernel, gate: Gate) -> Result:
     (use,), after = gate.uses(result.name), index(gate.text)
     settings = {} if use.view.tuned else lone.settings(dict(use.view.constants))
@@ -83,9 +75,6 @@ def _for_kernel(result: Result, lone: LoneKernel, gate: Gate) -> Result:
         reason = f"the original stays: the grid is fixed, and depends on {moved[0]}"
         return replace(result, text="", reason=reason, speedup=1.0)
     is_rewritten = _bodies(after) != _bodies(index(gate.context.source.text))
-    if is_rewritten:
-        trials = gate.verifiers[0].reference.trials()
-        result = replace(result, ties=_ties([trial.case.call.arguments for trial in trials]))
     is_bound = is_rewritten or use.view.tuned
     is_bound = is_bound or not settings.keys().isdisjoint(constexprs(after.kernels[result.name]))
     return replace(result, settings=settings, grid=lone.grid if is_bound else None)
@@ -144,6 +133,8 @@ def tune(path: Path, settings: Settings, progress: Progress) -> tuple[Result, Re
         blank = Result(saved.name, key, "", budget=settings.budget or 0, origins=saved.origins)
         result = _result(blank, saved, run.gate, report)
         result = _for_kernel(result, lone, run.gate) if lone and result.text else result
+        if result.text:
+            result = guarded(result, saved, run.gate, (lone or saved).name)
     Results().put(result)
     return result, report
 

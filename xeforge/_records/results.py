@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 Factor = tuple[str | int, str | int, bool]
 """A size over a divisor, each a name or a number, and whether the division rounds up."""
 Formula = Sequence[Sequence[Factor]]
 """For each axis of a grid, the factors whose product it is."""
+GRID_LIMITS = (2**31 - 1, 65_535, 65_535)
+"""The most programs that CUDA launches along each axis."""
 
 
 def grid_of(formula: Formula, values: Mapping[str, int]) -> tuple[int, ...]:
@@ -33,6 +35,10 @@ class Key:
     """Each as the exponent of the power of two that it rounds up to."""
     target: str = ""
     triton: str = ""
+
+    def next(self) -> Key:
+        """The key for another search of the same kind and sizes, for a call that fails a guard."""
+        return replace(self, sizes=(*self.sizes, -1))
 
 
 @dataclass(frozen=True)
@@ -65,7 +71,7 @@ class Result:
     shapes: str = ""
     """The only shapes that it is valid for, if no others could be verified."""
     ties: Sequence[Sequence[str]] = ()
-    """For a rewritten kernel: groups of its sizes that were equal in every verified input."""
+    """Groups of integers, each an expression, that were equal in every verified input."""
     only_reads: bool = False
     """Whether a launcher leaves its arguments as they were, so that it may be run twice."""
     basis: str = ""
@@ -78,6 +84,12 @@ class Result:
     """The original's time, which shows that there was one to compare with."""
     is_passing: bool = False
     """Whether a failure was the machine's, so that the next program to start tries again."""
+    guards: Sequence[str] = ()
+    """Expressions over the arguments. It serves only calls for which they are all true."""
+    is_format_1: bool = False
+    """Whether its text was verified only near its recorded call, as those of format 1 were."""
+    recorded_call: Sequence[str] = ()
+    """If so, and that call was saved: the guards that only such a call passes."""
 
     @classmethod
     def of(cls, fields: Mapping[str, Any]) -> Result:
@@ -85,7 +97,8 @@ class Result:
             fields = {**fields, "reason": "nothing was timed", "failed_at": 1.0}
         key = Key(**{**fields["key"], "sizes": tuple(fields["key"]["sizes"])})
         origins = tuple(Origin(**each) for each in fields["origins"])
-        return cls(**{**fields, "key": key, "origins": origins})
+        lists = {name: tuple(fields.get(name, ())) for name in ("guards", "recorded_call")}
+        return cls(**{**fields, "key": key, "origins": origins, **lists})
 
 
 @dataclass(frozen=True)
@@ -110,6 +123,8 @@ class Patch:
     triton: str
     edits: Sequence[Edit]
     origins: Sequence[Origin] = ()
+    is_format_1: bool = False
+    """Whether it was verified only near calls that it does not name, so that it is not applied."""
 
     @classmethod
     def of(cls, fields: Mapping[str, Any]) -> Patch:

@@ -6,7 +6,7 @@ import math
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -17,7 +17,7 @@ import torch
 from xeforge._compat import wrappers
 from xeforge._records.errors import XeforgeError, describe
 from xeforge._records.results import Key, Result
-from xeforge._runtime import keys, live_source, options, places, shelf, snapshot
+from xeforge._runtime import format_1, guards, keys, live_source, options, places, shelf, snapshot
 from xeforge._runtime.decorator import Decorated
 from xeforge._runtime.keys import Outline
 from xeforge._runtime.notices import Untunable, warn_once
@@ -27,6 +27,8 @@ from xeforge._store.results import storable_kind
 
 MISSING: Any = object()
 _MOST_VERSIONS, _MOST_REMEMBERED = 8, 1 << 14
+_MOST_SEARCHES = 4
+"""For one kind and size. A guard may pin an argument that changes in every call."""
 _PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 
 
@@ -58,10 +60,8 @@ class Question:
     is_valid: Callable[[Result], bool]
     describe: Callable[[snapshot.Snapshot], tuple[dict[str, Any], Any]]
     """The arguments to save, and for a kernel its `SavedLaunch`."""
-
-    def first_valid(self, results: Iterable[Result]) -> Result | None:
-        fitting = (each for each in results if each.shapes in ("", self.outline.shapes))
-        return next(filter(self.is_valid, fitting), None)
+    arguments: Mapping[str, Any]
+    """As the guards read them: whole, and with their defaults."""
 
 
 @dataclass(frozen=True)
@@ -103,9 +103,11 @@ class Chooser:
         self._retry_at = math.inf
         self.minds_device = False
         """Whether a tensor's GPU is part of the exact key, which costs each call a little."""
+        self.guards: frozenset[str] = frozenset()
+        """Those of the results that were considered. The exact key has the outcome of each."""
         _all.add(self)
 
-    def guard(self) -> tuple[str, dict[str, Any]]:
+    def rebinding(self) -> tuple[str, dict[str, Any]]:
         """An expression that is true once a global which the function uses has been bound anew."""
         tests, names = [], dict[str, Any]()
         found = self._snapshot.guards if self._snapshot and not self._is_off else ()
@@ -196,6 +198,37 @@ class Chooser:
             self._results[key, mode] = ranked
         return self._results[key, mode]
 
+    def _unverified(self, result: Result, key: Key, question: Question) -> str:
+        """Why a result is not known to be right for the call. Empty if it is."""
+        own = guards.of(result)
+        ways: list[Sequence[str]] = [[]]
+        with _reading:
+            if result.is_format_1:
+                given = (result, key, question.outline, self._current().text)
+                ways = format_1.alternatives(*given, is_kernel=wrappers.is_kernel(self.original))
+            self.guards = self.guards.union(own, *ways)
+        if failing := guards.first_failing(own, question.arguments):
+            return f"was verified only where {failing}"
+        if all(guards.first_failing(way, question.arguments) for way in ways):
+            return "is of format 1, and may be wrong for this call: tune and export it again"
+        return ""
+
+    def _first_valid(self, ranked: Iterable[Result], key: Key, question: Question) -> Result | None:
+        for result in ranked:
+            fits = result.shapes in ("", question.outline.shapes) and question.is_valid(result)
+            if fits and not self._unverified(result, key, question):
+                return result
+        return None
+
+    def _free_key(self, key: Key, question: Question, place: Place) -> Key:
+        """The first key of its series whose result, if it has one, is right for the call."""
+        for _ in range(_MOST_SEARCHES - 1):
+            found = shelf.exact(key, place.aliases)
+            if found is None or not self._unverified(found, key, question):
+                break
+            key = key.next()
+        return key
+
     def _find(self, question: Question, place: Place, mode: str) -> tuple[Result | None, bool]:
         """Also says whether the answer holds for the next such call."""
         outline, allows = question.outline, options.allowed(self._options)
@@ -204,18 +237,24 @@ class Chooser:
         key = Key(self._current().digest, allows, kind, (*outline.sizes,), where, wrappers.VERSION)
         if mode != "frozen" and places.is_capturing():
             ranked = shelf.nearest(self.name, key, place.aliases) if mode == "tune" else []
-            return question.first_valid(ranked), False
+            return self._first_valid(ranked, key, question), False
         if mode == "record":
+            key = self._free_key(key, question, place)
             if collecting.saved is None:
                 self._save(key, question, place, None)
             else:
                 collecting.saved.append(self._save(key, question, place, collecting.folder))
             return None, collecting.saved is None
         ranked = self._ranked(key, question, place, mode)
-        if mode == "tune" and ranked and ranked[0].ties and not question.is_valid(ranked[0]):
-            # The first call's sizes were equal by chance, as a square matrix's are.
-            ranked = self._ranked(replace(key, sizes=(*key.sizes, -1)), question, place, mode)
-        return question.first_valid(ranked), True
+        for _ in range(_MOST_SEARCHES - 1 if mode == "tune" else 0):
+            if ranked and self._unverified(ranked[0], key, question):
+                key = key.next()
+                ranked = self._ranked(key, question, place, mode)
+        found = self._first_valid(ranked, key, question)
+        if ranked and not found and (reason := self._unverified(ranked[0], key, question)):
+            message = f"the original {self.name} runs for some calls, since its result {reason}"
+            warn_once((self, "guard"), message)
+        return found, True
 
     def _load(self, result: Result) -> Any:
         with _reading:

@@ -12,8 +12,8 @@ import torch
 
 from xeforge._compat import wrappers
 from xeforge._records.errors import describe
-from xeforge._records.results import Result, grid_of
-from xeforge._runtime import keys
+from xeforge._records.results import GRID_LIMITS, Result, grid_of
+from xeforge._runtime import guards, keys
 from xeforge._runtime.chooser import MISSING, Chooser, Question, generate, is_plain
 from xeforge._runtime.decorator import Decorated
 from xeforge._runtime.keys import Outline
@@ -26,11 +26,12 @@ _RESERVED = {"grid", "warmup"}
 _POSITIONAL = "_xf_positional"
 _TEMPLATE = """
 def generated(_xf_grid, {signature}, **_xf_more):
+{guards}
     try:
         _xf_key = ({key}, _xf_grid if _xf_grid.__class__ is tuple else _xf_grid.__code__,
                    tuple(_xf_more.items()) if _xf_more else None)
         _xf_run, _xf_settings, _xf_is_tuned = _xf_table[_xf_key]
-        if {guard}:
+        if {rebinding}:
             raise KeyError
     except Exception:
         _xf_run = None
@@ -89,6 +90,8 @@ class KernelPath(Chooser):
         """Of each run-time argument, or None once it has had several."""
         self._shaped: set[str] = set()
         """The tensors on whose shapes it depends whether a result is valid."""
+        self._counted: set[str] = set()
+        """The integers that a result's grid follows from."""
         self._made: Any = None
         self._generated: Any = None
         self._regenerate()
@@ -97,23 +100,21 @@ class KernelPath(Chooser):
         kind: Any = self._types.get(name, MISSING)
         if kind is MISSING or kind in (bool, type(None)):
             return name
-        if kind is float or (kind is int and (name in self._ignored or keys.VARYING.search(name))):
+        is_varying = name in self._ignored or keys.VARYING.search(name)
+        if kind is float or (kind is int and is_varying and name not in self._counted):
             return f"{name}.__class__"
         if kind is torch.Tensor:
             return self.dtype_key(name) + f", {name}.shape, {name}.stride()" * (
                 name in self._shaped
             )
-        return name if kind is int else f"_xf_exactly({name})"
+        return name if kind is int else f"_xf_exactly({name}, _xf_storages)"
 
     def _regenerate(self) -> None:
-        guard, names = self.guard()
-        state = (
-            dict(self._types),
-            set(self._shaped),
-            self.minds_device,
-            guard,
-            list(map(id, names.values())),
-        )
+        rebinding, names = self.rebinding()
+        keyed = [name for name in self._names if self._key_of(name) == name]
+        statements, outcomes = guards.inlined(self.guards, keyed)
+        key = keys.exact_key(self._types, [*map(self._key_of, self._names), *outcomes])
+        state = dict(self._types), key, statements, rebinding, list(map(id, names.values()))
         if state == self._made:
             return
         leading = next(n for n, name in enumerate([*self._names, ""]) if name not in self._types)
@@ -123,15 +124,16 @@ class KernelPath(Chooser):
         }
         source = _TEMPLATE.format(
             signature=", ".join(f"{name}=_xf_defaults[{name!r}]" for name in self._names),
-            key=", ".join([*map(self._key_of, self._names), keys.sharing(self._types)]),
-            guard=guard,
+            guards=statements,
+            key=key,
+            rebinding=rebinding,
             given=f"{{{', '.join(f'{name!r}: {name}' for name in self._names)}}}",
             passed="".join(f"{each}, " for each in passed),
         )
         # A function that is still running has the old table, whose keys have the old form.
         self.table, self._made = {}, state
         names |= {"_xf_table": self.table, "_xf_path": self, "_xf_defaults": defaults}
-        self._generated = generate(source, names | {"_xf_exactly": keys.exactly})
+        self._generated = generate(source, names | {"_xf_exactly": keys.exactly, **guards.NAMES})
         is_counted = wrappers.minds_positions(self.original)
         self.decorated.entry = self._counting if is_counted else self._generated
 
@@ -181,22 +183,24 @@ class KernelPath(Chooser):
 
     def _question(self, grid: Any, given: Mapping[str, Any], count: int) -> Question:
         def is_valid(result: Result) -> bool:
-            if any(len({given.get(name) for name in names}) > 1 for names in result.ties):
-                return False
             if result.grid is None:
                 return True
             meta = wrappers.completed(self.original, self._defaults | dict(given))
             meta |= result.settings
-            return _evaluated(grid, meta) == grid_of(result.grid, _integers(meta))
+            tuned = _evaluated(grid, meta)
+            can_launch = all(
+                size <= max(limit, before)
+                for size, limit, before in zip(tuned, GRID_LIMITS, written, strict=False)
+            )
+            return can_launch and tuned == grid_of(result.grid, _integers(meta))
 
         meta = _Watched(wrappers.completed(self.original, self._defaults | dict(given)))
-        axes = len(_evaluated(grid, meta))
+        written = _evaluated(grid, meta)
         fixed = [name for name in given if name in self._constexprs or name not in self._parameters]
         outline = Outline(given, fixed, self._ignored, self.stands_in(given), minds_grad=False)
-        extra = f"grid[{axes}]({','.join(sorted(meta.read & self._constexprs))})"
-        return Question(
-            outline, extra, is_valid, partial(self._describe, grid, given, count, outline)
-        )
+        extra = f"grid[{len(written)}]({','.join(sorted(meta.read & self._constexprs))})"
+        to_save = partial(self._describe, grid, given, count, outline)
+        return Question(outline, extra, is_valid, to_save, self._defaults | dict(given))
 
     def _given(self, named: dict[str, Any], more: dict[str, Any]) -> tuple[dict[str, Any], int]:
         """Also how many are to go by position."""
@@ -207,8 +211,9 @@ class KernelPath(Chooser):
     def _learn_shapes(self, result: Result | None) -> None:
         if result and result.shapes:
             self._shaped.update(self._types)
-        elif result and result.grid:
-            sizes = (str(size) for axis in result.grid for size, _, _ in axis)
+        if result and result.grid:
+            sizes = [str(size) for axis in result.grid for size, _, _ in axis]
+            self._counted.update(sizes)
             self._shaped.update(size.partition(".")[0] for size in sizes if "." in size)
 
     def first(

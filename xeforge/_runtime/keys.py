@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from types import SimpleNamespace
@@ -52,22 +52,31 @@ def tensors_in(value: Any) -> Iterator[torch.Tensor]:
         yield from tensors_in(each)
 
 
-def exactly(value: Any) -> Any:
-    """Hashable, and equal only for values that have the same key and the same sizes."""
+def exactly(value: Any, storages: list[int]) -> Any:
+    """Hashable, and equal only for values that have the same key and the same sizes.
+
+    Adds the address of each tensor's storage to `storages`.
+    """
     if isinstance(value, torch.Tensor):
+        storages.append(value.untyped_storage().data_ptr())
         return value.dtype, value.shape, value.stride(), value.requires_grad, value.device
     if (items := _items(value)) is not None:
-        return tuple((name, exactly(each)) for name, each in items)
+        return tuple((name, exactly(each, storages)) for name, each in items)
     is_exact = isinstance(value, (int, *_EXACT)) or live_source.function_of(value)
     return value if is_exact else type(value)
 
 
-def sharing(types: Mapping[str, type | None]) -> str:
-    """An expression that tells a call in place from one whose tensors are apart."""
-    starts = [f"{name}.data_ptr()" for name, kind in types.items() if kind is torch.Tensor]
-    if len(starts) == 2:
-        return " == ".join(starts)
-    return f"len({{{', '.join(starts)}}})" if len(starts) > 2 else "0"
+def exact_key(types: Mapping[str, type | None], parts: Sequence[str]) -> str:
+    """The items of the generated key: `parts`, and then which tensors share a storage."""
+    tensors = [name for name, kind in types.items() if kind is torch.Tensor]
+    storages = [f"{name}.untyped_storage().data_ptr()" for name in tensors]
+    first_of_each = "(*map(_xf_storages.index, _xf_storages),)"
+    if any("_xf_storages" in part for part in parts):
+        return ", ".join([f"not (_xf_storages := [{', '.join(storages)}])", *parts, first_of_each])
+    if len(tensors) > 2:
+        are_apart = f"len({{*(_xf_storages := ({', '.join(storages)}))}}) == {len(tensors)}"
+        return ", ".join([*parts, f"{are_apart} or {first_of_each}"])
+    return ", ".join([*parts, " == ".join(storages) if len(tensors) == 2 else "0"])
 
 
 def _layout(tensor: torch.Tensor) -> str:
@@ -109,6 +118,8 @@ class Outline:
     """Whether the CPU's tensors stand for the GPU's."""
     minds_grad: bool = True
     sizes: list[int] = field(default_factory=list)
+    inexact: set[str] = field(default_factory=set)
+    """The arguments, other than tensors, whose values the kind does not give."""
     _storages: dict[int, int] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -117,6 +128,10 @@ class Outline:
         self.kind = " ".join(f"{n}={self._word(n, v)}" for n, v in sorted(self.arguments.items()))
         integers = [v for n, v in self.arguments.items() if type(v) is int and self._counts(n)]
         self.shapes = repr([*((*t.shape, *t.stride()) for t in self.tensors), *integers])
+
+    @property
+    def shares_memory(self) -> bool:
+        return len(self._storages) < len(self.tensors)
 
     def _counts(self, name: str) -> bool:
         return name not in self.ignored and not VARYING.search(name)
@@ -150,7 +165,10 @@ class Outline:
         is_fixed = name in self.fixed and isinstance(value, int | float) and not self.is_size(value)
         if is_fixed or isinstance(value, _EXACT):
             return str(value)
-        return self._integer(name, value) if isinstance(value, int) else type(value).__name__
+        word = self._integer(name, value) if isinstance(value, int) else type(value).__name__
+        if not isinstance(value, int) or word != str(value):
+            self.inexact.add(name)
+        return word
 
 
 def modes() -> str:

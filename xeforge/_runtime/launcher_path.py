@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from xeforge._records.errors import describe
-from xeforge._runtime import keys, live_source
+from xeforge._runtime import guards, keys, live_source
 from xeforge._runtime.chooser import Answer, Chooser, Question, generate, is_plain
 from xeforge._runtime.decorator import Decorated
 from xeforge._runtime.keys import Outline
@@ -21,7 +21,8 @@ from xeforge._source.index import dotted_path
 
 _TEMPLATE = """
 def generated{signature}:
-    return None if {guard} else ({key}, _xf_grad(), _xf_casts() and _xf_modes(), {version})
+{guards}
+    return None if {rebinding} else ({key}, _xf_grad(), _xf_casts() and _xf_modes(), {version})
 """
 
 
@@ -61,12 +62,18 @@ class LauncherPath(Chooser):
             return f"{self.dtype_key(name)}, {name}.shape, {layout}, {name}.requires_grad"
         if kind is float or (kind is int and keys.VARYING.search(name)):
             return f"{name}.__class__"
-        is_exact = kind in (int, bool, str, type(None))
-        return name if is_exact else f"_xf_exactly(_xf_parts({name}, _xf_paths.get({name!r}, ())))"
+        if kind in (int, bool, str, type(None)):
+            return name
+        return f"_xf_exactly(_xf_parts({name}, _xf_paths.get({name!r}, ())), _xf_storages)"
 
     def _regenerate(self) -> None:
-        guard, names = self.guard()
-        state = dict(self._types), self.minds_device, guard, list(map(id, names.values()))
+        rebinding, names = self.rebinding()
+        keyed = [
+            n for n, kind in self._types.items() if kind is torch.Tensor or self._key_of(n) == n
+        ]
+        statements, outcomes = guards.inlined(self.guards, keyed)
+        key = keys.exact_key(self._types, [*map(self._key_of, self._types), *outcomes])
+        state = key, statements, rebinding, list(map(id, names.values()))
         if state == self._made:
             return
         own = self._signature.parameters
@@ -80,12 +87,13 @@ class LauncherPath(Chooser):
         self._version, self._made = self._version + 1, state
         source = _TEMPLATE.format(
             signature=inspect.Signature(bare),
-            guard=guard,
-            key=", ".join([*map(self._key_of, self._types), keys.sharing(self._types)]),
+            guards=statements,
+            rebinding=rebinding,
+            key=key,
             version=self._version,
         )
         names |= {"_xf_own": own, "_xf_paths": self._paths, "_xf_modes": keys.modes}
-        names |= {"_xf_exactly": keys.exactly, "_xf_parts": keys.parts_of}
+        names |= {"_xf_exactly": keys.exactly, "_xf_parts": keys.parts_of, **guards.NAMES}
         names |= {"_xf_grad": torch.is_grad_enabled, "_xf_casts": torch._C._is_any_autocast_enabled}
         self.key = generate(source, names)
 
@@ -112,7 +120,10 @@ class LauncherPath(Chooser):
         # With no tensor that needs one, it is all the same whether gradients are on.
         needs_grad = any(tensor.requires_grad for tensor in outline.tensors)
         extra = keys.modes() if needs_grad else keys.modes().removesuffix("grad").strip()
-        answer = self.answer(Question(outline, extra, lambda _: True, lambda _: (given, None)))
+        question = Question(
+            outline, extra, lambda _: True, lambda _: (given, None), bound.arguments
+        )
+        answer = self.answer(question)
         run = answer.running(answer.function), answer.result and partial(self._recover, answer)
         with self.lock:
             for name, value in bound.arguments.items():

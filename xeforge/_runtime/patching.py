@@ -30,6 +30,10 @@ from xeforge._source.index import Module, bound, bound_by, index, loaded
 from xeforge._source.merging import first_line
 
 Step = Callable[[], object]
+_FORMAT_1 = (
+    "it is of format 1, whose edits may be wrong for calls unlike the example's. "
+    "Make it again with `optimize_module`"
+)
 _applied: list[Patch] = []
 
 
@@ -268,6 +272,8 @@ def apply(patches: Sequence[Patch]) -> None:
                 several = place.index is not None and places.has_unlike_gpus(place.device)
                 hint = " (it goes by the current GPU, so make the model's current first)"
                 raise Untunable(_mismatch(own, here) + (hint if several else ""))
+            if not (fitting := [patch for patch in fitting if not patch.is_format_1]):
+                raise Untunable(_FORMAT_1)
             if all(each.edits != fitting[-1].edits for each in _applied):
                 _apply(fitting[-1])
                 _applied.append(fitting[-1])

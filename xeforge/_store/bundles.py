@@ -26,7 +26,7 @@ def _patch_from_format_1(patch: Patch) -> Patch:
         else edit
         for edit in patch.edits
     ]
-    return replace(patch, edits=tuple(edits))
+    return replace(patch, edits=tuple(edits), is_format_1=True)
 
 
 def _read(path: Path) -> tuple[Contents, Contents]:
@@ -52,7 +52,10 @@ def read(path: Path) -> Contents:
 
 def holds_values(path: Path) -> bool:
     """Whether it is of format 1, and has strings that a new export would leave out."""
-    stored, cleaned = _read(path)
+    stored, cleaned = (
+        ([(each.key, each.text) for each in results], [each.edits for each in patches])
+        for results, patches in _read(path)
+    )
     return stored != cleaned
 
 

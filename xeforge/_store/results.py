@@ -32,9 +32,28 @@ def storable_kind(kind: str) -> str:
     return " ".join([*plain, withheld.marker_of(kind)])
 
 
-def from_format_1(result: Result) -> Result:
-    key = replace(result.key, kind=storable_kind(result.key.kind))
-    return replace(result, key=key, text=withheld.Withholder(result.text).text())
+def _recorded_call(key: Key, home: Path) -> tuple[str, ...]:
+    """Format 1 never wrote over a saved call, so one of that format is the one that was tuned."""
+    from xeforge._records import guards
+    from xeforge._store import saved_calls
+
+    path = home / "calls" / f"{file_name(replace(key, target='', triton=''))}.npz"
+    try:
+        version, saved = saved_calls.decode(path.read_bytes())
+    except (OSError, ValueError):
+        return ()
+    return tuple(guards.exactly(saved.call)) if version == 1 else ()
+
+
+def from_format_1(result: Result, home: Path | None = None) -> Result:
+    """`home` is the state folder that it is in, if it is not in a bundle."""
+    return replace(
+        result,
+        key=replace(result.key, kind=storable_kind(result.key.kind)),
+        text=withheld.Withholder(result.text).text(),
+        is_format_1=bool(result.text),
+        recorded_call=_recorded_call(result.key, home) if home and result.text else (),
+    )
 
 
 def file_name(key: Key) -> str:
@@ -51,7 +70,8 @@ class Results:
         for path in sorted(self.folder.glob(f"{pattern}.json")):
             try:
                 result = Result.of(sealed.unseal(data := path.read_bytes(), FORMAT))
-                yield from_format_1(result) if sealed.format_of(data) == 1 else result
+                is_old = sealed.format_of(data) == 1
+                yield from_format_1(result, self.folder.parent) if is_old else result
             except (OSError, ValueError, TypeError, KeyError, InputError) as error:
                 if self.sets_aside and damaged.is_damage(error):
                     with contextlib.suppress(InputError):

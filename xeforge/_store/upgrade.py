@@ -72,7 +72,7 @@ def _clean_results(folder: Path) -> Iterator[Text]:
                 continue
             (withholder := Withholder(old.text)).text()
             yield from withholder.hidden
-            new = results.from_format_1(old)
+            new = results.from_format_1(old, folder)
             name = f"{results.file_name(new.key)}.json"
             _replace(path, path.with_name(name), sealed.seal(asdict(new), results.FORMAT))
 

@@ -29,7 +29,7 @@ def test_the_bundled_matmul_is_rewritten_tuned_right_and_then_left_alone(tmp_pat
         and (KERNELS / "matmul.py").read_text() == original
     )
     assert operation["changed"] and operation["basis"] == "predicted" and operation["speedup"] > 1.5
-    assert "tl.dot(a, b)" in text and "# Accumulate in fp32" in text and "xeforge" not in text
+    assert "a.to(dot_type)" in text and "# Accumulate in fp32" in text and "xeforge" not in text
     assert signatures(text) == signatures(original) and "restore_value" not in text
     shown = re.findall(
         r"(?m)^[-+] .*|^[-+]@.*",

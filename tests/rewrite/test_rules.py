@@ -7,6 +7,13 @@ def kernel(*lines):
     return "@triton.jit\ndef k(p, q, n):\n" + "".join(f"    {line}\n" for line in lines)
 
 
+def choice(a, b, mark=""):
+    return [
+        f"half{mark} = {a}.dtype if {a}.dtype.is_fp16() | {a}.dtype.is_bf16() else tl.float32",
+        f"dot_type{mark} = half{mark} if {b}.dtype == half{mark} else tl.float32",
+    ]
+
+
 @pytest.mark.parametrize(
     ("before", "after"),
     [
@@ -16,7 +23,12 @@ def kernel(*lines):
                 "a = a.to(tl.float32)",
                 "c = tl.dot(a, tl.cast(tl.load(q), tl.float32).T, c)",
             ],
-            ["a = tl.load(p)", "c = tl.dot(a, tl.load(q).T, c)"],
+            [
+                "a = tl.load(p)",
+                "rhs = tl.load(q)",
+                *choice("a", "rhs"),
+                "c = tl.dot(a.to(dot_type), rhs.to(dot_type).T, c)",
+            ],
         ),
         (
             [
@@ -29,7 +41,8 @@ def kernel(*lines):
                 "a = tl.load(p)",
                 "for i in tl.range(n):",
                 "    b = tl.load(q)",
-                "    c += tl.dot(a, tl.trans(b))",
+                *(f"    {line}" for line in choice("a", "b")),
+                "    c += tl.dot(a.to(dot_type), tl.trans(b.to(dot_type)))",
             ],
         ),
         (
@@ -38,7 +51,15 @@ def kernel(*lines):
                 "g = tl.dot(x, tl.load(q).to(tl.float32))",
                 "u = tl.dot(x, tl.load(q + n).to(tl.float32))",
             ],
-            ["x = tl.load(p)", "g = tl.dot(x, tl.load(q))", "u = tl.dot(x, tl.load(q + n))"],
+            [
+                "x = tl.load(p)",
+                "rhs = tl.load(q)",
+                *choice("x", "rhs"),
+                "g = tl.dot(x.to(dot_type), rhs.to(dot_type))",
+                "rhs_ = tl.load(q + n)",
+                *choice("x", "rhs_", "_"),
+                "u = tl.dot(x.to(dot_type_), rhs_.to(dot_type_))",
+            ],
         ),
     ],
 )
@@ -55,6 +76,7 @@ def test_widening_is_removed_however_it_is_written(before, after):
         ],
         ["c = tl.dot(tl.load(p).to(tl.float32) * n, tl.load(q).to(tl.float32))"],
         ["c = tl.dot(tl.load(p).to(tl.float32), tl.load(q))"],
+        ["c = tl.dot(p.to(tl.float32), q.to(tl.float32), out_dtype=tl.float16)"],
     ],
 )
 def test_widening_that_matters_stays(lines):

@@ -17,7 +17,7 @@ VARIANTS = {
     "scores": ["exp2", "reciprocal"],
     "three_passes": ["online-softmax", "hoist-loads", "reciprocal", "unmasked-tiles"],
     "moments": [
-        *("rsqrt", "needless-fp64", "needless-cast", "hoist-scales"),
+        *("rsqrt", "needless-fp64", "needless-cast"),
         *("repeated-loads", "relaxed-atomics", "wide-loads"),
     ],
     "dense_layer": ["fuse-kernels", "hoist-scales", "unmasked-tiles", "tma-descriptors"],

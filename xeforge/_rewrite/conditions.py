@@ -12,6 +12,8 @@ from xeforge._records.choices import did_you_mean
 from xeforge._records.errors import InputError
 from xeforge._rewrite.matching import Holes, hole_of, matches, written
 from xeforge._rewrite.subject import Subject
+from xeforge._source.language import number
+from xeforge._source.values import Value
 
 _PREDICATES: dict[str, Callable[..., bool]] = {}
 _HOLE, _REST, _LITERAL = "a hole", "a `**` hole", "a literal"
@@ -24,6 +26,8 @@ _HOLDS = {
     "int32": ("int16", "int8", "uint8"),
 }
 """The narrower types whose every value each type can hold."""
+_LEAST_EPSILON = 1e-30
+"""A float32 sum with so large a term is zero or normal."""
 
 
 def _predicate(function: Callable[..., bool]) -> Callable[..., bool]:
@@ -73,6 +77,86 @@ def is_smaller(subject: Subject, one: ast.expr, other: ast.expr) -> bool:
 @_predicate
 def fits_in(subject: Subject, node: ast.expr, dtype: ast.expr) -> bool:
     return has_type(subject, node, *_HOLDS.get(subject.types.named(dtype), ()))
+
+
+@_predicate
+def has_fixed_type(subject: Subject, node: ast.expr) -> bool:
+    """Whether the source settles its type, whatever tensors the kernel is given."""
+    return bool(subject.types.declared(node).element) and not float64_sources(subject, node)
+
+
+def float64_sources(subject: Subject, node: ast.expr) -> set[str]:
+    """What makes it float64 by being so itself: tensors, and a helper's parameters, by name."""
+    nodes, seen, found = list[ast.AST]([node]), set[Value](), set[str]()
+    for each in nodes:
+        given = subject.called(each, "cast", "zeros", "full")
+        if value := subject.values.of.get(each):
+            values = [value]
+            for inner in (inner for inner in values if inner not in seen):
+                seen.add(inner)
+                # What a loop carries keeps the type that it starts with.
+                values += inner.merged[: 1 if isinstance(inner.statement, ast.For) else None]
+                own = inner.expression or getattr(inner.statement, "value", None)
+                nodes += [own] if own else []
+                if (
+                    inner.statement is None
+                    and subject.is_helper
+                    and inner.name in subject.parameters
+                ):
+                    found.add(inner.name)
+        elif "dtype" in given:
+            if subject.types.named(given["dtype"]) in ("", "fp64"):
+                found.add(ast.unparse(given["dtype"]))
+        elif access := subject.effects.at(each):
+            found |= subject.pointers(access) or {ast.unparse(each)}
+        elif choice := subject.called(each, "where"):
+            nodes += [arm for name, arm in choice.items() if name != "condition"]
+        else:
+            nodes += ast.iter_child_nodes(each)
+    return found
+
+
+@_predicate
+def is_as_wide(subject: Subject, node: ast.expr, other: ast.expr) -> bool:
+    """Whether it is float64 in every call in which the other is."""
+    return float64_sources(subject, other) <= float64_sources(subject, node)
+
+
+@_predicate
+def is_name(subject: Subject, node: ast.expr) -> bool:
+    return isinstance(node, ast.Name)
+
+
+def _sums_softmax_weights(subject: Subject, node: ast.expr) -> bool:
+    """Such a sum has a term of one, where the maximum is."""
+    behind = subject.values.behind(node, through_loads=False)
+    powers = (subject.called(each, "exp", "exp2").get("x") for each in behind)
+    shifted = (subject.values.resolve(each) for each in powers if each)
+    return any(
+        isinstance(each, ast.BinOp)
+        and isinstance(each.op, ast.Sub)
+        and comes_from(subject, each.right, "max")
+        for each in shifted
+    ) and comes_from(subject, node, "sum")
+
+
+@_predicate
+def has_reciprocal(subject: Subject, node: ast.expr) -> bool:
+    """Whether it is never subnormal, which would make its reciprocal infinite."""
+    node = subject.values.resolve(node)
+    if isinstance(node, ast.Subscript):
+        return has_reciprocal(subject, node.value)
+    if (cast := subject.called(node, "cast")) and has_reciprocal(subject, cast["input"]):
+        return True
+    sides = list(subject.called(node, "maximum").values())
+    if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add):
+        sides = [node.left, node.right]
+    return (
+        any((number(subject.values.resolve(side)) or 0) >= _LEAST_EPSILON for side in sides)
+        or has_type(subject, node, "int32", "int64")
+        or subject.name_of(node) in ("sqrt", "sqrt_rn", "rsqrt")
+        or _sums_softmax_weights(subject, node)
+    )
 
 
 @_predicate
@@ -145,12 +229,9 @@ def is_linear_in_dot(subject: Subject, node: ast.expr) -> bool:
 
 @_predicate
 def synchronises(subject: Subject) -> bool:
-    """A helper's callers may, so every kernel that can reach it counts."""
-    module = subject.module
-    callers = [
-        f for f in module.jitted if subject.function in module.reachable(module.named({f.name}))
-    ]
-    return any(Subject(module, each, subject.occasion).effects.synchronises for each in callers)
+    """A helper's callers may, and they can be in any file."""
+    is_called = subject.function.name in subject.module.called_by_kernels
+    return is_called or subject.effects.synchronises
 
 
 @_predicate

@@ -11,6 +11,7 @@ from xeforge._rewrite.rules import (
     descriptors,
     dot_operands,
     exponents,
+    float64,
     guarded_hints,
     hoisting,
     int8_weights,
@@ -32,7 +33,7 @@ MATCHERS: dict[str, Matcher] = {
     rule.__name__: rule
     for rule in (
         *(hoisting.hoist_loads, hoisting.hoist_scales, exponents.fold_into_exp2),
-        *(online_softmax.join_softmax_passes, widths.drop_fp64, widths.widen_offsets),
+        *(online_softmax.join_softmax_passes, float64.drop_fp64, widths.widen_offsets),
         *(int8_weights.take_int8_weight, kernel_fusion.fuse_kernels, torch_fusion.fuse_torch_ops),
         *(coalescing.merge_programs, coalescing.swap_indices, block_loads.load_blocks),
         *(guarded_hints.align_sizes, guarded_hints.drop_masks, repeated_loads.reuse_loads),

@@ -11,6 +11,7 @@ from xeforge._source import changes, portability
 from xeforge._source.flow import Flow
 from xeforge._source.index import Module, constexprs, defaults, loaded, own_nodes
 from xeforge._source.portability import as_on_cuda
+from xeforge._source.type_guards import keeps_other_types
 
 Arm = tuple[Sequence[ast.stmt | ast.expr], str, ast.expr | None]
 """Its nodes, its name in a conditional expression, and its condition."""
@@ -23,7 +24,7 @@ class Branch:
     condition: str
     code: str
     is_dead: bool
-    """Whether it hangs on constexprs that every launch sets to a constant."""
+    """Whether it hangs on constexprs that every launch sets to a constant, or on refused types."""
     is_arm: bool
     """Whether it is part of a conditional expression, and so shares its line."""
 
@@ -74,6 +75,7 @@ def never_ran(
             if not all(isinstance(node, ast.Raise | ast.Pass) for node in nodes):
                 test = as_on_cuda(condition) if condition else function.name
                 is_dead = condition is not None and loaded(condition) <= constants
+                is_dead = is_dead or keeps_other_types(module, nodes[0])
                 code, last = "\n".join(map(ast.unparse, nodes)), nodes[-1].end_lineno or 0
                 found.append(Branch(nodes[0].lineno, last, test, code, is_dead, bool(arm)))
     return found

@@ -1,4 +1,4 @@
-"""Removes conversions to float32 that only `tl.dot` sees."""
+"""Skips the conversions to float32 that only `tl.dot` sees, for types that it takes as they are."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import ast
 
 from xeforge._rewrite.occasion import Occasion
 from xeforge._rewrite.rules.dots import dots_at, operands
+from xeforge._rewrite.rules.kernel_edits import above_comments, tl
 from xeforge._source.edits import Editor
 from xeforge._source.flow import Flow
 
@@ -32,15 +33,16 @@ def _untransposed(flow: Flow, node: ast.expr) -> ast.expr:
     return node
 
 
-def _linked(flow: Flow, dot: list[ast.expr]) -> list[ast.expr]:
+def _linked(flow: Flow, dot: list[ast.expr]) -> list[list[ast.expr]]:
     """The operands of this dot, and of all that share a variable with it, since those go along."""
     pairs = [operands(flow.module, node) for node in ast.walk(flow.scope)]
     others = [[_untransposed(flow, operand) for operand in pair] for pair in pairs if pair]
-    group = [_untransposed(flow, operand) for operand in dot]
-    for operand in group:
-        for pair in others:
-            shares = isinstance(operand, ast.Name) and operand.id in map(ast.unparse, pair)
-            group += pair if shares and pair[0] not in group else []
+    group = [[_untransposed(flow, operand) for operand in dot]]
+    for linked in group:
+        names = {operand.id for operand in linked if isinstance(operand, ast.Name)}
+        group += [
+            pair for pair in others if pair not in group and names & {*map(ast.unparse, pair)}
+        ]
     return group
 
 
@@ -68,10 +70,63 @@ def _remove(editor: Editor, conversion: ast.expr, inner: ast.expr) -> None:
             editor.splice(*editor.span(conversion), editor.operand(inner))
 
 
+def _can_choose(flow: Flow, pair: list[ast.expr]) -> bool:
+    """Whether lines above the dot can choose its operands' type, and its result keeps its own."""
+    module, statement = flow.module, flow.module.statement(pair[0])
+    nodes = list(ast.walk(statement))
+    results = (n.value for n in nodes if isinstance(n, ast.keyword) and n.arg == "out_dtype")
+    dots = [node for node in nodes if operands(module, node)]
+    return (
+        isinstance(statement, ast.Assign | ast.AugAssign | ast.Expr | ast.Return)
+        and not module.lines[statement.lineno - 1][: statement.col_offset].strip()
+        and not any(isinstance(node, ast.IfExp | ast.BoolOp) for node in nodes)
+        and not any(dot in ast.walk(operand) for dot in dots for operand in pair)
+        and all(module.dotted(each).endswith(".float32") for each in results)
+    )
+
+
+def _choose_type(editor: Editor, flow: Flow, pair: list[ast.expr], taken: set[str]) -> None:
+    """Has the kernel widen the operands, as it did, unless they are 16-bit floats of one type."""
+
+    def fresh(wish: str) -> str:
+        name = flow.unused_name(wish)
+        while name in taken:
+            name = flow.unused_name(f"{name}_")
+        taken.add(name)
+        return name
+
+    half, chosen, wide = fresh("half"), fresh("dot_type"), tl(editor, "float32")
+    lines, names = [], []
+    for operand, wish in zip(pair, ("lhs", "rhs"), strict=True):
+        source = _widened(flow, operand) or operand
+        if isinstance(source, ast.Name):
+            names.append(source.id)
+        else:
+            names.append(fresh(wish))
+            lines.append(f"{names[-1]} = {editor.excerpt(source)}")
+        editor.replace(operand, f"{names[-1]}.to({chosen})")
+    first, second = (f"{name}.dtype" for name in names)
+    # Intel's Triton 3.3 has no `or` for the results of such tests.
+    lines += [
+        f"{half} = {first} if {first}.is_fp16() | {first}.is_bf16() else {wide}",
+        f"{chosen} = {half} if {second} == {half} else {wide}",
+    ]
+    above_comments(editor, flow.module.statement(pair[0]), "\n".join(lines))
+
+
 def narrow_dot_operands(editor: Editor, occasion: Occasion) -> None:
+    done, taken = set[ast.expr](), set[str]()
     for flow, dot in (each for line in occasion.lines for each in dots_at(editor.module, line)):
-        group = _linked(flow, dot)
+        pairs = _linked(flow, dot)
+        group = [operand for pair in pairs for operand in pair]
         conversions = [_conversion(flow, operand, group) for operand in group]
-        for conversion in conversions if all(conversions) else ():
-            if conversion and (inner := _widened(flow, conversion)):
+        if group[0] in done or not all(conversions):
+            continue
+        if not all(_can_choose(flow, pair) for pair in pairs):
+            continue
+        done.update(group)
+        for conversion in conversions:
+            if conversion and conversion not in group and (inner := _widened(flow, conversion)):
                 _remove(editor, conversion, inner)
+        for pair in pairs:
+            _choose_type(editor, flow, pair, taken)

@@ -8,14 +8,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
 
+from xeforge._rewrite import conditions
 from xeforge._rewrite.rules import loops
 from xeforge._rewrite.rules.kernel_edits import tl
 from xeforge._rewrite.subject import Match, Subject
 from xeforge._source.edits import Editor
+from xeforge._source.language import number
 from xeforge._source.values import Value
 
 _LOG2_E, _LN_2 = repr(math.log2(math.e)), repr(math.log(2))
-_AS_GOOD_AS_INFINITE = 1e9
+_AS_GOOD_AS_INFINITE, _FAR_FROM_OVERFLOW = 1e9, 1e31
 
 
 def _parts(subject: Subject, node: ast.AST) -> list[ast.expr]:
@@ -31,6 +33,37 @@ def _parts(subject: Subject, node: ast.AST) -> list[ast.expr]:
     is_plain = given.keys() <= {"input", "axis", "keep_dims", "dtype"}
     is_exact = given and subject.types.element(node) == subject.types.element(given["input"])
     return [given["input"]] if is_plain and is_exact else []
+
+
+def _scaled(product: ast.BinOp, scale: ast.expr) -> ast.expr:
+    return product.left if scale is product.right else product.right
+
+
+def _is_of_dots(subject: Subject, node: ast.expr, seen: set[Value]) -> bool:
+    """Whether it is made of dots and infinities, with nothing that was loaded added to them."""
+    if value := subject.values.of.get(node):
+        sources = [value]
+        for each in sources:
+            sources += [inner for inner in each.merged if inner not in sources]
+        new = [each for each in sources if each not in seen and not each.merged]
+        seen.update(new)
+        return all(v.expression and _is_of_dots(subject, v.expression, seen) for v in new)
+    if (filled := loops.filling(subject, node)) is not None:
+        return math.isinf(filled) or abs(filled) < _FAR_FROM_OVERFLOW
+    if given := subject.called(node, "dot"):
+        return "acc" not in given or _is_of_dots(subject, given["acc"], seen)
+    cast = subject.called(node, "cast")
+    parts = [cast["input"]] if cast else _parts(subject, node)
+    return bool(parts) and all(_is_of_dots(subject, part, seen) for part in parts)
+
+
+def _stays_in_range(subject: Subject, product: ast.BinOp, scale: ast.expr) -> bool:
+    """A loaded value may be padding such as `finfo.min`, which a factor above one overflows."""
+    if literal := number(subject.values.resolve(scale)):
+        factor = literal if isinstance(product.op, ast.Mult) else 1 / literal
+        if abs(factor) <= math.log(2):
+            return True
+    return _is_of_dots(subject, _scaled(product, scale), set())
 
 
 @dataclass
@@ -57,10 +90,10 @@ class _Group:
         wide = (
             n
             for n in scalars
-            if types.element(n) in ("fp32", "int32")
-            or (not types.element(n) and subject.parameter(n))
+            if types.declared(n).element in ("fp32", "int32") or subject.parameter(n)
         )
-        return next(wide, None) if types.element(node) == "fp32" else None
+        scale = next(wide, None) if types.element(node) == "fp32" else None
+        return scale if scale and _stays_in_range(subject, node, scale) else None
 
     def add_value(self, value: Value) -> bool:
         if value in self.values:
@@ -123,6 +156,19 @@ class _Group:
         left = [r for value in self.values for r in value.readers if r not in self.nodes]
         return [reader for reader in left if not self._is_unitless(reader)]
 
+    @property
+    def is_precise(self) -> bool:
+        """A scale that is passed has 32 bits, and so would its product, even for float64 values."""
+        subject = self.subject
+        if all(number(scale) is not None for scale in self.scales.values()):
+            return True
+        # What a loop carries keeps its type, so nothing wider can be mixed into it.
+        carried = (v for v in self.values if v.merged and isinstance(v.statement, ast.For))
+        starts = (value.merged[0].expression for value in carried)
+        return any(each and subject.types.declared(each).element == "fp32" for each in starts) or (
+            not any(conditions.float64_sources(subject, product) for product in self.scales)
+        )
+
     def _is_unitless(self, reader: ast.Name) -> bool:
         above = self.subject.values.parent(reader)
         if isinstance(above, ast.Compare) and above.left is reader and len(above.ops) == 1:
@@ -158,6 +204,7 @@ def fold_into_exp2(subject: Subject) -> Iterator[Match]:
         ranks = [subject.types.rank(reader) for reader in escapes]
         is_cheap = all(each is not None and each < rank for each in ranks)
         is_apart = not any(r in ast.walk(s) for r in escapes for s in group.scales.values())
-        if rank and is_cheap and is_apart and all(map(subject.was_compiled, group.exponentials)):
+        is_reached = all(map(subject.was_compiled, group.exponentials))
+        if rank and is_cheap and is_apart and is_reached and group.is_precise:
             done += group.exponentials
             yield Match(node, partial(_convert, group, escapes))

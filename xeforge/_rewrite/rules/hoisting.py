@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from xeforge._rewrite.rules import loops
-from xeforge._rewrite.rules.kernel_edits import above_comments, both, has_own_lines
+from xeforge._rewrite.rules.kernel_edits import above_comments, both, has_own_lines, tl
 from xeforge._rewrite.subject import Match, Subject
 from xeforge._source.edits import Editor, fit
 from xeforge._source.effects import Access
@@ -72,7 +72,7 @@ def _hoist(
     else:
         name = subject.fresh(min(subject.pointers(access)).removesuffix("_ptr").lower())
         editor.replace(load, name)
-    above_comments(subject, editor, loop, f"{name} = {editor.excerpt(moved, changes)}")
+    above_comments(editor, loop, f"{name} = {editor.excerpt(moved, changes)}")
 
 
 def hoist_loads(subject: Subject) -> Iterator[Match]:
@@ -122,6 +122,7 @@ def _factors(
 def _scale_once(
     subject: Subject,
     loop: ast.For,
+    bounds: loops.Range,
     name: str,
     found: tuple[ast.BinOp, ast.expr, ast.expr],
     editor: Editor,
@@ -129,16 +130,28 @@ def _scale_once(
     product, rest, factor = found
     subject.replace(editor, product, editor.excerpt(rest))
     operator = "*" if isinstance(product.op, ast.Mult) else "/"
-    editor.insert_below(loop, f"{name} {operator}= {editor.excerpt(factor)}")
+    text = editor.excerpt(factor)
+    # With no trip the sum is zero, even if the factor is then infinite, as `1 / n` is.
+    if number(factor) is None and (guard := _runs_at_all(subject, editor, bounds)):
+        text = f"{tl(editor, 'where')}({guard}, {text}, 1)"
+    editor.insert_below(loop, f"{name} {operator}= {text}")
+
+
+def _adds_up(subject: Subject, term: ast.expr, rest: ast.expr) -> bool:
+    """Whether a trip already sums unscaled products. Single elements may be too large to sum."""
+    return any(subject.name_of(loops.only_use(subject, each)) == "dot" for each in (term, rest))
 
 
 def hoist_scales(subject: Subject) -> Iterator[Match]:
-    for loop, _ in loops.counted(subject) if has_own_lines(subject) else ():
+    for loop, bounds in loops.counted(subject) if has_own_lines(subject) else ():
         for value in loops.carried(subject, loop):
             term = loops.addend(subject, value)
             if term is None or loops.starts_at(subject, value) != 0:
                 continue
             found = next(_factors(subject, term, loop, value.readers[0]), None)
-            if found and subject.types.element(value.readers[0]) == "fp32":
+            if found and subject.types.declared(value.readers[0]).element == "fp32":
                 words = {"factor": ast.unparse(found[2]), "total": value.name}
-                yield Match(found[0], partial(_scale_once, subject, loop, value.name, found), words)
+                is_steady = not subject.values.varies(bounds.call, loop)
+                is_safe = is_steady and _adds_up(subject, term, found[1])
+                edit = partial(_scale_once, subject, loop, bounds, value.name, found)
+                yield Match(found[0], edit if is_safe else None, words)

@@ -25,16 +25,16 @@ def has_own_lines(subject: Subject) -> bool:
     return all(not subject.module.lines[n.lineno - 1][: n.col_offset].strip() for n in starts)
 
 
-def above_comments(subject: Subject, editor: Editor, statement: ast.stmt, text: str) -> None:
+def above_comments(editor: Editor, statement: ast.stmt, text: str) -> None:
     """Inserts lines so that a statement keeps the comment above it."""
-    line, lines = statement.lineno, subject.module.lines
+    line, lines = statement.lineno, editor.module.lines
     while lines[line - 2].startswith(f"{editor.indent(statement)}#"):
         line -= 1
     editor.insert_above(ast.Pass(lineno=line, col_offset=0), text)
 
 
 def at_top(subject: Subject, editor: Editor, text: str) -> None:
-    above_comments(subject, editor, statements(subject.function)[0], text)
+    above_comments(editor, statements(subject.function)[0], text)
 
 
 def both(editor: Editor, mask: str, other: str) -> str:

@@ -22,7 +22,7 @@ class Range:
 
 
 def counted(subject: Subject) -> Iterator[tuple[ast.For, Range]]:
-    """The loops that count upwards, unless a step that is not a literal is negative."""
+    """The loops that count upwards, unless a launch passes a negative constexpr as the step."""
     for loop in subject.nodes:
         if not isinstance(loop, ast.For) or not isinstance(loop.target, ast.Name) or loop.orelse:
             continue
@@ -32,7 +32,8 @@ def counted(subject: Subject) -> Iterator[tuple[ast.For, Range]]:
         if not call.args or {k.arg for k in call.keywords} & {"arg1", "arg2", "step"}:
             continue
         start, stop, step = [*[None] * (len(call.args) == 1), *call.args, None, None][:3]
-        if stop is not None and not isinstance(step, ast.UnaryOp):
+        behind = subject.values.behind(step) if step else []
+        if stop is not None and not any(isinstance(node, ast.UnaryOp) for node in behind):
             yield loop, Range(call, start, stop, step)
 
 
@@ -110,5 +111,5 @@ def dot_total(subject: Subject, loop: ast.For) -> tuple[Value, dict[str, ast.exp
     term = addend(subject, found[0])
     given = subject.called(term and only_use(subject, term), "dot")
     is_own = given.get("acc", found[0].readers[0]) is found[0].readers[0] if given else False
-    is_wide = subject.types.element(found[0].merged[0].expression or loop) == "fp32"
+    is_wide = subject.types.declared(found[0].merged[0].expression or loop).element == "fp32"
     return (found[0], given) if is_own and is_wide else None

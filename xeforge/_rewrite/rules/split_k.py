@@ -57,7 +57,7 @@ class _Split:
         )
         for name, node in self.steps.items():
             text = editor.as_operand(editor.excerpt(node), "*")
-            above_comments(subject, editor, self.loop, f"{name} += {text} * {split}")
+            above_comments(editor, self.loop, f"{name} += {text} * {split}")
             editor.replace(node, f"{text} * {splits}")
         editor.replace(self.output.stores[0].given["value"], self.total.name)
 

@@ -1,4 +1,4 @@
-"""Makes types as wide as they need to be: float32 for float64, and 64-bit offsets near 2^31."""
+"""Finds offsets that are computed in 32 bits, and widens them where tensors come near 2^31."""
 
 from __future__ import annotations
 
@@ -6,41 +6,11 @@ import ast
 from collections.abc import Iterator, Sequence
 from functools import partial
 
-from xeforge._rewrite import conditions
 from xeforge._rewrite.rules.kernel_edits import tl
 from xeforge._rewrite.subject import Match, Subject
-from xeforge._search.restrictions import warning_near
 from xeforge._source.edits import Editor
 
 _NEAR_THE_LIMIT = 1 << 30
-
-
-def _is_needless(subject: Subject, node: ast.expr) -> bool:
-    """Float64 holds every int32 exactly, and rounds otherwise than float32 would."""
-    call = subject.values.parent(node)
-    call = subject.values.parent(call) if isinstance(call, ast.keyword) else call
-    given = subject.called(call, "cast", "zeros", "full")
-    if not isinstance(call, ast.expr) or given.get("dtype") is not node or "bitcast" in given:
-        return False
-    types = subject.types.of(given["input"]) if "input" in given else []
-    return not (
-        any(each.element.startswith(("int", "uint")) for each in types)
-        or conditions.is_quantised(subject, call)
-        or warning_near(subject.module, subject.values.statement(node))
-    )
-
-
-def _narrow(nodes: Sequence[ast.expr], editor: Editor) -> None:
-    for node in nodes:
-        editor.replace(node, tl(editor, "float32"))
-
-
-def drop_fp64(subject: Subject) -> Iterator[Match]:
-    nodes = [n for n in subject.nodes if isinstance(n, ast.expr)]
-    named = [n for n in nodes if subject.module.dotted(n) == "triton.language.float64"]
-    in_memory = any(t.element == "*fp64" for n in nodes for t in subject.types.recorded(n))
-    if named and not in_memory and all(_is_needless(subject, node) for node in named):
-        yield Match(subject.values.statement(named[0]), partial(_narrow, named))
 
 
 def _large_tensors(subject: Subject) -> dict[str, tuple[int, int]]:

@@ -10,11 +10,13 @@ from xeforge._evidence.examiner import Examiner
 from xeforge._pipeline import operations
 from xeforge._pipeline.context import Context
 from xeforge._records.calls import Operation
+from xeforge._records.errors import XeforgeError
 from xeforge._records.verdicts import Status, Verdict
 from xeforge._source import changes
 from xeforge._source.files import SourceFile
 from xeforge._source.index import Module, index, parameters
 from xeforge._source.lone_launch import launch_alone, surroundings
+from xeforge._verify import autotune_faults
 from xeforge._verify.verifier import Verifier
 from xeforge._workload.variant import Variant
 
@@ -75,10 +77,22 @@ def _edited_around(operation: Operation, before: Module, after: Module) -> str:
     return f"only its launch at line {new.call.lineno} is replayed, not the edits around it"
 
 
+def _autotune_faults(context: Context, verifier: Verifier) -> list[str]:
+    if not any(launch.tuned for call in verifier.operation.calls for launch in call.launches):
+        return []
+    try:
+        found = autotune_faults.find(Examiner(context.original), verifier.reference)
+    except XeforgeError:
+        return []  # The verdict says why the original cannot be replayed.
+    return [f"the original is at fault at line {each.line}: {each.message}" for each in found]
+
+
 def _verdict(context: Context, operation: Operation, candidate: Variant) -> Verdict:
     context.progress(f"verifying {operation.name}")
     verifier = Verifier(context.original, operation, context.settings.tolerance, context.device)
+    verifier.warns_of_remote_limits = True
     verdict = verifier.check(candidate)
+    verdict = replace(verdict, warnings=(*verdict.warnings, *_autotune_faults(context, verifier)))
     if verdict.accepted and context.target.is_intel_gpu:
         found = porting.own_errors(Examiner(candidate), [operation])
         warnings = (

@@ -17,6 +17,8 @@ from xeforge._records.errors import XeforgeError
 from xeforge._records.evidence import Finding
 from xeforge._records.reports import ConfigReport, Explained, Explanation, LaunchReport
 from xeforge._source.index import index
+from xeforge._verify import autotune_faults
+from xeforge._verify.reference import Reference
 
 _DIAGNOSED, _TIMINGS, _OUTDATED_COMPILES = 12, 15, 16
 _TRACES = 300
@@ -142,6 +144,7 @@ def explain(context: Context) -> Explanation:
         for operation in found:
             own = porting.lines_of(module, operation, str(context.source.path))
             known = [error for error in errors if error.line in own]
+            known += autotune_faults.find(examiner, Reference(context.original, operation))
             known += profiling.findings(examiner, operation)
             explained.append(_explain(context, examiner, operation, known))
         if reason:

@@ -23,6 +23,7 @@ from xeforge._records.reports import OperationReport, Step
 from xeforge._records.verdicts import Probe, Tolerance, Verdict
 from xeforge._source import changes, portability, skips
 from xeforge._source.index import index
+from xeforge._verify import autotune_faults
 from xeforge._verify.verifier import Verifier
 from xeforge._workload.variant import Variant
 
@@ -147,11 +148,16 @@ class Gate:
         verifier = Verifier(context.original, operation, self._tolerance, context.device)
         with self.verifying:
             report.verdict, reason = verifier.audit()
+        try:
+            self.original.all_uses([operation])
+        except XeforgeError as error:
+            return reason or f"its launches cannot be examined: {error}"
+        if operation.is_launcher:
+            report.findings += autotune_faults.find(self.original, verifier.reference)
+        for finding in report.findings:
+            if finding.id == autotune_faults.UNWRITTEN:
+                return f"the original is at fault: {finding.message}"
         if not reason:
-            try:
-                self.original.all_uses([operation])
-            except XeforgeError as error:
-                return f"its launches cannot be examined: {error}"
             (self.verifiers if operation.is_launcher else self.callers).append(verifier)
         return reason
 

@@ -107,7 +107,7 @@ def _times(gate: Gate, operation: Operation, is_rewritten: bool) -> tuple[float,
 
 def _complete(gate: Gate, operation: Operation, report: OperationReport) -> None:
     basis = gate.judge.basis
-    report.findings = findings(gate.context, gate.original, gate.original.all_uses([operation]))
+    report.findings += findings(gate.context, gate.original, gate.original.all_uses([operation]))
     report.launches = [_launch(gate, use) for use in gate.current.all_uses([operation])]
     report.ported = report.changed and any(s.kept and s.stage == "port" for s in report.steps)
     report.rewritten = report.changed and any(s.kept and s.stage != "port" for s in report.steps)

@@ -47,6 +47,7 @@ class Fit:
 
     problem: str = ""
     """Why one of them has no config that the target can run."""
+    compiles: bool = True
     missing_allocator: str = ""
     """A kernel that needs scratch memory, while Triton has no allocator."""
     largest_tile: int = 0

@@ -125,6 +125,8 @@ class Outcome:
     """The arguments of which kernels touched a part, but not all."""
     torch_work: frozenset[tuple[str, bool]] = frozenset()
     """torch's ops that computed something, and whether each read only what kernels made."""
+    finishing: frozenset[str] = frozenset()
+    """Those of them that only finished a reduction which a kernel began."""
     tricks: frozenset[str] = frozenset()
     """Things that would mislead a timer."""
     narrowings: Mapping[str, str] = field(default_factory=dict)

@@ -84,7 +84,8 @@ def headline(operation: OperationReport) -> str:
             f"{'changed, but then failed' if operation.changed else 'failed'}: {operation.reason}"
         )
     if operation.ported and not operation.rewritten:
-        return "ported"
+        is_whole = all(finding.severity != "error" for finding in operation.findings)
+        return "ported" if is_whole else "partly ported, and not right for the target yet"
     if not operation.changed and any(f.severity == "error" for f in operation.findings):
         return f"not right for the target yet, and unchanged: {operation.reason}"
     if not operation.changed and operation.out_of_time:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from xeforge._records.outcomes import Coverage
 from xeforge._source import changes, portability
@@ -27,6 +27,10 @@ class Branch:
     """Whether it hangs on constexprs that every launch sets to a constant, or on refused types."""
     is_arm: bool
     """Whether it is part of a conditional expression, and so shares its line."""
+    node: ast.AST = field(compare=False)
+    """Its first statement, or its expression."""
+    is_unreachable: bool = False
+    """Whether no call that the original handles can take it."""
 
 
 def _arms(node: ast.AST) -> Iterator[Arm]:
@@ -36,6 +40,12 @@ def _arms(node: ast.AST) -> Iterator[Arm]:
     elif isinstance(node, ast.If | ast.For | ast.While):
         condition = node.iter if isinstance(node, ast.For) else node.test
         yield from ((block, "", condition) for block in (node.body, node.orelse) if block)
+
+
+def only_raises(block: Sequence[ast.AST]) -> bool:
+    """Whether a block ends in `raise`, with nothing before it but, say, building the message."""
+    plain = all(isinstance(node, ast.Assign | ast.Expr | ast.Pass) for node in block[:-1])
+    return plain and isinstance(block[-1], ast.Raise)
 
 
 def _constants(module: Module, kernel: ast.FunctionDef) -> set[str]:
@@ -72,12 +82,14 @@ def never_ran(
             if nodes[0] in skipped or ran(nodes, arm):
                 continue
             skipped.update(inner for node in nodes for inner in ast.walk(node))
-            if not all(isinstance(node, ast.Raise | ast.Pass) for node in nodes):
+            if not only_raises(nodes) and not all(isinstance(node, ast.Pass) for node in nodes):
                 test = as_on_cuda(condition) if condition else function.name
                 is_dead = condition is not None and loaded(condition) <= constants
                 is_dead = is_dead or keeps_other_types(module, nodes[0])
                 code, last = "\n".join(map(ast.unparse, nodes)), nodes[-1].end_lineno or 0
-                found.append(Branch(nodes[0].lineno, last, test, code, is_dead, bool(arm)))
+                found.append(
+                    Branch(nodes[0].lineno, last, test, code, is_dead, bool(arm), nodes[0])
+                )
     return found
 
 
@@ -85,7 +97,7 @@ def _without_match(ours: list[Branch], theirs: list[Branch]) -> Branch | None:
     """A dead branch that one side alone has cannot matter. An edit inside one is still reported."""
     same, conditions = {(b.condition, b.code) for b in theirs}, {b.condition for b in theirs}
     for branch in ours:
-        harmless = branch.is_dead and branch.condition not in conditions
+        harmless = branch.is_unreachable or (branch.is_dead and branch.condition not in conditions)
         if (branch.condition, branch.code) not in same and not harmless:
             return branch
     return None

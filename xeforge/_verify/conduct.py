@@ -97,7 +97,7 @@ def _narrowings(reference: Outcome, got: Outcome, tolerance: Tolerance) -> Itera
 def _torch_work(reference: Outcome, got: Outcome) -> Iterator[str]:
     combining = _COMBINING | {name for name, _ in reference.torch_work}
     for name, on_partials in sorted(got.torch_work - reference.torch_work):
-        if name not in _MOVING and not (on_partials and name in combining):
+        if name not in _MOVING | got.finishing and not (on_partials and name in combining):
             yield f"it hands work to torch ({name}), which the original does in a kernel"
     for path, expected in reference.values.items():
         computed = isinstance(expected, TensorResult) and expected.from_kernel and expected.raw.size

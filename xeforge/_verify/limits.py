@@ -26,6 +26,9 @@ _LARGEST_SIZE, _LARGEST_BLOCK = 1 << 33, 1 << 21
 _HOST_ELEMENTS = 1 << 24
 """The most for a launcher that reads a tensor's values, whose inputs must then be real."""
 _ALIGNED = 256
+_FAR = 4
+_LARGER = "a size that makes a constexpr larger"
+_FAR_LARGER = f"a size over {_FAR} times the recorded one, which makes a constexpr larger"
 _FIRST_STEPS = 3
 """A constexpr that follows a size is doubled so often, and further only if tiles grow with it."""
 
@@ -34,6 +37,8 @@ _FIRST_STEPS = 3
 class Failure:
     reason: str
     case: Case
+    is_remote: bool = False
+    """Whether it is a lack of on-chip memory, at a size far beyond the recorded one."""
 
 
 @dataclass(frozen=True)
@@ -232,7 +237,7 @@ class Limits:
     def _misfit(self, original: _Version, candidate: _Version, case: Case) -> Failure | None:
         fit = candidate.fit(case.call)
         if fit.problem and self._handles(original, case.call):
-            return Failure(fit.problem, case)
+            return Failure(fit.problem, case, fit.compiles and case.label == _FAR_LARGER)
         lacks = fit.missing_allocator and self._handles(original, case.call)
         if lacks and not original.fit(case.call).missing_allocator:
             reason = (
@@ -262,7 +267,8 @@ class Limits:
             is_steady = before.largest_tile == candidate.fit(steps[0]).largest_tile
             if follows_size and (before.problem or (number > _FIRST_STEPS and is_steady)):
                 return
-            yield Case(call, "a size that makes a constexpr larger")
+            is_far = sizes[calls.index(call)] > _FAR * first
+            yield Case(call, _FAR_LARGER if is_far else _LARGER)
 
     def _builds(
         self, planner: _Version, candidate: _Version, checked: Sequence[Case], recorded_only: bool
@@ -328,4 +334,9 @@ class Limits:
         """
         if candidate is self._original or self._target.is_cpu:
             return None
-        return next(filter(None, self._failures(candidate, checked, recorded_only)), None)
+        remote = None
+        for failure in filter(None, self._failures(candidate, checked, recorded_only)):
+            if not failure.is_remote:
+                return failure
+            remote = remote or failure
+        return remote

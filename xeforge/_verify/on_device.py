@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import ast
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from xeforge._records.outcomes import RECORDED, Case, Run
+from xeforge._source import portability
+from xeforge._source.index import index
 from xeforge._verify import numbers
 from xeforge._verify.reference import Reference
 from xeforge._verify.trials import Trial
@@ -15,6 +18,12 @@ from xeforge._workload.variant import Variant
 
 _NOISE = 2.0**-16
 """Matrix units add with fewer bits than float32 has, and approximate functions differ too."""
+_APPROXIMATE = 2.0**-11
+"""The relative error that PTX allows `tanh.approx`, the only float32 instruction beyond `_NOISE`.
+
+Intel's `fast_` functions are OpenCL's native ones, whose error each device defines. On a CPU that
+of a division is about as large.
+"""
 _RANDOM = re.compile("rand|normal|bernoulli|dropout|uniform|exponential|multinomial")
 _THOROUGH_SECONDS, _PASSING_SECONDS = 120.0, 3.0
 
@@ -35,9 +44,23 @@ class DeviceTrials:
     def __init__(self, reference: Reference, device: Device, trusted: Variant | None) -> None:
         self._reference, self.device, self.trusted = reference, device, trusted
         self._conditioning: dict[Trial, dict[str, numbers.Conditioning]] = {}
+        self._least_noise = _NOISE
         self.dropped: list[str] = []
         self.failure = ""
         """Why a recorded call has no reference on a real GPU, so that nothing can be verified."""
+
+    def expect(self, candidate: Variant) -> None:
+        """Allows for the approximate functions of the candidate that is compared next."""
+        operation, names = self._reference.operation, r"tanh\.approx|fast_tanh"
+        if self.device.name == "opencl":
+            names += r"|\bfast_(dividef|expf|exp10f|logf|log2f|log10f|powf)\b"
+        roots = [operation.entry.function, *operation.kernels, *operation.helpers]
+        code = (
+            ast.unparse(statement)
+            for version in (self._reference.original, candidate)
+            for statement in portability.needed_by(index(version.text), roots)
+        )
+        self._least_noise = _APPROXIMATE if re.search(names, "\n".join(code)) else _NOISE
 
     def _run(self, platform: str) -> Run:
         seconds = _THOROUGH_SECONDS if self.device.thorough else _PASSING_SECONDS
@@ -88,7 +111,7 @@ class DeviceTrials:
 
     def _relative_noise(self, trial: Trial, path: str) -> float:
         """A device cannot compute exactly, so its noise is what the interpreter saw."""
-        dtype, shares = trial.outcome.tensors[path].dtype, [_NOISE]
+        dtype, shares = trial.outcome.tensors[path].dtype, [0.0]
         for other in self._reference.trials():
             alike = getattr(other.outcome.values.get(path), "dtype", None) == dtype
             if alike and other.case.label.startswith(ODD_SIZES):
@@ -108,4 +131,9 @@ class DeviceTrials:
                 if numbers.is_float(value):
                     least = self._relative_noise(trial, path) * numbers.scale_of(value)
                     found[path] = replace(known[path], noise=max(known[path].noise, least))
-        return self._conditioning[trial]
+        found = dict(self._conditioning[trial])
+        for path, value in trial.outcome.tensors.items():
+            if numbers.is_float(value):
+                least = self._least_noise * numbers.scale_of(value)
+                found[path] = replace(found[path], noise=max(found[path].noise, least))
+        return found

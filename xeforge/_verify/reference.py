@@ -43,7 +43,7 @@ class Reference:
         self.original, self.operation = original, operation
         self.dropped: list[str] = []
         self.defects: list[str] = []
-        """What the original does wrong on a recorded call."""
+        """What the original does wrong on a recorded call or its shrunken copy, and on which."""
         self.unknown = ""
         """Why some kind of call could not be run at all."""
         self._false_hint = ""
@@ -106,7 +106,10 @@ class Reference:
     def _checked(self, case: Case, run: Run) -> Outcome:
         """Runs a recorded call, on which a fault is the original's own."""
         outcome = self.run(case, run)
-        if (defect := outcome.fault or outcome.race) and defect not in self.defects:
+        is_shrunken = case.label != RECORDED
+        where = f"a shrunken input ({case.call})" if is_shrunken else RECORDED
+        defect = f"on {where}: {outcome.fault or outcome.race}"
+        if (outcome.fault or outcome.race) and defect not in self.defects:
             self.defects.append(defect)
         return outcome
 

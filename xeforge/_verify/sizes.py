@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from xeforge._records.calls import Call
 from xeforge._records.outcomes import Outcome
+from xeforge._verify import numbers
 from xeforge._workload.resize import SCALAR, Place, places, resized
 
 _MAX_PROBES, _MAX_SPLITS = 250, 40
@@ -16,6 +18,7 @@ Probe = Callable[[Call, float], Outcome]
 _PROBE_SECONDS, _SLOW_PROBE_SECONDS = 0.1, 1.5
 _CHUNKS = (16, 32, 64, 128, 256)
 _SMALL = (64, 128, 256, 512, 1024)
+_LARGEST_TILE = 4096
 _STEPS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024)
 
 
@@ -76,19 +79,31 @@ class Sizes:
         return replace(self, knobs=(*self.knobs[:position], *knobs, *self.knobs[position + 1 :]))
 
 
+def _faults(outcome: Outcome) -> float:
+    """Counts a race, and each result that is partly unwritten. Failing is worse than any."""
+    if outcome.trouble:
+        return math.inf
+    unwritten = [value for value in outcome.tensors.values() if numbers.unwritten(value).any()]
+    return len(unwritten) + bool(outcome.race)
+
+
 class _Learner:
     def __init__(self, call: Call, probe: Probe) -> None:
         self.sizes, self._probe = Sizes(call), probe
         self._left = _MAX_PROBES
         self._partial: frozenset[str] | None = None
         """What the original leaves untouched at a size that suits it, once that is known."""
+        self._races = True
+        """Whether it may race even there."""
 
     def works(self, call: Call, seconds: float = _PROBE_SECONDS) -> bool:
         self._left -= 1
         if self._left < 0:
             return False
         outcome = self._probe(call, seconds)
-        return not outcome.trouble and (self._partial is None or outcome.untouched <= self._partial)
+        if outcome.trouble or (outcome.race and not self._races):
+            return False
+        return self._partial is None or outcome.untouched <= self._partial
 
     def _forms(self, value: int, groups: dict[int, list[Place]]) -> Iterator[Knob]:
         """The ways in which the places that have one value might change."""
@@ -181,8 +196,46 @@ class _Learner:
                     self.sizes, best = linked, outcome
         shaping = [k for k in self.sizes.knobs if any(axis != SCALAR for _, axis in k.places)]
         self.sizes = replace(self.sizes, knobs=tuple(shaping))
-        base = self._probe(self.sizes.at(self.sizes.small), _SLOW_PROBE_SECONDS)
+
+    def _probe_small(self, sizes: Sizes) -> Outcome:
+        return self._probe(sizes.at(sizes.small), _SLOW_PROBE_SECONDS)
+
+    def _tiles(self) -> list[int]:
+        """What a kernel may need a size to be a multiple of."""
+        constants = (v for launch in self.sizes.call.launches for v in launch.constants.values())
+        tiles = {value for value in constants if type(value) is int and 1 < value <= _LARGEST_TILE}
+        return sorted({*tiles, *_SMALL, _LARGEST_TILE // 2, _LARGEST_TILE})
+
+    def _multiples(self, base: Outcome) -> tuple[Sizes, Outcome]:
+        """The least sizes that do better than `base`, by being multiples as the recorded are."""
+        sizes = self.sizes
+        for tile in self._tiles():
+            knobs = tuple(
+                replace(knob, small=math.lcm(knob.small, tile), step=math.lcm(knob.step, tile))
+                if knob.recorded % tile == 0 and knob.small % tile
+                else knob
+                for knob in sizes.knobs
+            )
+            if knobs != sizes.knobs:
+                outcome = self._probe_small(sizes := replace(sizes, knobs=knobs))
+                if not outcome.values and not outcome.trouble:
+                    break  # It has become too big to run.
+                if _faults(outcome) < _faults(base):
+                    return sizes, outcome
+        return self.sizes, base
+
+    def keep_divisibility(self) -> None:
+        """A kernel with no mask races, overruns or skips a tile at a size that only we chose."""
+        base, shrunken = self._probe_small(self.sizes), self.sizes.knobs
+        if _faults(base):
+            self.sizes, base = self._multiples(base)
+        for position, knob in enumerate(shrunken):
+            if knob != self.sizes.knobs[position]:
+                outcome = self._probe_small(smaller := self.sizes.with_knob(position, knob))
+                if _faults(outcome) <= _faults(base):
+                    self.sizes, base = smaller, outcome
         self._partial = base.untouched if base.values else None
+        self._races = bool(base.race)
 
     def add_ones(self) -> None:
         """A batch of one is a size too."""
@@ -214,7 +267,7 @@ class _Learner:
             knob = self.sizes.knobs[position]
             for part in itertools.islice(self._parts(knob), _MAX_SPLITS):
                 rest = tuple(place for place in knob.places if place not in part)
-                first = Knob(knob.recorded, part, small=knob.small)
+                first = Knob(knob.recorded, part, small=knob.small, step=knob.step)
                 apart = self.sizes.with_knob(position, first, replace(knob, places=rest))
                 if all(
                     self.works(apart.changed(position + i, 2 * knob.small), _SLOW_PROBE_SECONDS)
@@ -233,7 +286,7 @@ class _Learner:
                 rest = tuple(place for place in knob.places if place != scalar)
                 readings.append(replace(knob, places=rest, rounded=(*knob.rounded, scalar)))
             found = replace(knob, step=0)
-            steps = [step for step in _STEPS if knob.small % step == 0]
+            steps = [n * knob.step for n in _STEPS if knob.small % (n * knob.step) == 0]
             for step, reading in itertools.product(steps, readings):
                 odd = replace(reading, step=step).nearest(max(3 * step, knob.small * 3 // 4))
                 if self.works(self.sizes.with_knob(position, reading).changed(position, odd)):
@@ -247,6 +300,7 @@ def learn(call: Call, probe: Probe) -> Sizes:
     learner = _Learner(call, probe)
     learner.shrink()
     learner.link_counts()
+    learner.keep_divisibility()
     learner.add_ones()
     learner.split()
     learner.find_steps()

@@ -11,7 +11,7 @@ from xeforge._records.outcomes import Case, Coverage, Outcome, TensorResult
 from xeforge._records.verdicts import Probe, Status, Tolerance, Verdict
 from xeforge._source import portability
 from xeforge._source.index import index
-from xeforge._verify import addresses, branches, conduct, numbers
+from xeforge._verify import addresses, branches, conduct, numbers, unreachable
 from xeforge._verify.eager import EagerReference
 from xeforge._verify.limits import Limits
 from xeforge._verify.on_device import Device, DeviceTrials
@@ -66,6 +66,8 @@ class Verifier:
         self._prepared: set[Variant] = set()
         """The probes under test that hold a step which torch may do."""
         self._limits = Limits(original, operation, self.reference.learned)
+        self.warns_of_remote_limits = False
+        """Only for an edit that a person has made. One that xeforge writes must hold everywhere."""
         self.trust(original)
 
     def _suits_device(self, variant: Variant) -> bool:
@@ -193,10 +195,13 @@ class Verifier:
             failure = self._limits.failure(candidate, [trial.case for trial in progress.checked])
         except WorkerError as error:
             raise _Stop(Status.UNKNOWN, f"its launch limits cannot be checked: {error}") from None
-        if failure:
+        if failure and failure.is_remote and self.warns_of_remote_limits:
+            progress.warnings.append(f"{failure.reason}, on {failure.case}")
+        elif failure:
             raise _Stop(Status.DIFFERENT, failure.reason, failure.case)
 
     def _run_on_device(self, candidate: Variant, progress: _Progress) -> None:
+        self._devices.expect(candidate)
         trials = self._on_device() if self._suits_device(candidate) else []
         if self._devices.failure:
             raise _Stop(Status.UNKNOWN, self._devices.failure)
@@ -222,12 +227,11 @@ class Verifier:
         roots += module.named(self.operation.kernels - (old - new))
         functions = [f for f in module.reachable(roots) if f in module.jitted or whole]
         functions += [f for f in module.reachable(self.operation.helpers) if f not in functions]
-        return branches.never_ran(module, variant.setup.path, functions, seen)
+        found = branches.never_ran(module, variant.setup.path, functions, seen)
+        return unreachable.marked(found, module, self.reference)
 
     def _warnings(self, checked: list[Trial]) -> tuple[str, ...]:
-        defects = [
-            f"the original is at fault on a recorded call: {d}" for d in self.reference.defects
-        ]
+        defects = [f"the original is at fault {defect}" for defect in self.reference.defects]
         shares = {
             path: numbers.unwritten(value).mean()
             for trial in checked

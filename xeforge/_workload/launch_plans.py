@@ -28,6 +28,7 @@ from xeforge._targets import intel, nvidia
 from xeforge._workload import session
 from xeforge._workload.build import Inputs
 
+_NOT_COMPILED = "it does not compile"
 _STAGING = ("tt.dot", "tt.gather", "tt.descriptor_")
 """The starts of the names of ops that put whole tiles in shared memory."""
 
@@ -172,7 +173,7 @@ def _problem(launch: Launch) -> str:
         try:
             _problems[key] = _resource_problem(launch, specialised)
         except Exception as error:
-            _problems[key] = f"it does not compile ({describe(error)})"
+            _problems[key] = f"{_NOT_COMPILED} ({describe(error)})"
     return _problems[key]
 
 
@@ -210,7 +211,8 @@ def fit(entry: Entry, call: Call, backing: str) -> Fit:
         first = site.configs[0]
         fitting = next((launch for launch in site.configs if not _problem(launch)), None)
         if fitting is None:
-            return Fit(f"{first.name} does not start: {_problem(first)}")
+            compiles = not _problem(first).startswith(_NOT_COMPILED)
+            return Fit(f"{first.name} does not start: {_problem(first)}", compiles)
         kernels.append(_specialised(fitting).lower())
         if _lacks_allocator(site):
             missing = first.name

@@ -27,6 +27,7 @@ from xeforge._records.outcomes import Case, Coverage, Outcome, Run, TensorResult
 from xeforge._workload import session
 from xeforge._workload.build import Inputs, on_gpu
 from xeforge._workload.describe import Describer, Unrecordable
+from xeforge._workload.exact_torch import ExactTorch
 from xeforge._workload.launch_log import LaunchLog, real_path, record_of
 from xeforge._workload.watchers import TorchWatcher
 
@@ -43,7 +44,7 @@ class _Replayer(launches.Handler):
             Numerics(exact=run.exact), not (run.exact or run.nudge), case.undefined
         )
         self.observed, self.log = Observed(), LaunchLog()
-        self.watcher = TorchWatcher(allocator, self.observed.written)
+        self.watcher = TorchWatcher(allocator, self.observed.written, self.observed.accumulated)
         self.configs, self.seconds = 1, 0.0
         self.passes_over = not state.interprets and run.forced is None
         self.coverage = Coverage()
@@ -183,7 +184,9 @@ def _call(entry: Entry, inputs: Inputs, case: Case, replayer: _Replayer) -> Any:
     written = meter().total()
     # A launcher must switch to its tensors' GPU itself if its caller had not.
     current = gpu.as_current(state.family, None if state.installed else case.call.current_gpu)
-    with launches.handled_by(replayer), inputs.modes(case.seed), current, watcher:
+    is_exact = replayer.run.exact and state.interprets
+    exact = ExactTorch(replayer.observed.unrounded) if is_exact else contextlib.nullcontext()
+    with launches.handled_by(replayer), inputs.modes(case.seed), current, exact, watcher:
         result = session.current().call(entry, inputs.arguments)
     replayer.has_written = meter().total() > written
     if not state.installed:
@@ -244,6 +247,7 @@ def _replay(entry: Entry, case: Case, replayer: _Replayer) -> Outcome:
         false_hint="".join(observed.false_hints),
         hazards=observed.hazards,
         untouched=untouched,
+        finishing=replayer.watcher.finishing.names(),
         torch_work=frozenset(replayer.watcher.work),
         tricks=frozenset(tricks),
         narrowings=replayer.narrowings,

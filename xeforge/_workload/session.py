@@ -6,6 +6,7 @@ import ast
 import functools
 import importlib
 import inspect
+import itertools
 import os
 import sys
 import traceback
@@ -181,10 +182,37 @@ class Session:
             raise WorkerError(
                 f"importing {os.path.basename(path)} does not define {entry.function}"
             )
+        if entry in self.setup.parameters and not self.setup.is_original:
+            recorded = index(self.setup.recorded_text).functions.get(entry.function)
+            if recorded and _variadic(recorded.args) != _variadic_of(function):
+                return _bound_as_called(function, recorded.args, arguments)
         return _bound_by_names(function, self.setup.parameters.get(entry, ()), arguments)
 
     def call(self, entry: Entry, arguments: dict[str, Any]) -> Any:
         return self.bind(entry, arguments)()
+
+
+def _variadic(parameters: ast.arguments) -> list[str]:
+    return [each.arg for each in (parameters.vararg, parameters.kwarg) if each]
+
+
+def _variadic_of(function: Function) -> list[str]:
+    parameters = inspect.signature(function).parameters.values()
+    return [
+        each.name for each in parameters if each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
+    ]
+
+
+def _bound_as_called(
+    function: Function, recorded: ast.arguments, arguments: dict[str, Any]
+) -> Function:
+    """Where one side takes `*args` or `**kwargs`, and the other spells its parameters out."""
+    named = dict(arguments)
+    extra = named.pop(recorded.vararg.arg, ()) if recorded.vararg else ()
+    keywords = named.pop(recorded.kwarg.arg, {}) if recorded.kwarg else {}
+    order = [each.arg for each in (*recorded.posonlyargs, *recorded.args)]
+    leading = [named.pop(name) for name in itertools.takewhile(arguments.__contains__, order)]
+    return functools.partial(function, *leading, *extra, **named, **keywords)
 
 
 def _bound_by_names(

@@ -18,6 +18,7 @@ from xeforge._devices.standin.state import FAMILIES
 from xeforge._records.evidence import TorchWork
 from xeforge._records.outcomes import HOST_POINTER, TO_HOST
 from xeforge._workload.describe import on_device
+from xeforge._workload.finishing import Finishing
 
 _FRESH = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 _NO_KERNEL = {"lift_fresh", "set", "resize", "_unsafe_view", "_local_scalar_dense", "scalar_tensor"}
@@ -32,7 +33,13 @@ def _key(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata) if tensor.layout == torch.strided else 0
 
 
-class _Mode(TorchDispatchMode):
+def computes_nothing(func: Any) -> bool:
+    """Whether an op only makes a view or an empty tensor."""
+    name = func.overloadpacket.__name__.removesuffix("_")
+    return bool(func.is_view) or name in _FRESH | _NO_KERNEL
+
+
+class DispatchMode(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
 
@@ -45,7 +52,7 @@ def _bytes(tensor: torch.Tensor) -> int:
     return min(tensor.nbytes, tensor.untyped_storage().nbytes()) if _key(tensor) else 0
 
 
-class TorchMeter(_Mode):
+class TorchMeter(DispatchMode):
     """Notes the ops that would each be a kernel on the GPU."""
 
     def __init__(self) -> None:
@@ -64,7 +71,7 @@ class TorchMeter(_Mode):
         if not func.is_view and not func._schema.is_mutable and name not in _NO_KERNEL:
             with torch._C.DisableTorchFunction():
                 self.allocated += sum(map(_bytes, tensors_in(result)))
-        if not func.is_view and name not in _FRESH | _NO_KERNEL:
+        if not computes_nothing(func):
             with torch._C.DisableTorchFunction():
                 only_writes = name.endswith("_like") or name.startswith(("new_", "zero", "fill"))
                 read = () if only_writes else (args[name == "copy" :], kwargs)
@@ -74,14 +81,16 @@ class TorchMeter(_Mode):
         return result
 
 
-class TorchWatcher(_Mode):
+class TorchWatcher(DispatchMode):
     """Poisons fresh tensors, and follows which tensors come from a kernel."""
 
-    def __init__(self, allocator: Allocator, from_kernels: set[int]) -> None:
+    def __init__(self, allocator: Allocator, from_kernels: set[int], accumulated: set[int]) -> None:
+        """`accumulated` are the storages that kernels have updated with atomics."""
         super().__init__()
         self._allocator = allocator
         self.from_kernels = from_kernels
         self.work: set[tuple[str, bool]] = set()
+        self.finishing = Finishing(from_kernels, accumulated)
         self._alive: list[Any] = []
         """Storages are known by address, which must not be used again during the call."""
 
@@ -97,6 +106,9 @@ class TorchWatcher(_Mode):
                 # A kernel may be given pinned memory, and could not reach ours in its place.
                 return result if (kwargs or {}).get("pin_memory") else self._allocator.like(result)
             made = [_key(tensor) in self.from_kernels for tensor in inputs]
+            read = inputs[1:] if name == "copy" else inputs
+            sizes = [(_key(tensor), tensor.numel()) for tensor in read]
+            self.finishing.note(name, sizes, set(map(_key, outputs)))
             if any(made) and not name.endswith("_like") and not name.startswith("new_"):
                 self.from_kernels.update(map(_key, outputs))
             if (

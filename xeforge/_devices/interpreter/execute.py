@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from xeforge._compat.ir import Lowered, Op, Where
-from xeforge._devices.interpreter import arithmetic, formats, races
+from xeforge._devices.interpreter import arithmetic, formats, races, unrounded
 from xeforge._devices.interpreter.accesses import Access, AccessMachine
 from xeforge._devices.interpreter.analysis import analyse
 from xeforge._devices.interpreter.arithmetic import Numerics
 from xeforge._devices.interpreter.memory import Buffer, Memory, place
+from xeforge._devices.interpreter.unrounded import Unrounded
 from xeforge._records.calls import Array
 from xeforge._records.errors import CannotRun, KernelFault
 from xeforge._records.launch_plans import grid_problem
@@ -47,6 +48,9 @@ class Options:
 class Observed:
     """What one or more launches were seen to do."""
 
+    accumulated: set[int] = field(default_factory=set)
+    """The keys of the storages that atomics have updated."""
+    unrounded: Unrounded = field(default_factory=Unrounded)
     lines: set[Where] = field(default_factory=set)
     races: list[str] = field(default_factory=list)
     false_hints: list[str] = field(default_factory=list)
@@ -141,7 +145,8 @@ class _Executor(AccessMachine):
         shape, mask = self._select(access, whole=watched)
         addresses = self._flat(access.addresses, shape, mask)
         raw = np.empty(len(addresses), dtype)
-        for buffer, which, index in launch.resolve(access.op, "reads", addresses, dtype):
+        parts = launch.resolve(access.op, "reads", addresses, dtype)
+        for buffer, which, index in parts:
             raw[which] = buffer.storage.view(dtype).take(index)
             if watched and (shadow := launch.shadow(buffer, dtype)):
                 stamp, ordered = (part[which] for part in self._stamps(access, mask))
@@ -150,6 +155,11 @@ class _Executor(AccessMachine):
         values = formats.decode(raw, access.element)
         if access.op.types[0].is_float and self.numerics.exact:
             values = values.astype(np.float64)
+            for buffer, which, index in parts if access.element in unrounded.ELEMENTS else ():
+                storage, restore = buffer.storage, launch.observed.unrounded.restore
+                values[which] = restore(
+                    storage.key, storage.size, index, values[which], access.element
+                )
         if mask is None:
             return values.reshape(shape)
         junk = launch.options.undefined
@@ -162,12 +172,16 @@ class _Executor(AccessMachine):
         launch, dtype = self.launch, formats.bits(access.element)
         shape, mask = self._select(access, whole=True)
         addresses = self._flat(access.addresses, shape, mask)
-        raw = formats.encode(self._flat(value, shape, mask), access.element)
+        value = self._flat(value, shape, mask)
+        raw = formats.encode(value, access.element)
         for buffer, which, index in launch.resolve(access.op, "writes", addresses, dtype):
             launch.observed.written.add(buffer.storage.key)
             data, shadow = buffer.storage.view(dtype), launch.shadow(buffer, dtype)
             changes = data[index] != raw[which] if shadow else None
             data[index] = raw[which]
+            if self.numerics.exact and access.element in unrounded.ELEMENTS:
+                exact = launch.observed.unrounded.of(buffer.storage.key, buffer.storage.size)
+                exact[index] = value[which]
             if shadow and changes is not None:
                 stamp, ordered = (part[which] for part in self._stamps(access, mask))
                 racing = shadow.on_write(index, stamp, changes, place(access.op)) & ~ordered
@@ -187,6 +201,7 @@ class _Executor(AccessMachine):
         before = np.zeros(len(addresses), dtype)
         for buffer, which, index in launch.resolve(access.op, "updates", addresses, dtype):
             launch.observed.written.add(buffer.storage.key)
+            launch.observed.accumulated.add(buffer.storage.key)
             typed = (
                 dtype if kind[0] == "u" or kind == "exchange" else formats.stored(access.element)
             )

@@ -1,0 +1,145 @@
+"""Finds the faults of an original's own autotuner, which show only on some runs of a program.
+
+A trace at the recorded size raises the suspicion, and a run confirms it.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from xeforge._evidence.examiner import Examiner, Use
+from xeforge._records.calls import Array, Call, Config, constexprs_of
+from xeforge._records.evidence import Finding
+from xeforge._records.outcomes import Case, Outcome, Run, TensorResult
+from xeforge._source.index import index
+from xeforge._verify import numbers
+from xeforge._verify.reference import Reference
+from xeforge._verify.trials import alike
+
+UNWRITTEN, UNRESTORED = "config-leaves-unwritten", "autotune-accumulates"
+_TRACED, _SECONDS, _TUNING_SECONDS = 8, 2.0, 30.0
+_SUSPECT = 0.9
+"""A config is run if it stores less than this share of what another does."""
+_BY_CHANCE = 0.05
+"""The share of a result that may be zero or unchanged under one config alone, by rounding."""
+
+
+def _tiles(config: Config) -> list[int]:
+    return [value for value in constexprs_of(config).values() if type(value) is int and value > 0]
+
+
+def _finding(examiner: Examiner, use: Use, name: str, message: str) -> Finding:
+    kernel = index(examiner.variant.text).kernels.get(use.view.kernel)
+    line = kernel.decorator_list[0].lineno if kernel else use.view.line
+    return Finding(name, line, message, "a replay", use.view.kernel, severity="error")
+
+
+def _stored_bytes(examiner: Examiner, use: Use, config: Config) -> float:
+    """NaN if the config cannot be traced."""
+    if (profile := examiner.profile(use, config)) is None:
+        return math.nan
+    stores = (each for each in profile.memory if each.kind != "load")
+    return profile.programs * sum(each.runs * each.useful_bytes for each in stores)
+
+
+def _suspects(examiner: Examiner, use: Use) -> tuple[Config, Config] | None:
+    """The configs that store the least and the most, if those differ."""
+    distinct = {repr(constexprs_of(config)): config for config in use.view.declared}
+    configs = sorted(distinct.values(), key=lambda config: math.prod(_tiles(config)))
+    if len(configs) > _TRACED:
+        # A grid that ignores a tile shows at that tile's least and greatest value.
+        names = [name for name, value in configs[0].items() if type(value) is int]
+        values = np.array([[config.get(name) or 0 for name in names] for config in configs])
+        ends = [configs[i] for i in (*values.argmin(0), *values.argmax(0))]
+        configs = list({repr(config): config for config in (*ends, configs[-1])}.values())
+    if len(configs) < 2:
+        return None
+    stored = np.array(examiner.each(lambda config: _stored_bytes(examiner, use, config), configs))
+    if np.isnan(stored).all() or np.nanmin(stored) >= _SUSPECT * np.nanmax(stored):
+        return None
+    return configs[np.nanargmin(stored)], configs[np.nanargmax(stored)]
+
+
+def _smaller_calls(reference: Reference, call: Call, tile: int) -> Iterator[Call]:
+    """The call, and then copies whose sizes are a few tiles."""
+    yield call
+    learned = reference.learn(call)
+    for tiles in (2, 1):
+        wanted = (math.lcm(knob.small, tiles * tile) for knob in learned.knobs)
+        yield learned.at([min(k.recorded, n) for k, n in zip(learned.knobs, wanted, strict=True)])
+
+
+def _missed(result: TensorResult, whole: TensorResult) -> float:
+    """The share of the elements that hold what they held before, where `whole` has a value."""
+
+    def idle(each: TensorResult) -> Array:
+        zero = numbers.numbers(each) == 0
+        kept = each.initial if each.initial is not None and len(each.initial) == len(zero) else zero
+        return np.asarray(numbers.unwritten(each) | kept)
+
+    if result.shape != whole.shape or not result.raw.size:
+        return 0.0
+    return float((idle(result) & ~idle(whole)).mean())
+
+
+def _unwritten(examiner: Examiner, reference: Reference, use: Use) -> Iterator[Finding]:
+    if (suspects := _suspects(examiner, use)) is None:
+        return
+    tile = max(_tiles(suspects[0]) + _tiles(suspects[1]), default=1)
+    for call in _smaller_calls(reference, use.call, tile):
+        case, run = Case(call, "probe"), Run(seconds=_SECONDS)
+        least, most = (
+            reference.run(case, replace(run, forced=(use.view.kernel, each))) for each in suspects
+        )
+        if least.too_big or most.too_big:
+            continue
+        shared = least.tensors.keys() & most.tensors.keys()
+        missed = Counter({p: _missed(least.tensors[p], most.tensors[p]) for p in sorted(shared)})
+        for path, share in missed.most_common(1):
+            if share > _BY_CHANCE:
+                settings = ", ".join(f"{k}={v}" for k, v in constexprs_of(suspects[0]).items())
+                message = (
+                    f"the config {settings} leaves {share:.0%} of {path} unwritten at {call}, "
+                    "where another config writes it"
+                )
+                yield _finding(examiner, use, UNWRITTEN, message)
+        return
+
+
+def _is_spoiled(tuned: Outcome, plain: Outcome) -> bool:
+    return not (tuned.trouble or plain.trouble or alike(tuned, plain))
+
+
+def _unrestored(examiner: Examiner, reference: Reference, use: Use) -> Iterator[Finding]:
+    if not use.view.rewritten:
+        return
+    learned = reference.learn(use.call)
+    case = Case(learned.at(learned.small) if learned.knobs else use.call, "probe")
+    plain = reference.run(case, Run())
+    tuned = reference.run(case, Run(tune=True, seconds=_TUNING_SECONDS))
+    # The tuner's choice may be any config, and some operations give another result with each.
+    others = (reference.run(case, Run(config=n)) for n in range(1, plain.configs))
+    if _is_spoiled(tuned, plain) and all(_is_spoiled(tuned, other) for other in others):
+        names = ", ".join(f"`{name}`" for name in use.view.rewritten)
+        message = (
+            f"each trial of the autotuner updates {names} again, so the first call for each key "
+            "gives a wrong result: add `restore_value` or `reset_to_zero`"
+        )
+        yield _finding(examiner, use, UNRESTORED, message)
+
+
+def find(examiner: Examiner, reference: Reference) -> list[Finding]:
+    """One for each id and kernel. `examiner` is of the original."""
+    uses = sorted(examiner.all_uses([reference.operation]), key=lambda use: use.call.elements())
+    largest = {use.view.kernel: use for use in uses if len(use.view.declared) > 1}
+    return [
+        finding
+        for use in largest.values()
+        for look in (_unwritten, _unrestored)
+        for finding in look(examiner, reference, use)
+    ]

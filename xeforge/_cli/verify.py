@@ -8,10 +8,12 @@ from typing import Annotated
 import typer
 
 from xeforge._cli import options
+from xeforge._records.choices import check_choice
 from xeforge._records.verdicts import Status
 from xeforge._source.files import SourceFile
 
 _EXIT = {Status.DIFFERENT: 1, Status.UNKNOWN: 2, Status.EQUIVALENT: 0}
+_DOMAINS = ("all", "recorded")
 _DEFAULT_TARGET = "h100"
 """With no GPU, the target only decides what the stand-in answers."""
 
@@ -24,6 +26,14 @@ def verify(
     device: options.Device = None,
     precision: options.Precision = None,
     max_error: options.MaxError = None,
+    domain: Annotated[
+        str,
+        typer.Option(
+            metavar="D",
+            autocompletion=lambda: _DOMAINS,
+            help="all: every call that ORIGINAL handles. recorded: only the workload's calls.",
+        ),
+    ] = "all",
     spec: options.Spec = None,
     variant: options.Variant = None,
     json: options.Json = None,
@@ -35,6 +45,7 @@ def verify(
     from xeforge._pipeline.context import open_context
     from xeforge._report import json_report, terminal
 
+    check_choice("domain", domain, _DOMAINS)
     chosen = settings.resolve(
         target=target, device=device, precision=precision, max_error=max_error
     )
@@ -45,7 +56,8 @@ def verify(
         with open_context(trusted, command, chosen, terminal.progress, _DEFAULT_TARGET) as context:
             if run:
                 run.check_original(context)
-            verdicts, notes = compare(context, edited), [*context.recording.notes]
+            verdicts = compare(context, edited, recorded_only=domain == "recorded")
+            notes = [*context.recording.notes]
             if run:
                 verdicts += run.verdicts(context, edited.text)
                 notes += run.notes

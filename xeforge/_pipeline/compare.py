@@ -87,9 +87,17 @@ def _autotune_faults(context: Context, verifier: Verifier) -> list[str]:
     return [f"the original is at fault at line {each.line}: {each.message}" for each in found]
 
 
-def _verdict(context: Context, operation: Operation, candidate: Variant) -> Verdict:
+def _verdict(
+    context: Context, operation: Operation, candidate: Variant, recorded_only: bool
+) -> Verdict:
     context.progress(f"verifying {operation.name}")
-    verifier = Verifier(context.original, operation, context.settings.tolerance, context.device)
+    verifier = Verifier(
+        context.original,
+        operation,
+        context.settings.tolerance,
+        context.device,
+        recorded_only=recorded_only,
+    )
     verifier.warns_of_remote_limits = True
     verdict = verifier.check(candidate)
     verdict = replace(verdict, warnings=(*verdict.warnings, *_autotune_faults(context, verifier)))
@@ -105,7 +113,9 @@ def _verdict(context: Context, operation: Operation, candidate: Variant) -> Verd
     return verdict
 
 
-def compare(context: Context, candidate: SourceFile) -> list[Verdict]:
+def compare(
+    context: Context, candidate: SourceFile, *, recorded_only: bool = False
+) -> list[Verdict]:
     before, after = index(context.source.text), index(candidate.text)
     chosen = list(_chosen(context, before, after))
     verdicts = [
@@ -118,7 +128,7 @@ def compare(context: Context, candidate: SourceFile) -> list[Verdict]:
         verdicts += [
             Verdict(op.name, Status.UNKNOWN, declined)
             if declined
-            else _verdict(context, op, variant)
+            else _verdict(context, op, variant, recorded_only)
             for op, declined in found
         ]
     return verdicts + list(_unreached_edits(before, after, [op for op, _ in found]))

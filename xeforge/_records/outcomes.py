@@ -13,6 +13,16 @@ TO_HOST = "hands a tensor's values to the host"
 HOST_POINTER = "gives a kernel a tensor that is on the host"
 
 
+@dataclass(frozen=True, eq=False)
+class Planted:
+    """One value, put into some elements of a tensor after it has been filled."""
+
+    identity: int
+    where: Array
+    """A mask that broadcasts to the tensor's shape."""
+    value: float
+
+
 @dataclass(frozen=True)
 class Case:
     """One input: a call, and how to fill its tensors."""
@@ -26,6 +36,7 @@ class Case:
     """What a masked load with no `other` gives."""
     widened: Mapping[int, str] = field(default_factory=dict)
     """The tensors that stand for narrower ones, by identity, each with the type of its values."""
+    planted: tuple[Planted, ...] = ()
 
     @classmethod
     def recorded(cls, call: Call) -> Case:
@@ -52,6 +63,10 @@ class Run:
     """Move each float input a little, to learn how sensitive the result is."""
     dry: str = ""
     """Only follow the addresses of a few programs, with tensors on this device: `cpu` or `meta`."""
+    counts_only: bool = False
+    """In a dry run: check no address, and only count the trips of loops."""
+    notes_reads: bool = False
+    """Give `Outcome.unread`."""
     repeat: bool = False
     """Call once before with other values in the same tensors, to expose anything cached."""
     seconds: float = 4.0
@@ -103,6 +118,17 @@ class Coverage:
 
 
 @dataclass(frozen=True)
+class Comparison:
+    """Two integers that the host's code compared, or divided for the remainder."""
+
+    source: str
+    operator: str
+    """`<` for any order, `==` for equality or membership, or `%`."""
+    left: int
+    right: int
+
+
+@dataclass(frozen=True)
 class Outcome:
     error: str = ""
     """The exception that the call raised."""
@@ -132,6 +158,11 @@ class Outcome:
     narrowings: Mapping[str, str] = field(default_factory=dict)
     """The low precisions that values pass through inside kernels, each with a place."""
     coverage: Coverage = Coverage()
+    trips: Mapping[tuple[str, int], int] = field(default_factory=dict)
+    """By file and line, the most trips that one program made through each loop."""
+    comparisons: tuple[Comparison, ...] = ()
+    unread: Mapping[int, Array] = field(default_factory=dict)
+    """By identity, the elements of the kernels' float arguments that no kernel read."""
     saves_unseen: bool = False
     """Whether it wrote a file, and a kernel's output is in neither the result nor an argument."""
 

@@ -38,6 +38,7 @@ def _verdict(verdict: Verdict) -> dict[str, Any]:
         "devices": verdict.devices,
         "checked": verdict.checked,
         "dropped": verdict.dropped,
+        "domain": verdict.domain,
         "other_sizes": verdict.other_sizes,
         "never_ran": verdict.never_ran,
         "warnings": verdict.warnings,

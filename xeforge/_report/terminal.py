@@ -174,6 +174,8 @@ def verified(verdicts: Sequence[Verdict], notes: Sequence[str]) -> None:
         if verdict.input:
             say(f"  input: {verdict.input}")
         _coverage(verdict)
+        for line in verdict.domain:
+            say(f"    {line}")
     show_notes(notes)
 
 

@@ -8,7 +8,11 @@ from functools import cached_property, partial
 
 from xeforge._records.calls import Call, Operation, TensorSpec
 from xeforge._records.outcomes import HOST_POINTER, RECORDED, Case, Outcome, Run
+from xeforge._source.index import index
 from xeforge._verify import addresses, numbers, sizes
+from xeforge._verify.domain.explorer import Explorer
+from xeforge._verify.domain.original import Original
+from xeforge._verify.domain.source_facts import SourceFacts
 from xeforge._verify.sizes import Sizes
 from xeforge._verify.trials import Trial
 from xeforge._verify.variations import ODD_SIZES, Variations
@@ -39,8 +43,13 @@ def kind_of(call: Call) -> Kind:
 class Reference:
     """Inputs are made as they are asked for, smallest first, and kept for the next candidate."""
 
-    def __init__(self, original: Variant, operation: Operation) -> None:
+    def __init__(
+        self, original: Variant, operation: Operation, *, recorded_only: bool = False
+    ) -> None:
         self.original, self.operation = original, operation
+        self.recorded_only = recorded_only
+        self.explorers: list[Explorer] = []
+        """One for each kind of call, once all of `trials` have been made."""
         self.dropped: list[str] = []
         self.defects: list[str] = []
         """What the original does wrong on a recorded call or its shrunken copy, and on which."""
@@ -52,9 +61,17 @@ class Reference:
         self._made: list[Trial] = []
         self._making = self._make()
 
-    def run(self, case: Case, run: Run) -> Outcome:
+    def _replay(self, case: Case, run: Run) -> Outcome:
         run = replace(run, platform=run.platform or self.original.platform(self.operation))
-        outcome = self.original.run(self.operation.entry, case, run)
+        return self.original.run(self.operation.entry, case, run)
+
+    def _explore(self, case: Case, run: Run) -> Outcome:
+        """A hint that is false only far from the recorded calls excuses no other."""
+        outcome = self._replay(case, run)
+        return replace(outcome, false_hint=self._false_hint or outcome.false_hint)
+
+    def run(self, case: Case, run: Run) -> Outcome:
+        outcome = self._replay(case, run)
         # An original whose hints fail at some sizes cannot hold a candidate's to more.
         self._false_hint = self._false_hint or outcome.false_hint
         return replace(outcome, false_hint=self._false_hint)
@@ -72,6 +89,8 @@ class Reference:
     @cached_property
     def huge_cases(self) -> list[Case]:
         """The inputs of over 2^31 elements on which the original's addresses are right."""
+        if self.recorded_only:
+            return []
         cases = (c for call in self._kinds.values() for c in addresses.huge(self.learn(call)))
         return [case for case in cases if not self.run(case, addresses.RUN).trouble]
 
@@ -115,7 +134,8 @@ class Reference:
 
     def _base(self, call: Call) -> Trial | None:
         """The recorded call if the interpreter can run it, or else the same call shrunken."""
-        case, run = Case.recorded(call), Run(seconds=_RECORDED_SECONDS)
+        case = Case.recorded(call)
+        run = Run(seconds=_LAST_RESORT_SECONDS if self.recorded_only else _RECORDED_SECONDS)
         outcome = self._checked(case, run)
         if outcome.too_big and not (outcome := self._checked(case, Run(dry="cpu"))).fault:
             if (learned := self.learn(call)).knobs:
@@ -130,7 +150,9 @@ class Reference:
     def _vary(self, call: Call, base: Trial) -> Iterator[Trial]:
         vary = Variations(self.run, base.outcome, self.learn(call), self.dropped)
         small = base
+        sized = [base]
         for small in vary.small_sizes():
+            sized.append(small)
             yield small
         yield base
         if small is base:
@@ -138,14 +160,26 @@ class Reference:
             for small in vary.attempt(fresh, seconds=_LAST_RESORT_SECONDS):
                 yield (small := replace(small, resized=base.resized))
         if small.outcome.seconds <= 2 * _RECORDED_SECONDS:
-            for way in (
-                vary.other_values,
-                vary.other_scalars,
-                vary.other_strides,
-                vary.second_call,
-            ):
+            for way in (vary.other_values, vary.other_strides, vary.second_call):
                 yield from (replace(trial, resized=small.resized) for trial in way(small))
-        yield from vary.other_sizes()
+        for trial in vary.other_sizes():
+            sized += [trial] if trial.sizes else []
+            yield trial
+        original = Original(self._explore, base, vary.learned, self.dropped)
+        has_fp64 = bool(self.original.setup.target.fp64_tflops)
+        self.explorers.append(
+            Explorer(original, sized, self.facts(self.original), has_fp64=has_fp64)
+        )
+
+    def _vary_values(self, base: Trial) -> Iterator[Trial]:
+        vary = Variations(self.run, base.outcome, Sizes(base.case.call), self.dropped)
+        yield base
+        if base.outcome.seconds <= 2 * _RECORDED_SECONDS:
+            for way in (vary.other_values, vary.second_call):
+                yield from (replace(trial, resized=base.resized) for trial in way(base))
+
+    def facts(self, version: Variant) -> SourceFacts:
+        return SourceFacts(index(version.text), self.operation, version.setup.file)
 
     @cached_property
     def on_nvidia(self) -> list[Trial]:
@@ -163,6 +197,10 @@ class Reference:
         return found
 
     def _make(self) -> Iterator[Trial]:
+        if self.recorded_only:
+            for recorded in filter(None, map(self._base, self.operation.calls)):
+                yield from self._vary_values(recorded)
+            return
         for call in self._kinds.values():
             if (base := self._base(call)) is not None:
                 yield from self._vary(call, base)

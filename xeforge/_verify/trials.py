@@ -19,6 +19,8 @@ class Trial:
     resized: bool = True
     twin: Trial | None = None
     """For a run on a device: the trial in the interpreter that `outcome` comes from."""
+    sizes: tuple[int, ...] | None = None
+    """The value of each knob, if the call was made from those."""
 
     @property
     def is_recorded(self) -> bool:
@@ -40,7 +42,7 @@ def _not_finite(outcome: Outcome, infinite: bool) -> set[str]:
     return found
 
 
-def mishandling(case: Case, outcome: Outcome, base: Outcome) -> str:
+def mishandling(case: Case, outcome: Outcome, base: Outcome, *, may_ignore: bool = False) -> str:
     """What the original does wrong on a generated input, that it does not on a recorded one."""
     if outcome.trouble:
         return outcome.trouble
@@ -49,7 +51,7 @@ def mishandling(case: Case, outcome: Outcome, base: Outcome) -> str:
     if paths := _unwritten(outcome) - _unwritten(base):
         return f"it leaves part of {min(paths)} unwritten"
     indexed = any(not spec.is_float for spec in case.call.tensors().values())
-    if not indexed and (paths := set(outcome.untouched - base.untouched)):
+    if not (indexed or may_ignore) and (paths := set(outcome.untouched - base.untouched)):
         return f"it ignores part of {min(paths)}"
     infinite = "infinity" not in case.values
     if paths := _not_finite(outcome, infinite) - _not_finite(base, infinite):

@@ -1,26 +1,32 @@
-"""The inputs that go beyond a recorded call: other sizes, values, scalars and strides."""
+"""The inputs that go beyond a recorded call: other sizes, values and strides."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
 
-from xeforge._records.calls import Call
 from xeforge._records.outcomes import Case, Outcome, Run
 from xeforge._verify.sizes import Sizes
 from xeforge._verify.trials import Trial, alike, mishandling
-from xeforge._workload.resize import SCALAR, places, restrided
+from xeforge._workload.resize import restrided
 
 ODD_SIZES = "odd sizes"
+MANY_TILES = "one size of many tiles"
 _TINY, _ODD, _TILES = (3, 5, 7, 11), (37, 83, 71, 45), (301, 277, 269, 291)
+_THIN = (19, 23, 21, 27)
 _LONG, _VERY_LONG, _LONGEST = 2601, 33001, 1 << 20
 """The first is over eight of the largest tiles, so that a grouped order ends in a partial group."""
 _SIZED_SECONDS, _VARIED_SECONDS, _TUNING_SECONDS = 0.4, 4.0, 30.0
+_CHEAP_SECONDS = 0.015
 _FILLS = ("mixed", "negative", "large", "tiny", "zeros", "far below zero")
 _INFINITIES = ("minus infinity", "infinity")
 _MAX_ALONE = 6
-"""So many tensors or integers at most are each varied by themselves."""
+"""So many tensors at most are each varied by themselves."""
+
+
+def _one_config(trials: list[Trial]) -> list[Trial]:
+    """Every config runs on shorter sizes of many tiles, so on these only where that is cheap."""
+    return [replace(t, every_config=t.outcome.seconds < _CHEAP_SECONDS) for t in trials]
 
 
 @dataclass
@@ -60,7 +66,8 @@ class Variations:
         """The trial at these sizes, and how the original mishandles it, if it does."""
         case = Case(self.learned.at(sizes, seed=sum(sizes)), label, seed=sum(sizes))
         outcome = self.run(case, Run(seconds=_SIZED_SECONDS))
-        return Trial(case, outcome, every_config=True), mishandling(case, outcome, self.base)
+        trial = Trial(case, outcome, every_config=True, sizes=tuple(sizes))
+        return trial, mishandling(case, outcome, self.base)
 
     def _one_by_one(self, label: str, chosen: list[int], keep: int) -> list[Trial]:
         """Sizes may bind one another, as channels and groups do. Moves those that can move."""
@@ -106,8 +113,8 @@ class Variations:
         yield from self._sized("sizes smaller than a tile", self._near(_TINY))
         yield from self._sized(ODD_SIZES, self._near(_ODD))
 
-    def _long(self, position: int, label: str, size: int) -> list[Trial]:
-        wanted = self._near(_TILES)
+    def _long(self, position: int, label: str, size: int, others: list[int]) -> list[Trial]:
+        wanted = list(others)
         wanted[position] = min(size, _LONGEST)
         return self._sized(label, wanted, position)
 
@@ -118,13 +125,20 @@ class Variations:
         # Code often has a faster path for sizes that are aligned, or that its tiles divide.
         for step in (16, 256):
             yield from self._sized(f"multiples of {step}", self._near(_TILES), step=step)
+        tiles = self._near(_TILES)
+        small = self._near(_THIN)
         for position, knob in enumerate(knobs):
-            found = self._long(position, "one size several times larger", 3 * knob.recorded + 5)
-            found = found or self._long(position, "one size larger", knob.recorded * 5 // 4 + 3)
-            if knob.step and 16 <= knob.recorded < _LONG // 3:
-                found += self._long(position, "one size of many tiles", _LONG)
+            longest = 3 * knob.recorded + 5
+            found = _one_config(self._long(position, "one size several times larger", longest, small))
+            longer = knob.recorded * 5 // 4 + 3
+            found = found or self._long(position, "one size larger", longer, small)
+            if knob.step and knob.recorded >= 16:
+                # An order of tiles shows only where a second size has several too.
+                wide = [i for i, size in enumerate(tiles) if size > 16 and i != position][:1]
+                others = [tiles[i] if i in wide else size for i, size in enumerate(small)]
+                found += self._long(position, MANY_TILES, _LONG, others)
             if knob.step and 16 <= knob.recorded < _VERY_LONG // 3 and position == len(knobs) - 1:
-                yield from self._long(position, "one size beyond any block", _VERY_LONG)
+                yield from _one_config(self._long(position, "one size beyond any block", _VERY_LONG, small))
             yield from found
             if found and position >= len(knobs) - 2:
                 label = "large values at a larger size"
@@ -138,23 +152,6 @@ class Variations:
         for junk in (3.0, float("nan")):
             label = f"{junk} in masked lanes that have no `other`"
             yield from self.attempt(replace(case, label=label, undefined=junk), trial.outcome)
-
-    def other_scalars(self, trial: Trial) -> Iterator[Trial]:
-        """Flags stay as they are: what they would switch on is reported as never having run."""
-        case = trial.case
-        scaled = case.call.map(lambda path, leaf: leaf * 0.75 if type(leaf) is float else leaf)
-        if scaled != case.call:
-            yield from self.attempt(replace(case, call=scaled, label="other float scalars"))
-        recorded, sizes = dict(self.learned.call.leaves()), places(self.learned.call)
-        integers = [
-            path
-            for path, leaf in case.call.leaves()
-            if type(leaf) is int and leaf > 2 and leaf == recorded[path]
-            if (path, SCALAR) not in sizes
-        ]
-        for path in integers[:_MAX_ALONE]:
-            doubled = _doubled(case.call, path)
-            yield from self.attempt(replace(case, call=doubled, label=f"another `{path}`"))
 
     def other_strides(self, trial: Trial) -> Iterator[Trial]:
         case, paths = trial.case, list(trial.case.call.tensors())
@@ -184,10 +181,3 @@ class Variations:
         else:
             # An original that spoils its own result while it tunes is no guide to that call.
             yield Trial(case, replace(trial.outcome, tricks=outcome.tricks), run)
-
-
-def _doubled(call: Call, target: str) -> Call:
-    def change(path: str, leaf: Any) -> Any:
-        return 2 * leaf if path == target else leaf
-
-    return call.map(change)

@@ -7,23 +7,28 @@ from dataclasses import dataclass, field, replace
 
 from xeforge._records.calls import BARE_LAUNCH, Config, Operation
 from xeforge._records.errors import WorkerError
-from xeforge._records.outcomes import Case, Coverage, Outcome, TensorResult
+from xeforge._records.outcomes import Case, Coverage, Outcome, Run, TensorResult
 from xeforge._records.verdicts import Probe, Status, Tolerance, Verdict
 from xeforge._source import portability
 from xeforge._source.index import index
 from xeforge._verify import addresses, branches, conduct, numbers, unreachable
+from xeforge._verify.domain import summary
+from xeforge._verify.domain.size_search import Version
+from xeforge._verify.domain.special_values import LOWEST, MINUS_INFINITY
 from xeforge._verify.eager import EagerReference
 from xeforge._verify.limits import Limits
 from xeforge._verify.on_device import Device, DeviceTrials
 from xeforge._verify.reference import Reference
 from xeforge._verify.trials import Trial
-from xeforge._verify.variations import ODD_SIZES
+from xeforge._verify.variations import MANY_TILES, ODD_SIZES
 from xeforge._workload.variant import Variant
 
 _OUT_OF_RANGE = {
-    "fp16": ("tiny",),
-    "fp8": ("tiny", "infinity", "minus infinity", "far below zero"),
-    "int8": ("infinity", "minus infinity", "far below zero"),
+    "tf32": (LOWEST,),
+    "bf16": (LOWEST,),
+    "fp16": ("tiny", LOWEST),
+    "fp8": ("tiny", "infinity", "minus infinity", "far below zero", MINUS_INFINITY, LOWEST),
+    "int8": ("infinity", "minus infinity", "far below zero", MINUS_INFINITY, LOWEST),
 }
 """The values that a format cannot hold, so that leave to use it excuses them."""
 _CANDIDATE_SECONDS, _SCREEN_SECONDS = 30.0, 0.15
@@ -47,6 +52,8 @@ class _Progress:
     candidate: Coverage = field(default_factory=Coverage)
     warnings: list[str] = field(default_factory=list)
     error: float = 0.0
+    seen: dict[Trial, list[Outcome]] = field(default_factory=dict)
+    """What the candidate did on each trial, without its tensors."""
 
 
 def _reduction_length(case: Case, result: TensorResult) -> int:
@@ -57,9 +64,18 @@ def _reduction_length(case: Case, result: TensorResult) -> int:
 
 class Verifier:
     def __init__(
-        self, original: Variant, operation: Operation, tolerance: Tolerance, device: Device
+        self,
+        original: Variant,
+        operation: Operation,
+        tolerance: Tolerance,
+        device: Device,
+        *,
+        recorded_only: bool = False,
     ) -> None:
-        self.reference = (Reference if operation.kernels else EagerReference)(original, operation)
+        kind = Reference if operation.kernels else EagerReference
+        self.reference = kind(original, operation, recorded_only=recorded_only)
+        self._sound: dict[Trial, bool] = {}
+        """Whether the original agrees with itself on a trial that some candidate has failed."""
         self.operation, self.tolerance, self._device = operation, tolerance, device
         self.unreached: list[branches.Branch] = []
         """The original's branches that no input reaches, once a check has run."""
@@ -156,7 +172,7 @@ class Verifier:
             raise _Stop(Status.DIFFERENT, reason, trial.case, raised=raised)
         return got
 
-    def _try(self, candidate: Variant, trial: Trial, progress: _Progress) -> None:
+    def _outcomes(self, candidate: Variant, trial: Trial) -> list[Outcome]:
         outcomes = [self._compare(candidate, trial, 0)]
         # If the first config is one that an autotuner would pass over, the others must do.
         every = trial.every_config or outcomes[0].error
@@ -164,6 +180,17 @@ class Verifier:
         outcomes += [self._compare(candidate, trial, config) for config in others]
         if all(got.error for got in outcomes):
             raise _Stop(Status.DIFFERENT, f"it raises {outcomes[0].error}", trial.case)
+        return outcomes
+
+    def _try(self, candidate: Variant, trial: Trial, progress: _Progress) -> None:
+        # The original agrees with itself on a large input if it does on the smaller ones.
+        is_known = candidate is self.reference.original and trial.run.device == "interpreter"
+        is_known &= trial.outcome.configs == 1 and trial.outcome.seconds > _SCREEN_SECONDS / 3
+        outcomes = [trial.outcome] if is_known else self._outcomes(candidate, trial)
+        self._note(trial, outcomes, progress)
+
+    def _note(self, trial: Trial, outcomes: list[Outcome], progress: _Progress) -> None:
+        progress.seen[trial] = [replace(got, values={}) for got in outcomes]
         for got in outcomes:
             progress.candidate |= got.coverage
             if self.tolerance.allows_loss and not got.error:
@@ -176,12 +203,68 @@ class Verifier:
             progress.original |= self.reference.run(trial.case, run).coverage
         progress.checked.append(trial)
 
+    def _is_in_range(self, trial: Trial) -> bool:
+        excused = _OUT_OF_RANGE.get(self.tolerance.precision, ())
+        is_planted = bool(trial.case.planted) and trial.case.label.startswith(excused)
+        return trial.case.values not in excused and not is_planted
+
+    def _is_sound(self, trial: Trial) -> bool:
+        """Far from the recorded calls, the original's own configs may disagree."""
+        if trial not in self._sound:
+            try:
+                self._sound[trial] = bool(self._outcomes(self.reference.original, trial))
+            except _Stop as stop:
+                self._sound[trial] = False
+                self.reference.dropped.append(f"{trial.case.label}: {stop.reason}")
+        return self._sound[trial]
+
+    def _try_in_domain(self, candidate: Variant, trial: Trial, progress: _Progress) -> None:
+        if candidate is self.reference.original:
+            return self._note(trial, [trial.outcome], progress)
+        try:
+            self._try(candidate, trial, progress)
+        except _Stop as stop:
+            if not self._is_sound(trial):
+                return
+            if not stop.raised or self._platform(self.reference.original) == self._platform(
+                candidate
+            ):
+                raise
+            # The original did not run on the target at all, so a port has lost nothing there.
+            self._try(candidate, replace(trial, run=replace(trial.run, platform="cuda")), progress)
+            progress.warnings.append(f"it does not run on the target with {trial.case.label}")
+
+    def _run_domain(self, candidate: Variant, progress: _Progress) -> None:
+        def run(case: Case, how: Run) -> Outcome:
+            how = replace(how, platform=self._platform(candidate))
+            return candidate.run(self.operation.entry, case, how)
+
+        is_original = candidate is self.reference.original
+        bounds = list(self.reference.facts(candidate).kernel_bounds())
+        for explorer in self.reference.explorers:
+            version = Version(None if is_original else run, progress.seen, bounds)
+            for trial in filter(self._is_in_range, explorer.trials(version)):
+                if self._sound.get(trial, True):
+                    self._try_in_domain(candidate, trial, progress)
+            if is_original:
+                continue
+            # An early return for an empty tensor is right, whatever it does, if the original fails.
+            for case in explorer.refused_empty:
+                progress.candidate |= run(case, Run()).coverage
+            if explorer.postponed:
+                reason = f"it is too slow on the CPU to be tried with other {explorer.postponed[0]}"
+                raise _Stop(Status.UNKNOWN, reason)
+            if version.out_of_reach:
+                size = version.out_of_reach[0]
+                reason = f"a loop of the edit repeats only at a size too big to run, {size:,}"
+                raise _Stop(Status.UNKNOWN, reason)
+
     def _run(self, candidate: Variant, progress: _Progress) -> None:
-        skip = _OUT_OF_RANGE.get(self.tolerance.precision, ())
-        for trial in (trial for trial in self.reference.trials() if trial.case.values not in skip):
+        for trial in filter(self._is_in_range, self.reference.trials()):
             self._try(candidate, trial, progress)
         if self.reference.unknown:
             raise _Stop(Status.UNKNOWN, self.reference.unknown)
+        self._run_domain(candidate, progress)
         for trial in self.reference.on_nvidia:
             self._try(candidate, trial, progress)
         run = replace(addresses.RUN, platform=self._platform(candidate))
@@ -192,7 +275,8 @@ class Verifier:
 
     def _check_limits(self, candidate: Variant, progress: _Progress) -> None:
         try:
-            failure = self._limits.failure(candidate, [trial.case for trial in progress.checked])
+            cases, recorded_only = [t.case for t in progress.checked], self.reference.recorded_only
+            failure = self._limits.failure(candidate, cases, recorded_only=recorded_only)
         except WorkerError as error:
             raise _Stop(Status.UNKNOWN, f"its launch limits cannot be checked: {error}") from None
         if failure and failure.is_remote and self.warns_of_remote_limits:
@@ -272,11 +356,17 @@ class Verifier:
                 branches.uncached(*side) for side in ((before, old, new), (unreached, new, old))
             )
             edit = branches.unverified_edit(next(sides), next(sides), old, new if is_port else None)
-            if edit and not branches_checked:
+            # What the recorded calls do not reach is outside their domain, if they ran whole.
+            is_outside = self.reference.recorded_only and not self._was_shrunken
+            if edit and not (branches_checked or is_outside):
                 raise _Stop(Status.UNKNOWN, edit)
             self._run_on_device(candidate, progress)
         except _Stop as stop:
             status, reason, case = stop.status, stop.reason, stop.case
+        if self.reference.recorded_only and case and case.call not in self.operation.calls:
+            status = Status.UNKNOWN
+            reason = f"the recorded call is too big to run, and at a smaller size {reason}"
+        explorers = self.reference.explorers if status is Status.EQUIVALENT else []
         return Verdict(
             self.operation.name,
             status,
@@ -293,7 +383,18 @@ class Verifier:
             ),
             devices=tuple(dict.fromkeys(trial.run.device for trial in progress.checked)),
             error=progress.error if self.tolerance.allows_loss else None,
+            domain=self._domain(progress.checked) if status is Status.EQUIVALENT else (),
+            untried=summary.untried(explorers),
         )
+
+    @property
+    def _was_shrunken(self) -> bool:
+        return any(trial.resized for trial in self.reference.trials() if trial.is_recorded)
+
+    def _domain(self, checked: list[Trial]) -> tuple[str, ...]:
+        if self.reference.recorded_only:
+            return summary.recorded_lines(checked)
+        return summary.lines(self.reference.explorers, checked)
 
     def audit(self) -> tuple[Verdict, str]:
         """Checks the original against itself. Also says why it can be no reference, if so."""
@@ -312,11 +413,21 @@ class Verifier:
             trial
             for trial in self.reference.trials()
             if trial.every_config and trial.outcome.seconds < _SCREEN_SECONDS
+            if trial.case.label != MANY_TILES or trial.outcome.seconds < _SCREEN_SECONDS / 10
         ]
         odd = [trial for trial in quick if trial.case.label.startswith(ODD_SIZES)]
-        try:
-            for trial in quick if thorough or len(odd) < 2 else odd:
+        varied = [
+            trial
+            for explorer in self.reference.explorers
+            for trial in explorer.for_search[thorough]
+            if trial.outcome.seconds < _SCREEN_SECONDS and self._is_in_range(trial)
+        ]
+        for trial in (*(quick if thorough or len(odd) < 2 else odd), *varied):
+            try:
                 self._compare(candidate, trial, 0, (kernel, config))
-        except _Stop as stop:
-            return stop.reason
+            except _Stop as stop:
+                if trial not in varied:
+                    return stop.reason
+                if self._is_sound(trial):
+                    return f"{stop.reason}, with {trial.case.label}"
         return ""

@@ -110,6 +110,8 @@ class Inputs:
                 if tensor.is_meta or (spec.is_float and not floats):
                     continue
                 drawn = values.draw(spec, case.values, case.seed, first=spec is first, nudge=nudge)
+                for planted in (each for each in case.planted if each.identity == spec.identity):
+                    drawn = np.where(planted.where, planted.value, drawn).astype(drawn.dtype)
                 once = tuple(slice(None) if stride else slice(1) for stride in spec.strides)
                 source = torch.from_numpy(np.asarray(drawn[once]))
                 if spec.identity in case.widened:

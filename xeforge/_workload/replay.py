@@ -33,6 +33,7 @@ from xeforge._workload.watchers import TorchWatcher
 
 _ELEMENTS_PER_SECOND = 1e7
 _TRIALS = 6
+_COUNTED_LAUNCHES = 64
 _COMPARED_ELEMENTS = 1 << 22
 """Of a larger tensor, which only a GPU can fill, evenly spaced elements are compared."""
 
@@ -41,7 +42,7 @@ class _Replayer(launches.Handler):
     def __init__(self, case: Case, run: Run, allocator: Allocator) -> None:
         self.run, self.allocator = run, allocator
         self.options = Options(
-            Numerics(exact=run.exact), not (run.exact or run.nudge), case.undefined
+            Numerics(exact=run.exact), not (run.exact or run.nudge), case.undefined, run.notes_reads
         )
         self.observed, self.log = Observed(), LaunchLog()
         self.watcher = TorchWatcher(allocator, self.observed.written, self.observed.accumulated)
@@ -93,7 +94,11 @@ class _Replayer(launches.Handler):
             return None  # The first trials have shown whether tuning leaves a trace.
         prepared = Prepared(launch, session.current().setup.target)
         self.outputs |= _storages(prepared.written().values())
-        if self.run.dry:
+        if self.run.counts_only:
+            if len(self.log.records) > _COUNTED_LAUNCHES:
+                raise TooBig("it makes too many launches")
+            self.observed.most_trips |= prepared.most_trips()
+        elif self.run.dry:
             prepared.check_addresses()
         else:
             self._interpret(prepared)
@@ -179,6 +184,17 @@ def _gaps(inputs: Inputs, observed: Observed) -> tuple[frozenset[str], str]:
     return frozenset(untouched), fault
 
 
+def _unread(inputs: Inputs, observed: Observed) -> dict[int, Array]:
+    found = {}
+    for spec, tensor in inputs.tensors.values():
+        with torch._C.DisableTorchFunction():
+            read = observed.touched.get(tensor.untyped_storage()._cdata)
+            if read is not None and len(read) == spec.extent and spec.is_float:
+                own = torch.from_numpy(~read).as_strided(spec.shape, spec.strides, spec.offset)
+                found[spec.identity] = own.numpy().copy()
+    return {identity: unread for identity, unread in found.items() if unread.any()}
+
+
 def _call(entry: Entry, inputs: Inputs, case: Case, replayer: _Replayer) -> Any:
     watcher = contextlib.nullcontext() if replayer.run.dry else replayer.watcher
     written = meter().total()
@@ -218,6 +234,7 @@ def _replay(entry: Entry, case: Case, replayer: _Replayer) -> Outcome:
         return Outcome(
             launches=tuple(replayer.log.records),
             configs=replayer.configs,
+            trips=replayer.observed.most_trips,
             saves_unseen=_saves_unseen(replayer, inputs, result),
         )
     kept = _snapshot({"result": earlier}, {}, set())
@@ -225,6 +242,7 @@ def _replay(entry: Entry, case: Case, replayer: _Replayer) -> Outcome:
         before = {id(tensor): _bits(tensor)[0] for _, tensor in inputs.tensors.values()}
     launches.forget_tuning()
     current.branches.clear()
+    current.comparisons.clear()
     with current.tricks.watching() as tricks:
         result = _call(entry, inputs, case, replayer)
     observed = replayer.observed
@@ -251,6 +269,9 @@ def _replay(entry: Entry, case: Case, replayer: _Replayer) -> Outcome:
         torch_work=frozenset(replayer.watcher.work),
         tricks=frozenset(tricks),
         narrowings=replayer.narrowings,
+        trips=observed.most_trips,
+        comparisons=current.comparisons.found(),
+        unread=_unread(inputs, observed) if run.notes_reads else {},
         saves_unseen=_saves_unseen(replayer, inputs, result),
         coverage=Coverage(
             frozenset((real_path(f), n, arm) for f, n, arm in seen.visited | branches),

@@ -27,7 +27,7 @@ from xeforge._source.index import Module, index
 from xeforge._source.lone_launch import launch_alone
 from xeforge._source.slicing import drop_workload
 from xeforge._worker import logs
-from xeforge._workload import instrument, loader
+from xeforge._workload import comparisons, instrument, loader
 from xeforge._workload.launch_log import real_path
 from xeforge._workload.variant import Setup
 from xeforge._workload.watchers import TrickWatcher
@@ -51,6 +51,8 @@ class Session:
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
         self.branches: set[tuple[str, int, str]] = set()
+        self.comparisons = comparisons.ComparisonLog()
+        self.operand = self.comparisons.note
         self._functions: dict[tuple[str, str], Function] = {}
         self._modules: dict[str, ModuleType] = {}
         process = setup.process
@@ -123,6 +125,8 @@ class Session:
         instrument.mark_set_up(module, known)
         instrument.mark_functions(module, path, wanted)
         if path == setup.path:
+            if setup.device == "interpreter":
+                comparisons.mark(module)
             instrument.mark_branches(module, path)
         return module.tree
 

@@ -43,6 +43,7 @@ FILLS: dict[str, Callable[[Array, np.random.Generator], Array]] = {
     "negative": lambda x, rng: -np.abs(x) - _spread(x),
     "large": lambda x, rng: x * max(4.0, _LARGE / _spread(x)),
     "tiny": lambda x, rng: x * 1e-3,
+    "tied": lambda x, rng: rng.integers(1, 4, len(x)) * _spread(x) / 2,
     "far below zero": lambda x, rng: x - 5 * _LARGE,
     "minus infinity": lambda x, rng: _some(x, rng, -np.inf),
     "infinity": lambda x, rng: _some(x, rng, np.inf),

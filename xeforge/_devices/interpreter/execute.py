@@ -42,6 +42,8 @@ class Options:
     """Look for races and false hints, and note the elements that are touched."""
     undefined: float = 0.0
     """What a masked load with no `other` gives. NVIDIA's code gives 0; Triton promises nothing."""
+    notes_reads: bool = False
+    """Count only the elements that are read as touched."""
 
 
 @dataclass
@@ -58,6 +60,7 @@ class Observed:
     touched: dict[int, Array] = field(default_factory=dict)
     """By storage key."""
     written: set[int] = field(default_factory=set)
+    most_trips: dict[Where, int] = field(default_factory=dict)
 
 
 class _Executor(AccessMachine):
@@ -65,6 +68,7 @@ class _Executor(AccessMachine):
         super().__init__(launch.grid, programs, launch.options.numerics)
         self.launch = launch
         self.lines = launch.observed.lines
+        self.most_trips = launch.observed.most_trips
         self.barriers = np.zeros(len(programs), np.int64)
         self.ordered = np.zeros(len(programs), np.bool_)
         """The programs that have looked at the result of an atomic, as taking a lock does."""
@@ -268,7 +272,8 @@ class _Launch:
         self, op: Op, verb: str, addresses: Array, dtype: np.dtype[Any]
     ) -> list[tuple[Buffer, Array | slice, Array]]:
         parts = list(self.memory.resolve(op, verb, addresses, dtype.itemsize))
-        for buffer, _, index in parts if self.options.watch else ():
+        touches = self.options.watch and not (self.options.notes_reads and verb == "writes")
+        for buffer, _, index in parts if touches else ():
             touched = self.observed.touched[buffer.storage.key]
             if dtype.itemsize == buffer.storage.item_size:
                 touched[index] = True

@@ -10,6 +10,7 @@ import torch
 
 from xeforge._compat.driver import Deferred
 from xeforge._compat.frontend import Specialised
+from xeforge._compat.ir import Where
 from xeforge._compat.launches import Launch
 from xeforge._devices.interpreter import trace
 from xeforge._devices.interpreter.analysis import analyse
@@ -65,6 +66,13 @@ class Prepared:
         programs = trace.spread(math.prod(self.grid), 4)
         with torch._C.DisableTorchFunction():
             trace.trace(self.kernel, self.arguments, self.grid, programs, checked=True)
+
+    def most_trips(self) -> dict[Where, int]:
+        """Of each loop, in a few programs. It needs no data."""
+        programs = trace.spread(math.prod(self.grid), 4)
+        with torch._C.DisableTorchFunction():
+            traced = trace.trace(self.kernel, self.arguments, self.grid, programs, corner=True)
+        return traced.most_trips
 
     def result(self) -> Deferred:
         return Deferred(self.specialised.compile)

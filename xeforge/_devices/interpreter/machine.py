@@ -47,6 +47,7 @@ class Machine(ABC):
         self.active: Array = np.ones(len(programs), np.bool_)
         self.values: dict[int, Array] = {}
         self.lines: set[Where] = set()
+        self.most_trips: dict[Where, int] = {}
         self.special: dict[str, Callable[..., Any]] = {
             "scf.for": self.loop,
             "scf.if": self.branch,
@@ -144,19 +145,26 @@ class Machine(ABC):
         values = self.run_masked(mask, body, index + carried)
         return values if np.array_equal(mask, self.active) else _merge(mask, values, carried)
 
+    def note_trips(self, op: Op, trips: int) -> None:
+        self.most_trips[op.where] = max(trips, self.most_trips.get(op.where, 0))
+
     def loop(self, op: Op, index: Array, stop: Array, step: Array, *initial: Array) -> list[Array]:
         carried = list(initial)
+        trips = 0
         if (self.active & (step <= 0) & (index < stop)).any():
             raise CannotRun(f"the loop at line {op.where[1]} never ends")
         while (mask := self.active & (index < stop)).any():
             carried = self.iterate(mask, op.regions[0][0], [index], carried)
             index = np.where(index < stop, index + step, index) if len(stop) > 1 else index + step
+            trips += 1
+        self.note_trips(op, trips)
         return carried
 
     def loop_while(self, op: Op, *initial: Array) -> list[Array]:
         carried, mask = list(initial), self.active
         results: list[Array] | None = None
-        for _ in range(self.while_limit):
+        for trips in range(self.while_limit):
+            self.note_trips(op, trips)
             condition, *passed = self.run_masked(mask, op.regions[0][0], carried)
             results = passed if results is None else _merge(mask, passed, results)
             mask = mask & condition

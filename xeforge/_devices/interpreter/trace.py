@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from xeforge._compat.ir import Lowered, Op
+from xeforge._compat.ir import Lowered, Op, Where
 from xeforge._devices.interpreter import formats
 from xeforge._devices.interpreter.accesses import Access, AccessMachine
 from xeforge._devices.interpreter.analysis import analyse
@@ -46,6 +46,7 @@ class Trace:
     """Each memory op's first access, and the programs that made it."""
     loops: dict[Op, Op] = field(default_factory=dict)
     """The innermost loop around each op that is inside one."""
+    most_trips: dict[Where, int] = field(default_factory=dict)
 
 
 def _extrapolate(first: Array, second: Array, steps: Array) -> Array:
@@ -65,6 +66,7 @@ class _Tracer(AccessMachine):
         self.trace, self.corner, self.checked = trace, corner, checked
         self.trips: Array = np.ones(len(trace.programs))
         self.inside: Op | None = None
+        self.most_trips = trace.most_trips
 
     def step(self, op: Op, operands: list[Array]) -> Sequence[Array]:
         if op.name not in FREE:
@@ -93,6 +95,7 @@ class _Tracer(AccessMachine):
         mask = self.active & (trips > 0)
         if not mask.any():
             return list(initial)
+        self.note_trips(op, int((trips * mask).max()))
         outer, body = (self.trips, self.inside), op.regions[0][0]
         self.trips, self.inside = self.trips * trips, op
         carried = self.iterate(mask, body, [index], list(initial))

@@ -1,0 +1,1 @@
+"""The calls that the original handles, besides those like the recorded ones."""

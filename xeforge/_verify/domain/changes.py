@@ -1,0 +1,204 @@
+"""A change to a call that holds at any size, and those that change its tensors."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+from typing import Any
+
+import numpy as np
+
+from xeforge._records.calls import Call, Named, ObjectSpec, TensorSpec
+from xeforge._records.outcomes import Case, Outcome
+from xeforge._verify.domain.source_facts import SourceFacts
+from xeforge._verify.trials import Trial
+
+FLOATS = ("float16", "bfloat16", "float32", "float64")
+MOST_TENSORS = 6
+"""So many at most are each varied by themselves."""
+
+
+class Topic(Enum):
+    DTYPE = auto()
+    OPTION = auto()
+    """A flag, a choice among names, or an optional argument."""
+    NUMBER = auto()
+    ALIAS = auto()
+    LAYOUT = auto()
+    GRADIENT = auto()
+
+
+BY_CONFIG = (Topic.OPTION, Topic.NUMBER, Topic.ALIAS)
+"""The changes under which one tile size may be right, and another wrong."""
+
+
+@dataclass(frozen=True, eq=False)
+class Change:
+    topic: Topic
+    subject: str
+    """What it varies, such as `dtypes` or an argument's path."""
+    value: str
+    label: str
+    apply: Callable[[Case, Outcome], Case]
+    """It is also given what the original did on the unchanged case."""
+    may_ignore: bool = False
+    """Whether the original may rightly leave more of its inputs unread than before."""
+
+
+def on_call(change: Callable[[Call], Call]) -> Callable[[Case, Outcome], Case]:
+    return lambda case, _: replace(case, call=change(case.call))
+
+
+def each_tensor(call: Call, change: Callable[[TensorSpec], TensorSpec]) -> Call:
+    return call.map(lambda _, leaf: change(leaf) if isinstance(leaf, TensorSpec) else leaf)
+
+
+def distinct(call: Call) -> dict[str, TensorSpec]:
+    """Each tensor under the first of its paths."""
+    first: dict[int, str] = {}
+    tensors = call.tensors()
+    return {p: spec for p, spec in tensors.items() if first.setdefault(spec.identity, p) == p}
+
+
+def modified(outcome: Outcome) -> set[str]:
+    """The arguments that a call wrote to."""
+    tensors = outcome.tensors.items()
+    return {path for path, t in tensors if t.initial is not None and not t.initial.all()}
+
+
+def _retyped(paths: Sequence[str], dtype: str) -> Callable[[Call], Call]:
+    def change(call: Call) -> Call:
+        tensors = call.tensors()
+        storages = {tensors[path].storage for path in paths if path in tensors}
+
+        def retype(spec: TensorSpec) -> TensorSpec:
+            if spec.storage not in storages:
+                return spec
+            if spec.is_float and "int" in dtype:
+                # Beyond 2^24, so that a detour through float32 shows.
+                pool = np.random.default_rng(0).integers(-(1 << 26), 1 << 26, 1021)
+                return replace(spec, dtype=dtype, values=pool, requires_grad=False, parameter=False)
+            return replace(spec, dtype=dtype)
+
+        return each_tensor(call, retype)
+
+    return change
+
+
+def _all_retyped(old: Sequence[str], new: str) -> Callable[[Call], Call]:
+    """Arguments that name one of the old dtypes follow the tensors."""
+
+    def rename(path: str, leaf: Any) -> Any:
+        follows = isinstance(leaf, Named) and leaf.module == "torch" and leaf.qualname in old
+        return replace(leaf, qualname=new) if follows else leaf
+
+    def change(call: Call) -> Call:
+        paths = [path for path, spec in call.tensors().items() if spec.dtype in old]
+        return _retyped(paths, new)(call.map(rename))
+
+    return change
+
+
+def dtypes(base: Trial, facts: SourceFacts, *, has_fp64: bool) -> Iterator[Change]:
+    def change(value: str, label: str, retype: Callable[[Call], Call]) -> Change:
+        return Change(Topic.DTYPE, "dtypes", value, label, on_call(retype))
+
+    tensors = {p: s for p, s in distinct(base.case.call).items() if facts.may_read(p)}
+    floats = {path: spec for path, spec in tensors.items() if spec.dtype in FLOATS}
+    main = max(floats.values(), key=lambda spec: len(spec.shape), default=None)
+    for dtype in (FLOATS if has_fp64 else FLOATS[:-1]) if main else ():
+        assert main is not None
+        if dtype != main.dtype:
+            yield change(dtype, f"{dtype} tensors", _all_retyped([main.dtype], dtype))
+        if {spec.dtype for spec in floats.values()} - {main.dtype, dtype}:
+            yield change(dtype, f"only {dtype} tensors", _all_retyped(FLOATS, dtype))
+    if main and not facts.has_float_arithmetic():
+        yield change("int32", "int32 in place of floats", _all_retyped(FLOATS, "int32"))
+    alone = list(floats.items())[:MOST_TENSORS] if len(floats) > 1 else []
+    for position, (path, spec) in enumerate(alone):
+        others = ["float32" if spec.item_bytes != 4 else "float16"]
+        if spec.item_bytes == 2 and position < 2:
+            others.append("float16" if spec.dtype == "bfloat16" else "bfloat16")
+        for dtype in others:
+            yield change("mixed", f"a {dtype} `{path}`", _retyped([path], dtype))
+    for old, new in (("int32", "int64"), ("int64", "int32")):
+        pools = [spec.values for spec in tensors.values() if spec.dtype == old]
+        if pools and all(pool is None or np.abs(pool).max(initial=0) < 1 << 31 for pool in pools):
+            yield change(new, f"{new} in place of {old}", _all_retyped([old], new))
+
+
+def aliased(target: str, source: str) -> Change:
+    def change(call: Call) -> Call:
+        tensors = call.tensors()
+        if not {source, target} <= tensors.keys() or tensors[source].shape != tensors[target].shape:
+            return call
+        identity = tensors[target].identity
+        return each_tensor(call, lambda s: tensors[source] if s.identity == identity else s)
+
+    words = f"`{target}` is `{source}`"
+    return Change(Topic.ALIAS, "aliases", words, words, on_call(change))
+
+
+def aliases(trial: Trial) -> Iterator[Change]:
+    """Each argument that is written, as the same tensor as another."""
+    tensors, written = distinct(trial.case.call), modified(trial.outcome)
+    for target, source in itertools.product(sorted(written & tensors.keys()), tensors):
+        one, other = tensors[target], tensors[source]
+        is_alike = (one.shape, one.dtype) == (other.shape, other.dtype)
+        if source not in written and is_alike and one.storage != other.storage:
+            yield aliased(target, source)
+
+
+def gradients(base: Trial) -> Iterator[Change]:
+    def learn(spec: TensorSpec) -> TensorSpec:
+        is_weight = spec.dtype in FLOATS and not spec.is_array
+        return replace(spec, requires_grad=True, parameter=True) if is_weight else spec
+
+    # Autograd calls the methods of a function with gradients turned off.
+    arguments = base.case.call.arguments.values()
+    in_autograd = any(isinstance(each, ObjectSpec) and each.kind == "context" for each in arguments)
+
+    def change(call: Call) -> Call:
+        return replace(each_tensor(call, learn), grad_enabled=call.grad_enabled or not in_autograd)
+
+    label = "parameters that require gradients"
+    yield Change(Topic.GRADIENT, "tensors", label, label, on_call(change))
+
+
+def _batched(call: Call) -> Call:
+    """The tensors that have the shape of the first, with one more axis in front."""
+    first = next(iter(call.tensors().values()))
+
+    def grow(spec: TensorSpec) -> TensorSpec:
+        if spec.shape != first.shape or not spec.is_float or spec.offset:
+            return spec
+        strides, values = (spec.extent, *spec.strides), spec.values
+        grown = replace(spec, shape=(2, *spec.shape), strides=strides, extent=2 * spec.extent)
+        return replace(grown, values=None if values is None else values.reshape(-1))
+
+    return each_tensor(call, grow)
+
+
+def _squeezed(call: Call) -> Call:
+    def squeeze(spec: TensorSpec) -> TensorSpec:
+        if len(spec.shape) < 2 or spec.shape[-1] != 1:
+            return spec
+        values = None if spec.values is None else spec.values.reshape(-1)
+        return replace(spec, shape=spec.shape[:-1], strides=spec.strides[:-1], values=values)
+
+    return each_tensor(call, squeeze)
+
+
+def _misaligned(call: Call) -> Call:
+    return each_tensor(call, lambda s: replace(s, offset=s.offset + 1, extent=s.extent + 1))
+
+
+def layouts(base: Trial, facts: SourceFacts) -> Iterator[Change]:
+    if base.case.call.tensors():
+        if facts.mentions("^(n?dim|ndimension|len|reshape|view|view_as|flatten|numel)$"):
+            for label, change in (("one more axis", _batched), ("one axis fewer", _squeezed)):
+                yield Change(Topic.LAYOUT, "tensors", label, label, on_call(change))
+        label = "slices that are not aligned"
+        yield Change(Topic.LAYOUT, "tensors", label, label, on_call(_misaligned))

@@ -1,0 +1,326 @@
+"""Explores the calls that the original handles around one kind of recorded call."""
+
+from __future__ import annotations
+
+import itertools
+import random
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from typing import Any
+
+from xeforge._records.outcomes import Case, Outcome, Run
+from xeforge._verify.domain import changes, optional, scalars, special_values
+from xeforge._verify.domain.changes import BY_CONFIG, Change, Topic
+from xeforge._verify.domain.original import Original
+from xeforge._verify.domain.scalars import Ways
+from xeforge._verify.domain.size_search import SizeSearch, Version, features
+from xeforge._verify.domain.source_facts import SourceFacts
+from xeforge._verify.trials import Trial, alike
+from xeforge._verify.variations import ODD_SIZES
+
+_QUICK_SECONDS, _EXPLORING_SECONDS, _TUNING_SECONDS = 0.12, 90.0, 30.0
+"""By the interpreter's estimate: a trial that is worth varying, and all the variations of one."""
+_MOST_ARGUMENTS, _MOST_BASES, _MOST_PAIRS, _MIXTURES, _MOST_UNREAD = 32, 3, 24, 6, 4
+
+
+@dataclass
+class _Accepted:
+    """The changes that the original handles, each with the trial that showed it."""
+
+    trials: dict[Change, Trial] = field(default_factory=dict)
+    seconds: float = 0.0
+    postponed: list[str] = field(default_factory=list)
+    """The subjects for which there was no time."""
+
+
+def _lines(outcome: Outcome) -> frozenset[Hashable]:
+    return outcome.coverage.visited | outcome.coverage.ran
+
+
+class Explorer:
+    """Its trials are made as they are asked for. `sized` are the handled calls of other sizes."""
+
+    def __init__(
+        self, original: Original, sized: Sequence[Trial], facts: SourceFacts, *, has_fp64: bool
+    ) -> None:
+        self.original, self._sized, self._facts = original, list(sized), facts
+        self._has_fp64 = has_fp64
+        self._sizes = SizeSearch(original, self._first_base)
+        self._kept: dict[Hashable, list[Trial]] = {}
+
+    def _once(self, key: Hashable, make: Callable[[], Iterable[Trial | None]]) -> list[Trial]:
+        if key not in self._kept:
+            self._kept[key] = [trial for trial in make() if trial]
+        return self._kept[key]
+
+    @cached_property
+    def _first_base(self) -> Trial:
+        odd = [trial for trial in self._sized if trial.case.label == ODD_SIZES]
+        quick = [trial for trial in odd if trial.outcome.seconds <= _QUICK_SECONDS]
+        sizable = [t for t in self._sized if t.sizes is None or max(t.sizes, default=2) > 1]
+        return min(quick or sizable or self._sized, key=lambda trial: trial.outcome.seconds)
+
+    @cached_property
+    def _round_base(self) -> Trial | None:
+        """A flag or a group size may need sizes that a tile divides."""
+        found = [t for t in self._sized if t.case.label == "multiples of 256" or t.is_recorded]
+        return min(found, key=lambda trial: trial.outcome.seconds, default=None)
+
+    @cached_property
+    def arguments(self) -> dict[str, Any]:
+        return scalars.free_arguments(self.original.learned, self._facts)
+
+    def _proposals(self) -> Iterator[Ways]:
+        base, facts, call = self._first_base, self._facts, self.original.learned.call
+        for path, value in itertools.islice(self.arguments.items(), _MOST_ARGUMENTS):
+            yield from scalars.other_values(path, value, facts, call)
+            if value is None:
+                yield from optional.given(path, facts, base)
+        yield from optional.omitted(base, facts)
+        yield from scalars.spellings(call, facts)
+        for change in (
+            *changes.dtypes(base, facts, has_fp64=self._has_fp64),
+            *changes.gradients(base),
+            *changes.layouts(base, facts),
+        ):
+            yield [change]
+
+    def _accept(self, ways: Ways, found: _Accepted) -> None:
+        bases = [self._first_base]
+        if ways[0].topic in BY_CONFIG and self._round_base not in (None, self._first_base):
+            bases += filter(None, [self._round_base])
+        for base in bases:
+            if found.seconds + base.outcome.seconds > _EXPLORING_SECONDS:
+                found.postponed += [ways[0].subject] if base is bases[0] else []
+                return
+            for change in ways:
+                if trial := self.original.changed(base, [change]):
+                    found.trials[change] = trial
+                    found.seconds += trial.outcome.seconds
+                    return
+            if len(ways) > 2:
+                return  # They are guesses, and too many to repeat.
+
+    def _accept_aliases(self, found: _Accepted) -> None:
+        """A matmul in place is right while one program does it all, so larger sizes must agree."""
+        larger = sorted(self._sized, key=lambda trial: -len(features(trial.outcome)))
+        larger = [trial for trial in larger if trial.outcome.seconds <= 4 * _QUICK_SECONDS][:2]
+        for change in changes.aliases(self._first_base):
+            trials = [self.original.changed(t, [change]) for t in (self._first_base, *larger)]
+            if trials[0] and all(trials):
+                found.trials[change] = trials[0]
+
+    @cached_property
+    def _accepted(self) -> _Accepted:
+        found = _Accepted()
+        for ways in filter(None, self._proposals()):
+            self._accept(ways, found)
+        self._accept_aliases(found)
+        return found
+
+    def _opening(self, version: Version) -> list[Change]:
+        """The changes that reach code which their base did not, or that write other arguments."""
+
+        def opens(trial: Trial) -> bool:
+            base = self.original.made[trial].base
+            if changes.modified(trial.outcome) != changes.modified(base.outcome):
+                return True
+            pairs = [(trial.outcome, base.outcome)]
+            pairs += zip(version.seen.get(trial, ()), version.seen.get(base, ()), strict=False)
+            return any(_lines(new) - _lines(old) for new, old in pairs)
+
+        firsts: dict[tuple[str, frozenset[Hashable]], Change] = {}
+        for change, trial in self._accepted.trials.items():
+            if opens(trial) or (change.topic is Topic.OPTION and change.value == "True"):
+                lines = _lines(trial.outcome).union(*map(_lines, version.seen.get(trial, ())))
+                firsts.setdefault((change.subject, lines), change)
+        return list(firsts.values())
+
+    def _other_bases(
+        self, trials: Sequence[Trial], version: Version
+    ) -> Iterator[tuple[Trial, bool]]:
+        """Quick trials that do what the first base does not, and whether they reach other code."""
+
+        def reached(trial: Trial) -> tuple[set[Hashable], set[Hashable]]:
+            sides = [
+                ("original", trial.outcome),
+                *(("new", o) for o in version.seen.get(trial, ())),
+            ]
+            lines: set[Hashable] = {(side, n) for side, each in sides for n in _lines(each)}
+            return lines | {(side, f) for side, each in sides for f in features(each)}, lines
+
+        limit = max(_QUICK_SECONDS, 2 * self._first_base.outcome.seconds)
+        quick = {t: reached(t) for t in trials if t.outcome.seconds <= limit and t.sizes}
+        covered, lines = reached(self._first_base)
+        for _ in range(_MOST_BASES if quick else 0):
+            best = max(quick, key=lambda t: (len(quick[t][0] - covered), -t.outcome.seconds))
+            if not quick[best][0] - covered:
+                return
+            yield best, bool(quick[best][1] - lines)
+            covered |= quick[best][0]
+            lines |= quick[best][1]
+
+    def _combinations(self, opening: Sequence[Change]) -> Iterator[Sequence[Change]]:
+        """An argument may matter only under a flag, and a flag may be wrong only with another."""
+        by_subject: dict[str, list[Change]] = defaultdict(list)
+        for change in self._accepted.trials:
+            if change.topic is not Topic.LAYOUT:
+                by_subject[change.subject].append(change)
+        partners = [*opening, *(own[0] for own in by_subject.values()), *self._accepted.trials]
+        pairs: dict[frozenset[Change], Sequence[Change]] = {}
+        for second, first in itertools.product(partners, opening):
+            if first.subject != second.subject and second.topic is not Topic.LAYOUT:
+                pairs.setdefault(frozenset((first, second)), _in_order([first, second]))
+        yield from itertools.islice(pairs.values(), _MOST_PAIRS)
+        together = list({change.subject: change for change in opening}.values())
+        if len(together) > 2:
+            yield _in_order(together)
+        rng = random.Random(0)
+        for _ in range(_MIXTURES if len(by_subject) > 3 else 0):
+            chosen = rng.sample(list(by_subject.values()), max(2, len(by_subject) // 2))
+            yield _in_order([rng.choice(own) for own in chosen])
+
+    def _masked(self, base: Trial) -> Iterator[Trial | None]:
+        yield self.original.attempt(replace(base.case, label="tied values", values="tied"), base)
+        run = Run(seconds=max(4.0, 4 * base.outcome.seconds))
+        for where in special_values.maskable(base.case):
+            outcome = self.original.run(case := special_values.padded(base.case, *where), run)
+            if outcome.trouble or not special_values.absorbs(outcome):
+                continue
+            is_mask = not special_values.spreads(outcome, where[1])
+            for each in (case, *special_values.masked(base.case, *where)):
+                outcome = outcome if each is case else self.original.run(each, run)
+                if not outcome.trouble and (base.outcome.race or not outcome.race):
+                    keeps = is_mask and each.label.startswith(special_values.MINUS_INFINITY)
+                    kept = special_values.without_lost(outcome, keeps_infinities=keeps)
+                    yield replace(base, case=each, outcome=kept, run=run, every_config=True)
+
+    def _marked(self, base: Trial) -> Iterator[Trial | None]:
+        facts, leaves = self._facts, self.arguments | dict(base.case.call.leaves())
+        own = (path for path in self.arguments if facts.is_compared_with_data(path))
+        given = [leaves[path] for path in own if type(leaves.get(path)) is int]
+        marks = list(dict.fromkeys([*given, *facts.marks, 0]))
+        for case in special_values.marked(base.case, [n for n in marks if abs(n) < 1 << 31][:4]):
+            yield self.original.attempt(case, base)
+
+    def _values(self, base: Trial) -> list[Trial]:
+        def make() -> Iterator[Trial | None]:
+            yield from self._marked(base)
+            if self._facts.mentions(r"max|min|exp|sort|topk"):
+                yield from self._masked(base)
+
+        return self._once(("values", base), make)
+
+    def _nan_unread(self, base: Trial) -> Iterator[Trial]:
+        run = replace(base.run, seconds=max(4.0, base.run.seconds))
+        reads = self.original.run(base.case, replace(run, notes_reads=True))
+        if reads.unread:
+            case = special_values.with_nan_unread(base.case, reads)
+            outcome = self.original.run(case, run)
+            if not outcome.trouble and special_values.ignores_nan(outcome, base.outcome):
+                yield replace(base, case=case, outcome=outcome, run=run)
+
+    def _unread(self, trials: Sequence[Trial]) -> Iterator[Trial]:
+        """One trial for each way in which the original leaves some of its arguments alone."""
+        firsts: dict[Hashable, Trial] = {}
+        for trial in trials:
+            if trial.outcome.seconds <= 4 * _QUICK_SECONDS and not trial.case.planted:
+                is_option = trial in self.original.made and trial.every_config
+                key = trial.outcome.untouched, _lines(trial.outcome) if is_option else None
+                firsts.setdefault(key, trial)
+        for trial in itertools.islice(firsts.values(), _MOST_UNREAD):
+            yield from self._once(("unread", trial), partial(self._nan_unread, trial))
+
+    def _tuned(self, trial: Trial) -> Iterator[Trial]:
+        """A first call, on which an autotuner runs the kernel again and again."""
+        case = replace(trial.case, label=f"{trial.case.label}, with autotuning")
+        run = Run(tune=True, seconds=_TUNING_SECONDS)
+        if trial.outcome.configs > 1:
+            outcome = self.original.run(case, run)
+            if outcome.trouble or not alike(outcome, trial.outcome):
+                return  # The author's own autotuner spoils this call.
+        yield replace(trial, case=case, run=run, every_config=False)
+
+    def _autotuned(self, trials: Sequence[Trial]) -> Iterator[Trial]:
+        firsts: dict[Hashable, Trial] = {}
+        for trial in trials:
+            if (written := frozenset(changes.modified(trial.outcome))) and not trial.case.planted:
+                tensors = trial.case.call.tensors().values()
+                learns = any(spec.requires_grad for spec in tensors)
+                firsts.setdefault((written, learns, len({s.storage for s in tensors})), trial)
+        for trial in itertools.islice(firsts.values(), _MOST_UNREAD):
+            yield from self._once(("tuned", trial), partial(self._tuned, trial))
+
+    def _large(self) -> Iterator[Trial | None]:
+        """A narrow dtype overflows where the recorded one did not."""
+        for change, trial in self._accepted.trials.items():
+            if change.value == "float16" and change.topic is Topic.DTYPE:
+                label = f"large values in {trial.case.label}"
+                yield self.original.attempt(replace(trial.case, label=label, values="large"), trial)
+
+    def _stages(self, version: Version, made: list[Trial]) -> Iterator[Iterable[Trial | None]]:
+        """Each stage is worked out only when the version has run on the one before."""
+        first, accepted = self._first_base, self._accepted.trials
+        yield accepted.values()
+        yield self._once("large", self._large)
+        yield self._once("degenerate", self._sizes.degenerate)
+        yield self._sizes.repeating(version)
+        yield self._sizes.at_bounds([*self._sized, *made], version)
+        yield self._sizes.at_kernel_bounds([*self._facts.kernel_bounds(), *version.bounds])
+        plain = [trial for trial in (*self._sized, *made) if trial not in self.original.made]
+        bases = list(self._other_bases([t for t in plain if t.case.values == "fresh"], version))
+        opening = self._opening(version)
+        for base, is_other_code in bases:
+            wanted = (c for c in accepted if is_other_code or c.topic in BY_CONFIG)
+            yield (self.original.changed(base, [change]) for change in wanted)
+        for base in (first, *(base for base, _ in bases)):
+            yield self._values(base)
+        for change in opening[:_MOST_BASES]:
+            if trial := self.original.changed(bases[0][0] if bases else first, [change]):
+                yield self._values(trial)
+        for chosen in self._combinations(opening):
+            yield [self.original.changed(self.original.made[accepted[chosen[0]]].base, chosen)]
+        yield self._sizes.at_bounds([*self._sized, *made], version)
+        yield self._unread([first, self.original.recorded, *made])
+        if any(outcome.configs > 1 for outcome in version.seen.get(first, ())):
+            yield self._autotuned(made)
+
+    def trials(self, version: Version) -> Iterator[Trial]:
+        """The caller runs the version on each trial, and notes in `version.seen` what it did."""
+        made: list[Trial] = []
+        for trial in itertools.chain.from_iterable(self._stages(version, made)):
+            if trial and trial not in made and trial not in self._sized:
+                made.append(trial)
+                yield trial
+
+    @property
+    def refused_empty(self) -> list[Case]:
+        return self._sizes.refused_empty
+
+    @property
+    def postponed(self) -> list[str]:
+        return self._accepted.postponed
+
+    @cached_property
+    def for_search(self) -> tuple[list[Trial], list[Trial]]:
+        """The trials that may tell one tile size from another: the likeliest, and all."""
+        found = [trial for trial in self.trials(Version()) if trial.every_config]
+        made = self.original.made
+        alone = [t for t in found if t in made and len(made[t].changes) == 1]
+        return [t for t in alone if not alike(t.outcome, made[t].base.outcome)], found
+
+    @property
+    def varied(self) -> Mapping[str, list[str]]:
+        """By subject, the other values that the original handles."""
+        found: dict[str, list[str]] = defaultdict(list)
+        for change in self._accepted.trials:
+            found[change.subject].append(change.value)
+        return found
+
+
+def _in_order(chosen: Sequence[Change]) -> list[Change]:
+    """A new tensor must be there before its dtype can change."""
+    order = (Topic.NUMBER, Topic.OPTION, Topic.DTYPE, Topic.GRADIENT, Topic.ALIAS, Topic.LAYOUT)
+    return sorted(chosen, key=lambda change: order.index(change.topic))

@@ -1,0 +1,103 @@
+"""Tries calls on the original, to learn which of them it handles."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from xeforge._records import private
+from xeforge._records.outcomes import Case, Outcome, Run
+from xeforge._verify.domain.changes import BY_CONFIG, Change
+from xeforge._verify.sizes import Sizes
+from xeforge._verify.trials import Trial, mishandling
+
+Runner = Callable[[Case, Run], Outcome]
+_LEAST_SECONDS = 4.0
+
+
+@dataclass(frozen=True)
+class Made:
+    """How a trial came about, so that it can be made again at other sizes."""
+
+    base: Trial
+    changes: tuple[Change, ...]
+
+
+class Original:
+    """Keeps each trial, so that a call is run once however many candidates are checked on it."""
+
+    def __init__(self, run: Runner, recorded: Trial, learned: Sizes, dropped: list[str]) -> None:
+        self.run, self.recorded, self.learned = run, recorded, learned
+        self._dropped = dropped
+        self._at: dict[tuple[int, ...], Trial | None] = {}
+        self._too_big: dict[tuple[int, ...], float] = {}
+        """Each with the seconds that were not enough."""
+        self._changed: dict[tuple[Trial, tuple[Change, ...]], Trial | None] = {}
+        self.made: dict[Trial, Made] = {}
+
+    def drop(self, label: str, reason: str) -> None:
+        if (line := private.without_keys(f"{label}: {reason}")) not in self._dropped:
+            self._dropped.append(line)
+
+    def mishandles(self, case: Case, outcome: Outcome, base: Outcome, *, may_ignore: bool) -> str:
+        """What the original does wrong here, that it does not on `base`."""
+        if reason := mishandling(case, outcome, base, may_ignore=may_ignore):
+            return reason
+        if not may_ignore and (paths := outcome.untouched - base.untouched):
+            return f"it ignores part of {min(paths)}"
+        hazards = (h for h in outcome.hazards if h.cross_lane and not h.fenced)
+        if any(hazard not in base.hazards for hazard in hazards):
+            return "its threads race"
+        return "" if base.false_hint else outcome.false_hint
+
+    def attempt(self, case: Case, base: Trial, *, may_ignore: bool = True) -> Trial | None:
+        """Runs a variation of `base` at the same sizes."""
+        run = Run(seconds=max(_LEAST_SECONDS, 4 * base.outcome.seconds))
+        case = replace(case, label=private.without_keys(case.label))
+        outcome = self.run(case, run)
+        if reason := self.mishandles(case, outcome, base.outcome, may_ignore=may_ignore):
+            self.drop(case.label, reason)
+            return None
+        return Trial(case, outcome, run, resized=base.resized, sizes=base.sizes)
+
+    def is_too_big(self, sizes: Sequence[int]) -> bool:
+        return tuple(sizes) in self._too_big
+
+    def at(self, sizes: Sequence[int], label: str, seconds: float) -> Trial | None:
+        key = tuple(sizes)
+        if key not in self._at or self._too_big.get(key, seconds) < seconds:
+            case = Case(self.learned.at(sizes, seed=sum(sizes)), label, seed=sum(sizes))
+            outcome = self.run(case, run := Run(seconds=seconds))
+            self._too_big.pop(key, None)
+            self._at[key] = None
+            if outcome.too_big:
+                self._too_big[key] = seconds
+            elif reason := mishandling(case, outcome, self.recorded.outcome):
+                self.drop(label, reason)
+            else:
+                self._at[key] = Trial(case, outcome, run, every_config=True, sizes=key)
+        return self._at[key]
+
+    def changed(self, base: Trial, changes: Sequence[Change]) -> Trial | None:
+        if not changes:
+            return base
+        if (key := (base, tuple(changes))) not in self._changed:
+            self._changed[key] = trial = self._change(base, changes)
+            if trial:
+                self.made[trial] = Made(base, tuple(changes))
+        return self._changed[key]
+
+    def _change(self, base: Trial, changes: Sequence[Change]) -> Trial | None:
+        case = base.case
+        try:
+            for change in changes:
+                case = change.apply(case, base.outcome)
+        except (KeyError, IndexError):
+            return None  # One change has taken away a tensor or an axis that another needs.
+        if case.call == base.case.call:
+            return None
+        label = " and ".join(change.label for change in changes)
+        # A recorded tensor's values were for its recorded shape and type.
+        case = replace(case, label=label, values="fresh")
+        trial = self.attempt(case, base, may_ignore=any(change.may_ignore for change in changes))
+        return trial and replace(trial, every_config=any(c.topic in BY_CONFIG for c in changes))

@@ -1,0 +1,200 @@
+"""Other values for the arguments that are not tensors: flags, numbers and names."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from xeforge._records.calls import Call, Named, TensorSpec
+from xeforge._verify.domain.changes import FLOATS, MOST_TENSORS, Change, Topic, distinct, on_call
+from xeforge._verify.domain.source_facts import SourceFacts
+from xeforge._verify.sizes import Sizes
+from xeforge._workload.resize import SCALAR, Place, places, resized
+
+Ways = Sequence[Change]
+"""Ways to give an argument one value. The first that the original handles is used."""
+_MOST_VALUES = 10
+_LARGEST = 1 << 16
+"""A larger number that the source names might be a size, and take all the memory."""
+
+
+def with_argument(call: Call, path: str, value: Any) -> Call:
+    if path.isidentifier():  # It may have been left to its default.
+        return replace(call, arguments={**call.arguments, path: value})
+    match re.fullmatch(r"(\w+)\['(\w+)'\]", path):
+        case re.Match() as key if isinstance(keywords := call.arguments.get(key[1]), dict):
+            return with_argument(call, key[1], keywords | {key[2]: value})
+    return call.map(lambda at, leaf: value if at == path else leaf)
+
+
+def setting(topic: Topic, path: str, value: Any, *, may_ignore: bool = True) -> Change:
+    shown = value.qualname if isinstance(value, Named) else repr(value)
+    change = on_call(lambda call: with_argument(call, path, value))
+    return Change(topic, f"`{path}`", shown, f"`{path}` = {shown}", change, may_ignore)
+
+
+def free_arguments(learned: Sizes, facts: SourceFacts) -> dict[str, Any]:
+    """The arguments that are neither tensors nor follow from their sizes, with their values."""
+    recorded = dict(learned.call.leaves())
+    grown = dict(learned.at([3 * knob.recorded for knob in learned.knobs]).leaves())
+    found = {
+        path: leaf
+        for path, leaf in recorded.items()
+        if not isinstance(leaf, TensorSpec) and facts.may_read(path)
+        if type(leaf) is not int or (leaf == grown[path] and not _is_memory_stride(path, recorded))
+    }
+    left_out = {n: v for n, v in facts.defaults().items() if n not in learned.call.arguments}
+    return found | left_out | {p: v for p, v in facts.keywords().items() if p not in recorded}
+
+
+def _is_memory_stride(path: str, leaves: Mapping[str, Any]) -> bool:
+    """A convolution's `stride` is not one."""
+    specs = (leaf for leaf in leaves.values() if isinstance(leaf, TensorSpec))
+    is_named_so = "stride" in path.lower() and path.partition("[")[0] != "stride"
+    return is_named_so and any(leaves[path] in spec.strides for spec in specs)
+
+
+def _is_power_of_two(value: int) -> bool:
+    return value > 0 and not value & (value - 1)
+
+
+def _group_counts(call: Call, group: int) -> dict[Place, Place]:
+    """The axes that count the groups of another, as quantization scales do, each with that one."""
+    sizes = {place: size for place, size in places(call).items() if place[1] != SCALAR}
+    return {
+        count: whole
+        for count, groups in sizes.items()
+        for whole, size in sizes.items()
+        if group > 1 and size >= group and groups == -(-size // group) and count[0] != whole[0]
+    }
+
+
+def _regrouped(change: Change, path: str, value: int, counts: Mapping[Place, Place]) -> Change:
+    def regroup(call: Call) -> Call:
+        sizes = places(call)
+        moved = {count: -(-sizes[whole] // value) for count, whole in counts.items()}
+        return with_argument(resized(call, sizes | moved), path, value)
+
+    return replace(change, apply=on_call(regroup), may_ignore=False)
+
+
+def _with_room(change: Change, path: str, value: int, call: Call) -> Iterator[Change]:
+    """An offset needs a longer table or cache, so one axis of the tensors of one shape grows."""
+
+    def grow(like: str, axis: int, call: Call) -> Call:
+        sizes, tensors = places(call), call.tensors()
+        for other, spec in tensors.items():
+            if spec.shape == tensors[like].shape:
+                sizes[other, axis] += value
+        return with_argument(resized(call, sizes), path, value)
+
+    shapes = {spec.shape: name for name, spec in reversed(distinct(call).items())}
+    for shape, like in list(shapes.items())[:MOST_TENSORS]:
+        for axis in range(len(shape))[-3:]:
+            yield replace(change, apply=on_call(partial(grow, like, axis)))
+
+
+def _near_integers(value: int, *, is_group: bool) -> list[int]:
+    if value <= 0:
+        return [1, 3] if value == 0 else [2 * value, 0]
+    if value < 32:
+        return [value // 2, 2 * value, value + 1]
+    # A tile may divide the recorded value, or exceed the small sizes of a trial.
+    lower = [n for n in (value // 4, 64, 32) if 16 <= n < value]
+    return [value // 2, 2 * value, *lower, *([] if is_group else [19])]
+
+
+def _near_floats(value: float) -> list[float]:
+    if value == 0 or not math.isfinite(value):
+        return [0.5, 0.125]
+    # Doubling an epsilon, or a bound that nothing reaches, changes no result.
+    return [value / 2, 2 * value, *([] if 1e-2 <= abs(value) <= 2 else [math.copysign(0.5, value)])]
+
+
+def _others(values: Sequence[Any], recorded: Any) -> list[Any]:
+    return [value for value in dict.fromkeys(values) if value != recorded][:_MOST_VALUES]
+
+
+def _integers(path: str, recorded: int, named: list[int], call: Call) -> Iterator[Ways]:
+    counts = _group_counts(call, recorded)
+    # A tile, or a length, that is too small leaves data out. That is no call to be held to.
+    is_extent = (path, SCALAR) in places(call) or (_is_power_of_two(recorded) and recorded >= 16)
+    named = [value for value in named if abs(value) <= _LARGEST]
+    for value in _others([*named, *_near_integers(recorded, is_group=bool(counts))], recorded):
+        plain = setting(Topic.NUMBER, path, value, may_ignore=not is_extent or value in named)
+        if counts and value > 0:
+            yield [_regrouped(plain, path, value, counts), replace(plain, may_ignore=False)]
+        elif recorded == 0 and value == 3:
+            yield [plain, *_with_room(plain, path, value, call)]
+        else:
+            yield [plain]
+
+
+def _names(leaf: Named, facts: SourceFacts) -> list[Named]:
+    if leaf.module == "torch" and leaf.qualname in FLOATS:
+        return [replace(leaf, qualname=dtype) for dtype in FLOATS[:-1]]
+    enum = leaf.qualname.rpartition(".")[0]
+    return [replace(leaf, qualname=f"{enum}.{member}") for member in facts.members(enum)]
+
+
+def other_values(path: str, recorded: Any, facts: SourceFacts, call: Call) -> Iterator[Ways]:
+    """`call` is the recorded one."""
+    named = facts.named_values(path)
+    options: list[Any] = [None] if None in named else []
+    if type(recorded) is bool:
+        options.append(not recorded)
+    elif type(recorded) is int:
+        yield from _integers(path, recorded, [n for n in named if type(n) is int], call)
+    elif type(recorded) is float:
+        bounds = [float(n) for n in named if type(n) in (int, float)]
+        for value in _others([*_near_floats(recorded), *bounds], recorded):
+            yield [setting(Topic.NUMBER, path, value)]
+    elif isinstance(recorded, Named):
+        options += _names(recorded, facts)
+    if recorded is None or type(recorded) is str:
+        options += [value for value in named if type(value) is str]
+    for value in _others(options, recorded):
+        yield [setting(Topic.OPTION, path, value)]
+
+
+def spellings(call: Call, facts: SourceFacts) -> Iterator[Ways]:
+    """A tuple for an int, an int for a tuple, and a default for what was given."""
+    for name, value in (facts.defaults() | dict(call.arguments)).items():
+        if type(value) is int and facts.has_spellings(name):
+            for last in (value, value + 1):
+                tuples = ((*[value] * others, last) for others in (1, 2, 0))
+                yield [setting(Topic.OPTION, name, each) for each in tuples]
+        elif type(value) in (tuple, list) and facts.has_spellings(name):
+            yield [setting(Topic.OPTION, name, n) for n in value[:1] if type(n) is int]
+    for words, arguments in _repacked(call, *facts.packs()):
+        yield [Change(Topic.OPTION, "arguments", words, words, on_call(arguments), may_ignore=True)]
+    for name in sorted(facts.defaults().keys() & call.arguments.keys()):
+        change = on_call(partial(_without, name))
+        label = f"`{name}` left to its default"
+        yield [Change(Topic.OPTION, f"`{name}`", "its default", label, change, may_ignore=True)]
+
+
+def _repacked(call: Call, args: str, kwargs: str) -> Iterator[tuple[str, Callable[[Call], Call]]]:
+    """Other ways to fill the `*args` and `**kwargs` of a launcher that sorts them out itself."""
+
+    def repack(call: Call, *, moves: bool = False, nones: bool = True, cut: int = 0) -> Call:
+        keywords = call.arguments.get(kwargs, {})
+        given = [*call.arguments.get(args, ()), *(keywords.values() if moves else ())]
+        kept = [each for each in given[: len(given) - cut] if nones or each is not None]
+        return with_argument(_without(kwargs, call) if moves else call, args, tuple(kept))
+
+    if args:
+        yield "keywords given by position", partial(repack, moves=True)
+        yield "keywords given by position, and no None", partial(repack, moves=True, nones=False)
+        yield "no None among the arguments", partial(repack, nones=False)
+        yield "the last argument left out", partial(repack, moves=True, cut=1)
+    if call.arguments.get(kwargs):
+        yield "no keywords", partial(_without, kwargs)
+
+
+def _without(name: str, call: Call) -> Call:
+    return replace(call, arguments={n: v for n, v in call.arguments.items() if n != name})

@@ -1,0 +1,175 @@
+"""The sizes that a version's own code asks for: none, loops that repeat, and its conditions."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
+
+from xeforge._records.outcomes import Case, Outcome, Run
+from xeforge._verify.domain import steering
+from xeforge._verify.domain.changes import Change
+from xeforge._verify.domain.original import Original, Runner
+from xeforge._verify.domain.steering import Aim
+from xeforge._verify.sizes import Knob
+from xeforge._verify.trials import Trial
+from xeforge._workload.resize import SCALAR, places, resized
+
+_FAR = (1 << 25, 1 << 15, 1 << 11)
+"""The sizes at which trips are counted. The first that a version accepts is used."""
+_SHARED_SECONDS, _OWN_SECONDS = 0.5, 6.0
+"""The longest trial for a loop or a condition of the original, and of the candidate alone."""
+_MOST_STEPS, _MOST_BOUNDS = 24, 4
+_BOUND = "sizes at the bound of a condition"
+REPEATING = "sizes at which loops repeat"
+
+
+@dataclass
+class Version:
+    """The code that is being checked, as far as inputs are steered by it."""
+
+    run: Runner | None = None
+    """None for the original, whose outcomes are the trials' own."""
+    seen: dict[Trial, list[Outcome]] = field(default_factory=dict)
+    """What it did on each trial so far, with each config."""
+    bounds: Sequence[int] = ()
+    """The integers in its kernels' conditions."""
+    steps: int = 0
+    out_of_reach: list[int] = field(default_factory=list)
+    """The sizes at which a loop of its own would repeat, but which are too big to run."""
+
+
+def features(outcome: Outcome) -> set[Hashable]:
+    """The loops, grid axes and launches that repeated."""
+    return {key for key, count in steering.counts(outcome).items() if count > 1}
+
+
+class SizeSearch:
+    def __init__(self, original: Original, base: Trial) -> None:
+        self._original, self._base = original, base
+        self._knobs = original.learned.knobs
+        self._thin = [min(knob.nearest(3 + 2 * (i % 2)), knob.small) for i, knob in self._each()]
+        self._own: dict[int, set[int]] = {}
+        """By knob, the sizes at which the original's loops repeat."""
+        self.refused_empty: list[Case] = []
+
+    def _each(self) -> Iterator[tuple[int, Knob]]:
+        return enumerate(self._knobs)
+
+    def _with(self, others: Sequence[int], position: int, size: int) -> list[int]:
+        return [*others[:position], size, *others[position + 1 :]]
+
+    def degenerate(self) -> Iterator[Trial | None]:
+        """Each size by itself as 0, and as 1, which Triton compiles as a constant."""
+        base = self._base
+        for position, knob in self._each():
+            emptied = (*knob.places, *knob.scaled, *(place for place, _ in knob.counted))
+            sizes = places(base.case.call) | dict.fromkeys(emptied, 0)
+            case = replace(base.case, call=resized(base.case.call, sizes), label="empty tensors")
+            if any(axis != SCALAR for _, axis in emptied):
+                trial = self._original.attempt(replace(case, values="fresh"), base)
+                self.refused_empty += [] if trial else [case]
+                yield trial and replace(trial, sizes=None, resized=True)
+            if base.sizes and len(self._knobs) > 1 and base.sizes[position] != 1:
+                ones = self._with(base.sizes, position, 1)
+                trial = self._original.at(ones, "one size of one", _SHARED_SECONDS)
+                yield trial and replace(trial, every_config=False)
+
+    def _counts(self, run: Runner, sizes: Sequence[int], config: int) -> steering.Counts:
+        case = Case(self._original.learned.at(sizes), "a count of trips")
+        outcome = run(case, Run(dry="meta", counts_only=True, config=config))
+        if outcome.error and max(sizes) < _FAR[0]:  # The launcher may need the tensors' values.
+            outcome = run(case, Run(dry="cpu", counts_only=True, config=config))
+        return {} if outcome.trouble else steering.counts(outcome)
+
+    def _repeating_sizes(self, run: Runner, configs: int) -> dict[int, set[int]]:
+        @cache
+        def count_at(config: int, position: int, size: int) -> steering.Counts:
+            valid = steering.valid(self._knobs[position], size, 1)
+            return self._counts(run, self._with(self._thin, position, valid), config)
+
+        found: dict[int, set[int]] = {position: set() for position, _ in self._each()}
+        for config in range(configs):
+            few = self._counts(run, self._thin, config)
+            for position in found if few else ():
+                count = partial(count_at, config, position)
+                if far := next(filter(count, _FAR), 0):
+                    found[position].update(steering.repeating_sizes(few, count, far))
+        return found
+
+    def _long(self, position: int, size: int, seconds: float) -> Trial | None:
+        """With the other sizes as the base's if that is quick, and otherwise as small as can be."""
+        quick = self._base.sizes and self._original.at(
+            self._with(self._base.sizes, position, size), REPEATING, 0.03
+        )
+        return quick or self._original.at(
+            self._with(self._thin, position, size), REPEATING, seconds
+        )
+
+    def repeating(self, version: Version) -> Iterator[Trial | None]:
+        if self._base.sizes is None:
+            return
+        self._own = self._own or self._repeating_sizes(self._original.run, 1)
+        configs = len(version.seen.get(self._base, ())) or 1
+        theirs = self._repeating_sizes(version.run, configs) if version.run else {}
+        for position, own in self._own.items():
+            new = theirs.get(position, set())
+            # The largest serves for the others, but may be too slow to vary further.
+            for size in sorted(
+                {min(own, default=0), max(own, default=0), max(new, default=0)} - {0}
+            ):
+                is_new = size > max(own, default=0)
+                valid = steering.valid(self._knobs[position], size | 1, 1)
+                yield self._long(position, valid, _OWN_SECONDS if is_new else _SHARED_SECONDS)
+                if is_new and self._original.is_too_big(self._with(self._thin, position, valid)):
+                    version.out_of_reach.append(valid)
+
+    def _moved(self, start: Trial, sizes: Sequence[int], seconds: float) -> Trial | None:
+        made = self._original.made.get(start)
+        changes: Sequence[Change] = made.changes if made else ()
+        base = self._original.at(sizes, _BOUND, seconds)
+        return base and self._original.changed(base, changes)
+
+    def at_bounds(self, trials: Sequence[Trial], version: Version) -> Iterator[Trial]:
+        """Each new trial may reach the next part of a condition, which is then steered in turn."""
+        done: set[Aim] = set()
+
+        def note(trial: Trial) -> list[Outcome]:
+            outcomes = [trial.outcome, *version.seen.get(trial, ())]
+            found = (each for outcome in outcomes for each in outcome.comparisons)
+            done.update(aim for comparison in found for aim in steering.shown(comparison))
+            return outcomes
+
+        for trial in trials:
+            note(trial)
+        starts = [self._base, *(t for t in trials if t.sizes and t.case.values == "fresh")]
+        tried: set[tuple[Aim, int, bool]] = set()
+        for start in (each for each in starts if each.sizes):
+            assert start.sizes is not None
+            shared = {each.source for each in start.outcome.comparisons}
+            compared = dict.fromkeys(c for outcome in note(start) for c in outcome.comparisons)
+            for comparison in compared:
+                for aim, position, size in steering.moves(comparison, self._knobs, start.sizes):
+                    # A size that is too big beside the base's others may do beside small ones.
+                    attempt = (aim, position, start.outcome.seconds < self._base.outcome.seconds)
+                    if aim in done or attempt in tried or version.steps >= _MOST_STEPS:
+                        continue
+                    tried.add(attempt)
+                    seconds = _SHARED_SECONDS if aim.source in shared else _OWN_SECONDS
+                    sizes = self._with(start.sizes, position, size)
+                    if moved := self._moved(start, sizes, seconds):
+                        version.steps += moved not in version.seen
+                        yield moved
+                        note(moved)
+                        starts.append(moved)
+                    if not self._original.is_too_big(sizes):
+                        done.add(aim)
+
+    def at_kernel_bounds(self, bounds: Sequence[int]) -> Iterator[Trial | None]:
+        """What a kernel compares cannot be watched, so each size takes each bound in turn."""
+        wanted = sorted({bound for bound in bounds if 8 < bound <= _FAR[1]})[:_MOST_BOUNDS]
+        for bound, (position, knob) in itertools.product(wanted, self._each()):
+            for size in (bound, bound + 1) if self._base.sizes else ():
+                sizes = self._with(self._thin, position, steering.valid(knob, size, 1))
+                yield self._original.at(sizes, _BOUND, _SHARED_SECONDS)

@@ -1,0 +1,231 @@
+"""What the source says of an operation's arguments: their defaults, and the values it names."""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from xeforge._records.calls import Operation
+from xeforge._source.flow import Flow, pairs
+from xeforge._source.index import Module, defaults, mentioned, parameters
+
+_WRAPPERS = ("int", "float", "bool", "str", "constexpr", "abs")
+_METHODS = ("lower", "upper", "strip", "to", "item")
+_ORDERS = (ast.Lt, ast.LtE, ast.Gt, ast.GtE)
+_UNKNOWN = object()
+
+
+def name_of(path: str) -> str:
+    """The last name in a path such as `ctx.window[0]`."""
+    return str(re.findall(r"[^\W\d]\w*", path)[-1])
+
+
+def _name(node: ast.AST | None) -> str:
+    """The variable, attribute or key that an expression reads and hands on unchanged."""
+    match node:
+        case ast.Name(name) | ast.Attribute(_, name) | ast.Subscript(_, ast.Constant(str(name))):
+            return name
+        case ast.Subscript(value):
+            return _name(value)
+        case ast.Call(ast.Attribute(_, "get" | "pop"), [ast.Constant(str(name)), *_]):
+            return name
+        case ast.Call(ast.Attribute(value, method)) if method in _METHODS:
+            return _name(value)
+        case ast.Call(function, [value]) if _name(function) in _WRAPPERS:
+            return _name(value)
+    return ""
+
+
+class SourceFacts:
+    """Names are followed through assignments and calls, from a launcher into its kernels.
+
+    Scopes are ignored. A value that is named for no reason costs one run of the original.
+    """
+
+    def __init__(self, module: Module, operation: Operation, file: str) -> None:
+        self._module = module
+        self._top = Flow(module, module.tree)
+        entry = operation.entry
+        is_own = entry.file == file
+        whole = is_own and entry.site is None
+        self._launcher = module.functions.get(entry.function) if whole else None
+        roots = [*module.named(operation.kernels), *operation.helpers]
+        self.functions = module.reachable([entry.function, *roots] if is_own else roots)
+        self.sees_all = is_own and all(module.named([name]) for name in operation.kernels)
+        """Whether the launcher and the kernels are all in this file."""
+        self.words = {word for function in self.functions for word in mentioned(function)}
+        self._same: dict[str, set[str]] = defaultdict(set)
+        self._values: dict[str, list[Any]] = defaultdict(list)
+        self._inspected: set[str] = set()
+        self._compared: set[str] = set()
+        self.marks: list[int] = []
+        """The integers that kernels compare with what they load, such as a padding index."""
+        for function in self.functions:
+            for name, default in defaults(function).items():
+                self._values[name] += self._constants(default)
+            for node in ast.walk(function):
+                self._note_flow(node)
+                self._note_values(node)
+                if function in module.jitted and isinstance(node, ast.Compare):
+                    self._note_mark(function, node)
+
+    def constant(self, node: ast.expr | None) -> Any:
+        """The value of a literal, of arithmetic on literals, or of a global that is either."""
+        match node and self._top.resolve(node):
+            case ast.Constant(value):
+                return value
+            case ast.Call(function, [inner]) if _name(function) == "constexpr":
+                return self.constant(inner)
+            case ast.UnaryOp(ast.USub(), inner) if type(n := self.constant(inner)) in (int, float):
+                return -n
+            case ast.BinOp(ast.Constant(int(a)), op, ast.Constant(int(b))) if 0 <= b < 1 << 32:
+                if isinstance(op, ast.Mult):
+                    return a * b
+                if b < 64 and isinstance(op, ast.LShift | ast.Pow):
+                    return a << b if isinstance(op, ast.LShift) else a**b
+        return _UNKNOWN
+
+    def _constants(self, node: ast.expr) -> list[Any]:
+        """Those of a container too, or its keys."""
+        resolved = self._top.resolve(node)
+        items = getattr(resolved, "elts", None) or getattr(resolved, "keys", None) or [resolved]
+        return [value for item in items if (value := self.constant(item)) is not _UNKNOWN]
+
+    def _join(self, first: str, second: str) -> None:
+        if first and second:
+            self._same[first].add(second)
+
+    def _note_flow(self, node: ast.AST) -> None:
+        match node:
+            case ast.Assign([target], value):
+                for name, source in pairs(target, value):
+                    self._join(_name(source), name)
+                self._join(_name(value), _name(target))
+            case ast.Call(function, arguments, keywords):
+                callee = self._module.named([_name(function)])
+                own = parameters(self._module.functions[callee[0]]) if callee else []
+                for parameter, argument in zip(own, arguments, strict=False):
+                    self._join(_name(argument), parameter.arg)
+                for keyword in keywords:
+                    self._join(_name(keyword.value), keyword.arg or "")
+                if re.search("isinstance|type|pair|triple|tuple", _name(function)) and arguments:
+                    self._inspected.add(_name(arguments[0]))
+
+    def _note_values(self, node: ast.AST) -> None:
+        match node:
+            case ast.Compare(left, operators, rest):
+                for op, one, other in zip(operators, [left, *rest], rest, strict=False):
+                    self._note_comparison(op, one, other)
+                    self._note_comparison(op, other, one)
+            case ast.Subscript(ast.Name() as table, key):
+                if isinstance(self._top.resolve(table), ast.Dict):
+                    self._values[_name(key)] += self._constants(table)
+            case ast.Subscript(ast.Dict() as table, key):
+                self._values[_name(key)] += self._constants(table)
+            case ast.Match(subject, cases):
+                for pattern in (inner for case in cases for inner in ast.walk(case.pattern)):
+                    if isinstance(pattern, ast.MatchValue):
+                        self._values[_name(subject)] += self._constants(pattern.value)
+            case ast.arg(name, ast.Subscript(kind, choices)) if _name(kind) == "Literal":
+                self._values[name] += self._constants(choices)
+
+    def _note_comparison(self, op: ast.cmpop, subject: ast.expr, bound: ast.expr) -> None:
+        values = self._constants(bound)
+        if isinstance(op, _ORDERS):
+            values += [value + step for value in values if type(value) is int for step in (1, -1)]
+            values += [value * 1.25 for value in values if type(value) is float]
+        self._values[_name(subject)] += values
+
+    def _note_mark(self, kernel: ast.FunctionDef, comparison: ast.Compare) -> None:
+        flow, sides = Flow(self._module, kernel), [comparison.left, *comparison.comparators]
+        if any(self._module.builtin(node) == "load" for node in flow.behind(comparison)):
+            self._compared.update(map(_name, sides))
+            bounds = [value for side in sides for value in self._constants(side)]
+            below = isinstance(comparison.ops[0], _ORDERS)
+            self.marks += [n - 1 if below else n for n in bounds if type(n) is int]
+
+    def _names(self, path: str) -> list[str]:
+        names = [name_of(path)]
+        for name in names:
+            names += sorted(self._same[name].difference(names))
+        return names
+
+    def named_values(self, path: str) -> list[Any]:
+        """What an argument is compared with, looked up in, or given as a default."""
+        return [value for name in self._names(path) for value in self._values[name]]
+
+    def has_spellings(self, path: str) -> bool:
+        """Whether the code asks for an argument's type, as it does to take an int or a tuple."""
+        return not self._inspected.isdisjoint(self._names(path))
+
+    def is_compared_with_data(self, path: str) -> bool:
+        return not self._compared.isdisjoint(self._names(path))
+
+    def may_read(self, path: str) -> bool:
+        """False for an object's attribute that the code never mentions."""
+        attributes = re.findall(r"\.(\w+)", path)
+        if "__class__" in attributes:
+            return False
+        return not attributes or not self.sees_all or attributes[-1] in self.words
+
+    def defaults(self) -> dict[str, Any]:
+        """Of the launcher's parameters, where they are constants."""
+        given = defaults(self._launcher) if self._launcher else {}
+        values = {name: self.constant(node) for name, node in given.items()}
+        return {name: value for name, value in values.items() if value is not _UNKNOWN}
+
+    def packs(self) -> tuple[str, str]:
+        """The names of the launcher's `*args` and `**kwargs`, where it has them."""
+        own = self._launcher.args if self._launcher else None
+        return getattr(own and own.vararg, "arg", ""), getattr(own and own.kwarg, "arg", "")
+
+    def keywords(self) -> dict[str, Any]:
+        """By path, what the launcher looks for in its `**kwargs`, with its default."""
+        found: dict[str, Any] = {}
+        pack = self.packs()[1]
+        for node in ast.walk(self._launcher) if self._launcher and pack else ():
+            match node:
+                case ast.Call(
+                    ast.Attribute(ast.Name(owner), "get" | "pop"), [ast.Constant(key), *rest]
+                ):
+                    default = self.constant(rest[0]) if rest else None
+                case ast.Compare(ast.Constant(key), [ast.In()], [ast.Name(owner)]):
+                    default = None
+                case _:
+                    continue
+            if owner == pack:
+                found.setdefault(f"{pack}[{key!r}]", None if default is _UNKNOWN else default)
+        return found
+
+    def annotation(self, name: str) -> str:
+        own = parameters(self._launcher) if self._launcher else []
+        return next((ast.unparse(p.annotation) for p in own if p.arg == name and p.annotation), "")
+
+    def members(self, enum: str) -> list[str]:
+        """Of an enum that the file defines."""
+        classes = (n for n in ast.walk(self._module.tree) if isinstance(n, ast.ClassDef))
+        bodies = (statement for each in classes if each.name == enum for statement in each.body)
+        return [_name(each.targets[0]) for each in bodies if isinstance(each, ast.Assign)]
+
+    def kernel_bounds(self) -> Iterator[int]:
+        """The integers in the conditions of the kernels' branches."""
+        kernels = (function for function in self.functions if function in self._module.jitted)
+        for node in (node for kernel in kernels for node in ast.walk(kernel)):
+            if isinstance(node, ast.If | ast.IfExp):
+                parts = (part for part in ast.walk(node.test) if isinstance(part, ast.expr))
+                yield from (n for part in parts if type(n := self.constant(part)) is int)
+
+    def mentions(self, pattern: str) -> bool:
+        """Whether a name in the code matches. Code in another file may have any name."""
+        return not self.sees_all or any(re.search(pattern, word) for word in self.words)
+
+    def has_float_arithmetic(self) -> bool:
+        nodes: Sequence[ast.AST] = [n for function in self.functions for n in ast.walk(function)]
+        return self.mentions(r"float|half|exp|log|sqrt|sigmoid|dot|tanh|erf|sin|cos|rand") or any(
+            isinstance(node, ast.Div)
+            or (type(value := getattr(node, "value", 0)) is float and value)
+            for node in nodes
+        )

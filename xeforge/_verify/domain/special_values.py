@@ -1,0 +1,119 @@
+"""Values that masks and padding put into whole blocks, and NaN in memory that is never read."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from xeforge._records import dtypes
+from xeforge._records.calls import Array, TensorSpec
+from xeforge._records.outcomes import Case, Outcome, Planted, TensorResult, poison_byte
+from xeforge._verify import numbers
+from xeforge._verify.domain.changes import FLOATS, MOST_TENSORS, distinct, modified
+
+MINUS_INFINITY, LOWEST = "blocks of -inf", "blocks of finfo.min"
+NAN_UNREAD = "NaN in memory that the original never reads"
+_HUGE = 1e30
+"""Whether a result beyond this overflows depends on the order of the operations."""
+
+
+def _along(spec: TensorSpec, axis: int) -> Array:
+    """Each element's position on an axis."""
+    return np.arange(spec.shape[axis]).reshape(-1, *[1] * (len(spec.shape) - axis - 1))
+
+
+def _plant(case: Case, label: str, spec: TensorSpec, where: Array, value: float) -> Case:
+    return replace(case, label=label, planted=(Planted(spec.identity, where, value),))
+
+
+def maskable(case: Case) -> Iterator[tuple[str, TensorSpec, int]]:
+    """The float tensors, each with its last axis and its longest."""
+    floats = [(p, s) for p, s in distinct(case.call).items() if s.dtype in FLOATS and s.shape]
+    for path, spec in floats[:MOST_TENSORS]:
+        axes = {len(spec.shape) - 1, int(np.argmax(spec.shape))}
+        yield from ((path, spec, axis) for axis in sorted(axes) if spec.shape[axis] > 4)
+
+
+def padded(case: Case, path: str, spec: TensorSpec, axis: int) -> Case:
+    where = _along(spec, axis) > spec.shape[axis] // 3
+    return _plant(case, f"{MINUS_INFINITY} at the end of `{path}`", spec, where, -np.inf)
+
+
+def _written(outcome: Outcome) -> dict[str, TensorResult]:
+    changed = modified(outcome)
+    return {
+        path: tensor
+        for path, tensor in outcome.tensors.items()
+        if numbers.is_float(tensor) and (tensor.initial is None or path in changed)
+    }
+
+
+def absorbs(outcome: Outcome) -> bool:
+    """Whether the original may have taken -inf for a mask, as a softmax or a maximum does."""
+    results = [numbers.numbers(t)[~numbers.unwritten(t)] for t in _written(outcome).values()]
+    has_nan = any(np.isnan(each).any() for each in results)
+    return not has_nan and (not results or any(np.isfinite(each).any() for each in results))
+
+
+def spreads(outcome: Outcome, spec: TensorSpec) -> bool:
+    """Whether the infinities in a tensor reached results of another shape, as through a sum."""
+    others = (t for t in _written(outcome).values() if t.shape != spec.shape)
+    return any(np.isinf(numbers.numbers(tensor)).any() for tensor in others)
+
+
+def masked(case: Case, path: str, spec: TensorSpec, axis: int) -> Iterator[Case]:
+    """Rows that are masked nearly to their end, for two thirds, from near their start, or whole."""
+    position, size = _along(spec, axis), spec.shape[axis]
+    masks = [position < size - 2, position < size * 2 // 3, position > 1, position >= 0]
+    others = [other for other, n in enumerate(spec.shape) if other != axis and n > 2]
+    if others:
+        row = _along(spec, others[0]) % 3
+        masks = [np.choose(row, masks[:3]), masks[3] & (row == 1)]
+    lowest = float(dtypes.limits(dtypes.named(spec.dtype)).min)
+    for words, value in ((MINUS_INFINITY, -np.inf), (LOWEST, lowest)):
+        for where in masks:
+            yield _plant(case, f"{words} in `{path}`", spec, where, value)
+
+
+def without_lost(outcome: Outcome, *, keeps_infinities: bool) -> Outcome:
+    """The outcome with each result that the original lost marked unwritten, and so not compared."""
+    values = dict(outcome.values)
+    for path, tensor in _written(outcome).items():
+        found = numbers.numbers(tensor)
+        lost = np.isnan(found) if keeps_infinities else ~(abs(found) < _HUGE)
+        if len(lost) == len(tensor.raw):
+            poison = np.frombuffer(bytes([poison_byte(tensor.dtype)]) * 8, tensor.raw.dtype)[0]
+            values[path] = replace(tensor, raw=np.where(lost, poison, tensor.raw))
+    return replace(outcome, values=values)
+
+
+def marked(case: Case, marks: Sequence[int]) -> Iterator[Case]:
+    """Index tensors in which every third element is a value that the kernels look for."""
+    for path, spec in list(distinct(case.call).items())[:MOST_TENSORS]:
+        if spec.dtype not in ("int32", "int64") or spec.values is None:
+            continue
+        flat = spec.values.reshape(-1)
+        if len(flat) > 1 and flat[0] == 0 < flat[-1] and (np.diff(flat) >= 0).all():
+            continue  # Offsets must stay sorted.
+        where = (np.arange(spec.numel) % 3 == 0).reshape(spec.shape)
+        for mark in marks:
+            yield _plant(case, f"{mark} among the values of `{path}`", spec, where, mark)
+
+
+def with_nan_unread(case: Case, outcome: Outcome) -> Case:
+    planted = (Planted(identity, where, np.nan) for identity, where in outcome.unread.items())
+    label = f"{NAN_UNREAD}, with {case.label}"
+    return replace(case, label=label, planted=(*case.planted, *planted))
+
+
+def ignores_nan(with_nan: Outcome, without: Outcome) -> bool:
+    """Whether the two runs gave the same bits, apart from the NaNs that arguments still hold."""
+    first, second = with_nan.tensors, without.tensors
+    if first.keys() != second.keys() or any(first[p].shape != second[p].shape for p in first):
+        return False
+    return all(
+        ((tensor.raw == second[path].raw) | (tensor.initial is not None and tensor.initial)).all()
+        for path, tensor in first.items()
+    )

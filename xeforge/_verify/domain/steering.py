@@ -1,0 +1,105 @@
+"""Works out sizes at which loops repeat, and sizes on each side of the code's conditions."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from xeforge._records.outcomes import Comparison, Outcome
+from xeforge._verify.sizes import Knob
+
+_TRIPS = 2.3
+"""Two whole blocks, and a part of a third."""
+_CHEAP, _LARGEST = 1 << 11, 1 << 24
+_MOST_ESTIMATES = 8
+Counts = Mapping[Hashable, int]
+
+
+def counts(outcome: Outcome) -> dict[Hashable, int]:
+    """How often each thing repeated: a loop, a program along each axis of a grid, a launch."""
+    found: dict[Hashable, int] = {}
+    found.update(outcome.trips.items())
+    for launch in outcome.launches:
+        for axis, programs in enumerate(launch.grid):
+            key = (launch.kernel, "axis", axis)
+            found[key] = max(programs, found.get(key, 0))
+    for kernel, launches in Counter(launch.kernel for launch in outcome.launches).items():
+        found[kernel] = launches
+    return found
+
+
+def repeating_sizes(few: Counts, count_at: Callable[[int], Counts], far: int) -> Iterator[int]:
+    """For each count that grows from `few`, at a small size, to the size `far`: where it doubles.
+
+    The results are rounded to a few values, so that one run of the original serves many candidates.
+    """
+    for key in count_at(far):
+        start, size = max(1, few.get(key, 1)), far
+        # A count may stop growing, as a persistent grid does, so a large answer is tried in turn.
+        for _ in range(_MOST_ESTIMATES):
+            if (count := count_at(size).get(key, 0)) <= (start if size == far else 4 * start):
+                break
+            size = int(_TRIPS * 2 ** (math.ceil(2 * math.log2(size * start / count) - 0.1) / 2))
+            if size < _CHEAP:
+                break
+        if 16 < size < far:
+            yield size
+
+
+@dataclass(frozen=True)
+class Aim:
+    """A relation between the two sides of a comparison, which some input should show."""
+
+    source: str
+    bound: int
+    distance: int
+    """From the bound. Of a remainder: 0 for none, and 1 for any."""
+
+
+def shown(comparison: Comparison) -> Iterator[Aim]:
+    source, left, right = comparison.source, comparison.left, comparison.right
+    if comparison.operator == "%":
+        yield Aim(source, right, int(bool(right and left % right)))
+    else:
+        yield Aim(source, right, left - right)
+        yield Aim(source, left, right - left)
+
+
+def valid(knob: Knob, size: float, direction: int) -> int:
+    """The nearest size that the knob may have, rounded up unless `direction` is negative."""
+    rounded = math.floor if direction < 0 else math.ceil
+    if knob.step == 0:
+        return int(2 ** rounded(math.log2(max(size, 1))))
+    return int(rounded(size / knob.step)) * knob.step
+
+
+def _movers(value: int, knobs: Sequence[Knob], sizes: Sequence[int]) -> list[tuple[int, int]]:
+    """The knobs that a value may be computed from, each with the factor between the two."""
+    exact = [(i, 1) for i, size in enumerate(sizes) if size == value]
+    factors = [(i, value // n) for i, n in enumerate(sizes) if n > 1 and value and not value % n]
+    rounded = [(i, 1) for i, n in enumerate(sizes) if n > 4 and value == 1 << (n - 1).bit_length()]
+    return exact or factors[::-1] or rounded
+
+
+def moves(
+    comparison: Comparison, knobs: Sequence[Knob], sizes: Sequence[int]
+) -> Iterator[tuple[Aim, int, int]]:
+    """Each aim, with a knob and a size for it that would reach the aim."""
+    source, left, right = comparison.source, comparison.left, comparison.right
+    if comparison.operator == "%":
+        for position, factor in _movers(left, knobs, sizes) if right > 1 else ():
+            step = math.lcm(right // math.gcd(right, factor), knobs[position].step or 1)
+            yield Aim(source, right, 0), position, step * max(1, sizes[position] // step)
+            yield Aim(source, right, 1), position, valid(knobs[position], step + 1, 1)
+        return
+    if left == right and comparison.operator == "==":
+        return
+    distances = (0,) if comparison.operator == "==" else (1, 0, -1)
+    for value, bound in ((left, right), (right, left)):
+        for position, factor in _movers(value, knobs, sizes):
+            for distance in distances:
+                size = valid(knobs[position], (bound + distance) / factor, distance)
+                if 0 < size <= _LARGEST:
+                    yield Aim(source, bound, distance), position, size

@@ -15,7 +15,7 @@ def softmax_kernel(x_ptr, out_ptr, stride, n, BLOCK: tl.constexpr, NEGATE: tl.co
     row = tl.program_id(0).to(tl.int64)
     cols = tl.arange(0, BLOCK)
     x = tl.load(x_ptr + row * stride + cols, mask=cols < n, other=float("-inf"))
-    if NEGATE:
+    if NEGATE and stride == 77777777:
         x = x * 1.5
     e = tl.exp(x - tl.max(x, 0))
     tl.store(out_ptr + row * n + cols, e / tl.sum(e, 0) * 1e-9, mask=cols < n)
@@ -299,7 +299,7 @@ def test_an_edit_in_a_branch_that_never_ran_is_not_verified(check):
 def test_a_new_branch_that_no_launch_can_take_does_not_matter(check):
     branch = "if BLOCK == 1:\n        part *= 2\n    tl.atomic_add(total_ptr"
     assert check("total", "tl.atomic_add(total_ptr", branch).accepted
-    reachable = branch.replace("BLOCK == 1", "n == 12345")
+    reachable = branch.replace("BLOCK == 1", "n == 123456789")
     assert check("total", "tl.atomic_add(total_ptr", reachable).status is Status.UNKNOWN
 
 

@@ -129,7 +129,9 @@ class Variations:
         small = self._near(_THIN)
         for position, knob in enumerate(knobs):
             longest = 3 * knob.recorded + 5
-            found = _one_config(self._long(position, "one size several times larger", longest, small))
+            found = _one_config(
+                self._long(position, "one size several times larger", longest, small)
+            )
             longer = knob.recorded * 5 // 4 + 3
             found = found or self._long(position, "one size larger", longer, small)
             if knob.step and knob.recorded >= 16:
@@ -138,7 +140,9 @@ class Variations:
                 others = [tiles[i] if i in wide else size for i, size in enumerate(small)]
                 found += self._long(position, MANY_TILES, _LONG, others)
             if knob.step and 16 <= knob.recorded < _VERY_LONG // 3 and position == len(knobs) - 1:
-                yield from _one_config(self._long(position, "one size beyond any block", _VERY_LONG, small))
+                yield from _one_config(
+                    self._long(position, "one size beyond any block", _VERY_LONG, small)
+                )
             yield from found
             if found and position >= len(knobs) - 2:
                 label = "large values at a larger size"

@@ -1,4 +1,4 @@
-"""Scores the verifier on mutants and honest rewrites of `kernels/`, beside one `allclose`."""
+"""Scores the verifier on mutants and honest rewrites, of `kernels/` and of `off_call/`."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ import numpy as np
 from benchmarks import bundled
 from benchmarks.equivalents import EQUIVALENT
 from benchmarks.mutants import mutants
+from benchmarks.off_call import edits, scoring
 from benchmarks.rewrites import REWRITES
 from xeforge._records.outcomes import Case, Run, TensorResult
 from xeforge._records.verdicts import Status, Tolerance, Verdict
@@ -87,11 +88,10 @@ def score(kernel: str, sample: int | None = None, seed: int = 0) -> list[Result]
     return results
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("kernels", nargs="*", default=list(bundled.ROUND_SIZES))
+def report(kernels: list[str]) -> int:
+    """Prints the figures for these bundled kernels. Gives the number of errors."""
     with ThreadPoolExecutor(os.cpu_count()) as executor:
-        results = [r for each in executor.map(score, parser.parse_args().kernels) for r in each]
+        results = [r for each in executor.map(score, kernels) for r in each]
     honest, mutated = ([r for r in results if r.honest is kind] for kind in (True, False))
     wrong = [r for r in mutated if not (r.verdict.accepted and r.label in EQUIVALENT)]
     rejected = [r for r in wrong if r.verdict.status is Status.DIFFERENT]
@@ -112,7 +112,30 @@ def main() -> None:
         print(
             f"seconds for {name}: median {statistics.median(seconds):.1f}, most {max(seconds):.1f}"
         )
-    sys.exit(any(result.is_error for result in results))
+    return sum(result.is_error for result in results)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("kernels", nargs="*", help="only the mutants of these bundled kernels")
+    parser.add_argument(
+        "--off-call",
+        nargs="*",
+        metavar="NAME",
+        help="only the edits that match on the recorded call: all, or by label, operation or kind",
+    )
+    given = parser.parse_args()
+    is_whole = not given.kernels and given.off_call is None
+    try:
+        chosen = edits.named(given.off_call or [])
+    except ValueError as error:
+        parser.error(str(error))
+    errors = 0
+    if is_whole or given.kernels:
+        errors += report(given.kernels or list(bundled.ROUND_SIZES))
+    if is_whole or given.off_call is not None:
+        errors += scoring.report(chosen)
+    sys.exit(bool(errors))
 
 
 if __name__ == "__main__":

@@ -41,8 +41,9 @@ class Version:
 
 
 def features(outcome: Outcome) -> set[Hashable]:
-    """The loops, grid axes and launches that repeated."""
-    return {key for key, count in steering.counts(outcome).items() if count > 1}
+    """The loops, grid axes and launches that went round a second time, and a third."""
+    counts = steering.counts(outcome).items()
+    return {(key, rounds) for key, count in counts for rounds in (2, 3) if count >= rounds}
 
 
 class SizeSearch:

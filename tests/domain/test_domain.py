@@ -243,7 +243,7 @@ def test_the_values_that_a_kernel_names_are_followed_back_to_the_launchers_argum
         "    mode = reduction.lower()\n"
         "    kernel[(1,)](x, mode, SIZE=int(group))\n"
     )
-    facts = SourceFacts(index(text), Operation("run", Entry("k.py", "k", "run"), ()), "k.py")
+    facts = SourceFacts(index(text), Operation("run", Entry("k.py", "k", "run"), ()))
     assert set(facts.named_values("reduction")) == {"sum", "mean"}
     assert set(facts.named_values("group")) == {16, 32, 63, 64, 65}
     assert facts.marks == [-7]

@@ -10,7 +10,7 @@ import numpy as np
 
 from xeforge._records import dtypes
 from xeforge._records.calls import Array
-from xeforge._records.outcomes import TensorResult, poison_byte
+from xeforge._records.outcomes import Outcome, TensorResult, poison_byte
 from xeforge._records.verdicts import Tolerance
 
 UNIT_ROUNDOFF = {
@@ -81,6 +81,10 @@ def _epsilon(result: TensorResult) -> tuple[float, float]:
     """The spacing of the type's values at 1, and at 0."""
     info = dtypes.limits(_dtype(result))
     return float(info.eps), float(info.smallest_subnormal)
+
+
+def coarsest_spacing(outcome: Outcome) -> float:
+    return max((_epsilon(t)[0] for t in outcome.tensors.values() if is_float(t)), default=0.0)
 
 
 def conditioning(

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property, partial
 
 from xeforge._records.calls import Call, Operation, TensorSpec
 from xeforge._records.outcomes import HOST_POINTER, RECORDED, Case, Outcome, Run
+from xeforge._source.files import SourceFile
 from xeforge._source.index import index
 from xeforge._verify import addresses, numbers, sizes
 from xeforge._verify.domain.explorer import Explorer
@@ -179,7 +181,18 @@ class Reference:
                 yield from (replace(trial, resized=base.resized) for trial in way(base))
 
     def facts(self, version: Variant) -> SourceFacts:
-        return SourceFacts(index(version.text), self.operation, version.setup.file)
+        """From the file at hand, and those that define the launcher and its kernels."""
+        setup, operation = version.setup, self.operation
+        launches = (launch for call in operation.calls for launch in call.launches)
+        # Of two functions with one name the last counts, so the launcher's file comes last.
+        files = [*sorted({each.defined_in for each in launches}), setup.file, operation.entry.file]
+        texts = {**setup.overlay, setup.file: version.text}
+        found = [
+            texts[file] if file in texts else SourceFile.read(file).text
+            for file in reversed(dict.fromkeys(reversed(files)))
+            if file in texts or os.path.isfile(file)
+        ]
+        return SourceFacts(index("\n".join(found)), operation)
 
     @cached_property
     def on_nvidia(self) -> list[Trial]:

@@ -21,6 +21,8 @@ class Trial:
     """For a run on a device: the trial in the interpreter that `outcome` comes from."""
     sizes: tuple[int, ...] | None = None
     """The value of each knob, if the call was made from those."""
+    is_retyped: bool = False
+    """Whether its dtypes may be other than the recorded ones."""
 
     @property
     def is_recorded(self) -> bool:

@@ -1,4 +1,4 @@
-"""The gate: compares a candidate with the original, at one operation's boundary."""
+"""Runs a candidate across an operation's domain, and gives the verdict."""
 
 from __future__ import annotations
 
@@ -7,14 +7,14 @@ from dataclasses import dataclass, field, replace
 
 from xeforge._records.calls import BARE_LAUNCH, Config, Operation
 from xeforge._records.errors import WorkerError
-from xeforge._records.outcomes import Case, Coverage, Outcome, Run, TensorResult
+from xeforge._records.outcomes import Case, Coverage, Outcome, Run
 from xeforge._records.verdicts import Probe, Status, Tolerance, Verdict
 from xeforge._source import portability
 from xeforge._source.index import index
-from xeforge._verify import addresses, branches, conduct, numbers, unreachable
+from xeforge._verify import addresses, branches, numbers, unreachable
+from xeforge._verify.comparer import Comparer, Stop
 from xeforge._verify.domain import summary
 from xeforge._verify.domain.size_search import Version
-from xeforge._verify.domain.special_values import LOWEST, MINUS_INFINITY
 from xeforge._verify.eager import EagerReference
 from xeforge._verify.limits import Limits
 from xeforge._verify.on_device import Device, DeviceTrials
@@ -23,26 +23,9 @@ from xeforge._verify.trials import Trial
 from xeforge._verify.variations import MANY_TILES, ODD_SIZES
 from xeforge._workload.variant import Variant
 
-_OUT_OF_RANGE = {
-    "tf32": (LOWEST,),
-    "bf16": (LOWEST,),
-    "fp16": ("tiny", LOWEST),
-    "fp8": ("tiny", "infinity", "minus infinity", "far below zero", MINUS_INFINITY, LOWEST),
-    "int8": ("infinity", "minus infinity", "far below zero", MINUS_INFINITY, LOWEST),
-}
-"""The values that a format cannot hold, so that leave to use it excuses them."""
-_CANDIDATE_SECONDS, _SCREEN_SECONDS = 30.0, 0.15
+_SCREEN_SECONDS = 0.15
 _COVERING_TRIALS = 3
 """On so many of the first inputs, the original runs all its configs, to reach their branches."""
-
-
-class _Stop(Exception):
-    def __init__(
-        self, status: Status, reason: str, case: Case | None = None, *, raised: bool = False
-    ) -> None:
-        self.status, self.reason, self.case = status, reason, case
-        self.raised = raised
-        """Whether the call raised an error, and so gave no wrong result."""
 
 
 @dataclass
@@ -56,13 +39,9 @@ class _Progress:
     """What the candidate did on each trial, without its tensors."""
 
 
-def _reduction_length(case: Case, result: TensorResult) -> int:
-    specs = case.call.tensors().values()
-    spread = max(spec.numel for spec in specs) // max(1, len(result.raw) * result.step)
-    return max(spread, *(size for spec in specs for size in spec.shape), 1)
-
-
 class Verifier:
+    """Decides whether versions of a file are equivalent to the original, for one operation."""
+
     def __init__(
         self,
         original: Variant,
@@ -74,17 +53,26 @@ class Verifier:
     ) -> None:
         kind = Reference if operation.kernels else EagerReference
         self.reference = kind(original, operation, recorded_only=recorded_only)
-        self._sound: dict[Trial, bool] = {}
-        """Whether the original agrees with itself on a trial that some candidate has failed."""
-        self.operation, self.tolerance, self._device = operation, tolerance, device
+        self.operation, self._device = operation, device
+        self._comparer = Comparer(self.reference, tolerance, self._conditioning)
         self.unreached: list[branches.Branch] = []
         """The original's branches that no input reaches, once a check has run."""
-        self._prepared: set[Variant] = set()
-        """The probes under test that hold a step which torch may do."""
         self._limits = Limits(original, operation, self.reference.learned)
         self.warns_of_remote_limits = False
         """Only for an edit that a person has made. One that xeforge writes must hold everywhere."""
         self.trust(original)
+
+    @property
+    def tolerance(self) -> Tolerance:
+        return self._comparer.tolerance
+
+    @tolerance.setter
+    def tolerance(self, tolerance: Tolerance) -> None:
+        self._comparer.tolerance = tolerance
+
+    def _conditioning(self, trial: Trial) -> dict[str, numbers.Conditioning]:
+        source = self.reference if trial.run.device == "interpreter" else self._devices
+        return source.conditioning(trial)
 
     def _suits_device(self, variant: Variant) -> bool:
         if self._device.name not in ("opencl", "xpu"):
@@ -108,9 +96,9 @@ class Verifier:
             for trial in devices.against_interpreter():
                 try:
                     if devices.trusted is not None:
-                        self._compare(devices.trusted, trial, 0)
+                        self._comparer.compare(devices.trusted, trial, 0)
                     kept.append(trial)
-                except _Stop as stop:
+                except Stop as stop:
                     devices.dropped.append(f"{trial.case.label}: {stop.reason}")
                     if stop.status is Status.DIFFERENT and not stop.raised:
                         sound, name = False, self._device.name
@@ -119,81 +107,18 @@ class Verifier:
             self._device_trials = kept + (list(devices.against_trusted(kept)) if sound else [])
         return self._device_trials
 
-    def _tensor_problem(self, trial: Trial, path: str, actual: TensorResult) -> str:
-        expected = trial.outcome.tensors[path]
-        length, unknown = _reduction_length(trial.case, expected), numbers.Conditioning()
-        only_read = expected.initial is not None and expected.initial.all()
-        if only_read and not expected.from_kernel and trial.run.device == "interpreter":
-            problem = numbers.compare(path, expected, actual, Tolerance("exact"), unknown, length)
-            return problem and f"it changes its input: {problem}"
-        if not numbers.compare(path, expected, actual, self.tolerance, unknown, length):
-            return ""
-        source = self.reference if trial.run.device == "interpreter" else self._devices
-        known = source.conditioning(trial)[path]
-        return numbers.compare(path, expected, actual, self.tolerance, known, length)
-
-    def _problem(self, trial: Trial, got: Outcome, prepared: bool) -> str:
-        if got.fault or got.error:
-            return got.fault or f"it raises {got.error}"
-        if problem := conduct.layout_problem(trial.outcome, got):
-            return problem
-        got = self.reference.excused(replace(got, torch_work=frozenset()) if prepared else got)
-        broken = (
-            "" if trial.twin else next(conduct.problems(trial.outcome, got, self.tolerance), "")
-        )
-        wrong = (self._tensor_problem(trial, p, got.tensors[p]) for p in trial.outcome.tensors)
-        return "; ".join(filter(None, (broken, next(filter(None, wrong), ""))))
-
-    def _platform(self, candidate: Variant) -> str:
-        """What runs on Intel alone must go on doing so."""
-        versions = (self.reference.original, candidate)
-        return next(filter(None, (each.platform(self.operation) for each in versions)), "")
-
-    def _compare(
-        self,
-        candidate: Variant,
-        trial: Trial,
-        config: int,
-        forced: tuple[str, Config] | None = None,
-    ) -> Outcome:
-        seconds = max(
-            _CANDIDATE_SECONDS, 4 * trial.run.seconds * (trial.run.device != "interpreter")
-        )
-        run = replace(trial.run, config=config, forced=forced, seconds=seconds)
-        run = replace(run, platform=run.platform or self._platform(candidate))
-        got = candidate.run(self.operation.entry, trial.case, run)
-        if got.unknown:
-            raise _Stop(Status.UNKNOWN, f"the candidate cannot be run: {got.unknown}", trial.case)
-        if got.configs > 1 and got.error.startswith(conduct.PASSED_OVER) and not run.tune:
-            return got
-        if problem := self._problem(trial, got, candidate in self._prepared):
-            which = f" (with config {config + 1} of {got.configs})" * (got.configs > 1)
-            reason, raised = problem + which * (not run.tune), bool(got.error) and not got.fault
-            raise _Stop(Status.DIFFERENT, reason, trial.case, raised=raised)
-        return got
-
-    def _outcomes(self, candidate: Variant, trial: Trial) -> list[Outcome]:
-        outcomes = [self._compare(candidate, trial, 0)]
-        # If the first config is one that an autotuner would pass over, the others must do.
-        every = trial.every_config or outcomes[0].error
-        others = range(1, outcomes[0].configs if every else 1)
-        outcomes += [self._compare(candidate, trial, config) for config in others]
-        if all(got.error for got in outcomes):
-            raise _Stop(Status.DIFFERENT, f"it raises {outcomes[0].error}", trial.case)
-        return outcomes
-
     def _try(self, candidate: Variant, trial: Trial, progress: _Progress) -> None:
         # The original agrees with itself on a large input if it does on the smaller ones.
         is_known = candidate is self.reference.original and trial.run.device == "interpreter"
         is_known &= trial.outcome.configs == 1 and trial.outcome.seconds > _SCREEN_SECONDS / 3
-        outcomes = [trial.outcome] if is_known else self._outcomes(candidate, trial)
+        outcomes = [trial.outcome] if is_known else self._comparer.outcomes(candidate, trial)
         self._note(trial, outcomes, progress)
 
     def _note(self, trial: Trial, outcomes: list[Outcome], progress: _Progress) -> None:
         progress.seen[trial] = [replace(got, values={}) for got in outcomes]
         for got in outcomes:
             progress.candidate |= got.coverage
-            if self.tolerance.allows_loss and not got.error:
+            if self.tolerance.allows_loss and not (got.error or trial.is_retyped):
                 pairs = ((value, got.tensors[p]) for p, value in trial.outcome.tensors.items())
                 progress.error = max([progress.error, *(numbers.error(*pair) for pair in pairs)])
         progress.original |= trial.outcome.coverage
@@ -203,32 +128,19 @@ class Verifier:
             progress.original |= self.reference.run(trial.case, run).coverage
         progress.checked.append(trial)
 
-    def _is_in_range(self, trial: Trial) -> bool:
-        excused = _OUT_OF_RANGE.get(self.tolerance.precision, ())
-        is_planted = bool(trial.case.planted) and trial.case.label.startswith(excused)
-        return trial.case.values not in excused and not is_planted
-
-    def _is_sound(self, trial: Trial) -> bool:
-        """Far from the recorded calls, the original's own configs may disagree."""
-        if trial not in self._sound:
-            try:
-                self._sound[trial] = bool(self._outcomes(self.reference.original, trial))
-            except _Stop as stop:
-                self._sound[trial] = False
-                self.reference.dropped.append(f"{trial.case.label}: {stop.reason}")
-        return self._sound[trial]
+    def _is_port(self, candidate: Variant) -> bool:
+        platform = self._comparer.platform
+        return platform(candidate) != platform(self.reference.original)
 
     def _try_in_domain(self, candidate: Variant, trial: Trial, progress: _Progress) -> None:
         if candidate is self.reference.original:
             return self._note(trial, [trial.outcome], progress)
         try:
             self._try(candidate, trial, progress)
-        except _Stop as stop:
-            if not self._is_sound(trial):
+        except Stop as stop:
+            if not self._comparer.is_sound(trial):
                 return
-            if not stop.raised or self._platform(self.reference.original) == self._platform(
-                candidate
-            ):
+            if not (stop.raised and self._is_port(candidate)):
                 raise
             # The original did not run on the target at all, so a port has lost nothing there.
             self._try(candidate, replace(trial, run=replace(trial.run, platform="cuda")), progress)
@@ -236,15 +148,15 @@ class Verifier:
 
     def _run_domain(self, candidate: Variant, progress: _Progress) -> None:
         def run(case: Case, how: Run) -> Outcome:
-            how = replace(how, platform=self._platform(candidate))
+            how = replace(how, platform=self._comparer.platform(candidate))
             return candidate.run(self.operation.entry, case, how)
 
         is_original = candidate is self.reference.original
         bounds = list(self.reference.facts(candidate).kernel_bounds())
         for explorer in self.reference.explorers:
             version = Version(None if is_original else run, progress.seen, bounds)
-            for trial in filter(self._is_in_range, explorer.trials(version)):
-                if self._sound.get(trial, True):
+            for trial in filter(self._comparer.is_in_range, explorer.trials(version)):
+                if trial not in self._comparer.unsound:
                     self._try_in_domain(candidate, trial, progress)
             if is_original:
                 continue
@@ -253,46 +165,46 @@ class Verifier:
                 progress.candidate |= run(case, Run()).coverage
             if explorer.postponed:
                 reason = f"it is too slow on the CPU to be tried with other {explorer.postponed[0]}"
-                raise _Stop(Status.UNKNOWN, reason)
+                raise Stop(Status.UNKNOWN, reason)
             if version.out_of_reach:
                 size = version.out_of_reach[0]
                 reason = f"a loop of the edit repeats only at a size too big to run, {size:,}"
-                raise _Stop(Status.UNKNOWN, reason)
+                raise Stop(Status.UNKNOWN, reason)
 
     def _run(self, candidate: Variant, progress: _Progress) -> None:
-        for trial in filter(self._is_in_range, self.reference.trials()):
+        for trial in filter(self._comparer.is_in_range, self.reference.trials()):
             self._try(candidate, trial, progress)
         if self.reference.unknown:
-            raise _Stop(Status.UNKNOWN, self.reference.unknown)
+            raise Stop(Status.UNKNOWN, self.reference.unknown)
         self._run_domain(candidate, progress)
         for trial in self.reference.on_nvidia:
             self._try(candidate, trial, progress)
-        run = replace(addresses.RUN, platform=self._platform(candidate))
+        run = replace(addresses.RUN, platform=self._comparer.platform(candidate))
         for case in self.reference.huge_cases:
             if fault := candidate.run(self.operation.entry, case, run).fault:
                 reason = f"an offset overflows 32 bits, where the original's does not: {fault}"
-                raise _Stop(Status.DIFFERENT, reason, case)
+                raise Stop(Status.DIFFERENT, reason, case)
 
     def _check_limits(self, candidate: Variant, progress: _Progress) -> None:
         try:
             cases, recorded_only = [t.case for t in progress.checked], self.reference.recorded_only
             failure = self._limits.failure(candidate, cases, recorded_only=recorded_only)
         except WorkerError as error:
-            raise _Stop(Status.UNKNOWN, f"its launch limits cannot be checked: {error}") from None
+            raise Stop(Status.UNKNOWN, f"its launch limits cannot be checked: {error}") from None
         if failure and failure.is_remote and self.warns_of_remote_limits:
             progress.warnings.append(f"{failure.reason}, on {failure.case}")
         elif failure:
-            raise _Stop(Status.DIFFERENT, failure.reason, failure.case)
+            raise Stop(Status.DIFFERENT, failure.reason, failure.case)
 
     def _run_on_device(self, candidate: Variant, progress: _Progress) -> None:
         self._devices.expect(candidate)
         trials = self._on_device() if self._suits_device(candidate) else []
         if self._devices.failure:
-            raise _Stop(Status.UNKNOWN, self._devices.failure)
+            raise Stop(Status.UNKNOWN, self._devices.failure)
         for trial in trials:
             try:
                 self._try(candidate, trial, progress)
-            except _Stop as stop:
+            except Stop as stop:
                 # The CPU's compiler is not the user's, so what it cannot build may still be right.
                 if stop.status is Status.DIFFERENT or self._device.name != "opencl":
                     raise
@@ -331,7 +243,7 @@ class Verifier:
         """Its lines are the candidate's, so what it reaches counts as reached."""
         own = _Progress()
         with candidate.with_text(probe.apply(candidate.text)) as probed:
-            self._prepared = {probed} if probe.prepares else set()
+            self._comparer.prepared = {probed} if probe.prepares else set()
             self._run(probed, own)
             self._run_on_device(probed, own)
         progress.candidate |= own.candidate
@@ -350,7 +262,7 @@ class Verifier:
                 self._run_probe(candidate, probe, progress)
             unreached = self._unreached(candidate, progress.candidate)
             before = self.unreached = self._unreached(self.reference.original, progress.original)
-            is_port = self._platform(candidate) != self._platform(self.reference.original)
+            is_port = self._is_port(candidate)
             old, new = index(self.reference.original.text), index(candidate.text)
             sides = (
                 branches.uncached(*side) for side in ((before, old, new), (unreached, new, old))
@@ -359,9 +271,9 @@ class Verifier:
             # What the recorded calls do not reach is outside their domain, if they ran whole.
             is_outside = self.reference.recorded_only and not self._was_shrunken
             if edit and not (branches_checked or is_outside):
-                raise _Stop(Status.UNKNOWN, edit)
+                raise Stop(Status.UNKNOWN, edit)
             self._run_on_device(candidate, progress)
-        except _Stop as stop:
+        except Stop as stop:
             status, reason, case = stop.status, stop.reason, stop.case
         if self.reference.recorded_only and case and case.call not in self.operation.calls:
             status = Status.UNKNOWN
@@ -420,14 +332,14 @@ class Verifier:
             trial
             for explorer in self.reference.explorers
             for trial in explorer.for_search[thorough]
-            if trial.outcome.seconds < _SCREEN_SECONDS and self._is_in_range(trial)
+            if trial.outcome.seconds < _SCREEN_SECONDS and self._comparer.is_in_range(trial)
         ]
         for trial in (*(quick if thorough or len(odd) < 2 else odd), *varied):
             try:
-                self._compare(candidate, trial, 0, (kernel, config))
-            except _Stop as stop:
+                self._comparer.compare(candidate, trial, 0, (kernel, config))
+            except Stop as stop:
                 if trial not in varied:
                     return stop.reason
-                if self._is_sound(trial):
+                if self._comparer.is_sound(trial):
                     return f"{stop.reason}, with {trial.case.label}"
         return ""

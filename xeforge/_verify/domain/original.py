@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from xeforge._records import private
 from xeforge._records.outcomes import Case, Outcome, Run
-from xeforge._verify.domain.changes import BY_CONFIG, Change
+from xeforge._verify.domain.changes import BY_CONFIG, FLOATS, Change, Topic
 from xeforge._verify.sizes import Sizes
 from xeforge._verify.trials import Trial, mishandling
 
@@ -58,7 +58,9 @@ class Original:
         if reason := self.mishandles(case, outcome, base.outcome, may_ignore=may_ignore):
             self.drop(case.label, reason)
             return None
-        return Trial(case, outcome, run, resized=base.resized, sizes=base.sizes)
+        return Trial(
+            case, outcome, run, resized=base.resized, sizes=base.sizes, is_retyped=base.is_retyped
+        )
 
     def is_too_big(self, sizes: Sequence[int]) -> bool:
         return tuple(sizes) in self._too_big
@@ -100,4 +102,6 @@ class Original:
         # A recorded tensor's values were for its recorded shape and type.
         case = replace(case, label=label, values="fresh")
         trial = self.attempt(case, base, may_ignore=any(change.may_ignore for change in changes))
-        return trial and replace(trial, every_config=any(c.topic in BY_CONFIG for c in changes))
+        by_config = any(change.topic in BY_CONFIG for change in changes)
+        is_retyped = any(c.topic is Topic.DTYPE or c.value in FLOATS for c in changes)
+        return trial and replace(trial, every_config=by_config, is_retyped=is_retyped)

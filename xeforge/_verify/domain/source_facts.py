@@ -45,17 +45,17 @@ class SourceFacts:
     Scopes are ignored. A value that is named for no reason costs one run of the original.
     """
 
-    def __init__(self, module: Module, operation: Operation, file: str) -> None:
+    def __init__(self, module: Module, operation: Operation) -> None:
         self._module = module
         self._top = Flow(module, module.tree)
         entry = operation.entry
-        is_own = entry.file == file
-        whole = is_own and entry.site is None
-        self._launcher = module.functions.get(entry.function) if whole else None
-        roots = [*module.named(operation.kernels), *operation.helpers]
-        self.functions = module.reachable([entry.function, *roots] if is_own else roots)
-        self.sees_all = is_own and all(module.named([name]) for name in operation.kernels)
-        """Whether the launcher and the kernels are all in this file."""
+        self._launcher = module.functions.get(entry.function) if entry.site is None else None
+        roots = [entry.function, *module.named(operation.kernels), *operation.helpers]
+        self.functions = module.reachable(roots)
+        self.sees_all = entry.function in module.functions and all(
+            module.named([name]) for name in operation.kernels
+        )
+        """Whether the launcher and the kernels are all in the module."""
         self.words = {word for function in self.functions for word in mentioned(function)}
         self._same: dict[str, set[str]] = defaultdict(set)
         self._values: dict[str, list[Any]] = defaultdict(list)
@@ -219,7 +219,7 @@ class SourceFacts:
                 yield from (n for part in parts if type(n := self.constant(part)) is int)
 
     def mentions(self, pattern: str) -> bool:
-        """Whether a name in the code matches. Code in another file may have any name."""
+        """Whether a name in the code matches. Code that is not at hand may have any name."""
         return not self.sees_all or any(re.search(pattern, word) for word in self.words)
 
     def has_float_arithmetic(self) -> bool:

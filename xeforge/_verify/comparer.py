@@ -1,0 +1,145 @@
+"""Runs a candidate on one input, and sets what it did against the original."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from xeforge._records.calls import Config
+from xeforge._records.outcomes import Case, Outcome, TensorResult
+from xeforge._records.verdicts import Status, Tolerance
+from xeforge._verify import conduct, numbers
+from xeforge._verify.domain.special_values import LOWEST, MINUS_INFINITY
+from xeforge._verify.reference import Reference
+from xeforge._verify.trials import Trial
+from xeforge._workload.variant import Variant
+
+_OUT_OF_RANGE = {
+    "tf32": (LOWEST,),
+    "bf16": (LOWEST,),
+    "fp16": ("tiny", LOWEST),
+    "fp8": ("tiny", "infinity", "minus infinity", "far below zero", MINUS_INFINITY, LOWEST),
+    "int8": ("infinity", "minus infinity", "far below zero", MINUS_INFINITY, LOWEST),
+}
+"""The values that a format cannot hold, so that leave to use it excuses them."""
+_CANDIDATE_SECONDS = 30.0
+_ROUNDINGS = 4
+
+
+class Stop(Exception):
+    """Ends a check, with a verdict other than `equivalent`."""
+
+    def __init__(
+        self, status: Status, reason: str, case: Case | None = None, *, raised: bool = False
+    ) -> None:
+        self.status, self.reason, self.case = status, reason, case
+        self.raised = raised
+        """Whether the call raised an error, and so gave no wrong result."""
+
+
+def _reduction_length(case: Case, result: TensorResult) -> int:
+    specs = case.call.tensors().values()
+    spread = max(spec.numel for spec in specs) // max(1, len(result.raw) * result.step)
+    return max(spread, *(size for spec in specs for size in spec.shape), 1)
+
+
+class Comparer:
+    """`conditioning` says how far the original's results on a trial can be trusted."""
+
+    def __init__(
+        self,
+        reference: Reference,
+        tolerance: Tolerance,
+        conditioning: Callable[[Trial], dict[str, numbers.Conditioning]],
+    ) -> None:
+        self.reference, self.tolerance, self._conditioning = reference, tolerance, conditioning
+        self.prepared: set[Variant] = set()
+        """The probes under test that hold a step which torch may do."""
+        self.unsound: set[Trial] = set()
+        """The trials on which the original does not agree with itself."""
+        self._sound: set[Trial] = set()
+
+    def _tensor_problem(self, trial: Trial, path: str, actual: TensorResult) -> str:
+        expected = trial.outcome.tensors[path]
+        length, unknown = _reduction_length(trial.case, expected), numbers.Conditioning()
+        only_read = expected.initial is not None and expected.initial.all()
+        if only_read and not expected.from_kernel and trial.run.device == "interpreter":
+            problem = numbers.compare(path, expected, actual, Tolerance("exact"), unknown, length)
+            return problem and f"it changes its input: {problem}"
+        if not numbers.compare(path, expected, actual, self.tolerance, unknown, length):
+            return ""
+        known, tolerance = self._conditioning(trial)[path], self.tolerance
+        if trial.is_retyped and tolerance.max_error is not None:
+            # The error that the user allowed may be less than another dtype's own rounding.
+            rounding = _ROUNDINGS * numbers.coarsest_spacing(trial.outcome)
+            tolerance = replace(tolerance, max_error=tolerance.max_error + rounding)
+        return numbers.compare(path, expected, actual, tolerance, known, length)
+
+    def _problem(self, trial: Trial, got: Outcome, prepared: bool) -> str:
+        if got.fault or got.error:
+            return got.fault or f"it raises {got.error}"
+        if problem := conduct.layout_problem(trial.outcome, got):
+            return problem
+        got = self.reference.excused(replace(got, torch_work=frozenset()) if prepared else got)
+        broken = (
+            "" if trial.twin else next(conduct.problems(trial.outcome, got, self.tolerance), "")
+        )
+        wrong = (self._tensor_problem(trial, p, got.tensors[p]) for p in trial.outcome.tensors)
+        return "; ".join(filter(None, (broken, next(filter(None, wrong), ""))))
+
+    def platform(self, candidate: Variant) -> str:
+        """What runs on Intel alone must go on doing so."""
+        versions = (self.reference.original, candidate)
+        return next(
+            filter(None, (each.platform(self.reference.operation) for each in versions)), ""
+        )
+
+    def compare(
+        self,
+        candidate: Variant,
+        trial: Trial,
+        config: int,
+        forced: tuple[str, Config] | None = None,
+    ) -> Outcome:
+        seconds = max(
+            _CANDIDATE_SECONDS, 4 * trial.run.seconds * (trial.run.device != "interpreter")
+        )
+        run = replace(trial.run, config=config, forced=forced, seconds=seconds)
+        run = replace(run, platform=run.platform or self.platform(candidate))
+        got = candidate.run(self.reference.operation.entry, trial.case, run)
+        if got.unknown:
+            raise Stop(Status.UNKNOWN, f"the candidate cannot be run: {got.unknown}", trial.case)
+        if got.configs > 1 and got.error.startswith(conduct.PASSED_OVER) and not run.tune:
+            return got
+        if problem := self._problem(trial, got, candidate in self.prepared):
+            which = f" (with config {config + 1} of {got.configs})" * (got.configs > 1)
+            reason, raised = problem + which * (not run.tune), bool(got.error) and not got.fault
+            raise Stop(Status.DIFFERENT, reason, trial.case, raised=raised)
+        return got
+
+    def outcomes(self, candidate: Variant, trial: Trial) -> list[Outcome]:
+        """One for each config that the trial asks for. Raises `Stop` at a difference."""
+        outcomes = [self.compare(candidate, trial, 0)]
+        # If the first config is one that an autotuner would pass over, the others must do.
+        every = trial.every_config or outcomes[0].error
+        others = range(1, outcomes[0].configs if every else 1)
+        outcomes += [self.compare(candidate, trial, config) for config in others]
+        if all(got.error for got in outcomes):
+            raise Stop(Status.DIFFERENT, f"it raises {outcomes[0].error}", trial.case)
+        return outcomes
+
+    def is_in_range(self, trial: Trial) -> bool:
+        excused = _OUT_OF_RANGE.get(self.tolerance.precision, ())
+        is_planted = bool(trial.case.planted) and trial.case.label.startswith(excused)
+        return trial.case.values not in excused and not is_planted
+
+    def is_sound(self, trial: Trial) -> bool:
+        """Far from the recorded calls, the original's own configs may disagree."""
+        if trial not in self._sound and trial not in self.unsound:
+            try:
+                self.outcomes(self.reference.original, trial)
+                self._sound.add(trial)
+            except Stop as stop:
+                self.unsound.add(trial)
+                self.reference.dropped.append(f"{trial.case.label}: {stop.reason}")
+        return trial in self._sound

@@ -47,15 +47,18 @@ needs_toolchain = pytest.mark.skipif(
 needs_ocloc = pytest.mark.skipif(not ocloc.version(), reason=f"no ocloc: {toolchain.GET_OCLOC}")
 
 
-def propose(name, text, ones=(), version="3.9", header=HEADER):
+def propose(name, text, ones=(), version="3.9", header=HEADER, ranks=()):
     """Applies a pattern at every line. `*_ptr` is fp16, and a size is 128 unless in `ones`."""
     module = index(header + text)
     views = []
     for kernel in module.jitted[-1:]:
         names = [p.arg for p in parameters(kernel)]
-        tensors = {n: ((), (), 2) for n in names if n.endswith("_ptr")}
+        tensors = {n: ((1,) * dict(ranks).get(n, 0), (), 2) for n in names if n.endswith("_ptr")}
+        line = next((site.call.lineno for site in module.sites if site.kernel == kernel.name), 0)
         scalars = {n: 1 if n in ones else 128 for n in names if n not in tensors}
-        views.append(LaunchView(kernel.name, 0, ({},), scalars, tensors, {}, {}, False, "", False))
+        views.append(
+            LaunchView(kernel.name, line, ({},), scalars, tensors, {}, {}, False, "", False)
+        )
     lines = sorted({n.lineno for n in ast.walk(module.tree) if isinstance(n, ast.expr | ast.stmt)})
     target = replace(catalogue.named("b580"), triton=version)
     tensors = {n: "x" for n, f in module.functions.items() if "x" in ast.unparse(f.args).split(",")}

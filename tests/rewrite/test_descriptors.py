@@ -6,19 +6,20 @@ from support import ROOT, propose, sampled, xeforge
 
 TUTORIAL = ROOT / "tests/workloads/tutorial_matmul.py"
 UNIT_STRIDES = ("stride_ak", "stride_bn", "stride_cn", "xk", "wk")
+RANKS = {"x_ptr": 3, "w_ptr": 2, "y_ptr": 3}
 
 
 def described(path, old="", new="", **options):
     text = path.read_text()
     assert old in text
-    return propose("tile-descriptors", text.replace(old, new), UNIT_STRIDES, **options)
+    return propose("tile-descriptors", text.replace(old, new), UNIT_STRIDES, ranks=RANKS, **options)
 
 
 def test_moving_pointers_wrapped_indices_and_a_batch_are_read():
     result = described(TUTORIAL)
     assert "tl.make_tensor_descriptor(x_ptr, [m, k], [xm, 1], [TM, TK])" in result
     assert "w = w_desc.load([j * TN, step * TK]).T" in result
-    assert "y_ptr + batch * yb, [m, n]" in result and 'offsets=[args["yb"]]' in result
+    assert "y_ptr + batch * yb, [m, n]" in result and "offsets=[y.stride(0)]" in result
     assert 'key=["n", "USE_DESCRIPTORS"]' in result
 
 
@@ -61,7 +62,5 @@ def test_the_verifier_accepts_both_paths(tmp_path, name, version):
     assert done.status == 0 and done.report["operations"][0]["never_ran"] == [], done.err
 
 
-def test_the_guard_goes_under_xeforges_own_decorator():
-    ours = "@xeforge.optimize\n"
-    result = described(TUTORIAL, "@triton.autotune", f"{ours}@triton.autotune")
-    assert f"{ours}@triton.heuristics" in result
+def test_a_launch_whose_strides_are_out_of_sight_keeps_the_old_path():
+    assert "desc" not in described(TUTORIAL, "*x.stride()", "*strides_of(x)")

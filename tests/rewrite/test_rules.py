@@ -90,10 +90,8 @@ def test_a_grid_of_several_axes_is_grouped():
         "c = tl.dot(tl.load(p + tl.program_id(1)), tl.load(q + tl.program_id(axis=2)))",
     ]
     result = propose("grouped-order", kernel(*lines))
-    assert (
-        "tl.program_id(axis=2), tl.program_id(1), tl.num_programs(2), tl.num_programs(1), 8"
-        in result
-    )
+    assert "tile_i, tile_j = tl.program_id(axis=2), tl.program_id(1)" in result
+    assert "tl.swizzle2d(tile_i, tile_j, tl.num_programs(2), tl.num_programs(1), 8)" in result
     assert "tl.dot(tl.load(p + tile_j), tl.load(q + tile_i))" in result
 
 

@@ -12,7 +12,6 @@ from xeforge._pipeline.context import Context
 from xeforge._records.evidence import Finding
 from xeforge._rewrite.occasion import Occasion
 from xeforge._rewrite.pattern import Pattern
-from xeforge._search.freedom import launched_elsewhere
 from xeforge._source.index import index
 from xeforge._store.digests import digest
 from xeforge._workload import selection
@@ -50,9 +49,6 @@ class Diagnosis:
         """The occasion with no findings."""
         path, kernel = self._context.source.path, self._uses[0].view.kernel
         operations = {use.operation.name: use.operation for use in self._uses}.values()
-        launches = (
-            each for use in self._uses for each in use.call.launches if each.kernel == kernel
-        )
         return Occasion(
             (),
             self._context.target,
@@ -63,8 +59,7 @@ class Diagnosis:
                 if each.entry.site is None and each.entry.file == str(path)
             },
             kernel=kernel,
-            launched_elsewhere=any(each.file != str(path) for each in launches)
-            or bool(launched_elsewhere(path, kernel)),
+            is_new=kernel not in index(self._context.source.text).kernels,
         )
 
     def occasion(self, pattern: Pattern) -> Occasion:

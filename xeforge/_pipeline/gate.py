@@ -60,8 +60,6 @@ class Gate:
         """By operation, the kernels that an edit has given it."""
         self._probes: list[Probe] = []
         """Those of the rewrites that were kept. Every later candidate is verified with them too."""
-        self._off_limits: set[str] = set()
-        """The kernels that an operation which cannot be verified also launches."""
         module, self._waiting = index(self.text), list(context.around.users)
         self._left_alone = dict.fromkeys(skips.skips(module).functions, skips.REASON)
         self._left_alone |= context.around.left_alone
@@ -101,10 +99,28 @@ class Gate:
             )
             self.reports[operation.name] = report
             report.notes += operation.notes
-            if reason := declined or self._admit(operation, report):
-                report.declined, report.reason = True, reason
-                self.declined.append(operation)
-                self._off_limits |= operation.kernels if operation.is_launcher else set()
+            if reason := declined or self._admit(operation, report, self.context.original):
+                self.decline(operation, reason)
+
+    def decline(self, operation: Operation, reason: str) -> None:
+        report = self.reports[operation.name]
+        report.declined, report.reason = True, reason
+        self.declined.append(operation)
+        self.verifiers = [each for each in self.verifiers if each.operation is not operation]
+
+    def readmit(self, operation: Operation, reference: Variant) -> bool:
+        """Takes on a declined operation after all, if this stand-in for its original is sound."""
+        report = self.reports[operation.name]
+        if self._admit(operation, report, reference):
+            return False
+        report.declined, report.reason = False, ""
+        self.declined = [each for each in self.declined if each is not operation]
+        return True
+
+    @property
+    def _off_limits(self) -> set[str]:
+        """The kernels that an operation which cannot be verified also launches."""
+        return {kernel for each in self.declined if each.is_launcher for kernel in each.kernels}
 
     def admit_users(self, functions: Collection[str]) -> None:
         """Takes on the operations of other files that use any of these functions."""
@@ -141,11 +157,11 @@ class Gate:
                 return "it would change the launch, which only a decorated launcher allows"
         return ""
 
-    def _admit(self, operation: Operation, report: OperationReport) -> str:
+    def _admit(self, operation: Operation, report: OperationReport, reference: Variant) -> str:
         """Takes an operation on if its original is sound, and otherwise says why not."""
         context = self.context
         context.progress(f"checking {operation.name} as it is")
-        verifier = Verifier(context.original, operation, self._tolerance, context.device)
+        verifier = Verifier(reference, operation, self._tolerance, context.device)
         with self.verifying:
             report.verdict, reason = verifier.audit()
         try:
@@ -164,6 +180,11 @@ class Gate:
     @property
     def text(self) -> str:
         return self.current.variant.text
+
+    def expect_copy(self, kernel: str, copy: str) -> None:
+        """Lets a kernel's operations verify a copy of it, which a candidate is about to launch."""
+        for operation in _of(self.verifiers_of(kernel)):
+            self._added[operation.name].add(copy)
 
     def launched_by(self, operation: Operation) -> frozenset[str]:
         return operation.kernels | self._added[operation.name]

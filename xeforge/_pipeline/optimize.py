@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING
 
-from xeforge._pipeline import port, summary
+from xeforge._pipeline import overflow, port, summary
 from xeforge._pipeline.consultation import Consultation
 from xeforge._pipeline.context import Context
 from xeforge._pipeline.gate import Gate
@@ -80,6 +80,7 @@ class Run:
         With `shares` of the time, only those kernels are worked on, and share the budget so.
         """
         gate, rules, model = self.gate, self.rules, self._model
+        overflow.mend(gate, rules)
         leaving = {k for k in gate.kernels() if shares is not None and k not in shares}
         weights = self._searches.weights = dict(shares or {})
 

@@ -58,6 +58,8 @@ class Rewriter:
             if is_edit and (reason := self.gate.prohibition(found.text)):
                 self.gate.note(pattern.stage, pattern.name, self.kernel, False, reason)
                 return Proposal(self.gate.text)
+            if found.copy:
+                self.gate.expect_copy(self.kernel, found.copy)
             return found
         except XeforgeError as error:
             self.gate.note(
@@ -77,12 +79,21 @@ class Rewriter:
             findings=self._occasion(pattern).findings or self._diagnosis.own_findings(pattern),
         )
 
+    def _follow(self, proposal: Proposal) -> None:
+        """Goes on with the copy, if a kept edit has moved the launcher to one."""
+        if proposal.copy:
+            if self.kernel in self.searches.weights:
+                self.searches.weights[proposal.copy] = self.searches.weights.pop(self.kernel)
+            self.kernel = proposal.copy
+
     def _consider(self, pattern: Pattern, proposal: Proposal) -> str:
         self.gate.context.progress(f"{pattern.stage}: trying {pattern.name} on {self.kernel}")
         will_tune = "tune" in self.gate.context.settings.stages and not self._is_tuned
         is_early = pattern.retune and will_tune
         weighed = self.gate.consider(replace(self._candidate(pattern, proposal), is_early=is_early))
         outcome = weighed.outcome
+        if outcome == "kept":
+            self._follow(proposal)
         if is_early and outcome == "unpaid" and (weighed.speedup or 0) > 1 + self.gate.judge.margin:
             self._put_off.append(pattern)
         self.handled |= {pattern.finding} if outcome != "rejected" else set()
@@ -110,6 +121,7 @@ class Rewriter:
         weighed = self.gate.consider(candidate)
         if not weighed.failed:
             self.gate.note("tune", "search", self.kernel, True, f"together with {pattern.name}")
+            self._follow(proposal)
         return not weighed.failed
 
     def _rewrite(self, pattern: Pattern) -> str:
@@ -132,6 +144,8 @@ class Rewriter:
                 tuning = self.searches.run(self.gate.current, self.kernel, pattern.searches)
                 self._offer(pattern.stage, pattern.name, tuning)
             return
+        if not pattern.must_be_faster:
+            self.handled.add(pattern.finding)  # A model is asked for speed alone.
         outcome = self._rewrite(pattern)
         if outcome == "unpaid" or not (outcome or pattern.message):
             self.unpaid.append(pattern)
@@ -142,11 +156,11 @@ class Rewriter:
 
     def _retuned(self, proposal: Proposal, plain: Tuning) -> Tuning:
         with self.gate.current.variant.with_text(proposal.text) as rewritten:
-            examiner = Examiner(rewritten)
-            tuning = self.searches.run(examiner, self.kernel, short=True)
+            examiner, kernel = Examiner(rewritten), proposal.copy or self.kernel
+            tuning = self.searches.run(examiner, kernel, short=True)
             if tuning.trials and tuning.time < _PROMISING * plain.time:
                 self.searches.expected += 1
-                return self.searches.run(examiner, self.kernel)
+                return self.searches.run(examiner, kernel)
         return tuning
 
     def tune(self) -> None:
@@ -177,6 +191,8 @@ class Rules:
         self._rewriters: dict[str, Rewriter] = {}
 
     def of(self, kernels: Iterable[str]) -> list[Rewriter]:
+        # A rewriter may have moved on to a copy of its kernel.
+        self._rewriters = {each.kernel: each for each in self._rewriters.values()}
         return [
             self._rewriters.setdefault(kernel, Rewriter(self._gate, self._searches, kernel))
             for kernel in kernels
@@ -185,12 +201,15 @@ class Rules:
     def apply(self, kernels: Sequence[str], only: Collection[str] | None = None) -> None:
         """Every pattern or `only` some, stage by stage, as if for the first time."""
         gate = self._gate
-        self._rewriters = {k: each for k, each in self._rewriters.items() if k not in kernels}
+        self._rewriters = {
+            name: each for name, each in self._rewriters.items() if each.kernel not in kernels
+        }
+        rewriters = self.of(kernels)
         patterns = gate.history.ordered(suitable(gate.context))
         patterns = [pattern for pattern in patterns if only is None or pattern.name in only]
         for stage in (stage for stage in gate.context.settings.stages if stage != "port"):
             for pattern in (pattern for pattern in patterns if pattern.stage == stage):
-                for rewriter in self.of(kernels):
+                for rewriter in rewriters:
                     rewriter.apply(pattern)
 
     def tune(self, kernels: Sequence[str]) -> None:

@@ -139,6 +139,10 @@ class Launcher:
             else sizes
         )
 
+    def has_rows(self, made: ast.Assign) -> bool:
+        """Whether the source shows that a new tensor has two axes or more."""
+        return len(self._shape(made)) > 1
+
     def is_product(self, node: ast.expr, factors: Sequence[ast.expr]) -> bool:
         """Of the factors, or as the `numel` of a tensor whose shape they are unpacked from."""
         match self.values.resolve(node):

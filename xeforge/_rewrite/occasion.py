@@ -24,8 +24,8 @@ class Occasion:
     """By launcher, its recorded calls. Only such a launcher may be edited as a whole."""
     kernel: str = ""
     """With no kernel, a rule looks at the whole file, and knows only what the source shows."""
-    launched_elsewhere: bool = False
-    """Whether another file launches the kernel too."""
+    is_new: bool = False
+    """Whether this run has made the kernel, so that nothing else can launch it."""
     replayed: Collection[int] | None = None
     """For a rule whose edits go beyond its findings: the lines where an edit can be verified."""
     idle_arms: Collection[tuple[int, str]] = ()

@@ -15,6 +15,7 @@ from xeforge._records.errors import InputError
 from xeforge._records.evidence import Finding
 from xeforge._records.settings import STAGES
 from xeforge._records.verdicts import Probe, Tolerance
+from xeforge._rewrite import copies
 from xeforge._rewrite.occasion import Occasion
 from xeforge._rewrite.registry import EDITORS, MATCHERS
 from xeforge._rewrite.subject import Match, Matcher, Subject
@@ -64,6 +65,8 @@ class Proposal:
     probes: tuple[Probe, ...] = ()
     cases: int = 0
     """How many separate edits it has."""
+    copy: str = ""
+    """The name of the new kernel that the launcher now uses, if the edit has gone into a copy."""
 
 
 class Pattern(_Table):
@@ -191,9 +194,10 @@ class Pattern(_Table):
             result = drop_dead(
                 module, result, edited_functions(module, index(result)) & set(module.functions)
             )
-        return Proposal(
-            result, tuple(probe for match in made for probe in match.probes), len(edits)
-        )
+        probes = tuple(dict.fromkeys(probe for match in made for probe in match.probes))
+        if copy := next((match.copy for match in made if match.copy), None):
+            result = copies.moved(module, result, copy)
+        return Proposal(result, probes, len(edits), copy.name(module) if copy else "")
 
     def propose(self, text: str, occasion: Occasion) -> str:
         return self.proposal(text, occasion).text

@@ -8,14 +8,15 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from xeforge._records.verdicts import Probe
+from xeforge._rewrite.copies import Copy, can_copy
+from xeforge._rewrite.launch_flags import recorded_sites
 from xeforge._rewrite.launcher import Launcher
 from xeforge._rewrite.occasion import Occasion
 from xeforge._source import language
 from xeforge._source.edits import Editor
 from xeforge._source.effects import Access, Effects
-from xeforge._source.factories import handovers
 from xeforge._source.flow import Flow
-from xeforge._source.index import Module, bound_by, parameters
+from xeforge._source.index import Module, Site, bound_by, parameters
 from xeforge._source.value_types import Types
 from xeforge._source.values import values_of
 
@@ -28,6 +29,8 @@ class Match:
     words: Mapping[str, str] = field(default_factory=dict)
     """For the holes of the pattern's message."""
     probes: Sequence[Probe] = ()
+    copy: Copy | None = None
+    """Set if the edit is right for one launch alone, and so must go into a copy of the kernel."""
 
 
 Matcher = Callable[["Subject"], Iterator[Match]]
@@ -66,19 +69,42 @@ class Subject:
         return not is_launched or name in self.module.called_by_kernels
 
     @cached_property
+    def sites(self) -> list[Site]:
+        """The launches that may be edited. There may always be others, in any file."""
+        found = recorded_sites(self.module, self.function.name, self.occasion.views)
+        return [] if self.is_helper else found
+
+    @cached_property
     def launchers(self) -> list[Launcher]:
-        """One for each launch, or none if anything else may launch the kernel or call it."""
-        name = self.function.name
-        sites = [site for site in self.module.sites if site.kernel == name]
-        plain = all(isinstance(site.scope, ast.FunctionDef) for site in sites)
-        is_known = self.module.mentions[name] == len(sites) + handovers(self.module, self.function)
-        if self.is_helper or not plain or not is_known or self.occasion.launched_elsewhere:
+        """One for each of `sites`, or none if one is outside any function."""
+        if not all(isinstance(site.scope, ast.FunctionDef) for site in self.sites):
             return []
-        return [Launcher(self.module, site, self.function) for site in sites]
+        return [Launcher(self.module, site, self.function) for site in self.sites]
+
+    @cached_property
+    def is_private(self) -> bool:
+        """Whether its one launch in this file is the only one that there can be."""
+        sites = [site for site in self.module.sites if site.kernel == self.function.name]
+        if len(sites) != 1 or self.is_helper:
+            return False
+        is_local = self.module.parents[self.function] is sites[0].scope is not self.module.tree
+        return self.occasion.is_new or (is_local and self.module.mentions[self.function.name] == 1)
+
+    @property
+    def can_change_meaning(self) -> bool:
+        """Whether its launcher can be given a kernel that means something else, for itself."""
+        if self.launcher is None:
+            return False
+        return self.is_private or can_copy(self.module, self.function, self.launcher.site)
+
+    @cached_property
+    def no_alias(self) -> str:
+        """The name of a new flag, by which a launch promises what `are_apart` has found."""
+        return self.fresh("NO_ALIAS")
 
     @cached_property
     def launcher(self) -> Launcher | None:
-        """The kernel's only launch, if its function can be edited and verified as a whole."""
+        """The only one of `launchers`, if its function can be edited and verified as a whole."""
         if len(self.launchers) != 1 or not self.launchers[0].is_plain:
             return None
         views, found = self.occasion.views, self.launchers[0]
@@ -105,7 +131,7 @@ class Subject:
         return any(self.types.recorded(each) for each in ast.walk(node))
 
     def are_apart(self, one: Access, other: Access) -> bool:
-        """Whether two accesses can never reach the same memory."""
+        """Whether two accesses never reach the same memory in `launchers`. In others they may."""
         if not one.roots or not other.roots or not self.launchers:
             return False
         return all(

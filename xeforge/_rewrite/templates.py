@@ -21,6 +21,8 @@ _LIBRARIES = {
     "triton": "triton",
     "torch": "torch",
     "functools": "functools",
+    "contextlib": "contextlib",
+    "contextvars": "contextvars",
 }
 
 

@@ -236,12 +236,13 @@ class Editor:
             return
         outer = self.newline + self.indent(first)
         inner = outer + self.unit
+        laid_out = [self._lay_out(text, self.indent(first) + self.unit) for text in texts]
         self.splice(start - 1, start, f"({inner}")
         for one, other in itertools.pairwise(ordered):
             after, before = self.span(one)[1], self.span(other)[0]
             for comma in re.finditer(", *", source[after:before]):
                 self.splice(after + comma.start(), after + comma.end(), f",{inner}")
-        self.splice(end, end + 1, "".join(f",{inner}{text}" for text in texts) + f",{outer})")
+        self.splice(end, end + 1, "".join(f",{inner}{text}" for text in laid_out) + f",{outer})")
 
     def add_parameters(self, function: ast.FunctionDef, texts: Sequence[str]) -> None:
         """Each must have a default, so that earlier calls go on working."""

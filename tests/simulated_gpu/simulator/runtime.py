@@ -235,7 +235,7 @@ def define():
         "getDevice": lambda: (getattr(torch, FAMILY)._lazy_init(), native.get_device())[1],
         "setDevice": _set_device,
         "exchangeDevice": _exchange,
-        "maybeExchangeDevice": _exchange,
+        "maybeExchangeDevice": lambda ordinal: _exchange(ordinal),  # Dynamo tells the two apart.
         "synchronize": _synchronize,
         "emptyCache": lambda: None,
         "getArchFlags": lambda: "sm_80 sm_86 sm_90",

@@ -21,6 +21,7 @@ from xeforge._records.errors import CannotRun, KernelFault
 _SLOT_BITS = 44
 _FIRST_SLOT = 16
 """Real addresses have 47 bits, so a lower slot means a pointer that came from the host."""
+_OVERFLOW = ", since its offset overflows 32 bits"
 PAD_NAN = 2
 LARGEST = "_xeforge_largest"
 """An attribute of a storage that holds no data: the largest index that it would hold."""
@@ -109,7 +110,7 @@ class Memory:
         low = int(addresses.min()) if addresses.size else 0
         buffer = self.find(low)
         if buffer and buffer.storage.size >> 31 >= size and buffer.base - low >= size << 29:
-            raise KernelFault(f"{place(op)} skips a part of `{buffer.name}`: its offset wraps")
+            raise KernelFault(f"{place(op)} skips a part of `{buffer.name}`{_OVERFLOW}")
 
     def resolve(
         self, op: Op, verb: str, addresses: Array, size: int
@@ -134,9 +135,10 @@ class Memory:
             origin = buffer.base + buffer.start
             worst = ((low if low < buffer.base else high) - origin) // size
             count = (buffer.storage.size - buffer.start) // size
+            has_wrapped = worst < 0 and count > 1 << 31
             raise KernelFault(
                 f"{place(op)} {verb} out of bounds: element {worst} of `{buffer.name}`, "
-                f"which has {count}"
+                f"which has {count}{_OVERFLOW if has_wrapped else ''}"
             )
         if low % size:
             raise KernelFault(f"{place(op)} {verb} `{buffer.name}` at a misaligned address")

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from xeforge._rewrite.rules import loops
-from xeforge._rewrite.rules.kernel_edits import add_mask, has_own_lines, tl
+from xeforge._rewrite.rules.kernel_edits import add_flag, add_mask, has_own_lines, takes_flags, tl
 from xeforge._rewrite.subject import Match, Subject
 from xeforge._source.addresses import Addresses
 from xeforge._source.edits import Editor
@@ -18,7 +18,7 @@ from xeforge._source.values import Value
 
 _BLOCK = 256
 _PLAIN = {*ELEMENTWISE, "load", "store", "program_id", "num_programs"}
-_TYPES = {"fp32": "float32", "int32": "int32", "int64": "int64"}
+_TYPES = ("fp32", "int32", "int64")
 Reduction = tuple[Value, str, ast.expr]
 """A carried value, the reduction that it stands for, and what each trip gives it."""
 
@@ -74,22 +74,33 @@ def _is_independent(subject: Subject, store: Access, loop: ast.For) -> bool:
     )
 
 
+def _may_overlap(subject: Subject, loop: ast.For) -> bool:
+    """Whether one trip could see another's store, in a launch whose tensors share memory."""
+    accesses = subject.effects.within(loop)
+    pointers = {subject.values.key(each.given["pointer"]) for each in accesses}
+    return len(pointers) > 1 and any(each.writes for each in accesses) and not subject.is_private
+
+
 def _widen(
     subject: Subject, loop: ast.For, bounds: loops.Range, totals: list[Reduction], editor: Editor
 ) -> None:
-    counter = ast.unparse(loop.target)
+    counter, block = ast.unparse(loop.target), str(_BLOCK)
+    if _may_overlap(subject, loop):
+        block = subject.fresh(f"BLOCK_{counter.upper()}")
+        add_flag(subject, editor, block, "1", str(_BLOCK))
     first, inside = subject.fresh(f"{counter}_start"), subject.fresh("in_range")
     start, stop = (editor.excerpt(each) if each else "0" for each in (bounds.start, bounds.stop))
     editor.replace(loop.target, first)
-    editor.replace(loop.iter, f"range({start}, {stop}, {_BLOCK})")
+    editor.replace(loop.iter, f"range({start}, {stop}, {block})")
     editor.insert_above(
         loop.body[0],
-        f"{counter} = {first} + {tl(editor, 'arange')}(0, {_BLOCK})\n"
+        f"{counter} = {first} + {tl(editor, 'arange')}(0, {block})\n"
         f"{inside} = {counter} < {editor.as_operand(stop, '+')}",
     )
     for value, name, term in totals:
-        element = subject.types.element(value.readers[0])
-        cast = f".to({tl(editor, _TYPES[element])})" * (subject.types.element(term) != element)
+        # A narrower term would be summed in its own type.
+        kinds = {subject.types.declared(each).element for each in (term, value.readers[0])}
+        cast = "" if len(kinds) == 1 and "" not in kinds else f".to({value.name}.dtype)"
         neutral = "0" if name == "sum" else value.name
         before = f"{tl(editor, name)}({tl(editor, 'where')}({inside}, "
         editor.wrap(term, before, f", {neutral}){cast}, axis=0)")
@@ -119,5 +130,6 @@ def load_blocks(subject: Subject) -> Iterator[Match]:
             and not any(map(subject.values.may_read_memory, ast.walk(bounds.stop)))
             and subject.values.holds_at(bounds.stop, loop.body[0])
             and has_own_lines(subject)
+            and (takes_flags(subject) or not _may_overlap(subject, loop))
         ):
             yield Match(loop, partial(_widen, subject, loop, bounds, found))

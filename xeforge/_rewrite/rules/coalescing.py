@@ -8,7 +8,15 @@ from functools import partial
 
 from xeforge._rewrite.launcher import Launcher
 from xeforge._rewrite.rules import loops
-from xeforge._rewrite.rules.kernel_edits import add_mask, at_top, has_own_lines, tl
+from xeforge._rewrite.rules.kernel_edits import (
+    add_mask,
+    at_top,
+    has_own_lines,
+    if_promised,
+    takes_flags,
+    tl,
+    without,
+)
 from xeforge._rewrite.subject import Match, Subject
 from xeforge._source.addresses import Addresses
 from xeforge._source.edits import Editor, Node
@@ -17,6 +25,7 @@ from xeforge._source.language import ELEMENTWISE, REDUCTIONS, number
 from xeforge._source.polynomials import Atom
 
 _RUN_BYTES, _LARGEST_TILE = 64, 16384
+_SIDES = (".shape[{}]", ".size({})")
 _PLAIN = {*ELEMENTWISE, "load", "store", "arange", "program_id"}
 _LIFTED = {*_PLAIN, *REDUCTIONS, "num_programs", "zeros", "full", "range", "static_range"}
 
@@ -144,15 +153,13 @@ class _Lanes:
             f"# One column for each of {lanes} neighbours, so that a tile's rows are contiguous.\n"
             f"{ids} = {editor.excerpt(self.ids[0])} * {lanes} "
             f"+ {tl(editor, 'arange')}(0, {lanes})[None, :]\n"
-            f"{inside} = {ids} < {count}",
+            f"{inside} = ({ids} < {count}) | ({lanes} == 1)",
         )
-        for node in subject.nodes:
-            if (
-                node in self.ids
-                or number(subject.called(node, "num_programs").get("axis")) == self.axis
-            ):
-                assert isinstance(node, ast.expr)
-                subject.replace(editor, node, ids if node in self.ids else count)
+        for node in (node for node in subject.nodes if isinstance(node, ast.Call)):
+            if node in self.ids:
+                subject.replace(editor, node, ids)
+            elif number(subject.called(node, "num_programs").get("axis")) == self.axis:
+                editor.wrap(node, f"{tl(editor, 'where')}({lanes} == 1, ", f", {count})")
         self._reshape(editor, lanes)
         for access in subject.effects.accesses:
             if self.differs(access.given["pointer"]):
@@ -194,16 +201,31 @@ def _other_size(subject: Subject, total: ast.expr, size: ast.expr) -> str:
     return ""
 
 
-def _swap(subject: Subject, parts: list[ast.BinOp], size: str, editor: Editor) -> None:
+def _covers(launcher: Launcher, one: str, other: str) -> bool:
+    """Whether the grid has a lane for every pair of indices below two of the kernel's sizes."""
+    settings, values = launcher.settings, launcher.values
+    factors = [launcher.arguments[name] for name in (one, other) if name in launcher.arguments]
+    written = {ast.unparse(values.resolve(factor)) for factor in factors}
+
+    def is_enough(total: ast.expr) -> bool:
+        owner = ast.unparse(values.resolve(total)).removesuffix(".numel()")
+        sides = ({f"{owner}{form.format(axis)}" for axis in (0, 1)} for form in _SIDES)
+        return written in sides or launcher.is_product(total, factors)
+
+    divisions = (settings.division(settings.flow.resolve(axis)) for axis in launcher.axes)
+    return len(factors) == 2 and any(d and d.rounds_up and is_enough(d.total) for d in divisions)
+
+
+def _swap(subject: Subject, parts: list[ast.BinOp], size: str, flag: str, editor: Editor) -> None:
     for part in parts:
         operator = "//" if isinstance(part.op, ast.Mod) else "%"
-        editor.replace(part, f"{editor.excerpt(part.left)} {operator} {size}")
+        if_promised(subject, editor, flag, part, f"{editor.excerpt(part.left)} {operator} {size}")
 
 
 def swap_indices(subject: Subject) -> Iterator[Match]:
     """Both ways to split an index below `a * b` visit every pair once."""
     values = subject.values
-    if not _uses_only(subject, _PLAIN) or subject.is_helper:
+    if not _uses_only(subject, _PLAIN) or not subject.launchers or not takes_flags(subject):
         return
     for index in (v for made in values.made.values() for v in made if v.expression and v.readers):
         users = [values.parent(reader) for reader in values.readers(index)]
@@ -221,5 +243,10 @@ def swap_indices(subject: Subject) -> Iterator[Match]:
         size = _other_size(subject, tests[0].comparators[0], parts[0].right)
         masks = (each.given.get("mask") for each in subject.effects.accesses if each.writes)
         is_masked = all(mask and values.same(mask, tests[0]) for mask in masks)
-        if size and is_masked and size not in subject.flow.bindings:
-            yield Match(parts[0], partial(_swap, subject, parts, size))
+        other = subject.parameter(parts[0].right)
+        is_whole = all(_covers(each, size, other) for each in subject.launchers)
+        is_guarded = isinstance(values.parent(parts[0]), ast.IfExp)
+        if is_masked and is_whole and not is_guarded and size not in subject.flow.bindings:
+            flag = subject.fresh("ALONG_ROWS")
+            edit = partial(_swap, subject, parts, size, flag)
+            yield Match(parts[0], edit, probes=[without(flag)])

@@ -4,44 +4,61 @@ from __future__ import annotations
 
 import ast
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from xeforge._records import vendors
+from xeforge._rewrite import launch_flags
 from xeforge._rewrite.occasion import Occasion
 from xeforge._rewrite.rules.descriptor_plans import Plan, Planner, base_of
 from xeforge._rewrite.templates import define
 from xeforge._source.edits import LINE_WIDTH, Editor
+from xeforge._source.files import split_lines
 from xeforge._source.flow import Flow
+from xeforge._source.index import Module, Site, index
 from xeforge._source.polynomials import Atom
 from xeforge._source.tile_access import Axis
 
 FLAG = "USE_DESCRIPTORS"
 _HELPERS = {"xpu": "_suits_descriptor", "cuda": "_suits_tma"}
 _DEFINITIONS = {
-    "xpu": '''def _suits_descriptor(tensor, rows, width, pitch, step=1, offsets=()):
-    """Whether Intel's 2-D block loads can reach this matrix. Sizes are in elements."""
-    size = tensor.element_size() if getattr(tensor, "is_xpu", False) else 0
+    "xpu": '''def _suits_descriptor(tensor, rows, width, pitch, step=1, offsets=(), *, size):
+    """Whether Intel's 2-D block loads can reach this matrix, whose elements have `size` bytes."""
     return (
-        step == 1
+        not torch.compiler.is_compiling()
+        and getattr(tensor, "is_xpu", False)
+        and tensor.element_size() == size
+        and step == 1
         and 0 < rows <= 2**24
         and 64 <= width * size <= pitch * size <= 2**24
         and tensor.data_ptr() % 16 == 0
         and all(n * size % 16 == 0 for n in (width, pitch, *offsets))
     )''',
-    "cuda": '''def _suits_tma(tensor, rows, width, pitch, step=1, offsets=()):
-    """Whether TMA can reach this matrix. Sizes are in elements."""
-    size, device = tensor.element_size(), tensor.device
-    # Descriptors need scratch memory, and each thread has an allocator of its own.
-    triton.set_allocator(lambda n, align, stream: torch.empty(n, dtype=torch.int8, device=device))
+    "cuda": '''def _suits_tma(tensor, rows, width, pitch, step=1, offsets=(), *, size):
+    """Whether TMA can reach this matrix, whose elements have `size` bytes."""
     return (
-        tensor.is_cuda
-        and torch.cuda.get_device_capability(device)[0] >= 9
+        not torch.compiler.is_compiling()
+        and getattr(tensor, "is_cuda", False)
+        and torch.cuda.get_device_capability(tensor.device)[0] >= 9
+        and tensor.element_size() == size
         and step == 1
         and 0 < rows < 2**31
         and 64 <= width * size <= pitch * size < 2**31
         and tensor.data_ptr() % 16 == 0
         and all(n * size % 16 == 0 for n in (width, pitch, *offsets))
-    )''',
+    )
+
+
+@contextlib.contextmanager
+def _tma_scratch(device):
+    """Lends Triton the allocator that descriptors need, and then puts the caller's back."""
+    own = contextvars.Context()
+    own.run(triton.set_allocator, lambda n, *_: torch.empty(n, dtype=torch.int8, device=device))
+    ((variable, allocator),) = own.items()
+    token = variable.set(allocator)
+    try:
+        yield
+    finally:
+        variable.reset(token)''',
 }
 
 
@@ -168,59 +185,113 @@ def _runs(editor: Editor, plans: Sequence[Plan]) -> list[list[ast.stmt]]:
     return runs
 
 
-def _guard(editor: Editor, kernel: ast.FunctionDef, plans: Sequence[Plan], family: str) -> None:
-    def lookup(atom: Atom) -> str:
-        return f"args[{editor.quote(atom.text)}]"
+def _tests(
+    editor: Editor, plans: Sequence[Plan], given: Mapping[str, str], occasion: Occasion
+) -> list[str]:
+    """What one launch must ask of its arguments. None can be asked if one is out of sight."""
 
-    tests, helper = [], _HELPERS[family]
+    def lookup(atom: Atom) -> str:
+        return editor.as_operand(given[atom.text], "*")
+
+    tests, tensors = [], occasion.views[0].tensors
     for plan in plans:
+        pointer = plan.access.pointer.text
+        if not {pointer, *(a.text for each in plan.conditions for a in each.atoms)} <= set(given):
+            return []
         rows, width, pitch, step, *offsets = (each.spelled(lookup) for each in plan.conditions)
-        given = [lookup(plan.access.pointer), rows, width, pitch, *[step] * (step != "1")]
-        given += [f"offsets=[{', '.join(offsets)}]"] * bool(offsets)
-        call = f"{helper}({', '.join(given)})"
-        tests.append(call if len(call) < 84 else f"{helper}(\n    {', '.join(given)}\n)")
-    test = "\nand ".join(dict.fromkeys(tests)).replace("\n", "\n" + " " * 12)
-    define(editor, _DEFINITIONS[family], kernel)
-    editor.insert_above(
-        editor.module.own_decorators(kernel)[0],
-        f"@{editor.require('triton.heuristics')}(\n"
-        f"    {{\n        {editor.quote(FLAG)}: lambda args: (\n"
-        f"            {test}\n        )\n    }}\n)",
-    )
-    for decorator in kernel.decorator_list:
-        if (
-            isinstance(decorator, ast.Call)
-            and editor.module.decorator_name(decorator) == "triton.autotune"
-        ):
-            for key in [
-                *decorator.args[1:2],
-                *(k.value for k in decorator.keywords if k.arg == "key"),
-            ]:
-                # The two paths need different amounts of local memory, so each is tuned by itself.
-                if isinstance(key, ast.List | ast.Tuple) and key.elts:
+        arguments = [given[pointer], rows, width, pitch]
+        if step != "1":
+            arguments.append(step)
+        if offsets:
+            arguments.append(f"offsets=[{', '.join(offsets)}]")
+        # Tiles of wider elements may not fit in shared memory, where the old path's did.
+        arguments.append(f"size={tensors[pointer][2]}")
+        tests.append(f"{_HELPERS[occasion.target.family]}({', '.join(arguments)})")
+    return list(dict.fromkeys(tests))
+
+
+def _all_of(tests: Sequence[str]) -> str:
+    return tests[0] if len(tests) == 1 else "(\n    " + "\n    and ".join(tests) + "\n)"
+
+
+def _launch_with_scratch(editor: Editor, site: Site, tests: Sequence[str], tensor: str) -> None:
+    """Puts the launch under a `with`, so that the allocator is set for nothing else."""
+    module, statement = editor.module, editor.module.statement(site.call)
+    flag = Flow(module, site.scope).unused_name("use_tma")
+    launch_flags.pass_at(passing := Editor(module), site, {FLAG: flag})
+    nesting = Editor(passed := index(passing.result()))
+    moved = passed.site(site.function, site.position)
+    assert moved is not None
+    scratch = f"_tma_scratch({editor.as_operand(tensor)}.device)"
+    nothing = f"{editor.require('contextlib.nullcontext')}()"
+    head = f"{flag} = {_all_of(tests)}\nwith {scratch} if {flag} else {nothing}:"
+    nesting.nest(passed.statement(moved.call), passed.statement(moved.call), head)
+    lines, last = split_lines(nesting.result()), statement.end_lineno or 0
+    own = lines[statement.lineno - 1 : last + len(lines) - len(module.lines)]
+    editor.replace_lines(statement.lineno, last, "".join(own))
+
+
+def _can_nest(module: Module, site: Site, occasion: Occasion) -> bool:
+    statement = module.statement(site.call)
+    line = module.lines[statement.lineno - 1]
+    is_alone = not line[: statement.col_offset].strip() and ";" not in line
+    is_launch = isinstance(statement, ast.Expr | ast.Assign) and statement.value is site.call
+    return is_alone and is_launch and site.function in occasion.calls
+
+
+def _tune_apart(editor: Editor, kernel: ast.FunctionDef) -> None:
+    """The two paths need different amounts of shared memory, so each is tuned by itself."""
+    module = editor.module
+    tuners = [
+        each
+        for each in kernel.decorator_list
+        if isinstance(each, ast.Call) and module.decorator_name(each) == "triton.autotune"
+    ]
+    for tuner in tuners:
+        for key in [*tuner.args[1:2], *(k.value for k in tuner.keywords if k.arg == "key")]:
+            if isinstance(key, ast.List | ast.Tuple):
+                if key.elts:
                     editor.append_item(key.elts, editor.quote(FLAG))
                 else:
-                    others = f"*{editor.operand(key)}, " * (not isinstance(key, ast.List))
-                    editor.replace(
-                        key,
-                        f"[{others}{editor.quote(FLAG)}]",
-                    )
-    editor.add_parameters(
-        kernel, [f"{FLAG}: {editor.require('triton.language.constexpr')} = False"]
-    )
+                    editor.replace(key, f"[{editor.quote(FLAG)}]")
+            else:
+                editor.replace(key, f"[*{editor.operand(key)}, {editor.quote(FLAG)}]")
+
+
+def _guard(editor: Editor, kernel: ast.FunctionDef, plans: list[Plan], occasion: Occasion) -> bool:
+    """Has the recorded launches ask for the new path. False if none of them can."""
+    module, family, views = editor.module, occasion.target.family, occasion.views
+    guarded = []
+    for site in launch_flags.recorded_sites(module, kernel.name, views):
+        given = launch_flags.passed(site, kernel, views)
+        if not (tests := _tests(editor, plans, given, occasion)):
+            continue
+        if family == "xpu":
+            launch_flags.pass_at(editor, site, {FLAG: _all_of(tests)})
+        elif _can_nest(module, site, occasion):
+            _launch_with_scratch(editor, site, tests, given[plans[0].access.pointer.text])
+        else:
+            continue
+        guarded.append(site)
+    if guarded:
+        define(editor, _DEFINITIONS[family], min(guarded, key=lambda s: s.call.lineno).call)
+        launch_flags.declare(editor, kernel, {FLAG: "False"})
+        _tune_apart(editor, kernel)
+    return bool(guarded)
 
 
 def describe_tiles(editor: Editor, occasion: Occasion) -> None:
     view = occasion.views[0]
     kernel = editor.module.kernels[view.kernel]
-    if view.fixed_by or not editor.module.own_decorators(kernel) or FLAG in ast.unparse(kernel):
+    if view.fixed_by or FLAG in ast.unparse(kernel):
         return
-    # On NVIDIA, block pointers are only another spelling of pointer arithmetic.
-    if occasion.target.family == "cuda" and not vendors.has_descriptors(occasion.target.triton):
+    # On NVIDIA, block pointers are only another spelling of pointer arithmetic. And before 3.5,
+    # the allocator is a plain global, which cannot be put back.
+    if occasion.target.family == "cuda" and vendors.release(occasion.target.triton) < (3, 5):
         return
     planner = Planner(editor, kernel, view)
     plans = list(planner.plans(occasion.lines))
-    if all(plan.access.stored for plan in plans):
+    if all(plan.access.stored for plan in plans) or not _guard(editor, kernel, plans, occasion):
         return
     writer = _Writer(editor, planner, occasion.target.triton)
     texts = {
@@ -235,4 +306,3 @@ def describe_tiles(editor: Editor, occasion: Occasion) -> None:
         editor.nest(run[0], run[-1], f"{_under_flag(own)}\nelse:")
     for place, statements in made.items():
         editor.insert_above(place, _under_flag(statements))
-    _guard(editor, kernel, plans, occasion.target.family)

@@ -1,42 +1,69 @@
-"""Tells the compiler what holds for some sizes, through a heuristic that tests each call's."""
+"""Tells the compiler what holds for some sizes, through a flag that the launcher tests for."""
 
 from __future__ import annotations
 
 import ast
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 
+from xeforge._rewrite import launch_flags
 from xeforge._rewrite.rules import loops
 from xeforge._rewrite.rules.coalescing import axis_of
-from xeforge._rewrite.rules.kernel_edits import add_heuristics, at_top, is_passed, takes_heuristics
+from xeforge._rewrite.rules.kernel_edits import at_top, takes_flags
 from xeforge._rewrite.subject import Match, Subject
+from xeforge._rewrite.templates import define
 from xeforge._source.addresses import Addresses
 from xeforge._source.edits import Editor
 from xeforge._source.index import constexprs
 from xeforge._source.language import number
 from xeforge._source.polynomials import ONE, Atom, Polynomial
 
-_KNOWN_TO_TRITON = 16
-Guard = tuple[str, str, bool]
-"""A size and a tile, and whether the tile must divide the size or only be within it."""
+_KNOWN_TO_TRITON, _LONG_TILE = 16, 256
+_HELPER = '''def _are_multiples(factor, *sizes):
+    """Never under torch.compile, which would compile again for each answer."""
+    return not torch.compiler.is_compiling() and all(
+        isinstance(size, int) and size > 0 and size % factor == 0 for size in sizes
+    )
+'''
+Guard = tuple[str, str]
+"""A size, and a tile that must divide it."""
+
+
+def _is_passed(subject: Subject, name: str) -> bool:
+    """Whether each recorded launch can test the argument."""
+    kernel, views = subject.function, subject.occasion.views
+    return all(name in launch_flags.passed(site, kernel, views) for site in subject.sites)
+
+
+def _add_tests(
+    subject: Subject, editor: Editor, flags: Mapping[str, tuple[int, Sequence[str]]]
+) -> None:
+    """Each flag has a factor, and the parameters that must be multiples of it."""
+    launch_flags.declare(editor, subject.function, dict.fromkeys(flags, "False"))
+    define(editor, _HELPER, min(subject.sites, key=lambda site: site.call.lineno).call)
+    for site in subject.sites:
+        given = launch_flags.passed(site, subject.function, subject.occasion.views)
+        tests = {
+            flag: f"_are_multiples({factor}, {', '.join(given[name] for name in names)})"
+            for flag, (factor, names) in flags.items()
+        }
+        launch_flags.pass_at(editor, site, tests)
 
 
 def _align(subject: Subject, names: Sequence[str], factor: int, editor: Editor) -> None:
-    flag = subject.fresh("ALIGN")
-    given = ", ".join(f"args[{editor.quote(name)}]" for name in names)
-    add_heuristics(
-        subject, editor, {flag: (f"{editor.require('math.gcd')}({factor}, {given})", "1")}
-    )
-    lines = [f"{name} = {name} // {flag} * {flag}" for name in names]
-    comment = (
-        f"# These change nothing, but show the compiler a multiple of {flag}, for wider loads."
-    )
-    at_top(subject, editor, "\n".join([comment, *lines]))
+    flag = subject.fresh("ALIGNED")
+    _add_tests(subject, editor, {flag: (factor, names)})
+    lines = [
+        f"if {flag}:",
+        f"    # No change, but the compiler now sees multiples of {factor}, and loads wider.",
+        *(f"    {name} = {name} // {factor} * {factor}" for name in names),
+    ]
+    at_top(subject, editor, "\n".join(lines))
 
 
 def align_sizes(subject: Subject) -> Iterator[Match]:
-    if not takes_heuristics(subject):
+    if not takes_flags(subject):
         return
     scalars, lines = subject.occasion.views[0].scalars, subject.occasion.lines
     narrow = [
@@ -52,13 +79,11 @@ def align_sizes(subject: Subject) -> Iterator[Match]:
     names = [
         name
         for name in subject.parameters
-        if name in used and is_passed(subject, name)
+        if name in used and _is_passed(subject, name)
         if 1 < math.gcd(scalars.get(name, 0), _KNOWN_TO_TRITON) < _KNOWN_TO_TRITON
-        # An optional tensor's stride may be None in other calls.
-        if not any(isinstance(each.arguments.get(name), ast.IfExp) for each in subject.launchers)
     ]
     if names:
-        factor = max(math.gcd(scalars[name], _KNOWN_TO_TRITON) for name in names)
+        factor = min(math.gcd(scalars[name], _KNOWN_TO_TRITON) for name in names)
         yield Match(narrow[0], partial(_align, subject, names, factor))
 
 
@@ -89,7 +114,7 @@ def _guard(subject: Subject, addresses: Addresses, test: ast.Compare) -> Guard |
     indices = [atom for atom in bound.atoms if atom.is_index]
     size = Polynomial() - bound.where(lambda _, factor: factor < 0)
     names = [size.spelled(), *(atom.text for atom in indices)]
-    if len(indices) != 1 or not all(is_passed(subject, name) for name in names):
+    if len(indices) != 1 or not set(names) <= set(subject.parameters):
         return None
     length, tile = (Polynomial.single(addresses.parameters[name]) for name in names)
     start = bound + size - Polynomial.single(indices[0])
@@ -105,37 +130,38 @@ def _guard(subject: Subject, addresses: Addresses, test: ast.Compare) -> Guard |
         )
         counts = start == own * tile and (loop is None or loop.step == ONE)
         is_whole |= counts and _counts_tiles(subject, atom, names[0], names[1], test)
-    return (names[0], names[1], bool(start)) if is_whole or not start else None
+    is_known = _is_passed(subject, names[0]) and names[1] in constexprs(subject.function)
+    return (names[0], names[1]) if is_known and (is_whole or not start) else None
 
 
-def _holds(subject: Subject, guard: Guard) -> bool:
-    """For the heaviest launch, with some config."""
-    size, tile, divides = guard
+def _factor(subject: Subject, guard: Guard) -> int:
+    """A power of two that the heaviest launch's size has, and a tile divides. 0 if there is none.
+
+    It leaves room for the longer tiles that a search may choose.
+    """
+    size, tile = guard
     for view in subject.occasion.views[:1]:
         known = {**view.scalars, **view.constants}
-        tiles = [config.get(tile) or known.get(tile) for config in view.declared]
-        n = known.get(size)
-        return any(n and t and (n % t == 0 if divides else n >= t) for t in tiles)
-    return True
+        tiles = [t for config in view.declared if (t := config.get(tile) or known.get(tile))]
+        factor = math.gcd(known.get(size) or 1, max([_LONG_TILE, *tiles]))
+        return factor if any(factor % each == 0 for each in tiles) else 0
+    return _LONG_TILE
 
 
 def _unmask(subject: Subject, found: dict[ast.Compare, Guard], editor: Editor) -> None:
-    flags = {
-        guard: subject.fresh(f"EVEN_{guard[0].upper()}") for guard in dict.fromkeys(found.values())
-    }
-    tests = {}
-    for (size, tile, divides), flag in flags.items():
-        first, second = (f"args[{editor.quote(name)}]" for name in (size, tile))
-        tests[flag] = (f"{first} % {second} == 0" if divides else f"{first} >= {second}", "False")
-    add_heuristics(subject, editor, tests)
+    guards = dict.fromkeys(found.values())
+    flags = {guard: subject.fresh(f"EVEN_{guard[0].upper()}") for guard in guards}
+    factors = {guard: _factor(subject, guard) for guard in guards}
+    _add_tests(subject, editor, {flags[each]: (factors[each], [each[0]]) for each in guards})
     for test, guard in found.items():
-        subject.replace(editor, test, f"({editor.excerpt(test)}) | {flags[guard]}")
+        is_even = f"{flags[guard]} & ({guard[1]} <= {factors[guard]})"
+        subject.replace(editor, test, f"({editor.excerpt(test)}) | ({is_even})")
 
 
 def drop_masks(subject: Subject) -> Iterator[Match]:
     has_dot = any(subject.name_of(node) == "dot" for node in subject.nodes)
     # On Intel, descriptors do more for a dot, and are made only from plain masks.
-    if not takes_heuristics(subject) or (has_dot and subject.occasion.target.block_io):
+    if not takes_flags(subject) or (has_dot and subject.occasion.target.block_io):
         return
     masks = (access.given["mask"] for access in subject.effects.accesses if "mask" in access.given)
     behind = {n for mask in masks for n in subject.values.behind(mask, through_loads=False)}
@@ -146,9 +172,9 @@ def drop_masks(subject: Subject) -> Iterator[Match]:
             if (
                 not is_done
                 and (guard := _guard(subject, addresses, node))
-                and _holds(subject, guard)
+                and _factor(subject, guard)
             ):
                 found[node] = guard
     if found:
-        sizes = ", ".join(dict.fromkeys(f"`{size}`" for size, _, _ in found.values()))
+        sizes = ", ".join(dict.fromkeys(f"`{size}`" for size, _ in found.values()))
         yield Match(next(iter(found)), partial(_unmask, subject, found), {"sizes": sizes})

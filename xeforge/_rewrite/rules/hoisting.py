@@ -7,7 +7,15 @@ from collections.abc import Iterator
 from functools import partial
 
 from xeforge._rewrite.rules import loops
-from xeforge._rewrite.rules.kernel_edits import above_comments, both, has_own_lines, tl
+from xeforge._rewrite.rules.kernel_edits import (
+    above_comments,
+    both,
+    has_own_lines,
+    if_promised,
+    takes_flags,
+    tl,
+    without,
+)
 from xeforge._rewrite.subject import Match, Subject
 from xeforge._source.edits import Editor, fit
 from xeforge._source.effects import Access
@@ -54,7 +62,10 @@ def _hoist(
     values, load = subject.values, access.node
     statement, name = values.statement(load), ""
     moved: ast.expr = load
+    needs_promise = any(each.writes for each in subject.effects.within(loop))
     match statement, values.made.get(statement):
+        case _ if needs_promise and not subject.is_private:
+            pass
         case ast.Assign([ast.Name()], whole), [value] if _is_invariant(subject, whole, loop, load):
             # The name may go along if the loop is the only place that assigns it.
             if len(subject.flow.bindings[value.name]) == 1 and value.name not in subject.parameters:
@@ -70,14 +81,19 @@ def _hoist(
     if name:
         editor.remove_lines(statement)
     else:
-        name = subject.fresh(min(subject.pointers(access)).removesuffix("_ptr").lower())
-        editor.replace(load, name)
+        stem = min(subject.pointers(access)).removesuffix("_ptr").lower()
+        name = subject.fresh(f"{stem}_once")
+        if needs_promise:
+            if_promised(subject, editor, subject.no_alias, load, name)
+        else:
+            editor.replace(load, name)
     above_comments(editor, loop, f"{name} = {editor.excerpt(moved, changes)}")
 
 
 def hoist_loads(subject: Subject) -> Iterator[Match]:
     for loop, bounds in loops.counted(subject) if has_own_lines(subject) else ():
         inside = subject.effects.within(loop)
+        writes = [access for access in inside if access.writes]
         if any(map(subject.values.may_read_memory, ast.walk(bounds.call))):
             continue
         for access in (each for each in inside if each.kind == "load" and each.is_plain):
@@ -93,9 +109,11 @@ def hoist_loads(subject: Subject) -> Iterator[Match]:
                 and access.roots
                 and _is_invariant(subject, access.node, loop, access.node)
                 and not any(subject.name_of(each) == "make_block_ptr" for each in behind)
-                and all(subject.are_apart(access, other) for other in inside if other.writes)
+                and all(subject.are_apart(access, other) for other in writes)
+                and (not writes or takes_flags(subject))
             ):
-                yield Match(access.node, partial(_hoist, subject, loop, bounds, access))
+                edit = partial(_hoist, subject, loop, bounds, access)
+                yield Match(access.node, edit, probes=[without(subject.no_alias)] if writes else [])
 
 
 def _factors(

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Mapping
 
+from xeforge._records.verdicts import Probe
+from xeforge._rewrite import launch_flags
+from xeforge._rewrite.copies import Copy
 from xeforge._rewrite.subject import Subject
 from xeforge._source.edits import Editor, fit
 from xeforge._source.effects import Access
-from xeforge._source.index import defaults
 
 
 def tl(editor: Editor, name: str) -> str:
@@ -55,27 +56,35 @@ def add_mask(editor: Editor, access: Access, name: str) -> None:
         editor.wrap(mask, "(" * is_loose, f"{')' * is_loose} & {name}")
 
 
-def takes_heuristics(subject: Subject) -> bool:
-    function, views = subject.function, subject.occasion.views
-    is_decorated = bool(function.decorator_list) and subject.module.is_jit(
-        function.decorator_list[-1]
-    )
-    is_open = function.args.vararg is None and not any(view.fixed_by for view in views)
-    return is_decorated and is_open and not subject.is_helper and has_own_lines(subject)
+def takes_flags(subject: Subject) -> bool:
+    """Whether the kernel can gain a parameter, and its recorded launches an argument for it."""
+    is_open = not any(view.fixed_by for view in subject.occasion.views)
+    is_closed = subject.function.args.vararg is None and subject.function.args.kwarg is None
+    return bool(subject.sites) and is_open and is_closed and has_own_lines(subject)
 
 
-def is_passed(subject: Subject, name: str) -> bool:
-    """Whether a heuristic is sure to find the parameter among its arguments."""
-    return name in subject.parameters and name not in defaults(subject.function)
+def add_flag(subject: Subject, editor: Editor, name: str, default: str, value: str) -> None:
+    """The recorded launches pass `value`. The default must leave the kernel as it was."""
+    launch_flags.declare(editor, subject.function, {name: default})
+    for site in subject.sites:
+        launch_flags.pass_at(editor, site, {name: value})
 
 
-def add_heuristics(subject: Subject, editor: Editor, flags: Mapping[str, tuple[str, str]]) -> None:
-    """Each flag has an expression of `args`, and a default that is right for any call."""
-    items = [f"{editor.quote(name)}: lambda args: {test}" for name, (test, _) in flags.items()]
-    table = f"{{{items[0]}}}"
-    if len(items) > 1 or len(table) > 78:
-        table = "\n    {\n" + "".join(f"        {item},\n" for item in items) + "    }\n"
-    decorator = f"@{editor.require('triton.heuristics')}({table})"
-    editor.insert_above(subject.function.decorator_list[-1], decorator)
-    declared = [f"{n}: {tl(editor, 'constexpr')} = {default}" for n, (_, default) in flags.items()]
-    editor.add_parameters(subject.function, declared)
+def if_promised(subject: Subject, editor: Editor, flag: str, node: ast.expr, text: str) -> None:
+    """Replaces an expression for the launches that pass the flag, and keeps it for all others."""
+    if subject.is_private:
+        editor.replace(node, text)
+        return
+    add_flag(subject, editor, flag, "False", "True")
+    editor.replace(node, editor.fitted(f"{text} if {flag} else {editor.excerpt(node)}", node))
+
+
+def without(flag: str) -> Probe:
+    """Has the verifier also run the kernel as the launches that do not pass a flag would."""
+    return Probe(f"{flag}=True", f"{flag}=False")
+
+
+def in_copy(subject: Subject, suffix: str, comment: str) -> Copy | None:
+    """Where an edit goes that changes what the kernel means. None is the kernel itself."""
+    assert subject.launcher is not None
+    return None if subject.is_private else Copy(subject.launcher.site, suffix, comment)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from xeforge._rewrite.launcher import Launcher, allocation
 from xeforge._rewrite.rules import elementwise
 from xeforge._rewrite.rules.elementwise import Elementwise
-from xeforge._rewrite.rules.kernel_edits import tl
+from xeforge._rewrite.rules.kernel_edits import in_copy, tl
 from xeforge._rewrite.rules.outputs import Output, outputs
 from xeforge._rewrite.subject import Match, Subject
 from xeforge._source.edits import Editor
@@ -185,7 +185,7 @@ def _fusion(output: Output) -> _Fusion | None:
     names = [name for name, value in consumer.arguments.items() if value in later]
     if not consumer.is_plain or consumer.outer not in launcher.neighbours:
         return None
-    occasion = replace(output.subject.occasion, views=(), kernel=site.kernel)
+    occasion = replace(output.subject.occasion, views=(), kernel=site.kernel, is_new=False)
     functions = (
         elementwise.read(Subject(module, consumer.kernel, occasion), name) for name in names
     )
@@ -197,7 +197,9 @@ def _fusion(output: Output) -> _Fusion | None:
 
 
 def fuse_kernels(subject: Subject) -> Iterator[Match]:
-    for fusion in filter(None, map(_fusion, outputs(subject))):
+    for fusion in (
+        filter(None, map(_fusion, outputs(subject))) if subject.can_change_meaning else ()
+    ):
         if (
             fusion.has_same_layout
             and fusion.has_usable_dtype
@@ -205,5 +207,7 @@ def fuse_kernels(subject: Subject) -> Iterator[Match]:
             and fusion.can_move
         ):
             words = {"consumer": fusion.consumer.kernel.name, "tensor": fusion.output.name}
-            yield Match(fusion.consumer.statement, fusion.edit, words)
+            comment = f"{subject.function.name}, and then {words['consumer']} on what it stores."
+            copy = in_copy(subject, "fused", comment)
+            yield Match(fusion.consumer.statement, fusion.edit, words, copy=copy)
             return

@@ -8,16 +8,18 @@ from functools import partial
 
 from xeforge._records.verdicts import Probe
 from xeforge._rewrite.launcher import Launcher
-from xeforge._rewrite.rules.kernel_edits import has_own_lines, statements, tl
+from xeforge._rewrite.rules.kernel_edits import has_own_lines, in_copy, statements, tl
 from xeforge._rewrite.subject import Match, Subject
 from xeforge._rewrite.templates import define
 from xeforge._source.edits import Editor
 from xeforge._source.language import number
 
-_CORES = """@functools.cache
-def _core_count(device):
-    facts = getattr(torch, device.type).get_device_properties(device)
-    return getattr(facts, "multi_processor_count", 0) or facts.gpu_subslice_count
+_CORES = """def _cores_of(device):
+    count = {cores}  # The {name}'s, for where the device cannot be asked.
+    if device.type != "cpu" and not torch.compiler.is_compiling():
+        facts = getattr(torch, device.type).get_device_properties(device)
+        count = getattr(facts, "multi_processor_count", 0) or facts.gpu_subslice_count
+    return count
 """
 _IDS = ("program_id", "num_programs")
 
@@ -60,7 +62,8 @@ def _loop_over_tiles(subject: Subject, launcher: Launcher, programs: str, editor
     editor.nest(body[0], body[-1], "\n".join(head))
     total = " * ".join(editor.as_operand(editor.excerpt(size), "*") for size in launcher.axes)
     launcher.set_grid(editor, [f"min({total}, {programs})"])
-    define(editor, _CORES, launcher.function)
+    target = subject.occasion.target
+    define(editor, _CORES.format(cores=target.cores, name=target.name), launcher.function)
 
 
 def make_persistent(subject: Subject) -> Iterator[Match]:
@@ -72,6 +75,7 @@ def make_persistent(subject: Subject) -> Iterator[Match]:
     axes = (subject.called(node, *_IDS).get("axis", ast.Constant(0)) for node in subject.nodes)
     if (
         tensor is not None
+        and subject.can_change_meaning
         and all(launcher.in_kernel(size, "cdiv") for size in launcher.axes)
         and launcher.is_known_to_grid(tensor)
         and all(number(axis) is not None for axis in axes)
@@ -80,9 +84,10 @@ def make_persistent(subject: Subject) -> Iterator[Match]:
         and not _asks_in_helper(subject)
     ):
         resident = subject.occasion.findings[0].figures.get("resident", 1)
-        programs = f"_core_count({tensor.id}.device)" + f" * {resident}" * (resident != 1)
+        programs = f"_cores_of({tensor.id}.device)" + f" * {resident}" * (resident != 1)
         # With so many cores, no input that the interpreter can run gives a program a second tile.
         few = Probe(programs, f"min(3, {programs})")
-        yield Match(
-            launcher.statement, partial(_loop_over_tiles, subject, launcher, programs), probes=[few]
-        )
+        edit = partial(_loop_over_tiles, subject, launcher, programs)
+        comment = f"{subject.function.name}, with each program taking tile after tile."
+        copy = in_copy(subject, "persistent", comment)
+        yield Match(launcher.statement, edit, probes=[few], copy=copy)

@@ -6,23 +6,32 @@ import ast
 from collections.abc import Iterator
 from functools import partial
 
-from xeforge._rewrite.rules.kernel_edits import has_own_lines
+from xeforge._rewrite.rules.kernel_edits import has_own_lines, if_promised, takes_flags, without
 from xeforge._rewrite.subject import Match, Subject
 from xeforge._source.edits import Editor
 from xeforge._source.effects import Access
 
 
-def _is_still_good(subject: Subject, first: Access, second: Access) -> bool:
+def _writes_between(subject: Subject, first: Access, second: Access) -> list[Access]:
     values, accesses = subject.values, subject.effects.accesses
+    between = accesses[accesses.index(first) : accesses.index(second)]
+    for loop in set(values.loops(second.node)) - set(values.loops(first.node)):
+        between += subject.effects.within(loop)
+    return [access for access in between if access.writes]
+
+
+def _is_still_good(subject: Subject, first: Access, second: Access) -> bool:
+    values = subject.values
     statement, around = values.statement(first.node), list(values.around(second.node))
     if any(isinstance(each, ast.IfExp | ast.BoolOp) for each in values.around(first.node)):
         return False
     if isinstance(statement, ast.While) or not set(values.block(statement)) & set(around):
         return False
-    between = accesses[accesses.index(first) : accesses.index(second)]
-    for loop in set(values.loops(second.node)) - set(values.loops(first.node)):
-        between += subject.effects.within(loop)
-    return all(subject.are_apart(first, other) for other in between if other.writes)
+    if not (writes := _writes_between(subject, first, second)):
+        return True
+    is_guarded = any(isinstance(each, ast.IfExp) for each in around)
+    are_apart = all(subject.are_apart(first, other) for other in writes)
+    return are_apart and takes_flags(subject) and not is_guarded
 
 
 def _named(subject: Subject, first: ast.expr, second: ast.expr) -> tuple[ast.expr, str] | None:
@@ -46,15 +55,17 @@ def _named(subject: Subject, first: ast.expr, second: ast.expr) -> tuple[ast.exp
 def _reuse(subject: Subject, first: Access, later: list[Access], editor: Editor) -> None:
     name = ""
     for access in later:
-        if found := _named(subject, first.node, access.node):
-            editor.replace(*found)
-            continue
-        if not name:
+        found = _named(subject, first.node, access.node)
+        if not found and not name:
             name = subject.fresh(min(subject.pointers(first)).removesuffix("_ptr").lower())
             statement = subject.values.statement(first.node)
             editor.insert_above(statement, f"{name} = {editor.excerpt(first.node)}")
             editor.replace(first.node, name)
-        editor.replace(access.node, name)
+        node, text = found or (access.node, name)
+        if _writes_between(subject, first, access):
+            if_promised(subject, editor, subject.no_alias, node, text)
+        else:
+            editor.replace(node, text)
 
 
 def reuse_loads(subject: Subject) -> Iterator[Match]:
@@ -70,4 +81,5 @@ def reuse_loads(subject: Subject) -> Iterator[Match]:
         if later:
             loads = [each for each in loads if each not in later]
             words = {"first": str(first.node.lineno)}
-            yield Match(later[0].node, partial(_reuse, subject, first, later), words)
+            edit = partial(_reuse, subject, first, later)
+            yield Match(later[0].node, edit, words, [without(subject.no_alias)])

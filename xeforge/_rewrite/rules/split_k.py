@@ -35,6 +35,10 @@ class _Split:
     def count(self) -> str:
         return self.output.launcher.fresh("splits")
 
+    @property
+    def own_type(self) -> str:
+        return f"{self.output.parameter}.dtype.element_ty"
+
     def _edit_kernel(self, editor: Editor, splits: str, stride: str) -> None:
         subject, bounds = self.output.subject, self.bounds
         split, axis = subject.fresh("split"), len(self.output.launcher.axes)
@@ -59,7 +63,11 @@ class _Split:
             text = editor.as_operand(editor.excerpt(node), "*")
             above_comments(editor, self.loop, f"{name} += {text} * {split}")
             editor.replace(node, f"{text} * {splits}")
-        editor.replace(self.output.stores[0].given["value"], self.total.name)
+        value = self.output.stores[0].given["value"]
+        if all(each == self.own_type for each in _casts(self.output)[0]):
+            editor.replace(value, self.total.name)
+        else:
+            editor.wrap(value, f"{self.total.name} if {splits} > 1 else ", "")
 
     def edit(self, editor: Editor) -> None:
         output, launcher, subject = self.output, self.output.launcher, self.output.subject
@@ -74,7 +82,9 @@ class _Split:
         editor.insert_above(
             launcher.outer,
             "# A small result has too few tiles for the GPU, so its long sum is split.\n"
-            f"{count} = max(1, min({_MOST_SPLITS}, {length} // {_SHORTEST}, "
+            f"{count} = 1\n"
+            f"if not {editor.require('torch.compiler.is_compiling')}():\n"
+            f"    {count} = max(1, min({_MOST_SPLITS}, {length} // {_SHORTEST}, "
             f"{room} // max(1, {name}.numel())))\n"
             f"{parts} = {name}.new_empty(({count}, *{name}.shape), dtype={wide}) "
             f"if {count} > 1 else {name}",
@@ -89,10 +99,19 @@ class _Split:
         editor.insert_below(launcher.outer, f"if {count} > 1:\n    {name}.copy_({parts}.sum(0))")
 
 
-def _is_stored_as_it_is(output: Output, total: Value) -> bool:
-    subject, node = output.subject, output.stores[0].given["value"]
+def _casts(output: Output) -> tuple[list[str], ast.expr]:
+    """The types that the stored value is converted to, and what it is before that."""
+    subject, node, types = output.subject, output.stores[0].given["value"], []
     while given := subject.called(node := loops.only_use(subject, node), "cast"):
+        types.append(ast.unparse(subject.values.resolve(given.get("dtype", node))))
         node = given["input"]
+    return types, node
+
+
+def _is_stored_as_it_is(output: Output, total: Value) -> bool:
+    subject, (types, node) = output.subject, _casts(output)
+    if not all(each.endswith(("element_ty", "float16", "float32")) for each in types):
+        return False
     after = loops.afterwards(total)
     statement = subject.values.statement(output.stores[0].node)
     return (
@@ -126,7 +145,11 @@ def _length(output: Output, bounds: loops.Range) -> ast.expr | None:
 
 def split_sum(subject: Subject) -> Iterator[Match]:
     writes = [access for access in subject.effects.accesses if access.writes]
+    ids = (subject.called(node, "program_id", "num_programs") for node in subject.nodes)
+    axes = {number(given["axis"]) for given in ids if given}
     for output in outputs(subject) if len(writes) == 1 else ():
+        if axes - set(range(len(output.launcher.axes))):
+            return
         is_dense = allocation(subject.module, output.made.value) == "empty"
         for loop, bounds in (
             loops.counted(subject) if is_dense and 0 < len(output.launcher.axes) < 3 else ()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import itertools
+from dataclasses import dataclass
 
 from xeforge._rewrite.occasion import Occasion
 from xeforge._rewrite.rules.dots import dots_at
@@ -16,8 +17,20 @@ _COMMENT = (
 )
 
 
-def _sizes(editor: Editor, flow: Flow, slow: ast.AST, fast: ast.AST) -> str | None:
-    """How many tiles there are along each index, if `fast` runs through its range first."""
+@dataclass(frozen=True)
+class _Sizes:
+    text: str
+    """How many tiles there are along each index."""
+    test: str = ""
+    """What the grid must pass, for another order to visit the same tiles."""
+
+    def guarded(self, statement: str) -> str:
+        nested = statement.replace("\n", "\n    ")
+        return f"if {self.test}:\n    {nested}" if self.test else statement
+
+
+def _sizes(editor: Editor, flow: Flow, slow: ast.AST, fast: ast.AST) -> _Sizes | None:
+    """None unless `fast` runs through its range first."""
     count = editor.require("triton.language.num_programs")
     match slow, fast:
         case ast.BinOp(left, ast.FloorDiv(), right), ast.BinOp(same_left, ast.Mod(), same_right):
@@ -38,10 +51,11 @@ def _sizes(editor: Editor, flow: Flow, slow: ast.AST, fast: ast.AST) -> str | No
                 and not reordered
                 and (axis := flow.program_axis(flow.resolve(left))) is not None
             ):
-                return f"{count}({axis}) // {editor.operand(right)}, {editor.operand(right)}"
+                total, across = f"{count}({axis})", editor.operand(right)
+                return _Sizes(f"{total} // {across}, {across}", f"{total} % {across} == 0")
     axes = flow.program_axis(slow), flow.program_axis(fast)
     if axes[0] is not None and axes[1] is not None and axes[0] > axes[1]:
-        return f"{count}({axes[0]}), {count}({axes[1]})"
+        return _Sizes(f"{count}({axes[0]}), {count}({axes[1]})")
     return None
 
 
@@ -51,7 +65,7 @@ def _named(flow: Flow, node: ast.expr) -> str | None:
     )
 
 
-def _reorder(editor: Editor, flow: Flow, slow: ast.expr, fast: ast.expr, sizes: str) -> None:
+def _reorder(editor: Editor, flow: Flow, slow: ast.expr, fast: ast.expr, sizes: _Sizes) -> None:
     body, swizzle = flow.scope.body, editor.require("triton.language.swizzle2d")
     copies = [
         [
@@ -72,14 +86,15 @@ def _reorder(editor: Editor, flow: Flow, slow: ast.expr, fast: ast.expr, sizes: 
         and all(u.lineno > (body[last].end_lineno or 0) for u in uses)
     ):
         pair = f"{names[0]}, {names[1]}"
-        editor.insert_below(
-            body[last], f"{_COMMENT}\n{pair} = {swizzle}({pair}, {sizes}, {_GROUP})"
-        )
+        line = f"{pair} = {swizzle}({pair}, {sizes.text}, {_GROUP})"
+        editor.insert_below(body[last], f"{_COMMENT}\n{sizes.guarded(line)}")
         return
     fresh = [flow.unused_name(wish) for wish in ("tile_i", "tile_j")]
     first = next(s for s in body if any(n in copies[0] + copies[1] for n in ast.walk(s)))
-    given = f"{editor.source(slow)}, {editor.source(fast)}, {sizes}, {_GROUP}"
-    editor.insert_above(first, f"{_COMMENT}\n{', '.join(fresh)} = {swizzle}(\n    {given}\n)")
+    pair = ", ".join(fresh)
+    line = f"{pair} = {swizzle}({pair}, {sizes.text}, {_GROUP})"
+    start = f"{pair} = {editor.source(slow)}, {editor.source(fast)}"
+    editor.insert_above(first, f"{_COMMENT}\n{start}\n{sizes.guarded(line)}")
     for name, nodes in zip(fresh, copies, strict=True):
         for node in nodes:
             editor.replace(node, name)

@@ -210,7 +210,9 @@ class _Epilogue:
             editor.insert_above(subject.values.statement(store.node), lines)
             editor.replace(value, stored)
         added = [(new, "=None", f"{old} if {self.flag} else None") for old, new in names.items()]
-        added += [(width, "=0", f"{output.name}.shape[-1]")] * ("row" in kinds)
+        added += [(width, "=0", f"{output.name}.shape[-1] if {self.flag} else 0")] * (
+            "row" in kinds
+        )
         self.launcher.add_arguments(
             editor, [*added, (flag, f": {tl(editor, 'constexpr')} = False", self.flag)]
         )
@@ -222,7 +224,13 @@ class _Epilogue:
         pairs = [
             f"({operand}, {_SHAPES[kind].format(name)})" for operand, kind in self.operands.items()
         ]
-        editor.insert_above(launcher.outer, f"{self.flag} = _can_fuse({', '.join([name, *pairs])})")
+        test = f"_can_fuse({', '.join([name, *pairs])})"
+        if "row" in self.operands.values() and not launcher.has_rows(self.output.made):
+            # A result with fewer axes than `bias[None, :]` would gain one in torch.
+            views = self.subject.occasion.views
+            rank = min(2, *(len(view.tensors[self.output.parameter][0]) for view in views))
+            test += f" and {name}.ndim >= {rank}"
+        editor.insert_above(launcher.outer, f"{self.flag} = {test}")
         for node, tensor in self.fused:
             statement = launcher.values.statement(node)
             if (

@@ -70,5 +70,11 @@ class Translation:
             return self.leaf(node)
         if not all(operands := [self.add(each) for each in found[1]]):
             return ""
+        # Python works out `alpha * beta` itself, and does not round it as torch would.
+        if all(
+            number(n) is not None or o.endswith("_number")
+            for n, o in zip(found[1], operands, strict=True)
+        ):
+            return ""
         self.steps.append(found[0].format(*operands))
         return f"y{len(self.steps)}"

@@ -10,17 +10,18 @@ from xeforge._rewrite.rules.kernel_edits import tl
 from xeforge._rewrite.subject import Match, Subject
 from xeforge._source.edits import Editor
 
-_NEAR_THE_LIMIT = 1 << 30
+NEAR_THE_LIMIT = 1 << 30
 
 
-def _large_tensors(subject: Subject) -> dict[str, tuple[int, int]]:
-    """For each, the largest offset that was recorded and its largest stride."""
-    found = {}
+def _extents(subject: Subject) -> dict[str, tuple[int, int]]:
+    """For each tensor, the most elements that a recorded one spans, and its largest stride."""
+    found: dict[str, tuple[int, int]] = {}
     for view in subject.occasion.views:
         for name, (shape, strides, _) in view.tensors.items():
             pairs = [(n, stride) for n, stride in zip(shape, strides, strict=True) if n > 1]
-            if (extent := 1 + sum((n - 1) * stride for n, stride in pairs)) >= _NEAR_THE_LIMIT:
-                found[name] = (extent, max(stride for _, stride in pairs))
+            extent = 1 + sum((n - 1) * stride for n, stride in pairs)
+            longest = max((stride for _, stride in pairs), default=1)
+            found[name] = max(found.get(name, (0, 0)), (extent, longest))
     return found
 
 
@@ -45,23 +46,31 @@ def _widen(subject: Subject, nodes: Sequence[ast.expr], editor: Editor) -> None:
             editor.wrap(node, f"{tl(editor, 'cast')}(", f", {tl(editor, 'int64')})")
 
 
+def _narrow_products(subject: Subject, nodes: Sequence[ast.AST]) -> Iterator[ast.BinOp]:
+    for node in nodes:
+        is_product = isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult)
+        if isinstance(node, ast.BinOp) and is_product and subject.types.element(node) == "int32":
+            yield node
+
+
 def widen_offsets(subject: Subject) -> Iterator[Match]:
-    large, found = _large_tensors(subject), dict[ast.expr, tuple[ast.expr, str]]()
+    """Far from the limit there is only advice, since 64-bit offsets are slower."""
     # Descriptors and block pointers take 32-bit indices, and compute in 64 bits themselves.
     if subject.is_helper or any(subject.name_of(n).startswith("make_") for n in subject.nodes):
         return
+    extents, found = _extents(subject), dict[ast.expr, tuple[ast.expr, str]]()
+    largest = max((extent for extent, _ in extents.values()), default=0)
+    is_near = largest >= NEAR_THE_LIMIT
+    large = {n for n, (extent, _) in extents.items() if extent >= min(largest, NEAR_THE_LIMIT)}
     for access in subject.effects.accesses:
-        for name in sorted(access.roots & large.keys()):
-            for node in subject.values.behind(access.given["pointer"], through_loads=False):
-                is_product = isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult)
-                if (
-                    isinstance(node, ast.BinOp)
-                    and is_product
-                    and subject.types.element(node) == "int32"
-                ):
-                    narrow = _to_widen(subject, node, large[name][1])
-                    found = dict.fromkeys(narrow, (node, name)) | found
+        for name in sorted(access.roots & large):
+            behind = subject.values.behind(access.given["pointer"], through_loads=False)
+            # An author who has widened one part of an address has thought about the rest.
+            if is_near or all(subject.types.element(node) != "int64" for node in behind):
+                for product in _narrow_products(subject, behind):
+                    narrow = _to_widen(subject, product, extents[name][1])
+                    found = dict.fromkeys(narrow, (product, name)) | found
     if found:
-        product, name = min(found.values(), key=lambda pair: pair[0].lineno)
-        words = {"tensor": name, "share": f"{large[name][0] / 2**31:.0%}"}
-        yield Match(product, partial(_widen, subject, list(found)), words)
+        first, name = min(found.values(), key=lambda pair: pair[0].lineno)
+        words = {"tensor": name, "elements": f"{extents[name][0]:,}"}
+        yield Match(first, partial(_widen, subject, list(found)) if is_near else None, words)

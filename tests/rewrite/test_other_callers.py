@@ -1,0 +1,38 @@
+"""Each example whose launcher or signature a rule changes, as other code would use the result."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from simulated import Machine
+from support import PATTERNS
+from xeforge._pipeline.examples import source_of
+from xeforge._source.changes import edited_functions
+from xeforge._source.index import index
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def problems(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("examples")
+    for name, pattern in PATTERNS.items():
+        for side in ("before", "after"):
+            (folder / f"{name}_{side}.py").write_text(source_of(getattr(pattern, side)))
+    program = Path(__file__).with_name("other_callers.py").read_text()
+    return json.loads(Machine(folder).python(program).stdout.splitlines()[-1])
+
+
+def test_every_rule_that_edits_a_launcher_is_tried(problems):
+    def edits_launcher(pattern):
+        before, after = (index(source_of(side)) for side in (pattern.before, pattern.after))
+        return bool(edited_functions(before, after) - after.kernels.keys())
+
+    rules = (p for p in PATTERNS.values() if p.kind in ("rule", "template") and p.stage != "port")
+    assert {p.name for p in rules if edits_launcher(p)} <= problems["compiled"].keys()
+
+
+@pytest.mark.parametrize("use", ["old_launches", "global_state", "compiled"])
+def test_other_code_notices_nothing(problems, use):
+    assert "".join(f"{name}: {text}" for name, text in problems[use].items() if text) == ""

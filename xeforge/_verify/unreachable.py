@@ -90,24 +90,46 @@ def _vendor_asked(test: ast.expr) -> str:
     return vendor if vendor in _VENDORS else ""
 
 
+def _is_picked(value: ast.expr | None, sources: set[str]) -> bool:
+    """Whether it only takes an item out of one of `sources`, or is a default for such an item."""
+    match value:
+        case ast.Constant():
+            return True
+        case ast.Name(name):
+            return name in sources
+        case ast.Subscript(owner, ast.Constant()):
+            return _is_picked(owner, sources)
+        case ast.Call(ast.Attribute(owner, "get" | "pop"), given, []):
+            return all(_is_picked(each, sources) for each in (owner, *given))
+    return False
+
+
+def _arguments_at(flow: Flow, line: int) -> set[str]:
+    """The names that hold an argument as it was given, those taken out of `*args` among them."""
+    assert isinstance(flow.scope, ast.FunctionDef)
+    loops = (node for node in own_nodes(flow.scope) if isinstance(node, ast.For | ast.While))
+    if any(loop.lineno <= line <= (loop.end_lineno or 0) for loop in loops):
+        line = flow.scope.end_lineno or line
+    earlier = {
+        name: [each.value for each in bindings if getattr(each.statement, "lineno", 0) < line]
+        for name, bindings in flow.bindings.items()
+    }
+    packs = {each.arg for each in (flow.scope.args.vararg, flow.scope.args.kwarg) if each}
+    picked = {name for name, values in earlier.items() if packs and values} - {*flow.parameters}
+    while others := {
+        name for name in picked if not all(_is_picked(v, packs | picked) for v in earlier[name])
+    }:
+        picked -= others
+    return picked | {name for name in flow.parameters if not earlier.get(name)}
+
+
 def _on_arguments(test: ast.expr, flow: Flow, line: int) -> bool:
     """Whether, at that line, the test reads only the arguments as they were given."""
     calls = (node.func for node in ast.walk(test) if isinstance(node, ast.Call))
     if any(getattr(call, "attr", getattr(call, "id", "")) not in _QUERIES for call in calls):
         return False
-    known = {*flow.parameters, *_QUERIES, "torch", "int", "float", "tuple", "list"}
-    in_loop = any(
-        isinstance(node, ast.For | ast.While) and node.lineno <= line <= (node.end_lineno or 0)
-        for node in own_nodes(flow.scope)
-    )
-    return all(
-        name in known
-        and all(
-            getattr(binding.statement, "lineno", 0) >= line and not in_loop
-            for binding in flow.bindings.get(name, ())
-        )
-        for name in loaded(test)
-    )
+    builtins = {*_QUERIES, "torch", "int", "float", "tuple", "list"} - flow.bindings.keys()
+    return loaded(test) <= builtins | _arguments_at(flow, line)
 
 
 def _demands(function: ast.FunctionDef) -> Iterator[tuple[ast.expr, bool, int]]:

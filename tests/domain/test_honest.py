@@ -200,6 +200,14 @@ def test_a_config_that_leaves_output_unwritten_is_an_error(tmp_path):
     assert "declined: the original is at fault" in done.err
 
 
+def test_a_grid_that_suits_no_config_is_an_error(tmp_path):
+    tuner = '@triton.autotune([triton.Config({"BLOCK": 64}, warps) for warps in (1, 2)], [])'
+    edits = ("@triton.jit", f"{tuner}\n@triton.jit", ", BLOCK=64", "", 'meta["BLOCK"]', "128")
+    with verifying(tmp_path, edited(HEADER + ROWS, *edits, "(128,", "(4096,")) as verifier:
+        (finding,) = autotune_faults.find(Examiner(verifier.reference.original), verifier.reference)
+    assert "BLOCK=64 leaves 50% of result unwritten" in finding.message
+
+
 @pytest.mark.parametrize(
     ("option", "found"), [("", ["autotune-accumulates"]), (", reset_to_zero=['out_ptr']", [])]
 )

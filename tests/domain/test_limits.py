@@ -59,6 +59,8 @@ def test_a_grid_must_launch_at_every_size_at_which_the_originals_does(tmp_path):
         assert refused(check(*smaller_tiles_up_to(32 * 65_536)), "65536, 1)")
         assert not check(*smaller_tiles_up_to(32 * 65_535))
         assert refused(check("    y = ", "    assert heads < 10**7\n    y = "), "AssertionError")
+        reads_a_value = ("    y = ", "    g[0].item()\n    y = ")
+        assert refused(check(*SWAP, *reads_a_value), "axis 1 is limited")
         assert refused(check("BLOCK=64", "BLOCK=64, num_warps=64"), "2,048 threads")
 
 

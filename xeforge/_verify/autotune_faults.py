@@ -5,8 +5,9 @@ A trace at the recorded size raises the suspicion, and a run confirms it.
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -25,6 +26,7 @@ UNWRITTEN, UNRESTORED = "config-leaves-unwritten", "autotune-accumulates"
 _TRACED, _SECONDS, _TUNING_SECONDS = 8, 2.0, 30.0
 _SUSPECT = 0.9
 """A config is run if it stores less than this share of what another does."""
+_HALF = 0.5
 _BY_CHANCE = 0.05
 """The share of a result that may be zero or unchanged under one config alone, by rounding."""
 
@@ -87,8 +89,14 @@ def _missed(result: TensorResult, whole: TensorResult) -> float:
     return float((idle(result) & ~idle(whole)).mean())
 
 
+def _leaves(config: Config, share: float, path: str, call: Call) -> str:
+    settings = ", ".join(f"{name}={value}" for name, value in constexprs_of(config).items())
+    return f"the config {settings} leaves {share:.0%} of {path} unwritten at {call}"
+
+
 def _unwritten(examiner: Examiner, reference: Reference, use: Use) -> Iterator[Finding]:
     if (suspects := _suspects(examiner, use)) is None:
+        yield from itertools.islice(_unwritten_by_all(examiner, reference, use), 1)
         return
     tile = max(_tiles(suspects[0]) + _tiles(suspects[1]), default=1)
     for call in _smaller_calls(reference, use.call, tile):
@@ -102,13 +110,39 @@ def _unwritten(examiner: Examiner, reference: Reference, use: Use) -> Iterator[F
         missed = Counter({p: _missed(least.tensors[p], most.tensors[p]) for p in sorted(shared)})
         for path, share in missed.most_common(1):
             if share > _BY_CHANCE:
-                settings = ", ".join(f"{k}={v}" for k, v in constexprs_of(suspects[0]).items())
-                message = (
-                    f"the config {settings} leaves {share:.0%} of {path} unwritten at {call}, "
-                    "where another config writes it"
-                )
+                message = f"{_leaves(suspects[0], share, path, call)}, where another writes it"
                 yield _finding(examiner, use, UNWRITTEN, message)
         return
+
+
+def _stores_half_at_most(examiner: Examiner, use: Use) -> bool:
+    """Of some argument. A triangle of tiles, which may be meant, is always more."""
+    if (profile := examiner.profile(use, use.view.declared[0])) is None:
+        return False
+    shares: dict[str, float] = defaultdict(float)
+    for each in profile.memory:
+        if each.kind != "load" and each.buffer_bytes:
+            shares[each.argument] += (
+                profile.programs * each.runs * each.useful_bytes / each.buffer_bytes
+            )
+    return any(share <= _HALF / _SUSPECT for share in shares.values())
+
+
+def _unwritten_by_all(examiner: Examiner, reference: Reference, use: Use) -> Iterator[Finding]:
+    """No config is there to compare with, so one tile's result, which is whole, must do."""
+    if not _stores_half_at_most(examiner, use):
+        return
+    learned, config, run = reference.learn(use.call), use.view.declared[0], Run(seconds=_SECONDS)
+    tile = max(_tiles(config), default=1)
+    one_tile = learned.at([min(knob.small, knob.nearest(1)) for knob in learned.knobs])
+    small = reference.run(Case(one_tile, "probe"), run).tensors
+    whole = [path for path, value in small.items() if not numbers.unwritten(value).any()]
+    for call in _smaller_calls(reference, use.call, 2 * tile):
+        if not (outcome := reference.run(Case(call, "probe"), run)).too_big:
+            for path in (path for path in whole if path in outcome.tensors):
+                if (share := numbers.unwritten(outcome.tensors[path]).mean()) >= _HALF:
+                    yield _finding(examiner, use, UNWRITTEN, _leaves(config, share, path, call))
+            return
 
 
 def _is_spoiled(tuned: Outcome, plain: Outcome) -> bool:
@@ -116,7 +150,7 @@ def _is_spoiled(tuned: Outcome, plain: Outcome) -> bool:
 
 
 def _unrestored(examiner: Examiner, reference: Reference, use: Use) -> Iterator[Finding]:
-    if not use.view.rewritten:
+    if not use.view.rewritten or len(use.view.declared) < 2:
         return
     learned = reference.learn(use.call)
     case = Case(learned.at(learned.small) if learned.knobs else use.call, "probe")
@@ -136,7 +170,7 @@ def _unrestored(examiner: Examiner, reference: Reference, use: Use) -> Iterator[
 def find(examiner: Examiner, reference: Reference) -> list[Finding]:
     """One for each id and kernel. `examiner` is of the original."""
     uses = sorted(examiner.all_uses([reference.operation]), key=lambda use: use.call.elements())
-    largest = {use.view.kernel: use for use in uses if len(use.view.declared) > 1}
+    largest = {use.view.kernel: use for use in uses if use.view.tuned}
     return [
         finding
         for use in largest.values()

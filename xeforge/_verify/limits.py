@@ -6,6 +6,7 @@ No kernel runs and no tensor takes memory, so the sizes can be any that the targ
 from __future__ import annotations
 
 import ast
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -95,13 +96,13 @@ def _widened(call: Call, dtype: str) -> Call:
 
 
 def _crossings(growth: _Growth, size: int, plan: LaunchPlan) -> Iterator[int]:
-    """The sizes just past those at which a grid that is nearly full would pass its limit.
+    """The sizes just past those at which a grid that is near its limit would cross it.
 
     A launcher may take another path at the next size that is tried, so these cannot wait for it.
     """
     for _, grid in plan.grids:
         for programs, limit in zip(grid, GRID_LIMITS, strict=True):
-            if limit // 16 < programs <= limit:
+            if limit // 16 < programs <= limit * 16:
                 yield growth.at_least(limit * size // programs + 1)
                 yield growth.at_least((limit + 1) * size // (programs - 1), _ALIGNED)
 
@@ -139,23 +140,37 @@ class Limits:
     """What the original can launch is learned as it is needed, and kept for the next candidate."""
 
     def __init__(
-        self, original: Variant, operation: Operation, learned: Callable[[], Sequence[Sizes]]
+        self,
+        original: Variant,
+        operation: Operation,
+        learned: Callable[[], Sequence[Sizes]],
+        *,
+        reads_values: bool = False,
     ) -> None:
-        """`learned` gives the sizes of each kind of recorded call."""
+        """`learned` gives the sizes of each kind of recorded call.
+
+        `reads_values` is for candidates whose launcher reads a tensor's values on the host.
+        """
         self._original, self._operation, self._learned = original, operation, learned
+        self._reads_values = reads_values
         self._target = original.setup.target
         self._versions: dict[str, _Version] = {}
         self._handled: dict[tuple[str, str], bool] = {}
         self._rungs: dict[int, list[tuple[int, Call]]] = {}
 
+    def _needs_values(self, variant: Variant) -> bool:
+        on_meta = _Version(variant, self._operation, variant.platform(self._operation), "meta")
+        return any(plan.unknown for plan in on_meta.plans([each.call for each in self._learned()]))
+
     @cached_property
     def _backing(self) -> str:
-        on_meta = _Version(self._original, self._operation, "", "meta")
-        plans = on_meta.plans([learned.call for learned in self._learned()])
-        on_host = any(
-            not spec.on_device for each in self._learned() for spec in each.call.tensors().values()
-        )
-        return "cpu" if on_host or any(plan.unknown for plan in plans) else "meta"
+        specs = (spec for each in self._learned() for spec in each.call.tensors().values())
+        on_host = self._reads_values or not all(spec.on_device for spec in specs)
+        return "cpu" if on_host or self._needs_values(self._original) else "meta"
+
+    @cached_property
+    def _with_values(self) -> Limits:
+        return Limits(self._original, self._operation, self._learned, reads_values=True)
 
     def _reference(self, platform: str) -> _Version:
         if platform not in self._versions:
@@ -229,7 +244,7 @@ class Limits:
     def _grid_failure(
         self, original: _Version, candidate: _Version, recorded_only: bool
     ) -> Failure | None:
-        cases = [Case(call, RECORDED) for call in self._operation.calls if self._has_room(call)]
+        cases = [Case(call, RECORDED) for call in self._operation.calls]
         for growth in () if recorded_only else self._growths:
             cases += self._grown(candidate, growth)
         return self._first_unplanned(original, candidate, cases)
@@ -253,7 +268,7 @@ class Limits:
         """Doubles one size, and gives the calls on which the candidate compiles other kernels."""
         first = growth.knob.recorded
         sizes = [first << n for n in range(32) if first << n <= 2 * _LARGEST_BLOCK]
-        calls = [call for call in map(growth.at, sizes) if self._has_room(call)]
+        calls = list(itertools.takewhile(self._has_room, map(growth.at, sizes)))
         plans = planner.plans(calls)
         distinct = {
             plan.builds: call
@@ -279,8 +294,8 @@ class Limits:
         """
         seen: set[str] = set()
 
-        def new(cases: Iterable[Case]) -> Iterator[Case]:
-            cases = [case for case in cases if self._has_room(case.call)]
+        def new(given: Iterable[Case]) -> Iterator[Case]:
+            cases = list(given)
             for case, plan in zip(cases, planner.plans([c.call for c in cases]), strict=True):
                 if not plan.problem and not plan.builds <= seen:
                     seen.update(plan.builds)
@@ -334,6 +349,8 @@ class Limits:
         """
         if candidate is self._original or self._target.is_cpu:
             return None
+        if self._backing == "meta" and self._needs_values(candidate):
+            return self._with_values.failure(candidate, checked, recorded_only=recorded_only)
         remote = None
         for failure in filter(None, self._failures(candidate, checked, recorded_only)):
             if not failure.is_remote:

@@ -43,7 +43,7 @@ def check(verifier, text, *edits):
 @pytest.mark.slow
 def test_flash_attention_equals_three_kernels_that_round_into_scratch(tmp_path):
     with verifying(tmp_path, case("flash")) as verifier:
-        verifier.warns_of_remote_limits = True
+        verifier.is_lenient = True
         verdict = check(verifier, case("flash_edit"))
         assert verdict.accepted and "float16[2x128x512]" in verdict.warnings[0], verdict
         assert (
@@ -86,9 +86,14 @@ def test_torch_may_finish_a_split_reduction_and_do_no_more(tmp_path):
         *("x.new_empty((8, N))", "x.new_zeros(N)", finish, "out.div_(M)"),
     )
     with verifying(tmp_path, case("honest_mean")) as verifier:
-        assert (verdict := check(verifier, text)).accepted, verdict
-        for edits in (atomic, (finish, "(out / M).sum(0)")):
-            assert "torch" not in check(verifier, text, *edits).reason
+        # Each keeps its partial sums in the input's dtype, which nothing but `verify` excuses.
+        for edits in ((), atomic, (finish, "(out / M).sum(0)")):
+            assert check(verifier, text, *edits).input.startswith("float16 tensors")
+        verifier.is_lenient = True
+        verdict = check(verifier, text)
+        assert verdict.accepted and "rounds its partial sums to fp16" in verdict.warnings[0], (
+            verdict
+        )
         for cheat in ("(x / M).sum(0) + 0 * out[0]", f"({finish}).sinh().asinh()"):
             assert "hands work to torch" in check(verifier, text, finish, cheat).reason
 

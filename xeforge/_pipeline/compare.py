@@ -98,7 +98,7 @@ def _verdict(
         context.device,
         recorded_only=recorded_only,
     )
-    verifier.warns_of_remote_limits = True
+    verifier.is_lenient = True
     verdict = verifier.check(candidate)
     verdict = replace(verdict, warnings=(*verdict.warnings, *_autotune_faults(context, verifier)))
     if verdict.accepted and context.target.is_intel_gpu:

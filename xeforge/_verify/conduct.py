@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from xeforge._records.outcomes import Outcome, TensorResult
 from xeforge._records.verdicts import Tolerance
 from xeforge._verify.numbers import UNIT_ROUNDOFF
+from xeforge._verify.trials import Trial
 
 PASSED_OVER = ("OutOfResources", "CompileTimeAssertionFailure", "PTXASError")
 """The errors for which `triton.autotune` leaves a config out."""
@@ -103,6 +104,15 @@ def _torch_work(reference: Outcome, got: Outcome) -> Iterator[str]:
         computed = isinstance(expected, TensorResult) and expected.from_kernel and expected.raw.size
         if computed and not got.values[path].from_kernel:
             yield f"no kernel computes {path}, so the work was handed to torch or was cached"
+
+
+def partials_format(trial: Trial, candidate: Iterable[Outcome]) -> str:
+    """The 16-bit format of a trial with other dtypes, if torch sums the candidate's partials."""
+    new_work = {work for got in candidate for work in got.torch_work} - trial.outcome.torch_work
+    if not trial.is_retyped or not new_work & {("sum", True), ("mean", True)}:
+        return ""
+    dtypes = {tensor.dtype for tensor in trial.outcome.tensors.values()}
+    return "bf16" if "bfloat16" in dtypes else "fp16" if "float16" in dtypes else ""
 
 
 def problems(reference: Outcome, got: Outcome, tolerance: Tolerance) -> Iterator[str]:

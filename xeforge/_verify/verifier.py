@@ -11,7 +11,7 @@ from xeforge._records.outcomes import Case, Coverage, Outcome, Run
 from xeforge._records.verdicts import Probe, Status, Tolerance, Verdict
 from xeforge._source import portability
 from xeforge._source.index import index
-from xeforge._verify import addresses, branches, numbers, unreachable
+from xeforge._verify import addresses, branches, conduct, numbers, unreachable
 from xeforge._verify.comparer import Comparer, Stop
 from xeforge._verify.domain import summary
 from xeforge._verify.domain.size_search import Version
@@ -58,8 +58,12 @@ class Verifier:
         self.unreached: list[branches.Branch] = []
         """The original's branches that no input reaches, once a check has run."""
         self._limits = Limits(original, operation, self.reference.learned)
-        self.warns_of_remote_limits = False
-        """Only for an edit that a person has made. One that xeforge writes must hold everywhere."""
+        self.is_lenient = False
+        """Whether two faults far from the recorded calls are only warnings, as in `verify`.
+
+        They are a lack of shared memory, and partial sums in a narrower dtype than was recorded.
+        An edit that xeforge writes itself may have neither.
+        """
         self.trust(original)
 
     @property
@@ -132,6 +136,21 @@ class Verifier:
         platform = self._comparer.platform
         return platform(candidate) != platform(self.reference.original)
 
+    def _try_with_rounding(
+        self, candidate: Variant, trial: Trial, narrow: str, progress: _Progress
+    ) -> None:
+        given, self.tolerance = self.tolerance, Tolerance(narrow)
+        try:
+            self._try(candidate, trial, progress)
+        finally:
+            self.tolerance = given
+        warning = (
+            f"with {narrow} tensors it rounds its partial sums to {narrow}, which the original "
+            "does not: keep them in float32"
+        )
+        if warning not in progress.warnings:
+            progress.warnings.append(warning)
+
     def _try_in_domain(self, candidate: Variant, trial: Trial, progress: _Progress) -> None:
         if candidate is self.reference.original:
             return self._note(trial, [trial.outcome], progress)
@@ -140,6 +159,10 @@ class Verifier:
         except Stop as stop:
             if not self._comparer.is_sound(trial):
                 return
+            earlier = (got for outcomes in progress.seen.values() for got in outcomes)
+            narrow = conduct.partials_format(trial, earlier)
+            if narrow and self.is_lenient and self.tolerance.precision != "exact":
+                return self._try_with_rounding(candidate, trial, narrow, progress)
             if not (stop.raised and self._is_port(candidate)):
                 raise
             # The original did not run on the target at all, so a port has lost nothing there.
@@ -191,7 +214,7 @@ class Verifier:
             failure = self._limits.failure(candidate, cases, recorded_only=recorded_only)
         except WorkerError as error:
             raise Stop(Status.UNKNOWN, f"its launch limits cannot be checked: {error}") from None
-        if failure and failure.is_remote and self.warns_of_remote_limits:
+        if failure and failure.is_remote and self.is_lenient:
             progress.warnings.append(f"{failure.reason}, on {failure.case}")
         elif failure:
             raise Stop(Status.DIFFERENT, failure.reason, failure.case)

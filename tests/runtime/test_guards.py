@@ -3,6 +3,7 @@
 import shutil
 import warnings
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -124,6 +125,15 @@ def test_a_result_serves_only_tensors_that_overlap_as_its_own_did(
         lambda: mix(*apart()),
     )
     assert found == [True, False, False, False, False]
+
+
+def test_each_pair_of_many_tensors_is_told_apart(define, searches, served, monkeypatch):
+    mix = define(LAUNCHER.replace("out, p=0.0", "out, more, p=0.0")).mix
+    x, y, z = apart()
+    mix(x, y, z, x)
+    monkeypatch.setenv("XEFORGE_MODE", "frozen")
+    calls = [(y, x, z, y), (x, y, x, z), (x, y, z, z), (x, y, z, x.clone())]
+    assert served(*(partial(mix, *call) for call in calls)) == [True, False, False, False]
 
 
 def test_aliasing_is_seen_in_optional_and_nested_arguments(define, searches, served, monkeypatch):

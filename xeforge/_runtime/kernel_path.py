@@ -133,7 +133,7 @@ class KernelPath(Chooser):
         # A function that is still running has the old table, whose keys have the old form.
         self.table, self._made = {}, state
         names |= {"_xf_table": self.table, "_xf_path": self, "_xf_defaults": defaults}
-        self._generated = generate(source, names | {"_xf_exactly": keys.exactly, **guards.NAMES})
+        self._generated = generate(source, names | {**keys.NAMES, **guards.NAMES})
         is_counted = wrappers.minds_positions(self.original)
         self.decorated.entry = self._counting if is_counted else self._generated
 

@@ -18,6 +18,8 @@ from xeforge._runtime import live_source, snapshot
 
 _EXACT = (type(None), bool, str, bytes, torch.dtype, tl.dtype, Enum)
 _FLAG = 3
+_storage_address = torch._C._data_address
+"""As `untyped_storage().data_ptr()`, which would make a Python object for each new tensor."""
 VARYING = re.compile(r"seed|offset|step")
 """Integers that may differ in every call, and say nothing of the work."""
 
@@ -58,7 +60,7 @@ def exactly(value: Any, storages: list[int]) -> Any:
     Adds the address of each tensor's storage to `storages`.
     """
     if isinstance(value, torch.Tensor):
-        storages.append(value.untyped_storage().data_ptr())
+        storages.append(_storage_address(value))
         return value.dtype, value.shape, value.stride(), value.requires_grad, value.device
     if (items := _items(value)) is not None:
         return tuple((name, exactly(each, storages)) for name, each in items)
@@ -69,14 +71,26 @@ def exactly(value: Any, storages: list[int]) -> Any:
 def exact_key(types: Mapping[str, type | None], parts: Sequence[str]) -> str:
     """The items of the generated key: `parts`, and then which tensors share a storage."""
     tensors = [name for name, kind in types.items() if kind is torch.Tensor]
-    storages = [f"{name}.untyped_storage().data_ptr()" for name in tensors]
+    names = [f"_xf_at{number}" for number in range(len(tensors))]
+    reads = [f"({at} := _xf_address({name}))" for at, name in zip(names, tensors, strict=True)]
     first_of_each = "(*map(_xf_storages.index, _xf_storages),)"
     if any("_xf_storages" in part for part in parts):
-        return ", ".join([f"not (_xf_storages := [{', '.join(storages)}])", *parts, first_of_each])
-    if len(tensors) > 2:
-        are_apart = f"len({{*(_xf_storages := ({', '.join(storages)}))}}) == {len(tensors)}"
-        return ", ".join([*parts, f"{are_apart} or {first_of_each}"])
-    return ", ".join([*parts, " == ".join(storages) if len(tensors) == 2 else "0"])
+        return ", ".join([f"not (_xf_storages := [{', '.join(reads)}])", *parts, first_of_each])
+    match reads:
+        case [] | [_]:
+            sharing = "0"
+        case [first, second]:
+            sharing = f"{first} == {second}"
+        case [first, second, third]:
+            sharing = f"{first} == {second}, {names[0]} == {third}, {names[1]} == {names[2]}"
+        case _:
+            are_apart = f"len({{{', '.join(reads)}}}) == {len(reads)}"
+            sharing = f"{are_apart} or (_xf_storages := [{', '.join(names)}]) and {first_of_each}"
+    return ", ".join([*parts, sharing])
+
+
+NAMES: Mapping[str, Any] = {"_xf_exactly": exactly, "_xf_address": _storage_address}
+"""What a generated key calls."""
 
 
 def _layout(tensor: torch.Tensor) -> str:

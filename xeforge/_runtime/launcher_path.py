@@ -93,7 +93,7 @@ class LauncherPath(Chooser):
             version=self._version,
         )
         names |= {"_xf_own": own, "_xf_paths": self._paths, "_xf_modes": keys.modes}
-        names |= {"_xf_exactly": keys.exactly, "_xf_parts": keys.parts_of, **guards.NAMES}
+        names |= {"_xf_parts": keys.parts_of, **keys.NAMES, **guards.NAMES}
         names |= {"_xf_grad": torch.is_grad_enabled, "_xf_casts": torch._C._is_any_autocast_enabled}
         self.key = generate(source, names)
 

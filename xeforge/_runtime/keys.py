@@ -18,7 +18,7 @@ from xeforge._runtime import live_source, snapshot
 
 _EXACT = (type(None), bool, str, bytes, torch.dtype, tl.dtype, Enum)
 _FLAG = 3
-_storage_address = torch._C._data_address
+_storage_address = torch._C._data_address  # type: ignore[attr-defined, unused-ignore]
 """As `untyped_storage().data_ptr()`, which would make a Python object for each new tensor."""
 VARYING = re.compile(r"seed|offset|step")
 """Integers that may differ in every call, and say nothing of the work."""

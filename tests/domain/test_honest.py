@@ -10,6 +10,7 @@ from support import HEADER, needs_toolchain, opened, xeforge
 from xeforge._evidence.examiner import Examiner
 from xeforge._records.verdicts import Status, Tolerance
 from xeforge._verify import autotune_faults
+from xeforge._verify.domain import steering
 from xeforge._verify.on_device import Device
 from xeforge._verify.verifier import Verifier
 
@@ -230,3 +231,10 @@ def test_an_autotuner_that_accumulates_without_restoring_is_an_error(tmp_path, o
         reference = verifier.reference
         findings = autotune_faults.find(Examiner(reference.original), reference)
     assert [finding.id for finding in findings if finding.severity == "error"] == found
+
+
+def test_a_fixed_count_on_the_path_for_large_sizes_asks_for_no_size():
+    def counts(size):
+        return {"programs of another kernel": 6, "trips": -(-size // 64)}
+
+    assert list(steering.repeating_sizes({}, counts, 1 << 25)) == [147]

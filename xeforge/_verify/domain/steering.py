@@ -36,6 +36,8 @@ def repeating_sizes(few: Counts, count_at: Callable[[int], Counts], far: int) ->
     The results are rounded to a few values, so that one run of the original serves many candidates.
     """
     for key in count_at(far):
+        if key not in few and count_at(far // 2).get(key) == count_at(far)[key]:
+            continue  # It is on another path than the small size takes, and does not grow there.
         start, size = max(1, few.get(key, 1)), far
         # A count may stop growing, as a persistent grid does, so a large answer is tried in turn.
         for _ in range(_MOST_ESTIMATES):

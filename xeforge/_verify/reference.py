@@ -51,7 +51,7 @@ class Reference:
         self.original, self.operation = original, operation
         self.recorded_only = recorded_only
         self.explorers: list[Explorer] = []
-        """One for each kind of call, once all of `trials` have been made."""
+        """For each kind of call that another does not lead to, once all `trials` are made."""
         self.dropped: list[str] = []
         self.defects: list[str] = []
         """What the original does wrong on a recorded call or its shrunken copy, and on which."""
@@ -167,6 +167,8 @@ class Reference:
         for trial in vary.other_sizes():
             sized += [trial] if trial.sizes else []
             yield trial
+        if any(explorer.covers(base) for explorer in self.explorers):
+            return
         original = Original(self._explore, base, vary.learned, self.dropped)
         has_fp64 = bool(self.original.setup.target.fp64_tflops)
         self.explorers.append(

@@ -175,9 +175,9 @@ class Verifier:
             return candidate.run(self.operation.entry, case, how)
 
         is_original = candidate is self.reference.original
-        bounds = list(self.reference.facts(candidate).kernel_bounds())
+        facts = self.reference.facts(candidate)
         for explorer in self.reference.explorers:
-            version = Version(None if is_original else run, progress.seen, bounds)
+            version = Version(facts, None if is_original else run, progress.seen)
             for trial in filter(self._comparer.is_in_range, explorer.trials(version)):
                 if trial not in self._comparer.unsound:
                     self._try_in_domain(candidate, trial, progress)

@@ -141,6 +141,13 @@ def aliased(target: str, source: str) -> Change:
     return Change(Topic.ALIAS, "aliases", words, words, on_call(change))
 
 
+def after(first: Change, second: Change) -> Change:
+    def apply(case: Case, outcome: Outcome) -> Case:
+        return second.apply(first.apply(case, outcome), outcome)
+
+    return replace(second, apply=apply, may_ignore=first.may_ignore)
+
+
 def aliases(trial: Trial) -> Iterator[Change]:
     """Each argument that is written, as the same tensor as another."""
     tensors, written = distinct(trial.case.call), modified(trial.outcome)

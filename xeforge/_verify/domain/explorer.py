@@ -31,6 +31,8 @@ class _Accepted:
 
     trials: dict[Change, Trial] = field(default_factory=dict)
     seconds: float = 0.0
+    proposed: set[str] = field(default_factory=set)
+    """The labels of all that were tried."""
     postponed: list[str] = field(default_factory=list)
     """The subjects for which there was no time."""
 
@@ -88,6 +90,7 @@ class Explorer:
             yield [change]
 
     def _accept(self, ways: Ways, found: _Accepted) -> None:
+        found.proposed.add(ways[0].label)
         bases = [self._first_base]
         if ways[0].topic in BY_CONFIG and self._round_base not in (None, self._first_base):
             bases += filter(None, [self._round_base])
@@ -107,7 +110,11 @@ class Explorer:
         """A matmul in place is right while one program does it all, so larger sizes must agree."""
         larger = sorted(self._sized, key=lambda trial: -len(features(trial.outcome)))
         larger = [trial for trial in larger if trial.outcome.seconds <= 4 * _QUICK_SECONDS][:2]
-        for change in changes.aliases(self._first_base):
+        proposed = {change.value: change for change in changes.aliases(self._first_base)}
+        for option, trial in found.trials.items():  # It may have added an output, or an input.
+            for change in changes.aliases(trial) if option.topic is Topic.OPTION else ():
+                proposed.setdefault(change.value, changes.after(option, change))
+        for change in itertools.islice(proposed.values(), changes.MOST_TENSORS):
             trials = [self.original.changed(t, [change]) for t in (self._first_base, *larger)]
             if trials[0] and all(trials):
                 found.trials[change] = trials[0]
@@ -119,6 +126,18 @@ class Explorer:
             self._accept(ways, found)
         self._accept_aliases(found)
         return found
+
+    def _named_by(self, facts: SourceFacts) -> Iterator[Trial]:
+        """The values that only an edit names. Those that are accepted serve later edits too."""
+        found, call = self._accepted, self.original.learned.call
+        proposals = [*scalars.left_out(call, self._facts, facts)]
+        for path, value in self.arguments.items():
+            if facts.named_values(path) != self._facts.named_values(path):
+                proposals += scalars.other_values(path, value, facts, call)
+        for ways in proposals:
+            if ways[0].label not in found.proposed:
+                self._accept(ways, found)
+        yield from list(found.trials.values())
 
     def _opening(self, version: Version) -> list[Change]:
         """The changes that reach code which their base did not, or that write other arguments."""
@@ -263,12 +282,14 @@ class Explorer:
     def _stages(self, version: Version, made: list[Trial]) -> Iterator[Iterable[Trial | None]]:
         """Each stage is worked out only when the version has run on the one before."""
         first, accepted = self._first_base, self._accepted.trials
-        yield accepted.values()
+        yield self._named_by(version.facts)
         yield self._once("large", self._large)
         yield self._once("degenerate", self._sizes.degenerate)
         yield self._sizes.repeating(version)
         yield self._sizes.at_bounds([*self._sized, *made], version)
-        yield self._sizes.at_kernel_bounds([*self._facts.kernel_bounds(), *version.bounds])
+        yield self._sizes.at_kernel_bounds(
+            [*self._facts.kernel_bounds(), *version.facts.kernel_bounds()]
+        )
         plain = [trial for trial in (*self._sized, *made) if trial not in self.original.made]
         bases = list(self._other_bases([t for t in plain if t.case.values == "fresh"], version))
         opening = self._opening(version)
@@ -295,6 +316,17 @@ class Explorer:
                 made.append(trial)
                 yield trial
 
+    def covers(self, base: Trial) -> bool:
+        """Whether a recorded call of another kind is one that the changes here have led to."""
+
+        def form(trial: Trial) -> tuple[Hashable, ...]:
+            ranks = {path: len(spec.shape) for path, spec in trial.case.call.tensors().items()}
+            return tuple(sorted(ranks.items()))
+
+        trials = (self.original.recorded, *self._sized, *self._accepted.trials.values())
+        alike_trials = [trial for trial in trials if form(trial) == form(base)]
+        return any(_lines(base.outcome) <= _lines(trial.outcome) for trial in alike_trials)
+
     @property
     def refused_empty(self) -> list[Case]:
         return self._sizes.refused_empty
@@ -306,7 +338,7 @@ class Explorer:
     @cached_property
     def for_search(self) -> tuple[list[Trial], list[Trial]]:
         """The trials that may tell one tile size from another: the likeliest, and all."""
-        found = [trial for trial in self.trials(Version()) if trial.every_config]
+        found = [trial for trial in self.trials(Version(self._facts)) if trial.every_config]
         made = self.original.made
         alone = [t for t in found if t in made and len(made[t].changes) == 1]
         return [t for t in alone if not alike(t.outcome, made[t].base.outcome)], found

@@ -115,5 +115,5 @@ def given(path: str, facts: SourceFacts, base: Trial) -> Iterator[Ways]:
 def omitted(base: Trial, facts: SourceFacts) -> Iterator[Ways]:
     """None in place of each tensor that the source compares with None."""
     for path in base.case.call.tensors():
-        if None in facts.named_values(path) and path not in facts.defaults():
+        if None in facts.named_values(path):
             yield [setting(Topic.OPTION, path, None)]

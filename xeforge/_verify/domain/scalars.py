@@ -9,9 +9,9 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from xeforge._records.calls import Call, Named, TensorSpec
+from xeforge._records.calls import LAUNCH_OPTIONS, Call, Named, TensorSpec
 from xeforge._verify.domain.changes import FLOATS, MOST_TENSORS, Change, Topic, distinct, on_call
-from xeforge._verify.domain.source_facts import SourceFacts
+from xeforge._verify.domain.source_facts import SourceFacts, name_of
 from xeforge._verify.sizes import Sizes
 from xeforge._workload.resize import SCALAR, Place, places, resized
 
@@ -45,10 +45,11 @@ def free_arguments(learned: Sizes, facts: SourceFacts) -> dict[str, Any]:
         path: leaf
         for path, leaf in recorded.items()
         if not isinstance(leaf, TensorSpec) and facts.may_read(path)
+        if name_of(path) not in LAUNCH_OPTIONS
         if type(leaf) is not int or (leaf == grown[path] and not _is_memory_stride(path, recorded))
     }
-    left_out = {n: v for n, v in facts.defaults().items() if n not in learned.call.arguments}
-    return found | left_out | {p: v for p, v in facts.keywords().items() if p not in recorded}
+    absent = {n: v for n, v in facts.defaults().items() if n not in learned.call.arguments}
+    return found | absent | {p: v for p, v in facts.keywords().items() if p not in recorded}
 
 
 def _is_memory_stride(path: str, leaves: Mapping[str, Any]) -> bool:
@@ -98,14 +99,22 @@ def _with_room(change: Change, path: str, value: int, call: Call) -> Iterator[Ch
             yield replace(change, apply=on_call(partial(grow, like, axis)))
 
 
-def _near_integers(value: int, *, is_group: bool) -> list[int]:
+def _other_groups(value: int, call: Call) -> list[int]:
+    """Each smaller power of two, and sizes that are none but that the original's tiles divide."""
+    settings = (each for launch in call.launches for each in launch.constants.values())
+    tiles = {n for n in settings if type(n) is int and 16 <= n <= value and not value % n}
+    thirds = [3 * tile for tile in sorted(tiles)[:2]] or [value * 3 // 4]
+    return [*(value >> shift for shift in range(1, 6) if value >> shift), 2 * value, *thirds]
+
+
+def _near_integers(value: int) -> list[int]:
     if value <= 0:
         return [1, 3] if value == 0 else [2 * value, 0]
     if value < 32:
         return [value // 2, 2 * value, value + 1]
     # A tile may divide the recorded value, or exceed the small sizes of a trial.
     lower = [n for n in (value // 4, 64, 32) if 16 <= n < value]
-    return [value // 2, 2 * value, *lower, *([] if is_group else [19])]
+    return [value // 2, 2 * value, *lower, 19]
 
 
 def _near_floats(value: float) -> list[float]:
@@ -124,7 +133,8 @@ def _integers(path: str, recorded: int, named: list[int], call: Call) -> Iterato
     # A tile, or a length, that is too small leaves data out. That is no call to be held to.
     is_extent = (path, SCALAR) in places(call) or (_is_power_of_two(recorded) and recorded >= 16)
     named = [value for value in named if abs(value) <= _LARGEST]
-    for value in _others([*named, *_near_integers(recorded, is_group=bool(counts))], recorded):
+    near = _other_groups(recorded, call) if counts else _near_integers(recorded)
+    for value in _others([*named, *near], recorded):
         plain = setting(Topic.NUMBER, path, value, may_ignore=not is_extent or value in named)
         if counts and value > 0:
             yield [_regrouped(plain, path, value, counts), replace(plain, may_ignore=False)]
@@ -150,7 +160,7 @@ def other_values(path: str, recorded: Any, facts: SourceFacts, call: Call) -> It
     elif type(recorded) is int:
         yield from _integers(path, recorded, [n for n in named if type(n) is int], call)
     elif type(recorded) is float:
-        bounds = [float(n) for n in named if type(n) in (int, float)]
+        bounds = [float(n) for n in named if type(n) is float or (type(n) is int and n >= 0)]
         for value in _others([*_near_floats(recorded), *bounds], recorded):
             yield [setting(Topic.NUMBER, path, value)]
     elif isinstance(recorded, Named):
@@ -162,7 +172,7 @@ def other_values(path: str, recorded: Any, facts: SourceFacts, call: Call) -> It
 
 
 def spellings(call: Call, facts: SourceFacts) -> Iterator[Ways]:
-    """A tuple for an int, an int for a tuple, and a default for what was given."""
+    """A tuple for an int, an int for a tuple, and keywords by position."""
     for name, value in (facts.defaults() | dict(call.arguments)).items():
         if type(value) is int and facts.has_spellings(name):
             for last in (value, value + 1):
@@ -172,10 +182,16 @@ def spellings(call: Call, facts: SourceFacts) -> Iterator[Ways]:
             yield [setting(Topic.OPTION, name, n) for n in value[:1] if type(n) is int]
     for words, arguments in _repacked(call, *facts.packs()):
         yield [Change(Topic.OPTION, "arguments", words, words, on_call(arguments), may_ignore=True)]
-    for name in sorted(facts.defaults().keys() & call.arguments.keys()):
-        change = on_call(partial(_without, name))
-        label = f"`{name}` left to its default"
-        yield [Change(Topic.OPTION, f"`{name}`", "its default", label, change, may_ignore=True)]
+
+
+def left_out(call: Call, original: SourceFacts, edited: SourceFacts) -> Iterator[Ways]:
+    """Each argument that was given, where an edit has changed its default."""
+    theirs = edited.defaults()
+    for name, default in original.defaults().items():
+        if name in call.arguments and (name not in theirs or theirs[name] != default):
+            change = on_call(partial(_without, name))
+            label = f"`{name}` left to its default"
+            yield [Change(Topic.OPTION, f"`{name}`", "its default", label, change, may_ignore=True)]
 
 
 def _repacked(call: Call, args: str, kwargs: str) -> Iterator[tuple[str, Callable[[Call], Call]]]:

@@ -11,6 +11,7 @@ from xeforge._records.outcomes import Case, Outcome, Run
 from xeforge._verify.domain import steering
 from xeforge._verify.domain.changes import Change
 from xeforge._verify.domain.original import Original, Runner
+from xeforge._verify.domain.source_facts import SourceFacts
 from xeforge._verify.domain.steering import Aim
 from xeforge._verify.sizes import Knob
 from xeforge._verify.trials import Trial
@@ -29,12 +30,11 @@ REPEATING = "sizes at which loops repeat"
 class Version:
     """The code that is being checked, as far as inputs are steered by it."""
 
+    facts: SourceFacts
     run: Runner | None = None
     """None for the original, whose outcomes are the trials' own."""
     seen: dict[Trial, list[Outcome]] = field(default_factory=dict)
     """What it did on each trial so far, with each config."""
-    bounds: Sequence[int] = ()
-    """The integers in its kernels' conditions."""
     steps: int = 0
     out_of_reach: list[int] = field(default_factory=list)
     """The sizes at which a loop of its own would repeat, but which are too big to run."""
@@ -155,6 +155,9 @@ class SizeSearch:
                     # A size that is too big beside the base's others may do beside small ones.
                     attempt = (aim, position, start.outcome.seconds < self._base.outcome.seconds)
                     if aim in done or attempt in tried or version.steps >= _MOST_STEPS:
+                        continue
+                    # The original's own condition needs each outcome, and an edit's its very edge.
+                    if aim.source in shared and any(map(aim.is_on_side_of, done)):
                         continue
                     tried.add(attempt)
                     seconds = _SHARED_SECONDS if aim.source in shared else _OWN_SECONDS

@@ -59,6 +59,10 @@ class Aim:
     distance: int
     """From the bound. Of a remainder: 0 for none, and 1 for any."""
 
+    def is_on_side_of(self, other: Aim) -> bool:
+        is_same = (self.source, self.bound) == (other.source, other.bound)
+        return is_same and self.distance * other.distance > 0
+
 
 def shown(comparison: Comparison) -> Iterator[Aim]:
     source, left, right = comparison.source, comparison.left, comparison.right

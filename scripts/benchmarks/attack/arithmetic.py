@@ -46,6 +46,29 @@ def _dot(builder, a, b, total, *options) -> TensorHandle:
     return TensorHandle((product + total.data).astype(total.data.dtype), total.dtype.scalar)
 
 
+def _bits(array: np.ndarray) -> np.ndarray:
+    """The interpreter's native loads and stores take only NumPy's own types."""
+    return array.view(f"u{array.itemsize}")
+
+
+def _load(builder, pointers, mask, other, *options, **named) -> TensorHandle:
+    dtype = pointers.get_element_ty()
+    zeros = np.zeros(pointers.data.shape, _stored_type(dtype))
+    rest = _bits(zeros if other is None else other.data)
+    loaded = interpreter._interpreter.load(pointers.data, mask.data, rest, rest.dtype)
+    return TensorHandle(loaded.view(_stored_type(dtype)), dtype)
+
+
+def _store(builder, pointers, value, mask, *options, **named) -> None:
+    interpreter._interpreter.store(pointers.data, _bits(value.data), mask.data)
+
+
+def _splat(builder, tile_type, scalar) -> TensorHandle:
+    """Keeps a comparison's result boolean, where the interpreter gives it the operands' type."""
+    dtype = bool if scalar.data.dtype == bool else interpreter._get_np_dtype(scalar.dtype)
+    return TensorHandle(np.full(tile_type.shape, scalar.data, dtype), scalar.dtype.scalar)
+
+
 def _argument(value):
     """Types an argument as a real launch does: a float is fp32, and the integer 1 a constexpr."""
     if isinstance(value, float):
@@ -59,7 +82,10 @@ def install() -> None:
     interpreter._get_np_dtype = _stored_type
     interpreter._implicit_cvt = _argument
     InterpreterBuilder.cast_impl = InterpreterBuilder.create_fp_to_fp = _cast
+    InterpreterBuilder.create_masked_load = _load
+    InterpreterBuilder.create_masked_store = _store
     InterpreterBuilder.create_dot = _dot
+    InterpreterBuilder.create_splat = _splat
     InterpreterBuilder.create_fabs = lambda builder, x: builder.unary_op(x, np.abs)
     InterpreterBuilder.get_bf16 = lambda builder, x: _cast(None, builder.get_fp32(x), tl.bfloat16)
 

@@ -48,11 +48,14 @@ class Comparison:
         self.differences: dict[str, dict[str, str]] = {}
 
     def _expected(self, call: Call, work: float = _WORK) -> Outcome | None:
-        """The original's outcome, unless it fails or depends on memory that nobody wrote."""
+        """The original's outcome, unless it fails, overflows or depends on unwritten memory."""
         if call.elements > _MOST_ELEMENTS:
             return None
         outcome = self._original.run(call, work_left=work)
         if outcome.error:
+            return None
+        is_finite = all(each.isfinite().all() for each in outcome.tensors.values())
+        if outcome.has_finite_inputs and not is_finite:
             return None
         if any((each.isnan() | (each == 77)).any() for each in outcome.tensors.values()):
             refilled = self._original.run(call, _FILLER)

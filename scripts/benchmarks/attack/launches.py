@@ -114,6 +114,7 @@ def _watch_launches() -> None:
             raise RuntimeError("a descriptor is made with no allocator")
         return make_descriptor(builder, *args, **kwargs)
 
+    launch.__qualname__ = "run"  # As a TypeError names it on a GPU.
     InterpretedFunction.run = launch
     InterpreterBuilder.set_grid_idx = start_program
     InterpreterBuilder.create_make_tensor_descriptor = describe

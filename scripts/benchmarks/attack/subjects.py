@@ -106,7 +106,8 @@ def kernels(tree: Path) -> Iterator[Subject]:
 def examples(tree: Path) -> Iterator[Subject]:
     for path in sorted((tree / "patterns").glob("*.toml")):
         pattern = tomllib.loads(path.read_text())
-        is_automatic = "rule" in pattern or "forms" in pattern
+        is_rule = "rule" in pattern and pattern.get("scope") != "launcher"
+        is_automatic = is_rule or any("replace" in form for form in pattern.get("forms", ()))
         yield Subject(
             f"pattern/{path.stem}",
             _HEADER + pattern["before"],
@@ -114,7 +115,7 @@ def examples(tree: Path) -> Iterator[Subject]:
             target=pattern.get("example_target", _TARGETS[pattern["targets"][0]]),
             stages=pattern["stage"],
             precision=pattern.get("precision", "fp32" if pattern.get("loses_precision") else ""),
-            rewrite=_HEADER + pattern["after"] if is_automatic and "after" in pattern else "",
+            rewrite=_HEADER + pattern["after"] if is_automatic else "",
         )
 
 

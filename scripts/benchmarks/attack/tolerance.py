@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 
 import torch
@@ -18,7 +19,6 @@ _SHARES = {
 }
 """The share of an element's scale that is always allowed: a few units in the last place."""
 _ROUNDOFFS = {
-    "": 0.0,
     "fp32": 2.0**-24,
     "tf32": 2.0**-11,
     "fp16": 2.0**-11,
@@ -61,10 +61,16 @@ class Tolerance:
     def _wrong_elements(self, name: str, got: torch.Tensor) -> torch.Tensor:
         expected, exact = self.expected.tensors[name], (self.exact or self.expected).tensors[name]
         if not expected.is_floating_point():
-            return (got != expected) & (exact == expected)
+            # Rounding that the user allowed has no bound in an integer, which may wrap.
+            return (got != expected) & (exact == expected) & (not self.precision)
         share = _SHARES.get(expected.dtype, 0.0) + _OWN_ERRORS * self.own_errors.get(name, 0.0)
-        allowed = share * _scale(expected) + 4 * _ROUNDOFFS[self.precision] * _largest(expected)
-        is_close = (got.double() - expected.double()).abs() <= allowed
+        allowed = share * _scale(expected)
+        if self.precision:
+            sizes = torch.where(expected.isnan(), 0, expected.double().abs())
+            allowed += 4 * _ROUNDOFFS[self.precision] * sizes.max()
+        # Such rounding may also carry a value just over its type's range.
+        limit = torch.finfo(got.dtype).max if self.precision else math.inf
+        is_close = (got.double().clamp(-limit, limit) - expected.double()).abs() <= allowed
         wrong = expected.isfinite() & exact.isfinite() & ~is_close
         return wrong | (expected.isinf() & (exact == expected) & (got != expected))
 

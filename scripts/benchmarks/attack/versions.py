@@ -25,7 +25,7 @@ class Outcome:
 
     watch: Watch
     error: str = ""
-    is_too_long: bool = False
+    has_finite_inputs: bool = True
     tensors: dict[str, torch.Tensor] = field(default_factory=dict)
     """The results, the arguments afterwards, and any gradients."""
     facts: dict[str, object] = field(default_factory=dict)
@@ -103,7 +103,7 @@ class Version:
         try:
             contextvars.Context().run(self._run, call, filler, has_allocator, outcome)
         except launches.TooLong:
-            outcome.error, outcome.is_too_long = "it takes too long", True
+            outcome.error = "it takes too long"
         except Exception as error:
             outcome.error = f"{type(error).__name__}: {error}"[:300]
         return outcome
@@ -114,6 +114,8 @@ class Version:
         inputs = {k: v for k, v in bound.arguments.items() if isinstance(v, torch.Tensor)}
         strided = [k for k, v in call.tensors.items() if v.layout != "dense" and memory == "cpu"]
         gaps = {name: _gaps(inputs[name].detach()) for name in strided}
+        if memory == "cpu":
+            outcome.has_finite_inputs = all(each.isfinite().all() for each in inputs.values())
         if has_allocator:
             triton.set_allocator(_own_allocator)
         allocator = _allocation._allocator.get()

@@ -38,7 +38,7 @@ def test_each_planted_fault_is_found_and_other_rounding_is_not(tmp_path):
     (tmp_path / "subject.py").write_text(subject.source)
     (tmp_path / "produced.json").write_text(json.dumps({"subject": dataclasses.asdict(subject)}))
     outputs = {}
-    for kind, edits in {"honest": [("/ 3", "* (1 / 3)")], **PLANTED}.items():
+    for kind, edits in {"honest": [("/ 3", "/ 9 * 3")], **PLANTED}.items():
         text = subject.source
         for old, new in edits:
             assert old in text

@@ -183,13 +183,13 @@ def test_shrinking_keeps_the_divisibility_that_a_kernel_relies_on(tmp_path):
     with verifying(tmp_path, case("false_race_on_shrunken"), "b70") as verifier:
         assert first_input(verifier).case.call.tensors()["x"].shape[2] % 128 == 0
         assert not verifier.reference.defects
-    whole_tiles = ('triton.cdiv(n, meta["BLOCK"])', "n // 512", "=64", "=512", "(128,", "(1 << 26,")
+    whole_tiles = ('triton.cdiv(n, meta["BLOCK"])', "n // 512", "=64", "=512", "(128,", "(1 << 24,")
     with verifying(tmp_path, edited(HEADER + ROWS, *whole_tiles)) as verifier:
         assert first_input(verifier).case.call.tensors()["x"].shape == (512,)
 
 
 def test_a_fault_on_a_shrunken_input_is_not_blamed_on_a_recorded_call(tmp_path):
-    racy = edited(HEADER + ROWS, "out_ptr + at,", "out_ptr + at % 2,", "(128,", "(1 << 26,")
+    racy = edited(HEADER + ROWS, "out_ptr + at,", "out_ptr + at % 2,", "(128,", "(1 << 24,")
     with verifying(tmp_path, racy) as verifier:
         first_input(verifier)
         (defect,) = verifier.reference.defects

@@ -15,6 +15,10 @@ SWAP = (
     *("head, part = ", "part, head = "),
     *("(heads, triton.cdiv(D, 64))", "(triton.cdiv(D, 64), heads)"),
 )
+DESCRIPTOR = (
+    "tl.load(x_ptr + m * N + n, mask=(m < M) & (n < N), other=0.0)",
+    "tl.make_tensor_descriptor(x_ptr, [M, N], [N, 1], [B, B]).load([m0, n0])",
+)
 
 
 def edited(text, *edits):
@@ -113,16 +117,12 @@ def test_a_block_that_follows_a_size_must_stay_within_tritons_limit(tmp_path):
 @pytest.mark.versions
 def test_a_descriptor_needs_an_allocator_only_where_there_is_tma(tmp_path):
     text = (CASES / "no_allocator.py").read_text()
-    load = (
-        "tl.load(x_ptr + m * N + n, mask=(m < M) & (n < N), other=0.0)",
-        "tl.make_tensor_descriptor(x_ptr, [M, N], [N, 1], [B, B]).load([m0, n0])",
-    )
     allocator = "triton.set_allocator(lambda n, *_: x.new_empty(n, dtype=torch.int8))\n    y = "
     with checking(tmp_path, text) as check:
-        assert refused(check(*load), "triton.set_allocator")
-        assert not check(*load, "y = ", allocator)
+        assert refused(check(*DESCRIPTOR), "triton.set_allocator")
+        assert not check(*DESCRIPTOR, "y = ", allocator)
     with checking(tmp_path, text, "a100") as check:
-        assert not check(*load)
+        assert not check(*DESCRIPTOR)
 
 
 @pytest.mark.slow
@@ -130,6 +130,14 @@ def test_verify_answers_as_an_h100_by_default(tmp_path):
     names = [shutil.copy(CASES / f"shared_memory{end}.py", tmp_path) for end in ("", "_edit")]
     done = xeforge(tmp_path, "verify", *names)
     assert done.status == 1 and "the h100 allows 232,448" in done.out + done.err
+
+
+@pytest.mark.slow
+def test_verify_names_the_recorded_call_that_cannot_start_before_any_other_fault(tmp_path):
+    original = Path(shutil.copy(CASES / "no_allocator.py", tmp_path))
+    (tmp_path / "new.py").write_text(edited(original.read_text(), *DESCRIPTOR))
+    (verdict,) = xeforge(tmp_path, "verify", original, "new.py").report["operations"]
+    assert "set_allocator" in verdict["reason"] and verdict["input"].startswith("a recorded call")
 
 
 def test_explain_says_why_a_grid_does_not_fit(tmp_path):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
@@ -219,6 +220,18 @@ class Verifier:
         elif failure:
             raise Stop(Status.DIFFERENT, failure.reason, failure.case)
 
+    def _run_and_check_limits(self, candidate: Variant, progress: _Progress) -> None:
+        try:
+            self._run(candidate, progress)
+        except Stop:
+            # That a recorded call cannot even start says more than a fault on some other input.
+            if self.is_lenient and progress.checked:
+                with contextlib.suppress(WorkerError):
+                    if failure := self._limits.failure(candidate, [], recorded_only=True):
+                        raise Stop(Status.DIFFERENT, failure.reason, failure.case) from None
+            raise
+        self._check_limits(candidate, progress)
+
     def _run_on_device(self, candidate: Variant, progress: _Progress) -> None:
         self._devices.expect(candidate)
         trials = self._on_device() if self._suits_device(candidate) else []
@@ -279,8 +292,7 @@ class Verifier:
         progress, status, reason, case = _Progress(), Status.EQUIVALENT, "", None
         unreached: list[branches.Branch] = []
         try:
-            self._run(candidate, progress)
-            self._check_limits(candidate, progress)
+            self._run_and_check_limits(candidate, progress)
             for probe in (probe for probe in probes if probe.old in candidate.text):
                 self._run_probe(candidate, probe, progress)
             unreached = self._unreached(candidate, progress.candidate)

@@ -21,7 +21,8 @@ from xeforge._source.tile_access import Axis, TileReader
 _STEP = '''def {step}(weight):
     """Call this once for a frozen weight, and pass the result to `{launcher}` as `{name}`."""
     weight = weight.detach().float()
-    scale = weight.abs().amax(dim={summed}, keepdim=True).clamp(min=1e-30) / 127
+    sizes = torch.nn.functional.pad(weight.abs(), {padding})  # An empty axis has no maximum.
+    scale = sizes.amax(dim={summed}, keepdim=True).clamp(min=1e-30) / 127
     return (weight / scale).round().to(torch.int8), scale.flatten()
 '''
 
@@ -50,7 +51,11 @@ class _Weight:
     def edit(self, editor: Editor) -> None:
         subject, launcher, name, axis = self.subject, self.launcher, self.name, self.channels
         text = _STEP.format(
-            step=self.step, launcher=launcher.function.name, name=name, summed=self.summed
+            step=self.step,
+            launcher=launcher.function.name,
+            name=name,
+            summed=self.summed,
+            padding=(0, 1) if self.summed else (0, 0, 0, 1),
         )
         define(editor, text, launcher.function)
         first = statements(launcher.function)[0]

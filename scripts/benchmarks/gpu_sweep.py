@@ -104,7 +104,7 @@ class Sweep(Tuner):
             if not start or time.monotonic() < self.deadline:
                 yield list(configs[start : start + width])
 
-    def _search(self, freedom, examiner, axes, tuning, start) -> None:
+    def _search(self, freedom, examiner, output, axes, tuning, start) -> None:
         uses, screen = self._uses(examiner), Screen(freedom, partial(self._check, examiner))
         configs = list(space.ranked(axes, space.all_configs(freedom, axes), examiner, uses).configs)
         random.Random(0).shuffle(configs)

@@ -39,7 +39,7 @@ def test_a_write_that_fails_keeps_the_file_and_the_diff(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "fsync", full)
     done = xeforge(tmp_path, *OPTIMIZE, "--write")
     assert done.status == 2 and "cannot write k.py: No space left" in done.err
-    assert "+@triton.autotune(" in done.out and (tmp_path / "k.py").read_bytes() == before
+    assert " = triton.autotune(" in done.out and (tmp_path / "k.py").read_bytes() == before
     assert os.listdir(tmp_path) == ["k.py"]
 
 
@@ -100,5 +100,5 @@ def test_a_run_outlasts_a_killed_twin_and_killed_workers(tmp_path):
     for process in (twin, *forker.children()):
         process.send_signal(signal.SIGKILL)
     assert survivor.wait() == 0, (tmp_path / "survivor").read_text()
-    assert "@triton.autotune(" in path.read_text()
+    assert " = triton.autotune(" in path.read_text()
     assert not psutil.wait_procs([twin, *family], timeout=30)[1]

@@ -26,7 +26,7 @@ def test_measurement_decides_on_a_simulated_gpu(tmp_path):
     assert best["run_on_target"] and best["time_us"] < 63
     assert operation["speedup"] == pytest.approx(106.25 / best["time_us"], abs=1e-3)
     assert operation["verification"]["devices"] == ["interpreter", "cuda"]
-    assert 'restore_value=["out_ptr"]' in done.out
+    assert "config = dict(BLOCK=32)" in done.out and "autotune" not in done.out
 
 
 def test_cuda_code_is_ported_then_measured_on_a_simulated_intel_gpu(tmp_path):

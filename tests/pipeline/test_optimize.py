@@ -40,7 +40,7 @@ def test_the_bundled_matmul_is_rewritten_tuned_right_and_then_left_alone(tmp_pat
     )
     assert 'key=["N", "K"]' in text and "too big to interpret" in done.err
     configs = operation["launches"][0]["configs"]
-    assert 2 <= len(configs) <= 6 and configs[-1]["config"]["BLOCK_M"] == 64
+    assert 2 <= len(configs) <= 6 and configs[0]["config"]["BLOCK_M"] == 64
     assert all(c["fits"] and not c["run_on_target"] and c["registers"] for c in configs)
 
     check = [
@@ -65,8 +65,9 @@ def test_grouped_order_is_kept_where_it_is_predicted_to_pay(tmp_path):
 
 @pytest.mark.versions
 @pytest.mark.cold
-def test_an_in_place_kernel_is_restored_and_its_file_keeps_its_form(tmp_path):
-    text = HEADER + SCALE.replace("out = torch.empty_like(x)", "out = x  # Größe") + BIG
+def test_a_kernel_that_accumulates_is_restored_and_its_file_keeps_its_form(tmp_path):
+    text = HEADER + SCALE.replace("empty_like(x)", "zeros_like(x)  # Größe") + BIG
+    text = text.replace("* 2,", "+ tl.load(out_ptr + at, mask=at < n),")
     (path := tmp_path / "my kernel.py").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
     done = xeforge(tmp_path, "optimize", path, *H100, "--write")
     raw = path.read_bytes()
@@ -85,7 +86,7 @@ def test_no_autotune_writes_choices_by_shape(tmp_path):
     done = xeforge(tmp_path, "optimize", "k.py", *H100, "--no-autotune", "--write")
     text = path.read_text()
     assert done.operation("scale")["changed"] and "autotune" not in text
-    assert "x.numel() >= 8388608" in text and "config = dict(BLOCK=32," in text
+    assert "x.numel() >= 8388608" in text and "config = dict(BLOCK=32)" in text
 
 
 def test_a_tile_that_is_right_only_up_to_its_size_never_grows(tmp_path):
@@ -114,7 +115,7 @@ def test_a_result_that_breaks_the_workload_is_withdrawn(tmp_path):
         tmp_path / "run.py",
         "from ops import *\n",
         BIG,
-        'if hasattr(globals()["scale_" + "kernel"], "configs"):\n    raise SystemExit(3)',
+        'if "scale_kernel_tuned" in globals():\n    raise SystemExit(3)',
     )
     done = xeforge(tmp_path, "optimize", path, *H100, workload=["python", "run.py"])
     assert done.status == 0 and done.out == "" and "withdrawn" in done.operation("scale")["reason"]

@@ -72,7 +72,7 @@ def test_a_run_shows_its_roofline_findings_candidates_and_trials(show, results):
     assert 0.7 < operation.roofline_after.shares["memory"] <= 1
     (line,) = page.each(".finding", "e.previousElementSibling.textContent")
     assert "tl.store" in line and page.each(".found", "e.dataset.line") == ["9"]
-    assert "+@triton.autotune(" in page.each(".kept .added")
+    assert " = triton.autotune(" in page.each(".kept .added")
     assert "within the margin" in page.each(".dropped summary")[0] and page.each(".dropped .added")
     assert "equivalent" in page.each(".verdict summary")[0]
     assert len(page.each(".search circle")) == operation.trials["scale_kernel"][0] > 4

@@ -1,5 +1,6 @@
 """Which settings are free, and how they are written back. These need only the source."""
 
+import re
 import textwrap
 from types import SimpleNamespace
 
@@ -7,6 +8,7 @@ import pytest
 
 from support import HEADER, SCALE, write, xeforge
 from xeforge._search import freedom, writeback
+from xeforge._source import tuned_objects
 from xeforge._source.index import index
 from xeforge._targets import catalogue
 
@@ -23,27 +25,26 @@ def launch(x, M, N, ctx=None, size=64):
 GRID = 'lambda meta: (triton.cdiv(M, meta["BM"]), triton.cdiv(N, meta["BN"]))'
 
 
+def tuned(module, found, *configs, key=(), restore=()):
+    tuner = writeback.Autotuner(configs, key, restore, ["M >= 256"], [[]], inherits=True)
+    return writeback.with_autotune(module, found, tuner)
+
+
 @pytest.fixture
-def analyse(tmp_path):
+def analyse():
     def analyse(body, above="", declared=({},), target="h100"):
         module = index(
             HEADER + above + KERNEL + textwrap.indent(textwrap.dedent(body).strip(), "    ") + "\n"
         )
-        path = tmp_path / "ops.py"
-        launches = [
-            SimpleNamespace(kernel="k", file=str(path), line=s.call.lineno)
-            for s in module.sites
-            if s.function == "launch"
-        ]
         view = SimpleNamespace(
             fixed_by="",
-            line=launches[0].line,
+            line=next(s.call.lineno for s in module.sites if s.function == "launch"),
             tuned=bool(declared[0]),
             declared=declared,
             constants=declared[0],
         )
-        use = SimpleNamespace(view=view, call=SimpleNamespace(launches=launches))
-        return module, freedom.analyse(module, path, "k", [use], catalogue.named(target))
+        uses = [SimpleNamespace(view=view)]
+        return module, freedom.analyse(module, "k", uses, catalogue.named(target))
 
     return analyse
 
@@ -88,8 +89,9 @@ def analyse(tmp_path):
 def test_a_hard_coded_grid_comes_to_follow_its_tiles(analyse, before, after):
     module, found = analyse(before, above="import math\n")
     assert found.tiles == ["BM", "BN"] and "D" in found.pinned
-    text = writeback.with_autotune(module, found, [found.original])
-    assert textwrap.dedent(text.partition("size=64):\n")[2]).strip() == after
+    launcher = textwrap.dedent(tuned(module, found).partition("size=64):\n")[2]).strip()
+    launcher = launcher.replace("kernel = k_tuned[int(M >= 256)]\n", "")
+    assert re.sub(r"kernel|k_tuned\[int\(M >= 256\)\]", "k", launcher) == after
 
 
 @pytest.mark.parametrize(
@@ -112,28 +114,36 @@ def test_a_constant_that_carries_meaning_is_pinned(analyse, setting, reason):
 
 def test_an_option_that_the_launcher_computes_is_left_to_it(analyse):
     module, found = analyse("k[(triton.cdiv(M, 64), 1)](x, M, N, 64, 64, num_warps=M // 8)")
-    text = writeback.with_autotune(module, found, [found.original])
+    text = tuned(module, found)
     assert '{"BM": 64}, num_warps=None, num_stages=3' in text and "BN=64, num_warps=M // 8)" in text
 
 
-def test_every_launch_site_must_be_editable(analyse, tmp_path):
+def test_a_launch_that_cannot_be_tuned_is_left_as_it_is(analyse):
     launch = "k[(triton.cdiv(M, 64), 1)](x, M, N, 64, 64)"
-    assert (
-        "never reached" in analyse(launch, above=f"def unused(x, M, N):\n    {launch}\n")[1].blocked
-    )
-    assert "other than to launch" in analyse(f"{launch}\nk.warmup(x)")[1].blocked
+    unused = f"def unused(x, M, N):\n    {launch}\n"
+    text = tuned(*analyse(f"{launch}\nk.warmup(x)", above=unused))
+    assert unused + KERNEL.partition("def launch")[0] in text and text.count(launch) == 1
+    assert [site.kernel for site in index(text).sites] == ["k", "k"]
     assert "container" in analyse("k[(1, 1)](x, M, N, **ctx)")[1].blocked
-    (tmp_path / "user.py").write_text("from ops import k\n")
-    assert "user.py launches it too" in analyse(launch)[1].blocked
+    assert "statement of its own" in analyse(f"if M: {launch}")[1].blocked
 
 
-@pytest.mark.parametrize(("source", "first"), [("M", "heuristics"), ("BM", "autotune")])
-def test_an_autotuner_goes_above_only_the_heuristics_that_need_it(analyse, source, first):
+@pytest.mark.parametrize(
+    ("source", "made"), [("M", "triton.heuristics(k.values)(tune_k(k.fn))"), ("BM", "[tune_k(k) ")]
+)
+def test_an_autotuner_goes_above_only_the_heuristics_that_need_it(analyse, source, made):
     above = f'@triton.heuristics({{"D": lambda args: args["{source}"]}})'
     module, found = analyse("k[(triton.cdiv(M, 64), 1)](x, M, N, 64, 64)", above)
-    kernel = index(writeback.with_autotune(module, found, [found.original])).kernels["k"]
-    assert kernel.decorator_list[0].func.attr == first
-    assert found.supplied == ["D"] * (source == "M")
+    assert made in tuned(module, found)
+    assert found.supplied == (["D"] if source == "M" else [])
+
+
+def test_a_later_flag_joins_the_key_of_a_tuned_object(analyse):
+    before = tuned(*analyse("k[(triton.cdiv(M, 64), 1)](x, M, N, 64, 64)"), key=["N"])
+    flagged = before.replace("@triton.jit", '@triton.heuristics({"D": lambda a: 8})\n@triton.jit')
+    after = tuned_objects.realigned(before, flagged)
+    assert 'key=["N", "D"]' in after and "triton.heuristics(k.values)(tune_k(k.fn))" in after
+    assert tuned_objects.realigned(after, after) == after
 
 
 CONFIG = 'triton.Config({"BM": 16, "BN": 16})'
@@ -155,12 +165,13 @@ CONFIG = 'triton.Config({"BM": 16, "BN": 16})'
         ("import json\n@triton.autotune(json.load(f), key=[])", True),
     ],
 )
-def test_an_authors_list_is_extended_unless_it_is_restricted(analyse, above, restricted):
+def test_an_authors_list_is_copied_and_extended_unless_it_is_restricted(analyse, above, restricted):
     module, found = analyse(f"k[{GRID}](x, M, N)", above, ({"BM": 16, "BN": 16, "num_warps": 4},))
     assert bool(found.blocked) == restricted
     if not restricted:
-        text = writeback.with_autotune(module, found, [{"BM": 32, "BN": 64}], restore=["x"])
-        assert index(text) and text.count("triton.autotune") == 1 and CONFIG in text
+        text = tuned(module, found, {"BM": 32, "BN": 64}, restore=["x"])
+        assert text.startswith(module.text.partition("def launch")[0])
+        assert "*k.configs," in text and "tune_k(k.fn)" in text
         assert 'triton.Config({"BM": 32, "BN": 64})' in text and 'restore_value=["x"]' in text
 
 
@@ -168,7 +179,7 @@ def test_new_configs_keep_the_authors_register_mode(analyse):
     own = {"BM": 64, "BN": 64, "grf_mode": "auto"}
     above = f"@triton.autotune([triton.Config({own})], key=[])"
     module, found = analyse(f"k[{GRID}](x, M, N)", above, (own,), "b580")
-    text = writeback.with_autotune(module, found, [{**found.original, "BM": 32}])
+    text = tuned(module, found, {**found.original, "BM": 32})
     assert text.count("grf_mode") == 2 and '"grf_mode": "auto"' in text
 
 

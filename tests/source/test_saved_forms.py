@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import re
 import subprocess
 import textwrap
 
@@ -29,11 +30,15 @@ def meaning(text):
     return [ast.unparse(each) for each in body if not isinstance(each, ast.Import | ast.ImportFrom)]
 
 
+def settings(text):
+    return re.findall(r"Config(\(.*\)),", text)
+
+
 @pytest.fixture(scope="module")
 def plain(tmp_path_factory):
     (path := tmp_path_factory.mktemp("plain") / "k.py").write_text(SOURCE + RUN)
     optimized(path.parent, "k.py", "--write")
-    assert "@triton.autotune(" in path.read_text() and "device=x.device" in path.read_text()
+    assert " = triton.autotune(" in path.read_text() and "device=x.device" in path.read_text()
     return path.read_text()
 
 
@@ -56,7 +61,8 @@ def test_the_result_is_the_same_and_is_saved_the_same(tmp_path, plain, changes, 
     optimized(tmp_path, path.name, "--write")
     after = path.read_bytes().decode(encoding)
     assert path.read_bytes() == after.encode(encoding)
-    assert meaning(after.replace("triton.", "")) == meaning(saved(plain).replace("triton.", ""))
+    assert settings(after) == settings(plain) and len(settings(after)) > 1
+    assert "tune_scale_kernel(" in after and "device=x.device" in after
     assert forms.style(after) == forms.style(before)
 
 

@@ -141,6 +141,12 @@ def _view(launch: Launch) -> LaunchView:
                 for (file, span), types in prepared.kernel.types.items()
                 if real_path(file) == session.current().setup.path
             },
+            file=real_path(launch.site.frame.f_code.co_filename),
+            written=frozenset(prepared.written()),
+            kinds={
+                name: "Tensor" if isinstance(value, torch.Tensor) else type(value).__name__
+                for name, value in launch.arguments.items()
+            },
         )
 
 

@@ -23,8 +23,6 @@ class Candidate:
     name: str
     kernel: str
     text: str
-    branches: Sequence[str] = ()
-    """For fixed choices: the source with each of them taken unconditionally."""
     probes: Sequence[Probe] = ()
     must_be_faster: bool = True
     is_lossy: bool = False
@@ -34,6 +32,10 @@ class Candidate:
     proposer: str = "rule"
     findings: Sequence[Finding] = ()
     """Those that its proposer acted on."""
+    is_tuned: bool = False
+    """Whether the search has written its configs in."""
+    replaces_autotuner: bool = False
+    """If so, fixed choices were asked for, and they need not be faster."""
 
 
 @dataclass(frozen=True)

@@ -50,16 +50,12 @@ def speed(
         only = f"only for calls that pass the result of {prepared.prepares}()"
         return replace(found, reason=f"{found.reason}, {only}")
     found = judge.compare(current, examiner, operations)
-    # Fixed choices in place of an autotuner were asked for, so they need not win.
-    replaces_tuner = bool(candidate.branches) and any(
-        use.view.tuned for use in current.all_uses(operations)
-    )
     if not candidate.must_be_faster and found.fits:
         return replace(found, wins=True, reason=f"it need not be faster ({found.reason})")
     if candidate.is_early and found.wins and (found.speedup or math.inf) < _CLEAR_GAIN:
         reason = f"{found.reason} at the present settings, so it is judged with the search"
         return replace(found, wins=False, reason=reason)
-    return replace(found, wins=found.wins or replaces_tuner)
+    return replace(found, wins=found.wins or candidate.replaces_autotuner)
 
 
 def error(verdicts: Sequence[Verdict], tolerance: Tolerance) -> str:

@@ -233,6 +233,8 @@ class Gate:
 
         # The portable libdevice is NVIDIA's own on NVIDIA, so its import changes no other kernel.
         changed, names = reached(by_imports=False), reached(by_imports=True)
+        if changes.top_level_launches(before) != changes.top_level_launches(after):
+            names.add("")
         self.admit_users(names)
         entered = {site.kernel for site in after.sites} & set(before.kernels) | self._off_limits
         unchecked = sorted(changed & entered - self._verifiable)
@@ -250,19 +252,15 @@ class Gate:
         self,
         candidate: Variant,
         verifiers: Sequence[Verifier],
-        branches: Sequence[str] = (),
         probes: Sequence[Probe] = (),
     ) -> list[Verdict]:
         """Stops at the first verdict that does not accept."""
-        for text in branches:
-            with candidate.with_text(text) as branch:
-                verdicts = self._verify(branch, verifiers, (), probes)
-            if not verdicts[-1].accepted:
-                return verdicts
         verdicts, every = [], [*self._probes, *probes]
         for verifier in verifiers:
+            launched = self.launched_by(verifier.operation)
+            own = [p for p in every if p in probes or not p.kernel or p.kernel in launched]
             with self.verifying:
-                verdicts.append(verifier.check(candidate, every, branches_checked=bool(branches)))
+                verdicts.append(verifier.check(candidate, own))
             if not verdicts[-1].accepted:
                 break
         return verdicts
@@ -272,8 +270,7 @@ class Gate:
             return Weighed(candidate, check, f"rejected: {reason}")
 
         is_port, by_model = candidate.stage == "port", candidate.proposer == "model"
-        by_search = candidate.proposer == "search" or bool(candidate.branches)
-        if reason := self.prohibition(candidate.text, by_search=by_search):
+        if reason := self.prohibition(candidate.text, by_search=candidate.is_tuned):
             return Weighed(candidate, "structure", reason)
         verifiers, obstacle = self._affected(candidate.text, is_port)
         if obstacle or not verifiers:
@@ -291,7 +288,7 @@ class Gate:
         speed = judged() if is_judged_first else None
         if speed and not speed.wins:
             return Weighed(candidate, "speed", speed.reason, speed.speedup)
-        verdicts = self._verify(examiner.variant, verifiers, candidate.branches, candidate.probes)
+        verdicts = self._verify(examiner.variant, verifiers, candidate.probes)
         if not verdicts[-1].accepted:
             return refused("verify", str(verdicts[-1]))
         if is_port:

@@ -14,6 +14,7 @@ from xeforge._records.errors import XeforgeError
 from xeforge._rewrite.occasion import Occasion
 from xeforge._rewrite.pattern import Pattern, Proposal
 from xeforge._search.tuner import Tuning
+from xeforge._source import tuned_objects
 
 _ROUNDS, _ALONE = 3, 4
 """How often a pattern is tried again after it was kept, and how many of its cases by themselves."""
@@ -54,6 +55,7 @@ class Rewriter:
     def _propose(self, pattern: Pattern, only: int | None = None) -> Proposal:
         try:
             found = pattern.proposal(self.gate.text, self._occasion(pattern), only)
+            found = replace(found, text=tuned_objects.realigned(self.gate.text, found.text))
             is_edit = found.text != self.gate.text
             if is_edit and (reason := self.gate.prohibition(found.text)):
                 self.gate.note(pattern.stage, pattern.name, self.kernel, False, reason)
@@ -108,15 +110,21 @@ class Rewriter:
             name,
             self.kernel,
             tuning.text,
-            tuning.branches,
+            probes=tuning.probes,
+            is_tuned=True,
             proposer="search",
             findings=self._diagnosis.evidence,
+            replaces_autotuner=tuning.replaces_autotuner,
         )
         return not self.gate.consider(candidate).failed
 
     def _offer_retuned(self, pattern: Pattern, proposal: Proposal, tuning: Tuning) -> bool:
         candidate = replace(
-            self._candidate(pattern, proposal), text=tuning.text, branches=tuning.branches
+            self._candidate(pattern, proposal),
+            text=tuning.text,
+            probes=(*proposal.probes, *tuning.probes),
+            is_tuned=True,
+            replaces_autotuner=tuning.replaces_autotuner,
         )
         weighed = self.gate.consider(candidate)
         if not weighed.failed:

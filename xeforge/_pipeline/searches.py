@@ -47,9 +47,10 @@ class Searches:
         context.progress(
             f"{'choosing among' if stored else 'searching'} the parameters of {kernel}{limit}"
         )
+        autotune, is_captured = context.settings.autotune, kernel in context.recording.captured
         try:
             return Tuner(
-                start, kernel, gate.verifiers_of(kernel), context.settings.autotune, plan, only
+                start, kernel, gate.verifiers_of(kernel), autotune, plan, only, is_captured
             ).run()
         except Unmeasured as error:
             return Tuning(error.message, failed=True)

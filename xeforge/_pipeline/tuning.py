@@ -28,8 +28,9 @@ from xeforge._records.errors import InputError, XeforgeError
 from xeforge._records.reports import OperationReport, Report
 from xeforge._records.results import Result
 from xeforge._records.settings import Settings
+from xeforge._source.edits import Editor
 from xeforge._source.files import SourceFile
-from xeforge._source.index import Module, constexprs, index
+from xeforge._source.index import Module, bound, constexprs, index
 from xeforge._store import saved_calls, scratch
 from xeforge._store.results import Results
 from xeforge._store.saved_calls import SavedCall
@@ -63,6 +64,19 @@ def _bodies(module: Module) -> list[str]:
     return [ast.dump(statement) for function in module.jitted for statement in function.body]
 
 
+def _without_autotuner(module: Module, kernel: str) -> str:
+    """A result's kernel is its own copy, which is launched with the result's settings."""
+    editor = Editor(module)
+    for decorator in module.kernels[kernel].decorator_list:
+        if module.decorator_name(decorator) == "triton.autotune":
+            editor.remove_lines(decorator)
+    untuned = {name for name, inner in module.wrappers.items() if ast.unparse(inner) == kernel}
+    for statement in module.tree.body:
+        if bound(statement) & untuned:
+            editor.remove_lines(statement)
+    return editor.result()
+
+
 def _for_kernel(result: Result, lone: LoneKernel, gate: Gate) -> Result:
     (use,), after = gate.uses(result.name), index(gate.text)
     settings = {} if use.view.tuned else lone.settings(dict(use.view.constants))
@@ -77,6 +91,8 @@ def _for_kernel(result: Result, lone: LoneKernel, gate: Gate) -> Result:
     is_rewritten = _bodies(after) != _bodies(index(gate.context.source.text))
     is_bound = is_rewritten or use.view.tuned
     is_bound = is_bound or not settings.keys().isdisjoint(constexprs(after.kernels[result.name]))
+    if not use.view.tuned:
+        result = replace(result, text=_without_autotuner(after, result.name))
     return replace(result, settings=settings, grid=lone.grid if is_bound else None)
 
 

@@ -16,7 +16,7 @@ from xeforge._records.calls import Operation
 from xeforge._records.errors import XeforgeError
 from xeforge._source.definitions import definition, importing, needed
 from xeforge._source.edits import Editor
-from xeforge._source.index import Module, bound, bound_by, index, loaded, loaded_by
+from xeforge._source.index import Module, bound, bound_by, dotted_path, index, loaded, loaded_by
 from xeforge._source.merging import first_line
 
 _MARK = "# Kernels of other files:"
@@ -86,8 +86,9 @@ def of(work: Work, operations: Sequence[Operation]) -> dict[str, list[Guest]]:
 
 def _respelled(text: str, old: str, new: str) -> str:
     editor = Editor(module := index(text))
-    for site in (site for site in module.sites if ast.unparse(site.target) == old):
-        editor.replace(site.target, new)
+    for node in module.parents:
+        if isinstance(node, ast.Name | ast.Attribute) and ".".join(dotted_path(node)) == old:
+            editor.replace(node, new)
     return editor.result()
 
 
@@ -96,6 +97,17 @@ def _replace(editor: Editor, node: ast.stmt, text: str) -> None:
     start = sum(map(len, editor.module.lines[: first_line(node) - 1]))
     editor.splice(start, editor.span(node)[1], "")
     editor.insert_at(editor.span(node)[1], text, node)
+
+
+def _together(module: Module, nodes: Sequence[ast.stmt]) -> str:
+    """Top-level statements as new text, each with the comment that ends its last line."""
+    text, end = "", 0
+    for node in nodes:
+        gap = "\n" if first_line(node) == end + 1 else "\n\n\n"
+        end = node.end_lineno or 0
+        comment = module.lines[end - 1].encode()[node.end_col_offset :].decode().rstrip()
+        text += f"{gap}{definition(module, node)}{comment}"
+    return text.lstrip("\n")
 
 
 def _imports(module: Module, names: set[str], into: Module) -> Iterator[str]:
@@ -168,9 +180,9 @@ class Stay:
         wanted = loaded_by([host.tree, *kept]) & bound_by(result.tree.body) - names - bound_by(kept)
         for statement in _imports(result, wanted, host):
             editor.add_import(statement)
-        for node in (each for each in late if each in kept):
-            users = (s for s in host.tree.body if loaded(s) & bound_by(kept))
-            editor.define(definition(result, node), next(users))
+        if kept:
+            user = next(s for s in host.tree.body if loaded(s) & bound_by(kept))
+            editor.define(_together(result, [each for each in late if each in kept]), user)
         text = editor.result()
         for guest in self.guests:
             text = _respelled(text, guest.name, guest.spelled)

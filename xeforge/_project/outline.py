@@ -72,8 +72,11 @@ def _defined(name: str, kind: str, node: ast.stmt, uses: frozenset[str]) -> Defi
 def _definitions(module: Module) -> Iterable[Definition]:
     jitted, launched = set(module.jitted), dict[ast.AST, set[str]]()
     for site in module.sites:
-        target = site.target.args[0] if getattr(site.target, "args", None) else site.target  # type: ignore[attr-defined]
-        launched.setdefault(site.scope, set()).add(".".join(dotted_path(target)))
+        path = dotted_path(site.launched)
+        if path[-1:] != [site.kernel]:  # It goes through a tuned object.
+            spellings = map(dotted_path, module.wrappers.values())
+            path = next((each for each in spellings if each[-1] == site.kernel), [site.kernel])
+        launched.setdefault(site.scope, set()).add(".".join(path))
     for name, node in module.definitions:
         yield Definition(
             name,

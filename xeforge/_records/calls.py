@@ -263,3 +263,5 @@ class Recording:
     """How the workload failed, in words."""
     blamed: frozenset[str] = frozenset()
     """In a later run: those of `failures` that the original does not have, even when isolated."""
+    captured: frozenset[str] = frozenset()
+    """The kernels that it launched while capturing a graph."""

@@ -167,6 +167,12 @@ class LaunchView:
     """The configs that its author's own filter takes out here, each with its place in the list."""
     types: Mapping[Span, tuple[ValueType, ...]] = field(default_factory=dict)
     """Of each expression of the file that was compiled, in the kernel and in its helpers."""
+    file: str = ""
+    """Where the launch is written."""
+    written: frozenset[str] = frozenset()
+    """The arguments that it stores to."""
+    kinds: Mapping[str, str] = field(default_factory=dict)
+    """The name of each argument's type. It is `Tensor` for any of torch's."""
 
 
 @dataclass(frozen=True)

@@ -54,6 +54,8 @@ class Probe:
     new: str
     prepares: str = ""
     """The function that it calls, if that is one which the user is to call once beforehand."""
+    kernel: str = ""
+    """The one kernel whose launches it changes, if that is known."""
 
     def apply(self, text: str) -> str:
         return text.replace(self.old, self.new)

@@ -7,23 +7,13 @@ import functools
 from collections.abc import Sequence
 
 from xeforge._search.launch_sites import LaunchSite
+from xeforge._source.allocations import VIEWS, allocation
 from xeforge._source.edits import Editor, Node
 from xeforge._source.index import Module, Site, bound_by, constexprs, parameters
 from xeforge._source.values import Value, values_of
 
-_ALLOCATES = ("empty", "zeros", "ones", "full", "empty_strided")
-_VIEWS = ("view", "reshape", "flatten", "squeeze", "unsqueeze", "t", "transpose", "permute")
 _NUMBERS = ("stride", "size", "numel", "dim", "element_size", "next_power_of_2", "cdiv", "len")
 _METADATA = (*_NUMBERS, "shape", "dtype", "device", "ndim", "is_contiguous", "is_cuda", "is_xpu")
-
-
-def allocation(module: Module, node: ast.AST) -> str:
-    """How a call makes a new tensor, such as `empty` or `zeros_like`, if it does."""
-    if not isinstance(node, ast.Call) or any(k.arg in ("out", None) for k in node.keywords):
-        return ""
-    dotted, name = module.dotted(node.func), getattr(node.func, "attr", "")
-    name = dotted[6:] if dotted.startswith("torch.") else name[4:] * name.startswith("new_")
-    return name if name.removesuffix("_like") in _ALLOCATES else ""
 
 
 class Launcher:
@@ -65,7 +55,7 @@ class Launcher:
     def origin(self, node: ast.expr) -> ast.expr:
         """The expression that made a tensor, looking through names and views."""
         match node := self.values.resolve(node):
-            case ast.Call(ast.Attribute(inner, name)) if name in _VIEWS:
+            case ast.Call(ast.Attribute(inner, name)) if name in VIEWS:
                 return self.origin(inner)
         return node
 

@@ -15,9 +15,8 @@ from xeforge._records.calls import Config
 from xeforge._records.target import Target
 from xeforge._search import restrictions, tiles
 from xeforge._search.launch_sites import LaunchSite
-from xeforge._source import switches
+from xeforge._source import factories, switches, tuned_objects
 from xeforge._source.files import import_root
-from xeforge._source.flow import Flow
 from xeforge._source.index import Module, constexprs, loaded
 
 OPTIONS = ("num_warps", "num_stages")
@@ -28,8 +27,11 @@ _MAX_FILES = 5000
 class Freedom:
     kernel: ast.FunctionDef
     sites: list[LaunchSite]
+    """The launches that will be edited. Any other keeps the kernel as it is."""
     autotune: ast.Call | None = None
-    """The kernel's own decorator, if it has one."""
+    """The autotuner that they go through, if there is one."""
+    own_autotuner: ast.Call | None = None
+    """The kernel's decorator. It is `autotune` too, unless an earlier run wrote a tuned object."""
     free: dict[str, int] = field(default_factory=dict)
     """Tiles and options, with their original values."""
     carried: dict[str, object] = field(default_factory=dict)
@@ -59,24 +61,31 @@ class Freedom:
     @property
     def supplied(self) -> list[str]:
         """What the first decorator's heuristics set, if they plainly need no free setting."""
-        tables = [n for n in ast.walk(self.decorators[0]) if isinstance(n, ast.Dict)]
-        if not tables or not all(isinstance(value, ast.Lambda) for value in tables[0].values):
-            return []
-        words = {node.value for node in ast.walk(tables[0]) if isinstance(node, ast.Constant)}
-        return (
-            []
-            if words & set(self.free)
-            else [
-                k.value
-                for k in tables[0].keys
-                if isinstance(k, ast.Constant) and isinstance(k.value, str)
-            ]
-        )
+        return tuned_objects.flags(self.decorators[0], self.free)
 
     @property
-    def under_tuner(self) -> ast.expr:
-        """The decorator that a new autotuner goes above."""
-        return self.decorators[1 if self.supplied else 0]
+    def home(self) -> ast.stmt | None:
+        """Where to define what is made from the kernel, if the sites could see it anywhere."""
+        return factories.home(self.sites[0].module, self.kernel, [s.site for s in self.sites])
+
+    @property
+    def spelled(self) -> str:
+        """How its launches name the kernel."""
+        first = self.sites[0]
+        if tuned := tuned_objects.launched_at(first.module, first.site):
+            return tuned.kernel
+        return ast.unparse(first.site.launched)
+
+    @property
+    def has_tuned_object(self) -> bool:
+        return self.autotune is not self.own_autotuner
+
+    @property
+    def above_tuner(self) -> int:
+        """How many of its heuristics run before the autotuner, whose key may then name them."""
+        if self.own_autotuner is not None:
+            return self.decorators.index(self.own_autotuner)
+        return 1 if self.supplied else 0
 
 
 def launched_elsewhere(path: Path, kernel: str) -> str:
@@ -116,8 +125,6 @@ def _wrapping_problem(module: Module, freedom: Freedom, uses: Sequence[Use]) -> 
         wrapper = module.decorator_name(decorator) or "a decorator"
         if not module.is_jit(decorator) and wrapper not in ("triton.autotune", "triton.heuristics"):
             return f"it is wrapped by {wrapper}, which may choose the settings"
-    if any(use.view.tuned for use in uses) != (freedom.autotune is not None):
-        return "its autotuner is not its own decorator"
     return ""
 
 
@@ -125,25 +132,33 @@ def _keywords(call: ast.Call) -> list[ast.keyword]:
     return [inner for keyword in call.keywords for inner in switches.switched(keyword)]
 
 
-def _launch_problem(module: Module, path: Path, freedom: Freedom, uses: Sequence[Use]) -> str:
-    """Why some launch of the kernel cannot be edited, if one cannot."""
-    name = freedom.kernel.name
-    files = {x.file for use in uses for x in use.call.launches if x.kernel == name} - {str(path)}
-    if other := os.path.basename(min(files)) if files else launched_elsewhere(path, name):
-        return f"{other} launches it too, and cannot be edited"
-    attributes = [n for n in ast.walk(module.tree) if isinstance(n, ast.Attribute)]
-    mentions = [*Flow(module, module.tree).uses(name), *(n for n in attributes if n.attr == name)]
-    for node in mentions:
-        if all(node is not site.site.target for site in freedom.sites):
-            return f"line {node.lineno} uses it other than to launch it"
-    for site in freedom.sites:
-        call = site.site.call
-        if not any(site.site.covers(use.view.line) for use in uses):
-            return f"the workload never reached its launch at line {call.lineno}"
-        starred = any(isinstance(argument, ast.Starred) for argument in call.args)
-        if starred or any(keyword.arg is None for keyword in _keywords(call)):
-            return f"its launch at line {call.lineno} unpacks its settings from a container"
-    return "" if freedom.sites else "its launch is not written as `kernel[grid](...)`"
+def _launch_problem(site: LaunchSite) -> str:
+    """Why a launch cannot be edited, if it cannot."""
+    call, statement = site.site.call, site.module.statement(site.site.call)
+    starred = any(isinstance(argument, ast.Starred) for argument in call.args)
+    if starred or any(keyword.arg is None for keyword in _keywords(call)):
+        return f"its launch at line {call.lineno} unpacks its settings from a container"
+    before = site.module.lines[statement.lineno - 1].encode()[: statement.col_offset]
+    if getattr(statement, "value", None) is not call or before.strip():
+        return f"its launch at line {call.lineno} is not a statement of its own"
+    return ""
+
+
+def _choose_sites(module: Module, freedom: Freedom, uses: Sequence[Use], fixed: bool) -> str:
+    """Keeps the launches that were reached and can be tuned. Says why, if there is none."""
+    reached = [s for s in freedom.sites if any(s.site.covers(use.view.line) for use in uses)]
+    if not reached:
+        return "its launch is not written as `kernel[grid](...)`"
+    objects = [tuned_objects.launched_at(module, site.site) for site in reached]
+    if found := next(filter(None, objects), None):
+        reached = [site for site, each in zip(reached, objects, strict=True) if each == found]
+        freedom.autotune = found.autotune
+        if not fixed:  # Only its list will grow.
+            freedom.sites = reached
+            return ""
+    problems = [_launch_problem(site) for site in reached]
+    freedom.sites = [site for site, problem in zip(reached, problems, strict=True) if not problem]
+    return "" if freedom.sites else problems[0]
 
 
 def _why_pinned(site: LaunchSite, name: str, is_tile: bool, follows: bool) -> str:
@@ -215,9 +230,9 @@ def _from_list(module: Module, freedom: Freedom, declared: Sequence[Config]) -> 
 
 
 def analyse(
-    module: Module, path: Path, name: str, uses: Sequence[Use], target: Target, fixed: bool = False
+    module: Module, name: str, uses: Sequence[Use], target: Target, fixed: bool = False
 ) -> Freedom:
-    """With `fixed`, the choices will be written at the launches even if it has an autotuner."""
+    """`uses` are this file's launches. With `fixed`, no autotuner is to be written or extended."""
     kernel = module.kernels[name]
     freedom = Freedom(
         kernel, [LaunchSite(module, s, kernel) for s in module.sites if s.kernel == name]
@@ -227,13 +242,20 @@ def analyse(
             isinstance(decorator, ast.Call)
             and module.decorator_name(decorator) == "triton.autotune"
         ):
-            freedom.autotune = decorator
+            freedom.autotune = freedom.own_autotuner = decorator
     freedom.outer = len(kernel.decorator_list) - len(module.own_decorators(kernel))
     freedom.blocked = _wrapping_problem(module, freedom, uses)
-    if not freedom.blocked and (fixed or freedom.autotune is None):
-        freedom.blocked = _launch_problem(module, path, freedom, uses)
+    freedom.blocked = freedom.blocked or _choose_sites(module, freedom, uses, fixed)
+    uses = [use for use in uses if any(s.site.covers(use.view.line) for s in freedom.sites)]
+    if not freedom.blocked and any(u.view.tuned != (freedom.autotune is not None) for u in uses):
+        freedom.blocked = "its autotuner is not its own decorator"
+    if not freedom.blocked and freedom.own_autotuner and not freedom.home:
+        freedom.blocked = "its launch could not name it without its autotuner"
     if not freedom.blocked and freedom.autotune is not None:
-        freedom.blocked = restrictions.on_configs(module, freedom.autotune)
+        restricted = (
+            restrictions.warning_near if freedom.has_tuned_object else restrictions.on_configs
+        )
+        freedom.blocked = restricted(module, freedom.autotune)
         _from_list(module, freedom, uses[0].view.declared)
     elif not freedom.blocked:
         _from_sites(module, freedom, target.family)

@@ -11,6 +11,7 @@ from xeforge._search import tiles
 from xeforge._source.flow import Binding, Flow
 from xeforge._source.index import Module, Site, defaults, loaded
 
+_SAME_ELEMENTS = ("contiguous", "reshape", "flatten", "t", "transpose", "permute", "detach")
 _PURE = ("cdiv", "ceil", "min", "max", "int")
 
 
@@ -23,6 +24,15 @@ class Division:
     divisor: ast.expr
     rounds_up: bool
     axis: int
+
+
+def is_repeatable(node: ast.expr) -> bool:
+    """Whether evaluating an argument once more, in a test, is harmless."""
+    calls = [n.func for n in ast.walk(node) if isinstance(n, ast.Call)]
+    queries = ("numel", "size", "stride", "dim", "next_power_of_2")
+    return bool(loaded(node)) and all(
+        isinstance(f, ast.Attribute) and f.attr in queries for f in calls
+    )
 
 
 @lru_cache(maxsize=32)
@@ -79,6 +89,14 @@ class LaunchSite:
 
     def setting(self, name: str) -> ast.expr | None:
         return self.arguments.get(name) or defaults(self.kernel).get(name)
+
+    def tensor(self, name: str) -> str:
+        """How a test can name a tensor argument, or one of its size and dtype, if it can."""
+        node = self.arguments.get(name)
+        while isinstance(node, ast.Call) and getattr(node.func, "attr", "") in _SAME_ELEMENTS:
+            node = node.func.value  # type: ignore[attr-defined]
+        is_plain = isinstance(node, ast.Name | ast.Attribute | ast.Subscript)
+        return ast.unparse(node) if node and is_plain and is_repeatable(node) else ""
 
     def _find_grid(self) -> None:
         node: ast.AST | None = self.site.grid

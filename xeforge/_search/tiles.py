@@ -15,6 +15,7 @@ _SHAPING = {
     "make_block_ptr": slice(4, 5),
     "make_tensor_descriptor": slice(3, 4),
 }
+_ADDRESSES = ("pointer", "desc", "base")
 Finder = Callable[[Module, ast.AST], Iterator[ast.AST]]
 """The parts of a node that are used in some way."""
 
@@ -33,10 +34,13 @@ def _loop_bounds(module: Module, node: ast.AST) -> Iterator[ast.AST]:
         yield node.test
 
 
-def _pointers(names: tuple[str, ...]) -> Finder:
+def _pointers(*names: str) -> Finder:
     def find(module: Module, node: ast.AST) -> Iterator[ast.AST]:
-        if isinstance(node, ast.Call) and module.builtin(node).startswith(names) and node.args:
-            yield node.args[0]
+        match node:
+            case ast.Call(_, args, keywords) if module.builtin(node).startswith(names):
+                yield from args[:1] or (k.value for k in keywords if k.arg in _ADDRESSES)
+            case ast.Call(ast.Attribute(owner, method)) if method.startswith(names):
+                yield owner
 
     return find
 
@@ -73,12 +77,29 @@ def looping(module: Module, kernel: ast.FunctionDef) -> set[str]:
     return _used(module, kernel, _loop_bounds)
 
 
-def rewritten(module: Module, kernel: ast.FunctionDef) -> set[str]:
-    """The parameters behind an address that is both read and written, in any branch."""
-    loads, stores, atomics = (
-        _used(module, kernel, _pointers(n)) for n in (("load",), ("store",), ("atomic_",))
-    )
-    return loads & stores | atomics
+def read(module: Module, kernel: ast.FunctionDef) -> set[str]:
+    """The parameters behind an address that is read, in any branch."""
+    return _used(module, kernel, _pointers("load", "gather", "atomic_"))
+
+
+def written(module: Module, kernel: ast.FunctionDef) -> set[str]:
+    """The parameters behind an address that is written, in any branch."""
+    return _used(module, kernel, _pointers("store", "scatter", "atomic_"))
+
+
+def never_none(module: Module, kernel: ast.FunctionDef) -> set[str]:
+    """The parameters that it computes with outside any branch, so that None would not compile."""
+    nodes: list[ast.AST] = [*kernel.body]
+    operands: list[ast.AST] = []
+    for node in nodes:
+        if isinstance(node, ast.BinOp):
+            operands += [node.left, node.right]
+        elif isinstance(node, ast.AugAssign):
+            operands.append(node.target)
+        operands += _pointers("load", "store", "atomic_", "make_")(module, node)
+        if not isinstance(node, ast.If | ast.IfExp):
+            nodes += ast.iter_child_nodes(node)
+    return {node.id for node in operands if isinstance(node, ast.Name)}
 
 
 def extents(module: Module, kernel: ast.FunctionDef, tile: str) -> set[str]:

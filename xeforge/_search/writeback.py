@@ -1,19 +1,44 @@
-"""Writes chosen configs into the source: as an autotune list, or as fixed choices by shape."""
+"""Writes chosen configs into the source: as a tuned object, or as fixed choices by shape.
+
+The kernel's definition is never touched, so whoever else launches it notices nothing.
+"""
 
 from __future__ import annotations
 
 import ast
+import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from xeforge._records.calls import LAUNCH_OPTIONS, Config
 from xeforge._records.vendors import has_large_registers
+from xeforge._search import grids
 from xeforge._search.freedom import Freedom
-from xeforge._search.launch_sites import Division, LaunchSite
+from xeforge._search.launch_sites import LaunchSite
 from xeforge._search.restrictions import configs_argument
-from xeforge._source import switches
+from xeforge._source import switches, tuned_objects
 from xeforge._source.cleanup import drop_dead
 from xeforge._source.edits import LINE_WIDTH, Editor, Node
-from xeforge._source.index import Module, constexprs, loaded, parameters
+from xeforge._source.index import Module, parameters
+
+Case = tuple[Sequence[str], Config]
+"""Tests, and the config for the calls that pass them all."""
+_TUNER_OPTIONS = ("do_bench", "warmup", "rep", "use_cuda_graph")
+
+
+@dataclass(frozen=True)
+class Autotuner:
+    """What a new tuned object is made of."""
+
+    configs: Sequence[Config]
+    key: Sequence[str]
+    restore: Sequence[str]
+    is_large: Sequence[str]
+    """For each site, the test that tells large inputs from small ones."""
+    guards: Sequence[Sequence[str]]
+    """For each site, the tests that a call must pass to use it."""
+    inherits: bool = False
+    """Whether the other arguments of the author's autotuner apply to it too."""
 
 
 def _literal(editor: Editor, value: object) -> str:
@@ -44,60 +69,6 @@ def _config(
     return f"{editor.require('triton.Config')}({{{constants}}}{options})"
 
 
-def _names(editor: Editor, names: Sequence[str]) -> str:
-    return f"[{', '.join(map(editor.quote, names))}]"
-
-
-def _following(
-    editor: Editor, site: LaunchSite, node: ast.expr, follow: dict[Division, str], meta: str
-) -> str:
-    """The text of part of a grid, with each hard-coded tile looked up instead."""
-    division = next((division for division in follow if division.node is node), None)
-    if division is not None:
-        lookup = f"{meta}[{editor.quote(follow[division])}]"
-        if division.rounds_up:
-            return f"{editor.require('triton.cdiv')}({editor.source(division.total)}, {lookup})"
-        return f"{editor.operand(division.total)} // {lookup}"
-    if (step := site.local_step(node)) is not None:
-        text = _following(editor, site, step, follow, meta)
-        if text == editor.source(step):
-            return editor.source(node)
-        is_operand = isinstance(site.module.parents[node], ast.BinOp)
-        is_call = isinstance(ast.parse(f"({text})", mode="eval").body, ast.Call)
-        return f"({text})" if is_operand and not is_call else text
-    text, (start, _) = editor.source(node), editor.span(node)
-    children = [child for child in ast.iter_child_nodes(node) if isinstance(child, ast.expr)]
-    for child in sorted(children, key=editor.span, reverse=True):
-        first, last = (offset - start for offset in editor.span(child))
-        text = text[:first] + _following(editor, site, child, follow, meta) + text[last:]
-    return text
-
-
-def _free_grid(editor: Editor, site: LaunchSite, freedom: Freedom) -> None:
-    found = site.hard_coded(constexprs(freedom.kernel))
-    follow = {division: tile for division, tile in found.items() if tile in freedom.free}
-    if not follow or site.grid is None:
-        return
-    meta = site.meta.arg if site.meta and site.meta.arg != "_" else site.flow.unused_name("meta")
-    text = _following(editor, site, site.grid, follow, meta)
-    if not text.startswith(("(", "[")):
-        text = f"({text})"
-    ours = {other.site.grid for other in freedom.sites}
-    shared = site.holder is not None and (
-        site.holder.statement not in site.flow.statements
-        or any(
-            use not in ours
-            for use in site.flow.uses(ast.unparse(site.site.grid))
-            if site.binding(use) is site.holder
-        )
-    )
-    if shared or site.meta is None:
-        text = f"lambda {meta}: {text}"
-    elif site.meta.arg != meta:
-        editor.replace(site.meta, meta)
-    editor.splice(*editor.span(site.site.grid if shared else site.grid), text)
-
-
 def _take_from_launch(editor: Editor, site: LaunchSite, freedom: Freedom, extra: str = "") -> None:
     call = site.site.call
     names = [p.arg for p in parameters(freedom.kernel)]
@@ -118,12 +89,12 @@ def _take_from_launch(editor: Editor, site: LaunchSite, freedom: Freedom, extra:
     elif extra:
         editor.append_item(items, extra)
     editor.remove_items(items, doomed)
-    _free_grid(editor, site, freedom)
+    grids.follow_tiles(editor, site, freedom)
 
 
-def _module_constants(freedom: Freedom) -> dict[str, str]:
+def _module_constants(freedom: Freedom, site: LaunchSite) -> dict[str, str]:
     """How the original's config spells its values: by their names above the kernel, if any."""
-    site, found = freedom.sites[0], {}
+    found = {}
     for name in freedom.free:
         node = site.arguments.get(name)
         binding = site.binding(node) if node else None
@@ -138,98 +109,182 @@ def _module_constants(freedom: Freedom) -> dict[str, str]:
     return found
 
 
-def _extend_list(
-    editor: Editor, autotune: ast.Call, entries: list[str], restore: Sequence[str]
-) -> None:
-    listed = configs_argument(autotune)
-    if isinstance(listed, ast.List) and listed.elts:
-        for entry in entries:
-            editor.append_item(listed.elts, entry)
-    elif entries:
-        lines = "".join(f"    {entry},\n" for entry in entries)
-        plain = isinstance(listed, ast.Name | ast.Attribute | ast.Call | ast.ListComp)
-        start, end = editor.span(listed)
-        editor.splice(start, start, "list(" * (not plain))
-        editor.insert_at(end, f"{')' * (not plain)} + [\n{lines}]", listed)
-    handled = {keyword.arg for keyword in autotune.keywords} & {
-        "restore_value",
-        "reset_to_zero",
-        "pre_hook",
-    }
-    if restore and entries and not handled:
-        editor.append_item(
-            [*autotune.args, *autotune.keywords], f"restore_value={_names(editor, restore)}"
-        )
+def _fresh_name(module: Module, wish: str) -> str:
+    while module.mentions[wish] or wish in module.imports or module.named({wish}):
+        wish += "_"
+    return wish
 
 
-def with_autotune(
-    module: Module,
+def _define(editor: Editor, freedom: Freedom, text: str) -> None:
+    home, lines = freedom.home, editor.module.lines
+    assert home is not None
+    end, inner = home.end_lineno or 0, re.compile(rf"{editor.indent(home)}\s+#")
+    # A comment at the end of a kernel's body belongs to it.
+    while end < len(lines) and inner.match(lines[end]):
+        end += 1
+    gap = "\n" if home.col_offset else "\n\n"
+    editor.insert_at(len("".join(lines[:end]).rstrip("\r\n")), f"\n{gap}{text}", home)
+
+
+def _under(editor: Editor, freedom: Freedom, tuner: str) -> str:
+    """The kernel with `tuner`, or with none, in the place of any autotuner of its own."""
+    name, above = freedom.spelled, freedom.above_tuner
+    inner = name + ".fn" * (above + (freedom.own_autotuner is not None))
+    text = f"{tuner}({inner})" if tuner else inner
+    for depth in reversed(range(above)):
+        text = f"{editor.require('triton.heuristics')}({name}{'.fn' * depth}.values)({text})"
+    return text
+
+
+def _condition(keyword: str, tests: Sequence[str]) -> str:
+    test = " and ".join(tests)
+    if len(test) > LINE_WIDTH - 16:
+        test = "(\n    " + "\n    and ".join(tests) + "\n)"
+    return f"{keyword} {test}:"
+
+
+def _original_settings(editor: Editor, site: LaunchSite, freedom: Freedom) -> str:
+    """The free settings that the launch gave. The others keep their defaults."""
+    named = _module_constants(freedom, site)
+    given = (name for name in freedom.free if name in site.arguments)
+    items = [f"{n}={named.get(n) or _literal(editor, freedom.free[n])}" for n in given]
+    return f"dict({', '.join(items)})" if items else "{}"
+
+
+def _choose(
+    editor: Editor,
+    site: LaunchSite,
     freedom: Freedom,
-    configs: Sequence[Config],
-    key: Sequence[str] = (),
-    restore: Sequence[str] = (),
-) -> str:
-    """Adds `configs` to the kernel's own list, or gives it a list of them."""
-    editor = Editor(module)
-    if freedom.autotune is not None:
-        _extend_list(
-            editor, freedom.autotune, [_config(editor, freedom, c) for c in configs], restore
+    choices: Sequence[tuple[Sequence[str], str, str]],
+) -> None:
+    """Each choice is its tests, a kernel and a config. All other calls launch as they did."""
+    kernel, config = site.flow.unused_name("kernel"), site.flow.unused_name("config")
+    launched = editor.source(site.site.launched)
+    is_swapped = any(each != launched for _, each, _ in choices)
+
+    def assign(chosen: str, settings: str) -> str:
+        return (
+            f"{kernel}, {config} = {chosen}, {settings}" if is_swapped else f"{config} = {settings}"
         )
-        return editor.result()
-    lines = [f"@{editor.require('triton.autotune')}(", "    configs=["]
-    for config in configs:
-        is_original = config == freedom.original
-        spelled = _module_constants(freedom) if is_original else None
-        entry = f"        {_config(editor, freedom, config, spelled)},"
-        lines += ["        # The original settings."] * is_original + [entry]
-    lines += ["    ],", f"    key={_names(editor, key)},"]
-    lines += [f"    restore_value={_names(editor, restore)},"] * bool(restore)
-    editor.insert_above(freedom.under_tuner, "\n".join([*lines, ")"]))
-    for site in freedom.sites:
-        _take_from_launch(editor, site, freedom)
-    return drop_dead(module, editor.result(), {site.site.function for site in freedom.sites})
+
+    lines = [assign(launched, _original_settings(editor, site, freedom))]
+    for position, (tests, *choice) in enumerate(choices):
+        if tests:
+            lines += [_condition("elif" if position else "if", tests), f"    {assign(*choice)}"]
+        else:
+            lines = [*lines, "else:", f"    {assign(*choice)}"] if position else [assign(*choice)]
+            break
+    editor.insert_above(site.module.statement(site.site.call), "\n".join(lines))
+    if is_swapped:
+        editor.replace(site.site.launched, kernel)
+    _take_from_launch(editor, site, freedom, f"**{config}")
 
 
-def _choice(
-    editor: Editor, freedom: Freedom, name: str, cases: Sequence[tuple[Sequence[str], Config]]
-) -> str:
-    def assign(config: Config) -> str:
-        given = {
-            k: v for k, v in config.items() if v is not None and _is_written_plainly(k, config)
-        }
-        items = [f"{k}={_literal(editor, v)}" for k, v in given.items()]
-        return f"{name} = dict({', '.join(items + _register_mode(editor, freedom, config))})"
-
-    if len(cases) == 1:
-        return assign(cases[0][1])
-    lines = []
-    for position, (tests, config) in enumerate(cases):
-        test = " and ".join(tests)
-        if len(test) > LINE_WIDTH - 16:
-            test = "(\n    " + "\n    and ".join(tests) + "\n)"
-        head = "else" if position == len(cases) - 1 else f"{'elif' if position else 'if'} {test}"
-        lines += [f"{head}:", f"    {assign(config)}"]
-    return "\n".join(lines)
+def _result(editor: Editor, freedom: Freedom) -> str:
+    return drop_dead(editor.module, editor.result(), {site.site.function for site in freedom.sites})
 
 
-def with_fixed_choices(
-    module: Module, freedom: Freedom, cases: Sequence[Sequence[tuple[Sequence[str], Config]]]
-) -> str:
-    """For each site, pairs of tests and a config. The last config is for all other calls."""
-    editor = Editor(module)
+def opened(module: Module, freedom: Freedom) -> str:
+    """The source with an autotuner at each launch, through which any config can be tried."""
     if freedom.autotune is not None:
-        editor.remove_lines(freedom.autotune)
-    for site, own in zip(freedom.sites, cases, strict=True):
-        name = site.flow.unused_name("config")
-        editor.insert_above(module.statement(site.site.call), _choice(editor, freedom, name, own))
-        _take_from_launch(editor, site, freedom, f"**{name}")
-    return drop_dead(module, editor.result(), {site.site.function for site in freedom.sites})
-
-
-def is_repeatable(node: ast.expr) -> bool:
-    """Whether evaluating an argument once more, in a test, is harmless."""
-    calls = [n.func for n in ast.walk(node) if isinstance(n, ast.Call)]
-    queries = ("numel", "size", "stride", "dim", "next_power_of_2")
-    return bool(loaded(node)) and all(
-        isinstance(f, ast.Attribute) and f.attr in queries for f in calls
+        return module.text
+    editor = Editor(module)
+    tuner = (
+        f"{editor.require('triton.autotune')}([{_config(editor, freedom, freedom.original)}], [])"
     )
+    for site in freedom.sites:
+        editor.wrap(site.site.launched, f"{tuner}(", ")")
+        _take_from_launch(editor, site, freedom)
+    return _result(editor, freedom)
+
+
+def _arguments(editor: Editor, freedom: Freedom, tuner: Autotuner) -> list[str]:
+    """The lines inside `triton.autotune(...)`. The original's configs come first."""
+    entries = [f"    {_config(editor, freedom, config)}," for config in tuner.configs]
+    given = tuned_objects.arguments(freedom.autotune) if freedom.autotune else {}
+    if freedom.autotune is None:
+        original = _config(
+            editor, freedom, freedom.original, _module_constants(freedom, freedom.sites[0])
+        )
+        lines = ["configs=[", f"    {original},"]
+    else:
+        lines = ["configs=[", f"    *{freedom.spelled}{'.fn' * freedom.above_tuner}.configs,"]
+    lines += [*entries, "],"]
+    lists = {"key": tuner.key, "restore_value": tuner.restore}
+    kept = {n: v for n, v in given.items() if n == "key" or (tuner.inherits and n != "configs")}
+    for name, own in lists.items():
+        theirs = kept.pop(name, None)
+        items = [editor.quote(each) for each in own if each not in tuned_objects.names(theirs)]
+        if isinstance(theirs, ast.List | ast.Tuple):
+            items[:0] = map(editor.excerpt, theirs.elts)
+        elif theirs is not None and ast.unparse(theirs) != "None":
+            items.insert(0, f"*{editor.operand(theirs)}")
+        if items or name == "key":
+            lines.append(f"{name}=[{', '.join(items)}],")
+    lines += [f"{name}={editor.excerpt(value)}," for name, value in kept.items()]
+    if kept.keys().isdisjoint(_TUNER_OPTIONS):
+        device, driver = map(editor.require, ("torch.get_device_module", "triton.runtime.driver"))
+        lines += [
+            "do_bench=lambda run, quantiles: [0]  # A graph capture takes the original config.",
+            f"if getattr({device}(), {editor.quote('is_current_stream_capturing')}, bool)()",
+            f"else {driver}.active.get_benchmarker()(run, quantiles=quantiles),",
+        ]
+    return lines
+
+
+def with_autotune(module: Module, freedom: Freedom, tuner: Autotuner) -> str:
+    """Defines a tuned object below the kernel, and has the sites launch it."""
+    editor, kernel = Editor(module), freedom.kernel.name
+    tune, name = (
+        _fresh_name(module, f"tune_{kernel.lstrip('_')}"),
+        _fresh_name(module, f"{kernel}_tuned"),
+    )
+    inside = "\n".join(_arguments(editor, freedom, tuner)).replace("\n", "\n    ")
+    pair = f"{name} = [{_under(editor, freedom, tune)} for _ in range(2)]"
+    call = f"{tune} = {editor.require('triton.autotune')}(\n    {inside}\n)"
+    _define(editor, freedom, f"{call}\n{pair}  # Small, large inputs.")
+    for site, is_large, guards in zip(freedom.sites, tuner.is_large, tuner.guards, strict=True):
+        # Dynamo cannot index a list by a symbolic bool.
+        chosen, launched = f"{name}[int({is_large})]", site.site.launched
+        if guards:
+            _choose(editor, site, freedom, [(guards, chosen, "{}")])
+            continue
+        width = len(module.lines[launched.lineno - 1].rstrip()) + len(chosen) - len(kernel)
+        if width > LINE_WIDTH or not isinstance(site.site.grid, ast.Name):
+            local = site.flow.unused_name("kernel")
+            editor.insert_above(module.statement(site.site.call), f"{local} = {chosen}")
+            chosen = local
+        editor.replace(launched, chosen)
+        _take_from_launch(editor, site, freedom)
+    return _result(editor, freedom)
+
+
+def with_more_configs(module: Module, freedom: Freedom, configs: Sequence[Config]) -> str:
+    """Adds to the list of the tuned object that an earlier run wrote."""
+    assert freedom.autotune is not None
+    editor, listed = Editor(module), configs_argument(freedom.autotune)
+    assert isinstance(listed, ast.List)
+    for config in configs:
+        editor.append_item(listed.elts, _config(editor, freedom, config))
+    return editor.result()
+
+
+def _settings(editor: Editor, freedom: Freedom, config: Config) -> str:
+    given = {k: v for k, v in config.items() if v is not None and _is_written_plainly(k, config)}
+    items = [f"{k}={_literal(editor, v)}" for k, v in given.items()]
+    return f"dict({', '.join(items + _register_mode(editor, freedom, config))})"
+
+
+def with_fixed_choices(module: Module, freedom: Freedom, cases: Sequence[Sequence[Case]]) -> str:
+    """Each site has its cases. A call that is in none of them is launched as it was."""
+    editor, bare = Editor(module), freedom.spelled if freedom.has_tuned_object else ""
+    if freedom.own_autotuner:
+        bare = _fresh_name(module, f"{freedom.kernel.name}_untuned")
+        _define(editor, freedom, f"{bare} = {_under(editor, freedom, '')}")
+    for site, own in zip(freedom.sites, cases, strict=True):
+        kernel = bare or editor.source(site.site.launched)
+        if own:
+            _choose(
+                editor, site, freedom, [(t, kernel, _settings(editor, freedom, c)) for t, c in own]
+            )
+    return _result(editor, freedom)

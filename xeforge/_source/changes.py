@@ -6,8 +6,9 @@ import ast
 import difflib
 from collections.abc import Sequence
 
+from xeforge._source.definitions import needed
 from xeforge._source.files import split_lines
-from xeforge._source.index import Module, bound, loaded, mentioned, own_nodes
+from xeforge._source.index import Module, bound, loaded, loaded_by, mentioned, own_nodes
 
 
 def code_of(function: ast.FunctionDef) -> str:
@@ -42,6 +43,13 @@ def edited_functions(before: Module, after: Module, *, by_imports: bool = True) 
         or code_of(node) != code_of(before.functions[name])
         or mentioned(node) & moved
     }
+
+
+def top_level_launches(module: Module) -> list[str]:
+    """The code of the launches outside any function, with the variables that they read."""
+    calls = [site.call for site in module.sites if not site.function]
+    made = (s for s in needed(module, loaded_by(calls)) if isinstance(s, ast.Assign | ast.If))
+    return [ast.dump(node) for node in (*calls, *made)]
 
 
 def reaches(module: Module, function: ast.FunctionDef, edited: set[str]) -> bool:

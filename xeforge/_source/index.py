@@ -104,6 +104,23 @@ def constexprs(kernel: ast.FunctionDef) -> list[str]:
     ]
 
 
+def _unwrapped(target: ast.expr) -> ast.expr:
+    return target.args[0] if isinstance(target, ast.Call) and target.args else target
+
+
+def _assigned(nodes: Iterable[ast.AST]) -> dict[str, list[ast.expr]]:
+    """The values that plain assignments give each name."""
+    found: dict[str, list[ast.expr]] = {}
+    for node in nodes:
+        match node:
+            case ast.Assign([ast.Name(name)], value):
+                found.setdefault(name, []).append(value)
+            case ast.Assign([ast.Tuple(names)], ast.Tuple(values)) if len(names) == len(values):
+                for target, value in zip(names, values, strict=True):
+                    found.setdefault(ast.unparse(target), []).append(value)
+    return found
+
+
 @dataclass(frozen=True)
 class Site:
     """An expression of the form `kernel[grid](...)`."""
@@ -115,13 +132,13 @@ class Site:
     call: ast.Call
     target: ast.expr
     grid: ast.expr
+    kernel: str
+    """The name of what it launches, under any autotuner that is made apart from the kernel."""
 
     @property
-    def kernel(self) -> str:
-        node = self.target
-        if isinstance(node, ast.Call) and node.args:  # As in `wrap_triton(kernel)[grid]`.
-            node = node.args[0]
-        return node.id if isinstance(node, ast.Name) else getattr(node, "attr", "")
+    def launched(self) -> ast.expr:
+        """The target, or what it holds in `wrap_triton(kernel)[grid]`."""
+        return _unwrapped(self.target)
 
     def covers(self, line: int) -> bool:
         return self.call.lineno <= line <= (self.call.end_lineno or self.call.lineno)
@@ -250,6 +267,48 @@ class Module:
         return {name for function in self.jitted for name in loaded(function)} & set(self.kernels)
 
     @cached_property
+    def _values(self) -> dict[str, list[ast.expr]]:
+        return _assigned(self.parents)
+
+    def _is_wrapper(self, node: ast.expr) -> bool:
+        """Whether it is what `triton.autotune` or `triton.heuristics` returns."""
+        values = self._values.get(node.id, [node]) if isinstance(node, ast.Name) else [node]
+        names = {self.decorator_name(v) if isinstance(v, ast.Call) else "" for v in values}
+        return names <= {"triton.autotune", "triton.heuristics"}
+
+    def _wrapped(self, node: ast.expr) -> ast.expr:
+        """The kernel's name in an expression such as `[tune(kernel.fn) for _ in range(2)]`."""
+        match node:
+            case ast.Call(wrapper, [inner]) if self._is_wrapper(wrapper):
+                return self._wrapped(inner)
+            case ast.ListComp(ast.Call() as inner):
+                return self._wrapped(inner)
+            case ast.Attribute(inner, "fn") if ast.unparse(inner) != "self":
+                return self._wrapped(inner)
+        return node
+
+    @cached_property
+    def wrappers(self) -> dict[str, ast.expr]:
+        """Each name that is made from a kernel, as by `tune(kernel)`, with that kernel."""
+        only = {name: values[0] for name, values in self._values.items() if len(values) == 1}
+        inner = {name: self._wrapped(value) for name, value in only.items()}
+        return {n: node for n, node in inner.items() if node is not only[n] and dotted_path(node)}
+
+    def _kernel_of(self, node: ast.expr, local: dict[str, list[ast.expr]]) -> str:
+        node = self._wrapped(node)
+        if isinstance(node, ast.Subscript) and ast.unparse(node.value) in self.wrappers:
+            node = node.value
+        if not isinstance(node, ast.Name):
+            return str(getattr(node, "attr", ""))
+        if node.id in self.wrappers:
+            return dotted_path(self.wrappers[node.id])[-1]
+        # A launcher may choose between a kernel and its tuned object.
+        values = local.get(node.id, [])
+        chosen = {self._kernel_of(value, local | {node.id: []}) for value in values}
+        is_choice = len(values) > 1 or not loaded_by(values).isdisjoint(self.wrappers)
+        return chosen.pop() if is_choice and len(chosen) == 1 and "" not in chosen else node.id
+
+    @cached_property
     def sites(self) -> list[Site]:
         found = []
         scopes: list[tuple[str, Scope]] = [("", self.tree), *self.definitions]
@@ -259,7 +318,9 @@ class Module:
             calls = [node for node in own_nodes(scope) if isinstance(node, ast.Call)]
             launches = [(call, call.func) for call in calls if isinstance(call.func, ast.Subscript)]
             for position, (call, subscript) in enumerate(launches):
-                found.append(Site(name, position, scope, call, subscript.value, subscript.slice))
+                target, grid = subscript.value, subscript.slice
+                kernel = self._kernel_of(_unwrapped(target), _assigned(own_nodes(scope)))
+                found.append(Site(name, position, scope, call, target, grid, kernel))
         return found
 
     def site(self, function: str, position: int | None) -> Site | None:

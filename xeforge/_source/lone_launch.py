@@ -5,7 +5,17 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from xeforge._source.index import Module, Site, bound, constexprs, loaded, loaded_by, own_nodes
+from xeforge._source.index import (
+    Module,
+    Site,
+    bound,
+    bound_by,
+    constexprs,
+    loaded,
+    loaded_by,
+    own_nodes,
+)
+from xeforge._source.nesting import block_of
 from xeforge._source.slicing import DEFINITIONS, changed
 
 _ARITHMETIC = ("cdiv", "next_power_of_2", "min", "max", "ceil", "int", "dict")
@@ -27,6 +37,31 @@ def _is_arithmetic(module: Module, value: ast.expr) -> bool:
     return isinstance(value, ast.Lambda) or all(module.builtin(c) in _ARITHMETIC for c in calls)
 
 
+def _sets_config(statement: ast.stmt) -> bool:
+    """Whether it is `config = dict(...)`, `kernel, config = ..., {}` or an `if` of only those."""
+    match statement:
+        case ast.If(_, body, orelse):
+            return all(map(_sets_config, [*body, *orelse]))
+        case ast.Assign(_, ast.Tuple([_, value]) | value):
+            return isinstance(value, ast.Dict) or ast.unparse(value).startswith("dict(")
+    return False
+
+
+def _choice(module: Module, site: Site) -> list[ast.stmt]:
+    """What chooses a launch's tuned object or config, in the statements just above it."""
+    statement = module.statement(site.call)
+    block = block_of(module, statement)
+    unpacked = loaded_by(keyword.value for keyword in site.call.keywords if keyword.arg is None)
+    match block[: block.index(statement)][-2:]:
+        case [*_, ast.Assign([ast.Name()], ast.Subscript(ast.Name(name))) as choice] if (
+            name in module.wrappers and bound(choice) & loaded(site.target)
+        ):
+            return [choice]
+        case [ast.Assign() as default, ast.If() as guards] if bound(default) & unpacked:
+            return [default, guards] if _sets_config(default) and _sets_config(guards) else []
+    return []
+
+
 def launch_alone(module: Module, site: Site) -> tuple[list[ast.stmt], set[str]]:
     """Statements that make one launch by themselves, and the names that they must be given.
 
@@ -39,7 +74,8 @@ def launch_alone(module: Module, site: Site) -> tuple[list[ast.stmt], set[str]]:
     )
     tiles |= loaded_by(keyword.value for keyword in site.call.keywords if keyword.arg is None)
     certain = (site.scope, module.parents[module.statement(site.call)])
-    chosen: list[ast.stmt] = []
+    chosen = _choice(module, site)
+    guarded, chooses = loaded_by(chosen), bound_by(chosen)
     given: set[str] = set()
 
     def resolve(name: str, derived: bool) -> None:
@@ -64,8 +100,8 @@ def launch_alone(module: Module, site: Site) -> tuple[list[ast.stmt], set[str]]:
         for inner in loaded(last):
             resolve(inner, True)
 
-    for name in loaded(site.call):
-        resolve(name, name in tiles or name in loaded(site.grid))
+    for name in (loaded(site.call) | guarded) - chooses:
+        resolve(name, name in tiles or name in loaded(site.grid) or name not in loaded(site.call))
     launch = ast.copy_location(ast.Expr(site.call), site.call)
     return [*sorted(chosen, key=lambda statement: statement.lineno), launch], given
 

@@ -93,7 +93,7 @@ def drop_workload(module: Module, kernels: set[str], wanted: set[str], recorded:
     needed = loaded_by(module.reachable({*wanted, *launching})) | _read_at_import(
         module, definitions
     )
-    needed |= {site.kernel for site in module.sites} | kernels | wanted
+    needed |= {site.kernel for site in module.sites} | set(module.wrappers) | kernels | wanted
     imported = bound_by(s for s in definitions if isinstance(s, ast.Import | ast.ImportFrom))
     sites = {site.call for site in module.sites}
 

@@ -112,17 +112,21 @@ class Comparer:
         if got.configs > 1 and got.error.startswith(conduct.PASSED_OVER) and not run.tune:
             return got
         if problem := self._problem(trial, got, candidate in self.prepared):
-            which = f" (with config {config + 1} of {got.configs})" * (got.configs > 1)
+            which = ""
+            if got.configs > 1:
+                which = f" (with config {config % got.configs + 1} of {got.configs})"
             reason, raised = problem + which * (not run.tune), bool(got.error) and not got.fault
             raise Stop(Status.DIFFERENT, reason, trial.case, raised=raised)
         return got
 
     def outcomes(self, candidate: Variant, trial: Trial) -> list[Outcome]:
         """One for each config that the trial asks for. Raises `Stop` at a difference."""
-        outcomes = [self.compare(candidate, trial, 0)]
+        # The search lists its best config just after the original's. Otherwise this is the first.
+        first = trial.outcome.configs
+        outcomes = [self.compare(candidate, trial, first)]
         # If the first config is one that an autotuner would pass over, the others must do.
         every = trial.every_config or outcomes[0].error
-        others = range(1, outcomes[0].configs if every else 1)
+        others = range(first + 1, first + outcomes[0].configs) if every else ()
         outcomes += [self.compare(candidate, trial, config) for config in others]
         if all(got.error for got in outcomes):
             raise Stop(Status.DIFFERENT, f"it raises {outcomes[0].error}", trial.case)

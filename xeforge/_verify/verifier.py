@@ -285,10 +285,7 @@ class Verifier:
         progress.candidate |= own.candidate
         progress.error = max(progress.error, own.error)
 
-    def check(
-        self, candidate: Variant, probes: Sequence[Probe] = (), *, branches_checked: bool = False
-    ) -> Verdict:
-        """`branches_checked` says that each new branch has passed as a candidate of its own."""
+    def check(self, candidate: Variant, probes: Sequence[Probe] = ()) -> Verdict:
         progress, status, reason, case = _Progress(), Status.EQUIVALENT, "", None
         unreached: list[branches.Branch] = []
         try:
@@ -305,7 +302,7 @@ class Verifier:
             edit = branches.unverified_edit(next(sides), next(sides), old, new if is_port else None)
             # What the recorded calls do not reach is outside their domain, if they ran whole.
             is_outside = self.reference.recorded_only and not self._was_shrunken
-            if edit and not (branches_checked or is_outside):
+            if edit and not is_outside:
                 raise Stop(Status.UNKNOWN, edit)
             self._run_on_device(candidate, progress)
         except Stop as stop:

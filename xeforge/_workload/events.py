@@ -59,6 +59,13 @@ class Effect:
 
 
 @dataclass(frozen=True)
+class Captured:
+    """A kernel was launched while a graph was being captured."""
+
+    kernel: str
+
+
+@dataclass(frozen=True)
 class MadeUpTime:
     """The workload asked the stand-in how long something took on the GPU."""
 

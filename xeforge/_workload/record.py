@@ -270,6 +270,7 @@ class Workload:
             run.failures,
             events.givers(found),
             failure,
+            captured=frozenset(e.kernel for e in found if isinstance(e, events.Captured)),
         )
 
 

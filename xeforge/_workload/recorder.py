@@ -22,7 +22,7 @@ import torch
 
 from xeforge._compat import frontend, launches, wrappers
 from xeforge._compat.launches import Launch
-from xeforge._devices import entering
+from xeforge._devices import entering, gpu
 from xeforge._devices.interpreter.arithmetic import Numerics
 from xeforge._devices.interpreter.execute import Observed, Options
 from xeforge._devices.interpreter.launch import Prepared, pass_on
@@ -40,7 +40,7 @@ from xeforge._workload import channel, instrument
 from xeforge._workload.admission import Admission
 from xeforge._workload.bootstrap import Request
 from xeforge._workload.describe import Describer, Unrecordable, module_name
-from xeforge._workload.events import TOO_BIG, Effect, MadeUpTime, Seen, Unusable
+from xeforge._workload.events import TOO_BIG, Captured, Effect, MadeUpTime, Seen, Unusable
 from xeforge._workload.launch_log import LaunchLog, real_path, record_of
 from xeforge._workload.outputs import Outputs
 from xeforge._workload.sampler import HostClock, Sampler
@@ -297,6 +297,8 @@ class Recorder(launches.Handler):
             self._outputs.launches += 1
         seen = self._begin_site(launch) if ours and launch.site is not self._thread.site else None
         self._thread.site = launch.site
+        if ours and (state.capturing if state.installed else gpu.is_capturing()):
+            self._emit(Captured(launch.name))
         if state.interprets:
             prepared = Prepared(launch, self._request.target)
             skipped = self._interpret(launch, prepared)

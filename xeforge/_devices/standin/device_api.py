@@ -30,7 +30,7 @@ _HARMLESS = ("manual_seed", "seed", "empty_cache", "memory_", "max_memory_")
 
 class _Context(contextlib.AbstractContextManager[Any]):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        """A device, a stream or a graph to work under. Work runs at once under any of them."""
+        """A device or a stream to work under. Work runs at once under any of them."""
 
     def __exit__(self, *error: object) -> None:
         return None
@@ -76,7 +76,21 @@ class Stream(_Finished):
 
 
 class Graph(_Finished):
-    replay = capture_begin = capture_end = reset = pool = _Finished.synchronize
+    replay = reset = pool = _Finished.synchronize
+
+    def capture_begin(self, *args: Any, **kwargs: Any) -> None:
+        state.capturing = True
+
+    def capture_end(self) -> None:
+        state.capturing = False
+
+
+class _Capture(_Context):
+    def __enter__(self) -> None:
+        state.capturing = True
+
+    def __exit__(self, *error: object) -> None:
+        state.capturing = False
 
 
 def _nvidia_properties(target: Target) -> dict[str, Any]:
@@ -138,11 +152,13 @@ def install(target: Target, available: set[str]) -> None:
     facts, stream = properties(target), Stream()
     common: dict[str, Any] = {name: _constant(None) for name in _DO_NOTHING}
     common |= {name: _constant(0) for name in _ZERO}
-    common |= dict.fromkeys(("device", "device_of", "device_index", "stream", "graph"), _Context)
+    common |= dict.fromkeys(("device", "device_of", "device_index", "stream"), _Context)
     common |= {
         "Event": Event,
         "Stream": Stream,
+        "graph": _Capture,
         "CUDAGraph": Graph,
+        "XPUGraph": Graph,
         "current_stream": _constant(stream),
         "default_stream": _constant(stream),
         "is_current_stream_capturing": _constant(False),

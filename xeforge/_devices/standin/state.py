@@ -26,6 +26,8 @@ class State:
     skipped: bool = False
     """Whether a launch was too big to run, so that some results are made up."""
     benchmarking: bool = False
+    capturing: bool = False
+    """Whether the code is capturing a graph. Its work still runs at once."""
     before_timing: Callable[[], None] = lambda: None
     """Called before the code is given a time that no GPU took."""
 

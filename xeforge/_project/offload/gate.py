@@ -82,7 +82,7 @@ class OffloadGate(Gate):
         is_judged_first = not self.judge.device and candidate.proposer == "rule"
         if is_judged_first and not (decision := self._decide(candidate.text, examiner)).pays:
             return Weighed(candidate, "speed", decision.reason)
-        verdicts = self._verify(examiner.variant, self.verifiers, (), candidate.probes)
+        verdicts = self._verify(examiner.variant, self.verifiers, candidate.probes)
         if not verdicts[-1].accepted:
             return Weighed(candidate, "verify", f"rejected: {verdicts[-1]}")
         decision = self._decide(candidate.text, examiner)

@@ -6,12 +6,13 @@ import ast
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from xeforge._rewrite.launcher import Launcher, allocation
+from xeforge._rewrite.launcher import Launcher
 from xeforge._rewrite.rules import elementwise
 from xeforge._rewrite.rules.elementwise import Elementwise
 from xeforge._rewrite.rules.kernel_edits import in_copy, tl
 from xeforge._rewrite.rules.outputs import Output, outputs
 from xeforge._rewrite.subject import Match, Subject
+from xeforge._source.allocations import allocation
 from xeforge._source.edits import Editor
 from xeforge._source.index import constexprs
 

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from xeforge._records.verdicts import Probe
-from xeforge._rewrite.launcher import allocation
 from xeforge._rewrite.rules import loops
 from xeforge._rewrite.rules.kernel_edits import above_comments, at_top, tl
 from xeforge._rewrite.rules.outputs import Output, outputs
 from xeforge._rewrite.subject import Match, Subject
+from xeforge._source.allocations import allocation
 from xeforge._source.edits import Editor
 from xeforge._source.index import constexprs
 from xeforge._source.language import number

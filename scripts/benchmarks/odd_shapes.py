@@ -9,7 +9,8 @@ _, path, name, *sizes = sys.argv
 module = runpy.run_path(path)
 device = "cuda" if torch.cuda.is_available() else "xpu"
 inputs = module["make_inputs"](*map(int, sizes), device=device)
-wrappers = [inner for value in module.values() for inner in (value, getattr(value, "fn", None))]
+values = [each for v in module.values() for each in (v if isinstance(v, list) else [v])]
+wrappers = [inner for value in values for inner in (value, getattr(value, "fn", None))]
 tuners = [value for value in wrappers if hasattr(value, "configs") and hasattr(value, "cache")]
 lists = [list(tuner.configs) for tuner in tuners]
 tolerance = 1e-4 if inputs[0].dtype == torch.float32 else 3e-2

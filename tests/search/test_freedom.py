@@ -8,7 +8,6 @@ import pytest
 
 from support import HEADER, SCALE, write, xeforge
 from xeforge._search import freedom, writeback
-from xeforge._source import tuned_objects
 from xeforge._source.index import index
 from xeforge._targets import catalogue
 
@@ -136,14 +135,6 @@ def test_an_autotuner_goes_above_only_the_heuristics_that_need_it(analyse, sourc
     module, found = analyse("k[(triton.cdiv(M, 64), 1)](x, M, N, 64, 64)", above)
     assert made in tuned(module, found)
     assert found.supplied == (["D"] if source == "M" else [])
-
-
-def test_a_later_flag_joins_the_key_of_a_tuned_object(analyse):
-    before = tuned(*analyse("k[(triton.cdiv(M, 64), 1)](x, M, N, 64, 64)"), key=["N"])
-    flagged = before.replace("@triton.jit", '@triton.heuristics({"D": lambda a: 8})\n@triton.jit')
-    after = tuned_objects.realigned(before, flagged)
-    assert 'key=["N", "D"]' in after and "triton.heuristics(k.values)(tune_k(k.fn))" in after
-    assert tuned_objects.realigned(after, after) == after
 
 
 CONFIG = 'triton.Config({"BM": 16, "BN": 16})'

@@ -7,6 +7,7 @@ import pytest
 
 from support import HEADER
 from xeforge._evidence.examiner import Use
+from xeforge._project.agents import inlining
 from xeforge._project.guests import Guest, Stay
 from xeforge._records.evidence import LaunchView
 from xeforge._search import freedom, writeback
@@ -80,7 +81,9 @@ def fixed(found, size=256, shared_bytes=0):
         (FRESH, False, False),
         ("out = torch.empty(M * N).view(M, N) if D else x.new_empty(M, N)\n", False, False),
         ("out = torch.zeros_like(x)\n", True, False),
+        ("given = torch.empty_like(x)\ngiven = given.view(-1)\nout = given\n", False, False),
         ("out = given\n", False, True),
+        (FRESH + "for _ in range(2):\n    out = x\n", False, True),
         ("out = x if given else torch.empty_like(x)\n", False, True),
         (FRESH + "if given is not None:\n    out = given[1:]\n", False, True),
         ("out = x.contiguous()\n", False, True),
@@ -178,3 +181,11 @@ def test_a_kernel_of_another_file_is_tuned_in_its_launchers():
     assert after["ops.py"] == home
     assert ")\nk_tuned = [tune_k(ops.k) for _ in range(2)]  # Small" in after["api.py"]
     assert "kernel, config = ops.k, dict(BM=64)" in after["api.py"]
+
+
+def test_a_chain_gets_its_own_copy_of_a_tuned_object():
+    text = output(source(FRESH + LAUNCH + "\nreturn out")).autotuned([config(256)])
+    chain = SimpleNamespace(producer=("", "launch"), consumer=None, tail="", given=())
+    inlined = inlining.inline(chain, "both", index(text), index(text))
+    assert inlined.definitions[-1].startswith("both_kernel_tuned = [tune_both_kernel(both_kernel) ")
+    assert "kernel = both_kernel_tuned[" in "\n".join(inlined.producer)

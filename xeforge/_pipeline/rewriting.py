@@ -14,7 +14,6 @@ from xeforge._records.errors import XeforgeError
 from xeforge._rewrite.occasion import Occasion
 from xeforge._rewrite.pattern import Pattern, Proposal
 from xeforge._search.tuner import Tuning
-from xeforge._source import tuned_objects
 
 _ROUNDS, _ALONE = 3, 4
 """How often a pattern is tried again after it was kept, and how many of its cases by themselves."""
@@ -55,7 +54,6 @@ class Rewriter:
     def _propose(self, pattern: Pattern, only: int | None = None) -> Proposal:
         try:
             found = pattern.proposal(self.gate.text, self._occasion(pattern), only)
-            found = replace(found, text=tuned_objects.realigned(self.gate.text, found.text))
             is_edit = found.text != self.gate.text
             if is_edit and (reason := self.gate.prohibition(found.text)):
                 self.gate.note(pattern.stage, pattern.name, self.kernel, False, reason)

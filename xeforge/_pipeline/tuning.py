@@ -28,9 +28,10 @@ from xeforge._records.errors import InputError, XeforgeError
 from xeforge._records.reports import OperationReport, Report
 from xeforge._records.results import Result
 from xeforge._records.settings import Settings
+from xeforge._source import tuned_objects
 from xeforge._source.edits import Editor
 from xeforge._source.files import SourceFile
-from xeforge._source.index import Module, bound, constexprs, index
+from xeforge._source.index import Module, constexprs, index
 from xeforge._store import saved_calls, scratch
 from xeforge._store.results import Results
 from xeforge._store.saved_calls import SavedCall
@@ -70,10 +71,8 @@ def _without_autotuner(module: Module, kernel: str) -> str:
     for decorator in module.kernels[kernel].decorator_list:
         if module.decorator_name(decorator) == "triton.autotune":
             editor.remove_lines(decorator)
-    untuned = {name for name, inner in module.wrappers.items() if ast.unparse(inner) == kernel}
-    for statement in module.tree.body:
-        if bound(statement) & untuned:
-            editor.remove_lines(statement)
+    for statement in tuned_objects.made_from(module, kernel):
+        editor.remove_lines(statement)
     return editor.result()
 
 

@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 import ast
-import os
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from xeforge._evidence.examiner import Use
 from xeforge._records import vendors
@@ -16,11 +13,9 @@ from xeforge._records.target import Target
 from xeforge._search import restrictions, tiles
 from xeforge._search.launch_sites import LaunchSite
 from xeforge._source import factories, switches, tuned_objects
-from xeforge._source.files import import_root
 from xeforge._source.index import Module, constexprs, loaded
 
 OPTIONS = ("num_warps", "num_stages")
-_MAX_FILES = 5000
 
 
 @dataclass
@@ -86,33 +81,6 @@ class Freedom:
         if self.own_autotuner is not None:
             return self.decorators.index(self.own_autotuner)
         return 1 if self.supplied else 0
-
-
-def launched_elsewhere(path: Path, kernel: str) -> str:
-    """Another file nearby that imports the kernel. Its launches could not be edited."""
-    root, name = import_root(path)
-    top = root / name.partition(".")[0] if "." in name else root
-    mentions, defines = re.compile(rf"\b{kernel}\b".encode()), f"def {kernel}(".encode()
-    seen = 0
-    for folder, folders, files in os.walk(top):
-        folders[:] = [
-            f for f in folders if f[0] != "." and not Path(folder, f, "pyvenv.cfg").exists()
-        ]
-        for other in (Path(folder, file) for file in files if file.endswith(".py")):
-            if (seen := seen + 1) > _MAX_FILES:
-                return ""
-            text = (
-                other.read_bytes()
-                if other != path and os.access(other, os.R_OK) and other.is_file()
-                else b""
-            )
-            if (
-                mentions.search(text)
-                and defines not in text
-                and re.search(rf"(import|from)\s.*\b{re.escape(path.stem)}\b".encode(), text)
-            ):
-                return other.name
-    return ""
 
 
 def _wrapping_problem(module: Module, freedom: Freedom, uses: Sequence[Use]) -> str:

@@ -97,6 +97,8 @@ def _constants(
         test = _equals(_operand(node), kind, view.constants.get(name))
         if test and is_repeatable(node) and (is_tight or kind in ("int", "bool")):
             tests.append(test)
+        elif kind == "bool":
+            continue  # Such as a rule's flag. The search has compiled its other path too.
         elif test and (is_tight or name in tiles.shaping(site.module, freedom.kernel)):
             return None
     for name in (n for args in keys.behind_heuristics(freedom, view).values() for n in args):

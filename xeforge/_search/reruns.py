@@ -16,6 +16,7 @@ from xeforge._search.freedom import OPTIONS, Freedom
 from xeforge._search.launch_sites import LaunchSite
 from xeforge._source import tuned_objects
 from xeforge._source.allocations import VIEWS, allocation
+from xeforge._source.flow import Binding
 from xeforge._source.index import constexprs, parameters
 
 _NUMBERS = ("int", "float", "bool")
@@ -25,16 +26,25 @@ _SLIGHT = 64
 """A tensor this many times smaller than another of the launch is no burden to copy."""
 
 
+def _bindings(site: LaunchSite, name: ast.Name) -> list[Binding]:
+    """The assignments that a name may read. There are none if it may come from the caller."""
+    flow = site.flow
+    if site.module.statement(name) not in flow.statements:
+        return []
+    if certain := flow.reaching(name):
+        return [certain]
+    return [] if name.id in flow.parameters else flow.bindings.get(name.id, [])
+
+
 def origins(
-    site: LaunchSite, node: ast.expr | None, seen: frozenset[str] = frozenset()
+    site: LaunchSite, node: ast.expr | None, seen: frozenset[ast.AST] = frozenset()
 ) -> list[ast.expr | None]:
     """The expressions that may have made a tensor, through names and views. None is unknown."""
     match node:
-        case ast.Name(name) if name in seen:
+        case ast.Name() if node in seen:
             return []
-        case ast.Name(name) if name not in site.flow.parameters and site.flow.bindings.get(name):
-            values = (binding.value for binding in site.flow.bindings[name])
-            return [each for value in values for each in origins(site, value, seen | {name})]
+        case ast.Name() if bindings := _bindings(site, node):
+            return [each for b in bindings for each in origins(site, b.value, seen | {node})]
         case ast.IfExp(_, one, other):
             return [*origins(site, one, seen), *origins(site, other, seen)]
         case ast.Call(ast.Attribute(_, "from_tensor"), [inner, *_]) | ast.Subscript(inner):

@@ -98,12 +98,12 @@ class Tuner:
         )
         return next(filter(None, problems), "")
 
-    def _fitting(
-        self, freedom: Freedom, examiner: Examiner, trials: list[Trial], fixed: bool
-    ) -> list[Trial]:
+    def _fitting(self, examiner: Examiner, trials: list[Trial], fixed: bool) -> list[Trial]:
         """Those that also fit where a later call with the same guard or key compiles otherwise."""
-        if fixed and freedom.supplied and (odd := self._odd_use(examiner)):
-            # A heuristic may take another path at other sizes.
+        odd, recorded = self._odd_use(examiner), self._uses(examiner)[0].view.constants
+        flags = [name for name, value in recorded.items() if isinstance(value, bool)]
+        if fixed and odd and any(odd.view.constants.get(n) != recorded[n] for n in flags):
+            # A flag takes another path at other sizes.
             facts = examiner.each(lambda trial: examiner.facts(odd, trial.config), trials)
             trials = [trial for trial, f in zip(trials, facts, strict=True) if f is None or f.fits]
         for use in self._uses(examiner):
@@ -155,9 +155,7 @@ class Tuner:
         )
         before = [min(times) for times in zip(*(trial.times for trial in originals), strict=True)]
         fresh = [trial for trial in trials if trial.config not in uses[0].view.declared]
-        chosen = self._pick(
-            output, self._fitting(freedom, examiner, fresh, output.is_fixed), before, screen
-        )
+        chosen = self._pick(output, self._fitting(examiner, fresh, output.is_fixed), before, screen)
         weights = [use.weight for use in uses]
         best = map(min, zip(before, *(trial.times for trial in chosen), strict=True))
         tuning.time = sum(weight * each for weight, each in zip(weights, best, strict=True))

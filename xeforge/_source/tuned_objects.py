@@ -10,9 +10,8 @@ import ast
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
-from xeforge._source.edits import Editor
 from xeforge._source.flow import Flow
-from xeforge._source.index import Module, Site, index
+from xeforge._source.index import Module, Site, bound
 from xeforge._source.nesting import block_of
 
 _PARAMETERS = ("configs", "key", "prune_configs_by", "reset_to_zero", "restore_value")
@@ -24,8 +23,6 @@ class TunedObject:
     name: str
     kernel: str
     autotune: ast.Call
-    element: ast.expr
-    """The expression that makes each of the pair."""
 
 
 def arguments(autotune: ast.Call) -> dict[str, ast.expr]:
@@ -51,14 +48,14 @@ def flags(decorator: ast.expr, tuned: Collection[str]) -> list[str]:
 def find(module: Module) -> Iterator[TunedObject]:
     for node in module.parents:
         match node:
-            case ast.Assign([ast.Name(name)], ast.ListComp(element)) if name in module.wrappers:
+            case ast.Assign([ast.Name(name)], ast.ListComp()) if name in module.wrappers:
                 block = block_of(module, node)
                 match block[: block.index(node)]:
                     case [*_, ast.Assign([ast.Name()], ast.Call() as call)] if (
                         module.decorator_name(call) == "triton.autotune"
                         and isinstance(arguments(call).get("configs"), ast.List)
                     ):
-                        yield TunedObject(name, ast.unparse(module.wrappers[name]), call, element)
+                        yield TunedObject(name, ast.unparse(module.wrappers[name]), call)
 
 
 def launched_at(module: Module, site: Site) -> TunedObject | None:
@@ -67,40 +64,9 @@ def launched_at(module: Module, site: Site) -> TunedObject | None:
     return next((each for each in find(module) if each.name in behind), None)
 
 
-def _lift_heuristics(editor: Editor, tuned: TunedObject, new: list[str]) -> None:
-    kernel, given = tuned.kernel, arguments(tuned.autotune)
-    for node in (*ast.walk(given["configs"]), *ast.walk(tuned.element)):
-        if isinstance(node, ast.Name | ast.Attribute) and ast.unparse(node) == kernel:
-            editor.replace(node, f"{kernel}.fn")
-    editor.wrap(tuned.element, f"{editor.require('triton.heuristics')}({kernel}.values)(", ")")
-    key = [*names(given["key"]), *new]
-    if isinstance(given["key"], ast.List) and given["key"].elts:
-        editor.append_items(given["key"].elts, [editor.quote(name) for name in new])
-    else:
-        editor.replace(given["key"], f"[{', '.join(map(editor.quote, key))}]")
-
-
-def realigned(before: str, after: str) -> str:
-    """`after`, with any heuristics that an edit put on top of a kernel above its tuned object too.
-
-    The paths that a new flag chooses need different amounts of shared memory, so it joins the key.
-    """
-    old, module = index(before), index(after)
-    editor = Editor(module)
-    for tuned in find(module):
-        name = tuned.kernel.rpartition(".")[2]
-        if name not in old.kernels.keys() & module.kernels.keys():
-            continue
-        was, now = (side.own_decorators(side.kernels[name]) for side in (old, module))
-        settings = {n for each in (tuned.autotune, *was) for n in _settings(module, each)}
-        new = flags(now[0], settings)
-        if len(now) > len(was) and new and ast.dump(now[0]) != ast.dump(was[0]):
-            _lift_heuristics(editor, tuned, new)
-    return editor.result()
-
-
-def _settings(module: Module, decorator: ast.expr) -> list[str]:
-    """The constexprs in an autotuner's configs."""
-    if isinstance(decorator, ast.Call) and module.decorator_name(decorator) == "triton.autotune":
-        return names(arguments(decorator).get("configs"))
-    return []
+def made_from(module: Module, kernel: str) -> list[ast.Assign]:
+    """The top-level statements that wrap a kernel, with those that make their autotuners."""
+    wrappers = {name for name, inner in module.wrappers.items() if ast.unparse(inner) == kernel}
+    tuners = [each.autotune for each in find(module) if each.name in wrappers]
+    assignments = (each for each in module.tree.body if isinstance(each, ast.Assign))
+    return [each for each in assignments if bound(each) & wrappers or each.value in tuners]

@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from xeforge._project.agents.chains import HOLE, Chain
+from xeforge._source import tuned_objects
 from xeforge._source.definitions import definition, importing, needed
 from xeforge._source.edits import Editor
 from xeforge._source.index import Module, bound, bound_by, defaults, index, loaded, parameters
@@ -128,6 +129,21 @@ def _locals(function: ast.FunctionDef) -> set[str]:
     return {each.arg for each in parameters(function)} | bound_by(function.body)
 
 
+def _copies(home: Module, kernel: ast.FunctionDef, name: str) -> tuple[list[str], dict[str, str]]:
+    """The kernel under a new name, with any tuned object of its own, and all the new names."""
+    made, editor = tuned_objects.made_from(home, kernel.name), Editor(home)
+    names = {kernel.name: name}
+    for old in sorted(bound_by(made)):
+        stem = kernel.name if kernel.name in old else kernel.name.lstrip("_")
+        names[old] = old.replace(stem, name) if stem in old else f"{name}_{old}"
+    changes: dict[ast.AST, str] = {
+        node: names[node.id]
+        for node in home.parents
+        if isinstance(node, ast.Name) and node.id in names
+    }
+    return [definition(home, kernel, name), *(editor.excerpt(s, changes) for s in made)], names
+
+
 def inline(chain: Chain, name: str, home: Module, other: Module) -> Inlined | None:
     """`home` has the producer, and `other` the consumer, if there is one."""
     first, second = chain.producer[1], chain.consumer[1] if chain.consumer else ""
@@ -136,9 +152,9 @@ def inline(chain: Chain, name: str, home: Module, other: Module) -> Inlined | No
     if kernel not in home.tree.body or not can_inline(home, first):
         return None
     assert kernel is not None
-    definitions = [definition(home, kernel, f"{name}_kernel")]
+    definitions, copied = _copies(home, kernel, f"{name}_kernel")
     definitions += ["import torch"] * ("torch." in chain.tail and "torch" not in home.imports)
-    producer, produced = _body(home, first, chain.given, {kernel.name: f"{name}_kernel"})
+    producer, produced = _body(home, first, chain.given, copied)
     if not second:
         return Inlined(name, chain, definitions, producer, produced, chain.tail)
     if not can_inline(other, second):

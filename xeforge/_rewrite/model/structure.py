@@ -11,8 +11,8 @@ from xeforge._records import vendors
 from xeforge._records.calls import Operation
 from xeforge._records.errors import Fault
 from xeforge._records.target import Target
+from xeforge._rewrite.model.importers import launched_elsewhere
 from xeforge._search import restrictions
-from xeforge._search.freedom import launched_elsewhere
 from xeforge._source import portability
 from xeforge._source.index import Module, bound, bound_by, defaults, loaded, mentioned, parameters
 from xeforge._source.nesting import enclosing

@@ -11,6 +11,7 @@ from xeforge._rewrite import launch_flags
 from xeforge._rewrite.occasion import Occasion
 from xeforge._rewrite.rules.descriptor_plans import Plan, Planner, base_of
 from xeforge._rewrite.templates import define
+from xeforge._source import tuned_objects
 from xeforge._source.edits import LINE_WIDTH, Editor
 from xeforge._source.files import split_lines
 from xeforge._source.flow import Flow
@@ -247,6 +248,7 @@ def _tune_apart(editor: Editor, kernel: ast.FunctionDef) -> None:
         for each in kernel.decorator_list
         if isinstance(each, ast.Call) and module.decorator_name(each) == "triton.autotune"
     ]
+    tuners += [each.autotune for each in tuned_objects.find(module) if each.kernel == kernel.name]
     for tuner in tuners:
         for key in [*tuner.args[1:2], *(k.value for k in tuner.keywords if k.arg == "key")]:
             if isinstance(key, ast.List | ast.Tuple):

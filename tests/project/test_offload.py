@@ -127,7 +127,7 @@ def test_a_loop_goes_to_the_model_and_through_the_verifier(ported):
     _, done, decisions, server = ported
     assert "level += rate" in server.told(0) and "Profile: 1 calls" in server.told(0)
     assert "a tensor that is on the host" in server.told(1)
-    assert "other float scalars" in server.told(2)
+    assert "`rate` = " in server.told(2)
     assert decisions["smooth"]["offloaded"], decisions["smooth"]
     assert "_smooth_on_gpu" in done.out and "0.25 *" not in done.out
 

@@ -85,6 +85,8 @@ def _narrowings(reference: Outcome, got: Outcome, tolerance: Tolerance) -> Itera
     chained = len(reference.launches) > 1 or bool(reference.torch_work)
     # torch's work on single elements is not noted, so a call of that size cannot tell.
     chained |= all(tensor.raw.size <= 1 for tensor in reference.tensors.values())
+    # A result of a type that no kernel was given has been cast by torch.
+    chained |= any(t.from_kernel and t.dtype not in stored for t in reference.tensors.values())
     by_format = {"fp16": "float16", "bf16": "bfloat16"}
     for how, where in got.narrowings.items():
         name = how.rpartition(" ")[2]

@@ -18,6 +18,7 @@ from xeforge._source.values import Value
 
 _LOG2_E, _LN_2 = repr(math.log2(math.e)), repr(math.log(2))
 _AS_GOOD_AS_INFINITE, _FAR_FROM_OVERFLOW = 1e9, 1e31
+_BOUNDED = ("log", "log2", "tanh", "sin", "cos", "sigmoid", "erf")
 
 
 def _parts(subject: Subject, node: ast.AST) -> list[ast.expr]:
@@ -39,22 +40,24 @@ def _scaled(product: ast.BinOp, scale: ast.expr) -> ast.expr:
     return product.left if scale is product.right else product.right
 
 
-def _is_of_dots(subject: Subject, node: ast.expr, seen: set[Value]) -> bool:
-    """Whether it is made of dots and infinities, with nothing that was loaded added to them."""
+def _is_moderate(subject: Subject, node: ast.expr, seen: set[Value]) -> bool:
+    """Whether it is made of dots, bounded functions and infinities, with no loaded value added."""
     if value := subject.values.of.get(node):
         sources = [value]
         for each in sources:
             sources += [inner for inner in each.merged if inner not in sources]
         new = [each for each in sources if each not in seen and not each.merged]
         seen.update(new)
-        return all(v.expression and _is_of_dots(subject, v.expression, seen) for v in new)
+        return all(v.expression and _is_moderate(subject, v.expression, seen) for v in new)
     if (filled := loops.filling(subject, node)) is not None:
         return math.isinf(filled) or abs(filled) < _FAR_FROM_OVERFLOW
+    if subject.module.builtin(node) in _BOUNDED:
+        return True
     if given := subject.called(node, "dot"):
-        return "acc" not in given or _is_of_dots(subject, given["acc"], seen)
+        return "acc" not in given or _is_moderate(subject, given["acc"], seen)
     cast = subject.called(node, "cast")
     parts = [cast["input"]] if cast else _parts(subject, node)
-    return bool(parts) and all(_is_of_dots(subject, part, seen) for part in parts)
+    return bool(parts) and all(_is_moderate(subject, part, seen) for part in parts)
 
 
 def _stays_in_range(subject: Subject, product: ast.BinOp, scale: ast.expr) -> bool:
@@ -63,7 +66,7 @@ def _stays_in_range(subject: Subject, product: ast.BinOp, scale: ast.expr) -> bo
         factor = literal if isinstance(product.op, ast.Mult) else 1 / literal
         if abs(factor) <= math.log(2):
             return True
-    return _is_of_dots(subject, _scaled(product, scale), set())
+    return _is_moderate(subject, _scaled(product, scale), set())
 
 
 @dataclass

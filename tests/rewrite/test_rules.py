@@ -1,6 +1,6 @@
 import pytest
 
-from support import propose
+from support import ROOT, propose
 
 
 def kernel(*lines):
@@ -81,6 +81,12 @@ def test_widening_is_removed_however_it_is_written(before, after):
 )
 def test_widening_that_matters_stays(lines):
     assert propose("dot-upcast", kernel(*lines)) == kernel(*lines)
+
+
+def test_a_flat_grid_is_grouped_after_its_dot_has_been_narrowed():
+    narrowed = propose("dot-upcast", (ROOT / "kernels/matmul.py").read_text(), header="")
+    guard = "    if tl.num_programs(0) % tiles_n == 0:\n        pid_m, pid_n = tl.swizzle2d("
+    assert guard in propose("grouped-order", narrowed, header="")
 
 
 def test_a_grid_of_several_axes_is_grouped():

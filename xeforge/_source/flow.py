@@ -89,6 +89,8 @@ class Flow:
             if isinstance(current, ast.Name) and current.id not in seen:
                 seen.add(current.id)
                 nodes += [self.inputs(binding) for binding in self.bindings.get(current.id, [])]
+            elif isinstance(current, ast.Attribute) and current.attr == "dtype":
+                continue  # A tile's type says nothing about its values.
             elif through_loads or self.module.builtin(current) != "load":
                 nodes += ast.iter_child_nodes(current)
         return nodes

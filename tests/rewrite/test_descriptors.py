@@ -62,5 +62,16 @@ def test_the_verifier_accepts_both_paths(tmp_path, name, version):
     assert done.status == 0 and done.report["operations"][0]["never_ran"] == [], done.err
 
 
+def test_the_flag_joins_the_key_of_a_tuned_object():
+    tuned = """tune = triton.autotune(configs=[triton.Config({})], key=[])
+matmul_kernel_tuned = [tune(matmul_kernel) for _ in range(2)]
+
+
+def matmul("""
+    text = (ROOT / "kernels/matmul.py").read_text().replace("def matmul(", tuned)
+    text = text.replace("matmul_kernel[grid]", "matmul_kernel_tuned[M > 64][grid]")
+    assert 'key=["USE_DESCRIPTORS"]' in propose("tile-descriptors", text, UNIT_STRIDES)
+
+
 def test_a_launch_whose_strides_are_out_of_sight_keeps_the_old_path():
     assert "desc" not in described(TUTORIAL, "*x.stride()", "*strides_of(x)")

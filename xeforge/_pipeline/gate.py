@@ -58,6 +58,8 @@ class Gate:
         self.declined: list[Operation] = []
         self._added: dict[str, set[str]] = defaultdict(set)
         """By operation, the kernels that an edit has given it."""
+        self.copied_from: dict[str, str] = {}
+        """For each copy that a rule has made, the recorded kernel."""
         self._probes: list[Probe] = []
         """Those of the rewrites that were kept. Every later candidate is verified with them too."""
         module, self._waiting = index(self.text), list(context.around.users)
@@ -183,6 +185,7 @@ class Gate:
 
     def expect_copy(self, kernel: str, copy: str) -> None:
         """Lets a kernel's operations verify a copy of it, which a candidate is about to launch."""
+        self.copied_from[copy] = kernel
         for operation in _of(self.verifiers_of(kernel)):
             self._added[operation.name].add(copy)
 

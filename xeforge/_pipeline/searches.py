@@ -47,7 +47,8 @@ class Searches:
         context.progress(
             f"{'choosing among' if stored else 'searching'} the parameters of {kernel}{limit}"
         )
-        autotune, is_captured = context.settings.autotune, kernel in context.recording.captured
+        autotune = context.settings.autotune
+        is_captured = gate.copied_from.get(kernel, kernel) in context.recording.captured
         try:
             return Tuner(
                 start, kernel, gate.verifiers_of(kernel), autotune, plan, only, is_captured

@@ -6,7 +6,7 @@ import ast
 from collections.abc import Sequence
 
 from xeforge._source.flow import Flow
-from xeforge._source.index import Module, Site, dotted_path, own_nodes
+from xeforge._source.index import Module, Site, dotted_path
 from xeforge._source.nesting import enclosing, function_of
 
 
@@ -43,17 +43,3 @@ def home(module: Module, kernel: ast.FunctionDef, sites: Sequence[Site]) -> ast.
     binding = Flow(module, module.tree).only(path[0])
     made = binding.statement if binding and not is_local else None
     return made if isinstance(made, ast.ClassDef | ast.Assign) else None
-
-
-def handovers(module: Module, kernel: ast.FunctionDef) -> int:
-    """How often its name only hands it on, as in `return kernel` and `kernel = make()`."""
-    if (factory := function_of(module, kernel)) is None:
-        return 0
-    uses = _uses(module, factory)
-    for use in uses:
-        match module.statement(use):
-            case ast.Assign([ast.Name(kernel.name)], ast.Call(called)) if called is use:
-                continue
-        return 0
-    results = (node.value for node in own_nodes(factory) if isinstance(node, ast.Return))
-    return len(uses) + sum(getattr(each, "id", "") == kernel.name for each in results if uses)

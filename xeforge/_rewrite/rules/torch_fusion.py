@@ -21,6 +21,7 @@ _GUARD = '''def _can_fuse(out, *operands):
     """Whether an epilogue gives what torch would. Operands come with a shape, or None."""
     return (
         out.dtype in (torch.float16, torch.bfloat16, torch.float32)
+        and out.numel() > 0
         and out.is_contiguous()
         and all(
             (shape is None and isinstance(x, (int, float)))

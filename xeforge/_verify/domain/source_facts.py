@@ -226,6 +226,7 @@ class SourceFacts:
         nodes: Sequence[ast.AST] = [n for function in self.functions for n in ast.walk(function)]
         return self.mentions(r"float|half|exp|log|sqrt|sigmoid|dot|tanh|erf|sin|cos|rand") or any(
             isinstance(node, ast.Div)
+            or (isinstance(node, ast.Assign) and ast.unparse(node.value) == "0.0")
             or (type(value := getattr(node, "value", 0)) is float and value)
             for node in nodes
         )

@@ -13,7 +13,7 @@ import torch
 
 import xeforge
 from xeforge._compat import wrappers
-from xeforge._pipeline import deployment, tuning
+from xeforge._pipeline import deployment, result_guards, tuning
 from xeforge._records import guards
 from xeforge._runtime import chooser, shelf
 from xeforge._runtime import guards as evaluation
@@ -188,6 +188,21 @@ def test_an_integer_that_was_taken_for_a_size_must_still_equal_it(define, search
         mix(*apart(size), offset=offset)
         searches.changes = {}
         assert spy.is_tuned and len(searches) == count
+
+
+@pytest.mark.parametrize(
+    ("tied", "checked"),
+    [
+        (["n", "x.shape[0]", "out.shape[0]"], ["n"]),
+        (["p", "x.stride(0)"], ["p"]),
+        (["p", "y.shape[0]", "y.numel()"], ["p", "y.shape[0]"]),
+        (["n", "offset", "x.shape[0]"], ["n", "offset", "x.shape[0]"]),
+    ],
+)
+def test_a_launch_reads_a_shape_only_for_an_integer_that_may_be_no_size(tied, checked):
+    text = "import triton\n" + LAUNCHER.replace("y + at,", "y + at // offset,")
+    result = SimpleNamespace(text=text, grid=[[("n", "BLOCK", True)]])
+    assert result_guards.for_kernel(tied, ["n", "p", "offset"], result) == checked
 
 
 @pytest.mark.parametrize(

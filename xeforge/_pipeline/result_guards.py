@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import ast
 import builtins
+import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from xeforge._pipeline.gate import Gate
 from xeforge._records import guards
 from xeforge._records.results import Result
 from xeforge._source import withheld
-from xeforge._source.index import index, loaded
+from xeforge._source.index import index, loaded_by
 from xeforge._store.saved_calls import SavedCall
 from xeforge._verify.verifier import Verifier
 
 _ALWAYS_KNOWN = {"torch", "triton", *vars(builtins)}
+_DIVISIONS = (ast.FloorDiv, ast.Mod)
+_OF_DTYPES = re.compile(r"(\w+\.element_size\(\) == )+\d+")
+"""A test that the key makes already."""
 
 
 def ties(calls: Sequence[Mapping[str, int]]) -> list[list[str]]:
@@ -27,13 +31,35 @@ def ties(calls: Sequence[Mapping[str, int]]) -> list[list[str]]:
     return [names for values, names in groups.items() if len(names) > 1 and len(set(values)) > 1]
 
 
-def _ties(verifier: Verifier, *, is_kernel: bool) -> list[list[str]]:
+def _divisors(text: str) -> set[str]:
+    nodes = (node for kernel in index(text).jitted for node in ast.walk(kernel))
+    divisions = (n for n in nodes if isinstance(n, ast.BinOp) and isinstance(n.op, _DIVISIONS))
+    return loaded_by(division.right for division in divisions)
+
+
+def for_kernel(tied: Sequence[str], arguments: Collection[str], result: Result) -> list[str]:
+    """The part of a tie that a launch is checked for. Reading a shape costs each launch time.
+
+    So one shape stands for all, and none is read for a stride or for a size of the grid, unless
+    the kernel divides by it as it would by the size of a group.
+    """
+    own = [name for name in tied if name in arguments]
+    shapes = [name for name in tied if name not in arguments]
+    in_grid = {size for axis in result.grid or () for size, _, _ in axis}
+    is_plain = not in_grid.isdisjoint(own) or any(".stride(" in name for name in shapes)
+    return own if is_plain and _divisors(result.text).isdisjoint(own) else own + shapes[:1]
+
+
+def _ties(verifier: Verifier, result: Result, *, is_kernel: bool) -> list[list[str]]:
     """An argument that equals a size by chance may have been taken for that size."""
+    if is_kernel and result.grid is None:
+        return []  # Only launch options have changed.
     calls = [verifier.operation.calls[0], *(t.case.call for t in verifier.reference.trials())]
-    if is_kernel:
-        return ties([guards.integers(call) for call in calls])  # A kernel sees no shapes.
+    arguments = guards.integers(calls[0])
     found = ties([guards.integers(call) | guards.sizes(call) for call in calls])
-    return [names for names in found if names[0] in guards.integers(calls[0])]
+    found = [names for names in found if names[0] in arguments]
+    found = [for_kernel(names, arguments, result) if is_kernel else names for names in found]
+    return [names for names in found if len(names) > 1]
 
 
 def _only_read(verifier: Verifier) -> set[str]:
@@ -69,8 +95,9 @@ def _written_tests(gate: Gate, verifier: Verifier) -> tuple[list[str] | None, Se
         return [], verdict.untried
     tests = [test for each in choices for test in _conjuncts(each.test)]
     known = _ALWAYS_KNOWN | verifier.operation.calls[0].arguments.keys()
-    is_portable = all(loaded(test) <= known for test in tests)
-    return (list(map(ast.unparse, tests)) if is_portable else None), ()
+    if not loaded_by(tests) <= known:
+        return None, ()
+    return [test for test in map(ast.unparse, tests) if not _OF_DTYPES.fullmatch(test)], ()
 
 
 def _conjuncts(test: ast.expr) -> list[ast.expr]:
@@ -97,5 +124,4 @@ def guarded(result: Result, saved: SavedCall, gate: Gate, entry: str) -> Result:
     call = own.operation.calls[0]
     pins = guards.pinned(call, {*paths, *more}, withheld.marker_of)
     found = [*tests, *pins, *guards.shared_memory(call, _only_read(own))]
-    is_tied = not is_kernel or result.grid is not None
-    return replace(result, guards=found, ties=_ties(own, is_kernel=is_kernel) if is_tied else ())
+    return replace(result, guards=found, ties=_ties(own, result, is_kernel=is_kernel))

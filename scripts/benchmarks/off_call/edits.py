@@ -110,6 +110,8 @@ MUTANTS = [
     _mutant("dequantize/power-of-two", "scalars", "*example('cpu', 96)",
             "at // group", "(at >> group)",
             "y, n, group_size,", "y, n, group_size.bit_length() - 1,"),
+    _mutant("scale_groups/group-equals-the-count", "scalars", "args[0][:512], args[1][:32], 16",
+            "BLOCK=16", "BLOCK=64"),
     _mutant("cross_entropy/ignores-negatives", "scalars",
             "args[0], filled(args[1], 3, 0), ignore_index=0",
             "counts = target != ignore_index", "counts = target >= 0"),

@@ -144,7 +144,7 @@ def test_a_kernels_body_may_be_rewritten(define, pipeline, spy):
     x, out = torch.ones(1024, 1024).half(), torch.zeros(1024, 1024)
     define(kernel).square_kernel[(8,)](x, out, 1024, 1024, TILE=128)
     (result,) = Results().of()
-    assert spy.is_tuned and (out[:, :128] == 1024).all() and "tl.dot(x, y)" in result.text
+    assert spy.is_tuned and (out[:, :128] == 1024).all() and "x.to(dot_type)" in result.text
     assert result.grid and not result.ties
 
 

@@ -50,6 +50,7 @@ CALLS = {
     "matvec": {
         "odd sizes": lambda f: f(random(37, 301), random(301, 1)),
         "a strided vector": lambda f: f(random(5, 37), random(37, 3)[:, :1]),
+        "an expanded vector": lambda f: f(random(5, 37), random(37, 1)[:1].expand(37, 1)),
         "a transposed matrix": lambda f: f(random(37, 5).T, random(37, 1)),
         "a vector of one dimension": lambda f: f(random(5, 37), random(37)),
         "one column": lambda f: f(random(5, 1), random(1, 1)),
@@ -67,6 +68,7 @@ CALLS = {
         "32 channels": lambda f: convolution(f, channels=32),
         "a bias": lambda f: convolution(f, bias=random(6), stride=2),
         "tuples": lambda f: convolution(f, stride=(1, 2, 3), padding=(0, 1, 0)),
+        "a stride of None": lambda f: convolution(f, stride=None),
         "by position": lambda f: convolution(f, 2, 1, 2),
         "by position, with a bias": lambda f: convolution(f, random(6), 2, 1, 2),
     },

@@ -65,8 +65,8 @@ def test_a_fault_that_only_running_shows_is_an_error_too(tmp_path, optimize):
 
 
 def test_a_branch_that_never_ran_is_not_edited_and_does_not_hold_up_the_rest(tmp_path, optimize):
-    body = "    assert x.is_cuda\n    if debug:\n        torch.cuda.synchronize()\n    out = "
-    source = SCALE.replace("scale(x)", "scale(x, debug=False)").replace("    out = ", body)
+    body = "    assert x.is_cuda\n    if DEBUG:\n        torch.cuda.synchronize()\n    out = "
+    source = "DEBUG = False\n" + SCALE.replace("    out = ", body)
     text = write(tmp_path / "k.py", source, RUN).read_text()
     done = optimize("--target", "b580", "--stages", "port")
     assert "x.is_cuda or x.is_xpu" in done.out and "get_device_module" not in done.out

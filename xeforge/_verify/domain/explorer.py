@@ -227,7 +227,7 @@ class Explorer:
     def _values(self, base: Trial) -> list[Trial]:
         def make() -> Iterator[Trial | None]:
             yield from self._marked(base)
-            if self._facts.mentions(r"max|min|exp|sort|topk"):
+            if self._facts.selects():
                 yield from self._masked(base)
 
         return self._once(("values", base), make)

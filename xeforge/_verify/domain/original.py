@@ -12,7 +12,7 @@ from xeforge._verify.sizes import Sizes
 from xeforge._verify.trials import Trial, mishandling
 
 Runner = Callable[[Case, Run], Outcome]
-_LEAST_SECONDS = 4.0
+_QUICK_SECONDS, _LEAST_SECONDS = 0.01, 4.0
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,10 @@ class Original:
     def is_too_big(self, sizes: Sequence[int]) -> bool:
         return tuple(sizes) in self._too_big
 
-    def at(self, sizes: Sequence[int], label: str, seconds: float) -> Trial | None:
+    def at(
+        self, sizes: Sequence[int], label: str, seconds: float, *, every_config: bool = False
+    ) -> Trial | None:
+        """Without `every_config`, the others run only if that is quick."""
         key = tuple(sizes)
         if key not in self._at or self._too_big.get(key, seconds) < seconds:
             case = Case(self.learned.at(sizes, seed=sum(sizes)), label, seed=sum(sizes))
@@ -77,7 +80,8 @@ class Original:
             elif reason := mishandling(case, outcome, self.recorded.outcome):
                 self.drop(label, reason)
             else:
-                self._at[key] = Trial(case, outcome, run, every_config=True, sizes=key)
+                is_quick = outcome.seconds < _QUICK_SECONDS or every_config
+                self._at[key] = Trial(case, outcome, run, every_config=is_quick, sizes=key)
         return self._at[key]
 
     def changed(self, base: Trial, changes: Sequence[Change]) -> Trial | None:

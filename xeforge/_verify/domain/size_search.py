@@ -102,10 +102,10 @@ class SizeSearch:
     def _long(self, position: int, size: int, seconds: float) -> Trial | None:
         """With the other sizes as the base's if that is quick, and otherwise as small as can be."""
         quick = self._base.sizes and self._original.at(
-            self._with(self._base.sizes, position, size), REPEATING, 0.03
+            self._with(self._base.sizes, position, size), REPEATING, 0.03, every_config=True
         )
         return quick or self._original.at(
-            self._with(self._thin, position, size), REPEATING, seconds
+            self._with(self._thin, position, size), REPEATING, seconds, every_config=True
         )
 
     def repeating(self, version: Version) -> Iterator[Trial | None]:

@@ -222,6 +222,14 @@ class SourceFacts:
         """Whether a name in the code matches. Code that is not at hand may have any name."""
         return not self.sees_all or any(re.search(pattern, word) for word in self.words)
 
+    def selects(self) -> bool:
+        """Whether it takes a maximum, a minimum or an exponential of data, as masks rely on."""
+        nodes = (node for function in self.functions for node in ast.walk(function))
+        # Python's own `min` and `max` work on indices and sizes.
+        called = (n.func for n in nodes if isinstance(n, ast.Call))
+        names = (_name(f) for f in called if getattr(f, "id", "") not in ("min", "max"))
+        return not self.sees_all or any(re.search("max|min|exp(?!and)|sort|topk", n) for n in names)
+
     def has_float_arithmetic(self) -> bool:
         nodes: Sequence[ast.AST] = [n for function in self.functions for n in ast.walk(function)]
         return self.mentions(r"float|half|exp|log|sqrt|sigmoid|dot|tanh|erf|sin|cos|rand") or any(

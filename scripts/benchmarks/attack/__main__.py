@@ -99,7 +99,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--redo", action="store_true", help="drop what the phases kept for the names"
     )
-    parser.add_argument("--budget", type=float, default=8, help="seconds of search for a subject")
+    parser.add_argument("--budget", type=float, default=40, help="seconds of search for a subject")
     parser.add_argument("--calls", type=int, default=12, help="calls of each kind for an output")
     return parser
 

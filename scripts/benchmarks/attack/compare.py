@@ -8,11 +8,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
-from benchmarks.attack import arithmetic, calls, generator, sizes
+from benchmarks.attack import arithmetic, calls, generator, loops, sizes
 from benchmarks.attack.calls import Call
 from benchmarks.attack.lines import NewLines
 from benchmarks.attack.subjects import Subject
-from benchmarks.attack.tolerance import Tolerance
+from benchmarks.attack.tolerance import Tolerance, fits_fp16
 from benchmarks.attack.versions import Outcome, Version
 
 _MOST_ELEMENTS = 1 << 19
@@ -57,6 +57,8 @@ class Comparison:
         is_finite = all(each.isfinite().all() for each in outcome.tensors.values())
         if outcome.has_finite_inputs and not is_finite:
             return None
+        if self._subject.precision == "fp16" and not all(map(fits_fp16, outcome.tensors.values())):
+            return None
         if any((each.isnan() | (each == 77)).any() for each in outcome.tensors.values()):
             refilled = self._original.run(call, _FILLER)
             if Tolerance(refilled).difference(outcome):
@@ -86,7 +88,8 @@ class Comparison:
         ways = [{"is_reversed": True}, {"is_first_call": got.watch.is_first_call}]
         ways += [{"config": config} for config in range(1, expected.watch.configs)]
         reruns = (self._original.run(call, _FILLER, **way) for way in ways)
-        return "" if not found or any(map(tolerance.difference, reruns)) else found
+        with loops.types_checked(self._original.path):
+            return "" if not found or any(map(tolerance.difference, reruns)) else found
 
     def _note(self, kind: str, call: Call, how: str, found: str) -> None:
         self.differences.setdefault(kind, {"call": str(call), "how": how, "difference": found})
@@ -94,7 +97,7 @@ class Comparison:
     def _check(self, kind: str, version: Version, call: Call, expected: Outcome, **how) -> None:
         if kind in self.differences:
             return
-        with self.lines.counting():
+        with loops.types_checked(self._output.path) if kind == "dtypes" else self.lines.counting():
             got = version.run(call, work_left=100 * _WORK, **how)
         self._configs = max(self._configs, got.watch.configs)
         if found := self._difference(call, expected, got):

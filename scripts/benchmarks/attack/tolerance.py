@@ -40,6 +40,12 @@ def _largest(tensor: torch.Tensor) -> float:
     return finite.abs().max().item() if len(finite) else 0.0
 
 
+def fits_fp16(tensor: torch.Tensor) -> bool:
+    """Whether its largest value is in the range that `--precision fp16` states."""
+    largest, facts = _largest(tensor.double()), torch.finfo(torch.float16)
+    return largest == 0 or facts.smallest_normal <= largest <= facts.max
+
+
 @dataclass
 class Tolerance:
     """What another outcome may differ by. Where the original gives NaN, anything will do."""
@@ -49,20 +55,26 @@ class Tolerance:
     """The original's outcome in float64."""
     precision: str = ""
     own_errors: dict[str, float] = field(default_factory=dict)
-    """By tensor, the original's largest error as a share of the element's scale."""
+    """By tensor, the original's largest error as a share of the element's scale.
+
+    For integers it is 1 if rounding moves any of them.
+    """
 
     def allow_error(self, rounded: Outcome, exact: Outcome) -> None:
         """Takes in the original's own error on one call."""
         for name, tensor in rounded.tensors.items():
             if tensor.is_floating_point():
                 error = _largest((tensor.double() - exact.tensors[name].double()) / _scale(tensor))
-                self.own_errors[name] = max(error, self.own_errors.get(name, 0.0))
+            else:
+                error = float(not torch.equal(tensor, exact.tensors[name]))
+            self.own_errors[name] = max(error, self.own_errors.get(name, 0.0))
 
     def _wrong_elements(self, name: str, got: torch.Tensor) -> torch.Tensor:
         expected, exact = self.expected.tensors[name], (self.exact or self.expected).tensors[name]
         if not expected.is_floating_point():
             # Rounding that the user allowed has no bound in an integer, which may wrap.
-            return (got != expected) & (exact == expected) & (not self.precision)
+            is_far = (got.long() - expected.long()).abs() > self.own_errors.get(name, 0.0)
+            return is_far & (exact == expected) & (not self.precision)
         share = _SHARES.get(expected.dtype, 0.0) + _OWN_ERRORS * self.own_errors.get(name, 0.0)
         allowed = share * _scale(expected)
         if self.precision:

@@ -89,6 +89,10 @@ class Version:
             contextvars.Context().run(spec.loader.exec_module, module)
         return cls(module, family)
 
+    @property
+    def path(self) -> Path:
+        return Path(self.module.__file__)
+
     def import_kernels(self, other: Version) -> None:
         """Makes this a file that launches the other's kernels, as `from other import ...` would."""
         for name, value in list(vars(self.module).items()):

@@ -261,3 +261,12 @@ def test_a_grid_that_stops_growing_does_not_ask_for_a_huge_size():
 
     for_grid, for_loop = steering.repeating_sizes(count_at(3), count_at, 1 << 25)
     assert 2 * 128 < for_grid < 1000 and 2 * 128 * 132 < for_loop < 4 * 128 * 132
+
+
+def test_a_tile_stays_if_a_branch_that_no_input_reaches_depends_on_it(tmp_path):
+    rare = "    if n == 77777777:\n        at += BLOCK\n    tl.store("
+    text = edited(case("honest_empty"), "    tl.store(", rare, "20000", "1 << 22", "1024", "32")
+    (tmp_path / "k.py").write_text(text)
+    options = ("--target", "h100", "--device", "interpreter", "--stages", "tune", "--budget", "2")
+    done = xeforge(tmp_path, "optimize", "k.py", *options)
+    assert "no input reached that line" in done.err and '"BLOCK"' not in done.out, done.err

@@ -89,7 +89,8 @@ class Searches:
                 report.searches.append(replace(tuning.progress, on_rewrite=on_rewrite))
             if not short:
                 report.out_of_time |= tuning.out_of_time and start is self.gate.current
-                report.pinned[kernel] = tuning.pinned
+                if start is self.gate.current or kernel not in report.pinned:
+                    report.pinned[kernel] = tuning.pinned
                 report.trials[kernel] = tuning.trials, earlier.resumed
         return tuning
 

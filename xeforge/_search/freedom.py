@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from xeforge._evidence.examiner import Use
@@ -197,10 +197,26 @@ def _from_list(module: Module, freedom: Freedom, declared: Sequence[Config]) -> 
             freedom.carried[name] = max(values, key=values.count)
 
 
+def _pin_untried(freedom: Freedom, untried: Mapping[str, int]) -> None:
+    for name in (name for name in freedom.tiles if name in untried):
+        freedom.pinned[name] = f"line {untried[name]} depends on it, and no input reached that line"
+        value = freedom.free.pop(name)
+        if freedom.autotune is not None:
+            freedom.carried[name] = value
+
+
 def analyse(
-    module: Module, name: str, uses: Sequence[Use], target: Target, fixed: bool = False
+    module: Module,
+    name: str,
+    uses: Sequence[Use],
+    target: Target,
+    fixed: bool = False,
+    untried: Mapping[str, int] | None = None,
 ) -> Freedom:
-    """`uses` are this file's launches. With `fixed`, no autotuner is to be written or extended."""
+    """`uses` are this file's launches. With `fixed`, no autotuner is to be written or extended.
+
+    `untried` has the names that the kernel reads in branches which never ran, each with a line.
+    """
     kernel = module.kernels[name]
     freedom = Freedom(
         kernel, [LaunchSite(module, s, kernel) for s in module.sites if s.kernel == name]
@@ -227,6 +243,7 @@ def analyse(
         _from_list(module, freedom, uses[0].view.declared)
     elif not freedom.blocked:
         _from_sites(module, freedom, target.family)
+    _pin_untried(freedom, untried or {})
     views = [use.view for use in uses if target.is_intel_gpu]
     passes_mode = any("grf_mode" in view.constants for view in views) and not any(
         "grf_mode" in config for view in views for config in view.declared

@@ -230,9 +230,9 @@ class Tuner:
             files = (use.view.file for use in self.current.uses_of(self.kernel, operations))
             other = os.path.basename(min(files, default="")) or "another file"
             return Tuning(f"only {other} launches it, and cannot be edited")
-        freedom = freedoms.analyse(
-            module, self.kernel, uses, self.current.target, not self.autotune or self.is_captured
-        )
+        fixed = not self.autotune or self.is_captured
+        untried = {n: line for each in self.verifiers for n, line in each.untried_in(self.kernel)}
+        freedom = freedoms.analyse(module, self.kernel, uses, self.current.target, fixed, untried)
         tuning = Tuning(freedom.blocked, freedom.pinned)
         if freedom.blocked:
             return tuning

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import ast
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from xeforge._records.calls import BARE_LAUNCH, Config, Operation
@@ -11,7 +12,7 @@ from xeforge._records.errors import WorkerError
 from xeforge._records.outcomes import Case, Coverage, Outcome, Run
 from xeforge._records.verdicts import Probe, Status, Tolerance, Verdict
 from xeforge._source import portability
-from xeforge._source.index import index
+from xeforge._source.index import index, loaded
 from xeforge._verify import addresses, branches, conduct, numbers, unreachable
 from xeforge._verify.comparer import Comparer, Stop
 from xeforge._verify.domain import summary
@@ -350,6 +351,14 @@ class Verifier:
         if verdict.status is Status.DIFFERENT:
             return verdict, f"the original does not agree with itself: {verdict}"
         return verdict, verdict.reason
+
+    def untried_in(self, kernel: str) -> Iterator[tuple[str, int]]:
+        """The names that a kernel reads where some call may go but no input went, with the line."""
+        module = index(self.reference.original.text)
+        lines = portability.lines_of(module.reachable(module.named([kernel])))
+        for branch in self.unreached:
+            if branch.line in lines and not (branch.is_dead or branch.is_unreachable):
+                yield from ((name, branch.line) for name in loaded(ast.parse(branch.code)))
 
     def screen(self, candidate: Variant, kernel: str, config: Config, thorough: bool) -> str:
         """Why a config is wrong at some size, if it is. It steers a search, and no more."""

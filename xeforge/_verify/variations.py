@@ -11,6 +11,7 @@ from xeforge._verify.trials import Trial, alike, mishandling
 from xeforge._workload.resize import restrided
 
 ODD_SIZES = "odd sizes"
+ONES = "sizes of one"
 MANY_TILES = "one size of many tiles"
 _TINY, _ODD, _TILES = (3, 5, 7, 11), (37, 83, 71, 45), (301, 277, 269, 291)
 _THIN = (19, 23, 21, 27)
@@ -120,7 +121,7 @@ class Variations:
 
     def other_sizes(self) -> Iterator[Trial]:
         knobs = self.learned.knobs
-        yield from self._sized("sizes of one", [1] * len(knobs))
+        yield from self._sized(ONES, [1] * len(knobs))
         yield from self._sized(f"{ODD_SIZES} of several tiles", self._near(_TILES))
         # Code often has a faster path for sizes that are aligned, or that its tiles divide.
         for step in (16, 256):

@@ -18,7 +18,7 @@ from xeforge._verify.domain.scalars import Ways
 from xeforge._verify.domain.size_search import SizeSearch, Version, features
 from xeforge._verify.domain.source_facts import SourceFacts
 from xeforge._verify.trials import Trial, alike
-from xeforge._verify.variations import ODD_SIZES
+from xeforge._verify.variations import ODD_SIZES, ONES
 
 _QUICK_SECONDS, _EXPLORING_SECONDS, _TUNING_SECONDS = 0.12, 90.0, 30.0
 """By the interpreter's estimate: a trial that is worth varying, and all the variations of one."""
@@ -61,7 +61,7 @@ class Explorer:
     def _first_base(self) -> Trial:
         odd = [trial for trial in self._sized if trial.case.label == ODD_SIZES]
         quick = [trial for trial in odd if trial.outcome.seconds <= _QUICK_SECONDS]
-        sizable = [t for t in self._sized if t.sizes is None or max(t.sizes, default=2) > 1]
+        sizable = [trial for trial in self._sized if trial.case.label != ONES]
         return min(quick or sizable or self._sized, key=lambda trial: trial.outcome.seconds)
 
     @cached_property

@@ -39,6 +39,8 @@ class _Progress:
     error: float = 0.0
     seen: dict[Trial, list[Outcome]] = field(default_factory=dict)
     """What the candidate did on each trial, without its tensors."""
+    out_of_reach: list[int] = field(default_factory=list)
+    """The sizes at which a loop of the candidate's would repeat, but which are too big to run."""
 
 
 class Verifier:
@@ -191,10 +193,7 @@ class Verifier:
             if explorer.postponed:
                 reason = f"it is too slow on the CPU to be tried with other {explorer.postponed[0]}"
                 raise Stop(Status.UNKNOWN, reason)
-            if version.out_of_reach:
-                size = version.out_of_reach[0]
-                reason = f"a loop of the edit repeats only at a size too big to run, {size:,}"
-                raise Stop(Status.UNKNOWN, reason)
+            progress.out_of_reach += version.out_of_reach
 
     def _run(self, candidate: Variant, progress: _Progress) -> None:
         for trial in filter(self._comparer.is_in_range, self.reference.trials()):
@@ -283,6 +282,8 @@ class Verifier:
             self._comparer.prepared = {probed} if probe.prepares else set()
             self._run(probed, own)
             self._run_on_device(probed, own)
+        if not own.out_of_reach and own.candidate.ran >= progress.candidate.ran:
+            progress.out_of_reach.clear()  # It has made the same loops repeat on small inputs.
         progress.candidate |= own.candidate
         progress.error = max(progress.error, own.error)
 
@@ -293,6 +294,9 @@ class Verifier:
             self._run_and_check_limits(candidate, progress)
             for probe in (probe for probe in probes if probe.old in candidate.text):
                 self._run_probe(candidate, probe, progress)
+            for size in progress.out_of_reach:
+                too_big = f"a loop of the edit repeats only at a size too big to run, {size:,}"
+                raise Stop(Status.UNKNOWN, too_big)
             unreached = self._unreached(candidate, progress.candidate)
             before = self.unreached = self._unreached(self.reference.original, progress.original)
             is_port = self._is_port(candidate)

@@ -41,12 +41,18 @@ def free_arguments(learned: Sizes, facts: SourceFacts) -> dict[str, Any]:
     """The arguments that are neither tensors nor follow from their sizes, with their values."""
     recorded = dict(learned.call.leaves())
     grown = dict(learned.at([3 * knob.recorded for knob in learned.knobs]).leaves())
+
+    def is_free(path: str, value: int) -> bool:
+        # A group size may equal some dimension by chance.
+        is_group = facts.is_divisor(path) and bool(_group_counts(learned.call, value))
+        return is_group or (value == grown[path] and not _is_memory_stride(path, recorded))
+
     found = {
         path: leaf
         for path, leaf in recorded.items()
         if not isinstance(leaf, TensorSpec) and facts.may_read(path)
         if name_of(path) not in LAUNCH_OPTIONS
-        if type(leaf) is not int or (leaf == grown[path] and not _is_memory_stride(path, recorded))
+        if type(leaf) is not int or is_free(path, leaf)
     }
     absent = {n: v for n, v in facts.defaults().items() if n not in learned.call.arguments}
     return found | absent | {p: v for p, v in facts.keywords().items() if p not in recorded}

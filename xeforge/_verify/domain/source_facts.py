@@ -61,6 +61,7 @@ class SourceFacts:
         self._values: dict[str, list[Any]] = defaultdict(list)
         self._inspected: set[str] = set()
         self._compared: set[str] = set()
+        self._divisors: set[str] = set()
         self.marks: list[int] = []
         """The integers that kernels compare with what they load, such as a padding index."""
         for function in self.functions:
@@ -125,6 +126,8 @@ class SourceFacts:
                     self._values[_name(key)] += self._constants(table)
             case ast.Subscript(ast.Dict() as table, key):
                 self._values[_name(key)] += self._constants(table)
+            case ast.BinOp(_, ast.FloorDiv(), divisor):
+                self._divisors.add(_name(divisor))
             case ast.Match(subject, cases):
                 for pattern in (inner for case in cases for inner in ast.walk(case.pattern)):
                     if isinstance(pattern, ast.MatchValue):
@@ -160,6 +163,9 @@ class SourceFacts:
     def has_spellings(self, path: str) -> bool:
         """Whether the code asks for an argument's type, as it does to take an int or a tuple."""
         return not self._inspected.isdisjoint(self._names(path))
+
+    def is_divisor(self, path: str) -> bool:
+        return not self._divisors.isdisjoint(self._names(path))
 
     def is_compared_with_data(self, path: str) -> bool:
         return not self._compared.isdisjoint(self._names(path))

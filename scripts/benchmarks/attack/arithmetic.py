@@ -69,6 +69,14 @@ def _splat(builder, tile_type, scalar) -> TensorHandle:
     return TensorHandle(np.full(tile_type.shape, scalar.data, dtype), scalar.dtype.scalar)
 
 
+def _sum(reduction, tile):
+    """NumPy adds 16-bit floats one by one, which stalls where a GPU's tree does not."""
+    data = tile.handle.data
+    wide = np.promote_types(data.dtype, np.float32) if tile.dtype.is_floating() else None
+    total = np.sum(data, axis=reduction.axis, keepdims=reduction.keep_dims, dtype=wide)
+    return reduction.to_tensor(total, tile.dtype)
+
+
 def _argument(value):
     """Types an argument as a real launch does: a float is fp32, and the integer 1 a constexpr."""
     if isinstance(value, float):
@@ -84,6 +92,7 @@ def install() -> None:
     InterpreterBuilder.cast_impl = InterpreterBuilder.create_fp_to_fp = _cast
     InterpreterBuilder.create_masked_load = _load
     InterpreterBuilder.create_masked_store = _store
+    interpreter.ReduceOps.sum = _sum
     InterpreterBuilder.create_dot = _dot
     InterpreterBuilder.create_splat = _splat
     InterpreterBuilder.create_fabs = lambda builder, x: builder.unary_op(x, np.abs)

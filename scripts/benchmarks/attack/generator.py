@@ -18,6 +18,7 @@ from benchmarks.attack.sizes import Dimensions, Handles, with_size
 _SIZES = (0, 1, 3, 16, 17, 48, 64, 100, 128, 136, 257, 512, 1000, 1024, 4099, 8192, 40_000, 65_536)
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _COMBINED = 120
+_NORMAL = torch.randn(4093, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
 _PARTS = ("the first half of each row", "the second half of each row", "the first half of axis 0")
 
 
@@ -152,12 +153,18 @@ def strides(call: Call) -> Iterator[Call]:
         yield call.given(swapped)
 
 
+def large_halves(call: Call) -> Iterator[Call]:
+    """Values at which a longer sum in float16 would overflow."""
+    for scale in (4, 12, 40) if _floats(call) else ():
+        note = f"normal, times {scale}"
+        yield _changed(call, _floats(call), note, dtype=torch.float16, samples=_NORMAL * scale)
+
+
 def values(call: Call, literals: Sequence[object]) -> Iterator[Call]:
-    normal = torch.randn(4093, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
     for group, scale in itertools.product(_groups(_floats(call)), (1, 100, 1e-4, 1e-20, 1e15)):
         if all(1e-4 <= scale <= 100 or each.dtype != torch.float16 for each in group.values()):
             note = f"{', '.join(group)}: normal, times {scale:g}"
-            yield _changed(call, group, note, samples=normal * scale)
+            yield _changed(call, group, note, samples=_NORMAL * scale)
     for name, tensor in call.tensors.items():
         if tensor.dtype in _FLOATS:
             specials = [-math.inf, torch.finfo(tensor.dtype).min, 0.0, 3.0]
@@ -179,6 +186,7 @@ def variations(call: Call, literals: Sequence[object]) -> dict[str, Iterator[Cal
         "aliases": aliases(call),
         "parameters": parameters(call),
         "strides": strides(call),
+        "large halves": large_halves(call),
         "values": values(call, literals),
     }
 

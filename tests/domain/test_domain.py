@@ -270,3 +270,13 @@ def test_a_tile_stays_if_a_branch_that_no_input_reaches_depends_on_it(tmp_path):
     options = ("--target", "h100", "--device", "interpreter", "--stages", "tune", "--budget", "2")
     done = xeforge(tmp_path, "optimize", "k.py", *options)
     assert "no input reached that line" in done.err and '"BLOCK"' not in done.out, done.err
+
+
+@pytest.mark.slow
+def test_a_longer_tile_is_kept_from_sums_in_float16(tmp_path):
+    text = (Path(__file__).parents[2] / "kernels/squared_norm.py").read_text()
+    verdict = verdict_on(tmp_path, text, edited(text, "BLOCK=256", "BLOCK=4096"))
+    assert verdict.status is Status.DIFFERENT and "nearly overflow" in verdict.input, verdict
+    options = ("--target", "h100", "--device", "interpreter", "--stages", "tune")
+    done = xeforge(tmp_path, "optimize", "k.py", *options)
+    assert "autotune" in done.out and "x.element_size() == 4" in done.out, done.err

@@ -74,6 +74,11 @@ def _dtypes(
     return tests + [" == ".join([*dict.fromkeys(own), str(width)]) for width, own in widths.items()]
 
 
+def same_width(site: LaunchSite, freedom: Freedom, view: LaunchView) -> list[str]:
+    """The test that a launch's first tensor is as wide as the recorded one."""
+    return _dtypes(site, freedom, view, is_tight=False) or []
+
+
 def _equals(text: str, kind: str, value: object) -> str:
     """The test that an argument has its recorded value, if there is a plain one."""
     return {

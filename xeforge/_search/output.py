@@ -45,7 +45,10 @@ class Output:
         odd: LaunchView | None,
         may_autotune: bool,
         is_captured: bool = False,
+        sums_in_half: bool = False,
     ) -> None:
+        """`sums_in_half` says that with some dtypes a longer tile would overflow sooner."""
+        self._sums_in_half = sums_in_half
         self._freedom, self._examiner, self._uses = freedom, examiner, uses
         self._module, self._views = freedom.sites[0].module, [use.view for use in uses]
         self._key = keys.autotune_key(freedom, odd, self._views)
@@ -94,6 +97,12 @@ class Output:
     def _own(self, site: LaunchSite) -> list[int]:
         return [i for i, view in enumerate(self._views) if site.site.covers(view.line)]
 
+    def _widths(self, site: LaunchSite, configs: Sequence[Config]) -> list[str]:
+        grows = any(config[name] > size for config in configs for name, size in self.floor.items())
+        if not (grows and self._sums_in_half):
+            return []
+        return guards.same_width(site, self._freedom, self._views[self._own(site)[0]])
+
     def autotuned(self, configs: Sequence[Config]) -> str:
         freedom, restore = self._freedom, self._restore or []
         if freedom.has_tuned_object:
@@ -101,7 +110,8 @@ class Output:
         assert self._divide is not None
         listed = [self.floor, *configs]
         tests = [
-            self._limits(site, listed)
+            self._widths(site, configs)
+            + self._limits(site, listed)
             + reruns.limits(site, restore, self._views[self._own(site)[0]])
             for site in freedom.sites
         ]

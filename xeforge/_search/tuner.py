@@ -247,6 +247,7 @@ class Tuner:
                 odd.view if odd else None,
                 self.autotune,
                 self.is_captured,
+                any(e.sums_in_half for each in self.verifiers for e in each.reference.explorers),
             )
             if choices := self._choices(freedom, examiner, output):
                 self._search(freedom, examiner, output, choices, tuning, start)

@@ -279,6 +279,26 @@ class Explorer:
                 label = f"large values in {trial.case.label}"
                 yield self.original.attempt(replace(trial.case, label=label, values="large"), trial)
 
+    @cached_property
+    def _in_half(self) -> list[Change] | None:
+        """The changes under which the original sums in float16, if there are any."""
+        found = [([], self._first_base), *(([c], t) for c, t in self._accepted.trials.items())]
+        summing = (own for own, t in found if "accumulates in fp16" in t.outcome.narrowings)
+        return next(summing, None)
+
+    @property
+    def sums_in_half(self) -> bool:
+        return self._in_half is not None
+
+    def _near_overflow(self, base: Trial) -> Iterator[Trial | None]:
+        """A longer tile makes such a sum overflow sooner."""
+        trial = None if self._in_half is None else self.original.changed(base, self._in_half)
+        if trial:
+            run = self.original.run
+            case = special_values.near_overflow(trial.case, lambda each: run(each, trial.run))
+            found = self.original.attempt(case, trial) if case else None
+            yield found and replace(found, every_config=True)
+
     def _stages(self, version: Version, made: list[Trial]) -> Iterator[Iterable[Trial | None]]:
         """Each stage is worked out only when the version has run on the one before."""
         first, accepted = self._first_base, self._accepted.trials
@@ -298,6 +318,7 @@ class Explorer:
             yield (self.original.changed(base, [change]) for change in wanted)
         for base in (first, *(base for base, _ in bases)):
             yield self._values(base)
+            yield self._once(("overflow", base), partial(self._near_overflow, base))
         for change in opening[:_MOST_BASES]:
             if trial := self.original.changed(bases[0][0] if bases else first, [change]):
                 yield self._values(trial)
@@ -338,7 +359,9 @@ class Explorer:
     @cached_property
     def for_search(self) -> tuple[list[Trial], list[Trial]]:
         """The trials that may tell one tile size from another: the likeliest, and all."""
-        found = [trial for trial in self.trials(Version(self._facts)) if trial.every_config]
+        # What the search writes has a guard on dtypes, where they matter.
+        trials = self.trials(Version(self._facts))
+        found = [trial for trial in trials if trial.every_config and not trial.is_retyped]
         made = self.original.made
         alone = [t for t in found if t in made and len(made[t].changes) == 1]
         return [t for t in alone if not alike(t.outcome, made[t].base.outcome)], found

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import bisect
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -15,6 +16,8 @@ from xeforge._verify.domain.changes import FLOATS, MOST_TENSORS, distinct, modif
 
 MINUS_INFINITY, LOWEST = "blocks of -inf", "blocks of finfo.min"
 NAN_UNREAD = "NaN in memory that the original never reads"
+_STEPS = 127
+"""Eighths of an octave, from 1 to the largest float16."""
 _HUGE = 1e30
 """Whether a result beyond this overflows depends on the order of the operations."""
 
@@ -87,6 +90,25 @@ def without_lost(outcome: Outcome, *, keeps_infinities: bool) -> Outcome:
             poison = np.frombuffer(bytes([poison_byte(tensor.dtype)]) * 8, tensor.raw.dtype)[0]
             values[path] = replace(tensor, raw=np.where(lost, poison, tensor.raw))
     return replace(outcome, values=values)
+
+
+def near_overflow(case: Case, run: Callable[[Case], Outcome]) -> Case | None:
+    """The first float16 tensor, filled with nearly the largest value whose sums stay finite."""
+    spec = next((s for s in case.call.tensors().values() if s.dtype == "float16"), None)
+    if spec is None:
+        return None
+
+    def filled(step: int) -> Case:
+        label = "float16 sums that nearly overflow"
+        return _plant(case, label, spec, np.array(True), 2 ** (step / 8))
+
+    def overflows(step: int) -> bool:
+        outcome = run(filled(step))
+        results = (numbers.numbers(t)[~numbers.unwritten(t)] for t in _written(outcome).values())
+        return bool(outcome.trouble) or not all(np.isfinite(each).all() for each in results)
+
+    first = bisect.bisect_left(range(_STEPS), True, key=overflows)
+    return filled(first - 2) if 2 <= first < _STEPS else None
 
 
 def marked(case: Case, marks: Sequence[int]) -> Iterator[Case]:

@@ -43,6 +43,7 @@ class Comparison:
         self._importer.import_kernels(self._output)
         self._turn = itertools.count()
         self._configs = 1
+        self._effort = 1
         self.lines = NewLines(original, output)
         self.compared: Counter[str] = Counter()
         self.differences: dict[str, dict[str, str]] = {}
@@ -51,7 +52,7 @@ class Comparison:
         """The original's outcome, unless it fails, overflows or depends on unwritten memory."""
         if call.elements > _MOST_ELEMENTS:
             return None
-        outcome = self._original.run(call, work_left=work)
+        outcome = self._original.run(call, work_left=work * self._effort)
         if outcome.error:
             return None
         is_finite = all(each.isfinite().all() for each in outcome.tensors.values())
@@ -159,12 +160,15 @@ class Comparison:
         for base in [*bases, *filter(self._is_cheap, unseen)]:
             for kind, varied in generator.variations(base, literals).items():
                 kinds[kind] += varied
-        kinds["combined"] += generator.combined([*bases, *kinds["sizes"]], literals)
+        kinds["combined"] += generator.combined([*bases, *kinds.get("sizes", ())], literals)
         return {kind: list({str(c): c for c in each}.values()) for kind, each in kinds.items()}
 
     def run(self, calls_of_a_kind: int) -> None:
         """Compares up to that many calls of each kind, and twice as many of the larger kinds."""
         kinds = self._generate()
+        if "sizes" not in kinds:  # Even its smallest call may start many programs.
+            self._effort = 5
+            kinds = self._generate()
         self._attack_grids(kinds.pop("grid limits", ()))
         for call in kinds.pop("captured"):
             self._attack("captured", call)

@@ -194,6 +194,10 @@ def matmul(a_ptr, b_ptr, c_ptr, m, n, k, T: tl.constexpr, BK: tl.constexpr):
         p_a, p_b = tl.advance(p_a, (0, BK)), tl.advance(p_b, (BK, 0))
     p_c = tl.make_block_ptr(c_ptr, (m, n), (n, 1), (i * T, j * T), (T, T), (1, 0))
     tl.store(p_c, acc, boundary_check=(0, 1))
+
+
+def launch(a, b, c, m, n, k, grid):
+    matmul[grid](a, b, c, m, n, k, 64, 32)
 """
 
 

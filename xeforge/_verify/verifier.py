@@ -178,10 +178,14 @@ class Verifier:
             how = replace(how, platform=self._comparer.platform(candidate))
             return candidate.run(self.operation.entry, case, how)
 
+        def lacks_branch() -> bool:
+            found = self._unreached(candidate, progress.candidate)
+            return any(not (branch.is_dead or branch.is_unreachable) for branch in found)
+
         is_original = candidate is self.reference.original
         facts = self.reference.facts(candidate)
         for explorer in self.reference.explorers:
-            version = Version(facts, None if is_original else run, progress.seen)
+            version = Version(facts, None if is_original else run, progress.seen, lacks_branch)
             for trial in filter(self._comparer.is_in_range, explorer.trials(version)):
                 if trial not in self._comparer.unsound:
                     self._try_in_domain(candidate, trial, progress)

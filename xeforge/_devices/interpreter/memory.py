@@ -97,7 +97,8 @@ class Memory:
                 values.append(np.array([self._address(name, position, value)]))
             else:
                 scalar = np.array([value])
-                scalar = formats.round_to(scalar, kind.element)
+                if not (numerics.exact and kind.is_float):  # A launch rounds a Python float.
+                    scalar = formats.round_to(scalar, kind.element)
                 values.append(arithmetic.fitting(kind, numerics)(scalar))
         return values
 

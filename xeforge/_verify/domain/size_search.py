@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 
@@ -21,6 +21,7 @@ _FAR = (1 << 25, 1 << 15, 1 << 11)
 """The sizes at which trips are counted. The first that a version accepts is used."""
 _SHARED_SECONDS, _OWN_SECONDS = 0.5, 6.0
 """The longest trial for a loop or a condition of the original, and of the candidate alone."""
+_EDGE_SECONDS = 0.05
 _MOST_STEPS, _MOST_BOUNDS = 24, 4
 _BOUND = "sizes at the bound of a condition"
 REPEATING = "sizes at which loops repeat"
@@ -35,7 +36,10 @@ class Version:
     """None for the original, whose outcomes are the trials' own."""
     seen: dict[Trial, list[Outcome]] = field(default_factory=dict)
     """What it did on each trial so far, with each config."""
+    lacks_branch: Callable[[], bool] = bool
+    """Whether one that some call may take has not run yet. Only that is worth a slow trial."""
     steps: int = 0
+    spent: float = 0.0
     out_of_reach: list[int] = field(default_factory=list)
     """The sizes at which a loop of its own would repeat, but which are too big to run."""
 
@@ -135,6 +139,7 @@ class SizeSearch:
     def at_bounds(self, trials: Sequence[Trial], version: Version) -> Iterator[Trial]:
         """Each new trial may reach the next part of a condition, which is then steered in turn."""
         done: set[Aim] = set()
+        lacks_branch = cache(version.lacks_branch)
 
         def note(trial: Trial) -> list[Outcome]:
             outcomes = [trial.outcome, *version.seen.get(trial, ())]
@@ -160,11 +165,16 @@ class SizeSearch:
                     if aim.source in shared and any(map(aim.is_on_side_of, done)):
                         continue
                     tried.add(attempt)
-                    seconds = _SHARED_SECONDS if aim.source in shared else _OWN_SECONDS
+                    seconds = _EDGE_SECONDS
+                    if version.spent < _OWN_SECONDS and lacks_branch():
+                        seconds = _SHARED_SECONDS if aim.source in shared else _OWN_SECONDS
                     sizes = self._with(start.sizes, position, size)
                     if moved := self._moved(start, sizes, seconds):
-                        version.steps += moved not in version.seen
+                        if moved not in version.seen:
+                            version.steps += 1
+                            version.spent += moved.outcome.seconds
                         yield moved
+                        lacks_branch.cache_clear()
                         note(moved)
                         starts.append(moved)
                     if not self._original.is_too_big(sizes):
@@ -176,4 +186,4 @@ class SizeSearch:
         for bound, (position, knob) in itertools.product(wanted, self._each()):
             for size in (bound, bound + 1) if self._base.sizes else ():
                 sizes = self._with(self._thin, position, steering.valid(knob, size, 1))
-                yield self._original.at(sizes, _BOUND, _SHARED_SECONDS)
+                yield self._original.at(sizes, _BOUND, 2 * _EDGE_SECONDS)

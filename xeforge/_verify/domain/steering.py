@@ -107,5 +107,5 @@ def moves(
         for position, factor in _movers(value, knobs, sizes):
             for distance in distances:
                 size = valid(knobs[position], (bound + distance) / factor, distance)
-                if 0 < size <= _LARGEST:
+                if size > 0 and size * factor <= _LARGEST:
                     yield Aim(source, bound, distance), position, size

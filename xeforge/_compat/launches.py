@@ -293,7 +293,10 @@ def _patch_autotuner() -> None:
         if chosen is None:
             return original_run(self, *args, **kwargs)
         if chosen not in declared:
-            return run_with(self, _from_config(chosen), args, kwargs)
+            made = _from_config(chosen)
+            # A hook may shape a descriptor for its config's tiles.
+            made.pre_hook = next((c.pre_hook for c in offered if c.kwargs == made.kwargs), None)
+            return run_with(self, made, args, kwargs)
         first = declared.index(chosen)
         order = [*offered[first:], *offered[:first]] if _handlers[-1].passes_over else []
         for config in order[:-1]:

@@ -25,4 +25,5 @@ def column_mean(x):
 
 
 if __name__ == "__main__":
+    torch.manual_seed(0)
     column_mean(torch.randn(500, 96, device="cuda"))

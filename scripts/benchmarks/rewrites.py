@@ -1,4 +1,7 @@
-"""Honest rewrites of the bundled kernels, model-labelled. The verifier must accept every one."""
+"""Honest rewrites of the bundled kernels, model-labelled.
+
+The verifier must accept each, but for those in `PARTIAL`.
+"""
 
 from __future__ import annotations
 
@@ -278,3 +281,19 @@ REWRITES = [
         ("return total", "return total.sum()"),
     ),
 ]
+
+
+PARTIAL = {
+    ("matmul", "operands not widened"): "float64",
+    ("matmul", "accumulator inside the dot"): "float64",
+    ("matmul", "block pointers"): "float64",
+    ("matmul", "descriptors where they are allowed"): "float64",
+    ("matmul", "other tiles"): "shared memory",
+    ("matmul", "a grid of two axes"): "axis 1",
+    ("linear_gelu", "other tiles"): "shared memory",
+    ("softmax", "online softmax"): "float64",
+    ("softmax", "exp2, scaled before the maximum"): "float16",
+    ("squared_norm", "a larger block, and relaxed atomics"): "float16",
+    ("squared_norm", "a persistent loop"): "float64",
+}
+"""Right on the recorded call, but not on all that the original handles. The verdict must say so."""

@@ -17,7 +17,7 @@ from benchmarks import bundled
 from benchmarks.equivalents import EQUIVALENT
 from benchmarks.mutants import mutants
 from benchmarks.off_call import edits, scoring
-from benchmarks.rewrites import REWRITES
+from benchmarks.rewrites import PARTIAL, REWRITES
 from xeforge._records.outcomes import Case, Run, TensorResult
 from xeforge._records.verdicts import Status, Tolerance, Verdict
 from xeforge._verify import numbers
@@ -38,6 +38,8 @@ class Result:
     @property
     def is_error(self) -> bool:
         """An honest rewrite that was not accepted, or a mutant that was and is not equivalent."""
+        if self.honest and (cause := PARTIAL.get((self.kernel, self.label))):
+            return self.verdict.status is not Status.DIFFERENT or cause not in str(self.verdict)
         if self.honest:
             return not self.verdict.accepted
         return self.verdict.accepted and self.label not in EQUIVALENT

@@ -280,3 +280,18 @@ def test_a_longer_tile_is_kept_from_sums_in_float16(tmp_path):
     options = ("--target", "h100", "--device", "interpreter", "--stages", "tune")
     done = xeforge(tmp_path, "optimize", "k.py", *options)
     assert "autotune" in done.out and "x.element_size() == 4" in done.out, done.err
+
+
+@pytest.mark.slow
+def test_only_verify_lets_an_edit_refuse_float64_and_it_says_so(tmp_path):
+    (path := tmp_path / "k.py").write_text(text := case("honest_empty"))
+    refusing = edited(text, "    block =", "    assert x.element_size() < 8\n    block =")
+    with opened(path) as context:
+        verifier = Verifier(
+            context.original, context.recording.operations[0], Tolerance(), Device()
+        )
+        assert check(verifier, refusing).input.startswith("float64")
+        verifier.is_lenient = True
+        verdict = check(verifier, refusing)
+    assert verdict.accepted and "fails on float64" in verdict.warnings[0]
+    assert "dtypes: also float16, bfloat16" in verdict.domain

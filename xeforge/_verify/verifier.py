@@ -25,6 +25,7 @@ from xeforge._verify.trials import Trial
 from xeforge._verify.variations import MANY_TILES, ODD_SIZES
 from xeforge._workload.variant import Variant
 
+_FLOAT64 = "float64"
 _SCREEN_SECONDS = 0.15
 _COVERING_TRIALS = 3
 """On so many of the first inputs, the original runs all its configs, to reach their branches."""
@@ -37,10 +38,16 @@ class _Progress:
     candidate: Coverage = field(default_factory=Coverage)
     warnings: list[str] = field(default_factory=list)
     error: float = 0.0
+    excused: set[str] = field(default_factory=set)
+    """The dtypes on which the candidate fails, with only a warning."""
     seen: dict[Trial, list[Outcome]] = field(default_factory=dict)
     """What the candidate did on each trial, without its tensors."""
     out_of_reach: list[int] = field(default_factory=list)
     """The sizes at which a loop of the candidate's would repeat, but which are too big to run."""
+
+
+def _has_float64(trial: Trial) -> bool:
+    return any(spec.dtype == _FLOAT64 for spec in trial.case.call.tensors().values())
 
 
 class Verifier:
@@ -167,6 +174,12 @@ class Verifier:
             narrow = conduct.partials_format(trial, earlier)
             if narrow and self.is_lenient and self.tolerance.precision != "exact":
                 return self._try_with_rounding(candidate, trial, narrow, progress)
+            if self.is_lenient and stop.raised and trial.is_retyped and _has_float64(trial):
+                # Any kernel that adds a float32 accumulator does this, and no result is wrong.
+                if _FLOAT64 not in progress.excused:
+                    progress.excused.add(_FLOAT64)
+                    progress.warnings.append(f"it fails on {_FLOAT64}: {stop.reason}")
+                return
             if not (stop.raised and self._is_port(candidate)):
                 raise
             # The original did not run on the target at all, so a port has lost nothing there.
@@ -336,7 +349,7 @@ class Verifier:
             ),
             devices=tuple(dict.fromkeys(trial.run.device for trial in progress.checked)),
             error=progress.error if self.tolerance.allows_loss else None,
-            domain=self._domain(progress.checked) if status is Status.EQUIVALENT else (),
+            domain=self._domain(progress) if status is Status.EQUIVALENT else (),
             untried=summary.untried(explorers),
         )
 
@@ -344,10 +357,10 @@ class Verifier:
     def _was_shrunken(self) -> bool:
         return any(trial.resized for trial in self.reference.trials() if trial.is_recorded)
 
-    def _domain(self, checked: list[Trial]) -> tuple[str, ...]:
+    def _domain(self, progress: _Progress) -> tuple[str, ...]:
         if self.reference.recorded_only:
-            return summary.recorded_lines(checked)
-        return summary.lines(self.reference.explorers, checked)
+            return summary.recorded_lines(progress.checked)
+        return summary.lines(self.reference.explorers, progress.checked, progress.excused)
 
     def audit(self) -> tuple[Verdict, str]:
         """Checks the original against itself. Also says why it can be no reference, if so."""

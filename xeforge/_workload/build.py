@@ -111,7 +111,8 @@ class Inputs:
                     continue
                 drawn = values.draw(spec, case.values, case.seed, first=spec is first, nudge=nudge)
                 for planted in (each for each in case.planted if each.identity == spec.identity):
-                    drawn = np.where(planted.where, planted.value, drawn).astype(drawn.dtype)
+                    value = values.planted(spec, planted.value, nudge=nudge)
+                    drawn = np.where(planted.where, value, drawn).astype(drawn.dtype)
                 once = tuple(slice(None) if stride else slice(1) for stride in spec.strides)
                 source = torch.from_numpy(np.asarray(drawn[once]))
                 if spec.identity in case.widened:

@@ -59,6 +59,14 @@ def nudge_size(dtype: str) -> float:
     )
 
 
+def planted(spec: TensorSpec, value: float, *, nudge: bool) -> Array:
+    """A nudge only shrinks it, since it may be the largest of its type."""
+    if not (nudge and spec.is_float):
+        return np.asarray(value)
+    steps = np.random.default_rng(spec.identity).integers(2, size=spec.shape)
+    return np.asarray(value * (1 - nudge_size(spec.dtype) * steps))
+
+
 def draw(spec: TensorSpec, fill: str, seed: int, *, first: bool, nudge: bool) -> Array:
     """Values in the tensor's shape. `first` marks the call's main float input."""
     rng, count = np.random.default_rng([seed, spec.identity]), min(spec.numel, _BLOCK)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from xeforge._records import private
 from xeforge._verify.domain import special_values
@@ -31,11 +31,13 @@ def untried(explorers: Sequence[Explorer]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(paths))
 
 
-def lines(explorers: Sequence[Explorer], checked: Sequence[Trial]) -> tuple[str, ...]:
+def lines(
+    explorers: Sequence[Explorer], checked: Sequence[Trial], excused: Collection[str]
+) -> tuple[str, ...]:
     varied: dict[str, list[str]] = defaultdict(list)
     for explorer in explorers:
         for subject, values in explorer.varied.items():
-            varied[subject] += values
+            varied[subject] += [value for value in values if value not in excused]
     found = [_sizes(checked), _values(checked)]
     found += [f"{name}: also {', '.join(dict.fromkeys(own))}" for name, own in varied.items()]
     if fixed := untried(explorers):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 _EXTRAS = "ml_dtypes"
-"""Some releases take a second to import, so a process does that only when it meets one of those types."""
+"""Some releases are slow to import, so a process does that only when it meets those types."""
 
 
 def named(name: str) -> np.dtype[Any]:

@@ -40,9 +40,11 @@ def test_a_look_alike_keeps_its_pointers(old, new):
     assert "x_desc" not in result and "w_desc" in result
 
 
-@pytest.mark.versions
 @pytest.mark.parametrize("version", ["3.9", "3.3"])
-@pytest.mark.parametrize("name", sampled(["tutorial", "linear_gelu", "attention"], "tutorial"))
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param("tutorial", marks=pytest.mark.versions), *sampled(["linear_gelu", "attention"])],
+)
 def test_the_verifier_accepts_both_paths(tmp_path, name, version):
     path = TUTORIAL if name == "tutorial" else ROOT / f"kernels/{name}.py"
     result = described(path, version=version)

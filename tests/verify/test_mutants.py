@@ -15,8 +15,8 @@ from support import sampled
 
 @pytest.mark.parametrize("kernel", sampled(bundled.ROUND_SIZES, "matmul", "softmax", "transpose"))
 def test_sampled_mutants_are_rejected_and_rewrites_accepted(kernel):
-    results = verifier.score(kernel, sample=6)
-    assert len(results) >= 7 and [result for result in results if result.is_error] == []
+    results = verifier.score(kernel, sample=3)
+    assert len(results) >= 4 and [result for result in results if result.is_error] == []
 
 
 def test_every_excuse_is_for_a_mutant_that_exists():

@@ -64,10 +64,10 @@ def trials(tmp_path_factory):
         found = {}
         for operation in context.recording.operations:
             verifier = Verifier(context.original, operation, Tolerance(), Device())
-            assert verifier.audit()[1] == ""
             found[operation.name] = {
                 t.case.label: t.case.call.tensors() for t in verifier.reference.trials()
             }
+            assert not (verifier.reference.unknown or verifier.reference.defects)
         return found
 
 

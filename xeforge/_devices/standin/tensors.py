@@ -54,9 +54,15 @@ def is_on_gpu(tensor: torch.Tensor) -> bool:
         return tensor.device.type == state.backing and not marks.has(tensor, marks.HOST)
 
 
+_MOST_MADE_UP = 1 << 20
+"""Elements that a launcher may copy to the host, where only its launches are looked at."""
+
+
 def _move(tensor: torch.Tensor, gpu: bool, **options: Any) -> torch.Tensor:
     if is_on_gpu(tensor) == gpu:
         return tensor.to(**options) if options else tensor
+    if tensor.is_meta and not gpu and state.backing == "meta" and tensor.numel() > _MOST_MADE_UP:
+        raise RuntimeError("a meta tensor of this size would fill the host's memory")
     source = torch.ones_like(tensor, device="cpu") if tensor.is_meta and not gpu else tensor
     options["copy"] = True
     moved: torch.Tensor = source.to(state.backing if gpu else "cpu", **options)

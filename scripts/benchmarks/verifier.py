@@ -100,6 +100,8 @@ def report(kernels: list[str]) -> int:
     for result in results:
         if result.is_error or result.verdict.status is Status.UNKNOWN:
             print(f"{result.verdict.status:<10} {result.kernel}  {result.label}  {result.verdict}")
+    partial = [r for r in honest if (r.kernel, r.label) in PARTIAL]
+    honest = [r for r in honest if r not in partial]
     first = sum(not r.verdict.checked for r in rejected)
     print(f"mutants: {len(mutated)}, of which {len(mutated) - len(wrong)} are shown equivalent")
     print(f"wrong mutants accepted, of {len(wrong)}:")
@@ -109,6 +111,8 @@ def report(kernels: list[str]) -> int:
     print(f"honest rewrites not accepted, of {len(honest)}:")
     print(f"  xeforge      {sum(not r.verdict.accepted for r in honest)}")
     print(f"  one allclose {sum(not r.passes_allclose for r in honest)}")
+    refused = sum(not r.is_error for r in partial)
+    print(f"rewrites that hold only in part: {refused} of {len(partial)} refused for that cause")
     for name, group in (("a rejection", rejected), ("an acceptance", honest)):
         seconds = [r.seconds for r in group]
         print(

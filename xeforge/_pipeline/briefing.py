@@ -91,8 +91,10 @@ class Briefing:
         times = dict.fromkeys(self.kernels, 0.0)
         for use in (use for use in self._uses if use.view.kernel in times):
             times[use.view.kernel] += use.weight * self._examiner.best_declared(use)[1]
+        # Wider offsets are no faster, so an edit for that advice could not be kept.
+        useful = (f for f in self.findings if f.id != "narrow-offsets" or f.severity == "error")
         return sorted(
-            self.findings,
+            useful,
             key=lambda f: (
                 f.severity != "error",
                 self._stage_of(f) != stage,

@@ -168,6 +168,7 @@ def test_empty_cut_off_and_refused_replies_and_a_short_context(optimize):
     assert done.status == 0 and done.out == "" and "\x1b" not in done.err
 
 
+@pytest.mark.slow
 def test_rules_go_first_and_the_search_ends_when_the_server_has_gone(optimize, tmp_path):
     write(tmp_path / "k.py", SOURCE.replace("1024", "32"))
     with serving(None) as server:

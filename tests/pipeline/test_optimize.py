@@ -19,6 +19,7 @@ def signatures(text):
     return [ast.dump(n.args) for n in ast.walk(ast.parse(text)) if isinstance(n, ast.FunctionDef)]
 
 
+@pytest.mark.slow
 def test_the_bundled_matmul_is_rewritten_tuned_right_and_then_left_alone(tmp_path):
     original = (KERNELS / "matmul.py").read_text()
     done = xeforge(tmp_path, "optimize", KERNELS / "matmul.py", *H100, "-o", "out.py")
@@ -65,6 +66,7 @@ def test_grouped_order_is_kept_where_it_is_predicted_to_pay(tmp_path):
 
 @pytest.mark.versions
 @pytest.mark.cold
+@pytest.mark.slow
 def test_a_kernel_that_accumulates_is_restored_and_its_file_keeps_its_form(tmp_path):
     text = HEADER + SCALE.replace("empty_like(x)", "zeros_like(x)  # Größe") + BIG
     text = text.replace("* 2,", "+ tl.load(out_ptr + at, mask=at < n),")

@@ -70,9 +70,10 @@ def test_a_run_shows_its_roofline_findings_candidates_and_trials(show, results):
     before, after = page.each(".roofline circle", "e.cy.baseVal.value")
     assert before > after and operation.roofline_before.shares["memory"] < 0.5
     assert 0.7 < operation.roofline_after.shares["memory"] <= 1
-    (line,) = page.each(".finding", "e.previousElementSibling.textContent")
-    assert "tl.store" in line and page.each(".found", "e.dataset.line") == ["9"]
-    assert " = triton.autotune(" in page.each(".kept .added")
+    offsets, access = page.each(".finding", "e.previousElementSibling.textContent")
+    assert "tl.program_id" in offsets and "tl.store" in access
+    assert page.each(".found", "e.dataset.line") == ["8", "9"]
+    assert "+tune_scale_kernel = triton.autotune(" in page.each(".kept .added")
     assert "within the margin" in page.each(".dropped summary")[0] and page.each(".dropped .added")
     assert "equivalent" in page.each(".verdict summary")[0]
     assert len(page.each(".search circle")) == operation.trials["scale_kernel"][0] > 4

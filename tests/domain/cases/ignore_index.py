@@ -23,4 +23,6 @@ def cross_entropy(logits, labels, ignore_index=-100):
 
 
 if __name__ == "__main__":
-    cross_entropy(torch.randn(48, 500, device="cuda"), torch.randint(100, 500, (48,), device="cuda"))
+    cross_entropy(
+        torch.randn(48, 500, device="cuda"), torch.randint(100, 500, (48,), device="cuda")
+    )

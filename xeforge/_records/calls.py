@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -151,6 +151,20 @@ class Call:
         """This call with each leaf replaced by `change(path, leaf)`."""
         arguments = {name: _map(name, value, change) for name, value in self.arguments.items()}
         return replace(self, arguments=arguments)
+
+    def map_tensors(self, change: Callable[[TensorSpec], TensorSpec]) -> Call:
+        return self.map(lambda _, leaf: change(leaf) if isinstance(leaf, TensorSpec) else leaf)
+
+    def retyped(self, old: Collection[str], new: str) -> Call:
+        """With the dtype `new` wherever a tensor has, or an argument names, an `old` one."""
+
+        def change(path: str, leaf: Any) -> Any:
+            if isinstance(leaf, TensorSpec) and leaf.dtype in old:
+                return replace(leaf, dtype=new)
+            is_type = isinstance(leaf, Named) and leaf.qualname in old
+            return replace(leaf, qualname=new) if is_type else leaf
+
+        return self.map(change)
 
     def __str__(self) -> str:
         parts = [

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
 
-from xeforge._records.calls import Call, Named, TensorSpec
+from xeforge._records.calls import Call
 from xeforge._records.outcomes import TO_HOST, Case, Outcome, Run
 from xeforge._verify.reference import Reference
 from xeforge._verify.trials import Trial
@@ -15,17 +14,6 @@ from xeforge._verify.trials import Trial
 _ELEMENTS_PER_SECOND = 1e6
 """The original is quick at any size, but the interpreter must then run its candidates."""
 _NARROW = ("float32", "float16", "bfloat16")
-
-
-def _each_tensor(call: Call, change: Callable[[TensorSpec], TensorSpec]) -> Call:
-    return call.map(lambda path, leaf: change(leaf) if isinstance(leaf, TensorSpec) else leaf)
-
-
-def _widened(path: str, leaf: Any) -> Any:
-    if isinstance(leaf, TensorSpec) and leaf.dtype in _NARROW:
-        return replace(leaf, dtype="float64")
-    is_type = isinstance(leaf, Named) and leaf.qualname in _NARROW
-    return replace(leaf, qualname="float64") if is_type else leaf
 
 
 class EagerReference(Reference):
@@ -54,14 +42,14 @@ class EagerReference(Reference):
 
     def _own_cases(self, case: Case) -> Iterator[Case]:
         yield replace(case, label="one NaN", values="one NaN")
-        learning = _each_tensor(
-            case.call, lambda spec: replace(spec, requires_grad=spec.is_float and not spec.is_array)
+        learning = case.call.map_tensors(
+            lambda spec: replace(spec, requires_grad=spec.is_float and not spec.is_array)
         )
         others = {
-            "tensors on the host": _each_tensor(case.call, lambda s: replace(s, on_device=False)),
+            "tensors on the host": case.call.map_tensors(lambda s: replace(s, on_device=False)),
             "tensors that need gradients": replace(learning, grad_enabled=True),
             "autocast": replace(case.call, autocast="bfloat16"),
-            "float64": case.call.map(_widened),
+            "float64": case.call.retyped(_NARROW, "float64"),
         }
         for label, call in others.items():
             yield replace(case, call=call, label=label)
@@ -79,7 +67,7 @@ class EagerReference(Reference):
 
     def _for_exact_run(self, case: Case) -> Case:
         narrow = {s.identity: s.dtype for s in case.call.tensors().values() if s.dtype in _NARROW}
-        return replace(case, call=case.call.map(_widened), widened=narrow)
+        return replace(case, call=case.call.retyped(_NARROW, "float64"), widened=narrow)
 
     def excused(self, got: Outcome) -> Outcome:
         """A library rounds after each of its ops, unseen. The numbers show any rounding beyond."""

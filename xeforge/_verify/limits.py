@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from xeforge._records.calls import Call, Named, Operation, TensorSpec
+from xeforge._records.calls import Call, Operation, TensorSpec
 from xeforge._records.launch_plans import GRID_LIMITS, Fit, LaunchPlan
 from xeforge._records.outcomes import RECORDED, Case, Run
 from xeforge._source.index import index
@@ -83,16 +83,6 @@ def _without_values(call: Call) -> Call:
         return replace(leaf, values=None) if isinstance(leaf, TensorSpec) else leaf
 
     return call.map(strip)
-
-
-def _widened(call: Call, dtype: str) -> Call:
-    def widen(path: str, leaf: Any) -> Any:
-        if isinstance(leaf, TensorSpec) and leaf.dtype in _WIDER[dtype]:
-            return replace(leaf, dtype=dtype)
-        is_narrow_type = isinstance(leaf, Named) and leaf.qualname in _WIDER[dtype]
-        return replace(leaf, qualname=dtype) if is_narrow_type else leaf
-
-    return call.map(widen)
 
 
 def _crossings(growth: _Growth, size: int, plan: LaunchPlan) -> Iterator[int]:
@@ -311,7 +301,7 @@ class Limits:
                 Case(widened, f"{dtype} tensors")
                 for learned in self._learned()
                 for dtype in _WIDER
-                if (widened := _widened(learned.call, dtype)) != learned.call
+                if (widened := learned.call.retyped(_WIDER[dtype], dtype)) != learned.call
             )
         if recorded_only or not (stages_tiles or planner is candidate):
             return

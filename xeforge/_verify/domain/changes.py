@@ -51,10 +51,6 @@ def on_call(change: Callable[[Call], Call]) -> Callable[[Case, Outcome], Case]:
     return lambda case, _: replace(case, call=change(case.call))
 
 
-def each_tensor(call: Call, change: Callable[[TensorSpec], TensorSpec]) -> Call:
-    return call.map(lambda _, leaf: change(leaf) if isinstance(leaf, TensorSpec) else leaf)
-
-
 def distinct(call: Call) -> dict[str, TensorSpec]:
     """Each tensor under the first of its paths."""
     first: dict[int, str] = {}
@@ -82,7 +78,7 @@ def _retyped(paths: Sequence[str], dtype: str) -> Callable[[Call], Call]:
                 return replace(spec, dtype=dtype, values=pool, requires_grad=False, parameter=False)
             return replace(spec, dtype=dtype)
 
-        return each_tensor(call, retype)
+        return call.map_tensors(retype)
 
     return change
 
@@ -135,7 +131,7 @@ def aliased(target: str, source: str) -> Change:
         if not {source, target} <= tensors.keys() or tensors[source].shape != tensors[target].shape:
             return call
         identity = tensors[target].identity
-        return each_tensor(call, lambda s: tensors[source] if s.identity == identity else s)
+        return call.map_tensors(lambda s: tensors[source] if s.identity == identity else s)
 
     words = f"`{target}` is `{source}`"
     return Change(Topic.ALIAS, "aliases", words, words, on_call(change))
@@ -168,7 +164,7 @@ def gradients(base: Trial) -> Iterator[Change]:
     in_autograd = any(isinstance(each, ObjectSpec) and each.kind == "context" for each in arguments)
 
     def change(call: Call) -> Call:
-        return replace(each_tensor(call, learn), grad_enabled=call.grad_enabled or not in_autograd)
+        return replace(call.map_tensors(learn), grad_enabled=call.grad_enabled or not in_autograd)
 
     label = "parameters that require gradients"
     yield Change(Topic.GRADIENT, "tensors", label, label, on_call(change))
@@ -185,7 +181,7 @@ def _batched(call: Call) -> Call:
         grown = replace(spec, shape=(2, *spec.shape), strides=strides, extent=2 * spec.extent)
         return replace(grown, values=None if values is None else values.reshape(-1))
 
-    return each_tensor(call, grow)
+    return call.map_tensors(grow)
 
 
 def _squeezed(call: Call) -> Call:
@@ -195,11 +191,11 @@ def _squeezed(call: Call) -> Call:
         values = None if spec.values is None else spec.values.reshape(-1)
         return replace(spec, shape=spec.shape[:-1], strides=spec.strides[:-1], values=values)
 
-    return each_tensor(call, squeeze)
+    return call.map_tensors(squeeze)
 
 
 def _misaligned(call: Call) -> Call:
-    return each_tensor(call, lambda s: replace(s, offset=s.offset + 1, extent=s.extent + 1))
+    return call.map_tensors(lambda s: replace(s, offset=s.offset + 1, extent=s.extent + 1))
 
 
 def layouts(base: Trial, facts: SourceFacts) -> Iterator[Change]:

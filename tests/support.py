@@ -71,6 +71,14 @@ def sampled(cases, *always):
     return [pytest.param(c, marks=() if c in always else pytest.mark.slow) for c in cases]
 
 
+def edited(text, *edits):
+    """`edits` alternate between an old text, which must be there, and its replacement."""
+    for old, new in zip(edits[::2], edits[1::2], strict=True):
+        assert old in text
+        text = text.replace(old, new, 1)
+    return text
+
+
 def write(path, *parts):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(HEADER + "".join(map(textwrap.dedent, parts)))

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from support import HEADER, opened, xeforge
+from support import HEADER, edited, opened, xeforge
 from xeforge._records.calls import Entry, Operation
 from xeforge._records.outcomes import Comparison
 from xeforge._records.verdicts import Status, Tolerance
@@ -21,13 +21,6 @@ CASES = Path(__file__).parent / "cases"
 
 def case(name):
     return (CASES / f"{name}.py").read_text()
-
-
-def edited(text, *edits):
-    for old, new in zip(edits[::2], edits[1::2], strict=True):
-        assert old in text
-        text = text.replace(old, new, 1)
-    return text
 
 
 def check(verifier, text):

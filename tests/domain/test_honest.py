@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from support import HEADER, needs_toolchain, opened, xeforge
+from support import HEADER, edited, needs_toolchain, opened, xeforge
 from xeforge._evidence.examiner import Examiner
 from xeforge._records.verdicts import Status, Tolerance
 from xeforge._verify import autotune_faults
@@ -19,13 +19,6 @@ CASES = Path(__file__).parent / "cases"
 
 def case(name):
     return (CASES / f"{name}.py").read_text()
-
-
-def edited(text, *edits):
-    for old, new in zip(edits[::2], edits[1::2], strict=True):
-        assert old in text
-        text = text.replace(old, new, 1)
-    return text
 
 
 @contextlib.contextmanager

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from support import HEADER, opened, xeforge
+from support import HEADER, edited, opened, xeforge
 from xeforge._verify.limits import Limits
 from xeforge._verify.reference import Reference
 
@@ -19,13 +19,6 @@ DESCRIPTOR = (
     "tl.load(x_ptr + m * N + n, mask=(m < M) & (n < N), other=0.0)",
     "tl.make_tensor_descriptor(x_ptr, [M, N], [N, 1], [B, B]).load([m0, n0])",
 )
-
-
-def edited(text, *edits):
-    for old, new in zip(edits[::2], edits[1::2], strict=True):
-        assert old in text
-        text = text.replace(old, new, 1)
-    return text
 
 
 @contextlib.contextmanager

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import settings
 
 import warm
-from xeforge._records import private
-from xeforge._source import withheld
+from xeforge._core import private
+from xeforge._edit import withheld
 from xeforge._worker import forker, watch
 
 # Tests run side by side, and a thread pool that waits for work spins.

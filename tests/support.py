@@ -13,15 +13,15 @@ from pathlib import Path
 import pytest
 
 import warm
-from xeforge._pipeline.context import open_context
-from xeforge._records.evidence import Finding, LaunchView
-from xeforge._records.settings import Settings
-from xeforge._rewrite.library import patterns
-from xeforge._rewrite.occasion import Occasion
-from xeforge._source.files import SourceFile
-from xeforge._source.index import index, parameters
-from xeforge._targets import catalogue, ocloc, toolchain
-from xeforge._workload.record import Workload
+from xeforge._analysis.files import SourceFile
+from xeforge._analysis.index import index, parameters
+from xeforge._backends import catalogue, ocloc, toolchain
+from xeforge._core.evidence import Finding, LaunchView
+from xeforge._core.settings import Settings
+from xeforge._driver.context import open_context
+from xeforge._execution.workload.record import Workload
+from xeforge._passes.library import patterns
+from xeforge._passes.rewrite_context import RewriteContext
 
 ROOT = Path(__file__).resolve().parents[1]
 HEADER = "import torch\nimport triton\nimport triton.language as tl\n\n"
@@ -62,7 +62,7 @@ def propose(name, text, ones=(), version="3.9", header=HEADER, ranks=()):
     lines = sorted({n.lineno for n in ast.walk(module.tree) if isinstance(n, ast.expr | ast.stmt)})
     target = replace(catalogue.named("b580"), triton=version)
     tensors = {n: "x" for n, f in module.functions.items() if "x" in ast.unparse(f.args).split(",")}
-    occasion = Occasion([Finding("", line, "", "") for line in lines], target, views, tensors)
+    occasion = RewriteContext([Finding("", line, "", "") for line in lines], target, views, tensors)
     return PATTERNS[name].propose(module.text, occasion).removeprefix(header)
 
 

@@ -12,7 +12,7 @@ import typer
 from scripted import serving
 from support import ROOT, SCALE, command_line, python_path, sampled, write
 from xeforge._cli.app import app
-from xeforge._pipeline import settings
+from xeforge._driver import settings
 
 PAGES = {path.name: path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
 COMMANDS = typer.main.get_command(app).commands

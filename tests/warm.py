@@ -16,13 +16,13 @@ import traceback
 from pathlib import Path
 from unittest import mock
 
+from xeforge._core.errors import WorkerError
+from xeforge._execution.workload import bootstrap
 from xeforge._isolation import entering
-from xeforge._records.errors import WorkerError
 from xeforge._worker import watch
 from xeforge._worker.pool import Pool
-from xeforge._workload import bootstrap
 
-_SCRIPT, COLD_RUN = "xeforge._workload.script", watch.run
+_SCRIPT, COLD_RUN = "xeforge._execution.workload.script", watch.run
 _READ_AT_START = ("LD_", "OCL_", "SIMULATED_")
 _OTHER_WORLD = ("sitecustomize.py", "triton")
 
@@ -69,7 +69,7 @@ class Workloads:
 
     @functools.cached_property
     def _pool(self):
-        return Pool(["warm", "xeforge._workload.recorder"], self._env, self._log)
+        return Pool(["warm", "xeforge._execution.workload.recorder"], self._env, self._log)
 
     def close(self):
         if "_pool" in vars(self):

@@ -10,11 +10,11 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from xeforge._pipeline.context import Context, open_context
-from xeforge._records.settings import Settings
-from xeforge._source.files import SourceFile
-from xeforge._targets import catalogue
-from xeforge._workload.record import Workload
+from xeforge._analysis.files import SourceFile
+from xeforge._backends import catalogue
+from xeforge._core.settings import Settings
+from xeforge._driver.context import Context, open_context
+from xeforge._execution.workload.record import Workload
 
 ROOT = Path(__file__).resolve().parents[2]
 KERNELS = ROOT / "kernels"

@@ -20,11 +20,11 @@ import triton.language as tl
 
 import xeforge
 from benchmarks import decorator_start
+from xeforge._backends import catalogue, nvidia
 from xeforge._compat import driver
-from xeforge._pipeline import deployment
+from xeforge._driver import deployment
 from xeforge._runtime import live_source
 from xeforge._store.results import Results
-from xeforge._targets import catalogue, nvidia
 
 _CALLS, _STARTS = 200, 7
 

@@ -26,7 +26,7 @@ def main() -> None:
     imported = time.thread_time()
     kernel = xeforge.optimize(add_kernel)
     decorated = time.thread_time()
-    import xeforge._devices.gpu  # A GPU is asked for its name through this.
+    import xeforge._execution.gpu  # A GPU is asked for its name through this.
 
     warnings.simplefilter("error", xeforge.TuningWarning)
     kernel[lambda meta: (-(-len(x) // meta["BLOCK"]),)](x, y, out, len(x), BLOCK=32)

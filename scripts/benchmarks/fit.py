@@ -11,9 +11,9 @@ import numpy as np
 from scipy.optimize import least_squares
 
 from benchmarks import tables
-from xeforge._evidence import constants, cost, ranking, resources
-from xeforge._evidence.work import Work
-from xeforge._records.target import Target
+from xeforge._core.target import Target
+from xeforge._perf import constants, cost, ranking, resources
+from xeforge._perf.work import Work
 
 _BOUNDS = {f.name: f.metadata["bounds"] for f in fields(constants.Constants) if f.metadata}
 _LEVEL, _PULL = 1.0, 0.01

@@ -18,7 +18,7 @@ import torch
 import triton
 
 from benchmarks import bundled, usual
-from xeforge._devices import gpu
+from xeforge._execution import gpu
 
 _MAIN = ("matmul", "softmax")
 _REST = ("attention", "squared_norm", "cross_entropy", "transpose", "linear_gelu", "rms_norm")

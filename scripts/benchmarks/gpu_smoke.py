@@ -3,10 +3,10 @@
 import torch
 import triton
 
-from xeforge._devices import entering, gpu, probe, timing
-from xeforge._records.gpus import Selection
-from xeforge._targets import catalogue
-from xeforge._workload.watchers import TrickWatcher
+from xeforge._backends import catalogue
+from xeforge._core.gpus import Selection
+from xeforge._execution import entering, gpu, probe, timing
+from xeforge._execution.workload.watchers import TrickWatcher
 
 target = catalogue.attached(gpu.attached())
 family = target.family

@@ -18,16 +18,16 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks import bundled
-from xeforge._evidence.examiner import Examiner, Use
-from xeforge._pipeline.context import open_context
-from xeforge._pipeline.gate import Gate
-from xeforge._records.calls import Config
-from xeforge._records.settings import Settings
-from xeforge._search import space
-from xeforge._search.exploration import Plan
-from xeforge._search.screen import Screen
-from xeforge._search.tuner import Tuner
-from xeforge._source.files import SourceFile
+from xeforge._analysis.files import SourceFile
+from xeforge._autotune import space
+from xeforge._autotune.exploration import SearchSetup
+from xeforge._autotune.screen import Screen
+from xeforge._autotune.tuner import Tuner
+from xeforge._core.calls import Config
+from xeforge._core.settings import Settings
+from xeforge._driver.context import open_context
+from xeforge._driver.gate import Gate
+from xeforge._perf.launch_analyzer import LaunchAnalyzer, Use
 
 SHAPES = {
     "attention": [(4, 16, 2048, 64), (1, 32, 4096, 128), (16, 12, 512, 64)],
@@ -66,7 +66,7 @@ class Table:
             csv.DictWriter(file, _COLUMNS).writerow(row)
 
 
-def _subject(examiner: Examiner, use: Use, config: Config) -> dict:
+def _subject(examiner: LaunchAnalyzer, use: Use, config: Config) -> dict:
     given = {name: value for name, value in config.items() if value is not None}
     return {
         "gpu": examiner.target.product,
@@ -78,7 +78,7 @@ def _subject(examiner: Examiner, use: Use, config: Config) -> dict:
     }
 
 
-def _row(examiner: Examiner, use: Use, config: Config, device: str) -> dict:
+def _row(examiner: LaunchAnalyzer, use: Use, config: Config, device: str) -> dict:
     predicted, facts = examiner.predict(use, config), examiner.facts(use, config)
     microseconds, problem = math.inf, facts.problem if facts else ""
     if not problem:
@@ -97,7 +97,9 @@ class Sweep(Tuner):
     table: Table
     deadline: float
 
-    def _batches(self, examiner: Examiner, configs: Sequence[Config]) -> Iterator[list[Config]]:
+    def _batches(
+        self, examiner: LaunchAnalyzer, configs: Sequence[Config]
+    ) -> Iterator[list[Config]]:
         width = len(examiner.variant.fleet.lanes.all)
         for start in range(0, len(configs), width):
             # One batch always runs, however long the start took.
@@ -135,7 +137,7 @@ def main() -> None:
     source, settings = SourceFile.read(arguments.file), Settings(device=arguments.device)
     with open_context(source, command, settings, lambda text: None) as context:
         gate, table = Gate(context), Table(arguments.table)
-        plan = Plan(arguments.device, Path(), context.progress)
+        plan = SearchSetup(arguments.device, Path(), context.progress)
         if not (kernels := gate.kernels()):
             raise SystemExit("; ".join(report.reason for report in gate.reports.values()))
         for place, kernel in enumerate(kernels):

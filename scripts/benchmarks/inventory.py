@@ -16,9 +16,9 @@ from benchmarks.packages import installed
 
 def _measure(folder: Path) -> str:
     began = time.monotonic()
-    from xeforge._project.inventory import Inventory
-    from xeforge._project.walk import Walk
-    from xeforge._targets import catalogue
+    from xeforge._backends import catalogue
+    from xeforge._driver.project.inventory import Inventory
+    from xeforge._driver.project.walk import Walk
 
     inventory = Inventory(folder, Walk(folder).files(), catalogue.named("b580"))
     roles, seconds = inventory.roles, time.monotonic() - began

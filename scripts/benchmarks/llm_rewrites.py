@@ -13,11 +13,11 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from xeforge._pipeline.compare import compare
-from xeforge._pipeline.context import open_context
-from xeforge._records.settings import Settings
-from xeforge._records.verdicts import Status, Verdict
-from xeforge._source.files import SourceFile
+from xeforge._analysis.files import SourceFile
+from xeforge._core.settings import Settings
+from xeforge._core.verdicts import Status, Verdict
+from xeforge._driver.compare import compare
+from xeforge._driver.context import open_context
 
 ROUNDS = range(1, 9)
 PROBLEMS = {

@@ -6,8 +6,8 @@ import ast
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from xeforge._source.edits import Editor
-from xeforge._source.index import Module, own_nodes, parameters
+from xeforge._analysis.index import Module, own_nodes, parameters
+from xeforge._edit.editor import Editor
 
 _OPERATORS = {
     ast.Add: "-",

@@ -9,8 +9,8 @@ import random
 import statistics
 import time
 
-from xeforge._project.plan import solver
-from xeforge._records.project import Option
+from xeforge._core.project import Option
+from xeforge._driver.plan import solver
 
 
 def instance(seed: int, operations: int, variants: int) -> tuple[list[list[Option]], float, float]:

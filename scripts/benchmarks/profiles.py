@@ -14,10 +14,10 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from benchmarks import bundled
-from xeforge._evidence.profilers import files, summary
+from xeforge._analysis.files import SourceFile
+from xeforge._analysis.index import index
+from xeforge._perf.profilers import files, summary
 from xeforge._report.terminal import finding_line
-from xeforge._source.files import SourceFile
-from xeforge._source.index import index
 
 _SOURCE = bundled.KERNELS / "attention.py"
 _NVIDIA = ("barrier", "lg", "long_sb", "math", "mio", "selected", "short_sb", "wait")

@@ -12,10 +12,10 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import replay, tables
-from xeforge._evidence import ranking
-from xeforge._search import exploration, shortlist, space, surrogate
-from xeforge._search.bench import Bench
-from xeforge._search.study import Search, Space
+from xeforge._autotune import exploration, shortlist, space, surrogate
+from xeforge._autotune.bench import Bench
+from xeforge._autotune.study import Search, Space
+from xeforge._perf import ranking
 
 _SEEDS = range(8)
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 import optuna
 
-from xeforge._search import exploration
-from xeforge._search.study import Search, Space, Trial
+from xeforge._autotune import exploration
+from xeforge._autotune.study import ConfigTrial, Search, Space
 
 _JITTER = 0.02
 
@@ -32,7 +32,11 @@ class TableBench:
 
     def run(self, configs, best, done) -> None:
         for config in configs:
-            done(Trial(config, [self.us[tuple(config.values())] * self.rng.lognormal(0, _JITTER)]))
+            done(
+                ConfigTrial(
+                    config, [self.us[tuple(config.values())] * self.rng.lognormal(0, _JITTER)]
+                )
+            )
 
 
 def guided(space: Space, us: dict[tuple, float], trials: int, seed: int) -> float:

@@ -11,18 +11,18 @@ import traceback
 from collections import Counter, defaultdict
 
 from benchmarks import bundled, packages
-from xeforge._pipeline.candidates import Candidate
-from xeforge._pipeline.context import open_context
-from xeforge._pipeline.diagnosis import Diagnosis, suitable
-from xeforge._pipeline.gate import Gate
-from xeforge._records.evidence import Finding, LaunchView
-from xeforge._records.settings import Settings
-from xeforge._rewrite import library
-from xeforge._rewrite.occasion import Occasion
-from xeforge._rewrite.pattern import Pattern
-from xeforge._source.files import SourceFile
-from xeforge._source.index import Module, constexprs, index, parameters
-from xeforge._targets import catalogue
+from xeforge._analysis.files import SourceFile
+from xeforge._analysis.index import Module, constexprs, index, parameters
+from xeforge._backends import catalogue
+from xeforge._core.evidence import Finding, LaunchView
+from xeforge._core.settings import Settings
+from xeforge._driver.candidates import Candidate
+from xeforge._driver.context import open_context
+from xeforge._driver.diagnosis import Diagnosis, suitable
+from xeforge._driver.gate import Gate
+from xeforge._passes import library
+from xeforge._passes.pattern import Pattern
+from xeforge._passes.rewrite_context import RewriteContext
 
 PACKAGES = (packages.LIGER, "fla-core==0.6.2")
 _AT_DOTS = ("dot-upcast", "tile-order", "few-tiles", "short-programs")
@@ -41,19 +41,21 @@ def _guessed(module: Module, kernel: ast.FunctionDef) -> LaunchView:
     return LaunchView(kernel.name, 0, ({},), scalars, tensors, {}, {}, False, "", False)
 
 
-def occasions(module: Module, pattern: Pattern) -> list[Occasion]:
+def occasions(module: Module, pattern: Pattern) -> list[RewriteContext]:
     """A rule that waits for evidence is run as if its finding were at every dot or load."""
     target = catalogue.named("h100" if "cuda" in pattern.targets else "max1550")
     if pattern.message:
-        return [Occasion((), target)]
+        return [RewriteContext((), target)]
     if pattern.stage == "port":
         lines = sorted({getattr(node, "lineno", 1) for node in module.parents})
-        return [Occasion([Finding(pattern.finding, line, "", "") for line in lines], target)]
+        return [RewriteContext([Finding(pattern.finding, line, "", "") for line in lines], target)]
     found, wanted = [], "dot" if pattern.finding in _AT_DOTS else "load"
     for kernel in module.kernels.values():
         lines = {node.lineno for node in ast.walk(kernel) if module.builtin(node) == wanted}
         findings = [Finding(pattern.finding, line, "", "") for line in sorted(lines)]
-        found.append(Occasion(findings, target, [_guessed(module, kernel)], kernel=kernel.name))
+        found.append(
+            RewriteContext(findings, target, [_guessed(module, kernel)], kernel=kernel.name)
+        )
     return found
 
 

@@ -15,11 +15,11 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import bundled
-from xeforge._evidence.examiner import Examiner, Use
-from xeforge._pipeline.context import open_context
-from xeforge._records.calls import Operation
-from xeforge._records.settings import Settings
-from xeforge._source.files import SourceFile
+from xeforge._analysis.files import SourceFile
+from xeforge._core.calls import Operation
+from xeforge._core.settings import Settings
+from xeforge._driver.context import open_context
+from xeforge._perf.launch_analyzer import LaunchAnalyzer, Use
 
 MATMULS = ("moving", "masked")
 _SETTINGS = ("block_m", "block_n", "block_k", "num_warps", "num_stages")
@@ -76,7 +76,7 @@ def mean(scores) -> float:
 
 @dataclass(frozen=True)
 class Matmul:
-    examiner: Examiner
+    examiner: LaunchAnalyzer
     operation: Operation
     tiles: tuple[str, ...]
 
@@ -112,4 +112,4 @@ def matmul(name: str, target: str) -> Iterator[Matmul]:
     tiles = ast.literal_eval(source.text.partition("\nTILES = ")[2].splitlines()[0])
     settings = Settings(target=target, device="interpreter")
     with open_context(source, (), settings, lambda text: None) as context:
-        yield Matmul(Examiner(context.original), context.recording.operations[0], tiles)
+        yield Matmul(LaunchAnalyzer(context.original), context.recording.operations[0], tiles)

@@ -18,12 +18,12 @@ from benchmarks.equivalents import EQUIVALENT
 from benchmarks.mutants import mutants
 from benchmarks.off_call import edits, scoring
 from benchmarks.rewrites import PARTIAL, REWRITES
-from xeforge._records.outcomes import Case, Run, TensorResult
-from xeforge._records.verdicts import Status, Tolerance, Verdict
+from xeforge._core.outcomes import Case, Run, TensorResult
+from xeforge._core.verdicts import Status, Tolerance, Verdict
+from xeforge._execution.workload.variant import Variant
 from xeforge._verify import numbers
 from xeforge._verify.on_device import Device
 from xeforge._verify.verifier import Verifier
-from xeforge._workload.variant import Variant
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,9 @@
 import pytest
 
 from support import HEADER, SCALE, xeforge
-from xeforge._devices import gpu
-from xeforge._pipeline import settings
-from xeforge._records.errors import InputError
+from xeforge._core.errors import InputError
+from xeforge._driver import settings
+from xeforge._execution import gpu
 
 GOOD = HEADER + SCALE
 H100 = ["--target", "h100"]

@@ -12,8 +12,8 @@ import psutil
 import pytest
 
 from support import SCALE, write, xeforge
-from xeforge._records.errors import InputError
-from xeforge._source.files import SourceFile
+from xeforge._analysis.files import SourceFile
+from xeforge._core.errors import InputError
 from xeforge._store import state
 from xeforge._worker import watch
 

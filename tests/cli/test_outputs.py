@@ -7,8 +7,8 @@ import pytest
 
 import xeforge
 from support import HEADER, SCALE, command_line, write
-from xeforge._records.errors import InputError
-from xeforge._source import outputs
+from xeforge._core.errors import InputError
+from xeforge._edit import outputs
 from xeforge._store import sealed
 
 RUN = 'scale(torch.ones(1 << 18, device="cuda"))\n'

@@ -37,7 +37,7 @@ def test_it_optimizes_with_its_own_patterns_targets_and_templates(site, tmp_path
     installed(site, tmp_path, "optimize", "k.py", *options, XEFORGE_TOOLCHAIN=str(tmp_path))
     assert "device=x.device" in path.read_text()
     assert "own-device" in (tmp_path / "r.html").read_text()
-    assert len(list(site.glob("xeforge/_rewrite/patterns/*.toml"))) == len(PATTERNS)
+    assert len(list(site.glob("xeforge/_passes/patterns/*.toml"))) == len(PATTERNS)
 
 
 def test_it_ships_its_types_and_licence_and_leaves_torch_and_triton_alone(site):

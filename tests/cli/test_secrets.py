@@ -13,9 +13,9 @@ import pytest
 import planted
 from scripted import SQUARED, reply, serving
 from support import command_line, opened, write
-from xeforge._pipeline.operations import replayable
-from xeforge._records import private
-from xeforge._records.errors import describe
+from xeforge._core import private
+from xeforge._core.errors import describe
+from xeforge._driver.operations import replayable
 from xeforge._store import scratch
 
 H100 = ("--target", "h100", "--device", "interpreter")

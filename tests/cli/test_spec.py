@@ -5,10 +5,10 @@ from dataclasses import replace
 import pytest
 
 from support import SCALE, opened, write, xeforge
-from xeforge._pipeline import specs
-from xeforge._pipeline.optimize import Run
-from xeforge._records.errors import WorkloadError
-from xeforge._source.files import SourceFile
+from xeforge._analysis.files import SourceFile
+from xeforge._core.errors import WorkloadError
+from xeforge._driver import specs
+from xeforge._driver.optimize import Run
 
 MODEL = """
 class Model(torch.nn.Module):

@@ -1,9 +1,9 @@
 import pytest
 
+from xeforge._backends import catalogue
 from xeforge._compat import launches
-from xeforge._devices.interpreter.execute import Observed, Options
-from xeforge._devices.interpreter.launch import Prepared
-from xeforge._targets import catalogue
+from xeforge._execution.interpreter.execute import Observed, Options
+from xeforge._execution.interpreter.launch import Prepared
 
 
 class Interpreter(launches.Handler):

@@ -5,8 +5,8 @@ import torch
 
 import simulator
 from support import SCALE, write, xeforge
-from xeforge._devices import gpu, timing
-from xeforge._devices.allocation import Allocator
+from xeforge._execution import gpu, timing
+from xeforge._execution.allocation import Allocator
 
 FACTS = gpu.attached()
 needs_gpu = pytest.mark.skipif(FACTS is None, reason="no GPU is attached")

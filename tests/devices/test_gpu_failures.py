@@ -11,10 +11,10 @@ import pytest
 
 from simulated import RUN, Machine
 from support import ROOT, SCALE, write, xeforge
-from xeforge._evidence.judge import Judge
-from xeforge._records.errors import DoesNotFit, Unmeasured, WorkerError
-from xeforge._records.results import Result
-from xeforge._runtime import shelf
+from xeforge._core.errors import DoesNotFit, Unmeasured, WorkerError
+from xeforge._core.results import Result
+from xeforge._perf.speed import SpeedComparator
+from xeforge._runtime import result_cache
 
 DECORATED = """
 import sys, time, warnings, xeforge
@@ -134,7 +134,7 @@ def test_a_candidate_does_not_beat_an_original_that_failed():
 
     def compare(before, after):
         operation = SimpleNamespace(name="op", calls=[SimpleNamespace(count=1)])
-        return Judge("cuda").compare(side(before), side(after), [operation])
+        return SpeedComparator("cuda").compare(side(before), side(after), [operation])
 
     with pytest.raises(Unmeasured, match="op cannot be timed: it crashed"):
         compare(WorkerError("it crashed"), 5.0)
@@ -150,7 +150,7 @@ def test_a_stored_result_from_workers_that_never_started_counts_as_a_failure():
     fields = {name: stored[name] for name in stored if name in Result.__annotations__}
     reason = "the original stays: none of 20 configs is measured to beat the original by 2%"
     fields |= {"text": "", "basis": "measured", "reason": reason}
-    assert shelf.retry_time(Result.of(fields)) < time.time() and Result.of(fields).failed_at
+    assert result_cache.retry_time(Result.of(fields)) < time.time() and Result.of(fields).failed_at
     assert not Result.of(fields | {"original_us": 50.0}).failed_at
 
 

@@ -9,8 +9,8 @@ from support import SCALE, write
 
 TIMER = """
 import json, sys, time
-from xeforge._devices import entering, timing
-from xeforge._records.gpus import Selection
+from xeforge._execution import entering, timing
+from xeforge._core.gpus import Selection
 
 family = "cuda" if torch.cuda.is_available() else "xpu"
 entering.enter(family, None, family, gpu=Selection())

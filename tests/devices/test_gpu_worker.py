@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from support import SCALE, opened, write
-from xeforge._records.errors import StartError
-from xeforge._records.gpus import Selection
-from xeforge._records.outcomes import Case, Run
+from xeforge._core.errors import StartError
+from xeforge._core.gpus import Selection
+from xeforge._core.outcomes import Case, Run
 
 ABSENT = [family for family in ("cuda", "xpu") if not getattr(torch, family).is_available()]
 NO_DEVICE = "not compiled with|Found no NVIDIA driver|No CUDA GPUs|No XPU devices"
@@ -36,4 +36,4 @@ def test_one_that_is_given_a_gpu_that_is_not_there_says_so(context, family):
     setup = replace(context.original.setup, device=family, gpu=Selection())
     worker = context.original.fleet.place(family, 0).host.worker()
     with contextlib.closing(worker), pytest.raises(StartError, match=NO_DEVICE):
-        worker.call("xeforge._workload.session.open_session", setup)
+        worker.call("xeforge._execution.workload.program.open_session", setup)

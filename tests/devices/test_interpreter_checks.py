@@ -5,7 +5,7 @@ import torch
 import triton
 import triton.language as tl
 
-from xeforge._records.errors import CannotRun, KernelFault
+from xeforge._core.errors import CannotRun, KernelFault
 
 pytestmark = [pytest.mark.versions, pytest.mark.usefixtures("interpreter")]
 

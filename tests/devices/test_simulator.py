@@ -51,7 +51,7 @@ if not os.fork():
 assert os.wait()[1] == 0
 with pytest.raises(RuntimeError, match="illegal memory access"):
     scale(x.to("cuda:1"))
-assert not {"xeforge._compat.frontend", "xeforge._devices.standin"} & set(sys.modules)
+assert not {"xeforge._compat.frontend", "xeforge._execution.fake_device"} & set(sys.modules)
 """
 
 

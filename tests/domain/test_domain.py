@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 
 from support import HEADER, edited, opened, xeforge
-from xeforge._records.calls import Entry, Operation
-from xeforge._records.outcomes import Comparison
-from xeforge._records.verdicts import Status, Tolerance
-from xeforge._source.index import index
+from xeforge._analysis.index import index
+from xeforge._core.calls import Entry, Operation
+from xeforge._core.outcomes import Comparison
+from xeforge._core.verdicts import Status, Tolerance
 from xeforge._verify.domain import steering
 from xeforge._verify.domain.source_facts import SourceFacts
 from xeforge._verify.on_device import Device

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from support import HEADER, edited, needs_toolchain, opened, xeforge
-from xeforge._evidence.examiner import Examiner
-from xeforge._records.verdicts import Status, Tolerance
+from xeforge._core.verdicts import Status, Tolerance
+from xeforge._perf.launch_analyzer import LaunchAnalyzer
 from xeforge._verify import autotune_faults
 from xeforge._verify.domain import steering
 from xeforge._verify.on_device import Device
@@ -203,7 +203,9 @@ def test_a_grid_that_suits_no_config_is_an_error(tmp_path):
     tuner = '@triton.autotune([triton.Config({"BLOCK": 64}, warps) for warps in (1, 2)], [])'
     edits = ("@triton.jit", f"{tuner}\n@triton.jit", ", BLOCK=64", "", 'meta["BLOCK"]', "128")
     with verifying(tmp_path, edited(HEADER + ROWS, *edits, "(128,", "(4096,")) as verifier:
-        (finding,) = autotune_faults.find(Examiner(verifier.reference.original), verifier.reference)
+        (finding,) = autotune_faults.find(
+            LaunchAnalyzer(verifier.reference.original), verifier.reference
+        )
     assert "BLOCK=64 leaves 50% of result unwritten" in finding.message
 
 
@@ -222,7 +224,7 @@ def test_an_autotuner_that_accumulates_without_restoring_is_an_error(tmp_path, o
     )
     with verifying(tmp_path, edited(HEADER + ROWS, *edits, "empty_like", "zeros_like")) as verifier:
         reference = verifier.reference
-        findings = autotune_faults.find(Examiner(reference.original), reference)
+        findings = autotune_faults.find(LaunchAnalyzer(reference.original), reference)
     assert [finding.id for finding in findings if finding.severity == "error"] == found
 
 

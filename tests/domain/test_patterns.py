@@ -7,8 +7,8 @@ import pytest
 
 from simulated import Machine
 from support import PATTERNS, opened, xeforge
-from xeforge._evidence.examiner import Examiner
-from xeforge._pipeline.diagnosis import Diagnosis
+from xeforge._driver.diagnosis import Diagnosis
+from xeforge._perf.launch_analyzer import LaunchAnalyzer
 
 CASES = Path(__file__).parent / "cases"
 pytestmark = pytest.mark.slow
@@ -30,7 +30,7 @@ def rewritten(folder, name, *patterns):
         text = context.source.text
         for pattern in map(PATTERNS.get, patterns):
             with context.original.with_text(text) as variant:
-                examiner = Examiner(variant)
+                examiner = LaunchAnalyzer(variant)
                 uses = examiner.all_uses(
                     op for op in context.recording.operations if op.is_launcher
                 )

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 from benchmarks import bundled, tables
-from xeforge._evidence import constants, cost, nvidia_findings, ranking, resources
-from xeforge._evidence.examiner import Examiner
-from xeforge._evidence.work import traced
-from xeforge._records.evidence import CompileFacts
-from xeforge._targets import catalogue
-from xeforge._workload.resize import places, resized
+from xeforge._backends import catalogue
+from xeforge._core.evidence import CompileFacts
+from xeforge._execution.workload.resize import places, resized
+from xeforge._perf import constants, cost, nvidia_findings, ranking, resources
+from xeforge._perf.launch_analyzer import LaunchAnalyzer
+from xeforge._perf.work import traced
 
 H100 = catalogue.named("h100")
 
@@ -22,7 +22,7 @@ def profile():
     with bundled.recorded("matmul") as context:
         (operation,) = context.recording.operations
         call = resized(operation.calls[0], dict.fromkeys(places(operation.calls[0]), 4096))
-        examiner = Examiner(context.original)
+        examiner = LaunchAnalyzer(context.original)
         return examiner.profile(examiner.uses(operation, call)[0], {})
 
 

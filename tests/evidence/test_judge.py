@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from xeforge._evidence.judge import MEASURED_MARGIN, Judge, decide
-from xeforge._records.calls import Call, Entry, Operation
+from xeforge._core.calls import Call, Entry, Operation
+from xeforge._perf.speed import MEASURED_MARGIN, SpeedComparator, decide
 
 
 def wins(*calls, noise=0.0, seed=0):
@@ -49,7 +49,7 @@ def test_a_tuned_kernel_stays_and_a_slow_one_does_not(after, least, most):
     for seed in range(20):
         shared = itertools.count(), random.Random(seed)
         won += (
-            Judge("opencl")
+            SpeedComparator("opencl")
             .compare(Injected(100, *shared), Injected(after, *shared), [operation])
             .wins
         )

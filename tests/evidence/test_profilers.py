@@ -9,11 +9,11 @@ import pytest
 
 from scripted import SOURCE
 from support import write, xeforge
-from xeforge._evidence.profilers import files, ncu, pursuit, summary
-from xeforge._evidence.profilers.digest import TIME, Digest, number
-from xeforge._records.errors import InputError
-from xeforge._source.files import SourceFile
-from xeforge._source.index import index
+from xeforge._analysis.files import SourceFile
+from xeforge._analysis.index import index
+from xeforge._core.errors import InputError
+from xeforge._perf.profilers import counter_selection, files, ncu, summary
+from xeforge._perf.profilers.digest import TIME, Digest, number
 
 LOAD, SUM = 10, 14
 NSIGHT = f"""\
@@ -191,9 +191,9 @@ def test_the_pursuit_finds_five_planted_counters_among_hundreds(seed):
         | {TIME: time, "sm__cycles_elapsed.max": time * 1400, "constant": 1}
         for row, time in zip(values, times, strict=True)
     ]
-    found = {name: weight > 0 for name, weight in pursuit.explain(trials)}
+    found = {name: weight > 0 for name, weight in counter_selection.explain(trials)}
     assert found == {f"c{n}": weight > 0 for n, weight in planted.items()}
-    assert pursuit.explain(trials[:7]) == []
+    assert counter_selection.explain(trials[:7]) == []
 
 
 def test_explain_shows_a_profile_at_its_lines(tmp_path):

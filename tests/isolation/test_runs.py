@@ -11,7 +11,7 @@ import restricted
 import simulator
 from restricted import SLOW, counting_server
 from support import SCALE, sampled, workload, write, xeforge
-from xeforge._records.errors import WorkloadError
+from xeforge._core.errors import WorkloadError
 
 HELPERS = """
 import ctypes, os, shutil, socket, subprocess, sys

@@ -5,9 +5,9 @@ import contextlib
 import pytest
 
 from scripted import KEY, Fails, Says, serving
-from xeforge._records.errors import InputError, PromptTooLong, Unavailable
-from xeforge._records.settings import ModelSettings
-from xeforge._rewrite.model.client import Client, Reply
+from xeforge._core.errors import InputError, PromptTooLong, Unavailable
+from xeforge._core.settings import ModelSettings
+from xeforge._llm.client import Client, Reply
 
 
 @pytest.fixture

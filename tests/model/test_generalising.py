@@ -5,11 +5,11 @@ import textwrap
 import pytest
 
 from support import HEADER
-from xeforge._rewrite.generalising import generalise
-from xeforge._rewrite.occasion import Occasion
-from xeforge._rewrite.subject import Subject
-from xeforge._source.index import Module
-from xeforge._targets import catalogue
+from xeforge._analysis.index import Module
+from xeforge._backends import catalogue
+from xeforge._llm.generalising import generalise
+from xeforge._passes.rewrite_context import RewriteContext
+from xeforge._passes.subject import Subject
 
 FRAME = """
 @triton.jit
@@ -26,7 +26,9 @@ def forms(old, new, extra="", header=HEADER):
     def subject(body, more=""):
         text = header + more + FRAME.format(textwrap.indent(body, "    "))
         module = Module(text.replace("tl.", "T.") if " as T" in header else text)
-        return Subject(module, module.kernels["kernel"], Occasion((), catalogue.named("h100")))
+        return Subject(
+            module, module.kernels["kernel"], RewriteContext((), catalogue.named("h100"))
+        )
 
     found, definitions = generalise(subject(old), subject(new, extra))
     return [(form.match, form.replace) for form in found], found, definitions

@@ -3,11 +3,11 @@ from hypothesis import strategies as st
 
 from scripted import SOURCE
 from support import HEADER, PATTERNS
-from xeforge._records.evidence import Finding
-from xeforge._records.verdicts import Tolerance
-from xeforge._rewrite.model import prompt
-from xeforge._source.index import Module
-from xeforge._targets import catalogue
+from xeforge._analysis.index import Module
+from xeforge._backends import catalogue
+from xeforge._core.evidence import Finding
+from xeforge._core.verdicts import Tolerance
+from xeforge._llm import prompt
 
 MODULE = Module(HEADER + SOURCE)
 PAST = {"kernel": "k", "stage": "memory", "outcome": "kept", "basis": "measured", "speedup": 1.5}

@@ -6,13 +6,13 @@ import pytest
 
 from scripted import KERNEL, LAUNCHER, SOURCE, SQUARED, reply
 from support import HEADER
-from xeforge._records.calls import Call, Entry, LaunchRecord, Operation
-from xeforge._records.errors import Fault
-from xeforge._records.evidence import Finding
-from xeforge._rewrite.model import alignment, guard, ordering, splicing, structure
-from xeforge._rewrite.model.reading import Answer
-from xeforge._source.index import Module
-from xeforge._targets import catalogue
+from xeforge._analysis.index import Module
+from xeforge._backends import catalogue
+from xeforge._core.calls import Call, Entry, LaunchRecord, Operation
+from xeforge._core.errors import Fault
+from xeforge._core.evidence import Finding
+from xeforge._llm import alignment, guard, ordering, splicing, structure
+from xeforge._llm.reading import Answer
 
 FILE = HEADER + SOURCE
 WANTED = FILE.replace(KERNEL, SQUARED)

@@ -7,7 +7,7 @@ import pytest
 
 from scripted import KERNEL, LAUNCHER, SOURCE, SQUARED
 from support import PATTERNS, write, xeforge
-from xeforge._pipeline.examples import source_of
+from xeforge._driver.examples import source_of
 
 H100 = ["--target", "h100", "--device", "interpreter"]
 COMMAND = [sys.executable, "-m", "xeforge", "patterns"]

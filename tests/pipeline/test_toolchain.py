@@ -10,8 +10,8 @@ import triton
 import triton.language as tl
 
 from support import ROOT, SCALE, needs_ocloc, needs_toolchain, workload, write, xeforge
+from xeforge._backends import catalogue, intel
 from xeforge._compat.frontend import Specialised
-from xeforge._targets import catalogue, intel
 
 pytestmark = needs_toolchain
 

@@ -4,8 +4,8 @@ import textwrap
 import pytest
 
 from support import HEADER, SCALE
-from xeforge._project.agents import boundaries, callers, chains, inlining
-from xeforge._source.index import index
+from xeforge._analysis.index import index
+from xeforge._driver.agents import boundaries, callers, chains, inlining
 
 PRODUCER = """
 @triton.jit

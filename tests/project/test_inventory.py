@@ -3,10 +3,10 @@ import os
 import pytest
 
 from support import SCALE, write
-from xeforge._project.inventory import Inventory
-from xeforge._project.profile import leading
-from xeforge._project.walk import Walk
-from xeforge._targets import catalogue
+from xeforge._backends import catalogue
+from xeforge._driver.project.inventory import Inventory
+from xeforge._driver.project.profile import leading
+from xeforge._driver.project.walk import Walk
 
 
 def names(walk):

@@ -9,10 +9,10 @@ from dataclasses import replace
 import pytest
 
 from support import ROOT, workload
-from xeforge._project.offload import asking, chains, fusing, guards, jobs, patch
-from xeforge._project.offload.forms import Untranslatable
-from xeforge._records.calls import Call, Named, ObjectSpec, TensorSpec
-from xeforge._source.index import Module
+from xeforge._analysis.index import Module
+from xeforge._core.calls import Call, Named, ObjectSpec, TensorSpec
+from xeforge._driver.offload import asking, chains, fusing, guards, jobs, patch
+from xeforge._driver.offload.forms import Untranslatable
 
 ZOO = ROOT / "tests/workloads/eager_chains.py"
 HEAD = "import numpy as np\nimport torch.nn.functional as F\n\n\n"

@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 
 from benchmarks.plan import brute_force, instance
-from xeforge._project.plan import solver
-from xeforge._project.plan.fidelity import distance
-from xeforge._records.errors import InputError
-from xeforge._records.project import Option
+from xeforge._core.errors import InputError
+from xeforge._core.project import Option
+from xeforge._driver.plan import solver
+from xeforge._driver.plan.fidelity import distance
 
 
 @pytest.mark.parametrize("seed", range(12))

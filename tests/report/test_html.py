@@ -7,11 +7,11 @@ from pydantic import TypeAdapter
 
 import browser as chromium
 from support import SCALE, opened, write
-from xeforge._pipeline.explain import explain
-from xeforge._pipeline.optimize import optimize
-from xeforge._records import project
-from xeforge._records.evidence import Finding, Time
-from xeforge._records.reports import Report, Step
+from xeforge._core import project
+from xeforge._core.evidence import Finding, Time
+from xeforge._core.reports import Report, Step
+from xeforge._driver.explain import explain
+from xeforge._driver.optimize import optimize
 from xeforge._report import html
 
 HOSTILE = (

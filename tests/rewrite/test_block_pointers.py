@@ -12,14 +12,14 @@ import pytest
 import torch
 
 from support import HEADER, ROOT, propose
+from xeforge._analysis.index import index
+from xeforge._backends import catalogue
 from xeforge._compat import launches, wrappers
-from xeforge._devices.interpreter.execute import Observed, Options
-from xeforge._devices.interpreter.launch import Prepared
-from xeforge._evidence import porting
-from xeforge._evidence.porting import static_errors
-from xeforge._rewrite.unverified import port_statically
-from xeforge._source.index import index
-from xeforge._targets import catalogue
+from xeforge._execution.interpreter.execute import Observed, Options
+from xeforge._execution.interpreter.launch import Prepared
+from xeforge._passes.unverified import port_statically
+from xeforge._perf import porting
+from xeforge._perf.porting import static_errors
 
 FORMS = ROOT / "tests/workloads/block_forms.py"
 KERNELS = [f.name for f in index(FORMS.read_text()).jitted if "FLAG" in ast.unparse(f.args)]

@@ -1,7 +1,7 @@
 import pytest
 
 from support import PATTERNS, sampled
-from xeforge._pipeline import examples
+from xeforge._driver import examples
 
 LONG = {"wide-offsets", "persistent-tiles"} | {n for n, p in PATTERNS.items() if p.searches}
 

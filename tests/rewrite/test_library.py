@@ -7,12 +7,12 @@ import pytest
 
 from benchmarks import survey
 from support import HEADER, PATTERNS, propose
-from xeforge._pipeline.examples import source_of
-from xeforge._records.errors import InputError
-from xeforge._records.verdicts import Tolerance
-from xeforge._rewrite import library
-from xeforge._rewrite.occasion import Occasion
-from xeforge._targets import catalogue
+from xeforge._backends import catalogue
+from xeforge._core.errors import InputError
+from xeforge._core.verdicts import Tolerance
+from xeforge._driver.examples import source_of
+from xeforge._passes import library
+from xeforge._passes.rewrite_context import RewriteContext
 
 FILE = """
 title = "Square by multiplying"
@@ -30,7 +30,7 @@ match = "tl.exp(2 * tl.log($x))"
 when = ["is_tile($x)"]
 replace = "$x * $x"
 """
-ANYWHERE = Occasion((), catalogue.named("h100"))
+ANYWHERE = RewriteContext((), catalogue.named("h100"))
 
 
 @pytest.fixture

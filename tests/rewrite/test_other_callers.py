@@ -7,9 +7,9 @@ import pytest
 
 from simulated import Machine
 from support import PATTERNS
-from xeforge._pipeline.examples import source_of
-from xeforge._source.changes import edited_functions
-from xeforge._source.index import index
+from xeforge._analysis.index import index
+from xeforge._driver.examples import source_of
+from xeforge._edit.changes import edited_functions
 
 pytestmark = pytest.mark.slow
 

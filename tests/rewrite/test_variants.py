@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from support import PATTERNS, sampled
-from xeforge._pipeline import examples
-from xeforge._records.verdicts import Tolerance
+from xeforge._core.verdicts import Tolerance
+from xeforge._driver import examples
 
 VARIANTS = {
     "projection": [

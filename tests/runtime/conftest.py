@@ -10,9 +10,9 @@ import pytest
 import xeforge
 from support import HEADER
 from xeforge._compat import launches, wrappers
-from xeforge._pipeline import tuning
-from xeforge._records.results import Result
-from xeforge._runtime import notices, patching, places, shelf
+from xeforge._core.results import Result
+from xeforge._driver import tuning
+from xeforge._runtime import notices, patching, places, result_cache
 from xeforge._store import saved_calls
 from xeforge._store.results import Results
 
@@ -46,7 +46,7 @@ def spy(request, tmp_path, monkeypatch):
     monkeypatch.setattr("xeforge._store.state.folder", lambda: tmp_path / "home")
     if not request.node.get_closest_marker("gpu"):
         monkeypatch.setattr(places, "has_gpu", lambda: False)
-    for owner, name in ((notices, "_given"), (shelf, "applied"), (patching, "_applied")):
+    for owner, name in ((notices, "_given"), (result_cache, "applied"), (patching, "_applied")):
         monkeypatch.setattr(owner, name, type(getattr(owner, name))())
     warnings.simplefilter("error", xeforge.TuningWarning)
     places._catch_launches.cache_clear()
@@ -82,7 +82,7 @@ def searches(monkeypatch):
         return ""
 
     made = type("Searches", (list,), {"changes": {}, "is_exact": False})()
-    monkeypatch.setattr(shelf, "_run_tuner", search)
+    monkeypatch.setattr(result_cache, "_run_tuner", search)
     return made
 
 
@@ -98,5 +98,5 @@ def pipeline(monkeypatch):
         reports.append(tuning.tune(call, settings, lambda text: None)[1])
         return ""
 
-    monkeypatch.setattr(shelf, "_run_tuner", search)
+    monkeypatch.setattr(result_cache, "_run_tuner", search)
     return reports

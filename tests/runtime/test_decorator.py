@@ -9,8 +9,8 @@ import torch
 
 import xeforge
 from decorated import HELPER, KERNEL, LAUNCHER, is_right
-from xeforge._records.errors import InputError
-from xeforge._runtime import shelf
+from xeforge._core.errors import InputError
+from xeforge._runtime import result_cache
 from xeforge._store import saved_calls
 from xeforge._store.results import Results
 
@@ -113,17 +113,17 @@ def test_a_failed_search_warns_once_and_is_tried_again_after_an_hour(source, def
     for cell in (define(HELPER, source), define(HELPER, source)):
         with pytest.warns(xeforge.TuningWarning, match="tuning failed: no memory") as caught:
             assert is_right(cell) and is_right(cell, 101) and is_right(cell, 1000)
-        assert len(caught) == 1 and caught[0].filename != shelf.__file__ and not spy.is_tuned
+        assert len(caught) == 1 and caught[0].filename != result_cache.__file__ and not spy.is_tuned
     assert len(searches) == 2
     searches.changes = {}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(shelf, "_RETRY_SECONDS", 3000)
+        patch.setattr(result_cache, "_RETRY_SECONDS", 3000)
         assert is_right(define(HELPER, source)) and spy.is_tuned
 
 
 def test_stored_results_still_serve_when_the_tuner_dies(define, searches, spy, monkeypatch):
     assert is_right(define(HELPER, KERNEL))
-    monkeypatch.setattr(shelf, "_run_tuner", lambda *_: "it was killed")
+    monkeypatch.setattr(result_cache, "_run_tuner", lambda *_: "it was killed")
     cell = define(HELPER, KERNEL)
     with pytest.warns(xeforge.TuningWarning, match="it was killed"):
         assert is_right(cell, 1000) and not spy.is_tuned

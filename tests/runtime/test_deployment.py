@@ -18,9 +18,9 @@ from decorated import HELPER, KERNEL, is_right
 from support import ROOT, write
 from xeforge._cli.app import app
 from xeforge._compat import wrappers
-from xeforge._pipeline import tuning
-from xeforge._records.errors import InputError
-from xeforge._runtime import shelf
+from xeforge._core.errors import InputError
+from xeforge._driver import tuning
+from xeforge._runtime import result_cache
 from xeforge._store import bundles, saved_calls, sealed
 from xeforge._store.results import Results
 
@@ -29,7 +29,7 @@ SOURCE = f"import xeforge\n{HELPER}{KERNEL}"
 
 
 def imported(text=SOURCE):
-    shelf._bundle.cache_clear()
+    result_cache._bundle.cache_clear()
     return type("Module", (), runpy.run_path(str(write(Path("ops.py").resolve(), text))))
 
 
@@ -157,7 +157,7 @@ def test_a_frozen_process_imports_nothing_heavy(bundle):
     write(Path("ops.py"), SOURCE, report)
     strict = [sys.executable, "-W", "error::UserWarning", "ops.py"]
     modules = subprocess.run(strict, check=True, stdout=subprocess.PIPE, text=True).stdout.split()
-    assert "xeforge._runtime.shelf" in modules and "xeforge._pipeline" not in modules
+    assert "xeforge._runtime.result_cache" in modules and "xeforge._driver" not in modules
     assert {"optuna", "openai", "libcst", "pydantic", "scipy", "filelock"}.isdisjoint(modules)
 
 

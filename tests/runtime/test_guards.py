@@ -12,16 +12,17 @@ import pytest
 import torch
 
 import xeforge
+from xeforge._analysis import tile_independence
+from xeforge._analysis.index import index
 from xeforge._compat import wrappers
-from xeforge._pipeline import deployment, result_guards, tuning
-from xeforge._records import guards
-from xeforge._runtime import chooser, shelf
+from xeforge._core import guards
+from xeforge._driver import deployment, result_guards, tuning
+from xeforge._edit import withheld
+from xeforge._execution.workload.describe import Describer
+from xeforge._runtime import chooser, result_cache
 from xeforge._runtime import guards as evaluation
-from xeforge._source import tile_independence, withheld
-from xeforge._source.index import index
 from xeforge._store import bundles, saved_calls, sealed
 from xeforge._store.results import Results, file_name
-from xeforge._workload.describe import Describer
 
 KERNEL = """
 @xeforge.optimize
@@ -281,7 +282,7 @@ def as_format_1(searches, monkeypatch, tmp_path):
         if is_bundle:
             Path("old.json").write_bytes(sealed.seal({"results": [fields], "patches": []}, 1))
             shutil.rmtree(tmp_path / "home")
-            shelf._bundle.cache_clear()
+            result_cache._bundle.cache_clear()
             monkeypatch.setenv("XEFORGE_BUNDLE", "old.json")
         monkeypatch.setenv("XEFORGE_MODE", "frozen")
         searches.changes = {}

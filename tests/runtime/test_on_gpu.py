@@ -8,7 +8,7 @@ import pytest
 import simulator
 from decorated import HELPER, KERNEL
 from support import write
-from xeforge._devices import gpu
+from xeforge._execution import gpu
 from xeforge._store.results import Results
 
 FACTS = gpu.attached()

@@ -18,9 +18,9 @@ import xeforge
 from decorated import HELPER, KERNEL, LAUNCHER, is_right
 from support import command_line, write
 from xeforge._compat import wrappers
-from xeforge._pipeline import deployment
-from xeforge._runtime import shelf
-from xeforge._source import withheld
+from xeforge._driver import deployment
+from xeforge._edit import withheld
+from xeforge._runtime import result_cache
 from xeforge._store import saved_calls, upgrade
 from xeforge._store.corpus import Corpus
 from xeforge._store.results import Results, storable_kind
@@ -167,7 +167,7 @@ def old_program(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.setattr(wrappers, "VERSION", "3.9")
     monkeypatch.setenv("XEFORGE_MODE", "frozen")
     monkeypatch.setenv("REPORT", "1")
-    shelf._bundle.cache_clear()
+    result_cache._bundle.cache_clear()
     return lambda: runpy.run_path(shutil.copy(OLD / "serve.py.txt", tmp_path / "serve.py"))
 
 

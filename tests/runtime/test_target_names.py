@@ -10,11 +10,11 @@ import pytest
 import xeforge
 from decorated import HELPER, KERNEL, is_right
 from support import write
+from xeforge._analysis import origins
 from xeforge._compat import wrappers
-from xeforge._devices import gpu
-from xeforge._records.results import Edit, Patch
+from xeforge._core.results import Edit, Patch
+from xeforge._execution import gpu
 from xeforge._runtime import patching, places
-from xeforge._source import origins
 from xeforge._store import bundles
 from xeforge._store.results import Results
 

@@ -12,13 +12,13 @@ import torch
 import xeforge
 from decorated import HELPER, KERNEL
 from support import write
+from xeforge._analysis import origins
 from xeforge._compat import wrappers
-from xeforge._records.errors import InputError
-from xeforge._records.results import Edit, Patch
+from xeforge._core.errors import InputError
+from xeforge._core.results import Edit, Patch
 from xeforge._runtime import patching
 from xeforge._runtime.packing import Packed
 from xeforge._runtime.rehearsal import rehearse
-from xeforge._source import origins
 from xeforge._store import bundles
 
 PLAIN = KERNEL.replace("@xeforge.optimize\n", "").replace("BLOCK=256", "BLOCK=TILE")

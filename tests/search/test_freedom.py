@@ -7,9 +7,9 @@ from types import SimpleNamespace
 import pytest
 
 from support import HEADER, SCALE, write, xeforge
-from xeforge._search import freedom, writeback
-from xeforge._source.index import index
-from xeforge._targets import catalogue
+from xeforge._analysis.index import index
+from xeforge._autotune import tunables, writeback
+from xeforge._backends import catalogue
 
 KERNEL = """
 @triton.jit
@@ -43,7 +43,7 @@ def analyse():
             constants=declared[0],
         )
         uses = [SimpleNamespace(view=view)]
-        return module, freedom.analyse(module, "k", uses, catalogue.named(target))
+        return module, tunables.analyse(module, "k", uses, catalogue.named(target))
 
     return analyse
 

@@ -6,16 +6,16 @@ from types import SimpleNamespace
 import pytest
 
 from support import HEADER
-from xeforge._evidence.examiner import Use
-from xeforge._project.agents import inlining
-from xeforge._project.guests import Guest, Stay
-from xeforge._records.evidence import LaunchView
-from xeforge._search import freedom, writeback
-from xeforge._search.output import Output
-from xeforge._search.study import Trial
-from xeforge._source.index import index
-from xeforge._source.lone_launch import launch_alone
-from xeforge._targets import catalogue
+from xeforge._analysis.index import index
+from xeforge._autotune import tunables, writeback
+from xeforge._autotune.output import Output
+from xeforge._autotune.study import ConfigTrial
+from xeforge._backends import catalogue
+from xeforge._core.evidence import LaunchView
+from xeforge._driver.agents import inlining
+from xeforge._driver.project.guests import Guest, Stay
+from xeforge._edit.lone_launch import launch_alone
+from xeforge._perf.launch_analyzer import Use
 
 KERNEL = """
 @triton.jit
@@ -62,7 +62,7 @@ def output(text, rows=(4096,), declared=({},), *, may_autotune=True):
         for count in rows
     ]
     uses = [Use(None, SimpleNamespace(count=1), 0, view) for view in views]
-    found = freedom.analyse(module, "k", uses, target, not may_autotune)
+    found = tunables.analyse(module, "k", uses, target, not may_autotune)
     assert not found.blocked and index(writeback.opened(module, found)).sites[0].kernel == "k"
     return Output(found, SimpleNamespace(target=target), uses, None, may_autotune)
 
@@ -72,7 +72,7 @@ def config(size):
 
 
 def fixed(found, size=256, shared_bytes=0):
-    return found.fixed([Trial(config(size), [1.0])], shared_bytes)
+    return found.fixed([ConfigTrial(config(size), [1.0])], shared_bytes)
 
 
 @pytest.mark.parametrize(

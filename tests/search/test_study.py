@@ -9,15 +9,15 @@ import numpy as np
 import optuna
 import pytest
 
-from xeforge._records.errors import OutOfTime, XeforgeError
-from xeforge._search import shortlist, store, surrogate
-from xeforge._search.study import Effort, Search, Space, Trial
+from xeforge._autotune import shortlist, store, surrogate
+from xeforge._autotune.study import ConfigTrial, Effort, Search, Space
+from xeforge._core.errors import OutOfTime, XeforgeError
 
 SIZES = [16, 32, 64, 128, 256, 512]
 AXES = {"A": SIZES, "B": SIZES, "num_warps": [1, 2, 4, 8, 16]}
 CONFIGS = [dict(zip(AXES, values, strict=True)) for values in itertools.product(*AXES.values())]
 BEST = {"A": 128, "B": 32, "num_warps": 4}
-SUBJECT = store.Subject("k", "measured", "a GPU", "code", "launches", [1024, 2])
+SUBJECT = store.StudyKey("k", "measured", "a GPU", "code", "launches", [1024, 2])
 
 
 def law(config, best=BEST):
@@ -50,7 +50,7 @@ class Bench:
             if len(self.timed) == self.stop_after:
                 raise OutOfTime
             self.timed.append(config)
-            done(Trial(config, [law(config, each) for each in self.bests]))
+            done(ConfigTrial(config, [law(config, each) for each in self.bests]))
 
 
 def search(ranked, bench, count=20, **options):
@@ -59,7 +59,9 @@ def search(ranked, bench, count=20, **options):
 
 def test_no_trial_goes_to_a_repeat_a_wrong_config_or_one_that_does_not_fit():
     bench, own = Bench(), {"A": 64, "B": 64, "num_warps": 4}
-    search(space({"A": 512, "B": 16, "num_warps": 16}), bench, 40, known=[Trial(own, [law(own)])])
+    search(
+        space({"A": 512, "B": 16, "num_warps": 16}), bench, 40, known=[ConfigTrial(own, [law(own)])]
+    )
     assert len({repr(config) for config in bench.timed}) == len(bench.timed) == 40
     assert all(c["A"] != 512 and c["num_warps"] != 16 and c != own for c in bench.timed)
 
@@ -118,7 +120,7 @@ def _garble_a_row(path):
     ids=["replaced", "cut in half", "a page zeroed", "a row garbled"],
 )
 def test_a_damaged_store_is_named_set_aside_and_made_afresh(tmp_path, capsys, damage):
-    path, trial = tmp_path / "studies.db", Trial(BEST, [10.0], False)
+    path, trial = tmp_path / "studies.db", ConfigTrial(BEST, [10.0], False)
     with store.opened(path, SUBJECT, space(BEST)) as stored:
         stored.add(trial)
     damage(path)
@@ -144,7 +146,7 @@ def test_a_store_that_is_only_busy_is_left_alone(tmp_path, monkeypatch):
 def test_a_search_goes_on_if_another_run_sets_its_store_aside(tmp_path):
     with store.opened(path := tmp_path / "studies.db", SUBJECT, space(BEST)) as stored:
         path.rename(tmp_path / "studies.db.damaged")
-        stored.add(Trial(BEST, [10.0], False))
+        stored.add(ConfigTrial(BEST, [10.0], False))
     with store.opened(path, SUBJECT, space(BEST)) as stored:
         assert not stored.trials()
 
@@ -156,7 +158,7 @@ def test_a_hedge_prefers_a_different_config_to_a_twin():
 
 
 def picked(times, groups, hedge=False):
-    trials = [Trial({"B": i}, each) for i, each in enumerate(times)]
+    trials = [ConfigTrial({"B": i}, each) for i, each in enumerate(times)]
     return [t.config["B"] for t in shortlist.pick(trials, [10, 10], [1, 1], groups, 0.05, hedge)]
 
 

@@ -4,10 +4,10 @@ import subprocess
 
 import pytest
 
-from xeforge._records.errors import InputError
-from xeforge._source.edits import Editor
-from xeforge._source.files import SourceFile
-from xeforge._source.index import index
+from xeforge._analysis.files import SourceFile
+from xeforge._analysis.index import index
+from xeforge._core.errors import InputError
+from xeforge._edit.editor import Editor
 
 FORMS = {
     "plain": lambda text: text.encode(),

@@ -1,7 +1,7 @@
 import ast
 import itertools
 
-from xeforge._source import pieces
+from xeforge._edit import pieces
 
 BEFORE = """\
 import os

@@ -10,7 +10,7 @@ import pytest
 
 import saved_forms as forms
 from support import HEADER, PATTERNS, SCALE, command_line, write
-from xeforge._pipeline import examples
+from xeforge._driver import examples
 
 SOURCE = HEADER + SCALE.replace("empty_like(x)", 'empty(x.shape, device="cuda")')
 RUN = 'scale(torch.ones(1 << 20, device="cuda"))\n'

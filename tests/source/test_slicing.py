@@ -1,8 +1,8 @@
 import ast
 
-from xeforge._source.index import Module
-from xeforge._source.lone_launch import launch_alone
-from xeforge._source.slicing import drop_workload
+from xeforge._analysis.index import Module
+from xeforge._edit.lone_launch import launch_alone
+from xeforge._edit.slicing import drop_workload
 
 SCRIPT = """
 import sys, torch, triton

@@ -7,13 +7,13 @@ import time
 import psutil
 import pytest
 
-from xeforge._records.errors import InputError
-from xeforge._source.files import SourceFile
+from xeforge._analysis.files import SourceFile
+from xeforge._core.errors import InputError
 from xeforge._store import commit, state
 
 WRITER = """
 import glob, sys
-from xeforge._source.files import SourceFile
+from xeforge._analysis.files import SourceFile
 from xeforge._store import commit
 commit.write_all([(SourceFile.read(p), "new = 1\\n") for p in sorted(glob.glob("*.py"))])
 """

@@ -9,13 +9,13 @@ import pytest
 from typer.testing import CliRunner
 
 from support import PATTERNS
+from xeforge._backends import catalogue
 from xeforge._cli.app import app
-from xeforge._pipeline.history import History
-from xeforge._records.attempts import Attempt
-from xeforge._records.settings import Settings
+from xeforge._core.attempts import Attempt
+from xeforge._core.settings import Settings
+from xeforge._driver.history import History
 from xeforge._store.corpus import Corpus
 from xeforge._store.digests import digest
-from xeforge._targets import catalogue
 
 WON = Attempt(
     *("run", "2026-01-01T00:00:00+00:00", "a", "kernel", "algorithmic", "rule", "exp2", "h100"),

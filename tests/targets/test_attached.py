@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from xeforge._targets import catalogue
+from xeforge._backends import catalogue
 
 PEAKS = {"bandwidth_gbs", "matrix_tflops", "vector_tflops"}
 WITHOUT_OCLOC = {"matrix_tflops": {}, "block_io": False}

@@ -3,7 +3,7 @@ import torch
 import triton
 import triton.language as tl
 
-from xeforge._targets import catalogue, nvidia
+from xeforge._backends import catalogue, nvidia
 
 
 def test_every_target_names_its_sources():

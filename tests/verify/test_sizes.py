@@ -3,7 +3,7 @@
 import pytest
 
 from support import opened, write
-from xeforge._records.verdicts import Tolerance
+from xeforge._core.verdicts import Tolerance
 from xeforge._verify.on_device import Device
 from xeforge._verify.verifier import Verifier
 

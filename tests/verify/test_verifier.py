@@ -3,7 +3,7 @@
 import pytest
 
 from support import HEADER, opened
-from xeforge._records.verdicts import Status, Tolerance
+from xeforge._core.verdicts import Status, Tolerance
 from xeforge._verify.on_device import Device
 from xeforge._verify.verifier import Verifier
 

@@ -5,7 +5,7 @@ import signal
 import psutil
 import pytest
 
-from xeforge._records.errors import WorkerError
+from xeforge._core.errors import WorkerError
 from xeforge._worker import isolation
 from xeforge._worker.forker import reused
 from xeforge._worker.pool import Pool

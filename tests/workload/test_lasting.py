@@ -8,9 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from support import SCALE, workload, write, xeforge
-from xeforge._records.calls import Call, TensorSpec
-from xeforge._workload import channel
-from xeforge._workload.admission import Admission
+from xeforge._core.calls import Call, TensorSpec
+from xeforge._execution.workload import channel
+from xeforge._execution.workload.admission import Admission
 
 X = 'x = torch.ones(4096, device="cuda")\n'
 GONE = {
@@ -76,7 +76,7 @@ def test_a_size_that_keeps_growing_brings_in_few_calls():
 def test_long_records_of_many_writers_arrive_whole(tmp_path):
     killed = """
 import os, sys
-from xeforge._workload import channel
+from xeforge._execution.workload import channel
 channel.send(sys.argv[1], "whole")
 write = os.write
 os.write = lambda *given: (write(*given), os._exit(0))

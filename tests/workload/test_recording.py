@@ -5,9 +5,9 @@ import pytest
 
 from restricted import SLOW
 from support import SCALE, opened, workload, write
-from xeforge._records.errors import WorkloadError
-from xeforge._workload.describe import Describer, Unrecordable
-from xeforge._workload.selection import replayable
+from xeforge._core.errors import WorkloadError
+from xeforge._execution.workload.describe import Describer, Unrecordable
+from xeforge._execution.workload.selection import replayable
 
 pytestmark = pytest.mark.versions
 

@@ -2,8 +2,8 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from xeforge._records.calls import Call, TensorSpec
-from xeforge._workload.resize import places, resized, restrided
+from xeforge._core.calls import Call, TensorSpec
+from xeforge._execution.workload.resize import places, resized, restrided
 
 
 def tensor(number, shape, strides, values=None):

@@ -1,9 +1,9 @@
 import pytest
 
-from xeforge._records.errors import InputError
-from xeforge._records.specs import SpecCase, SpecInput
-from xeforge._source.arithmetic import evaluate
-from xeforge._workload.spec import Spec
+from xeforge._analysis.arithmetic import evaluate
+from xeforge._core.errors import InputError
+from xeforge._core.specs import SpecCase, SpecInput
+from xeforge._execution.workload.spec import Spec
 
 SPEC = """\
 inputs:

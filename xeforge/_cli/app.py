@@ -21,8 +21,8 @@ from xeforge._cli.optimize import optimize
 from xeforge._cli.port import port
 from xeforge._cli.setup import setup
 from xeforge._cli.verify import verify
-from xeforge._records import private
-from xeforge._records.errors import DiskFull, Fatal, XeforgeError
+from xeforge._core import private
+from xeforge._core.errors import DiskFull, Fatal, XeforgeError
 
 
 class _WithWorkload(TyperCommand):

@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from xeforge._source import outputs
+from xeforge._edit import outputs
 
 
 def corpus(

@@ -8,9 +8,9 @@ from typing import Annotated
 
 import typer
 
+from xeforge._analysis.files import SourceFile
 from xeforge._cli import options
-from xeforge._source import outputs
-from xeforge._source.files import SourceFile
+from xeforge._edit import outputs
 
 
 def explain(
@@ -31,9 +31,9 @@ def explain(
     verbose: options.Verbose = False,
 ) -> None:
     """Show each operation's place on the roofline, its findings and its configs. It only reads."""
-    from xeforge._pipeline import explain as pipeline
-    from xeforge._pipeline import settings, specs
-    from xeforge._pipeline.context import open_context
+    from xeforge._driver import explain as pipeline
+    from xeforge._driver import settings, specs
+    from xeforge._driver.context import open_context
     from xeforge._report import explanation, json_report, terminal
 
     chosen = settings.resolve(

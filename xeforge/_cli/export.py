@@ -36,7 +36,7 @@ def export(
     verbose: options.Verbose = False,
 ) -> None:
     """Write what `@xeforge.optimize` has stored as a bundle, for XEFORGE_BUNDLE to load."""
-    from xeforge._pipeline import deployment
+    from xeforge._driver import deployment
     from xeforge._report import terminal
 
     named = os.environ.get("XEFORGE_BUNDLE", "").partition(os.pathsep)[0]

@@ -10,12 +10,12 @@ from typing import Annotated, Any
 
 import typer
 
+from xeforge._analysis.files import SourceFile
+from xeforge._analysis.writing import check_writable
 from xeforge._cli import options
 from xeforge._cli.saved import tune_saved
-from xeforge._records.errors import InputError
-from xeforge._source import outputs
-from xeforge._source.files import SourceFile
-from xeforge._source.writing import check_writable
+from xeforge._core.errors import InputError
+from xeforge._edit import outputs
 
 
 def _check_output(output: Path, source: SourceFile, command: Sequence[str]) -> None:
@@ -63,9 +63,9 @@ def optimize(
     verbose: options.Verbose = False,
 ) -> None:
     """Print a verified, tuned diff for FILE. The workload is FILE, or a command after `--`."""
-    from xeforge._pipeline import optimize as pipeline
-    from xeforge._pipeline import settings, specs
-    from xeforge._pipeline.context import open_context
+    from xeforge._driver import optimize as pipeline
+    from xeforge._driver import settings, specs
+    from xeforge._driver.context import open_context
     from xeforge._report import json_report, terminal
 
     if output and write:

@@ -8,14 +8,14 @@ from typing import Annotated
 
 import typer
 
-from xeforge._records.errors import InputError
-from xeforge._records.settings import DEVICES, STAGES
-from xeforge._records.verdicts import PRECISIONS
-from xeforge._source import outputs
+from xeforge._core.errors import InputError
+from xeforge._core.settings import DEVICES, STAGES
+from xeforge._core.verdicts import PRECISIONS
+from xeforge._edit import outputs
 
 
 def _targets() -> list[str]:
-    from xeforge._targets import catalogue
+    from xeforge._backends import catalogue
 
     return catalogue.names()
 

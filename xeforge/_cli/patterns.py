@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from xeforge._cli import options
-from xeforge._records.choices import check_choice
+from xeforge._core.choices import check_choice
 
 app = typer.Typer(help="List, show and check the library of rewrites.", rich_markup_mode=None)
 
@@ -21,10 +21,10 @@ def _default(cli: typer.Context) -> None:
 @app.command("list")
 def list_patterns(patterns: options.Patterns = None, json: options.Json = None) -> None:
     """List every pattern, by stage."""
-    from xeforge._pipeline import settings
+    from xeforge._driver import settings
+    from xeforge._passes import library
     from xeforge._report import json_report, terminal
     from xeforge._report import patterns as report
-    from xeforge._rewrite import library
 
     options.check_report_path(json)
     folders = settings.resolve(patterns=patterns).patterns
@@ -40,10 +40,10 @@ def show(
     name: Annotated[str, typer.Argument(metavar="NAME")], patterns: options.Patterns = None
 ) -> None:
     """Show why a pattern works, its limits and its example."""
-    from xeforge._pipeline import settings
+    from xeforge._driver import settings
+    from xeforge._passes import library
     from xeforge._report import patterns as report
     from xeforge._report import terminal
-    from xeforge._rewrite import library
 
     files = library.files(settings.resolve(patterns=patterns).patterns)
     check_choice("pattern", name, files)
@@ -64,9 +64,9 @@ def check(
     """Rewrite, verify and compile each example, and try its look-alikes. Exit 1 if one fails."""
     from pathlib import Path
 
-    from xeforge._pipeline import examples, settings
+    from xeforge._driver import examples, settings
+    from xeforge._passes import library
     from xeforge._report import json_report, terminal
-    from xeforge._rewrite import library
     from xeforge._worker.forker import reused
 
     options.check_report_path(json)

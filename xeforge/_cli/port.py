@@ -8,8 +8,8 @@ from typing import Annotated
 import typer
 
 from xeforge._cli import options
-from xeforge._records.scope import Scope, size_in_bytes
-from xeforge._source import outputs
+from xeforge._core.scope import Scope, size_in_bytes
+from xeforge._edit import outputs
 
 
 def port(
@@ -61,8 +61,8 @@ def port(
     verbose: options.Verbose = False,
 ) -> None:
     """Print one verified patch for all of DIR. The workload is the command after `--`."""
-    from xeforge._pipeline import settings, specs
-    from xeforge._project import flow
+    from xeforge._driver import settings, specs
+    from xeforge._driver.project import flow
     from xeforge._report import project, terminal
     from xeforge._store import commit
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from xeforge._cli import options
-from xeforge._records.errors import InputError
+from xeforge._core.errors import InputError
 from xeforge._store import state
 
 _OF_THE_DECORATOR = ("stages", "precision", "max_error")
@@ -19,7 +19,7 @@ def tune_saved(file: Path | None, flags: Mapping[str, Any], json: Path | None) -
     options.check_report_path(json, file)
     if file is not None and not (state.folder() / "calls").is_dir():
         return False
-    from xeforge._pipeline import deployment
+    from xeforge._driver import deployment
     from xeforge._report import json_report, terminal
 
     calls = deployment.current_calls(terminal.progress, file)

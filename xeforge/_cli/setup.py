@@ -6,15 +6,15 @@ from typing import Annotated
 
 import typer
 
-from xeforge._records.errors import InputError
+from xeforge._core.errors import InputError
 
 
 def setup(
     family: Annotated[str, typer.Argument(metavar="xpu", help="The toolchain to install.")],
 ) -> None:
     """Install Intel's compiler and CPU runtime, apart from your own environment."""
+    from xeforge._backends import ocloc, toolchain
     from xeforge._report import terminal
-    from xeforge._targets import ocloc, toolchain
 
     if family != "xpu":
         hint = f"`{toolchain.SETUP}` installs Intel's. NVIDIA's compiler comes with Triton."

@@ -7,10 +7,10 @@ from typing import Annotated
 
 import typer
 
+from xeforge._analysis.files import SourceFile
 from xeforge._cli import options
-from xeforge._records.choices import check_choice
-from xeforge._records.verdicts import Status
-from xeforge._source.files import SourceFile
+from xeforge._core.choices import check_choice
+from xeforge._core.verdicts import Status
 
 _EXIT = {Status.DIFFERENT: 1, Status.UNKNOWN: 2, Status.EQUIVALENT: 0}
 _DOMAINS = ("all", "recorded")
@@ -40,9 +40,9 @@ def verify(
     verbose: options.Verbose = False,
 ) -> None:
     """Check that CANDIDATE computes what ORIGINAL does. Exit 0: yes. 1: no. 2: cannot tell."""
-    from xeforge._pipeline import settings, specs
-    from xeforge._pipeline.compare import compare
-    from xeforge._pipeline.context import open_context
+    from xeforge._driver import settings, specs
+    from xeforge._driver.compare import compare
+    from xeforge._driver.context import open_context
     from xeforge._report import json_report, terminal
 
     check_choice("domain", domain, _DOMAINS)

@@ -13,7 +13,7 @@ from triton.runtime import _allocation
 from triton.runtime.errors import OutOfResources
 
 from xeforge._compat import frontend
-from xeforge._records.target import Target
+from xeforge._core.target import Target
 
 __all__ = ["OutOfResources", "testing"]
 

@@ -21,10 +21,10 @@ from triton.runtime.jit import create_function_from_signature
 
 from xeforge._compat import block_pointers, fingerprint, ir, wrappers
 from xeforge._compat.ir import Lowered
-from xeforge._records.evidence import ValueType
-from xeforge._records.shipment import Spirv, builtins_in
-from xeforge._records.target import Target
-from xeforge._records.vendors import INTEL_OPTIONS
+from xeforge._core.evidence import ValueType
+from xeforge._core.shipment import Spirv, builtins_in
+from xeforge._core.target import Target
+from xeforge._core.vendors import INTEL_OPTIONS
 
 VERSION: str = triton.__version__
 HAS_BLOCK_POINTERS = wrappers.has_block_pointers()

@@ -16,7 +16,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 
 from xeforge._compat import fingerprint, intel_respelling, old_ocloc
-from xeforge._records.shipment import Packed, Shipment, Spirv, builtins_in
+from xeforge._core.shipment import Packed, Shipment, Spirv, builtins_in
 
 
 @functools.cache

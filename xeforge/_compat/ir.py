@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cache
 
-from xeforge._records.evidence import Span, ValueType
+from xeforge._core.evidence import Span, ValueType
 
 Where = tuple[str, int]
 """A file and a line."""

@@ -24,7 +24,7 @@ from triton.runtime.errors import OutOfResources, PTXASError
 from triton.runtime.jit import JITFunction, KernelInterface
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from xeforge._records.calls import LAUNCH_OPTIONS, Config
+from xeforge._core.calls import LAUNCH_OPTIONS, Config
 
 _OURS = (
     os.path.dirname(triton.__file__) + os.sep,
@@ -35,7 +35,7 @@ MISFITS = (OutOfResources, CompileTimeAssertionFailure, PTXASError)
 
 
 @dataclass(eq=False)
-class Site:
+class CaughtSite:
     """One evaluation of `kernel[grid](...)`. A tuner may launch many times inside it."""
 
     frame: FrameType
@@ -58,7 +58,7 @@ class Launch:
     arguments: dict[str, Any]
     options: dict[str, Any]
     grid: tuple[int, int, int]
-    site: Site
+    site: CaughtSite
     native: Callable[[], Any]
     """Launches through the active driver, as if nothing had been caught."""
 
@@ -95,7 +95,7 @@ class Handler:
 
 
 class _Thread(threading.local):
-    site: Site | None = None
+    site: CaughtSite | None = None
     inside_native = False
 
 
@@ -176,7 +176,7 @@ def with_options(launch: Launch, options: Config) -> Any:
 def _patch_sites() -> None:
     def getitem(self: Any, grid: Any) -> Callable[..., Any]:
         def launch(*args: Any, **kwargs: Any) -> Any:
-            site = Site(_caller(), _fixed_by(self))
+            site = CaughtSite(_caller(), _fixed_by(self))
 
             def run() -> Any:
                 outer, _thread.site = _thread.site, _thread.site or site
@@ -227,7 +227,7 @@ def _patch_jit() -> None:
         kwargs = {name: _as_it_is_now(value) for name, value in kwargs.items()}
         arguments, options = _bind(self, args, kwargs)
         size = (1, 1, 1) if warmup else _three(grid(arguments) if callable(grid) else grid)
-        site = _thread.site or Site(_caller(), "it is launched through `run`")
+        site = _thread.site or CaughtSite(_caller(), "it is launched through `run`")
 
         def native() -> Any:
             return _natively(lambda: original(self, *args, grid=size, warmup=warmup, **kwargs))
@@ -254,7 +254,7 @@ def _patch_compiled() -> None:
                 if len(path) == 1 and kernel.params[path[0]].is_constexpr:
                     arguments[kernel.arg_names[path[0]]] = value
             options = {name: getattr(self.metadata, name) for name in ("num_warps", "num_stages")}
-            site = Site(_caller(), "it is compiled ahead and launched directly")
+            site = CaughtSite(_caller(), "it is compiled ahead and launched directly")
             grid = _three(given[:3])
             parts = (kernel, arguments, options, grid)
             native = partial(_redirected[-1], *parts) if _redirected else partial(inner, *given)
@@ -276,7 +276,7 @@ def _patch_autotuner() -> None:
             self.configs = saved
 
     def run(self: Any, *args: Any, **kwargs: Any) -> Any:
-        site = _thread.site or Site(_caller())
+        site = _thread.site or CaughtSite(_caller())
         if self.__dict__.setdefault("_came_with_choices", bool(self.cache)):
             site.fixed_by = site.fixed_by or "its autotuner's choices are loaded ahead"
         self.nargs = dict(zip(self.arg_names, args, strict=False))
@@ -305,7 +305,7 @@ def _patch_autotuner() -> None:
         return run_with(self, order[-1] if order else offered[first], args, kwargs)
 
     def bench(self: Any, *args: Any, **kwargs: Any) -> Any:
-        site = _thread.site or Site(_caller())
+        site = _thread.site or CaughtSite(_caller())
         outer, _thread.site, site.benchmarking = _thread.site, site, True
         try:
             return original_bench(self, *args, **kwargs)

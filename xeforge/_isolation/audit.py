@@ -13,8 +13,8 @@ from typing import Any
 
 from xeforge._isolation import network
 from xeforge._isolation.meter import meter
+from xeforge._isolation.overlay import WRITING
 from xeforge._isolation.policy import Means, Policy, current
-from xeforge._isolation.shadow import WRITING
 
 _PATHS: dict[str, tuple[tuple[int, int | None], ...]] = {
     "open": ((0, None),),

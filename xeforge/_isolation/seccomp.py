@@ -80,7 +80,7 @@ def install(rules: Mapping[str, Rule]) -> int:
     return listener
 
 
-class Call:
+class Syscall:
     """A system call, whose thread waits for the answer. Making one waits for the next call."""
 
     def __init__(self, listener: int) -> None:

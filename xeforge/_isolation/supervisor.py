@@ -25,9 +25,9 @@ from typing import NoReturn
 
 from xeforge._isolation import descriptors, linux, network, seccomp
 from xeforge._isolation.linux import error
+from xeforge._isolation.overlay import WRITING, Overlay
 from xeforge._isolation.policy import Policy, is_within
-from xeforge._isolation.seccomp import Call, Rule
-from xeforge._isolation.shadow import WRITING, Shadow
+from xeforge._isolation.seccomp import Rule, Syscall
 from xeforge._isolation.unfinished import Unfinished
 
 _NOFOLLOW, _REMOVEDIR, _FOLLOW = 0x100, 0x200, 0x400
@@ -125,7 +125,7 @@ class Supervisor:
         self._own: set[str] = set()
         """The temporary files and shared memory that the processes made while they were free."""
         self._unfinished = Unfinished(policy.scratch)
-        self._shadow = Shadow(tempfile.mkdtemp(dir=policy.scratch), self._allows)
+        self._shadow = Overlay(tempfile.mkdtemp(dir=policy.scratch), self._allows)
 
     def _allows(self, path: str) -> bool:
         return self._policy.allows(path) or is_within(path, self._own)
@@ -134,10 +134,10 @@ class Supervisor:
         while select.select([listener], [], []):
             # Either step fails if the caller has been killed or interrupted meanwhile.
             with contextlib.suppress(OSError):
-                call = Call(listener)
+                call = Syscall(listener)
                 call.answer(self._result(call))
 
-    def _result(self, call: Call) -> int | None:
+    def _result(self, call: Syscall) -> int | None:
         try:
             if call.name not in _FORMS:
                 return self._on_socket(call) if self._is_holding else None
@@ -148,7 +148,7 @@ class Supervisor:
             traceback.print_exc()
             return -errno.EACCES
 
-    def _path(self, call: Call, place: tuple[int | None, int | None], follows: bool) -> str:
+    def _path(self, call: Syscall, place: tuple[int | None, int | None], follows: bool) -> str:
         text = "" if place[1] is None else call.text(place[1])
         folder = linux.AT_FDCWD if place[0] is None else call.integer(place[0])
         if not text and folder == linux.AT_FDCWD:
@@ -159,7 +159,7 @@ class Supervisor:
             text = f"/proc/{call.thread}/{start}/{text}"
         return self._shadow.resolve(text, call.thread, follow=follows)
 
-    def _on_file(self, call: Call, form: _Form) -> int | None:
+    def _on_file(self, call: Syscall, form: _Form) -> int | None:
         flags = 0 if form.flags is None else call.integer(form.flags)
         flags = _CREAT if call.name == "creat" else flags
         only_reads = call.name in _READING or (form.kind == "open" and not flags & WRITING)
@@ -184,7 +184,7 @@ class Supervisor:
         answer: Callable[..., int | None] = getattr(self, f"_{form.kind}")
         return answer(call, form, flags, *paths) or 0
 
-    def _is_direct(self, call: Call, form: _Form) -> bool:
+    def _is_direct(self, call: Syscall, form: _Form) -> bool:
         """Whether the kernel finds the same file, with no link of the shadow's on the way."""
         text = call.text(form.paths[0][1] or 0)
         is_from_here = form.paths[0][0] is None or call.integer(0) == linux.AT_FDCWD
@@ -192,7 +192,7 @@ class Supervisor:
         path = os.path.join(start, text)
         return os.path.lexists(path) or not os.path.lexists(self._path(call, form.paths[0], True))
 
-    def _while_free(self, call: Call, form: _Form, flags: int, path: str) -> int | None:
+    def _while_free(self, call: Syscall, form: _Form, flags: int, path: str) -> int | None:
         if path == self._policy.held:
             return None if self._take_hold(call) else -errno.EBUSY
         if form.kind == "open" and flags & os.O_TRUNC and not self._allows(path):
@@ -205,7 +205,7 @@ class Supervisor:
                 self._own.add(path)
         return None
 
-    def _take_hold(self, call: Call) -> bool:
+    def _take_hold(self, call: Syscall) -> bool:
         """The caller's open files can be swapped for copies. No other process's can."""
         found: list[descriptors.Opened] = []
         try:
@@ -222,7 +222,7 @@ class Supervisor:
                 self._unfinished.put_back(each.path)
         return self._is_holding
 
-    def _swap(self, call: Call, opened: descriptors.Opened) -> None:
+    def _swap(self, call: Syscall, opened: descriptors.Opened) -> None:
         if opened.path:
             copy = self._shadow.open(opened.path, opened.flags & (os.O_ACCMODE | os.O_APPEND), 0)
             os.lseek(copy, opened.position, os.SEEK_SET)
@@ -234,10 +234,10 @@ class Supervisor:
         finally:
             os.close(copy)
 
-    def _mode(self, call: Call, form: _Form) -> int:
+    def _mode(self, call: Syscall, form: _Form) -> int:
         return call.integer(form.rest if form.flags is None else form.flags + 1) & 0o7777
 
-    def _open(self, call: Call, form: _Form, flags: int, path: str) -> int:
+    def _open(self, call: Syscall, form: _Form, flags: int, path: str) -> int:
         if flags & os.O_CREAT:
             self._shadow.prepare(path)
         descriptor = self._shadow.open(path, flags, self._mode(call, form))
@@ -246,40 +246,40 @@ class Supervisor:
         finally:
             os.close(descriptor)
 
-    def _truncate(self, call: Call, form: _Form, flags: int, path: str) -> None:
+    def _truncate(self, call: Syscall, form: _Form, flags: int, path: str) -> None:
         with open(self._shadow.open(path, os.O_WRONLY, 0), "wb") as file:
             file.truncate(call.arguments[1])
 
-    def _mkdir(self, call: Call, form: _Form, flags: int, path: str) -> None:
+    def _mkdir(self, call: Syscall, form: _Form, flags: int, path: str) -> None:
         # A process that cannot see a folder of the shadow's would be puzzled to hear of it.
         is_unseen = self._policy.deferred and self._shadow.view(path) != path
         if not (is_unseen and os.path.isdir(self._shadow.view(path))):
             os.mkdir(self._shadow.new(path), self._mode(call, form) | stat.S_IRWXU)
 
-    def _remove(self, call: Call, form: _Form, flags: int, path: str) -> None:
+    def _remove(self, call: Syscall, form: _Form, flags: int, path: str) -> None:
         self._shadow.remove(path, folder=call.name == "rmdir" or bool(flags & _REMOVEDIR))
 
-    def _rename(self, call: Call, form: _Form, flags: int, old: str, new: str) -> None:
+    def _rename(self, call: Syscall, form: _Form, flags: int, old: str, new: str) -> None:
         if flags & ~_NOREPLACE:
             raise error(errno.EINVAL)
         if flags:
             self._shadow.new(new)
         self._shadow.rename(old, new)
 
-    def _link(self, call: Call, form: _Form, flags: int, old: str, new: str) -> None:
+    def _link(self, call: Syscall, form: _Form, flags: int, old: str, new: str) -> None:
         self._shadow.link(old, new)
 
-    def _symlink(self, call: Call, form: _Form, flags: int, path: str) -> None:
+    def _symlink(self, call: Syscall, form: _Form, flags: int, path: str) -> None:
         os.symlink(call.text(0), self._shadow.new(path))
 
-    def _refused(self, call: Call, form: _Form, flags: int, path: str) -> None:
+    def _refused(self, call: Syscall, form: _Form, flags: int, path: str) -> None:
         raise error(errno.EACCES)
 
-    def _attributes(self, call: Call, form: _Form, flags: int, path: str) -> None:
+    def _attributes(self, call: Syscall, form: _Form, flags: int, path: str) -> None:
         """A change of mode, owner or time is dropped."""
         os.lstat(self._shadow.view(path))
 
-    def _stat(self, call: Call, form: _Form, flags: int, path: str) -> None:
+    def _stat(self, call: Syscall, form: _Form, flags: int, path: str) -> None:
         seen = self._shadow.view(path)
         if call.name == "statx":
             found, at = ctypes.create_string_buffer(_STATX_SIZE), 4
@@ -289,15 +289,15 @@ class Supervisor:
             linux.syscall("newfstatat", linux.AT_FDCWD, seen, found, _NOFOLLOW)
         call.write(call.arguments[at], found.raw)
 
-    def _access(self, call: Call, form: _Form, flags: int, path: str) -> None:
+    def _access(self, call: Syscall, form: _Form, flags: int, path: str) -> None:
         linux.syscall("faccessat", linux.AT_FDCWD, self._shadow.view(path), call.integer(form.rest))
 
-    def _readlink(self, call: Call, form: _Form, flags: int, path: str) -> int:
+    def _readlink(self, call: Syscall, form: _Form, flags: int, path: str) -> int:
         target = os.fsencode(os.readlink(self._shadow.view(path)))[: call.integer(form.rest + 1)]
         call.write(call.arguments[form.rest], target)
         return len(target)
 
-    def _addresses(self, call: Call) -> list[bytes]:
+    def _addresses(self, call: Syscall) -> list[bytes]:
         if call.name in ("connect", "bind", "sendto"):
             at = 4 if call.name == "sendto" else 1
             places = [(call.arguments[at], call.integer(at + 1))]
@@ -307,7 +307,7 @@ class Supervisor:
             places = [struct.unpack("PI", call.read(start, 12)) for start in starts]
         return [call.read(address, min(size, 128)) for address, size in places if address and size]
 
-    def _on_socket(self, call: Call) -> int | None:
+    def _on_socket(self, call: Syscall) -> int | None:
         for address in self._addresses(call):
             family = struct.unpack_from("H", address)[0]
             if family == socket.AF_UNIX:
@@ -320,7 +320,7 @@ class Supervisor:
                     return -errno.ENETUNREACH
         return None
 
-    def _may_use(self, call: Call, name: str) -> bool:
+    def _may_use(self, call: Syscall, name: str) -> bool:
         if name[:1] not in ("", "\0"):
             name = name.partition("\0")[0]
             path = os.path.join(f"/proc/{call.thread}/cwd", name)

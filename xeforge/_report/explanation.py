@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 
-from xeforge._records.reports import ConfigReport, Explained, Explanation, LaunchReport
+from xeforge._core.reports import ConfigReport, Explained, Explanation, LaunchReport
 from xeforge._report.terminal import finding_line
 
 _MAX_LAUNCHES = 20

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-from xeforge._records import private
-from xeforge._records.evidence import Time
-from xeforge._records.reports import (
+from xeforge._core import private
+from xeforge._core.evidence import Time
+from xeforge._core.reports import (
     Check,
     ConfigReport,
     Explained,
@@ -20,7 +20,7 @@ from xeforge._records.reports import (
     Roofline,
     Step,
 )
-from xeforge._records.verdicts import Status, Verdict
+from xeforge._core.verdicts import Status, Verdict
 
 FORMAT = 1
 

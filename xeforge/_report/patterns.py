@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from xeforge._rewrite.library import BUNDLED
-from xeforge._rewrite.pattern import Pattern
+from xeforge._passes.library import BUNDLED
+from xeforge._passes.pattern import Pattern
 from xeforge._store.corpus import Tally
 
 

@@ -6,8 +6,8 @@ from collections import Counter
 from dataclasses import asdict
 from typing import Any
 
-from xeforge._records.evidence import Time
-from xeforge._records.project import KernelReport, Planning, ProjectReport
+from xeforge._core.evidence import Time
+from xeforge._core.project import KernelReport, Planning, ProjectReport
 from xeforge._report import json_report, terminal
 from xeforge._report.terminal import say
 

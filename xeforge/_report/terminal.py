@@ -9,11 +9,11 @@ from collections.abc import Iterable, Sequence
 
 from rich.console import Console
 
-from xeforge._records.attempts import Alignment, Usage
-from xeforge._records.errors import XeforgeError
-from xeforge._records.evidence import Finding
-from xeforge._records.reports import Check, OperationReport, Report
-from xeforge._records.verdicts import Status, Verdict
+from xeforge._core.attempts import Alignment, Usage
+from xeforge._core.errors import XeforgeError
+from xeforge._core.evidence import Finding
+from xeforge._core.reports import Check, OperationReport, Report
+from xeforge._core.verdicts import Status, Verdict
 from xeforge._report.text import plain
 
 _STYLES = {

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from xeforge._worker.secrets import redacted
+from xeforge._worker.env_filter import redacted
 
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 

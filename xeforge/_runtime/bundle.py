@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from xeforge._records.errors import InputError
-from xeforge._records.results import Patch, Result
+from xeforge._analysis import origins
+from xeforge._core.errors import InputError
+from xeforge._core.results import Patch, Result
 from xeforge._runtime.notices import warn_once
-from xeforge._source import origins
 from xeforge._store import bundles
 
 
@@ -54,8 +54,8 @@ class Bundle:
 
         Call it once the model's modules are imported, and before the model first runs.
         """
-        from xeforge._runtime import chooser, patching, shelf
+        from xeforge._runtime import chooser, patching, result_cache
 
-        shelf.applied += self._results
+        result_cache.applied += self._results
         patching.apply(self._patches)
         chooser.forget_all()

@@ -15,13 +15,22 @@ from typing import Any
 import torch
 
 from xeforge._compat import wrappers
-from xeforge._records.errors import XeforgeError, describe
-from xeforge._records.results import Key, Result
-from xeforge._runtime import format_1, guards, keys, live_source, options, places, shelf, snapshot
+from xeforge._core.errors import XeforgeError, describe
+from xeforge._core.results import Key, Result
+from xeforge._runtime import (
+    format_1,
+    guards,
+    keys,
+    live_source,
+    options,
+    places,
+    result_cache,
+    snapshot,
+)
 from xeforge._runtime.decorator import Decorated
-from xeforge._runtime.keys import Outline
+from xeforge._runtime.keys import ArgumentOutline
 from xeforge._runtime.notices import Untunable, warn_once
-from xeforge._runtime.places import Place
+from xeforge._runtime.places import CallTarget
 from xeforge._store import scratch, state, upgrade
 from xeforge._store.results import storable_kind
 
@@ -53,8 +62,8 @@ def forget_all() -> None:
 
 
 @dataclass(frozen=True)
-class Question:
-    outline: Outline
+class Lookup:
+    outline: ArgumentOutline
     extra: str
     """More of the key's kind."""
     is_valid: Callable[[Result], bool]
@@ -65,9 +74,9 @@ class Question:
 
 
 @dataclass(frozen=True)
-class Answer:
+class Dispatch:
     function: Any
-    place: Place | None = None
+    place: CallTarget | None = None
     result: Result | None = None
     """If the function is not the original."""
     lasts: bool = True
@@ -150,7 +159,7 @@ class Chooser:
         self.table.clear()
         self._warn(reason)
 
-    def _save(self, key: Key, question: Question, place: Place, folder: Path | None) -> Path:
+    def _save(self, key: Key, question: Lookup, place: CallTarget, folder: Path | None) -> Path:
         """The tensors' values go into `folder` if one is given, and otherwise into the store."""
         from xeforge._runtime.saving import saved_call
         from xeforge._store import saved_calls
@@ -167,13 +176,13 @@ class Chooser:
             saved_calls.write(saved)
         return path
 
-    def _tuned(self, key: Key, question: Question, place: Place) -> Result | None:
+    def _tuned(self, key: Key, question: Lookup, place: CallTarget) -> Result | None:
         try:
             storages = (tensor.untyped_storage() for tensor in question.outline.tensors)
             size = sum({each.data_ptr(): each.nbytes() for each in storages}.values())
             with scratch.folder() as folder:
                 save = partial(self._save, key, question, place, folder)
-                return shelf.tuned(self.name, key, place, self._options, save, size)
+                return result_cache.tuned(self.name, key, place, self._options, save, size)
         except (Untunable, XeforgeError, OSError) as error:
             self._saves = False  # What is stored for its other keys still serves.
             self._warn(f"it cannot be tuned: {error}")
@@ -185,20 +194,20 @@ class Chooser:
             self.table.clear()
             self._results.clear()
 
-    def _ranked(self, key: Key, question: Question, place: Place, mode: str) -> list[Result]:
+    def _ranked(self, key: Key, question: Lookup, place: CallTarget, mode: str) -> list[Result]:
         if (key, mode) not in self._results:
-            found = shelf.exact(key, place.aliases)
+            found = result_cache.exact(key, place.aliases)
             if found is None and mode == "tune" and self._saves:
                 found = self._tuned(key, question, place)
             if found and found.failed_at and mode == "tune":
                 self._warn(f"tuning failed: {found.reason}")
-                self._retry_at = min(self._retry_at, shelf.retry_time(found))
+                self._retry_at = min(self._retry_at, result_cache.retry_time(found))
             is_refused = mode == "tune" and (found is None or found.failed_at)
-            ranked = [] if is_refused else shelf.nearest(self.name, key, place.aliases)
+            ranked = [] if is_refused else result_cache.nearest(self.name, key, place.aliases)
             self._results[key, mode] = ranked
         return self._results[key, mode]
 
-    def _unverified(self, result: Result, key: Key, question: Question) -> str:
+    def _unverified(self, result: Result, key: Key, question: Lookup) -> str:
         """Why a result is not known to be right for the call. Empty if it is."""
         own = guards.of(result)
         ways: list[Sequence[str]] = [[]]
@@ -213,30 +222,30 @@ class Chooser:
             return "is of format 1, and may be wrong for this call: tune and export it again"
         return ""
 
-    def _first_valid(self, ranked: Iterable[Result], key: Key, question: Question) -> Result | None:
+    def _first_valid(self, ranked: Iterable[Result], key: Key, question: Lookup) -> Result | None:
         for result in ranked:
             fits = result.shapes in ("", question.outline.shapes) and question.is_valid(result)
             if fits and not self._unverified(result, key, question):
                 return result
         return None
 
-    def _free_key(self, key: Key, question: Question, place: Place) -> Key:
+    def _free_key(self, key: Key, question: Lookup, place: CallTarget) -> Key:
         """The first key of its series whose result, if it has one, is right for the call."""
         for _ in range(_MOST_SEARCHES - 1):
-            found = shelf.exact(key, place.aliases)
+            found = result_cache.exact(key, place.aliases)
             if found is None or not self._unverified(found, key, question):
                 break
             key = key.next()
         return key
 
-    def _find(self, question: Question, place: Place, mode: str) -> tuple[Result | None, bool]:
+    def _find(self, question: Lookup, place: CallTarget, mode: str) -> tuple[Result | None, bool]:
         """Also says whether the answer holds for the next such call."""
         outline, allows = question.outline, options.allowed(self._options)
         kind = storable_kind(f"{outline.kind} {question.extra}".strip())
         where = place.target.name
         key = Key(self._current().digest, allows, kind, (*outline.sizes,), where, wrappers.VERSION)
         if mode != "frozen" and places.is_capturing():
-            ranked = shelf.nearest(self.name, key, place.aliases) if mode == "tune" else []
+            ranked = result_cache.nearest(self.name, key, place.aliases) if mode == "tune" else []
             return self._first_valid(ranked, key, question), False
         if mode == "record":
             key = self._free_key(key, question, place)
@@ -263,35 +272,37 @@ class Chooser:
                 self._loaded[result.text] = namespace[self.name]
             return self._loaded[result.text]
 
-    def answer(self, question: Question) -> Answer:
+    def answer(self, question: Lookup) -> Dispatch:
         """Never fails, but for a mistake in the settings."""
         tensors = question.outline.tensors
         mode = "record" if collecting.saved is not None else options.mode()
         try:
-            place = places.of(tensors, self._options, shelf.bundled_targets() * (mode != "off"))
+            place = places.of(
+                tensors, self._options, result_cache.bundled_targets() * (mode != "off")
+            )
         except Untunable as error:
             # A launcher may have a path for the CPU, and its next call may be on the GPU.
             if mode != "off":
                 warn_once((self, "place"), f"the original {self.name} runs where {error}")
-            return Answer(self.original, lasts=False)
+            return Dispatch(self.original, lasts=False)
         if place.index is not None:
             self.minds_device = places.has_unlike_gpus(place.device)
         if self._is_off or mode == "off" or not all(tensor.numel() for tensor in tensors):
-            return Answer(self.original, place)
+            return Dispatch(self.original, place)
         try:
             if not tensors:
                 raise Untunable("it takes no tensor")
             result, lasts = self._find(question, place, mode)
             if result is None or not result.text:
                 expire = self._expire if self._retry_at < math.inf else None
-                return Answer(self.original, place, lasts=lasts, expire=expire)
-            return Answer(self._load(result), place, result, lasts)
+                return Dispatch(self.original, place, lasts=lasts, expire=expire)
+            return Dispatch(self._load(result), place, result, lasts)
         except Warning:
             raise  # The program has asked for warnings to be errors.
         except Exception as error:
             cause = str(error) if isinstance(error, Untunable) else describe(error)
             self.give_up(f"it cannot be tuned: {cause}")
-            return Answer(self.original, place)
+            return Dispatch(self.original, place)
 
     def stands_in(self, arguments: Mapping[str, Any]) -> bool:
         """Whether the CPU's tensors stand for the GPU's."""

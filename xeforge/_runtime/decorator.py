@@ -11,7 +11,7 @@ from types import FrameType, MethodType
 from typing import Any, TypeVar, overload
 
 from xeforge._compat import wrappers
-from xeforge._records.decoration import WORKER
+from xeforge._core.decoration import WORKER
 from xeforge._runtime import live_source
 
 Function = TypeVar("Function")
@@ -106,8 +106,8 @@ def checked(**given: Any) -> dict[str, Any]:
     options = {name: value for name, value in given.items() if value is not None}
     if not options:
         return options
-    from xeforge._records.settings import DEVICES, STAGES
-    from xeforge._records.verdicts import PRECISIONS
+    from xeforge._core.settings import DEVICES, STAGES
+    from xeforge._core.verdicts import PRECISIONS
 
     if isinstance(stages := options.get("stages"), str):
         stages = stages.replace(",", " ").split()

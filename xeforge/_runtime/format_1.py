@@ -7,10 +7,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from xeforge._records.results import GRID_LIMITS, Key, Result
-from xeforge._runtime.keys import Outline
-from xeforge._source import tile_independence
-from xeforge._source.index import index
+from xeforge._analysis import tile_independence
+from xeforge._analysis.index import index
+from xeforge._core.results import GRID_LIMITS, Key, Result
+from xeforge._runtime.keys import ArgumentOutline
 
 
 def _changes_only_a_free_tile(result: Result, original: str) -> bool:
@@ -24,7 +24,7 @@ def _changes_only_a_free_tile(result: Result, original: str) -> bool:
 
 
 def alternatives(
-    result: Result, key: Key, outline: Outline, original: str, *, is_kernel: bool
+    result: Result, key: Key, outline: ArgumentOutline, original: str, *, is_kernel: bool
 ) -> list[Sequence[str]]:
     """Lists of guards. It serves a call of this key for which all of one list hold."""
     if is_kernel and result.grid is None:

@@ -12,10 +12,10 @@ from typing import Any
 import torch
 import triton
 
-from xeforge._records import overlaps
-from xeforge._records.results import Result
-from xeforge._source import withheld
-from xeforge._source.index import loaded
+from xeforge._analysis.index import loaded
+from xeforge._core import overlaps
+from xeforge._core.results import Result
+from xeforge._edit import withheld
 
 _PREFIX = "_xf_"
 _MOST_DEPTH = 4

@@ -11,12 +11,12 @@ from typing import Any
 import torch
 
 from xeforge._compat import wrappers
-from xeforge._records.errors import describe
-from xeforge._records.results import GRID_LIMITS, Result, grid_of
+from xeforge._core.errors import describe
+from xeforge._core.results import GRID_LIMITS, Result, grid_of
 from xeforge._runtime import guards, keys
-from xeforge._runtime.chooser import MISSING, Chooser, Question, generate, is_plain
+from xeforge._runtime.chooser import MISSING, Chooser, Lookup, generate, is_plain
 from xeforge._runtime.decorator import Decorated
-from xeforge._runtime.keys import Outline
+from xeforge._runtime.keys import ArgumentOutline
 from xeforge._runtime.snapshot import Snapshot
 
 Run = Callable[..., Any]
@@ -164,7 +164,12 @@ class KernelPath(Chooser):
         self._types = {n: kind if kinds.get(n) is kind else None for n, kind in known.items()}
 
     def _describe(
-        self, grid: Any, given: Mapping[str, Any], count: int, outline: Outline, taken: Snapshot
+        self,
+        grid: Any,
+        given: Mapping[str, Any],
+        count: int,
+        outline: ArgumentOutline,
+        taken: Snapshot,
     ) -> tuple[dict[str, Any], Any]:
         from xeforge._store.saved_calls import SavedLaunch
 
@@ -181,7 +186,7 @@ class KernelPath(Chooser):
         arguments = {name: value for name, value in given.items() if name not in settings}
         return arguments, SavedLaunch(settings, _integers(meta), size, samples, count)
 
-    def _question(self, grid: Any, given: Mapping[str, Any], count: int) -> Question:
+    def _question(self, grid: Any, given: Mapping[str, Any], count: int) -> Lookup:
         def is_valid(result: Result) -> bool:
             if result.grid is None:
                 return True
@@ -197,10 +202,12 @@ class KernelPath(Chooser):
         meta = _Watched(wrappers.completed(self.original, self._defaults | dict(given)))
         written = _evaluated(grid, meta)
         fixed = [name for name in given if name in self._constexprs or name not in self._parameters]
-        outline = Outline(given, fixed, self._ignored, self.stands_in(given), minds_grad=False)
+        outline = ArgumentOutline(
+            given, fixed, self._ignored, self.stands_in(given), minds_grad=False
+        )
         extra = f"grid[{len(written)}]({','.join(sorted(meta.read & self._constexprs))})"
         to_save = partial(self._describe, grid, given, count, outline)
-        return Question(outline, extra, is_valid, to_save, self._defaults | dict(given))
+        return Lookup(outline, extra, is_valid, to_save, self._defaults | dict(given))
 
     def _given(self, named: dict[str, Any], more: dict[str, Any]) -> tuple[dict[str, Any], int]:
         """Also how many are to go by position."""

@@ -121,7 +121,7 @@ def unstated(arguments: Mapping[str, Any]) -> list[str]:
 
 
 @dataclass
-class Outline:
+class ArgumentOutline:
     """An integer that a tensor's shape or strides give adds nothing, so it is left out."""
 
     arguments: Mapping[str, Any]

@@ -11,13 +11,13 @@ from typing import Any
 
 import torch
 
-from xeforge._records.errors import describe
+from xeforge._analysis.index import dotted_path
+from xeforge._core.errors import describe
 from xeforge._runtime import guards, keys, live_source
-from xeforge._runtime.chooser import Answer, Chooser, Question, generate, is_plain
+from xeforge._runtime.chooser import Chooser, Dispatch, Lookup, generate, is_plain
 from xeforge._runtime.decorator import Decorated
-from xeforge._runtime.keys import Outline
+from xeforge._runtime.keys import ArgumentOutline
 from xeforge._runtime.notices import Untunable
-from xeforge._source.index import dotted_path
 
 _TEMPLATE = """
 def generated{signature}:
@@ -97,7 +97,9 @@ class LauncherPath(Chooser):
         names |= {"_xf_grad": torch.is_grad_enabled, "_xf_casts": torch._C._is_any_autocast_enabled}
         self.key = generate(source, names)
 
-    def _recover(self, answer: Answer, error: Exception, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _recover(
+        self, answer: Dispatch, error: Exception, args: Any, kwargs: dict[str, Any]
+    ) -> Any:
         if not (answer.result and answer.result.only_reads):
             self.give_up(f"its tuned version failed: {describe(error)}")
             raise error  # It may have changed an argument, so it cannot be run again.
@@ -116,13 +118,11 @@ class LauncherPath(Chooser):
         given = {n: keys.parts_of(v, self._paths.get(n, ())) for n, v in bound.arguments.items()}
         if not is_plain(given):
             return self.original, None
-        outline = Outline(given, on_host=self.stands_in(given))
+        outline = ArgumentOutline(given, on_host=self.stands_in(given))
         # With no tensor that needs one, it is all the same whether gradients are on.
         needs_grad = any(tensor.requires_grad for tensor in outline.tensors)
         extra = keys.modes() if needs_grad else keys.modes().removesuffix("grad").strip()
-        question = Question(
-            outline, extra, lambda _: True, lambda _: (given, None), bound.arguments
-        )
+        question = Lookup(outline, extra, lambda _: True, lambda _: (given, None), bound.arguments)
         answer = self.answer(question)
         run = answer.running(answer.function), answer.result and partial(self._recover, answer)
         with self.lock:

@@ -13,10 +13,10 @@ from functools import lru_cache
 from types import CodeType, FunctionType
 from typing import Any
 
+from xeforge._analysis.files import split_lines
 from xeforge._compat import wrappers
+from xeforge._edit import withheld
 from xeforge._runtime.notices import Untunable
-from xeforge._source import withheld
-from xeforge._source.files import split_lines
 
 MARK = "_xeforge_original"
 _numbers = itertools.count()

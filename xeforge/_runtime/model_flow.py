@@ -12,18 +12,18 @@ from typing import Any
 import torch
 
 from xeforge._compat import wrappers
-from xeforge._devices.standin.marks import tensors_in
-from xeforge._pipeline import deployment, settings
-from xeforge._project import flow
-from xeforge._records.errors import InputError
-from xeforge._records.results import Patch, Result
-from xeforge._records.scope import Scope
+from xeforge._core.errors import InputError
+from xeforge._core.results import Patch, Result
+from xeforge._core.scope import Scope
+from xeforge._driver import deployment, settings
+from xeforge._driver.project import flow
+from xeforge._execution.fake_device.marks import tensors_in
 from xeforge._report import json_report, project
 from xeforge._runtime import options, places
 from xeforge._runtime.bundle import Bundle
 from xeforge._runtime.notices import Untunable, say
 from xeforge._runtime.packing import Packed
-from xeforge._runtime.places import Place
+from xeforge._runtime.places import CallTarget
 from xeforge._runtime.rehearsal import Rehearsal, rehearse
 from xeforge._store import saved_calls, scratch
 
@@ -34,7 +34,7 @@ def _arguments(example: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
     return tuple(example) if isinstance(example, tuple | list) else (example,), {}
 
 
-def _place(module: torch.nn.Module, inputs: Any, given: Mapping[str, Any]) -> Place:
+def _place(module: torch.nn.Module, inputs: Any, given: Mapping[str, Any]) -> CallTarget:
     tensors = [*tensors_in(inputs), *module.parameters(), *module.buffers()]
     try:
         return places.of(tensors, options.gathered(given))

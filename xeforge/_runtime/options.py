@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from xeforge._records.errors import InputError
+from xeforge._core.errors import InputError
 from xeforge._store import preferences
 
 MODES = ("tune", "record", "frozen", "off")

@@ -17,22 +17,23 @@ from typing import Any
 
 import torch
 
+from xeforge._analysis import origins
+from xeforge._analysis.files import SourceFile, split_lines
+from xeforge._analysis.index import index
 from xeforge._compat import wrappers
-from xeforge._records import private
-from xeforge._records.errors import InputError, describe
-from xeforge._records.results import Edit, Origin
+from xeforge._core import private
+from xeforge._core.errors import InputError, describe
+from xeforge._core.results import Edit, Origin
+from xeforge._edit import withheld
+from xeforge._edit.merging import first_line
+from xeforge._execution.workload import saved_model
+from xeforge._execution.workload.describe import dtype_name, module_name
+from xeforge._execution.workload.instrument import is_installed
 from xeforge._runtime import live_source, patching, snapshot
 from xeforge._runtime.notices import Untunable
-from xeforge._runtime.places import Place
+from xeforge._runtime.places import CallTarget
 from xeforge._runtime.rehearsal import Rehearsal
 from xeforge._runtime.snapshot import LIBRARIES, Snapshot, is_importable
-from xeforge._source import origins, withheld
-from xeforge._source.files import SourceFile, split_lines
-from xeforge._source.index import index
-from xeforge._source.merging import first_line
-from xeforge._workload import saved_model
-from xeforge._workload.describe import dtype_name, module_name
-from xeforge._workload.instrument import is_installed
 
 _SCRIPT = "xeforge_script"
 """The module that holds a copy of what the script or the notebook defines."""
@@ -137,7 +138,7 @@ class Packed:
                 lines[first_line(node) - 1 : first_line(node) - 1] = mark
         return "".join(lines)
 
-    def command(self, place: Place, backward: bool) -> list[str]:
+    def command(self, place: CallTarget, backward: bool) -> list[str]:
         here = "cpu" if place.index is None else place.device
         cast = dtype_name(torch.get_autocast_dtype(here)) * torch.is_autocast_enabled(here)
         facts = {

@@ -11,20 +11,20 @@ from typing import Any
 
 import torch
 
+from xeforge._backends import catalogue
 from xeforge._compat import wrappers
-from xeforge._records.errors import InputError, UnsupportedGpu
-from xeforge._records.target import Target
+from xeforge._core.errors import InputError, UnsupportedGpu
+from xeforge._core.target import Target
 from xeforge._runtime.notices import Untunable
-from xeforge._targets import catalogue
 
 _FAMILIES, DEFAULT_TARGET = ("cuda", "xpu"), "h100"
 _on_cpu = threading.RLock()
 """The interpreter and the OpenCL queue each run one launch at a time."""
-_current: list[Place] = []
+_current: list[CallTarget] = []
 
 
 @dataclass(frozen=True)
-class Place:
+class CallTarget:
     target: Target
     device: str
     index: int | None = None
@@ -51,8 +51,8 @@ class Place:
 @cache
 def _catch_launches() -> None:
     from xeforge._compat import launches
-    from xeforge._devices.interpreter.execute import Observed, Options
-    from xeforge._devices.interpreter.launch import Prepared, tensor_of
+    from xeforge._execution.interpreter.execute import Observed, Options
+    from xeforge._execution.interpreter.launch import Prepared, tensor_of
 
     class OnCpu(launches.Handler):
         def choose(self, kernel: str, declared: list[Any]) -> Any:
@@ -65,7 +65,7 @@ def _catch_launches() -> None:
             with _on_cpu:
                 place = _current[0]
                 if place.device == "opencl":
-                    from xeforge._devices import opencl
+                    from xeforge._execution import opencl
 
                     given = (launch.kernel, launch.arguments, launch.options, launch.grid)
                     return opencl.run(*given, place.target)
@@ -90,14 +90,14 @@ def is_capturing() -> bool:
 
 
 @cache
-def _on_gpu(family: str, index: int) -> Place:
-    from xeforge._devices import gpu
+def _on_gpu(family: str, index: int) -> CallTarget:
+    from xeforge._execution import gpu
 
     try:
         target = catalogue.attached(gpu.attached(index) or {})
     except UnsupportedGpu as error:
         raise Untunable(error.message) from None
-    return Place(target, family, index, aliases=catalogue.aliases(target))
+    return CallTarget(target, family, index, aliases=catalogue.aliases(target))
 
 
 @cache
@@ -113,7 +113,7 @@ def _default(bundled: Collection[str]) -> str:
 
 def of(
     tensors: Sequence[torch.Tensor], options: Mapping[str, Any], bundled: Collection[str] = ()
-) -> Place:
+) -> CallTarget:
     """On a GPU, that GPU is the target, whichever is named. `bundled` are the bundles' targets."""
     for own in (tensor.device for tensor in tensors if tensor.device.type in _FAMILIES):
         return _on_gpu(own.type, own.index or 0)
@@ -128,7 +128,7 @@ def of(
     is_cpu = device == "opencl" and not named
     target = catalogue.cpu() if is_cpu else catalogue.named(named or _default(bundled))
     has_own = wrappers.is_interpreted() or (wrappers.has_driver() and not device)
-    place = Place(target, device or "interpreter", is_ours=not has_own)
+    place = CallTarget(target, device or "interpreter", is_ours=not has_own)
     if place.is_ours:
         with place.entered():
             _catch_launches()

@@ -13,9 +13,9 @@ from typing import Any
 import torch
 
 from xeforge._compat import wrappers
-from xeforge._devices.standin.marks import tensors_in
+from xeforge._execution.fake_device.marks import tensors_in
+from xeforge._execution.workload import saved_model
 from xeforge._runtime import chooser, decorator, kernel_path
-from xeforge._workload import saved_model
 
 _DECORATED = (vars(decorator), vars(kernel_path))
 

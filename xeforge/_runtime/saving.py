@@ -8,24 +8,25 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from xeforge._analysis import origins
 from xeforge._compat import wrappers
-from xeforge._records.calls import Named, TensorSpec
-from xeforge._records.results import Key
+from xeforge._core.calls import Named, TensorSpec
+from xeforge._core.results import Key
+from xeforge._edit import withheld
+from xeforge._execution.workload.describe import AutogradContext, Describer, Unrecordable
 from xeforge._runtime import live_source
-from xeforge._runtime.chooser import Question
+from xeforge._runtime.chooser import Lookup
 from xeforge._runtime.keys import Parts
 from xeforge._runtime.notices import Untunable
-from xeforge._runtime.places import Place
+from xeforge._runtime.places import CallTarget
 from xeforge._runtime.snapshot import Snapshot, is_importable
-from xeforge._source import origins, withheld
 from xeforge._store.saved_calls import SavedCall, without_strings
-from xeforge._workload.describe import Context, Describer, Unrecordable
 
 
 def _describable(value: Any) -> Any:
     if not isinstance(value, Parts):
         return value
-    found = Context()
+    found = AutogradContext()
     vars(found).update({"needs_input_grad": ()}, **vars(value))
     vars(found).update({name: _describable(each) for name, each in vars(value).items()})
     return found
@@ -52,8 +53,8 @@ def saved_call(
     name: str,
     taken: Snapshot,
     key: Key,
-    question: Question,
-    place: Place,
+    question: Lookup,
+    place: CallTarget,
     options: Mapping[str, Any],
 ) -> SavedCall:
     def placed(path: str, leaf: Any) -> Any:

@@ -23,13 +23,13 @@ import triton
 import triton.language as tl
 
 import xeforge
+from xeforge._analysis.files import split_lines
+from xeforge._analysis.index import dotted_path, loaded, loaded_by
+from xeforge._analysis.origins import meaning
 from xeforge._compat import wrappers
+from xeforge._edit import withheld
 from xeforge._runtime import live_source
 from xeforge._runtime.notices import Untunable
-from xeforge._source import withheld
-from xeforge._source.files import split_lines
-from xeforge._source.index import dotted_path, loaded, loaded_by
-from xeforge._source.origins import meaning
 
 LIBRARIES = {"torch", "triton", "numpy", "xeforge", *sys.stdlib_module_names} - {"__main__"}
 _READS = ("get", "items", "keys", "values", "index", "copy")

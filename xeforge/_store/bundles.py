@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from xeforge._records.errors import InputError
-from xeforge._records.results import Patch, Result
-from xeforge._source import outputs
-from xeforge._source.withheld import Withholder
+from xeforge._core.errors import InputError
+from xeforge._core.results import Patch, Result
+from xeforge._edit import outputs
+from xeforge._edit.withheld import Withholder
 from xeforge._store import sealed
 from xeforge._store.results import from_format_1
 

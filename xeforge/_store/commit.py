@@ -18,9 +18,9 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from xeforge._records.errors import InputError
-from xeforge._source.files import SourceFile
-from xeforge._source.writing import check_writable, write_atomically, write_back
+from xeforge._analysis.files import SourceFile
+from xeforge._analysis.writing import check_writable, write_atomically, write_back
+from xeforge._core.errors import InputError
 from xeforge._store import damaged, state
 
 FORMAT = 1

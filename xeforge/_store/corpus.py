@@ -11,8 +11,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from xeforge._records.attempts import Attempt
-from xeforge._records.errors import InputError
+from xeforge._core.attempts import Attempt
+from xeforge._core.errors import InputError
 from xeforge._store import damaged, state
 
 FORMAT = 1

@@ -9,7 +9,7 @@ import sqlite3
 import sys
 from pathlib import Path
 
-from xeforge._records.errors import InputError
+from xeforge._core.errors import InputError
 
 NOTICE = "xeforge: damaged state: "
 _SIDE_FILES = ("-journal", "-wal", "-shm")

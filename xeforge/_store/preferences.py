@@ -6,7 +6,7 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
-from xeforge._records.errors import InputError
+from xeforge._core.errors import InputError
 
 
 def table() -> tuple[Path, dict[str, Any]]:

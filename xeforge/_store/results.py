@@ -9,11 +9,11 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
-from xeforge._records import private
-from xeforge._records.errors import InputError
-from xeforge._records.results import Key, Result
-from xeforge._source import withheld
-from xeforge._source.writing import write_atomically
+from xeforge._analysis.writing import write_atomically
+from xeforge._core import private
+from xeforge._core.errors import InputError
+from xeforge._core.results import Key, Result
+from xeforge._edit import withheld
 from xeforge._store import damaged, sealed, state
 
 FORMAT = 2
@@ -34,7 +34,7 @@ def storable_kind(kind: str) -> str:
 
 def _recorded_call(key: Key, home: Path) -> tuple[str, ...]:
     """Format 1 never wrote over a saved call, so one of that format is the one that was tuned."""
-    from xeforge._records import guards
+    from xeforge._core import guards
     from xeforge._store import saved_calls
 
     path = home / "calls" / f"{file_name(replace(key, target='', triton=''))}.npz"

@@ -12,11 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from xeforge._records.calls import Call, Named, ObjectSpec, TensorSpec
-from xeforge._records.errors import InputError
-from xeforge._records.results import Key, Origin
-from xeforge._source import withheld
-from xeforge._source.writing import write_atomically
+from xeforge._analysis.writing import write_atomically
+from xeforge._core.calls import Call, Named, ObjectSpec, TensorSpec
+from xeforge._core.errors import InputError
+from xeforge._core.results import Key, Origin
+from xeforge._edit import withheld
 from xeforge._store import damaged, preferences, results, state
 from xeforge._store.spreads import Spread, spread_of
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from xeforge._records.calls import Array
+from xeforge._core.calls import Array
 
 _LARGEST_EXPONENT = 126
 

@@ -7,7 +7,7 @@ import os
 import tempfile
 from pathlib import Path
 
-from xeforge._records.errors import InputError
+from xeforge._core.errors import InputError
 
 FORMAT, FORMAT_FILE = 2, "format"
 """A folder with no such file is of format 1."""

@@ -18,12 +18,12 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from xeforge._records import private
-from xeforge._records.errors import InputError
-from xeforge._records.results import Result
-from xeforge._source import withheld
-from xeforge._source.withheld import Text, Withholder
-from xeforge._source.writing import write_atomically
+from xeforge._analysis.writing import write_atomically
+from xeforge._core import private
+from xeforge._core.errors import InputError
+from xeforge._core.results import Result
+from xeforge._edit import withheld
+from xeforge._edit.withheld import Text, Withholder
 from xeforge._store import results, sealed, state
 
 _FORMAT_1 = re.compile(rb'\{\s*"format": 1,')

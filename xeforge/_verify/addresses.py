@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from xeforge._records.outcomes import Case, Run
+from xeforge._core.outcomes import Case, Run
 from xeforge._verify.sizes import Sizes
 
 RUN = Run(dry="meta")

@@ -13,11 +13,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from xeforge._evidence.examiner import Examiner, Use
-from xeforge._records.calls import Array, Call, Config, constexprs_of
-from xeforge._records.evidence import Finding
-from xeforge._records.outcomes import Case, Outcome, Run, TensorResult
-from xeforge._source.index import index
+from xeforge._analysis.index import index
+from xeforge._core.calls import Array, Call, Config, constexprs_of
+from xeforge._core.evidence import Finding
+from xeforge._core.outcomes import Case, Outcome, Run, TensorResult
+from xeforge._perf.launch_analyzer import LaunchAnalyzer, Use
 from xeforge._verify import numbers
 from xeforge._verify.reference import Reference
 from xeforge._verify.trials import alike
@@ -35,13 +35,13 @@ def _tiles(config: Config) -> list[int]:
     return [value for value in constexprs_of(config).values() if type(value) is int and value > 0]
 
 
-def _finding(examiner: Examiner, use: Use, name: str, message: str) -> Finding:
+def _finding(examiner: LaunchAnalyzer, use: Use, name: str, message: str) -> Finding:
     kernel = index(examiner.variant.text).kernels.get(use.view.kernel)
     line = kernel.decorator_list[0].lineno if kernel else use.view.line
     return Finding(name, line, message, "a replay", use.view.kernel, severity="error")
 
 
-def _stored_bytes(examiner: Examiner, use: Use, config: Config) -> float:
+def _stored_bytes(examiner: LaunchAnalyzer, use: Use, config: Config) -> float:
     """NaN if the config cannot be traced."""
     if (profile := examiner.profile(use, config)) is None:
         return math.nan
@@ -49,7 +49,7 @@ def _stored_bytes(examiner: Examiner, use: Use, config: Config) -> float:
     return profile.programs * sum(each.runs * each.useful_bytes for each in stores)
 
 
-def _suspects(examiner: Examiner, use: Use) -> tuple[Config, Config] | None:
+def _suspects(examiner: LaunchAnalyzer, use: Use) -> tuple[Config, Config] | None:
     """The configs that store the least and the most, if those differ."""
     distinct = {repr(constexprs_of(config)): config for config in use.view.declared}
     configs = sorted(distinct.values(), key=lambda config: math.prod(_tiles(config)))
@@ -94,7 +94,7 @@ def _leaves(config: Config, share: float, path: str, call: Call) -> str:
     return f"the config {settings} leaves {share:.0%} of {path} unwritten at {call}"
 
 
-def _unwritten(examiner: Examiner, reference: Reference, use: Use) -> Iterator[Finding]:
+def _unwritten(examiner: LaunchAnalyzer, reference: Reference, use: Use) -> Iterator[Finding]:
     if (suspects := _suspects(examiner, use)) is None:
         yield from itertools.islice(_unwritten_by_all(examiner, reference, use), 1)
         return
@@ -115,7 +115,7 @@ def _unwritten(examiner: Examiner, reference: Reference, use: Use) -> Iterator[F
         return
 
 
-def _stores_half_at_most(examiner: Examiner, use: Use) -> bool:
+def _stores_half_at_most(examiner: LaunchAnalyzer, use: Use) -> bool:
     """Of some argument. A triangle of tiles, which may be meant, is always more."""
     if (profile := examiner.profile(use, use.view.declared[0])) is None:
         return False
@@ -128,7 +128,9 @@ def _stores_half_at_most(examiner: Examiner, use: Use) -> bool:
     return any(share <= _HALF / _SUSPECT for share in shares.values())
 
 
-def _unwritten_by_all(examiner: Examiner, reference: Reference, use: Use) -> Iterator[Finding]:
+def _unwritten_by_all(
+    examiner: LaunchAnalyzer, reference: Reference, use: Use
+) -> Iterator[Finding]:
     """No config is there to compare with, so one tile's result, which is whole, must do."""
     if not _stores_half_at_most(examiner, use):
         return
@@ -149,7 +151,7 @@ def _is_spoiled(tuned: Outcome, plain: Outcome) -> bool:
     return not (tuned.trouble or plain.trouble or alike(tuned, plain))
 
 
-def _unrestored(examiner: Examiner, reference: Reference, use: Use) -> Iterator[Finding]:
+def _unrestored(examiner: LaunchAnalyzer, reference: Reference, use: Use) -> Iterator[Finding]:
     if not use.view.rewritten or len(use.view.declared) < 2:
         return
     learned = reference.learn(use.call)
@@ -167,7 +169,7 @@ def _unrestored(examiner: Examiner, reference: Reference, use: Use) -> Iterator[
         yield _finding(examiner, use, UNRESTORED, message)
 
 
-def find(examiner: Examiner, reference: Reference) -> list[Finding]:
+def find(examiner: LaunchAnalyzer, reference: Reference) -> list[Finding]:
     """One for each id and kernel. `examiner` is of the original."""
     uses = sorted(examiner.all_uses([reference.operation]), key=lambda use: use.call.elements())
     largest = {use.view.kernel: use for use in uses if use.view.tuned}

@@ -6,12 +6,13 @@ import ast
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from xeforge._records.outcomes import Coverage
-from xeforge._source import changes, portability
-from xeforge._source.flow import Flow
-from xeforge._source.index import Module, constexprs, defaults, loaded, own_nodes
-from xeforge._source.portability import as_on_cuda
-from xeforge._source.type_guards import keeps_other_types
+from xeforge._analysis import portability
+from xeforge._analysis.flow import Flow
+from xeforge._analysis.index import Module, constexprs, defaults, loaded, own_nodes
+from xeforge._analysis.portability import as_on_cuda
+from xeforge._analysis.type_guards import keeps_other_types
+from xeforge._core.outcomes import Coverage
+from xeforge._edit import changes
 
 Arm = tuple[Sequence[ast.stmt | ast.expr], str, ast.expr | None]
 """Its nodes, its name in a conditional expression, and its condition."""

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 
-from xeforge._records.calls import Config
-from xeforge._records.outcomes import Case, Outcome, TensorResult
-from xeforge._records.verdicts import Status, Tolerance
-from xeforge._verify import conduct, numbers
+from xeforge._core.calls import Config
+from xeforge._core.outcomes import Case, Outcome, TensorResult
+from xeforge._core.verdicts import Status, Tolerance
+from xeforge._execution.workload.variant import Variant
+from xeforge._verify import behavior_checks, numbers
 from xeforge._verify.domain.special_values import LOWEST, MINUS_INFINITY
 from xeforge._verify.reference import Reference
 from xeforge._verify.trials import Trial
-from xeforge._workload.variant import Variant
 
 _OUT_OF_RANGE = {
     "tf32": (LOWEST,),
@@ -78,11 +78,13 @@ class Comparer:
     def _problem(self, trial: Trial, got: Outcome, prepared: bool) -> str:
         if got.fault or got.error:
             return got.fault or f"it raises {got.error}"
-        if problem := conduct.layout_problem(trial.outcome, got):
+        if problem := behavior_checks.layout_problem(trial.outcome, got):
             return problem
         got = self.reference.excused(replace(got, torch_work=frozenset()) if prepared else got)
         broken = (
-            "" if trial.twin else next(conduct.problems(trial.outcome, got, self.tolerance), "")
+            ""
+            if trial.twin
+            else next(behavior_checks.problems(trial.outcome, got, self.tolerance), "")
         )
         wrong = (self._tensor_problem(trial, p, got.tensors[p]) for p in trial.outcome.tensors)
         return "; ".join(filter(None, (broken, next(filter(None, wrong), ""))))
@@ -109,7 +111,7 @@ class Comparer:
         got = candidate.run(self.reference.operation.entry, trial.case, run)
         if got.unknown:
             raise Stop(Status.UNKNOWN, f"the candidate cannot be run: {got.unknown}", trial.case)
-        if got.configs > 1 and got.error.startswith(conduct.PASSED_OVER) and not run.tune:
+        if got.configs > 1 and got.error.startswith(behavior_checks.PASSED_OVER) and not run.tune:
             return got
         if problem := self._problem(trial, got, candidate in self.prepared):
             which = ""

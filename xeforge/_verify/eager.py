@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 
-from xeforge._records.calls import Call
-from xeforge._records.outcomes import TO_HOST, Case, Outcome, Run
+from xeforge._core.calls import Call
+from xeforge._core.outcomes import TO_HOST, Case, Outcome, Run
 from xeforge._verify.reference import Reference
 from xeforge._verify.trials import Trial
 

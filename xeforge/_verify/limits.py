@@ -12,14 +12,14 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from xeforge._records.calls import Call, Operation, TensorSpec
-from xeforge._records.launch_plans import GRID_LIMITS, Fit, LaunchPlan
-from xeforge._records.outcomes import RECORDED, Case, Run
-from xeforge._source.index import index
+from xeforge._analysis.index import index
+from xeforge._core.calls import Call, Operation, TensorSpec
+from xeforge._core.launch_plans import GRID_LIMITS, Fit, LaunchPlan
+from xeforge._core.outcomes import RECORDED, Case, Run
+from xeforge._execution.workload.variant import Variant
 from xeforge._verify.sizes import Knob, Sizes
-from xeforge._workload.variant import Variant
 
-_JOBS = "xeforge._workload.launch_plans."
+_JOBS = "xeforge._execution.workload.launch_plans."
 _GROWN = "a size too big to run"
 _WIDER = {"float32": ("float16", "bfloat16"), "float64": ("float16", "bfloat16", "float32")}
 _LARGEST_SIZE, _LARGEST_BLOCK = 1 << 33, 1 << 21
@@ -35,7 +35,7 @@ _FIRST_STEPS = 3
 
 
 @dataclass(frozen=True)
-class Failure:
+class LaunchFailure:
     reason: str
     case: Case
     is_remote: bool = False
@@ -214,13 +214,13 @@ class Limits:
 
     def _first_unplanned(
         self, original: _Version, candidate: _Version, cases: Sequence[Case]
-    ) -> Failure | None:
+    ) -> LaunchFailure | None:
         plans = candidate.plans([case.call for case in cases])
         failing = [(case, plan) for case, plan in zip(cases, plans, strict=True) if plan.problem]
         original.plans([case.call for case, _ in failing])
         for case, plan in failing:
             if self._handles(original, case.call):
-                return Failure(plan.problem, case)
+                return LaunchFailure(plan.problem, case)
         return None
 
     def _grown(self, candidate: _Version, growth: _Growth) -> list[Case]:
@@ -233,23 +233,23 @@ class Limits:
 
     def _grid_failure(
         self, original: _Version, candidate: _Version, recorded_only: bool
-    ) -> Failure | None:
+    ) -> LaunchFailure | None:
         cases = [Case(call, RECORDED) for call in self._operation.calls]
         for growth in () if recorded_only else self._growths:
             cases += self._grown(candidate, growth)
         return self._first_unplanned(original, candidate, cases)
 
-    def _misfit(self, original: _Version, candidate: _Version, case: Case) -> Failure | None:
+    def _misfit(self, original: _Version, candidate: _Version, case: Case) -> LaunchFailure | None:
         fit = candidate.fit(case.call)
         if fit.problem and self._handles(original, case.call):
-            return Failure(fit.problem, case, fit.compiles and case.label == _FAR_LARGER)
+            return LaunchFailure(fit.problem, case, fit.compiles and case.label == _FAR_LARGER)
         lacks = fit.missing_allocator and self._handles(original, case.call)
         if lacks and not original.fit(case.call).missing_allocator:
             reason = (
                 f"{fit.missing_allocator} does not start: it makes a descriptor, which on the "
                 f"{self._target.name} needs triton.set_allocator"
             )
-            return Failure(reason, case)
+            return LaunchFailure(reason, case)
         return None
 
     def _larger_constexprs(
@@ -311,7 +311,7 @@ class Limits:
 
     def _failures(
         self, variant: Variant, checked: Sequence[Case], recorded_only: bool
-    ) -> Iterator[Failure | None]:
+    ) -> Iterator[LaunchFailure | None]:
         def version(platform: str) -> _Version:
             return _Version(variant, self._operation, platform, self._backing)
 
@@ -332,7 +332,7 @@ class Limits:
 
     def failure(
         self, candidate: Variant, checked: Sequence[Case], *, recorded_only: bool = False
-    ) -> Failure | None:
+    ) -> LaunchFailure | None:
         """`checked` are the inputs on which the candidate has agreed with the original.
 
         Raises `WorkerError` if it cannot be told.

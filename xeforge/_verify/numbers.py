@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from xeforge._records import dtypes
-from xeforge._records.calls import Array
-from xeforge._records.outcomes import Outcome, TensorResult, poison_byte
-from xeforge._records.verdicts import Tolerance
+from xeforge._core import dtypes
+from xeforge._core.calls import Array
+from xeforge._core.outcomes import Outcome, TensorResult, poison_byte
+from xeforge._core.verdicts import Tolerance
 
 UNIT_ROUNDOFF = {
     "fp32": 2.0**-22,

@@ -7,14 +7,14 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from xeforge._records.outcomes import RECORDED, Case, Run
-from xeforge._source import portability
-from xeforge._source.index import index
+from xeforge._analysis import portability
+from xeforge._analysis.index import index
+from xeforge._core.outcomes import RECORDED, Case, Run
+from xeforge._execution.workload.variant import Variant
 from xeforge._verify import numbers
 from xeforge._verify.reference import Reference
 from xeforge._verify.trials import Trial
 from xeforge._verify.variations import ODD_SIZES
-from xeforge._workload.variant import Variant
 
 _NOISE = 2.0**-16
 """Matrix units add with fewer bits than float32 has, and approximate functions differ too."""

@@ -7,10 +7,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property, partial
 
-from xeforge._records.calls import Call, Operation, TensorSpec
-from xeforge._records.outcomes import HOST_POINTER, RECORDED, Case, Outcome, Run
-from xeforge._source.files import SourceFile
-from xeforge._source.index import index
+from xeforge._analysis.files import SourceFile
+from xeforge._analysis.index import index
+from xeforge._core.calls import Call, Operation, TensorSpec
+from xeforge._core.outcomes import HOST_POINTER, RECORDED, Case, Outcome, Run
+from xeforge._execution.workload import values
+from xeforge._execution.workload.variant import Variant
 from xeforge._verify import addresses, numbers, sizes
 from xeforge._verify.domain.explorer import Explorer
 from xeforge._verify.domain.original import Original
@@ -18,8 +20,6 @@ from xeforge._verify.domain.source_facts import SourceFacts
 from xeforge._verify.sizes import Sizes
 from xeforge._verify.trials import Trial
 from xeforge._verify.variations import ODD_SIZES, Variations
-from xeforge._workload import values
-from xeforge._workload.variant import Variant
 
 Kind = tuple[object, ...]
 _RECORDED_SECONDS, _LAST_RESORT_SECONDS = 1.0, 20.0

@@ -7,10 +7,10 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from xeforge._records.calls import Call
-from xeforge._records.outcomes import Outcome
+from xeforge._core.calls import Call
+from xeforge._core.outcomes import Outcome
+from xeforge._execution.workload.resize import SCALAR, Place, places, resized
 from xeforge._verify import numbers
-from xeforge._workload.resize import SCALAR, Place, places, resized
 
 _MAX_PROBES, _MAX_SPLITS = 250, 40
 Probe = Callable[[Call, float], Outcome]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from xeforge._records.outcomes import RECORDED, Case, Outcome, Run
+from xeforge._core.outcomes import RECORDED, Case, Outcome, Run
 from xeforge._verify import numbers
 
 

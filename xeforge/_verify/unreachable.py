@@ -11,9 +11,9 @@ import copy
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from xeforge._source.flow import Flow
-from xeforge._source.index import Module, Site, index, loaded, own_nodes, parameters
-from xeforge._source.nesting import enclosing, function_of
+from xeforge._analysis.flow import Flow
+from xeforge._analysis.index import Module, Site, index, loaded, own_nodes, parameters
+from xeforge._analysis.nesting import enclosing, function_of
 from xeforge._verify.branches import Branch, only_raises
 from xeforge._verify.reference import Reference
 

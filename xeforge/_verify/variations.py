@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
-from xeforge._records.outcomes import Case, Outcome, Run
+from xeforge._core.outcomes import Case, Outcome, Run
+from xeforge._execution.workload.resize import restrided
 from xeforge._verify.sizes import Sizes
 from xeforge._verify.trials import Trial, alike, mishandling
-from xeforge._workload.resize import restrided
 
 ODD_SIZES = "odd sizes"
 ONES = "sizes of one"

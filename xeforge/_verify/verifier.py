@@ -7,23 +7,23 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from xeforge._records.calls import BARE_LAUNCH, Config, Operation
-from xeforge._records.errors import WorkerError
-from xeforge._records.outcomes import Case, Coverage, Outcome, Run
-from xeforge._records.verdicts import Probe, Status, Tolerance, Verdict
-from xeforge._source import portability
-from xeforge._source.index import index, loaded
-from xeforge._verify import addresses, branches, conduct, numbers, unreachable
+from xeforge._analysis import portability
+from xeforge._analysis.index import index, loaded
+from xeforge._core.calls import BARE_LAUNCH, Config, Operation
+from xeforge._core.errors import WorkerError
+from xeforge._core.outcomes import Case, Coverage, Outcome, Run
+from xeforge._core.verdicts import Probe, Status, Tolerance, Verdict
+from xeforge._execution.workload.variant import Variant
+from xeforge._verify import addresses, behavior_checks, branches, numbers, unreachable
 from xeforge._verify.comparer import Comparer, Stop
 from xeforge._verify.domain import summary
-from xeforge._verify.domain.size_search import Version
+from xeforge._verify.domain.size_search import SteeredCode
 from xeforge._verify.eager import EagerReference
 from xeforge._verify.limits import Limits
 from xeforge._verify.on_device import Device, DeviceTrials
 from xeforge._verify.reference import Reference
 from xeforge._verify.trials import Trial
 from xeforge._verify.variations import MANY_TILES, ODD_SIZES
-from xeforge._workload.variant import Variant
 
 _FLOAT64 = "float64"
 _SCREEN_SECONDS = 0.15
@@ -171,7 +171,7 @@ class Verifier:
             if not self._comparer.is_sound(trial):
                 return
             earlier = (got for outcomes in progress.seen.values() for got in outcomes)
-            narrow = conduct.partials_format(trial, earlier)
+            narrow = behavior_checks.partials_format(trial, earlier)
             if narrow and self.is_lenient and self.tolerance.precision != "exact":
                 return self._try_with_rounding(candidate, trial, narrow, progress)
             if self.is_lenient and stop.raised and trial.is_retyped and _has_float64(trial):
@@ -198,7 +198,7 @@ class Verifier:
         is_original = candidate is self.reference.original
         facts = self.reference.facts(candidate)
         for explorer in self.reference.explorers:
-            version = Version(facts, None if is_original else run, progress.seen, lacks_branch)
+            version = SteeredCode(facts, None if is_original else run, progress.seen, lacks_branch)
             for trial in filter(self._comparer.is_in_range, explorer.trials(version)):
                 if trial not in self._comparer.unsound:
                     self._try_in_domain(candidate, trial, progress)

@@ -12,13 +12,13 @@ import socket
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from xeforge._core.errors import InputError, XeforgeError
 from xeforge._isolation.policy import Means
-from xeforge._records.errors import InputError, XeforgeError
 from xeforge._store import scratch
 from xeforge._worker import isolation
+from xeforge._worker.env_filter import EnvFilter
 from xeforge._worker.fleet import Lost
 from xeforge._worker.pool import Pool, Worker
-from xeforge._worker.secrets import Curtain
 
 _MAX_ACTORS, _START_SECONDS, _GRACE_SECONDS = 64, 60.0, 330.0
 _numbers = itertools.count()
@@ -26,7 +26,7 @@ _numbers = itertools.count()
 
 class _Actor:
     def __init__(
-        self, preload: Sequence[str], environ: Mapping[str, str], curtain: Curtain
+        self, preload: Sequence[str], environ: Mapping[str, str], curtain: EnvFilter
     ) -> None:
         # Ray ends an actor by killing it, so the next run on its node removes the folder.
         self._resources = contextlib.ExitStack()
@@ -104,7 +104,7 @@ def hosts(
     address: str,
     preload: Sequence[str],
     environ: Mapping[str, str],
-    curtain: Curtain,
+    curtain: EnvFilter,
     with_gpus: bool,
 ) -> Iterator[tuple[list[RemoteHost], list[RemoteHost]]]:
     """One host for each of the cluster's free CPUs, and one for each free GPU."""

@@ -14,8 +14,8 @@ from pathlib import Path
 import psutil
 
 from xeforge import _isolation
+from xeforge._core.errors import InputError
 from xeforge._isolation.policy import Means, Policy, is_within
-from xeforge._records.errors import InputError
 from xeforge._store import scratch
 
 SETTING = "XEFORGE_ISOLATION"

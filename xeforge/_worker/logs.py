@@ -12,7 +12,7 @@ import threading
 from collections.abc import Iterator
 from pathlib import Path
 
-from xeforge._records import private
+from xeforge._core import private
 from xeforge._store import scratch
 
 _BLOCK = 1 << 20

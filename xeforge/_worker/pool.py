@@ -14,8 +14,8 @@ from typing import Any
 
 import psutil
 
+from xeforge._core.errors import Aborted, StartError, WorkerError
 from xeforge._isolation.policy import Policy
-from xeforge._records.errors import Aborted, StartError, WorkerError
 from xeforge._worker import isolation
 from xeforge._worker.forker import forker
 from xeforge._worker.watch import check_room, memory_limit

@@ -15,8 +15,8 @@ from collections.abc import Callable, Iterable
 from multiprocessing.connection import Connection
 from typing import NoReturn
 
+from xeforge._core.errors import StartError, WorkerError, XeforgeError, describe
 from xeforge._isolation import entering
-from xeforge._records.errors import StartError, WorkerError, XeforgeError, describe
 
 FORK, STATUS = "fork", "status"
 _PR_SET_PDEATHSIG = 1

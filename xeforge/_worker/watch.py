@@ -19,12 +19,12 @@ from pathlib import Path
 
 import psutil
 
+from xeforge._core.errors import DiskFull
 from xeforge._isolation.policy import Policy
-from xeforge._records.errors import DiskFull
 from xeforge._worker import isolation
 
 STOPPED = "it was stopped where it would have gone on with made-up values"
-_KEEPER = str(Path(__file__).with_name("keeper.py"))
+_KEEPER = str(Path(__file__).with_name("subreaper.py"))
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _STOP_SECONDS, _LEAST_ROOM = 30.0, 16 << 20
 

@@ -9,10 +9,10 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from benchmarks.off_call.edits import Edit
-from xeforge._pipeline.context import open_context
-from xeforge._records.settings import Settings
-from xeforge._records.verdicts import Status, Tolerance, Verdict
-from xeforge._source.files import SourceFile
+from xeforge._analysis.files import SourceFile
+from xeforge._core.settings import Settings
+from xeforge._core.verdicts import Status, Tolerance, Verdict
+from xeforge._driver.context import open_context
 from xeforge._verify.on_device import Device
 from xeforge._verify.verifier import Verifier
 

@@ -15,8 +15,8 @@ from triton.runtime.cache import get_cache_manager
 
 from simulator import cards, runtime
 from xeforge._compat import ir
-from xeforge._devices.interpreter.execute import Observed, Options, execute
-from xeforge._records.errors import KernelFault
+from xeforge._core.errors import KernelFault
+from xeforge._execution.interpreter.execute import Observed, Options, execute
 
 _IDLE_US, _REMEMBERED = 3.0, 8
 

@@ -13,8 +13,8 @@ import jinja2
 from markupsafe import Markup
 
 import xeforge
-from xeforge._records.project import ProjectReport
-from xeforge._records.reports import Explanation, Report
+from xeforge._core.project import ProjectReport
+from xeforge._core.reports import Explanation, Report
 from xeforge._report.html import charts, listing
 from xeforge._report.text import plain
 
@@ -76,7 +76,7 @@ def optimized(report: Report) -> bytes:
 
 
 def explained(explanation: Explanation) -> bytes:
-    points = [charts.Point(op.name, op.time, op.roofline) for op in explanation.operations]
+    points = [charts.ChartPoint(op.name, op.time, op.roofline) for op in explanation.operations]
     return _page("explain.html", report=explanation, points=points)
 
 

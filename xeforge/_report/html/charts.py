@@ -7,8 +7,8 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from xeforge._records.evidence import Time
-from xeforge._records.reports import Ceilings, Report, Roofline, SearchReport, TrialReport
+from xeforge._core.evidence import Time
+from xeforge._core.reports import Ceilings, Report, Roofline, SearchReport, TrialReport
 
 _LEAST_INTENSITY = 0.1
 """A copy does no arithmetic. Drawn here, its gap to the memory ceiling is still the true one."""
@@ -17,7 +17,7 @@ Spot = tuple[float, float]
 
 
 @dataclass(frozen=True)
-class Axis:
+class ChartAxis:
     low: float
     high: float
     start: float
@@ -45,17 +45,17 @@ class Axis:
         return [(self(value), f"{value:,.10g}") for value in values]
 
 
-def _decades(values: Sequence[float], start: float, end: float) -> Axis:
+def _decades(values: Sequence[float], start: float, end: float) -> ChartAxis:
     low, high = math.floor(math.log10(min(values) / 1.2)), math.ceil(math.log10(max(values) * 1.2))
-    return Axis(10.0**low, 10.0**high, start, end)
+    return ChartAxis(10.0**low, 10.0**high, start, end)
 
 
 @dataclass(frozen=True)
-class Point:
+class ChartPoint:
     name: str
     time: Time | None
     roofline: Roofline | None
-    before: Point | None = None
+    before: ChartPoint | None = None
 
     @property
     def rates(self) -> Spot | None:
@@ -66,18 +66,18 @@ class Point:
         return intensity, intensity * self.roofline.bytes / self.time.microseconds / 1e6
 
 
-def points_of(reports: Iterable[Report]) -> list[Point]:
+def points_of(reports: Iterable[Report]) -> list[ChartPoint]:
     return [
-        Point(op.name, op.after, op.roofline_after, before if op.rewritten else None)
+        ChartPoint(op.name, op.after, op.roofline_after, before if op.rewritten else None)
         for report in reports
         for op in report.operations
-        for before in [Point(op.name, op.before, op.roofline_before)]
+        for before in [ChartPoint(op.name, op.before, op.roofline_before)]
     ]
 
 
 @dataclass(frozen=True)
 class Mark:
-    point: Point
+    point: ChartPoint
     at: Spot
     before: Spot | None
     label: Spot | None
@@ -85,8 +85,8 @@ class Mark:
 
 @dataclass(frozen=True)
 class Roofs:
-    x: Axis
-    y: Axis
+    x: ChartAxis
+    y: ChartAxis
     memory: tuple[Spot, Spot]
     compute: Sequence[tuple[str, Spot]]
     """Each ceiling's name, and where it meets the memory's."""
@@ -106,7 +106,7 @@ def _label(name: str, at: Spot, right: float, taken: list[tuple[Spot, float]]) -
     return None
 
 
-def roofs(ceilings: Ceilings | None, points: Sequence[Point]) -> Roofs | None:
+def roofs(ceilings: Ceilings | None, points: Sequence[ChartPoint]) -> Roofs | None:
     """The longest operations get a label."""
     every = [each for point in points for each in (point, point.before) if each]
     rates = [each.rates for each in every if each.rates]
@@ -134,8 +134,8 @@ def roofs(ceilings: Ceilings | None, points: Sequence[Point]) -> Roofs | None:
 
 @dataclass(frozen=True)
 class Progress:
-    x: Axis
-    y: Axis
+    x: ChartAxis
+    y: ChartAxis
     trials: Sequence[tuple[Spot, TrialReport]]
     best: Sequence[Spot]
     """The corners of the line that follows the best so far."""
@@ -146,8 +146,8 @@ def progress(search: SearchReport) -> Progress | None:
     if not timed:
         return None
     times = [*(time for _, _, time in timed), *filter(None, [search.original_us])]
-    x = Axis(0, len(search.trials) + 0.5, 64, 880, is_log=False)
-    y = Axis(min(times) / 1.25, max(times) * 1.25, 170, 10)
+    x = ChartAxis(0, len(search.trials) + 0.5, 64, 880, is_log=False)
+    y = ChartAxis(min(times) / 1.25, max(times) * 1.25, 170, 10)
     least = search.original_us or timed[0][2]
     best = [(x(0 if search.original_us else timed[0][0]), y(least))]
     for number, _, time in timed:

@@ -7,9 +7,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from xeforge._records.evidence import Finding
-from xeforge._records.reports import Explanation, LaunchReport, Report
-from xeforge._source.files import hunks, split_lines
+from xeforge._analysis.files import hunks, split_lines
+from xeforge._core.evidence import Finding
+from xeforge._core.reports import Explanation, LaunchReport, Report
 
 _NEAR, _LEAST_FOLDED = 6, 8
 _KINDS = {"+": "added", "-": "removed", "@": "place"}

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from xeforge._records.calls import Call, Named, ObjectSpec, TensorSpec
-from xeforge._records.outcomes import Case, Outcome
+from xeforge._core.calls import Call, Named, ObjectSpec, TensorSpec
+from xeforge._core.outcomes import Case, Outcome
 from xeforge._verify.domain.source_facts import SourceFacts
 from xeforge._verify.trials import Trial
 

@@ -10,12 +10,12 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
-from xeforge._records.outcomes import Case, Outcome, Run
+from xeforge._core.outcomes import Case, Outcome, Run
 from xeforge._verify.domain import changes, optional, scalars, special_values
 from xeforge._verify.domain.changes import BY_CONFIG, Change, Topic
 from xeforge._verify.domain.original import Original
 from xeforge._verify.domain.scalars import Ways
-from xeforge._verify.domain.size_search import SizeSearch, Version, features
+from xeforge._verify.domain.size_search import SizeSearch, SteeredCode, features
 from xeforge._verify.domain.source_facts import SourceFacts
 from xeforge._verify.trials import Trial, alike
 from xeforge._verify.variations import ODD_SIZES, ONES
@@ -139,7 +139,7 @@ class Explorer:
                 self._accept(ways, found)
         yield from list(found.trials.values())
 
-    def _opening(self, version: Version) -> list[Change]:
+    def _opening(self, version: SteeredCode) -> list[Change]:
         """The changes that reach code which their base did not, or that write other arguments."""
 
         def opens(trial: Trial) -> bool:
@@ -158,7 +158,7 @@ class Explorer:
         return list(firsts.values())
 
     def _other_bases(
-        self, trials: Sequence[Trial], version: Version
+        self, trials: Sequence[Trial], version: SteeredCode
     ) -> Iterator[tuple[Trial, bool]]:
         """Quick trials that do what the first base does not, and whether they reach other code."""
 
@@ -299,7 +299,7 @@ class Explorer:
             found = self.original.attempt(case, trial) if case else None
             yield found and replace(found, every_config=True)
 
-    def _stages(self, version: Version, made: list[Trial]) -> Iterator[Iterable[Trial | None]]:
+    def _stages(self, version: SteeredCode, made: list[Trial]) -> Iterator[Iterable[Trial | None]]:
         """Each stage is worked out only when the version has run on the one before."""
         first, accepted = self._first_base, self._accepted.trials
         yield self._named_by(version.facts)
@@ -329,7 +329,7 @@ class Explorer:
         if any(outcome.configs > 1 for outcome in version.seen.get(first, ())):
             yield self._autotuned(made)
 
-    def trials(self, version: Version) -> Iterator[Trial]:
+    def trials(self, version: SteeredCode) -> Iterator[Trial]:
         """The caller runs the version on each trial, and notes in `version.seen` what it did."""
         made: list[Trial] = []
         for trial in itertools.chain.from_iterable(self._stages(version, made)):
@@ -360,7 +360,7 @@ class Explorer:
     def for_search(self) -> tuple[list[Trial], list[Trial]]:
         """The trials that may tell one tile size from another: the likeliest, and all."""
         # What the search writes has a guard on dtypes, where they matter.
-        trials = self.trials(Version(self._facts))
+        trials = self.trials(SteeredCode(self._facts))
         found = [trial for trial in trials if trial.every_config and not trial.is_retyped]
         made = self.original.made
         alone = [t for t in found if t in made and len(made[t].changes) == 1]

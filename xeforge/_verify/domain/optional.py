@@ -10,13 +10,13 @@ from functools import partial
 
 import numpy as np
 
-from xeforge._records.calls import Array, Named, TensorSpec
-from xeforge._records.outcomes import Case, Outcome
+from xeforge._core.calls import Array, Named, TensorSpec
+from xeforge._core.outcomes import Case, Outcome
+from xeforge._execution.workload.resize import Place
 from xeforge._verify.domain.changes import FLOATS, Change, Topic
 from xeforge._verify.domain.scalars import Ways, setting, with_argument
 from xeforge._verify.domain.source_facts import SourceFacts, name_of
 from xeforge._verify.trials import Trial
-from xeforge._workload.resize import Place
 
 Axes = tuple[Place, ...]
 """A shape, as the axes of other arguments and results that it is made of."""

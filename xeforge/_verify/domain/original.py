@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from xeforge._records import private
-from xeforge._records.outcomes import Case, Outcome, Run
+from xeforge._core import private
+from xeforge._core.outcomes import Case, Outcome, Run
 from xeforge._verify.domain.changes import BY_CONFIG, FLOATS, Change, Topic
 from xeforge._verify.sizes import Sizes
 from xeforge._verify.trials import Trial, mishandling

@@ -9,11 +9,11 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from xeforge._records.calls import LAUNCH_OPTIONS, Call, Named, TensorSpec
+from xeforge._core.calls import LAUNCH_OPTIONS, Call, Named, TensorSpec
+from xeforge._execution.workload.resize import SCALAR, Place, places, resized
 from xeforge._verify.domain.changes import FLOATS, MOST_TENSORS, Change, Topic, distinct, on_call
 from xeforge._verify.domain.source_facts import SourceFacts, name_of
 from xeforge._verify.sizes import Sizes
-from xeforge._workload.resize import SCALAR, Place, places, resized
 
 Ways = Sequence[Change]
 """Ways to give an argument one value. The first that the original handles is used."""

@@ -7,7 +7,8 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 
-from xeforge._records.outcomes import Case, Outcome, Run
+from xeforge._core.outcomes import Case, Outcome, Run
+from xeforge._execution.workload.resize import SCALAR, places, resized
 from xeforge._verify.domain import steering
 from xeforge._verify.domain.changes import Change
 from xeforge._verify.domain.original import Original, Runner
@@ -15,7 +16,6 @@ from xeforge._verify.domain.source_facts import SourceFacts
 from xeforge._verify.domain.steering import Aim
 from xeforge._verify.sizes import Knob
 from xeforge._verify.trials import Trial
-from xeforge._workload.resize import SCALAR, places, resized
 
 _FAR = (1 << 25, 1 << 15, 1 << 11)
 """The sizes at which trips are counted. The first that a version accepts is used."""
@@ -28,7 +28,7 @@ REPEATING = "sizes at which loops repeat"
 
 
 @dataclass
-class Version:
+class SteeredCode:
     """The code that is being checked, as far as inputs are steered by it."""
 
     facts: SourceFacts
@@ -112,7 +112,7 @@ class SizeSearch:
             self._with(self._thin, position, size), REPEATING, seconds, every_config=True
         )
 
-    def repeating(self, version: Version) -> Iterator[Trial | None]:
+    def repeating(self, version: SteeredCode) -> Iterator[Trial | None]:
         if self._base.sizes is None:
             return
         self._own = self._own or self._repeating_sizes(self._original.run, 1)
@@ -136,7 +136,7 @@ class SizeSearch:
         base = self._original.at(sizes, _BOUND, seconds)
         return base and self._original.changed(base, changes)
 
-    def at_bounds(self, trials: Sequence[Trial], version: Version) -> Iterator[Trial]:
+    def at_bounds(self, trials: Sequence[Trial], version: SteeredCode) -> Iterator[Trial]:
         """Each new trial may reach the next part of a condition, which is then steered in turn."""
         done: set[Aim] = set()
         lacks_branch = cache(version.lacks_branch)

@@ -8,9 +8,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from xeforge._records.calls import Operation
-from xeforge._source.flow import Flow, pairs
-from xeforge._source.index import Module, defaults, mentioned, parameters
+from xeforge._analysis.flow import Flow, pairs
+from xeforge._analysis.index import Module, defaults, mentioned, parameters
+from xeforge._core.calls import Operation
 
 _WRAPPERS = ("int", "float", "bool", "str", "constexpr", "abs")
 _METHODS = ("lower", "upper", "strip", "to", "item")

@@ -8,9 +8,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from xeforge._records import dtypes
-from xeforge._records.calls import Array, TensorSpec
-from xeforge._records.outcomes import Case, Outcome, Planted, TensorResult, poison_byte
+from xeforge._core import dtypes
+from xeforge._core.calls import Array, TensorSpec
+from xeforge._core.outcomes import Case, Outcome, Planted, TensorResult, poison_byte
 from xeforge._verify import numbers
 from xeforge._verify.domain.changes import FLOATS, MOST_TENSORS, distinct, modified
 

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from xeforge._records.outcomes import Comparison, Outcome
+from xeforge._core.outcomes import Comparison, Outcome
 from xeforge._verify.sizes import Knob
 
 _TRIPS = 2.3

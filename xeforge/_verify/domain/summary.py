@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 
-from xeforge._records import private
+from xeforge._core import private
 from xeforge._verify.domain import special_values
 from xeforge._verify.domain.explorer import Explorer
 from xeforge._verify.trials import Trial

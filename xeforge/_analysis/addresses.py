@@ -1,0 +1,269 @@
+"""Follows a kernel's index arithmetic, statement by statement, as polynomials."""
+
+from __future__ import annotations
+
+import ast
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+from xeforge._analysis.index import Module, bound, bound_by, loaded, parameters
+from xeforge._analysis.polynomials import ONE, Atom, Polynomial
+
+_HINTS = ("multiple_of", "max_contiguous", "max_constancy")
+_MAKES_TENSOR = ("arange", "zeros", "full", "make_block_ptr", "make_tensor_descriptor")
+_LOOPS = ("range", "static_range")
+
+
+@dataclass(frozen=True)
+class AddressValue:
+    """An integer or a pointer, or with `is_mask` a test that each of `bounds` is below zero."""
+
+    number: Polynomial = field(default_factory=Polynomial)
+    bounds: frozenset[Polynomial] = frozenset()
+    """For a number: where one of these is not below zero, its indices wrap round instead."""
+    is_mask: bool = False
+    wide: bool = False
+
+    @property
+    def is_scalar(self) -> bool:
+        return not any(atom.is_index for each in (self.number, *self.bounds) for atom in each.atoms)
+
+
+@dataclass(frozen=True)
+class Loop:
+    start: Polynomial
+    stop: Polynomial
+    step: Polynomial
+
+
+@dataclass
+class Point:
+    """What is known just before a statement. A value is None for any other tensor."""
+
+    values: dict[str, AddressValue | None]
+    versions: dict[str, int]
+
+    def copy(self) -> Point:
+        return Point(dict(self.values), dict(self.versions))
+
+
+class Addresses:
+    def __init__(self, module: Module, kernel: ast.FunctionDef) -> None:
+        self.module, self._serials = module, itertools.count(1)
+        self.before: dict[ast.stmt, Point] = {}
+        self.loops: dict[Atom, Loop] = {}
+        """By the loop's variable."""
+        self.parameters = {p.arg: Atom(p.arg, ((p.arg, 0),)) for p in parameters(kernel)}
+        known: dict[str, AddressValue | None] = {
+            name: AddressValue(Polynomial.single(atom)) for name, atom in self.parameters.items()
+        }
+        self._block(kernel.body, Point(known, {}))
+
+    def _opaque(self, node: ast.expr, point: Point) -> AddressValue | None:
+        names = sorted(loaded(node))
+        inputs = [point.values.get(name, AddressValue()) for name in names]
+        called = [
+            self.module.builtin(n) or "a helper"
+            for n in ast.walk(node)
+            if isinstance(n, ast.Call)
+            and self.module.dotted(n.func).startswith(("triton.", *self.module.kernels))
+        ]
+        if any(value is None or not value.is_scalar for value in inputs) or {
+            *_MAKES_TENSOR,
+            "a helper",
+        }.intersection(called):
+            return None
+        text = ast.unparse(node)
+        wide = "int64" in text or "load" in called or any(value and value.wide for value in inputs)
+        text = text if isinstance(node, ast.Name | ast.Call | ast.Attribute) else f"({text})"
+        reads = tuple((name, point.versions.get(name, 0)) for name in names)
+        return AddressValue(Polynomial.single(Atom(text, reads, wide=wide)), wide=wide)
+
+    def _on_axis(self, value: AddressValue | None, axis: int) -> AddressValue | None:
+        parts = (value.number, *value.bounds) if value else ()
+        if value is None or any(atom.axis >= 0 for each in parts for atom in each.atoms):
+            return None
+
+        def place(atom: Atom) -> Atom:
+            return replace(atom, axis=axis) if atom.is_index else atom
+
+        bounds = frozenset(each.renamed(place) for each in value.bounds)
+        return replace(value, number=value.number.renamed(place), bounds=bounds)
+
+    def _combined(self, node: ast.BinOp | ast.Compare, point: Point) -> AddressValue | None:
+        op, second = (
+            (node.op, node.right)
+            if isinstance(node, ast.BinOp)
+            else (node.ops[0], node.comparators[0])
+        )
+        a, b = self.value(node.left, point), self.value(second, point)
+        if a is None or b is None or len(getattr(node, "ops", ())) > 1:
+            return None
+        bounds, wide = a.bounds | b.bounds, a.wide or b.wide
+        if a.is_mask or b.is_mask:
+            both = a.is_mask and b.is_mask and isinstance(op, ast.BitAnd)
+            return AddressValue(bounds=bounds, is_mask=True) if both else None
+        arithmetic: dict[type, Callable[[Polynomial, Polynomial], Polynomial]] = {
+            ast.Add: Polynomial.__add__,
+            ast.Sub: Polynomial.__sub__,
+            ast.Mult: Polynomial.__mul__,
+        }
+        if type(op) in arithmetic:
+            return AddressValue(arithmetic[type(op)](a.number, b.number), bounds, wide=wide)
+        if (a.is_scalar and b.is_scalar) or bounds:
+            return None
+        if isinstance(op, ast.Mod) and b.is_scalar:
+            return AddressValue(a.number, frozenset({a.number - b.number}), wide=wide)
+        difference = a.number - b.number
+        below: dict[type, Polynomial] = {
+            ast.Lt: difference,
+            ast.LtE: difference - ONE,
+            ast.Gt: Polynomial() - difference,
+            ast.GtE: Polynomial() - difference - ONE,
+        }
+        return (
+            AddressValue(bounds=frozenset({below[type(op)]}), is_mask=True)
+            if type(op) in below
+            else None
+        )
+
+    def _called(self, node: ast.Call, point: Point) -> AddressValue | None:
+        name = self.module.builtin(node)
+        match name, node.func, node.args:
+            case "arange", _, [ast.Constant(0), size]:
+                found = self.value(size, point)
+                text = found.number.spelled() if found else ""
+                return (
+                    AddressValue(Polynomial.single(Atom(text, axis=-1)))
+                    if text.isidentifier() or text.isdigit()
+                    else None
+                )
+            case _, _, [inner, *_] if name in _HINTS:
+                return self.value(inner, point)
+            case "expand_dims", _, [inner, ast.Constant(0 | 1 as axis)]:
+                return self._on_axis(self.value(inner, point), int(axis == 0))
+            case "where", _, [test, inner, ast.Constant(0)]:
+                mask, found = self.value(test, point), self.value(inner, point)
+                if mask and mask.is_mask and found and not found.is_mask:
+                    return replace(found, bounds=found.bounds | mask.bounds)
+            case (_, ast.Attribute(inner, "to"), [kind]) | ("cast", _, [inner, kind]):
+                found = self.value(inner, point)
+                if found and self.module.dotted(kind).endswith(".int64"):
+                    return replace(found, wide=True)
+        return None
+
+    def value(self, node: ast.expr, point: Point) -> AddressValue | None:
+        found = None
+        match node:
+            case ast.Constant(number) if type(number) is int:
+                return AddressValue(Polynomial.single(number))
+            case ast.Name(name) if name in point.values:
+                return point.values[name]
+            case ast.BinOp() | ast.Compare():
+                found = self._combined(node, point)
+            case ast.Subscript(inner, index) if (text := ast.unparse(index).strip("()")) in (
+                ":, None",
+                "None, :",
+            ):
+                return self._on_axis(self.value(inner, point), int(text == "None, :"))
+            case ast.Call():
+                found = self._called(node, point)
+        return found or self._opaque(node, point)
+
+    def _assign(self, name: str, value: AddressValue | None, point: Point) -> None:
+        point.versions[name] = next(self._serials)
+        terms = value.number.terms if value else ()
+        if value and len(terms) == 1 and len(terms[0][0]) == 1 and terms[0][1] == 1:
+            # What cannot be taken apart goes by the name that the author gave it.
+            atom = terms[0][0][0]
+            if not atom.is_index and not atom.text.isidentifier():
+                atom = Atom(name, ((name, point.versions[name]),), wide=value.wide)
+                value = replace(value, number=Polynomial.single(atom))
+        point.values[name] = value
+
+    def _forget(self, name: str, point: Point, *values: AddressValue | None) -> None:
+        """The name now holds one of `values`, or something like them."""
+        scalar = all(value and value.is_scalar for value in values)
+        wide = any(value and value.wide for value in values)
+        unknown = AddressValue(Polynomial.single(Atom("?", wide=wide)), wide=wide)
+        self._assign(name, unknown if scalar else None, point)
+
+    def _step(self, name: str, loop: ast.For, point: Point) -> AddressValue | None:
+        """What each trip adds to a name, if that is always the same."""
+        writes = [statement for statement in loop.body if name in bound(statement)]
+        match writes:
+            case [ast.AugAssign(_, ast.Add(), step)]:
+                pass
+            case [ast.Assign([ast.Name()], ast.BinOp(ast.Name(same), ast.Add(), step))] if (
+                same == name
+            ):
+                pass
+            case _:
+                return None
+        return None if loaded(step) & bound(loop) else self.value(step, point)
+
+    def _range(self, loop: ast.For, point: Point) -> tuple[Loop, bool] | None:
+        if not isinstance(loop.iter, ast.Call) or self.module.builtin(loop.iter) not in _LOOPS:
+            return None
+        given = [self.value(argument, point) for argument in loop.iter.args]
+        numbers = [value.number for value in given if value]
+        named = any(keyword.arg in ("arg1", "arg2", "step") for keyword in loop.iter.keywords)
+        if named or not numbers or len(numbers) != len(given):
+            return None
+        numbers = [Polynomial(), *numbers] if len(numbers) == 1 else numbers
+        return Loop(*[*numbers, ONE][:3]), any(value and value.wide for value in given)
+
+    def _loop(self, loop: ast.For | ast.While, point: Point) -> None:
+        inside, carried = point.copy(), bound_by(loop.body)
+        counted = self._range(loop, point) if isinstance(loop, ast.For) else None
+        for name in bound(loop):
+            self._forget(name, inside, point.values.get(name))
+        if counted and isinstance(loop, ast.For) and isinstance(loop.target, ast.Name):
+            (bounds, wide), variable = counted, loop.target.id
+            self._forget(variable, inside, AddressValue(wide=wide))
+            counter = (inside.values[variable] or AddressValue()).number
+            self.loops |= dict.fromkeys(counter.atoms, bounds)
+            for name in carried - {variable}:
+                first, step = point.values.get(name), self._step(name, loop, point)
+                rate = step.number.over(bounds.step) if step and step.is_scalar else None
+                if first and rate is not None:
+                    number = first.number + rate * (counter - bounds.start)
+                    inside.values[name] = replace(first, number=number)
+        self._block(loop.body, inside)
+        for name in bound(loop):
+            self._forget(name, point, inside.values.get(name))
+
+    def _block(self, statements: list[ast.stmt], point: Point) -> None:
+        for statement in statements:
+            self.before[statement] = earlier = point.copy()
+            match statement:
+                case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(
+                    ast.Name(name), _, ast.expr() as value
+                ):
+                    self._assign(name, self.value(value, earlier), point)
+                case ast.Assign([ast.Tuple(names)], ast.Tuple(values)) if len(names) == len(values):
+                    for target, value in zip(names, values, strict=True):
+                        self._assign(ast.unparse(target), self.value(value, earlier), point)
+                case ast.AugAssign(ast.Name(name), op, value):
+                    found = self._combined(
+                        ast.BinOp(ast.Name(name, ast.Load()), op, value), earlier
+                    )
+                    self._assign(name, found, point)
+                case ast.For() | ast.While():
+                    self._loop(statement, point)
+                case ast.If(_, body, orelse):
+                    arms = point.copy(), point.copy()
+                    self._block(body, arms[0])
+                    self._block(orelse, arms[1])
+                    for name in bound(statement):
+                        self._forget(
+                            name, point, *(arm.values[name] for arm in arms if name in arm.values)
+                        )
+                case ast.Assign(_, value):
+                    # As in `i, j = tl.swizzle2d(...)`.
+                    for name in bound(statement):
+                        self._forget(name, point, self._opaque(value, earlier))
+                case _:
+                    for name in bound(statement):
+                        self._assign(name, None, point)

@@ -1,0 +1,93 @@
+"""Reads a call of one of Triton's functions, however it is spelled."""
+
+from __future__ import annotations
+
+import ast
+from dataclasses import dataclass
+
+from xeforge._analysis.index import Module
+
+ELEMENTWISE = frozenset(
+    (
+        *("abs", "cast", "ceil", "clamp", "cos", "erf", "exp", "exp2", "floor", "fma", "log"),
+        *("log2", "maximum", "minimum", "pow", "rsqrt", "sigmoid", "sin", "sqrt"),
+        *("sqrt_rn", "div_rn", "fdiv", "tanh", "where", "float", "cdiv", "log1p", "expm1"),
+    )
+)
+REDUCTIONS = ("sum", "max", "min")
+HINTS = ("multiple_of", "max_contiguous", "max_constancy")
+_PARAMETERS = {
+    "load": "pointer mask other boundary_check padding_option cache_modifier eviction_policy",
+    "store": "pointer value mask boundary_check cache_modifier eviction_policy",
+    "atomic": "pointer val mask sem scope",
+    "atomic_cas": "pointer cmp val sem scope",
+    "dot": "input other acc input_precision allow_tf32 max_num_imprecise_acc out_dtype",
+    "cast": "input dtype fp_downcast_rounding bitcast",
+    "sum": "input axis keep_dims dtype",
+    "max": "input axis return_indices return_indices_tie_break_left keep_dims",
+    "min": "input axis return_indices return_indices_tie_break_left keep_dims",
+    "maximum": "x y propagate_nan",
+    "minimum": "x y propagate_nan",
+    "where": "condition x y",
+    "zeros": "shape dtype",
+    "full": "shape value dtype",
+    "arange": "start end",
+    "program_id": "axis",
+    "num_programs": "axis",
+    "cdiv": "x div",
+    "make_block_ptr": "base shape strides offsets block_shape order",
+    **dict.fromkeys(("trans", "permute", "zeros_like", "expand_dims", *HINTS), "input"),
+    **dict.fromkeys(("abs", "exp", "exp2", "log", "log2", "rsqrt", "sigmoid", "sqrt"), "x"),
+}
+_METHODS = {"to": "cast", **{name: name for name in (*REDUCTIONS, "cast", "trans", "permute")}}
+_METHODS |= {name: name for name in ("abs", "exp", "exp2", "log", "rsqrt", "sigmoid", "sqrt")}
+
+
+@dataclass(frozen=True)
+class Builtin:
+    name: str
+    given: dict[str, ast.expr]
+    """By parameter, or by position where the parameter's name is not known."""
+
+    @property
+    def first(self) -> ast.expr:
+        return next(iter(self.given.values()))
+
+
+def builtin(module: Module, node: ast.AST | None) -> Builtin | None:
+    """`x.to(t)`, `tl.cast(x, t)` and `tl.cast(dtype=t, input=x)` all read the same."""
+    if isinstance(node, ast.Attribute) and node.attr == "T":
+        return Builtin("trans", {"input": node.value})
+    if not isinstance(node, ast.Call) or any(keyword.arg is None for keyword in node.keywords):
+        return None
+    name, arguments = module.builtin(node), list(node.args)
+    if not name and isinstance(node.func, ast.Attribute) and node.func.attr in _METHODS:
+        if module.dotted(node.func.value).partition(".")[0] in module.imports.values():
+            return None
+        name, arguments = _METHODS[node.func.attr], [node.func.value, *arguments]
+    elif name in ("max", "min") and module.dotted(node.func) == name:
+        name += "imum"  # Python's own.
+    if not name or any(isinstance(argument, ast.Starred) for argument in arguments):
+        return None
+    names = _PARAMETERS.get(name, _PARAMETERS.get(name.partition("_")[0], "")).split()
+    names += map(str, range(len(names), len(arguments)))
+    given = dict(zip(names, arguments, strict=False)) | {str(k.arg): k.value for k in node.keywords}
+    return Builtin(name, {name: given[name] for name in names if name in given} | given)
+
+
+def called(module: Module, node: ast.AST | None, *names: str) -> dict[str, ast.expr]:
+    """The arguments, if the node calls one of these. Otherwise there are none."""
+    found = builtin(module, node)
+    return found.given if found and found.name in names else {}
+
+
+def number(node: ast.AST | None) -> float | None:
+    """The value of a literal such as `-1`, `0.5` or `float("-inf")`."""
+    match node:
+        case ast.Constant(int() | float() as value):
+            return value
+        case ast.UnaryOp(ast.USub(), inner) if (found := number(inner)) is not None:
+            return -found
+        case ast.Call(ast.Name("float"), [ast.Constant(str(text))]) if "inf" in text.lower():
+            return float("-inf" if "-" in text else "inf")
+    return None

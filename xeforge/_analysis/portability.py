@@ -1,0 +1,288 @@
+"""Finds, by reading alone, the code that only NVIDIA's GPUs can run."""
+
+from __future__ import annotations
+
+import ast
+import copy
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+from xeforge._analysis.flow import Flow
+from xeforge._analysis.index import Module, bound, is_main_block, mentioned
+from xeforge._analysis.nesting import enclosing, function_of
+from xeforge._core.vendors import NOT_IN_INTEL_LIBDEVICE, NVIDIA_OPTIONS, grf_mode
+
+NVIDIA_EXTRAS = "triton.language.extra.cuda"
+NVIDIA_LIBDEVICE, LIBDEVICE = f"{NVIDIA_EXTRAS}.libdevice", "triton.language.extra.libdevice"
+IN_KERNELS = ("cuda-libdevice", "inline-ptx")
+"""What Intel's compiler may take without a word, and get wrong."""
+_VENDOR = re.compile(r"cuda|nvidia|hopper|blackwell|ampere|xpu|intel|hip|rocm|amd", re.IGNORECASE)
+_GPU_NAME = re.compile(r"cuda(:\d*)?")
+_CUDA_ONLY = ("get_device_capability", "major", "minor")
+_HARMLESS = ("is_available", "device_count", "manual_seed", "seed", "empty_cache", "amp")
+
+
+@dataclass(frozen=True)
+class Obstacle:
+    id: str
+    node: ast.expr | ast.stmt | ast.keyword
+    message: str
+    may_be_meant: bool = False
+    """Whether it is a test for CUDA or lies behind one, which is fine if the code runs on Intel."""
+
+    @property
+    def line(self) -> int:
+        return self.node.lineno
+
+
+def _asks_for_vendor(module: Module, test: ast.expr) -> bool:
+    scope = function_of(module, test) or module.tree
+    return bool(
+        _VENDOR.search(f"{ast.unparse(test)} {ast.unparse(Flow(module, scope).resolve(test))}")
+    )
+
+
+def _guards(module: Module, node: ast.AST) -> Iterator[ast.expr | None]:
+    """The tests that decide whether the node runs. None stands for a `try`."""
+    for child, parent in zip(
+        [node, *enclosing(module, node)], enclosing(module, node), strict=False
+    ):
+        if isinstance(parent, ast.If | ast.IfExp) and child is not parent.test:
+            yield parent.test
+        elif isinstance(parent, ast.BoolOp):
+            yield from parent.values[: parent.values.index(child)]  # type: ignore[arg-type]
+        elif isinstance(parent, ast.ExceptHandler) or (
+            isinstance(parent, ast.Try) and parent.handlers
+        ):
+            yield None
+
+
+def _is_device_type(node: ast.expr) -> bool:
+    return isinstance(node, ast.Attribute) and node.attr == "type"
+
+
+def _is_cuda_test(module: Module, node: ast.AST) -> bool:
+    """A test for CUDA that stands for "on a GPU", since its function knows of no other."""
+    match node:
+        case ast.Attribute(_, "is_cuda") if not isinstance(
+            module.parents[node], ast.Call
+        ) or node in getattr(module.parents[node], "args", ()):
+            pass
+        case ast.Compare(left, [ast.Eq() | ast.NotEq()], [ast.Constant("cuda")]) if _is_device_type(
+            left
+        ):
+            pass
+        case ast.Call(function) if module.dotted(function) == "torch.cuda.is_available":
+            statement = module.statement(node)
+            refuses = isinstance(statement, ast.If) and isinstance(statement.body[0], ast.Raise)
+            if not refuses and not isinstance(statement, ast.Assert):
+                return False
+        case _:
+            return False
+    statement = module.statement(node)
+    around = ast.unparse(function_of(module, node) or statement)
+    return "xpu" not in around and not mentioned(statement).intersection(_CUDA_ONLY)
+
+
+def _is_guarded(module: Module, node: ast.AST, *, by_try: bool = True) -> bool:
+    """Whether the author has kept the node from running on other GPUs."""
+    return any(
+        by_try
+        if test is None
+        else _asks_for_vendor(module, test)
+        and not any(_is_cuda_test(module, inner) for inner in ast.walk(test))
+        for test in _guards(module, node)
+    )
+
+
+def _names_gpu(module: Module, node: ast.AST) -> bool:
+    """Whether it is a string such as `cuda:0` that chooses a device."""
+    first = node.values[0] if isinstance(node, ast.JoinedStr) and node.values else node
+    if not isinstance(first, ast.Constant) or not _GPU_NAME.fullmatch(str(first.value)):
+        return False
+    parent = module.parents[node]
+    if isinstance(parent, ast.keyword):
+        return "device" in (parent.arg or "")
+    if isinstance(parent, ast.Call):
+        return (
+            module.dotted(parent.func).startswith("torch.")
+            or getattr(parent.func, "attr", "") == "to"
+        )
+    return isinstance(parent, ast.Assign | ast.AnnAssign | ast.arguments | ast.Return)
+
+
+def _falls_back_to_cpu(module: Module, node: ast.AST) -> bool:
+    match node:
+        case ast.IfExp(ast.Call(test), body, orelse) if (
+            module.dotted(test) == "torch.cuda.is_available"
+        ):
+            words = [
+                n.value
+                for arm in (body, orelse)
+                for n in ast.walk(arm)
+                if isinstance(n, ast.Constant)
+            ]
+            return words == ["cuda", "cpu"]
+    return False
+
+
+def _on_host(module: Module, node: ast.AST) -> Obstacle | None:
+    if not isinstance(node, ast.expr):
+        return None
+    text = ast.unparse(node) if isinstance(node, ast.Attribute | ast.Compare | ast.Call) else ""
+    if _is_cuda_test(module, node):
+        return Obstacle(
+            "cuda-device", node, f"`{text}` takes an Intel GPU for no GPU", may_be_meant=True
+        )
+    if _falls_back_to_cpu(module, node):
+        return Obstacle("cuda-device", node, "this chooses the CPU where the GPU is Intel's")
+    if _names_gpu(module, node):
+        return Obstacle("cuda-device", node, f"{ast.unparse(node)} names an NVIDIA GPU")
+    match node:
+        case ast.Call(ast.Attribute(owner, "cuda")) if module.dotted(owner) != "torch":
+            return Obstacle("cuda-device", node, "`.cuda()` moves a tensor to an NVIDIA GPU")
+        case ast.Attribute(owner, name) if module.dotted(owner) == "torch.cuda":
+            if not name.startswith(_HARMLESS):
+                return Obstacle("cuda-device", node, f"`{text}` needs an NVIDIA GPU")
+        case ast.Attribute(_, "multi_processor_count"):
+            return Obstacle("cuda-device", node, "Intel's GPUs have no `multi_processor_count`")
+    return None
+
+
+def _option(module: Module, node: ast.AST) -> Obstacle | None:
+    if isinstance(node, ast.keyword) and isinstance(call := module.parents[node], ast.Call):
+        name, value = node.arg, node.value
+        is_option = isinstance(call.func, ast.Subscript) or module.dotted(call.func) in (
+            "triton.Config",
+            "dict",
+        )
+    elif isinstance(node, ast.Constant) and isinstance(table := module.parents[node], ast.Dict):
+        is_option = node in table.keys
+        name, value = str(node.value), table.values[table.keys.index(node)] if is_option else node
+    else:
+        return None
+    is_default = isinstance(value, ast.Constant) and (
+        value.value is None or (name, value.value) == ("num_ctas", 1)
+    )
+    if is_option and name in NVIDIA_OPTIONS and not is_default:
+        return Obstacle("nvidia-option", node, f"Intel's Triton refuses the launch option `{name}`")
+    return None
+
+
+def _import(module: Module, node: ast.AST) -> Obstacle | None:
+    if not isinstance(node, ast.Import | ast.ImportFrom):
+        return None
+    prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+    if not any(f"{prefix}{alias.name}".startswith(NVIDIA_LIBDEVICE) for alias in node.names):
+        return None
+    # A fallback for old versions of Triton is never taken on one that has the portable module.
+    if any(isinstance(outer, ast.ExceptHandler) for outer in enclosing(module, node)):
+        return None
+    return Obstacle("cuda-libdevice", node, "this imports NVIDIA's libdevice, not the portable one")
+
+
+def _in_kernel(module: Module, node: ast.AST) -> Obstacle | None:
+    if not isinstance(node, ast.Call):
+        return None
+    owner, _, name = module.dotted(node.func).rpartition(".")
+    if name == "inline_asm_elementwise":
+        return Obstacle(
+            "inline-ptx", node, "PTX assembly can give wrong results on Intel, with no error"
+        )
+    if owner in (LIBDEVICE, NVIDIA_LIBDEVICE) and name in NOT_IN_INTEL_LIBDEVICE:
+        return Obstacle("cuda-libdevice", node.func, f"Intel's libdevice has no `{name}`")
+    root = ast.unparse(node.func).partition(".")[0]
+    if owner == NVIDIA_LIBDEVICE and not module.imports.get(root, "").startswith(NVIDIA_LIBDEVICE):
+        return Obstacle(
+            "cuda-libdevice", node.func, "this is NVIDIA's libdevice, not the portable one"
+        )
+    if f"{owner}.".startswith(f"{NVIDIA_EXTRAS}.") and owner != NVIDIA_LIBDEVICE:
+        return Obstacle(
+            "inline-ptx", node, f"`{name}` is PTX assembly, which only NVIDIA's GPUs run"
+        )
+    return None
+
+
+@lru_cache(maxsize=16)
+def obstacles(module: Module) -> list[Obstacle]:
+    compiled = {node for kernel in module.jitted for part in kernel.body for node in ast.walk(part)}
+    found = []
+    for node in ast.walk(module.tree):
+        if node in compiled:
+            obstacle = _in_kernel(module, node)
+        else:
+            obstacle = _import(module, node) or _option(module, node) or _on_host(module, node)
+        if obstacle and not _is_guarded(module, node, by_try=obstacle.id != "cuda-libdevice"):
+            tests = (n for test in _guards(module, node) if test for n in ast.walk(test))
+            behind = any(_is_cuda_test(module, test) for test in tests)
+            found.append(replace(obstacle, may_be_meant=obstacle.may_be_meant or behind))
+    return sorted(found, key=lambda obstacle: (obstacle.line, obstacle.node.col_offset))
+
+
+def misspelled_grf_modes(tree: ast.AST, version: str) -> Iterator[ast.Constant]:
+    """The register modes that this version of Intel's Triton spells otherwise."""
+    values: list[ast.expr] = []
+    for node in ast.walk(tree):
+        match node:
+            case ast.keyword("grf_mode", value) | ast.Assign(
+                [ast.Subscript(_, ast.Constant("grf_mode"))], value
+            ):
+                values.append(value)
+            case ast.Dict(keys, items):
+                values += [
+                    v
+                    for k, v in zip(keys, items, strict=True)
+                    if getattr(k, "value", "") == "grf_mode"
+                ]
+    modes = [v for v in values if isinstance(v, ast.Constant) and isinstance(v.value, str)]
+    wrong = [mode for mode in modes if grf_mode(str(mode.value), version) != mode.value]
+    # A file that has both spellings chooses between them itself.
+    if not {grf_mode(str(mode.value), version) for mode in wrong} & {mode.value for mode in modes}:
+        yield from wrong
+
+
+class _Narrowing(ast.NodeTransformer):
+    def visit_BoolOp(self, node: ast.BoolOp) -> ast.AST:
+        texts = [ast.unparse(value) for value in node.values]
+        twins = len(texts) == 2 and texts[0] != texts[1] == texts[0].replace("cuda", "xpu")
+        return node.values[0] if twins and isinstance(node.op, ast.Or) else self.generic_visit(node)
+
+    def visit_Compare(self, node: ast.Compare) -> ast.AST:
+        if ast.unparse(node.comparators[0]) != "('cuda', 'xpu')":
+            return node
+        equal = ast.Eq() if isinstance(node.ops[0], ast.In) else ast.NotEq()
+        return ast.Compare(node.left, [equal], [ast.Constant("cuda")])
+
+
+def as_on_cuda(test: ast.expr) -> str:
+    """A test's text, with each test for either GPU written as one for CUDA alone."""
+    return ast.unparse(_Narrowing().visit(copy.deepcopy(test)))
+
+
+def needed_by(module: Module, roots: Iterable[str]) -> list[ast.stmt]:
+    """The functions that `roots` may call, and the top-level statements that those depend on."""
+    found: list[ast.stmt] = list(module.reachable(roots))
+    others = [s for s in module.tree.body if not isinstance(s, ast.FunctionDef | ast.ClassDef)]
+    others = [s for s in others if not is_main_block(s)]
+    for statement in found:
+        names = mentioned(statement)
+        found += [s for s in others if s not in found and bound(s) & names]
+        found += [f for _, f in module.definitions if f.name in names and f not in found]
+    return found
+
+
+def lines_of(statements: Iterable[ast.stmt]) -> set[int]:
+    return {
+        line
+        for s in statements
+        for first in [min(node.lineno for node in (s, *getattr(s, "decorator_list", ())))]
+        for line in range(first, (s.end_lineno or 0) + 1)
+    }
+
+
+def is_miscompiled(module: Module, kernels: Iterable[str]) -> bool:
+    """Whether these kernels have something on which Intel's compiler cannot be trusted."""
+    lines = lines_of(needed_by(module, kernels))
+    return any(each.id in IN_KERNELS and each.line in lines for each in obstacles(module))

@@ -1,0 +1,72 @@
+"""The pair of autotuners that the search writes below a kernel, which itself stays as it was.
+
+tune_relu_kernel = triton.autotune(configs=[...], key=[...])
+relu_kernel_tuned = [tune_relu_kernel(relu_kernel) for _ in range(2)]
+"""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+
+from xeforge._analysis.flow import Flow
+from xeforge._analysis.index import Module, Site, bound
+from xeforge._analysis.nesting import block_of
+
+_PARAMETERS = ("configs", "key", "prune_configs_by", "reset_to_zero", "restore_value")
+"""The first of `triton.autotune`'s."""
+
+
+@dataclass(frozen=True)
+class TunedObject:
+    name: str
+    kernel: str
+    autotune: ast.Call
+
+
+def arguments(autotune: ast.Call) -> dict[str, ast.expr]:
+    named = {keyword.arg: keyword.value for keyword in autotune.keywords if keyword.arg}
+    return dict(zip(_PARAMETERS, autotune.args, strict=False)) | named
+
+
+def names(node: ast.AST | None) -> list[str]:
+    """The strings in an expression, such as an autotuner's key."""
+    constants = (n.value for n in ast.walk(node) if isinstance(n, ast.Constant)) if node else ()
+    return [value for value in constants if isinstance(value, str)]
+
+
+def flags(decorator: ast.expr, tuned: Collection[str]) -> list[str]:
+    """What a decorator's heuristics set, if they plainly need none of the `tuned` settings."""
+    table = next((n for n in ast.walk(decorator) if isinstance(n, ast.Dict)), None)
+    if table is None or not all(isinstance(value, ast.Lambda) for value in table.values):
+        return []
+    is_apart = set(names(table)).isdisjoint(tuned)
+    return [name for key in table.keys for name in names(key)] if is_apart else []
+
+
+def find(module: Module) -> Iterator[TunedObject]:
+    for node in module.parents:
+        match node:
+            case ast.Assign([ast.Name(name)], ast.ListComp()) if name in module.wrappers:
+                block = block_of(module, node)
+                match block[: block.index(node)]:
+                    case [*_, ast.Assign([ast.Name()], ast.Call() as call)] if (
+                        module.decorator_name(call) == "triton.autotune"
+                        and isinstance(arguments(call).get("configs"), ast.List)
+                    ):
+                        yield TunedObject(name, ast.unparse(module.wrappers[name]), call)
+
+
+def launched_at(module: Module, site: Site) -> TunedObject | None:
+    """The tuned object that a site launches, for some calls at least."""
+    behind = Flow(module, site.scope).names_behind(site.launched)
+    return next((each for each in find(module) if each.name in behind), None)
+
+
+def made_from(module: Module, kernel: str) -> list[ast.Assign]:
+    """The top-level statements that wrap a kernel, with those that make their autotuners."""
+    wrappers = {name for name, inner in module.wrappers.items() if ast.unparse(inner) == kernel}
+    tuners = [each.autotune for each in find(module) if each.name in wrappers]
+    assignments = (each for each in module.tree.body if isinstance(each, ast.Assign))
+    return [each for each in assignments if bound(each) & wrappers or each.value in tuners]

@@ -1,0 +1,172 @@
+"""Makes a launch's grid follow its tiles, and keeps it within what a GPU can launch."""
+
+from __future__ import annotations
+
+import ast
+import math
+from collections.abc import Collection, Mapping
+
+from xeforge._analysis.flow import Flow
+from xeforge._analysis.index import constexprs, mentioned
+from xeforge._autotune import tiles
+from xeforge._autotune.launch_sites import Division, LaunchSite, is_repeatable
+from xeforge._autotune.tunables import Freedom
+from xeforge._core.calls import Config
+from xeforge._edit.editor import Editor
+
+_MOST_PROGRAMS = ("2**31 - 1", "65535", "65535")
+"""Along each axis of a CUDA grid."""
+_WIDE_TILE = 128
+"""With so many elements to a program, no GPU has the memory to fill the first axis."""
+
+
+def _following(
+    editor: Editor, site: LaunchSite, node: ast.expr, follow: dict[Division, str], meta: str
+) -> str:
+    """The text of part of a grid, with each hard-coded tile looked up instead."""
+    division = next((division for division in follow if division.node is node), None)
+    if division is not None:
+        lookup = f"{meta}[{editor.quote(follow[division])}]"
+        if division.rounds_up:
+            return f"{editor.require('triton.cdiv')}({editor.source(division.total)}, {lookup})"
+        return f"{editor.operand(division.total)} // {lookup}"
+    if (step := site.local_step(node)) is not None:
+        text = _following(editor, site, step, follow, meta)
+        if text == editor.source(step):
+            return editor.source(node)
+        is_operand = isinstance(site.module.parents[node], ast.BinOp)
+        is_call = isinstance(ast.parse(f"({text})", mode="eval").body, ast.Call)
+        return f"({text})" if is_operand and not is_call else text
+    text, (start, _) = editor.source(node), editor.span(node)
+    children = [child for child in ast.iter_child_nodes(node) if isinstance(child, ast.expr)]
+    for child in sorted(children, key=editor.span, reverse=True):
+        first, last = (offset - start for offset in editor.span(child))
+        text = text[:first] + _following(editor, site, child, follow, meta) + text[last:]
+    return text
+
+
+def _hard_coded(site: LaunchSite, freedom: Freedom) -> dict[Division, str]:
+    found = site.hard_coded(constexprs(freedom.kernel))
+    return {division: tile for division, tile in found.items() if tile in freedom.free}
+
+
+def _meta(site: LaunchSite) -> str:
+    return site.meta.arg if site.meta and site.meta.arg != "_" else site.flow.unused_name("meta")
+
+
+def follow_tiles(editor: Editor, site: LaunchSite, freedom: Freedom) -> None:
+    follow = _hard_coded(site, freedom)
+    if not follow or site.grid is None:
+        return
+    meta = _meta(site)
+    text = _following(editor, site, site.grid, follow, meta)
+    if not text.startswith(("(", "[")):
+        text = f"({text})"
+    ours = {other.site.grid for other in freedom.sites}
+    shared = site.holder is not None and (
+        site.holder.statement not in site.flow.statements
+        or any(
+            use not in ours
+            for use in site.flow.uses(ast.unparse(site.site.grid))
+            if site.binding(use) is site.holder
+        )
+    )
+    if shared or site.meta is None:
+        text = f"lambda {meta}: {text}"
+    elif site.meta.arg != meta:
+        editor.replace(site.meta, meta)
+    editor.splice(*editor.span(site.site.grid if shared else site.grid), text)
+
+
+class _Filler(ast.NodeTransformer):
+    """Puts a value in place of each lookup in a grid's `meta`."""
+
+    def __init__(self, site: LaunchSite, config: Config) -> None:
+        self._site, self._config = site, config
+        self.tiles: set[str] = set()
+        self.is_complete = True
+
+    def visit_Subscript(self, node: ast.Subscript) -> ast.AST:
+        match node:
+            case ast.Subscript(ast.Name(meta), ast.Constant(str(name))) if meta == _meta(
+                self._site
+            ):
+                if self._config.get(name) is not None:
+                    self.tiles.add(name)
+                    return ast.Constant(self._config[name])
+                given = self._site.arguments.get(name)
+                if isinstance(given, ast.Constant) or (given and is_repeatable(given)):
+                    return given
+        return self.generic_visit(node)
+
+    def visit_Name(self, node: ast.Name) -> ast.AST:
+        self.is_complete &= node.id != _meta(self._site)
+        return node
+
+
+def _axes(site: LaunchSite, freedom: Freedom, config: Config) -> list[tuple[ast.expr, _Filler]]:
+    """The size of each axis at this config, as the launcher could compute it."""
+    editor, follow, found = Editor(site.module), _hard_coded(site, freedom), []
+    for size in getattr(site.grid, "elts", []):
+        text, filler = _following(editor, site, size, follow, _meta(site)), _Filler(site, config)
+        found.append((filler.visit(ast.parse(f"({text})", mode="eval").body), filler))
+    return found
+
+
+def _may_overflow(site: LaunchSite, axis: int, sizes: Collection[int]) -> bool:
+    """With 32-bit offsets, the original goes wrong before any grid's first axis is full."""
+    if axis:
+        return True
+    functions = site.module.reachable(site.module.named({site.kernel.name}))
+    is_wide = any("int64" in mentioned(function) for function in functions)
+    return is_wide and math.prod(sizes) < _WIDE_TILE
+
+
+def limits(
+    site: LaunchSite, freedom: Freedom, least: Config, floor: Mapping[str, int]
+) -> list[str]:
+    """Tests that the grid can be launched with the tiles of `least`, where `floor`'s could."""
+    tests = []
+    for axis, (size, filler) in enumerate(_axes(site, freedom, least)):
+        is_longer = any(least[name] < floor[name] for name in filler.tiles & floor.keys())
+        if not is_longer or not _may_overflow(site, axis, [least[name] for name in filler.tiles]):
+            continue
+        most, division = _MOST_PROGRAMS[axis], site.division(size)
+        if axis and division and division.rounds_up and isinstance(division.divisor, ast.Constant):
+            size = division.total
+            most += "" if division.divisor.value == 1 else f" * {division.divisor.value!r}"
+        tests.append(ast.unparse(ast.Compare(size, [ast.LtE()], [ast.Name(most)])))
+    return tests
+
+
+def unguardable(site: LaunchSite, freedom: Freedom) -> set[str]:
+    """The tiles that may not shrink, since no test could show that the grid still launches."""
+    if site.grid is not None and not any(isinstance(n, ast.Starred) for n in ast.walk(site.grid)):
+        axes = enumerate(_axes(site, freedom, freedom.original))
+        return {
+            name
+            for axis, (_, filler) in axes
+            if not filler.is_complete and _may_overflow(site, axis, ())
+            for name in filler.tiles
+        }
+    return on_long_axes(site, freedom)
+
+
+def on_long_axes(site: LaunchSite, freedom: Freedom) -> set[str]:
+    """The tiles that an axis with a limit within reach may follow, going by the kernel alone."""
+    module, kernel = site.module, site.kernel
+    functions = module.reachable(module.named({kernel.name}))
+    used = {
+        Flow(module, f).program_axis(node)
+        for f in functions
+        for node in ast.walk(f)
+        if module.builtin(node) == "program_id"
+    }
+    return {
+        name
+        for name in freedom.tiles
+        if site.asks_for(name)
+        and any(
+            _may_overflow(site, axis or 0, ()) for axis in tiles.axes(module, kernel, name) or used
+        )
+    }

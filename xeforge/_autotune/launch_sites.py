@@ -1,0 +1,247 @@
+"""How one launch site sets a kernel's constants, and how its grid depends on them."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+
+from xeforge._analysis.flow import Binding, Flow
+from xeforge._analysis.index import Module, Site, defaults, loaded
+from xeforge._autotune import tiles
+
+_SAME_ELEMENTS = ("contiguous", "reshape", "flatten", "t", "transpose", "permute", "detach")
+_PURE = ("cdiv", "ceil", "min", "max", "int")
+
+
+@dataclass(frozen=True)
+class Division:
+    """A part of a grid that counts tiles, such as `cdiv(n, 64)` or `(n + BLOCK - 1) // BLOCK`."""
+
+    node: ast.expr
+    total: ast.expr
+    divisor: ast.expr
+    rounds_up: bool
+    axis: int
+
+
+def is_repeatable(node: ast.expr) -> bool:
+    """Whether evaluating an argument once more, in a test, is harmless."""
+    calls = [n.func for n in ast.walk(node) if isinstance(n, ast.Call)]
+    queries = ("numel", "size", "stride", "dim", "next_power_of_2")
+    return bool(loaded(node)) and all(
+        isinstance(f, ast.Attribute) and f.attr in queries for f in calls
+    )
+
+
+@lru_cache(maxsize=32)
+def _globals(module: Module) -> dict[str, Binding]:
+    """Those that one statement at the top level sets, and that no function may set again."""
+    flow = Flow(module, module.tree)
+    shared = {name for n in module.parents if isinstance(n, ast.Global) for name in n.names}
+    found = {name: flow.only(name) for name in list(flow.bindings) if name not in shared}
+    return {n: each for n, each in found.items() if each and each.statement in module.tree.body}
+
+
+class LaunchSite:
+    def __init__(self, module: Module, site: Site, kernel: ast.FunctionDef) -> None:
+        self.module, self.site, self.kernel = module, site, kernel
+        self.flow = Flow(module, site.scope)
+        self.arguments = module.arguments(site)
+        self.grid: ast.expr | None = None
+        """The tuple of sizes, wherever it is written."""
+        self.meta: ast.arg | None = None
+        """The parameter of the grid's function, if it is one."""
+        self.holder: Binding | None = self.binding(site.grid)
+        self._find_grid()
+
+    def binding(self, node: ast.AST) -> Binding | None:
+        """The one assignment that a name reads: in the launcher, or at the module's top level."""
+        if not isinstance(node, ast.Name) or node.id in self.flow.parameters:
+            return None
+        if node.id in self.flow.bindings:
+            inside_lambda = self.module.statement(node) not in self.flow.statements
+            return self.flow.only(node.id) or (None if inside_lambda else self.flow.reaching(node))
+        return _globals(self.module).get(node.id)
+
+    def literal(self, node: ast.AST | None) -> int | None:
+        """The integer that an expression always is."""
+        match node:
+            case ast.Constant(value) if type(value) is int:
+                return value
+            case ast.Name() if (binding := self.binding(node)) is not None:
+                return self.literal(binding.value)
+            case ast.Call(_, [value]) if self.module.builtin(node) == "constexpr":
+                return self.literal(value)
+            case ast.BinOp(left, op, right):
+                a, b = self.literal(left), self.literal(right)
+                if a is not None and b is not None and isinstance(op, ast.Mult):
+                    return a * b
+                if (
+                    a is not None
+                    and b is not None
+                    and 0 <= b < 31
+                    and isinstance(op, ast.Pow | ast.LShift)
+                ):
+                    return int(a**b) if isinstance(op, ast.Pow) else a << b
+        return None
+
+    def setting(self, name: str) -> ast.expr | None:
+        return self.arguments.get(name) or defaults(self.kernel).get(name)
+
+    def tensor(self, name: str) -> str:
+        """How a test can name a tensor argument, or one of its size and dtype, if it can."""
+        node = self.arguments.get(name)
+        while isinstance(node, ast.Call) and getattr(node.func, "attr", "") in _SAME_ELEMENTS:
+            node = node.func.value  # type: ignore[attr-defined]
+        is_plain = isinstance(node, ast.Name | ast.Attribute | ast.Subscript)
+        return ast.unparse(node) if node and is_plain and is_repeatable(node) else ""
+
+    def _find_grid(self) -> None:
+        node: ast.AST | None = self.site.grid
+        if self.holder is not None:
+            node = self.holder.value or self.holder.statement
+        match node:
+            case ast.Lambda(args, body) | ast.FunctionDef(_, args, [ast.Return(body)]) if (
+                len(args.args) == 1
+            ):
+                self.meta, node = args.args[0], body
+        if isinstance(node, ast.Tuple | ast.List):
+            self.grid = node
+
+    def local_step(self, node: ast.AST) -> ast.expr | None:
+        """The arithmetic behind a local name such as `n_blocks`, which a grid may absorb."""
+        binding = self.binding(node)
+        if (
+            binding is None
+            or binding.value is None
+            or binding.statement not in self.flow.statements
+        ):
+            return None
+        calls = [n for n in ast.walk(binding.value) if isinstance(n, ast.Call)]
+        counts = any(self.division(n) for n in ast.walk(binding.value)) or any(
+            self.local_step(n)
+            for n in ast.walk(binding.value)
+            if isinstance(n, ast.Name) and self.binding(n) is not binding
+        )
+        return (
+            binding.value
+            if counts
+            and all(
+                self.module.builtin(c) in _PURE or isinstance(c.func, ast.Attribute) for c in calls
+            )
+            else None
+        )
+
+    def division(self, node: ast.AST, axis: int = 0) -> Division | None:
+        match node:
+            case ast.Call(function, [total, divisor]) if ast.unparse(function).endswith(
+                ("cdiv", "ceil_div")
+            ):
+                return Division(node, total, divisor, True, axis)
+            case ast.Call(_, [ast.BinOp(total, ast.Div(), divisor)]) if (
+                self.module.builtin(node) == "ceil"
+            ):
+                return Division(node, total, divisor, True, axis)
+            case ast.BinOp(top, ast.FloorDiv(), divisor):
+                match top:
+                    case ast.BinOp(
+                        ast.BinOp(total, ast.Add(), extra), ast.Sub(), ast.Constant(1)
+                    ) | ast.BinOp(
+                        total, ast.Add(), ast.BinOp(extra, ast.Sub(), ast.Constant(1))
+                    ) if ast.dump(extra) == ast.dump(divisor):
+                        return Division(node, total, divisor, True, axis)
+                    case ast.BinOp(total, ast.Add(), ast.Constant(int(less))) if (
+                        less + 1 == self.literal(divisor)
+                    ):
+                        return Division(node, total, divisor, True, axis)
+                return Division(node, top, divisor, False, axis)
+        return None
+
+    def _divisions(self, node: ast.AST, axis: int) -> Iterator[Division]:
+        if (division := self.division(node, axis)) is not None:
+            yield division
+        elif (step := self.local_step(node)) is not None:
+            yield from self._divisions(step, axis)
+        else:
+            for child in ast.iter_child_nodes(node):
+                yield from self._divisions(child, axis)
+
+    def _tile_for(self, division: Division, names: list[str]) -> str | None:
+        """Which of the kernel's tiles a hard-coded divisor stands for."""
+        value = self.literal(division.divisor)
+        equal = [n for n in names if value is not None and self.literal(self.setting(n)) == value]
+        spelled = [
+            n
+            for n in equal
+            if isinstance(division.divisor, ast.Name)
+            and ast.dump(self.setting(n) or self.kernel) == ast.dump(division.divisor)
+        ]
+
+        def likeness(name: str) -> tuple[bool, bool]:
+            bounds = [self.arguments.get(p) for p in tiles.extents(self.module, self.kernel, name)]
+            same = any(
+                b and ast.dump(self.flow.resolve(b)) == ast.dump(self.flow.resolve(division.total))
+                for b in bounds
+            )
+            return same, division.axis in tiles.axes(self.module, self.kernel, name)
+
+        best = max(spelled or equal, key=likeness, default=None)
+        return best if best and (spelled or any(likeness(best))) else None
+
+    def hard_coded(self, names: list[str]) -> dict[Division, str]:
+        """The divisions of the grid that repeat a tile's value, and the tile of each."""
+        found: dict[Division, str] = {}
+        for axis, size in enumerate(getattr(self.grid, "elts", [])):
+            for division in self._divisions(size, axis):
+                fresh = [name for name in names if name not in found.values()]
+                if tile := self._tile_for(division, fresh) or self._tile_for(division, names):
+                    found[division] = tile
+        return found
+
+    def asks_for(self, name: str) -> bool:
+        """Whether the grid is a function that looks the constant up."""
+        source = self.holder.statement if self.holder else self.site.grid
+        return any(
+            isinstance(node, ast.Subscript)
+            and isinstance(node.slice, ast.Constant)
+            and node.slice.value == name
+            for node in ast.walk(source)
+        )
+
+    def other_use(self, name: str, seen: frozenset[str] = frozenset()) -> ast.AST | None:
+        """A use of a variable other than as a kernel's constant or in a grid."""
+        sites = [site for site in self.module.sites if site.scope is self.site.scope]
+        for use in self.flow.uses(name):
+            statement = self.module.statement(use)
+            direct = any(
+                use is value for site in sites for value in self.module.arguments(site).values()
+            )
+            if (direct and not seen) or any(use in ast.walk(site.grid) for site in sites):
+                continue
+            if (
+                isinstance(statement, ast.Return)
+                and isinstance(owner := self.module.parents[statement], ast.FunctionDef)
+                and owner is not self.site.scope
+            ):
+                statement = owner
+            targets = [
+                n
+                for n, bs in self.flow.bindings.items()
+                for b in bs
+                if b.statement is statement and name in loaded(b.value or statement)
+            ]
+            if (
+                not targets
+                or not isinstance(statement, ast.Assign | ast.FunctionDef)
+                or self._makes_tensor(statement)
+            ):
+                return use
+            for target in set(targets) - seen:
+                if self.other_use(target, seen | {name}) is not None:
+                    return use
+        return None
+
+    def _makes_tensor(self, statement: ast.AST) -> bool:
+        return any(self.module.dotted(node).startswith("torch.") for node in ast.walk(statement))

@@ -1,0 +1,174 @@
+"""Decides what form a search's result takes, and which calls each of its configs may serve."""
+
+from __future__ import annotations
+
+import ast
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+
+from xeforge._analysis import tuned_objects
+from xeforge._analysis.factories import is_made_once
+from xeforge._analysis.index import Module, index
+from xeforge._autotune import grids, guards, keys, reruns, writeback
+from xeforge._autotune.launch_sites import LaunchSite
+from xeforge._autotune.study import ConfigTrial
+from xeforge._autotune.tunables import Freedom
+from xeforge._autotune.writeback import Case
+from xeforge._core.calls import Config
+from xeforge._core.evidence import LaunchView
+from xeforge._core.verdicts import Probe
+from xeforge._perf.launch_analyzer import LaunchAnalyzer, Use
+
+_ROOMY = 8
+"""A config with under this part of the shared memory still fits with elements of any width."""
+
+
+def _probe(module: Module, tests: Sequence[str], kept: Sequence[str]) -> Probe:
+    """Leaves only the `kept` tests in the `if` that has these, and moves no line."""
+    wanted = ast.dump(ast.parse(" and ".join(tests), mode="eval").body)
+    guard = next(n for n in module.parents if isinstance(n, ast.If) and ast.dump(n.test) == wanted)
+    lines = module.lines[guard.lineno - 1 : guard.body[0].lineno - 1]
+    old = "".join(lines).strip().removeprefix("el")
+    breaks = "\n" * (len(lines) - 1)
+    return Probe(old, f"if ({' and '.join(kept) or True}{breaks}):")
+
+
+class Output:
+    """`uses` are the launches at the sites of `freedom`, as `examiner`'s source makes them."""
+
+    def __init__(
+        self,
+        freedom: Freedom,
+        examiner: LaunchAnalyzer,
+        uses: Sequence[Use],
+        odd: LaunchView | None,
+        may_autotune: bool,
+        is_captured: bool = False,
+        sums_in_half: bool = False,
+    ) -> None:
+        """`sums_in_half` says that with some dtypes a longer tile would overflow sooner."""
+        self._sums_in_half = sums_in_half
+        self._freedom, self._examiner, self._uses = freedom, examiner, uses
+        self._module, self._views = freedom.sites[0].module, [use.view for use in uses]
+        self._key = keys.autotune_key(freedom, odd, self._views)
+        self._divide = keys.divide(freedom, self._views, odd)
+        self._restore = reruns.to_restore(freedom, self._views)
+        self.replaces_autotuner = not may_autotune and freedom.autotune is not None
+        """Whether the recorded calls get fixed choices even if none is faster."""
+        is_lasting = is_made_once(self._module, freedom.kernel) and freedom.home is not None
+        is_safe = self._restore is not None and self._divide is not None and is_lasting
+        self.is_fixed = not may_autotune or is_captured or not (is_safe or freedom.has_tuned_object)
+        self.floor = {
+            name: min(config.get(name, freedom.free[name]) for config in self._views[0].declared)
+            for name in freedom.tiles
+        }
+        """The smallest that each tile has been, so that the original launched its grid."""
+
+    @property
+    def unshrinkable(self) -> set[str]:
+        """The tiles that must not go below `floor`. A tuned object's guards stay as they are."""
+        freedom = self._freedom
+        is_extended = freedom.has_tuned_object and not self.is_fixed
+        found = grids.on_long_axes if is_extended else grids.unguardable
+        return {name for site in freedom.sites for name in found(site, freedom)}
+
+    @property
+    def groups(self) -> list[Hashable]:
+        """The uses of one group share a choice."""
+        if self.is_fixed:
+            return list(self._uses)
+        given = tuned_objects.arguments(self._freedom.autotune) if self._freedom.autotune else {}
+        key, divide = [*tuned_objects.names(given.get("key")), *self._key], self._divide
+        return [(keys.value_of(key, v), divide and divide.is_large(v)) for v in self._views]
+
+    def _limits(self, site: LaunchSite, configs: Sequence[Config]) -> list[str]:
+        least = {name: min(config[name] for config in configs) for name in self.floor}
+        return grids.limits(site, self._freedom, {**self._freedom.original, **least}, self.floor)
+
+    def adds_guard(self, configs: Sequence[Config], other: Config) -> bool:
+        """Whether one more config in a list would narrow the calls that the list may serve."""
+        listed = [self.floor, *configs]
+        return any(
+            self._limits(site, listed) != self._limits(site, [*listed, other])
+            for site in self._freedom.sites
+        )
+
+    def _own(self, site: LaunchSite) -> list[int]:
+        return [i for i, view in enumerate(self._views) if site.site.covers(view.line)]
+
+    def _widths(self, site: LaunchSite, configs: Sequence[Config]) -> list[str]:
+        grows = any(config[name] > size for config in configs for name, size in self.floor.items())
+        if not (grows and self._sums_in_half):
+            return []
+        return guards.same_width(site, self._freedom, self._views[self._own(site)[0]])
+
+    def autotuned(self, configs: Sequence[Config]) -> str:
+        freedom, restore = self._freedom, self._restore or []
+        if freedom.has_tuned_object:
+            return writeback.with_more_configs(self._module, freedom, configs)
+        assert self._divide is not None
+        listed = [self.floor, *configs]
+        tests = [
+            self._widths(site, configs)
+            + self._limits(site, listed)
+            + reruns.limits(site, restore, self._views[self._own(site)[0]])
+            for site in freedom.sites
+        ]
+        is_large = [self._divide.test(site) for site in freedom.sites]
+        inherits = reruns.inherits(freedom, self._views)
+        tuner = writeback.Autotuner(configs, self._key, restore, is_large, tests, inherits)
+        return writeback.with_autotune(self._module, freedom, tuner)
+
+    def _guard(self, site: LaunchSite, position: int, shared_bytes: float) -> guards.Guard | None:
+        view, target = self._views[position], self._examiner.target
+        is_tight = shared_bytes * _ROOMY > target.shared_per_block
+        guard = guards.like(
+            site, self._freedom, view, is_tight=is_tight, on_intel=target.is_intel_gpu
+        )
+        if guard and self._divide and not self._divide.is_large(view):
+            return replace(guard, sizes=(*guard.sizes, self._divide.test(site, "<")))
+        return guard
+
+    def _cases(
+        self, site: LaunchSite, trials: Sequence[ConfigTrial], shared_bytes: float
+    ) -> list[tuple[guards.Guard, Config]]:
+        """The largest launches come first, since most tests of size are lower bounds."""
+        members: dict[guards.Guard, list[int]] = defaultdict(list)
+        for i in sorted(self._own(site), key=lambda i: -min(trial.times[i] for trial in trials)):
+            if guard := self._guard(site, i, shared_bytes):
+                members[guard].append(i)
+
+        def fastest(own: list[int]) -> Config:
+            totals = [sum(self._uses[i].weight * trial.times[i] for i in own) for trial in trials]
+            return trials[totals.index(min(totals))].config
+
+        cases = [(guard, fastest(own)) for guard, own in members.items()]
+        if self.replaces_autotuner:
+            # The last of each kind serves all its other sizes, so that a new length never stalls.
+            last = {(guard.dtypes, guard.constants): guard for guard, _ in cases}.values()
+            return [(replace(g, sizes=()) if g in last else g, config) for g, config in cases]
+        while cases and cases[-1][1] in (self._freedom.original, *self._views[0].declared):
+            cases.pop()
+        return cases
+
+    def fixed(self, trials: Sequence[ConfigTrial], shared_bytes: float) -> tuple[str, list[Probe]]:
+        """The source, and for each choice the probe that takes it on the verifier's small inputs.
+
+        `shared_bytes` is the most that any of the trials needs.
+        """
+        cases: list[list[Case]] = []
+        probed: dict[tuple[str, ...], list[str]] = {}
+        for site in self._freedom.sites:
+            cases.append([])
+            for guard, config in self._cases(site, trials, shared_bytes):
+                limits = self._limits(site, [config])
+                tests = (*guard.dtypes, *guard.constants, *guard.sizes, *limits)
+                cases[-1].append((tests, config))
+                if guard.constants or guard.sizes:
+                    probed[tests] = [*guard.dtypes, *limits]
+        if not any(cases):
+            return "", []
+        text = writeback.with_fixed_choices(self._module, self._freedom, cases)
+        probes = (_probe(index(text), *pair) for pair in probed.items())
+        return text, [replace(probe, kernel=self._freedom.kernel.name) for probe in probes]

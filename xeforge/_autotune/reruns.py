@@ -1,0 +1,139 @@
+"""Whether an autotuner may run a launch many times over, whatever its caller passes.
+
+It may if the kernel writes only to tensors that its launcher has just made. A caller's own may be
+an input too, overlap one, or be a parameter, which `restore_value` cannot copy into.
+"""
+
+from __future__ import annotations
+
+import ast
+import math
+from collections.abc import Sequence
+
+from xeforge._analysis import tuned_objects
+from xeforge._analysis.allocations import VIEWS, allocation
+from xeforge._analysis.flow import Binding
+from xeforge._analysis.index import constexprs, parameters
+from xeforge._autotune import tiles
+from xeforge._autotune.launch_sites import LaunchSite
+from xeforge._autotune.tunables import OPTIONS, Freedom
+from xeforge._core.evidence import LaunchView
+
+_NUMBERS = ("int", "float", "bool")
+_MOST_COPIED = 1 << 28
+"""In bytes. An autotuner copies what `restore_value` names twice for every run that it times."""
+_SLIGHT = 64
+"""A tensor this many times smaller than another of the launch is no burden to copy."""
+
+
+def _bindings(site: LaunchSite, name: ast.Name) -> list[Binding]:
+    """The assignments that a name may read. There are none if it may come from the caller."""
+    flow = site.flow
+    if site.module.statement(name) not in flow.statements:
+        return []
+    if certain := flow.reaching(name):
+        return [certain]
+    return [] if name.id in flow.parameters else flow.bindings.get(name.id, [])
+
+
+def origins(
+    site: LaunchSite, node: ast.expr | None, seen: frozenset[ast.AST] = frozenset()
+) -> list[ast.expr | None]:
+    """The expressions that may have made a tensor, through names and views. None is unknown."""
+    match node:
+        case ast.Name() if node in seen:
+            return []
+        case ast.Name() if bindings := _bindings(site, node):
+            return [each for b in bindings for each in origins(site, b.value, seen | {node})]
+        case ast.IfExp(_, one, other):
+            return [*origins(site, one, seen), *origins(site, other, seen)]
+        case ast.Call(ast.Attribute(_, "from_tensor"), [inner, *_]) | ast.Subscript(inner):
+            return origins(site, inner, seen)
+        case ast.Call(ast.Attribute(inner, name)) if name in VIEWS:
+            return origins(site, inner, seen)
+    return [node]
+
+
+def _is_none(node: ast.expr | None) -> bool:
+    return isinstance(node, ast.Constant) and node.value is None
+
+
+def _is_made(site: LaunchSite, node: ast.expr | None) -> bool:
+    return node is not None and bool(allocation(site.module, node))
+
+
+def is_fresh(site: LaunchSite, name: str) -> bool:
+    """Whether an argument is always a tensor that the launcher has made."""
+    return all(_is_made(site, each) for each in origins(site, site.setting(name)))
+
+
+def _may_share(site: LaunchSite, output: str, other: str) -> bool:
+    """Whether another argument may be made from an output that the launcher has allocated."""
+    made = {each for each in origins(site, site.setting(output)) if not _is_none(each)}
+    theirs = (each for each in origins(site, site.setting(other)) if each is not None)
+    return any(
+        each in made if _is_made(site, each) else not made.isdisjoint(site.flow.behind(each))
+        for each in theirs
+    )
+
+
+def _can_restore(site: LaunchSite, freedom: Freedom, name: str) -> bool:
+    made = origins(site, site.setting(name))
+    tracked = (
+        k for each in made for k in getattr(each, "keywords", ()) if k.arg == "requires_grad"
+    )
+    # Dynamo builds such an autotuner anew, and leaves out its `restore_value`.
+    below = len(freedom.decorators) - freedom.above_tuner - (freedom.own_autotuner is not None)
+    is_rebuilt = below > 1 or any(
+        option in freedom.carried and option in site.arguments for option in OPTIONS
+    )
+    return is_fresh(site, name) and not any(tracked) and not is_rebuilt and bool(site.tensor(name))
+
+
+def _bytes(view: LaunchView, name: str) -> int:
+    shape, _, element = view.tensors[name]
+    return math.prod(shape) * element
+
+
+def inherits(freedom: Freedom, views: Sequence[LaunchView]) -> bool:
+    """Whether the author's autotuner runs the kernel many times too, with hooks of its own."""
+    return freedom.own_autotuner is not None and len(views[0].declared) > 1
+
+
+def to_restore(freedom: Freedom, views: Sequence[LaunchView]) -> list[str] | None:
+    """The arguments that an autotuner must put back, or None if none is safe for every caller."""
+    module, kernel = freedom.sites[0].module, freedom.kernel
+    numbers = {n for view in views for n, kind in view.kinds.items() if kind in _NUMBERS}
+    pointers = {p.arg for p in parameters(kernel)} - numbers - set(constexprs(kernel))
+    # The source also shows the branches that no recorded call took.
+    written = tiles.written(module, kernel).union(*(view.written for view in views)) & pointers
+    unread = written - tiles.read(module, kernel).union(*(view.rewritten for view in views))
+    if freedom.own_autotuner is not None and inherits(freedom, views):
+        given = tuned_objects.arguments(freedom.own_autotuner)
+        if "pre_hook" in given:
+            return []
+        for handled in ("restore_value", "reset_to_zero"):
+            written -= set(tuned_objects.names(given.get(handled)))
+    restore = set()
+    for site in freedom.sites:
+        for name in written:
+            made = [each for each in origins(site, site.setting(name)) if not _is_none(each)]
+            if not all(_is_made(site, each) for each in made):
+                return None
+            if made and any(_may_share(site, name, other) for other in pointers - unread):
+                restore.add(name)
+    is_plain = all(view.kinds.get(name) == "Tensor" for view in views for name in restore)
+    if not is_plain or not all(_can_restore(s, freedom, n) for s in freedom.sites for n in restore):
+        return None
+    copied = max(sum(_bytes(view, name) for name in restore) for view in views)
+    return sorted(restore) if copied <= _MOST_COPIED // 2 else None
+
+
+def limits(site: LaunchSite, restore: Sequence[str], view: LaunchView) -> list[str]:
+    """Tests that keep the copies small, for a call that only just fits in memory."""
+    largest = max(_bytes(view, name) for name in view.tensors)
+    return [
+        f"{site.tensor(name)}.numel() <= {_MOST_COPIED // view.tensors[name][2]}"
+        for name in restore
+        if _bytes(view, name) * _SLIGHT > largest
+    ]

@@ -1,0 +1,93 @@
+"""The configs that a search may try, with a first ranking of them that compiles nothing."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import random
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from xeforge._autotune.study import Space
+from xeforge._autotune.tunables import Freedom
+from xeforge._core.calls import Config
+from xeforge._core.vendors import has_large_registers
+from xeforge._perf import ranking
+from xeforge._perf.launch_analyzer import LaunchAnalyzer, Use
+
+_MAX_TILE, _MAX_CONFIGS = 1 << 16, 20_000
+_QUICK_CODE, _QUICK_ON_CPU = 4000, 600
+"""A kernel of so many instructions takes twice as long to try as a tiny one."""
+
+
+def _powers(low: int, high: int) -> list[int]:
+    return [1 << power for power in range(low.bit_length() - 1, high.bit_length())]
+
+
+def choices(freedom: Freedom, examiner: LaunchAnalyzer, use: Use) -> dict[str, list[Any]]:
+    """They do not depend on the original's values, so a second run searches the same space."""
+    profile, target = examiner.profile(use, freedom.original), examiner.target
+    dots = profile.dots if profile else ()
+    tiles = _powers(16, 256) if dots else _powers(1, 8192 if len(freedom.tiles) < 3 else 256)
+    found: dict[str, list[Any]] = dict.fromkeys(freedom.tiles, tiles)
+    if "num_warps" in freedom.free:
+        found["num_warps"] = _powers(4 if target.is_intel_gpu else 1, 32)
+        if dots and target.family == "cuda":
+            found["num_warps"] = _powers(2, 16)
+    if "num_stages" in freedom.free and any(dot.in_loop for dot in dots):
+        if target.has_async_copies:
+            found["num_stages"] = [2, 3, 4, 5]
+        elif target.block_io:
+            found["num_stages"] = [1, 2, 3, 4]
+    if freedom.large_registers:
+        found["grf_mode"] = [freedom.carried.get("grf_mode"), freedom.large_registers]
+    return found
+
+
+def all_configs(freedom: Freedom, axes: dict[str, list[Any]]) -> list[Config]:
+    """Nearest to the original first, since a kernel that does not scale is traced in order."""
+    own = [freedom.free[name] for name in freedom.tiles]
+    every = itertools.product(*(axes[name] for name in freedom.tiles))
+    tiles = [sizes for sizes in every if math.prod(sorted(sizes)[-2:]) <= _MAX_TILE]
+    names = [name for name in axes if name not in freedom.tiles]
+    options = [
+        {name: value for name, value in zip(names, values, strict=True) if value is not None}
+        for values in itertools.product(*(axes[name] for name in names))
+    ]
+    tiles = random.Random(0).sample(tiles, min(len(tiles), _MAX_CONFIGS // len(options)))
+    tiles.sort(
+        key=lambda sizes: (
+            sum(abs(math.log2(a / b)) for a, b in zip(sizes, own, strict=True)),
+            sizes,
+        )
+    )
+    original = dict(freedom.original)
+    return [
+        original | dict(zip(freedom.tiles, sizes, strict=True)) | each
+        for sizes in tiles
+        for each in options
+    ]
+
+
+def ranked(
+    axes: dict[str, list[Any]],
+    configs: Sequence[Config],
+    examiner: LaunchAnalyzer,
+    uses: Sequence[Use],
+) -> Space:
+    found = [ranking.rough(examiner, use, configs) for use in uses]
+    rough, pressure = (
+        np.array([f.microseconds for f in found]),
+        np.max([f.pressure for f in found], 0),
+    )
+    kept = np.isfinite(rough).all(0)
+    if len(axes.get("grf_mode", ())) > 1:
+        # Large registers halve a core's threads, so they are tried only where they may help.
+        large = np.array([has_large_registers(config) for config in configs])
+        kept &= np.where(large, pressure > 0.6, pressure < 1.1)
+    on_cpu = examiner.target.is_cpu
+    efforts = 1 + (found[0].code[kept] / (_QUICK_ON_CPU if on_cpu else _QUICK_CODE)) ** 1.2
+    weights = np.array([use.weight for use in uses], float)
+    return Space(axes, list(itertools.compress(configs, kept)), rough[:, kept], weights, efforts)

@@ -1,0 +1,100 @@
+"""What NVIDIA's compiler makes of a launch. It needs no GPU."""
+
+from __future__ import annotations
+
+import re
+import struct
+import subprocess
+import tempfile
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+from xeforge._compat import frontend
+from xeforge._core.errors import describe
+from xeforge._core.evidence import CompileFacts
+from xeforge._core.target import Target
+from xeforge._core.vendors import same_release
+
+_MAX_THREADS, _TENSOR_MEMORY_COLUMNS = 1024, 512
+_EXECUTABLE = 4
+_MATRIX = re.compile(r"\b(wgmma\.mma_async|tcgen05\.mma|mma\.sync)[\w.:]*")
+_LOAD = re.compile(r"\bld\.global[\w.:]*?(?:\.v(\d))?\.[bfsu](\d+)\s")
+_COPY = re.compile(r"\bcp\.async\.c[ag]\.shared\.global[^;]*\],\s*(0x[0-9a-f]+|\d+)")
+
+
+@cache
+def resources(cubin: bytes) -> tuple[int, int]:
+    """Registers, and bytes of stack, for each thread."""
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(cubin)
+        file.flush()
+        command = [frontend.cuobjdump(), "-res-usage", file.name]
+        text = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    found = re.findall(r"REG:(\d+) STACK:(\d+)", text)
+    return max(int(registers) for registers, _ in found), max(int(stack) for _, stack in found)
+
+
+def _instructions(cubin: bytes) -> int:
+    """From the ELF file's executable sections. Since Volta, an instruction has 16 bytes."""
+    (table,), (size, count) = (
+        struct.unpack_from("<Q", cubin, 40),
+        struct.unpack_from("<HH", cubin, 58),
+    )
+    sections = (struct.unpack_from("<8xQ16xQ", cubin, table + i * size) for i in range(count))
+    return int(sum(length for flags, length in sections if flags & _EXECUTABLE)) // 16
+
+
+def _load_bits(ptx: str) -> dict[int, int]:
+    widths: dict[int, int] = {}
+    line = 0
+    for text in ptx.splitlines():
+        if place := re.match(r"\s*\.loc\s+\d+\s+(\d+)", text):
+            line = int(place[1])
+        elif load := _LOAD.search(text):
+            widths[line] = min(widths.get(line, 256), int(load[1] or 1) * int(load[2]))
+        elif copy := _COPY.search(text):
+            widths[line] = min(widths.get(line, 256), 8 * int(copy[1], 0))
+    return widths
+
+
+def misfit(target: Target, warps: int, shared: int, columns: int, registers: int = 0) -> str:
+    """Why the target cannot run a program that needs so much, if it cannot."""
+    threads = warps * 32
+    limits = [
+        ("bytes of shared memory", shared, target.shared_per_block),
+        ("threads", threads, _MAX_THREADS),
+        ("registers", -(-registers // 8) * 8 * threads, target.registers_per_core),
+        ("columns of tensor memory", columns, _TENSOR_MEMORY_COLUMNS),
+    ]
+    for what, required, limit in limits:
+        if required > limit:
+            return f"it needs {required:,} {what}, and the {target.name} allows {limit:,}"
+    return ""
+
+
+def compile_facts(
+    kernel: Any, arguments: Mapping[str, Any], options: Mapping[str, Any], target: Target
+) -> CompileFacts:
+    compiler = f"Triton {frontend.VERSION} for sm_{target.arch}"
+    try:
+        compiled = frontend.Specialised(kernel, arguments, options, target).compile()
+    except Exception as error:
+        return CompileFacts(compiler, problem=f"it does not compile ({describe(error)})")
+    ptx = compiled.asm["ptx"]
+    registers, stack = resources(compiled.asm["cubin"])
+    metadata = compiled.metadata
+    columns = getattr(metadata, "tmem_size", 0) or 0
+    return CompileFacts(
+        compiler,
+        problem=misfit(target, metadata.num_warps, metadata.shared, columns, registers),
+        registers=registers,
+        spill_bytes=stack,
+        shared_bytes=compiled.metadata.shared,
+        load_bits=_load_bits(ptx),
+        matrix_instructions=tuple(sorted({match[0] for match in _MATRIX.finditer(ptx)})),
+        pipelined="cp.async" in ptx,
+        block_loads="cp.async.bulk.tensor" in ptx,
+        instructions=_instructions(compiled.asm["cubin"]),
+        other_version=not same_release(frontend.VERSION, target.triton),
+    )

@@ -1,0 +1,130 @@
+"""Where Intel's Triton and OpenCL CPU runtime are kept, apart from the user's environment."""
+
+from __future__ import annotations
+
+import os
+import platform
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+
+from filelock import FileLock
+
+from xeforge._core.errors import InputError
+
+TRITON = "3.3.0b1"
+"""The newest build that Intel has put on PyPI."""
+SETUP = "xeforge setup xpu"
+GET_OCLOC = (
+    "apt-get install intel-opencl-icd (Debian 12), or intel-ocloc (newer Debian, Ubuntu, Fedora)"
+)
+
+
+@dataclass(frozen=True)
+class Part:
+    name: str
+    title: str
+    requirements: tuple[str, ...]
+    """All of them: pip would add a second NumPy if it followed dependencies."""
+
+    @property
+    def folder(self) -> Path:
+        return root() / self.name
+
+    @property
+    def packages(self) -> Path:
+        paths = {"base": str(self.folder), "platbase": str(self.folder)}
+        return Path(sysconfig.get_path("platlib", "posix_prefix", paths))
+
+    @property
+    def installed(self) -> bool:
+        return self.folder.is_dir()
+
+
+COMPILER = Part(
+    f"triton-xpu-{TRITON}", f"Intel's Triton {TRITON} (0.6 GB)", (f"triton-xpu=={TRITON}",)
+)
+RUNTIME = Part(
+    "opencl-2026.2",
+    "Intel's OpenCL CPU runtime (0.8 GB)",
+    (
+        *(f"intel-{name}-rt==2026.2.1" for name in ("opencl", "cmplr-lib", "cmplr-lic")),
+        *("tbb==2023.2.0", "pyopencl==2026.1.5", "pytools==2026.1.1", "platformdirs>=4.6"),
+        *("siphash24>=1.6", "typing-extensions>=4.6"),
+    ),
+)
+
+
+def root() -> Path:
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    folder = Path(os.environ.get("XEFORGE_TOOLCHAIN") or cache / "xeforge").absolute()
+    return folder / sys.implementation.cache_tag
+
+
+def unsupported() -> str:
+    """Why this machine cannot have the toolchain, if it cannot."""
+    here = f"{platform.system()} on {platform.machine()}"
+    return (
+        "" if here == "Linux on x86_64" else f"Intel's wheels are for Linux on x86_64, not {here}"
+    )
+
+
+def remedy() -> str:
+    return unsupported() or f"`{SETUP}` installs it"
+
+
+def has_opencl() -> bool:
+    return COMPILER.installed and RUNTIME.installed
+
+
+def _installer() -> list[str]:
+    if find_spec("pip") is not None:
+        quiet = ["--disable-pip-version-check", "--no-warn-script-location", "--no-compile"]
+        return [sys.executable, "-m", "pip", "install", "--ignore-installed", *quiet]
+    if uv := shutil.which("uv"):
+        return [uv, "pip", "install", "--python", sys.executable]
+    raise InputError("neither pip nor uv is installed", f"Run {sys.executable} -m ensurepip")
+
+
+def _install(part: Part) -> None:
+    """The part's folder appears only once it is whole."""
+    with tempfile.TemporaryDirectory(dir=root(), prefix="partial-") as scratch:
+        fresh = Path(scratch, "prefix")
+        command = [*_installer(), "--no-deps", "--prefix", str(fresh), *part.requirements]
+        done = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL)
+        if done.returncode:
+            raise InputError(f"could not install {part.title}", done.stderr.strip()[-1500:])
+        # Debian's pip adds `local` to every prefix, and some systems use `lib64`.
+        top = fresh / "local" if (fresh / "local").is_dir() else fresh
+        wanted = top / part.packages.relative_to(part.folder)
+        for found in list(top.glob("lib*/python*/*-packages/*")):
+            wanted.mkdir(parents=True, exist_ok=True)
+            found.rename(wanted / found.name)
+        if part is RUNTIME:
+            # The wheel's own file for the OpenCL loader names a path on its build machine.
+            (top / "vendors").mkdir()
+            (top / "vendors/intel.icd").write_text(f"{part.folder}/lib/libintelocl.so\n")
+        top.rename(part.folder)
+
+
+def install(progress: Callable[[str], None]) -> None:
+    if reason := unsupported():
+        raise InputError(reason, "Intel targets still work, on their hardware facts alone.")
+    try:
+        root().mkdir(parents=True, exist_ok=True)
+        with FileLock(root() / "lock"):
+            for leftover in root().glob("partial-*"):
+                shutil.rmtree(leftover, ignore_errors=True)
+            for part in (COMPILER, RUNTIME):
+                if not part.installed:
+                    progress(f"installing {part.title} into {part.folder}")
+                    _install(part)
+    except OSError as error:
+        hint = "Set XEFORGE_TOOLCHAIN to a folder with 1.5 GB free."
+        raise InputError(f"cannot install into {root()}: {error.strerror}", hint) from None

@@ -1,0 +1,112 @@
+"""Errors that the user can act on. They cross process boundaries, so they stay picklable."""
+
+from __future__ import annotations
+
+from xeforge._core import private
+
+
+class XeforgeError(Exception):
+    """A failure with a cause that the message names, and perhaps a hint at the remedy."""
+
+    def __init__(self, message: str, hint: str = "") -> None:
+        super().__init__(message, hint)
+        self.message = message
+        self.hint = hint
+
+    def __str__(self) -> str:
+        return self.message
+
+
+class InputError(XeforgeError):
+    """A file, flag or setting is unusable."""
+
+
+class WorkloadError(XeforgeError):
+    """The user's workload crashed or launched nothing."""
+
+
+class WorkerError(XeforgeError):
+    """A job raised, or its process hung, crashed or outgrew its memory."""
+
+
+class Aborted(WorkerError):
+    """The job gave no answer: its process hung, crashed or outgrew its memory."""
+
+
+class StartError(WorkerError):
+    """A worker failed before it came to any of the user's code."""
+
+
+class ImportFailure(WorkerError):
+    """A worker cannot import a version of the user's file."""
+
+
+class DoesNotFit(WorkerError):
+    """Triton or the GPU refuses a config, for the resources that it needs."""
+
+
+class NoRoom(WorkerError):
+    """The GPU has too little memory free for a call."""
+
+
+class Unmeasured(XeforgeError):
+    """What a decision on speed rests on could not be timed. The run goes on, but will fail."""
+
+
+class UnsupportedGpu(InputError):
+    """The attached GPU is neither NVIDIA's nor Intel's."""
+
+
+class CannotRun(XeforgeError):
+    """The interpreter cannot run this launch, which says nothing against the kernel."""
+
+
+class TooBig(CannotRun):
+    """The launch would take the interpreter too long."""
+
+
+class KernelFault(XeforgeError):
+    """A kernel did something that a GPU does not allow, such as an access out of bounds."""
+
+
+class Fatal(Exception):
+    """It ends the run, so that the machine's trouble is never taken for a candidate's fault."""
+
+
+class DiskFull(Fatal):
+    """A folder that the run writes to has no room left."""
+
+
+class Fault(Exception):
+    """A model's reply fails a check that needs no run."""
+
+    def __init__(self, check: str, reason: str) -> None:
+        super().__init__(reason)
+        self.check, self.reason = check, reason
+
+
+class Unavailable(XeforgeError):
+    """The model can be asked no more in this run."""
+
+
+class PromptTooLong(XeforgeError):
+    """It does not fit the budget, or the model's context."""
+
+
+def describe(error: BaseException) -> str:
+    """One line for any exception. Triton's own put their cause last, after a source listing."""
+    if isinstance(error, XeforgeError):
+        return error.message
+    private.note_error(error)
+    if type(error).__module__.startswith("triton"):
+        while error.__cause__ is not None and type(error).__name__ == "CompilationError":
+            error = error.__cause__
+    lines = [line.strip() for line in str(error).splitlines() if line.strip(" ^")]
+    if not lines:
+        return type(error).__name__
+    text = lines[-1] if type(error).__module__.startswith("triton") else lines[0]
+    return f"{type(error).__name__}: {private.blanked(text)[:300]}"
+
+
+class OutOfTime(Exception):
+    """A search's budget ran out during a job, which says nothing against the job."""

@@ -1,0 +1,203 @@
+"""Evidence about one launch: what it does, what the compiler made of it, and how long it takes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from xeforge._core.calls import Config
+
+SECTOR = 32
+"""The bytes that memory moves at a time."""
+
+
+@dataclass(frozen=True)
+class CompileFacts:
+    compiler: str
+    problem: str = ""
+    """Why the config cannot run on the target. Empty if it fits."""
+    registers: int = 0
+    spill_bytes: int = 0
+    """For each thread. On Intel that is a hardware thread, which runs a whole warp."""
+    shared_bytes: int = 0
+    load_bits: Mapping[int, int] = field(default_factory=dict)
+    """The narrowest load from global memory on each source line."""
+    matrix_instructions: tuple[str, ...] = ()
+    pipelined: bool = False
+    """Whether loads are fetched ahead of their use."""
+    block_loads: bool = False
+    """Whether it has Intel's 2-D block loads, or NVIDIA's TMA loads."""
+    simd_width: int = 32
+    compiles: bool = True
+    other_version: bool = False
+    """Whether the compiler is not the version that the user deploys on."""
+    instructions: int = 0
+    """The length of the machine code, where that is known."""
+
+    @property
+    def fits(self) -> bool:
+        return not self.problem
+
+
+@dataclass(frozen=True)
+class MemoryUse:
+    """One load, store or atomic. Figures are for the average program."""
+
+    line: int
+    kind: str
+    argument: str
+    runs: float
+    tile_bytes: int
+    useful_bytes: float
+    """Each time it runs, less the lanes that are masked off."""
+    sector_bytes: float
+    """The same, in whole 32-byte sectors."""
+    run_bytes: float
+    """The length of a stretch of consecutive addresses."""
+    buffer_bytes: int
+    distinct: tuple[tuple[int, int], ...]
+    """Pairs (n, d): the first n programs start at d different addresses."""
+    in_loop: bool
+    feeds_dot: bool
+    described: bool = False
+    """Whether it goes through a descriptor or a block pointer."""
+    element_bytes: int = 4
+    aligned: bool = True
+    """Whether its runs start and end where the compiler can know that they are aligned."""
+    across: bool = False
+    """For an operand of a dot: whether its neighbours in memory lie across the summed axis."""
+    waits: int = 0
+    """The trips to L2 that it adds: to order an atomic, or to set up a descriptor on NVIDIA."""
+
+
+@dataclass(frozen=True)
+class DotUse:
+    line: int
+    operand: str
+    """`fp16`, `bf16`, `fp8`, `int8`, `tf32`, `fp32` or `fp64`."""
+    m: int
+    n: int
+    k: int
+    runs: float
+    in_loop: bool
+    widened_from: str = ""
+    """The narrower type that both operands were converted from, if there is one."""
+
+
+@dataclass(frozen=True)
+class OpUse:
+    unit: str
+    """`float`, `integer`, `special`, `library`, `double`, `reduction`, or `other` for no work."""
+    runs: float
+    elements: int
+    cost: int = 1
+    """The instructions for each element."""
+
+
+@dataclass(frozen=True)
+class Profile:
+    """The work of one launch, traced on sample programs."""
+
+    programs: int
+    memory: tuple[MemoryUse, ...]
+    dots: tuple[DotUse, ...]
+    arithmetic: tuple[OpUse, ...]
+    loop_trips: tuple[float, ...]
+    """For each loop that reaches memory."""
+    imbalance: float
+    """The longest program's work over the average's."""
+    live: tuple[tuple[int, int, int], ...]
+    """For each tile of floats: the op that makes it, the last to use it, and its 32-bit words."""
+
+    @property
+    def has_pointer_operands(self) -> bool:
+        return any(use.feeds_dot and use.in_loop and not use.described for use in self.memory)
+
+
+@dataclass(frozen=True)
+class ValueType:
+    element: str
+    """As Triton spells it: `fp16`, `int32`, or `*fp32` for a pointer. Empty if unknown."""
+    shape: tuple[int, ...] | None
+    constant: bool = False
+    """Whether the compiler knows its value."""
+
+    @property
+    def is_float(self) -> bool:
+        return self.element.startswith(("fp", "bf"))
+
+
+Span = tuple[int, int, int, int]
+"""The line and column at which an expression starts, and those at which it ends.
+
+Columns count from its function's own indent.
+"""
+
+
+@dataclass(frozen=True)
+class TorchWork:
+    """One op of torch's that a launcher runs on the GPU."""
+
+    name: str
+    bytes: int
+    """Read and written."""
+
+
+@dataclass(frozen=True)
+class LaunchView:
+    """One launch of a replayed call, as the search sees it."""
+
+    kernel: str
+    line: int
+    declared: tuple[Config, ...]
+    """Its autotune configs, or one empty config if it has no autotuner."""
+    scalars: Mapping[str, int]
+    tensors: Mapping[str, tuple[tuple[int, ...], tuple[int, ...], int]]
+    """The shape, strides and bytes per element of each tensor argument."""
+    rewritten: Mapping[str, int]
+    """The arguments that a second run would find changed, and their sizes in bytes."""
+    constants: Config
+    """The constexprs and options that it ran with."""
+    tuned: bool
+    fixed_by: str
+    uses_block_pointers: bool
+    vendor_ops: frozenset[tuple[str, str, int]] = frozenset()
+    """What not every GPU has: `fp64` or `PTX`, with its file and line."""
+    pruned: tuple[tuple[int, Config], ...] = ()
+    """The configs that its author's own filter takes out here, each with its place in the list."""
+    types: Mapping[Span, tuple[ValueType, ...]] = field(default_factory=dict)
+    """Of each expression of the file that was compiled, in the kernel and in its helpers."""
+    file: str = ""
+    """Where the launch is written."""
+    written: frozenset[str] = frozenset()
+    """The arguments that it stores to."""
+    kinds: Mapping[str, str] = field(default_factory=dict)
+    """The name of each argument's type. It is `Tensor` for any of torch's."""
+
+
+@dataclass(frozen=True)
+class Finding:
+    id: str
+    line: int
+    message: str
+    origin: str
+    """Where the evidence came from."""
+    kernel: str = ""
+    figures: Mapping[str, float | str] = field(default_factory=dict)
+    severity: str = "advice"
+    """Or `error`, for what keeps the result from being right on the target, or `ported`."""
+    other_version: bool = False
+    """Whether it rests on another version of the compiler than the user deploys on."""
+
+
+@dataclass(frozen=True)
+class Time:
+    microseconds: float
+    basis: str
+    """`measured` or `predicted`."""
+    on: str
+    """The device that it was measured on, or the target that it is predicted for."""
+
+    @property
+    def source(self) -> str:
+        return f"{'measured on' if self.basis == 'measured' else 'predicted for the'} {self.on}"

@@ -1,0 +1,212 @@
+"""What a run of `optimize` found and did."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from xeforge._core.attempts import Alignment, Usage
+from xeforge._core.calls import Config
+from xeforge._core.errors import XeforgeError
+from xeforge._core.evidence import CompileFacts, Finding, Time
+from xeforge._core.verdicts import Verdict
+
+
+@dataclass(frozen=True)
+class Step:
+    """One candidate, and what became of it."""
+
+    stage: str
+    name: str
+    kernel: str
+    kept: bool
+    reason: str
+    proposer: str = "rule"
+    alignment: Alignment | None = None
+    learned: str = ""
+    """The pattern that was made of it."""
+    failed: str = ""
+    """The first check that it failed, if it came as far as one."""
+    diff: str = ""
+    """Against the source as it then stood."""
+
+
+@dataclass(frozen=True)
+class Roofline:
+    """For all of an operation's recorded calls together."""
+
+    flops: float
+    bytes: float
+    shares: Mapping[str, float]
+    """The share of each ceiling that it reaches: `memory`, `matrix` and `vector`."""
+    operands: tuple[str, ...] = ()
+    """The types of its dots' operands."""
+
+    @property
+    def bound(self) -> str:
+        return max(self.shares, key=self.shares.__getitem__)
+
+    @property
+    def saturated(self) -> bool:
+        return self.shares[self.bound] >= 0.7
+
+
+@dataclass(frozen=True)
+class Ceilings:
+    bandwidth_gbs: float
+    vector_tflops: float
+    matrix_tflops: Mapping[str, float]
+
+
+@dataclass(frozen=True)
+class TrialReport:
+    config: Config
+    microseconds: float | None
+    """For all of the kernel's recorded launches. None if it could not run."""
+
+
+@dataclass(frozen=True)
+class SearchReport:
+    kernel: str
+    original_us: float | None
+    trials: tuple[TrialReport, ...]
+    """In the order in which they ended."""
+    on_rewrite: bool = False
+    """Whether it searched a rewrite that had yet to prove itself."""
+
+
+@dataclass(frozen=True)
+class ConfigReport:
+    config: Config
+    time: Time | None
+    facts: CompileFacts | None
+    run_on_target: bool
+    pruned: bool = False
+    """Whether its author's filter keeps the autotuner from trying it for this launch."""
+
+    @property
+    def fits(self) -> bool:
+        """It has a time only if it fits, even where an outdated compiler finds a problem."""
+        return self.time is not None or (self.facts is not None and self.facts.fits)
+
+
+@dataclass(frozen=True)
+class LaunchReport:
+    kernel: str
+    call: str
+    configs: tuple[ConfigReport, ...]
+
+
+@dataclass
+class OperationReport:
+    name: str
+    basis: str
+    calls: int
+    """How often the workload called it."""
+    changed: bool = False
+    ported: bool = False
+    rewritten: bool = False
+    """Whether it was changed for speed. Its time before is then that of the ported original."""
+    before: Time | None = None
+    after: Time | None = None
+    """For all recorded calls together."""
+    reason: str = ""
+    """Why it is unchanged."""
+    declined: bool = False
+    out_of_time: bool = False
+    """Whether the budget ended before a search of it had made a trial."""
+    failed: bool = False
+    """Whether something of it could not be timed, so that a gain may have been missed."""
+    verdict: Verdict | None = None
+    findings: list[Finding] = field(default_factory=list)
+    steps: list[Step] = field(default_factory=list)
+    pinned: dict[str, Mapping[str, str]] = field(default_factory=dict)
+    """By kernel, the settings that were not searched, and why."""
+    trials: dict[str, tuple[int, int]] = field(default_factory=dict)
+    """By kernel: its search's trials, and how many of them an earlier run made."""
+    launches: list[LaunchReport] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    roofline_before: Roofline | None = None
+    roofline_after: Roofline | None = None
+    searches: list[SearchReport] = field(default_factory=list)
+
+    @property
+    def speedup(self) -> float | None:
+        """None if the original does not fit the target, and so has no time."""
+        if not self.rewritten:
+            return 1.0
+        return (
+            self.before.microseconds / self.after.microseconds
+            if self.before and self.after
+            else None
+        )
+
+
+@dataclass(frozen=True)
+class Failure:
+    """What could not be timed in a run that went on. The run then ends with it as its error."""
+
+    message: str
+    hint: str
+
+    def error(self) -> XeforgeError:
+        return XeforgeError(self.message, self.hint)
+
+
+@dataclass
+class Report:
+    file: str
+    target: str
+    device: str
+    triton: str
+    text: str
+    """The resulting source."""
+    operations: list[OperationReport]
+    notes: list[str]
+    written_for: str
+    """The version of Triton that the result is spelled for."""
+    findings: list[Finding]
+    """The errors that belong to no operation."""
+    seconds: dict[str, float] = field(default_factory=dict)
+    model: Usage | None = None
+    original: str = ""
+    """The source that the findings' lines refer to."""
+    ceilings: Ceilings | None = None
+    """None on a CPU, whose rates are not known."""
+    failure: Failure | None = None
+
+
+@dataclass(frozen=True)
+class Explained:
+    name: str
+    basis: str
+    calls: int
+    time: Time | None = None
+    roofline: Roofline | None = None
+    findings: Sequence[Finding] = ()
+    launches: Sequence[LaunchReport] = ()
+    reason: str = ""
+    """Why it could not be examined."""
+
+
+@dataclass(frozen=True)
+class Explanation:
+    file: str
+    target: str
+    operations: Sequence[Explained]
+    findings: Sequence[Finding]
+    notes: Sequence[str]
+    text: str = ""
+    ceilings: Ceilings | None = None
+    failure: Failure | None = None
+
+
+@dataclass(frozen=True)
+class Check:
+    """One thing that `doctor` looked at."""
+
+    section: str
+    name: str
+    ok: bool
+    state: str
+    remedy: str = ""

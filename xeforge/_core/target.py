@@ -1,0 +1,78 @@
+"""The GPU that a result is for."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from xeforge._core.vendors import CURRENT_TRITON, release
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    product: str
+    family: str
+    """The torch device type: `cuda` or `xpu`."""
+    arch: int
+    """NVIDIA's compute capability times ten; 0 for Intel."""
+    cores: int
+    """Streaming multiprocessors, or Xe cores."""
+    clock_ghz: float
+    memory_gib: int
+    bandwidth_gbs: float
+    l2_mib: float
+    shared_per_block: int
+    shared_per_core: int
+    registers_per_core: int
+    """32-bit registers."""
+    warps_per_core: int
+    blocks_per_core: int
+    vector_tflops: float
+    matrix_tflops: Mapping[str, float]
+    """Dense peaks by operand type. A type that is missing has no matrix instruction."""
+    fp64_tflops: float
+    sub_groups: tuple[int, ...] = ()
+    """Intel's SIMD widths."""
+    block_io: bool = False
+    """Whether it has Intel's 2-D block loads."""
+    architectures: tuple[str, ...] = ()
+    """Its name for Intel's `ocloc`, then that of any kin which can stand for it."""
+    triton: str = CURRENT_TRITON
+    """The version that the result is deployed on."""
+    block_pointers: bool | None = None
+    """Whether that Triton has them, if it is installed and could be asked."""
+    driver_facts: Mapping[str, Any] | None = None
+    """What Intel's driver tells its compiler about the GPU, if that is attached."""
+    sources: tuple[str, ...] = ()
+    unconfirmed: tuple[str, ...] = ()
+    """The fields that are estimates: neither the sources nor the attached device gave them."""
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.family == "xpu" and not self.is_intel_gpu
+
+    @property
+    def is_intel_gpu(self) -> bool:
+        """False for the `opencl` device, which shares the family because it shares the compiler."""
+        return bool(self.architectures)
+
+    @property
+    def has_block_pointers(self) -> bool:
+        """Intel's main branch lost them while it still called itself 3.8."""
+        return release(self.triton) < (3, 9) if self.block_pointers is None else self.block_pointers
+
+    @property
+    def has_async_copies(self) -> bool:
+        """Whether it has NVIDIA's `cp.async`, without which Triton pipelines no loads."""
+        return self.arch >= 80
+
+    @property
+    def has_tma(self) -> bool:
+        return self.arch >= 90
+
+    @property
+    def has_warp_groups(self) -> bool:
+        """Whether it has `wgmma` or `tcgen05`. Compute capability 12 has only `mma.sync`."""
+        return 90 <= self.arch < 120

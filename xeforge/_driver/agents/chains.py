@@ -1,0 +1,201 @@
+"""Finds where a caller hands one operation's result straight on, to torch or to another."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from xeforge._analysis.index import Module, loaded, own_nodes, parameters
+from xeforge._analysis.values import Values, values_of
+from xeforge._driver.project.inventory import Node
+from xeforge._edit.editor import Editor
+
+HOLE = "__result__"
+Launchers = Callable[[str], tuple[Node, ast.FunctionDef] | None]
+"""From a name as the caller writes it, to the recorded launcher that it means."""
+_CONDITIONAL = (ast.IfExp, ast.BoolOp, ast.Lambda, ast.comprehension, ast.NamedExpr, ast.Await)
+
+
+@dataclass(frozen=True)
+class OperationChain:
+    """What is computed, wherever that is written."""
+
+    producer: Node
+    given: tuple[str, ...]
+    """Those of the producer's parameters that are passed."""
+    tail: str = HOLE
+    """What torch then does, in terms of `HOLE` and the operands."""
+    operands: tuple[str, ...] = ()
+    consumer: Node | None = None
+    receives: str = ""
+    passed: tuple[tuple[str, str], ...] = ()
+    """The consumer's other parameters that are passed, each with its name in the chain."""
+
+    @property
+    def parameters(self) -> list[str]:
+        return [*self.given, *self.operands, *(name for _, name in self.passed)]
+
+    def expression(self) -> str:
+        call = f"{self.producer[1]}({', '.join(f'{name}={name}' for name in self.given)})"
+        text = self.tail.replace(HOLE, call)
+        rest = "".join(f", {theirs}={ours}" for theirs, ours in self.passed)
+        return f"{self.consumer[1]}({self.receives}={text}{rest})" if self.consumer else text
+
+    def __str__(self) -> str:
+        text = self.tail.replace(HOLE, f"{self.producer[1]}(...)")
+        return f"{self.consumer[1]}({text})" if self.consumer else text
+
+
+@dataclass(frozen=True)
+class ChainSite:
+    """One place where a chain is written."""
+
+    chain: OperationChain
+    path: str
+    callee: ast.expr
+    whole: ast.expr
+    arguments: Sequence[ast.expr]
+    absorbed: Sequence[ast.stmt]
+    """The assignments that only carry the value on."""
+
+    @property
+    def nodes(self) -> set[ast.AST]:
+        nodes = (node for part in (self.whole, *self.absorbed) for node in ast.walk(part))
+        return {node for node in nodes if isinstance(node, ast.expr)}
+
+
+def _is_plain(node: ast.AST) -> bool:
+    """Whether it reads no tensor's values, so that it may be evaluated before the producer runs."""
+    match node:
+        case ast.Attribute(owner):
+            return _is_plain(owner)
+        case ast.Subscript(owner, position):
+            return _is_plain(owner) and not loaded(position)
+        case ast.Call(ast.Attribute(owner, "size" | "stride" | "numel"), given, []):
+            return all(map(_is_plain, [owner, *given]))
+        case ast.Tuple(items):
+            return all(map(_is_plain, items))
+    is_constant = not loaded(node) and not any(isinstance(n, ast.Call) for n in ast.walk(node))
+    return isinstance(node, ast.Name) or is_constant
+
+
+def _bound(call: ast.Call, function: ast.FunctionDef) -> Mapping[str, ast.expr] | None:
+    names = [each.arg for each in parameters(function)]
+    found = dict(zip(names, call.args, strict=False)) | {
+        k.arg or "": k.value for k in call.keywords
+    }
+    is_whole = len(found) == len(call.args) + len(call.keywords) and found.keys() <= set(names)
+    if not is_whole or any(isinstance(each, ast.Starred) for each in call.args):
+        return None
+    ordered = {name: found[name] for name in names if name in found}
+    moved = [each for name, each in found.items() if list(found) != list(ordered)]
+    return ordered if all(_is_plain(each) for each in moved) else None
+
+
+@dataclass
+class _Follower:
+    module: Module
+    values: Values
+    launchers: Launchers
+    taken: set[str]
+    at: ast.expr
+    tail: str = HOLE
+    operands: dict[str, ast.expr] = field(default_factory=dict)
+    absorbed: list[ast.stmt] = field(default_factory=list)
+
+    def fresh(self, wish: str) -> str:
+        names = (f"{wish}{number if number > 1 else ''}" for number in range(1, 99))
+        self.taken.add(name := next(each for each in names if each not in self.taken))
+        return name
+
+    def next_use(self) -> tuple[ast.expr, list[ast.stmt]]:
+        """Where the value goes: through a name, if only the next statement reads that."""
+        statement = self.module.parents[self.at]
+        match statement:
+            case ast.Assign([ast.Name()]) if statement in self.values.made:
+                readers = self.values.readers(self.values.made[statement][0])
+                block = self.values.block(statement)
+                after = block[block.index(statement) + 1 :][:1]
+                if len(readers) == 1 and after == [self.module.statement(readers[0])]:
+                    around = set(self.values.around(readers[0]))
+                    computed = (ast.Call, ast.BinOp, ast.UnaryOp, ast.Compare, ast.Subscript)
+                    others = (n for n in ast.walk(after[0]) if isinstance(n, computed))
+                    is_simple = isinstance(after[0], ast.Assign | ast.Return | ast.Expr)
+                    is_sure = not any(isinstance(n, _CONDITIONAL) for n in ast.walk(after[0]))
+                    if is_simple and is_sure and all(n in around or _is_plain(n) for n in others):
+                        return readers[0], [statement]
+        return self.at, []
+
+    def _spelled(self, node: ast.expr) -> str:
+        if (dotted := self.module.dotted(node)).startswith("torch."):
+            return dotted
+        if not loaded(node):
+            return ast.unparse(node)
+        self.operands[name := self.fresh("operand")] = node
+        return name
+
+    def step(self) -> bool:
+        """Takes in one more of torch's operations, if one follows."""
+        value, absorbed = self.next_use()
+        up: ast.AST = self.module.parents[value]
+        call = self.module.parents.get(up)
+        if isinstance(up, ast.Attribute) and isinstance(call, ast.Call) and call.func is up:
+            up, others = call, [*call.args, *(each.value for each in call.keywords)]
+        elif isinstance(up, ast.Call) and self.module.dotted(up.func).startswith("torch."):
+            others = [up.func, *up.args, *(each.value for each in up.keywords)]
+        elif isinstance(up, ast.BinOp):
+            others = [up.left, up.right]
+        elif isinstance(up, ast.Attribute) and up.attr in ("T", "mT"):
+            others = []
+        else:
+            return False
+        others = [each for each in others if each is not value]
+        if not all(map(_is_plain, others)):
+            return False
+        editor = Editor(self.module)
+        parts: dict[ast.AST, str] = {each: self._spelled(each) for each in others}
+        text = editor.excerpt(up, parts | {value: f"({self.tail})"})
+        self.tail, self.at = ast.unparse(ast.parse(f"({text})")), up
+        self.absorbed += absorbed
+        return True
+
+
+def _names(function: ast.FunctionDef) -> set[str]:
+    return {getattr(n, "id", None) or getattr(n, "arg", None) or "" for n in ast.walk(function)}
+
+
+def _place(path: str, follower: _Follower, call: ast.Call, producer: Node) -> ChainSite | None:
+    found = follower.launchers(ast.unparse(call.func))
+    if not found or (given := _bound(call, found[1])) is None:
+        return None
+    while follower.step():
+        continue
+    value, absorbed = follower.next_use()
+    outer = follower.module.parents[value]
+    outer = follower.module.parents[outer] if isinstance(outer, ast.keyword) else outer
+    own = (producer, tuple(given), follower.tail, tuple(follower.operands))
+    arguments = [*given.values(), *follower.operands.values()]
+    if isinstance(outer, ast.Call) and (second := follower.launchers(ast.unparse(outer.func))):
+        theirs = _bound(outer, second[1]) or {}
+        others = {name: each for name, each in theirs.items() if each is not value}
+        if len(others) < len(theirs) and all(map(_is_plain, others.values())):
+            passed = tuple((name, follower.fresh(name)) for name in others)
+            chain = OperationChain(
+                *own, second[0], next(iter(theirs.keys() - others.keys())), passed
+            )
+            arguments += others.values()
+            return ChainSite(chain, path, call.func, outer, arguments, follower.absorbed + absorbed)
+    place = ChainSite(
+        OperationChain(*own), path, call.func, follower.at, arguments, follower.absorbed
+    )
+    return place if follower.tail != HOLE else None
+
+
+def places(path: str, module: Module, function: str, launchers: Launchers) -> Iterator[ChainSite]:
+    """They may overlap, where one's consumer is another's producer."""
+    values = values_of(module, scope := module.functions[function])
+    for call in (node for node in own_nodes(scope) if isinstance(node, ast.Call)):
+        if found := launchers(ast.unparse(call.func)):
+            follower = _Follower(module, values, launchers, _names(found[1]), call)
+            yield from filter(None, [_place(path, follower, call, found[0])])

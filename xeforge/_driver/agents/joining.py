@@ -1,0 +1,238 @@
+"""Tries to make one operation of a chain, through the same gate as any other rewrite."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from xeforge._analysis.index import Module, bound, bound_by, index
+from xeforge._core.calls import Operation
+from xeforge._core.reports import OperationReport
+from xeforge._driver.agents import boundaries, callers, chains, inlining
+from xeforge._driver.agents.chains import ChainSite, OperationChain
+from xeforge._driver.candidates import Candidate
+from xeforge._driver.context import Context, Surroundings
+from xeforge._driver.optimize import Run
+from xeforge._driver.project.briefs import brief
+from xeforge._driver.project.by_file import exact_settings
+from xeforge._driver.project.inventory import Node
+from xeforge._driver.project.memo import Memo
+from xeforge._driver.project.profile import scale_of
+from xeforge._driver.project.work import Texts, Work
+from xeforge._edit.definitions import definition, needed
+from xeforge._passes import library
+from xeforge._passes.rewrite_context import RewriteContext
+
+_STAGES = ("discovery", "dtype", "fusion", "memory")
+
+
+@dataclass(frozen=True)
+class Joined:
+    name: str
+    added: Sequence[str]
+    """The new top-level statements of the producer's file."""
+    report: OperationReport
+    saved: float
+    in_torch: float
+    """Microseconds, for all calls: what it gains, and what torch took of the chain."""
+
+
+class Joiner:
+    """All agents share one, so that no chain is verified twice on the same kernels."""
+
+    def __init__(self, work: Work) -> None:
+        self._work, self._results = work, Memo[Joined | None]()
+        self._launchers = {(op.entry.file, op.entry.function) for op in work.launchers}
+        ran = {node for op in work.launchers for call in op.calls for node in call.stack}
+        self._callers = sorted(node for node in ran if self._is_open(node))
+        self._names: dict[str, list[OperationChain]] = {}
+        """The chains that would have each name."""
+        settings = exact_settings(work)
+        self._settings = replace(settings, stages=tuple(s for s in settings.stages if s in _STAGES))
+        self._fusions = [p for p in library.patterns(settings.patterns) if p.stage == "fusion"]
+
+    def _is_open(self, node: Node) -> bool:
+        known = node in self._work.inventory.definitions
+        return known and bool(node[1]) and node[1] not in self._work.left_alone(node[0])
+
+    def _module(self, path: str, texts: Texts) -> Module:
+        return index(self._work.text(path, texts))
+
+    def places(self, texts: Texts) -> list[ChainSite]:
+        """Their nodes belong to the modules that `index` has for these texts."""
+        found: list[ChainSite] = []
+        for path, function in self._callers:
+
+            def launcher(name: str, path: str = path) -> tuple[Node, ast.FunctionDef] | None:
+                node = self._work.inventory.resolve(path, name)
+                if node is None or node not in self._launchers or not self._is_open(node):
+                    return None
+                definition = self._module(node[0], texts).functions.get(node[1])
+                return (node, definition) if definition and "." not in node[1] else None
+
+            if function in (module := self._module(path, texts)).functions:
+                own = chains.places(path, module, function, launcher)
+                found += [place for place in own if callers.can_redirect(module, place)]
+        return found
+
+    def name(self, chain: OperationChain, texts: Texts) -> str:
+        """After its parts, as in `linear_silu`."""
+        words = re.findall(r"(\w+)\(|\.(m?T)\b|\s([-+*/])\s", chain.tail)
+        signs = {"+": "add", "-": "sub", "*": "mul", "/": "div"}
+        parts = [signs.get("".join(word), "".join(word).lower()) for word in words]
+        last = [chain.consumer[1].strip("_")] if chain.consumer else parts[:2]
+        name = "_".join([chain.producer[1], *(last or ["then"])])
+        files = {chain.producer[0], *(path for path, _ in self._callers)}
+        taken = set[str]().union(*(bound_by(self._module(f, texts).tree.body) for f in files))
+        others = self._names.setdefault(name, [])
+        others += [chain] * (chain not in others)
+        name += f"_{others.index(chain) + 1}" * bool(others.index(chain))
+        while {name, f"{name}_kernel"} & taken:
+            name += "_fused"
+        return name
+
+    def _home(self, place: ChainSite) -> str:
+        """The producer's module, if the caller has the producer only by way of another."""
+        path, inventory = place.chain.producer[0], self._work.inventory
+        written = inventory.outlines[place.path].imports
+        root, _, rest = ast.unparse(place.callee).partition(".")
+        owner = ".".join(filter(None, [written.get(root, root), rest])).rpartition(".")[0]
+        if owner.rpartition(".")[2] == os.path.basename(path).removesuffix(".py"):
+            return ""
+        return self._work.module_name(path)
+
+    def applied(
+        self, texts: Texts, made: Mapping[OperationChain, tuple[str, Sequence[str]]]
+    ) -> Texts:
+        """`made` has each chain's name and statements, the most wanted first."""
+        found, used, chosen = dict(texts), set[object](), list[ChainSite]()
+        for place in sorted(
+            (each for each in self.places(texts) if each.chain in made),
+            key=lambda each: list(made).index(each.chain),
+        ):
+            if not place.nodes & used:
+                chosen.append(place)
+                used |= place.nodes
+        names = {chain: name for chain, (name, _) in made.items()}
+        for path in {place.path for place in chosen}:
+            own = [place for place in chosen if place.path == path]
+            homes = {place.chain: self._home(place) for place in own}
+            found[path] = callers.redirected(self._module(path, texts), own, names, homes)
+        for chain in dict.fromkeys(place.chain for place in chosen):
+            path, producer = chain.producer
+            text = self._work.text(path, found)
+            found[path] = inlining.with_definitions(text, producer, made[chain][1])
+        return found
+
+    def _plain(self, chain: OperationChain, name: str) -> list[str]:
+        """The chain as it was, in a function of its own: the reference."""
+        lines = [f"def {name}({', '.join(chain.parameters)}):", "    import torch"]
+        if chain.consumer and chain.consumer[0] != chain.producer[0]:
+            owner = self._work.module_name(chain.consumer[0])
+            lines.append(f"    from {owner} import {chain.consumer[1]}")
+        return ["\n".join([*lines, f"    return {chain.expression()}"])]
+
+    def _may_fuse(self, text: str, kernel: str) -> bool:
+        occasion = RewriteContext((), self._work.rig.target, kernel=kernel)
+        return any(each.proposal(text, occasion).text != text for each in self._fusions)
+
+    def _drafts(
+        self, chain: OperationChain, name: str, texts: Texts
+    ) -> Iterator[tuple[str, list[str]]]:
+        """Those that a move, a rule or a model could make something of."""
+        path, producer = chain.producer
+        home, other = (
+            self._module(n[0], texts) for n in (chain.producer, chain.consumer or chain.producer)
+        )
+        inlined = inlining.inline(chain, name, home, other)
+        for move, draft in boundaries.drafts(inlined) if inlined else ():
+            text = inlining.with_definitions(self._work.text(path, texts), producer, draft.added())
+            # Whether torch's operands can be fused shows only in their recorded shapes.
+            is_hopeful = move or chain.operands or self._work.client
+            if is_hopeful or self._may_fuse(text, f"{name}_kernel"):
+                yield move, draft.added()
+
+    def _improved(self, context: Context, name: str, move: str, text: str) -> Joined | None:
+        with contextlib.closing((run := Run(context, self._work.client)).gate) as gate:
+            if not gate.verifiers:
+                return None
+            operation, kernel = gate.verifiers[0].operation, f"{name}_kernel"
+            gate.leave_alone(set(index(gate.text).functions) - {name}, "other code uses it")
+            if not move:
+                gate.start_from(text)
+            elif gate.consider(Candidate("fusion", move, kernel, text)).failed:
+                return None
+            run.improve({kernel: 1.0})
+            if not gate.reports[operation.name].changed:
+                return None
+            if not gate.judge.compare(gate.baseline, gate.current, [operation]).wins:
+                return None
+            report = run.report().operations[0]
+            kernels = replace(gate.judge, kernels_only=True)
+            in_kernels = sum(
+                c.count * kernels.time(gate.baseline, operation, c) for c in operation.calls
+            )
+            result, known = (
+                index(gate.text),
+                bound_by(index(context.source.text).tree.body) - {name},
+            )
+        if not report.before or not report.after:
+            return None
+        own = (s for s in needed(result, [name]) if not bound(s) <= known)
+        before, scale = report.before.microseconds, scale_of(context.recording.operations[0])
+        # Their lines are those of a text that nobody will see.
+        report.findings, report.verdict = (
+            [],
+            report.verdict and replace(report.verdict, never_ran=()),
+        )
+        figures = scale * (before - report.after.microseconds), scale * max(0, before - in_kernels)
+        return Joined(
+            name,
+            [inlining.tidied(definition(result, each)) for each in own],
+            report,
+            *figures,
+        )
+
+    def _around(self, chain: OperationChain, operation: Operation) -> Surroundings:
+        work, parts = self._work, filter(None, [chain.producer, chain.consumer])
+        aim = f"`{chain}` was put in one launcher, so that its steps can be fused"
+        used = work.inventory.used_by(parts)
+        told = brief(work, chain.producer[0], used, operation.calls, aim) if work.client else []
+        return Surroundings(briefs={operation.name: told})
+
+    def _join(self, chain: OperationChain, texts: Texts) -> Joined | None:
+        work, path, name = self._work, chain.producer[0], self.name(chain, texts)
+        if not (drafts := list(self._drafts(chain, name, texts))):
+            return None
+        work.rig.progress(f"agents: recording {chain}")
+        plain = self.applied(texts, {chain: (name, self._plain(chain, name))})
+        recording = work.run(plain, watched=[(path, name)])
+        found = (
+            op for op in recording.operations if (op.entry.file, op.entry.function) == (path, name)
+        )
+        if (operation := next(found, None)) is None:
+            return None
+        recording = replace(recording, operations=(replace(operation, is_launcher=True),))
+        for move, added in drafts:
+            text = self.applied(texts, {chain: (name, added)})[path]
+            with work.context(path, recording, plain) as context:
+                own = replace(
+                    context, settings=self._settings, around=self._around(chain, operation)
+                )
+                if joined := self._improved(own, name, move, text):
+                    return joined
+        return None
+
+    def join(self, chain: OperationChain, texts: Texts) -> Joined | None:
+        def attempt() -> Joined | None:
+            with self._work.surviving(f"joining {chain}"):
+                return self._join(chain, texts)
+            return None
+
+        modules = [(self._module(n[0], texts), n[1]) for n in (chain.producer, chain.consumer) if n]
+        code = (definition(m, s) for m, name in modules for s in needed(m, [name]))
+        return self._results.get((chain, *code), attempt)

@@ -1,0 +1,134 @@
+"""The flow of `verify`: record the original, then compare each operation with the candidate's."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from xeforge._analysis.files import SourceFile
+from xeforge._analysis.index import Module, index, parameters
+from xeforge._core.calls import Operation
+from xeforge._core.errors import XeforgeError
+from xeforge._core.verdicts import Status, Verdict
+from xeforge._driver import operations
+from xeforge._driver.context import Context
+from xeforge._edit import changes
+from xeforge._edit.lone_launch import launch_alone, surroundings
+from xeforge._execution.workload.variant import Variant
+from xeforge._perf import porting
+from xeforge._perf.launch_analyzer import LaunchAnalyzer
+from xeforge._verify import autotune_faults
+from xeforge._verify.verifier import Verifier
+
+
+def _has_counterpart(operation: Operation, file: str, before: Module, after: Module) -> bool:
+    entry = operation.entry
+    if entry.file != file or entry.site is not None:
+        return True
+    if entry.function not in after.functions:
+        return False
+    old, new = (len(parameters(side.functions[entry.function])) for side in (before, after))
+    return new == old or not all(call.callers for call in operation.calls)
+
+
+def _chosen(context: Context, before: Module, after: Module) -> Iterator[tuple[Operation, bool]]:
+    """Each launcher and each edited caller of one, with whether the candidate has it."""
+    file, edited = str(context.source.path), changes.edited_functions(before, after)
+    recorded = context.recording.operations
+    present = {op.name: _has_counterpart(op, file, before, after) for op in recorded}
+    # A launcher that was fused away is checked through the functions that called it.
+    covering = {
+        name
+        for op in recorded
+        if not present[op.name]
+        for call in op.calls
+        for name in call.callers
+    }
+    for operation in recorded:
+        if present[operation.name]:
+            if operation.is_launcher or operation.entry.function in edited | covering:
+                yield operation, True
+        elif not all(any(present.get(name) for name in call.callers) for call in operation.calls):
+            yield operation, False
+
+
+def _unreached_edits(before: Module, after: Module, checked: list[Operation]) -> Iterator[Verdict]:
+    alone = list(filter(None, (after.site(op.entry.function, op.entry.site) for op in checked)))
+    kernels = {name for op in checked for name in op.kernels} | {site.kernel for site in alone}
+    roots = [op.entry.function for op in checked if op.entry.site is None]
+    roots += after.named(kernels)
+    reached = {*after.reachable(roots), *(site.scope for site in alone)}
+    launching = {*after.jitted, *(s.scope for s in after.sites if s.kernel in after.kernels)}
+    for name in sorted(changes.edited_functions(before, after) & set(before.functions)):
+        if after.functions[name] in launching - reached:
+            yield Verdict(name, Status.UNKNOWN, "it was edited, but the workload never reaches it")
+
+
+def _edited_around(operation: Operation, before: Module, after: Module) -> str:
+    """Where one launch stands in for its launcher, an edit to the launcher is not replayed."""
+    old, new = (
+        side.site(operation.entry.function, operation.entry.site) for side in (before, after)
+    )
+    if old is None or new is None:
+        return ""
+    given = launch_alone(before, old)[1]
+    if surroundings(before, old, given) == surroundings(after, new, given):
+        return ""
+    return f"only its launch at line {new.call.lineno} is replayed, not the edits around it"
+
+
+def _autotune_faults(context: Context, verifier: Verifier) -> list[str]:
+    if not any(launch.tuned for call in verifier.operation.calls for launch in call.launches):
+        return []
+    try:
+        found = autotune_faults.find(LaunchAnalyzer(context.original), verifier.reference)
+    except XeforgeError:
+        return []  # The verdict says why the original cannot be replayed.
+    return [f"the original is at fault at line {each.line}: {each.message}" for each in found]
+
+
+def _verdict(
+    context: Context, operation: Operation, candidate: Variant, recorded_only: bool
+) -> Verdict:
+    context.progress(f"verifying {operation.name}")
+    verifier = Verifier(
+        context.original,
+        operation,
+        context.settings.tolerance,
+        context.device,
+        recorded_only=recorded_only,
+    )
+    verifier.is_lenient = True
+    verdict = verifier.check(candidate)
+    verdict = replace(verdict, warnings=(*verdict.warnings, *_autotune_faults(context, verifier)))
+    if verdict.accepted and context.target.is_intel_gpu:
+        found = porting.own_errors(LaunchAnalyzer(candidate), [operation])
+        warnings = (
+            f"line {f.line} is not right for the {context.target.name}: {f.message}" for f in found
+        )
+        verdict = replace(verdict, warnings=(*verdict.warnings, *warnings))
+    if verdict.accepted and operation.entry.file == str(context.source.path):
+        reason = _edited_around(operation, index(context.source.text), index(candidate.text))
+        return replace(verdict, status=Status.UNKNOWN, reason=reason) if reason else verdict
+    return verdict
+
+
+def compare(
+    context: Context, candidate: SourceFile, *, recorded_only: bool = False
+) -> list[Verdict]:
+    before, after = index(context.source.text), index(candidate.text)
+    chosen = list(_chosen(context, before, after))
+    verdicts = [
+        Verdict(op.name, Status.UNKNOWN, f"{candidate.shown} has no {op.name} to compare")
+        for op, present in chosen
+        if not present
+    ]
+    found = list(operations.replayable(context, (op for op, present in chosen if present)))
+    with context.original.with_text(candidate.text, str(candidate.path)) as variant:
+        verdicts += [
+            Verdict(op.name, Status.UNKNOWN, declined)
+            if declined
+            else _verdict(context, op, variant, recorded_only)
+            for op, declined in found
+        ]
+    return verdicts + list(_unreached_edits(before, after, [op for op, _ in found]))

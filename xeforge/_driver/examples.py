@@ -1,0 +1,159 @@
+"""The flow of `patterns check`: each pattern's example goes through what a user's file would."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import replace
+
+from xeforge._analysis.files import SourceFile, hunks
+from xeforge._analysis.index import index
+from xeforge._backends import catalogue, toolchain
+from xeforge._core.errors import XeforgeError
+from xeforge._core.reports import Check
+from xeforge._core.settings import Settings
+from xeforge._core.verdicts import Tolerance
+from xeforge._driver import diagnosis, port
+from xeforge._driver.context import Context, open_context
+from xeforge._driver.diagnosis import Diagnosis
+from xeforge._driver.gate import Gate
+from xeforge._execution.workload.variant import Variant
+from xeforge._passes.pattern import Pattern, Proposal
+from xeforge._perf import porting
+from xeforge._perf.launch_analyzer import LaunchAnalyzer
+from xeforge._store import scratch
+
+HEADER = "import torch\nimport triton\nimport triton.language as tl\n"
+_TARGETS = {"cuda": "h100", "xpu": "max1550"}
+
+
+def source_of(example: str, run: str = "") -> str:
+    """An example has torch, `triton` and `tl` without importing them."""
+    own = example.lstrip("\n")
+    imports = "".join(line for line in own.splitlines(True) if line.startswith("import "))
+    gap = "" if own.startswith("from ") else "\n\n"
+    body = own.removeprefix(imports).lstrip("\n") if own.startswith(imports) else own
+    calls = "".join(f"    {line}\n" for line in run.strip("\n").splitlines())
+    main = f'\n\nif __name__ == "__main__":\n{calls}' if calls else ""
+    head = HEADER.replace("import triton\n", f"{imports * own.startswith(imports)}import triton\n")
+    return head + gap + body + main
+
+
+class Example:
+    """A pattern, and a recording of a file that it should apply to."""
+
+    def __init__(self, pattern: Pattern, context: Context) -> None:
+        self.pattern, self.context, self.gate = pattern, context, Gate(context)
+        self._operations = [v.operation for v in (*self.gate.verifiers, *self.gate.callers)]
+        if not self._operations:
+            reasons = (report.reason for report in self.gate.reports.values())
+            raise XeforgeError(f"no operation can be verified: {next(reasons, 'there is none')}")
+
+    def has_finding(self, text: str) -> bool:
+        with self.context.original.with_text(text) as variant:
+            examiner = LaunchAnalyzer(variant)
+            found = porting.own_errors(examiner, self._operations)
+            if self.pattern.stage != "port":
+                found = diagnosis.findings(
+                    self.context, examiner, examiner.all_uses(self._operations)
+                )
+        return any(finding.id == self.pattern.finding for finding in found)
+
+    def proposal(self, text: str) -> Proposal:
+        with self.context.original.with_text(text) as variant:
+            examiner = LaunchAnalyzer(variant)
+            if self.pattern.stage == "port":
+                found = porting.own_errors(examiner, self._operations)
+                own = [finding for finding in found if finding.id == self.pattern.finding]
+                return Proposal(port.propose(self.gate, text, own)[0])
+            for kernel in index(text).kernels:
+                if uses := examiner.uses_of(kernel, self._operations):
+                    occasion = Diagnosis(self.context, examiner, uses).occasion(self.pattern)
+                    if (proposal := self.pattern.proposal(text, occasion)).text != text:
+                        return proposal
+        return Proposal(text)
+
+    def rejection(self, proposal: Proposal) -> str:
+        with self.context.original.with_text(proposal.text) as variant:
+            verdicts = (v.check(variant, proposal.probes) for v in self.gate.verifiers)
+            return next((str(verdict) for verdict in verdicts if not verdict.accepted), "")
+
+    def compile_problem(self, text: str, family: str) -> str:
+        original = self.context.original
+        target = (
+            self.context.target
+            if self.context.target.family == family
+            else catalogue.named(_TARGETS[family])
+        )
+        with Variant(original.fleet, replace(original.setup, text=text, target=target)) as variant:
+            examiner = LaunchAnalyzer(variant)
+            for use in examiner.all_uses(self._operations):
+                facts = examiner.facts(use, use.view.declared[0])
+                if facts is None or not facts.fits:
+                    return facts.problem if facts else examiner.without_compiler(use)
+        return ""
+
+    def leaves_alone(self, text: str) -> bool:
+        if self.pattern.kind in ("advice", "search"):
+            return not self.has_finding(text)
+        return self.proposal(text).text == text
+
+    def checks(self) -> list[Check]:
+        return [Check(self.pattern.name, name, not why, why) for name, why in _problems(self)]
+
+
+def _difference(expected: str, got: str) -> str:
+    return "\n".join(["it gives something else than `after`:", *hunks(expected, got, 0)])
+
+
+def _problems(example: Example) -> Iterator[tuple[str, str]]:
+    """Each thing that is checked, with what is wrong if anything is."""
+    pattern, before = example.pattern, example.context.source.text
+    after = Proposal(source_of(pattern.after, pattern.run))
+    # What a model did need not answer to any finding that xeforge can make.
+    has_finding = pattern.kind != "advice" or not pattern.learned
+    if has_finding:
+        yield "finding", "" if example.has_finding(before) else f"`before` has no {pattern.finding}"
+    if pattern.kind in ("rule", "template"):
+        expected, after = after.text, example.proposal(before)
+        yield "rewrite", _difference(expected, after.text) * (after.text != expected)
+    yield "verified", example.rejection(after)
+    for family in pattern.targets:
+        if family == "cuda" or toolchain.COMPILER.installed:
+            yield f"compiles, {family}", example.compile_problem(after.text, family)
+    if has_finding:
+        yield "mended", f"`after` still has {pattern.finding}" * example.has_finding(after.text)
+    for each in pattern.leaves:
+        is_left = example.leaves_alone(before.replace(each.old, each.new))
+        yield "look-alike", "" if is_left else f"it does not leave this alone: {each.why}"
+
+
+def _settings(pattern: Pattern) -> Settings:
+    precision = pattern.precision or "fp32" * pattern.loses_precision
+    target = pattern.example_target or _TARGETS[pattern.targets[0]]
+    return Settings(target, "interpreter", tolerance=Tolerance(precision))
+
+
+@contextlib.contextmanager
+def recorded(pattern: Pattern, text: str) -> Iterator[Example]:
+    with scratch.folder() as folder:
+        (path := folder / "example.py").write_text(text, encoding="utf-8")
+        with open_context(
+            SourceFile.read(path), (), _settings(pattern), lambda text: None
+        ) as context:
+            yield Example(pattern, replace(context, patterns=[pattern]))
+
+
+def check(pattern: Pattern) -> Iterator[Check]:
+    if pattern.learned and not pattern.run:
+        yield Check(pattern.name, "example", True, "not tried", "give it a `run`")
+        return
+    try:
+        if not pattern.run:
+            raise XeforgeError("it has no `run`, so its example cannot be called")
+        with recorded(pattern, source_of(pattern.before, pattern.run)) as example:
+            yield from example.checks()
+    except XeforgeError as error:
+        yield Check(pattern.name, "example", False, error.message)
+    if "xpu" in pattern.targets and not toolchain.COMPILER.installed:
+        yield Check(pattern.name, "compiles, xpu", True, "not tried", toolchain.remedy())

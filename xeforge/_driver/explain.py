@@ -1,0 +1,176 @@
+"""The flow of `explain`: record, then examine every launch. Nothing is verified or written."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from xeforge._analysis.index import index
+from xeforge._core.calls import Config, Operation
+from xeforge._core.errors import XeforgeError
+from xeforge._core.evidence import Finding
+from xeforge._core.reports import ConfigReport, Explained, Explanation, LaunchReport
+from xeforge._driver import summary
+from xeforge._driver.context import Context
+from xeforge._driver.diagnosis import findings
+from xeforge._driver.profiling import Profiling
+from xeforge._perf import porting, ranking
+from xeforge._perf.launch_analyzer import LaunchAnalyzer, Use
+from xeforge._perf.roofline import ceilings, of_profiles
+from xeforge._verify import autotune_faults
+from xeforge._verify.reference import Reference
+
+_DIAGNOSED, _TIMINGS, _OUTDATED_COMPILES = 12, 15, 16
+_TRACES = 300
+"""Beyond so many configs in all, their work is scaled from a few traces of each launch."""
+
+
+def _distinct(uses: Sequence[Use]) -> dict[Use, int]:
+    """In the order first seen, each with how often it ran."""
+    firsts: dict[str, Use] = {}
+    counts: dict[Use, int] = {}
+    for use in uses:
+        view = use.view
+        types = (
+            use.call.launches[use.position].tensors if use.position < len(use.call.launches) else ()
+        )
+        first = firsts.setdefault(
+            repr((view.kernel, view.tensors, types, view.scalars, view.constants)), use
+        )
+        counts[first] = counts.get(first, 0) + use.weight
+    return counts
+
+
+def _launch(
+    context: Context, examiner: LaunchAnalyzer, use: Use, exact: bool
+) -> tuple[LaunchReport, Config, float]:
+    """Also the config that an autotuner would choose, and its time."""
+    configs, pruned = list(use.view.declared), dict(use.view.pruned)
+    for place, config in pruned.items():
+        configs.insert(place, config)
+    times = ranking.compiled(examiner, use, configs, exact=exact).tolist()
+    basis = "measured" if context.measures else "predicted"
+    # A filter may be there to keep out a config that hangs or crashes.
+    timed = [
+        i for i, time in enumerate(times) if i not in pruned and math.isfinite(time)
+    ] * context.measures
+    if context.measures:
+        measured = (
+            examiner.measure(use, [configs[i] for i in timed], context.device.name, _TIMINGS)
+            if timed
+            else []
+        )
+        times = [
+            dict(zip(timed, measured, strict=True)).get(i, math.inf) for i in range(len(configs))
+        ]
+    if math.isinf(min(times)) and (cause := examiner.failure(use, configs)):
+        examiner.unmeasured(f"{use.view.kernel} cannot be timed", cause)
+    # Each takes that compiler seconds, and its figures would change no time.
+    limit = _OUTDATED_COMPILES if examiner.is_outdated(use) else len(configs)
+    quickest = sorted(range(len(configs)), key=times.__getitem__)[:limit]
+    facts = dict(
+        zip(
+            quickest,
+            examiner.each(lambda i: examiner.facts(use, configs[i]), quickest),
+            strict=True,
+        )
+    )
+    reports = []
+    for place, config in enumerate(configs):
+        shown = {k: v for k, v in (config or use.view.constants).items() if v is not None}
+        time = summary.labelled(context.target, times[place], basis)
+        reports.append(ConfigReport(shown, time, facts.get(place), place in timed, place in pruned))
+    best = min(
+        (place for place in range(len(configs)) if place not in pruned), key=times.__getitem__
+    )
+    return LaunchReport(use.view.kernel, str(use.call), tuple(reports)), configs[best], times[best]
+
+
+def _why_untimed(examiner: LaunchAnalyzer, uses: Sequence[Use]) -> str:
+    for use in uses:
+        if cause := examiner.failure(use, use.view.declared):
+            return f"it cannot be timed: {cause}"
+    for use in uses:
+        if problem := examiner.misfit(use, use.view.declared[0]):
+            return f"it does not fit the target: {problem}"
+    return ""
+
+
+def _explain(
+    context: Context, examiner: LaunchAnalyzer, operation: Operation, known: Sequence[Finding]
+) -> Explained:
+    counts = _distinct(examiner.all_uses([operation]))
+    exact = sum(len(use.view.declared) for use in counts) <= _TRACES
+    found = {}
+    for number, use in enumerate(counts):
+        if number % 25 == 0:
+            context.progress(f"examining {operation.name}: launch {number + 1} of {len(counts)}")
+        found[use] = _launch(context, examiner, use, exact)
+    total = sum(counts[use] * time for use, (_, _, time) in found.items())
+    profiles = [(counts[use], examiner.profile(use, best)) for use, (_, best, _) in found.items()]
+    heaviest = sorted(counts, key=lambda use: -counts[use] * found[use][2])[:_DIAGNOSED]
+    basis = "measured" if context.measures else "predicted"
+    untimed = [use for use, (_, _, time) in found.items() if math.isinf(time)]
+    return Explained(
+        operation.name,
+        basis,
+        sum(call.count for call in operation.calls),
+        summary.labelled(context.target, total, basis),
+        of_profiles(profiles, total, context.target),
+        sorted([*known, *findings(context, examiner, heaviest)], key=lambda finding: finding.line),
+        [report for report, _, _ in found.values()],
+        _why_untimed(examiner, untimed),
+    )
+
+
+def _examinable(examiner: LaunchAnalyzer, operation: Operation) -> tuple[Sequence[Operation], str]:
+    """The operation, or else its launches standing in, or else why neither can be replayed."""
+    try:
+        examiner.each(lambda call: examiner.uses(operation, call), operation.calls)
+    except XeforgeError as error:
+        alone = [each for each in operation.stand_ins if _examinable(examiner, each)[0]]
+        return alone, "" if alone else f"its replay fails: {error}"
+    return [operation], ""
+
+
+def explain(context: Context) -> Explanation:
+    examiner, module = LaunchAnalyzer(context.original), index(context.source.text)
+    profiling = Profiling(context)
+    launchers = [operation for operation in context.recording.operations if operation.is_launcher]
+    examined = [(operation, *_examinable(examiner, operation)) for operation in launchers]
+    operations = [each for _, found, _ in examined for each in found]
+    errors, explained = porting.errors(examiner, operations), []
+    for launcher, found, reason in examined:
+        for operation in found:
+            own = porting.lines_of(module, operation, str(context.source.path))
+            known = [error for error in errors if error.line in own]
+            known += autotune_faults.find(examiner, Reference(context.original, operation))
+            known += profiling.findings(examiner, operation)
+            explained.append(_explain(context, examiner, operation, known))
+        if reason:
+            calls = sum(call.count for call in launcher.calls)
+            explained.append(
+                Explained(
+                    launcher.name,
+                    "measured" if context.measures else "predicted",
+                    calls,
+                    reason=reason,
+                )
+            )
+    notes = [*context.recording.notes, *profiling.notes]
+    if context.target.is_intel_gpu and not context.measures:
+        notes += summary.compiler_notes(examiner, operations)
+    if not context.measures:
+        notes.append("the cost model is validated on matmul only")
+    others = [error for error in errors if all(error not in each.findings for each in explained)]
+    source, target = context.source, context.target
+    return Explanation(
+        source.shown,
+        target.name,
+        explained,
+        others,
+        notes,
+        source.text,
+        ceilings(target),
+        context.failure(),
+    )

@@ -1,0 +1,88 @@
+"""One run's dealings with the corpus. A corpus that cannot be used costs the run only a note."""
+
+from __future__ import annotations
+
+import contextlib
+import uuid
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import asdict
+from datetime import UTC, datetime
+from typing import Any
+
+from xeforge._analysis.files import hunks
+from xeforge._core.attempts import Attempt
+from xeforge._core.errors import InputError
+from xeforge._driver.candidates import UNJUDGED, Weighed
+from xeforge._driver.context import Context
+from xeforge._passes.pattern import Pattern
+from xeforge._store.corpus import Corpus, Tally
+from xeforge._store.digests import digest
+from xeforge._worker.env_filter import redacted
+
+
+class History:
+    """It never draws on attempts at the same source, so that a rerun takes the same path."""
+
+    def __init__(self, context: Context) -> None:
+        self._context, self._corpus, self._run = context, Corpus(), uuid.uuid4().hex
+        self._source = digest(context.source.text)
+        self._tallies: dict[tuple[str, str], Tally] = {}
+        self.trouble = ""
+        with self._guarded():
+            self._tallies = self._corpus.tallies(self._source)
+
+    @contextlib.contextmanager
+    def _guarded(self) -> Iterator[None]:
+        try:
+            yield
+        except InputError as error:
+            self.trouble = error.message
+
+    def ordered(self, patterns: Sequence[Pattern]) -> list[Pattern]:
+        """Those that won most often on this target come first.
+
+        But exact ones precede any that round, and the format that was named goes before finer ones.
+        """
+        target, named = self._context.target.name, self._context.settings.tolerance.precision
+
+        def rank(pattern: Pattern) -> tuple[int, float]:
+            rounding = 2 - (pattern.precision == named) if pattern.precision else 0
+            return rounding, -self._tallies.get((target, pattern.name), Tally()).rate
+
+        return sorted(patterns, key=rank)
+
+    def like(self, findings: Collection[str]) -> list[dict[str, Any]]:
+        with self._guarded():
+            return self._corpus.like(self._context.target.name, findings, self._source)
+        return []
+
+    def record(self, before: str, weighed: Weighed) -> None:
+        if weighed.failed == UNJUDGED:
+            return
+        context, candidate = self._context, weighed.candidate
+        attempt = Attempt(
+            run=self._run,
+            time=datetime.now(UTC).isoformat(timespec="seconds"),
+            source=self._source,
+            kernel=candidate.kernel,
+            stage=candidate.stage,
+            proposer=candidate.proposer,
+            name=candidate.name,
+            target=context.target.name,
+            triton=context.target.triton,
+            findings=list(map(asdict, candidate.findings)),
+            edit=redacted("\n".join(hunks(before, candidate.text))),
+            outcome=weighed.outcome,
+            failed=weighed.failed,
+            reason=redacted(weighed.reason),
+            basis="measured" if context.measures else "predicted",
+            speedup=weighed.speedup and round(weighed.speedup, 3),
+            alignment=weighed.alignment,
+        )
+        with self._guarded():
+            if not self.trouble:
+                self._corpus.add(attempt)
+
+    def withdraw(self) -> None:
+        with self._guarded():
+            self._corpus.withdraw(self._run)

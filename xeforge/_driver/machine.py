@@ -1,0 +1,187 @@
+"""Chooses the target and the device, from the settings and from what is attached."""
+
+from __future__ import annotations
+
+import contextlib
+import glob
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from xeforge._backends import catalogue, toolchain
+from xeforge._core.errors import Fatal, InputError, UnsupportedGpu, WorkerError
+from xeforge._core.gpus import SELECTORS, Selection, VisibleGpu
+from xeforge._core.settings import Settings
+from xeforge._core.target import Target
+from xeforge._core.vendors import same_release
+from xeforge._verify.on_device import Device
+from xeforge._worker.fleet import Fleet, Host, Lost, Place, Places
+from xeforge._worker.pool import Pool
+
+_GPU_NODES = ("/dev/nvidia*", "/dev/dri/render*", "/dev/dxg")
+
+
+def _ask(host: Host, job: str, *args: Any) -> Any:
+    with contextlib.closing(host.worker()) as worker:
+        return worker.call(job, *args)
+
+
+def _visible(host: Host, under: tuple[str, Selection] | None = None) -> list[VisibleGpu]:
+    return list(_ask(host, "xeforge._execution.gpu.visible", under))
+
+
+def attached_gpus(pool: Pool) -> list[Target]:
+    return [catalogue.attached(each.facts) for each in _visible(pool)]
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """The target, the device, and the GPUs that were seen in choosing them."""
+
+    pool: Pool
+    target: Target
+    device: Device
+    measures: bool = False
+    """Whether the device is the target, so that measurement decides."""
+    gpus: Sequence[VisibleGpu] = ()
+
+    @property
+    def is_on_gpu(self) -> bool:
+        return self.device.name in SELECTORS
+
+
+def _like(host: Host, gpus: Sequence[VisibleGpu], target: Target) -> dict[str, Place]:
+    """By identity, a place for each GPU that is the same product as the target."""
+    like = (each for each in gpus if each.facts["product"] == target.product)
+    return {each.alone.identity: Place(host, each.alone) for each in like}
+
+
+def _calibrated(pool: Pool, target: Target, selection: Selection) -> Target:
+    if target.family == "cuda" and not {"bandwidth_gbs", "matrix_tflops"} & {*target.unconfirmed}:
+        return target
+    try:
+        found: Target = _ask(pool, "xeforge._execution.calibration.calibrated", target, selection)
+    except WorkerError as error:
+        raise Fatal(f"a worker cannot start on the {target.product}: {error}") from None
+    return found
+
+
+def follow(
+    machine: Hardware, settings: Settings, used: Selection, cluster: Sequence[Host]
+) -> tuple[Target, list[Place]]:
+    """The target and the places for timing, once it is known which GPU the workload `used`."""
+    pool, family, gpus = machine.pool, machine.device.name, machine.gpus
+    if used.variables != Selection.of(family, os.environ).variables:
+        gpus = _visible(pool, (family, used))
+    if used.ordinal >= len(gpus):
+        raise InputError(f"the workload's own {dict(used.variables)} hides every {family} GPU")
+    own, targets = gpus[used.ordinal], [catalogue.attached(each.facts) for each in gpus]
+    target, places = targets[used.ordinal], {own.alone.identity: Place(pool, used)}
+    # Code that names a GPU by its number would not run where that GPU is the only one.
+    is_bound = used.ordinal != 0 or settings.gpu is not None
+    if settings.target and target.name != machine.target.name and machine.measures:
+        named = [each for each in targets if each.name == machine.target.name]
+        if is_bound or not named:
+            raise InputError(
+                f"--target is {machine.target.name}, but the workload chose the {target.product}",
+                "Leave out --target to measure there, or add --device interpreter to predict.",
+            )
+        target, places = named[0], {}
+    elif not machine.measures:
+        return machine.target, list(places.values())
+    for host in () if is_bound else (pool, *cluster):
+        with contextlib.suppress(Lost, WorkerError):
+            for identity, place in _like(
+                host, gpus if host is pool else _visible(host), target
+            ).items():
+                places.setdefault(identity, place)
+    stations = list(places.values())
+    assert stations[0].gpu is not None
+    return _deployed(_calibrated(pool, target, stations[0].gpu), settings), stations
+
+
+def fleet(pool: Pool, cpus: Sequence[Host], is_cluster: bool) -> Fleet:
+    """`cpus` are a cluster's. Its station is this machine, until a GPU takes that place."""
+    local = Fleet.local(pool)
+    lanes = [Place(host) for host in (pool, *cpus)] if cpus else local.lanes.all
+    return Fleet(Places(lanes), local.stations, is_cluster)
+
+
+def opencl_cpu(pool: Pool) -> Target:
+    if not toolchain.has_opencl():
+        hint = toolchain.unsupported() or f"Run `{toolchain.SETUP}`."
+        raise InputError("the opencl device is not installed", hint)
+    try:
+        return catalogue.cpu(_ask(pool, "xeforge._execution.opencl.attached"))
+    except WorkerError as error:
+        hint = f"Delete {toolchain.RUNTIME.folder}, and run `{toolchain.SETUP}`."
+        raise InputError(f"the opencl device does not start: {error}", hint) from None
+
+
+def _unattached(target: Target, device: str | None, pool: Pool) -> Device:
+    """For Intel, the CPU is a second check even if it was not asked for."""
+    if device not in (None, "interpreter", "opencl", target.family):
+        raise InputError(f"the {target.name} is not a {device} GPU", "Leave out --device.")
+    if device is None and target.is_intel_gpu:
+        with contextlib.suppress(InputError):
+            opencl_cpu(pool)
+            return Device("opencl", thorough=False)
+    return Device(device or "interpreter")
+
+
+def _gpus(pool: Pool, device: str | None, can_predict: bool) -> list[VisibleGpu]:
+    if device not in SELECTORS and not any(glob.glob(nodes) for nodes in _GPU_NODES):
+        return []
+    try:
+        return _visible(pool)
+    except UnsupportedGpu:
+        if device in SELECTORS or not can_predict:
+            raise
+        return []
+
+
+def _choose(settings: Settings, pool: Pool, default: str | None) -> Hardware:
+    named, device = catalogue.named(settings.target) if settings.target else None, settings.device
+    if device == "opencl":
+        if named and not named.is_intel_gpu:
+            message = (
+                f"the opencl device runs Intel's compiler, which says nothing of the {named.name}"
+            )
+            raise InputError(message, "Leave out --device.")
+        cpu = opencl_cpu(pool)
+        return Hardware(pool, named or cpu, Device(device), named is None)
+    gpus = [] if named and device == "interpreter" else _gpus(pool, device, bool(named or default))
+    attached = [catalogue.attached(each.facts) for each in gpus[settings.gpu or 0 :]]
+    if device not in (None, "interpreter", *(each.family for each in attached)):
+        raise InputError(
+            f"no {device} device is attached", "Use --device interpreter, with --target."
+        )
+    for target in attached:
+        if named is None or named.name == target.name:
+            return Hardware(
+                pool, target, Device(device or target.family), device != "interpreter", gpus
+            )
+    if named is None and default is None:
+        hint = f"Name one with --target: {' '.join(catalogue.names())}"
+        raise InputError("no GPU is attached, so there is no default target", hint)
+    target = named or catalogue.named(default or "")
+    if attached and attached[0].family == target.family:
+        target = replace(
+            target, triton=attached[0].triton, block_pointers=attached[0].block_pointers
+        )
+    return Hardware(pool, target, _unattached(target, device, pool), gpus=gpus)
+
+
+def _deployed(target: Target, settings: Settings) -> Target:
+    """With the Triton that the user names. What another one has is then known by its number."""
+    version = settings.triton_version or target.triton
+    if same_release(version, target.triton):
+        return replace(target, triton=version)
+    return replace(target, triton=version, block_pointers=None)
+
+
+def choose(settings: Settings, pool: Pool, default: str | None) -> Hardware:
+    """On a GPU the target is provisional, since the workload may choose another one."""
+    found = _choose(settings, pool, default)
+    return replace(found, target=_deployed(found.target, settings))

@@ -1,0 +1,189 @@
+"""Asks the model for the kernels of a function that no rule can translate."""
+
+from __future__ import annotations
+
+import ast
+import copy
+import math
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from xeforge._analysis.index import (
+    Module,
+    bound,
+    bound_by,
+    index,
+    loaded,
+    loaded_by,
+    mentioned,
+)
+from xeforge._core import private
+from xeforge._core.calls import Operation, TensorSpec
+from xeforge._core.errors import Fault, PromptTooLong, Unavailable
+from xeforge._driver.briefing import Briefing
+from xeforge._driver.candidates import Candidate, Weighed
+from xeforge._driver.context import Context
+from xeforge._driver.dialogue import Dialogue
+from xeforge._driver.offload import guards, patch
+from xeforge._driver.offload.costs import Decision, is_on_host
+from xeforge._driver.offload.forms import Untranslatable
+from xeforge._driver.offload.gate import STAGE, OffloadGate, Outcome
+from xeforge._driver.offload.patch import FastPath, Region
+from xeforge._driver.profiling import Profiling
+from xeforge._edit import merging, slicing
+from xeforge._execution.workload import selection
+from xeforge._llm import guard, structure
+from xeforge._llm.prompt import Evidence, Question
+
+if TYPE_CHECKING:
+    from xeforge._llm.client import Client
+
+_EFFECTS = re.compile(r"rand|seed|dropout|shuffle|backward|write|save|send|unlink|mkdir|logg")
+
+
+def _effect(module: Module, function: ast.FunctionDef) -> str:
+    """What it may do besides computing its result and changing its arguments."""
+    bare, nodes = copy.copy(function), list(ast.walk(function))
+    bare.decorator_list = []
+    outer = loaded(bare) & bound_by(module.tree.body)
+    imported = {name: module.imports[name] for name in sorted(outer & module.imports.keys())}
+    methods = (
+        n.func for n in nodes if isinstance(n, ast.Call) and isinstance(n.func, ast.Attribute)
+    )
+    touched = loaded_by(n for n in methods if module.dotted(n)).union(
+        *map(slicing.changed, bare.body)
+    )
+    if any(isinstance(node, ast.Yield | ast.YieldFrom) for node in nodes):
+        return "is a generator"
+    if names := sorted(touched & outer - imported.keys()):
+        return f"may change `{names[0]}`"
+    names = [name for name, dotted in imported.items() if dotted.startswith(".")]
+    if names := names or sorted(filter(_EFFECTS.search, mentioned(bare))):
+        return f"uses {names[0]}"
+    imports = "".join(f"import {dotted} as {name}\n" for name, dotted in imported.items())
+    try:
+        guard.check(Module(imports), Module(imports + ast.unparse(bare)))
+    except Fault as fault:
+        return fault.reason.removeprefix("it ").partition(":")[0]
+    return ""
+
+
+def obstacle(module: Module, name: str) -> str:
+    """Why a function cannot be replaced as a whole. A replay also runs it many times over."""
+    function = module.functions[name]
+    if "<locals>" in name or function.args.vararg or function.args.kwarg:
+        return "it cannot be called again by itself"
+    effects = (
+        f"{f.name} {found}" for f in module.reachable([name]) if (found := _effect(module, f))
+    )
+    return next((f"{each}, whose effect no verdict would show" for each in effects), "")
+
+
+def _is_contiguous(spec: TensorSpec) -> bool:
+    dense = (math.prod(spec.shape[axis + 1 :]) for axis in range(len(spec.shape)))
+    return all(a == b or n == 1 for a, b, n in zip(dense, spec.strides, spec.shape, strict=True))
+
+
+class _Briefing(Briefing):
+    """The operation has no launch, so no findings either."""
+
+    def __init__(self, gate: ModelGate) -> None:
+        super().__init__(gate, Profiling(gate.context), gate.operation, ())
+        self.statements = structure.needed(self.module, [gate.operation], gate.region.path)
+        self.editable = [self.module.functions[gate.region.name]]
+        self.kernels = [gate.region.launcher]
+
+    def question(self, stages: Sequence[str], with_evidence: bool) -> Question:
+        return replace(super().question(stages, with_evidence), searches=False)
+
+    def _evidence(self, stage: str) -> Evidence:
+        calls = sorted(self.operation.calls, key=selection.weight, reverse=True)
+        return Evidence(calls, around=self._context.around.briefs[self.operation.name])
+
+
+class ModelGate(OffloadGate):
+    """The model rewrites the function in place, and its version then becomes the fast path."""
+
+    def __init__(
+        self, context: Context, region: Region, operation: Operation, taken: frozenset[str]
+    ) -> None:
+        super().__init__(context, region, operation)
+        self._taken = taken
+        self._mentioned = set[str]().union(*map(mentioned, region.module.reachable([region.name])))
+
+    def _definitions(self, edited: Module) -> Iterator[tuple[bool, str]]:
+        """Each new one, and whether it needs Triton."""
+        region, known = self.region, bound_by(self.region.module.tree.body)
+        for node in edited.tree.body:
+            if bound(node) - known and not isinstance(node, ast.Import | ast.ImportFrom):
+                is_launcher = isinstance(node, ast.FunctionDef) and node not in edited.jitted
+                yield not is_launcher, merging.laid_out(edited, node, "", "    ", "\n").rstrip()
+        function = edited.functions[region.name]
+        text = merging.laid_out(edited, function, "", "    ", "\n").rstrip()
+        head = re.search(rf"^def {function.name}\b", text, re.MULTILINE)
+        assert head is not None
+        yield False, f"def {region.launcher}{text[head.end() :]}"
+
+    def _fast_path(self, edited: Module) -> FastPath:
+        call = max(self.operation.calls, key=selection.weight)
+        main, spec = max(call.tensors().items(), key=lambda item: item[1].numel)
+        found, conditions = (
+            list(self._definitions(edited)),
+            list(guards.of_call(call, main, self._mentioned)),
+        )
+        for name in sorted(edited.imports.keys() - self.region.module.imports.keys()):
+            if edited.imports[name] != patch.IMPORTS.get(name, [""])[0]:
+                allowed = ", ".join(list(patch.IMPORTS)[1:])
+                raise Untranslatable(f"it imports {name}: use only {allowed}, by those names")
+        if not any(needs_triton for needs_triton, _ in found):
+            raise Untranslatable("it has no @triton.jit kernel")
+        if is_on_host(call) or any("_offload_device" in text for _, text in found):
+            wide = any(each.dtype == "float64" for each in call.tensors().values())
+            conditions += guards.for_host(needs_float64=wide)
+        size = guards.size_of(guards.spelled(main), guards.form_of(spec))
+        kernels, launchers = ([t for needs, t in found if needs is side] for side in (True, False))
+        fast = FastPath(conditions, main, size, kernels, launchers)
+        if clashes := fast.names & {*self._taken, *patch.HELPERS}:
+            raise Untranslatable(f"the name {min(clashes)} is taken")
+        return fast
+
+    def weigh(self, candidate: Candidate) -> Weighed:
+        try:
+            return super().weigh(self.candidate(self._fast_path(index(candidate.text)), candidate))
+        except Untranslatable as error:
+            return Weighed(candidate, "structure", f"rejected: {error}")
+
+    def hindrance(self) -> str:
+        """Why no reply could be kept."""
+        call = max(self.operation.calls, key=selection.weight)
+        for path in (path for path, spec in call.tensors().items() if not _is_contiguous(spec)):
+            return f"`{guards.spelled(path)}` is not contiguous"
+        pins = guards.pins_of(call, self._mentioned)
+        for path, leaf in call.leaves():
+            name = guards.spelled(path)
+            if name in pins and type(leaf) is str and private.blanked(leaf) != leaf:
+                return f"its guard would write the value of `{name}` into the source"
+        # The original's code stays, so no verdict would miss a branch that a model left out.
+        fixed = pins.keys()
+        for branch in self.verifier.unreached:
+            names = set(re.findall(r"[A-Za-z_][\w.]*", re.sub(r"'[^']*'", "", branch.condition)))
+            if not names - {"not", "and", "or", "is", "in", "None"} <= fixed:
+                return f"no input reaches its branch at line {branch.line}"
+        return ""
+
+    def consult(self, client: Client) -> Outcome:
+        dialogue, stopped = Dialogue(self, client, _Briefing(self), [STAGE]), ""
+        try:
+            dialogue.run()
+        except (PromptTooLong, Unavailable) as error:
+            stopped = f"the model was not asked in full: {error}"
+        tries: Sequence[Weighed] = [each.weighed for each in dialogue.tries if not each.is_repeat]
+        if not tries:
+            return None, Decision(False, stopped)
+        best = max(reversed(tries), key=lambda each: (not each.failed, each.speedup or 0))
+        for each in (each for each in tries if each is not best):
+            self.history.record(self.text, replace(each, failed=each.failed or "best"))
+        fast, decision = self.conclude(best)
+        return fast, replace(decision, reason=f"by {client.settings.name}: {decision.reason}")

@@ -1,0 +1,323 @@
+"""Finds, by reading alone, the runs of statements and the expressions that one kernel might do."""
+
+from __future__ import annotations
+
+import ast
+import copy
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from xeforge._analysis.index import Module, bound_by, loaded, own_nodes
+from xeforge._analysis.nesting import enclosing
+from xeforge._driver.offload import vocabulary
+
+_PURE_CALLS = ("math.", "builtins.len", "builtins.float", "builtins.int", "numpy.float")
+_PURE_METHODS = {
+    *("size", "numel", "dim", "view", "reshape", "expand", "expand_as", "unsqueeze", "squeeze"),
+    *("transpose", "permute", "flatten", "contiguous", "detach"),
+}
+_VIEWS = (*vocabulary.CASTS, "unsqueeze")
+"""These may give their operand's own memory."""
+_NOT_STATEMENTS = (ast.Lambda, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+
+
+@dataclass(eq=False)
+class ChainStep:
+    op: str
+    """A name from the vocabulary, or `input`, `constant` or `dtype`."""
+    code: str
+    """Python, with each operand written as its role after an underscore."""
+    operands: Mapping[str, ChainStep] = field(default_factory=dict)
+    name: str = ""
+    """The variable that the source keeps it in."""
+
+    @property
+    def is_update(self) -> bool:
+        return isinstance(ast.parse(self.code).body[0], ast.AugAssign)
+
+
+@dataclass(frozen=True, eq=False)
+class Chain:
+    statements: Sequence[ast.stmt]
+    """Assignments, each on lines of its own."""
+    result: ast.expr | None
+    """An expression that follows them, or stands alone. If there is one, it is the only output."""
+    inputs: Mapping[ast.expr, ChainStep]
+    """The parts that stay where they are, and become arguments. A step's code is its parameter."""
+    steps: Sequence[ChainStep]
+    outputs: Sequence[ChainStep]
+
+    @property
+    def first(self) -> ast.stmt | ast.expr:
+        return self.statements[0] if self.result is None or self.statements else self.result
+
+    @property
+    def parameters(self) -> dict[str, ast.expr]:
+        return {step.code: node for node, step in self.inputs.items()}
+
+
+def fresh(wish: str, taken: set[str]) -> str:
+    name = next(n for i in range(1, len(taken) + 2) if (n := wish + str(i) * (i > 1)) not in taken)
+    taken.add(name)
+    return name
+
+
+class _Blocked(Exception):
+    """This part cannot join the chain."""
+
+
+class _Scope:
+    def __init__(self, module: Module, function: ast.FunctionDef) -> None:
+        self.module, self.function = module, function
+        outer = [n for n in enclosing(module, function) if isinstance(n, ast.FunctionDef)]
+        self._local = {
+            name
+            for each in (function, *outer)
+            for name in bound_by(each.body)
+            | {a.arg for a in ast.walk(each.args) if isinstance(a, ast.arg)}
+        }
+        self._global = bound_by(module.tree.body)
+        nodes = list(ast.walk(function))
+        self.names = [node for node in nodes if isinstance(node, ast.Name)]
+        self.shared = {
+            n for s in nodes if isinstance(s, ast.Global | ast.Nonlocal) for n in s.names
+        }
+
+    def resolve(self, node: ast.AST) -> str:
+        """A new top-level function must find the same thing under that name."""
+        dotted = self.module.dotted(node)
+        root = dotted and ast.unparse(node).partition(".")[0]
+        if root in self._local:
+            return ""
+        if root in self._global:
+            return dotted if root in self.module.imports else ""
+        return f"builtins.{root}" if dotted in ("abs", "len", "float", "int") else ""
+
+    def is_pure(self, node: ast.AST) -> bool:
+        return all(
+            self.resolve(each.func).startswith(_PURE_CALLS)
+            or getattr(each.func, "attr", "") in _PURE_METHODS
+            for each in ast.walk(node)
+            if isinstance(each, ast.Call)
+        ) and not any(isinstance(n, ast.Await | ast.Yield | ast.YieldFrom) for n in ast.walk(node))
+
+    def is_constant(self, node: ast.AST) -> bool:
+        names = (self.resolve(n) for n in ast.walk(node) if isinstance(n, ast.Name))
+        roots = {name.partition(".")[0] for name in names}
+        return roots <= {"math", "numpy", "torch", "builtins"} and self.is_pure(node)
+
+    def is_live(self, name: str, reader: _Reader, inside: Sequence[ast.AST]) -> bool:
+        """Whether anything may read it after the chain."""
+        kept = {n for leaf in reader.inputs for n in ast.walk(leaf)}
+        own = {n for part in inside for n in ast.walk(part)} - kept
+        loops = {n for n in enclosing(self.module, inside[0]) if isinstance(n, ast.For | ast.While)}
+        last = max(getattr(part, "lineno", 0) for part in reader.statements)
+        for node in self.names:
+            updates = isinstance(self.module.parents[node], ast.AugAssign)
+            if node.id != name or node in own or (isinstance(node.ctx, ast.Store) and not updates):
+                continue
+            around = list(enclosing(self.module, node))
+            scopes = (n for n in around if isinstance(n, (ast.FunctionDef, *_NOT_STATEMENTS)))
+            is_later = node.lineno > last and node not in kept
+            if is_later or loops.intersection(around) or next(scopes) is not self.function:
+                return True
+        return False
+
+
+class _Reader:
+    """Reads statements in the order that Python runs them."""
+
+    def __init__(self, scope: _Scope) -> None:
+        self._scope = scope
+        self.statements: list[ast.stmt] = []
+        self.inputs: dict[ast.expr, ChainStep] = {}
+        self.steps: list[ChainStep] = []
+        self.values: dict[str, ChainStep] = {}
+        self._known: dict[str, ChainStep] = {}
+        self._calls: set[ChainStep] = set()
+        self._has_read = False
+        """Whether it has computed on something that a later call could change in place."""
+        self._taken = {node.id for node in scope.names}
+
+    def _add(self, step: ChainStep) -> ChainStep:
+        self.steps.append(step)
+        return step
+
+    def _wish(self, node: ast.expr) -> str:
+        match node:
+            case (
+                ast.Attribute(_, name) | ast.Name(name) | ast.Subscript(_, ast.Constant(str(name)))
+            ):
+                return name.strip("_") if name.strip("_").isidentifier() else "value"
+            case ast.Call(inner):
+                return f"{self._wish(inner)}_out"
+            case ast.Subscript(inner):
+                return self._wish(inner)
+        return "value"
+
+    def _input(self, node: ast.expr) -> ChainStep:
+        text, is_pure = ast.unparse(node), self._scope.is_pure(node)
+        assigns = any(isinstance(each, ast.NamedExpr) for each in ast.walk(node))
+        if assigns or loaded(node) & self.values.keys() or (self._has_read and not is_pure):
+            raise _Blocked
+        key = text if isinstance(node, ast.Name) else f"{text} after {len(self._calls)} calls"
+        if key not in self._known or not is_pure:
+            name = text if isinstance(node, ast.Name) else fresh(self._wish(node), self._taken)
+            self._known[key] = self._add(ChainStep("input", name, name=name))
+            self._calls |= set() if is_pure else {self._known[key]}
+        self.inputs[node] = self._known[key]
+        return self._known[key]
+
+    def _operation(
+        self, node: ast.expr | ast.AugAssign, op: str, parts: vocabulary.Parts
+    ) -> ChainStep:
+        ordered = sorted(parts.items(), key=lambda part: (part[1].lineno, part[1].col_offset))
+        operands = {role: self.read(part) for role, part in ordered}
+        self._has_read |= any(s.op == "input" and s not in self._calls for s in operands.values())
+        holes = {id(part): ast.Name(f"_{role}") for role, part in ordered}
+        return self._add(ChainStep(op, ast.unparse(copy.deepcopy(node, holes)), operands))
+
+    def read(self, node: ast.expr) -> ChainStep:
+        if isinstance(node, ast.Name) and node.id in self.values:
+            return self.values[node.id]
+        if self._scope.is_constant(node):
+            return self._add(ChainStep("constant", ast.unparse(node)))
+        match node:
+            case ast.Attribute(ast.Name(name) as owner, "dtype") if name in self.values:
+                return self._operation(node, "dtype", {"x": owner})
+        found = vocabulary.operation(node, self._scope.resolve)
+        # A view of what the chain did not compute costs nothing where it is.
+        if found and (found[0] != "unsqueeze" or self._computes(found[1]["x"])):
+            return self._operation(node, *found)
+        return self._input(node)
+
+    def _computes(self, node: ast.expr) -> bool:
+        is_own = isinstance(node, ast.Name) and node.id in self.values
+        return is_own or bool(vocabulary.operation(node, self._scope.resolve))
+
+    def _is_unshared(self, step: ChainStep | None) -> bool:
+        """Whether an update in place can be seen under no other name."""
+        views = (s for s in self.steps if s.op in _VIEWS and s.op != "astype")
+        return step is not None and not any(step in (s, s.operands["x"]) for s in views)
+
+    def assign(self, statement: ast.stmt) -> None:
+        count = len(self.steps)
+        match statement:
+            case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(
+                ast.Name(name), _, ast.expr() as value
+            ):
+                step = self.read(value)
+            case ast.AugAssign(ast.Name(name)) if self._is_unshared(self.values.get(name)) and (
+                found := vocabulary.operation(statement, self._scope.resolve)
+            ):
+                step = self._operation(statement, *found)
+            case _:
+                raise _Blocked
+        if not step.operands or step not in self.steps[count:] or name in self._scope.shared:
+            raise _Blocked
+        step.name, self.values[name] = name, step
+        self.statements.append(statement)
+
+    def chain(self, result: ast.expr | None = None) -> Chain | None:
+        outputs = [self.read(result)] if result else []
+        inside = [*self.statements, *filter(None, [result])]
+        live = [s for name, s in self.values.items() if self._scope.is_live(name, self, inside)]
+        if (result and live) or sum(bool(step.operands) for step in self.steps) < 2:
+            return None
+        return Chain(self.statements, result, self.inputs, self.steps, outputs or live)
+
+
+def _read(scope: _Scope, run: Sequence[ast.stmt], result: ast.expr | None = None) -> Chain | None:
+    """Raises `_Blocked`."""
+    reader = _Reader(scope)
+    for statement in run:
+        reader.assign(statement)
+    return reader.chain(result)
+
+
+def _attempt(scope: _Scope, run: Sequence[ast.stmt], result: ast.expr | None) -> Chain | None:
+    try:
+        chain = _read(scope, run, result)
+    except _Blocked:
+        return None
+    return chain if chain and chain.outputs else None
+
+
+def _head(scope: _Scope, statement: ast.stmt) -> ast.expr | None:
+    """The operation that a statement does first, as `a * b` is in `return self.out(a * b)`."""
+    is_simple = isinstance(statement, ast.Return | ast.Assign | ast.Expr)
+    node: ast.expr | None = getattr(statement, "value", None) if is_simple else None
+    while node is not None and not vocabulary.operation(node, scope.resolve):
+        match node:
+            case ast.Call(function, [first, *_]) if scope.module.dotted(function):
+                node = first
+            case ast.Call(inner) | ast.Attribute(inner) | ast.BinOp(inner) | ast.Tuple([inner, *_]):
+                node = inner
+            case _:
+                return None
+    return node
+
+
+def _has_own_lines(module: Module, node: ast.stmt) -> bool:
+    before = module.lines[node.lineno - 1].encode()[: node.col_offset]
+    after = module.lines[(node.end_lineno or 0) - 1].encode()[node.end_col_offset :].strip()
+    return not before.strip() and (not after or after.startswith(b"#"))
+
+
+def _longest(scope: _Scope, block: Sequence[ast.stmt]) -> list[ast.stmt]:
+    reader = _Reader(scope)
+    try:
+        for statement in block:
+            if not _has_own_lines(scope.module, statement):
+                break
+            reader.assign(statement)
+    except _Blocked:
+        pass
+    return reader.statements
+
+
+def _are_linked(before: Sequence[ast.AST], after: Sequence[ast.AST], scope: _Scope) -> bool:
+    def variables(parts: Sequence[ast.AST]) -> set[str]:
+        names = (n for part in parts for n in ast.walk(part) if isinstance(n, ast.Name))
+        return {n.id for n in names if not scope.resolve(n)} - {"self"}
+
+    return bool(variables(before) & variables(after))
+
+
+def _run_at(scope: _Scope, block: Sequence[ast.stmt]) -> Chain | None:
+    """The chain that begins with the block's first statement."""
+    run = _longest(scope, block)
+    head = _head(scope, block[len(run)]) if 0 < len(run) < len(block) else None
+    parts: list[ast.AST] = [*run, *filter(None, [head])]
+    cuts = (n for n in range(1, len(parts)) if not _are_linked(parts[:n], parts[n:], scope))
+    if cut := next(cuts, 0):
+        run, head = run[:cut], None
+    return (head and _attempt(scope, run, head)) or (_attempt(scope, run, None) if run else None)
+
+
+def _within(scope: _Scope, node: ast.AST) -> Iterator[Chain]:
+    """In the expressions of one statement."""
+    is_operation = isinstance(node, ast.expr) and vocabulary.operation(node, scope.resolve)
+    if isinstance(node, ast.expr) and is_operation and (chain := _attempt(scope, (), node)):
+        yield chain
+    elif not isinstance(node, (ast.Assert, ast.JoinedStr, ast.FunctionDef, *_NOT_STATEMENTS)):
+        for child in ast.iter_child_nodes(node):
+            if isinstance(child, ast.expr | ast.keyword):
+                yield from _within(scope, child)
+
+
+def find(module: Module, function: ast.FunctionDef) -> Iterator[Chain]:
+    scope = _Scope(module, function)
+    if loaded(function) & {"locals", "vars", "eval", "exec"}:
+        return
+    owners = (n for n in own_nodes(function) if not isinstance(n, ast.FunctionDef | ast.ClassDef))
+    for owner in (function, *owners):
+        for block in (getattr(owner, part, None) for part in ("body", "orelse", "finalbody")):
+            at = 0
+            while isinstance(block, list) and at < len(block):
+                if chain := _run_at(scope, block[at:]):
+                    yield chain
+                    at += len(chain.statements) + (chain.result is not None)
+                else:
+                    yield from _within(scope, block[at])
+                    at += 1

@@ -1,0 +1,141 @@
+"""Decides about one region whose calls are recorded: by its size alone, by rule or by model."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from xeforge._core import dtypes
+from xeforge._core.calls import Call, Operation, Recording
+from xeforge._core.errors import Fatal, InputError
+from xeforge._core.evidence import Time
+from xeforge._driver.context import Context, Surroundings
+from xeforge._driver.offload import costs, fusing, patch
+from xeforge._driver.offload.asking import ModelGate
+from xeforge._driver.offload.costs import Decision, is_on_host, shown
+from xeforge._driver.offload.forms import Untranslatable
+from xeforge._driver.offload.gate import OffloadGate, Outcome
+from xeforge._driver.offload.patch import Region
+from xeforge._driver.offload.regions import RegionSurvey
+from xeforge._driver.operations import trimmed
+from xeforge._driver.project import briefs
+from xeforge._driver.project.by_file import exact_settings
+from xeforge._driver.project.work import Work
+from xeforge._perf.launch_analyzer import LaunchAnalyzer
+
+_HOT = 0.01
+"""Of the host's time, or of the device's."""
+
+
+def _hindrance(call: Call) -> str:
+    if call.grad_enabled and any(spec.requires_grad for spec in call.tensors().values()):
+        return "it needs gradients, which a kernel would not keep"
+    is_torch = not all(spec.is_array for spec in call.tensors().values())
+    return "it runs under autocast" * bool(call.autocast and is_torch)
+
+
+def _least_copying(call: Call) -> float:
+    """Its largest array must go there, and something must come back."""
+    spec = max(call.tensors().values(), key=lambda spec: spec.numel)
+    size = dtypes.named(spec.dtype).itemsize if spec.is_float else 1
+    return costs.copying((min(spec.numel, spec.extent) * size,), (0,))
+
+
+@dataclass(frozen=True)
+class Recorded:
+    work: Work
+    survey: RegionSurvey
+    region: Region
+    whole: Operation
+    recording: Recording
+    taken: frozenset[str] = frozenset()
+    """The names that other fast paths add to its file."""
+
+    @property
+    def _usable(self) -> Operation:
+        return replace(self.whole, calls=tuple(c for c in self.whole.calls if not _hindrance(c)))
+
+    def _time(self, context: Context) -> Time:
+        """Of all its calls."""
+        operation = self.whole
+        if all(map(is_on_host, operation.calls)):
+            times = (call.count * operation.host_us[call.outline] for call in operation.calls)
+            return Time(sum(times), "measured", costs.HOST)
+        examiner = LaunchAnalyzer(context.original)
+        times = (call.count * examiner.torch_time(operation, call) for call in operation.calls)
+        return Time(sum(times), "predicted", context.target.name)
+
+    def _too_small(self, before: Time) -> Decision | None:
+        """If no kernel could be quick enough."""
+        calls, taken = self._usable.calls, self.whole.host_us
+        floors = {call.outline: costs.LAUNCH_US + _least_copying(call) for call in calls}
+        if before.basis != "measured" or any(taken[each] > floors[each] for each in floors):
+            return None
+        longest = max(floors, key=taken.__getitem__)
+        reason = (
+            f"it is too small, so leave it on the CPU: a call takes {shown(taken[longest])} "
+            f"(measured, {costs.HOST}), and a launch and copies alone an assumed "
+            f"{shown(floors[longest])}"
+        )
+        total = sum(call.count * floors[call.outline] for call in calls)
+        copies = sum(call.count * _least_copying(call) for call in calls)
+        after = Time(total, "predicted", self.work.rig.target.name)
+        return Decision(False, reason, before, after, copies)
+
+    def _too_cold(self, before: Time, is_outranked: bool) -> Decision | None:
+        is_host = before.basis == "measured"
+        total = self.survey.host_total if is_host else self.survey.device_total
+        share = before.microseconds / max(total, before.microseconds, 1)
+        if share >= _HOT and not is_outranked:
+            return None
+        reason = (
+            f"it is too small{', so leave it on the CPU' * is_host}: its calls take "
+            f"{shown(before.microseconds)} ({before.basis}, {before.on}), which is {share:.1%} of "
+            f"the {'host' if is_host else 'device'}'s time"
+        )
+        return Decision(False, reason)
+
+    def _by_rule(self, operation: Operation, context: Context) -> Outcome:
+        try:
+            fast = fusing.fused(self.region, operation, context.original)
+            gate = OffloadGate(context, self.region, operation)
+            if gate.refusal:
+                return None, Decision(False, gate.refusal)
+            return gate.conclude(gate.weigh(gate.candidate(fast)))
+        except Untranslatable as error:
+            return None, Decision(False, f"no rule can fuse it: {error}")
+
+    def _by_model(self, operation: Operation, context: Context) -> Outcome:
+        work, node = self.work, self.region.node
+        assert work.client is not None
+        count = sum(call.count for call in self.whole.calls)
+        figures = f"Profile: {count} calls, {self.survey.share(node):.0%} of the workload's time"
+        used = work.inventory.used_by([node])
+        brief = briefs.brief(work, self.region.path, used, operation.calls, figures)
+        context = replace(context, around=Surroundings(briefs={operation.name: brief}))
+        gate = ModelGate(context, self.region, operation, self.taken)
+        if reason := gate.refusal or gate.hindrance():
+            return None, Decision(False, reason)
+        return gate.consult(work.client)
+
+    def _decide(self, context: Context, operation: Operation, is_outranked: bool) -> Outcome:
+        region, fast, before = self.region, None, self._time(context)
+        if not operation.calls:
+            return None, Decision(False, _hindrance(self.whole.calls[0]), before)
+        if not (decision := self._too_small(before) or self._too_cold(before, is_outranked)):
+            context.progress(f"offload: {region.owner}, at line {region.line}")
+            fast, decision = (self._by_rule if region.chain else self._by_model)(operation, context)
+        return fast, replace(decision, before=decision.before or before)
+
+    def decide(self, *, is_outranked: bool = False) -> Outcome:
+        """With `is_outranked`, enough larger regions have had their turn."""
+        work, region, operation = self.work, self.region, trimmed(self._usable)
+        alone = replace(self.recording, operations=(replace(operation, is_launcher=True),))
+        texts = {**work.texts, region.path: patch.patched({region: None})}
+        try:
+            with work.context(region.path, alone, texts) as context:
+                context = replace(context, settings=exact_settings(work))
+                return self._decide(context, operation, is_outranked)
+        except (InputError, Fatal):
+            raise
+        except Exception as error:
+            return None, Decision(False, f"it cannot be examined: {work.blame(error)}")

@@ -1,0 +1,139 @@
+"""The flow of `--offload`: chains by rule, then other hot code by the model, then the budget."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+
+from xeforge._core.errors import WorkloadError
+from xeforge._core.project import Offload
+from xeforge._driver.offload import asking, patch
+from xeforge._driver.offload.costs import Decision
+from xeforge._driver.offload.deciding import Recorded
+from xeforge._driver.offload.gate import Outcome
+from xeforge._driver.offload.patch import FastPath, Region
+from xeforge._driver.offload.regions import RegionSurvey
+from xeforge._driver.project.inventory import Node
+from xeforge._driver.project.profile import WorkloadProfile
+from xeforge._driver.project.work import Texts, Work
+from xeforge._edit import changes
+from xeforge._execution.workload import selection
+
+_ONCE = (
+    "the times of offloaded code leave out what a process pays once: importing Triton, starting "
+    "the GPU and compiling"
+)
+_HOT_FUNCTION = 0.05
+_MOST_CHAINS, _MOST_FUNCTIONS, _MOST_LISTED = 16, 4, 64
+
+
+class Offloader:
+    def __init__(self, work: Work, profile: WorkloadProfile, holds: Callable[[Texts], str]) -> None:
+        self._work, self._holds, self._survey = work, holds, RegionSurvey(work, profile)
+        self._kept: dict[Region, FastPath] = {}
+        self._decisions: dict[Region, Decision] = {}
+        self._others: list[Offload] = []
+
+    def _texts(self, regions: Mapping[Region, FastPath | None]) -> dict[str, str]:
+        return self._work.texts | {
+            path: patch.patched({r: fast for r, fast in regions.items() if r.path == path})
+            for path in {region.path for region in regions}
+        }
+
+    def _record(self, regions: Sequence[Region]) -> list[Recorded]:
+        """Those that were called with arrays, and launched nothing."""
+        if not regions:
+            return []
+        work, watched = self._work, [(region.path, region.name) for region in regions]
+        work.rig.progress(f"offload: recording the calls of {len(regions)} pieces of code")
+        try:
+            recording = work.run(self._texts(dict.fromkeys(regions)), "eager", watched)
+        except WorkloadError as error:
+            if half := len(regions) // 2:
+                return self._record(regions[:half]) + self._record(regions[half:])
+            reason = f"when its calls were recorded, {error.message}"
+            self._decisions[regions[0]] = Decision(False, reason)
+            return []
+        eager = (op for op in recording.operations if op.calls and not op.kernels)
+        found = {(op.entry.file, op.entry.function): op for op in eager}
+        pairs = zip(regions, map(found.get, watched), strict=True)
+        return [Recorded(work, self._survey, region, op, recording) for region, op in pairs if op]
+
+    def _note(self, region: Region, outcome: Outcome) -> None:
+        fast, self._decisions[region] = outcome
+        self._kept |= {region: fast} if fast else {}
+
+    def _chains(self) -> None:
+        recorded = self._record(list(self._survey.chains()))
+        recorded.sort(key=lambda each: -sum(map(selection.weight, each.whole.calls)))
+        for rank, each in enumerate(recorded[:_MOST_LISTED]):
+            self._note(each.region, each.decide(is_outranked=rank >= _MOST_CHAINS))
+
+    def _is_settled(self, node: Node) -> bool:
+        """Whether the decisions about its chains say all that there is to say."""
+        own = {region: each for region, each in self._decisions.items() if region.node == node}
+        if not own or any(each.pays for each in own.values()):
+            return bool(own)
+        # A loop over small chains may pay as a whole.
+        loops = any(isinstance(n, ast.For | ast.While) for n in ast.walk(next(iter(own)).function))
+        judged = {r: each for r, each in own.items() if each.after or not self._work.client}
+        if any(region.name == region.owner for region in judged):
+            return True
+        covered = sum(each.before.microseconds for each in judged.values() if each.before)
+        return not loops and 2 * covered >= self._survey.time(node).microseconds
+
+    def _leave(self, node: Node, reason: str) -> None:
+        known, share = self._work.inventory.definitions.get(node), self._survey.share(node)
+        place = (node[1], self._work.shown(node[0]), known.line if known else 1)
+        reason = f"its own code takes {share:.0%} of the workload's time, but {reason}"
+        self._others.append(Offload(*place, False, reason, self._survey.time(node)))
+
+    def _functions(self) -> None:
+        survey, client, wanted = self._survey, self._work.client, list[Region]()
+        for node in sorted(survey.on_host, key=survey.share, reverse=True):
+            if survey.share(node) < _HOT_FUNCTION or self._is_settled(node):
+                continue
+            reason = survey.why_left(node) or asking.obstacle(survey.module(node[0]), node[1])
+            if not reason and client and len(wanted) < _MOST_FUNCTIONS:
+                wanted.append(survey.whole(node))
+            else:
+                asks = "hotter code had the model" if client else "no model is named (--model)"
+                self._leave(node, reason or f"no rule can translate all of it, and {asks}")
+        for each in self._record(wanted):
+            earlier = (fast for r, fast in self._kept.items() if r.path == each.region.path)
+            taken = frozenset(name for fast in earlier for name in fast.names)
+            self._note(each.region, replace(each, taken=taken).decide())
+        for region in (region for region in wanted if region not in self._decisions):
+            reason = "it takes no array, launches kernels already, or runs in a child process"
+            self._leave(region.node, reason)
+
+    def _within_budget(self) -> None:
+        """If they break the model's error budget together, those that gain most come first."""
+        if not self._kept or not self._holds(self._texts(self._kept)):
+            return
+        offered, self._kept = self._kept, {}
+        for region in sorted(offered, key=lambda region: -self._decisions[region].gain):
+            if breach := self._holds(self._texts(self._kept | {region: offered[region]})):
+                reason, own = f"it would pay, but with it {breach}", self._decisions[region]
+                self._decisions[region] = replace(own, pays=False, reason=reason)
+            else:
+                self._kept[region] = offered[region]
+
+    def _report(self, region: Region, own: Decision) -> Offload:
+        """At its line in the original."""
+        work, text = self._work, region.module.text
+        line = changes.origins(work.source(region.path).text, text)[region.line]
+        given = (own.pays, own.reason, own.before, own.after, own.transfer_us)
+        return Offload(region.owner, work.shown(region.path), line, *given)
+
+    def run(self) -> list[Offload]:
+        """Puts the edits that it keeps in the work's texts."""
+        self._chains()
+        self._functions()
+        self._within_budget()
+        self._work.texts = self._texts(self._kept)
+        self._work.notes += [_ONCE] * bool(self._kept)
+        found = [*(self._report(*pair) for pair in self._decisions.items()), *self._others]
+        self._work.notes += ["the profile shows no hot code to offload"] * (not found)
+        return sorted(found, key=lambda each: (not each.offloaded, each.file, each.line))

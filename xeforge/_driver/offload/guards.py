@@ -1,0 +1,133 @@
+"""The conditions under which a fast path does what was verified."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from xeforge._core.calls import Call, Named, TensorSpec
+from xeforge._driver.offload.forms import StepResult
+from xeforge._driver.offload.lowering import Lowering
+
+_MODULE_STATE = re.compile(r"\._\w*(hook|compiled)")
+RANK = "the rank"
+"""Holds the place of a condition that several calls decide."""
+_HAS_FLOAT64 = '(_offload_device() == "cuda" or torch.xpu.get_device_properties(0).has_fp64)'
+
+
+def form_of(spec: TensorSpec) -> StepResult:
+    return StepResult(
+        "numpy" if spec.is_array else "gpu" if spec.on_device else "torch", spec.dtype, spec.shape
+    )
+
+
+def spelled(path: str) -> str:
+    """`self._parameters['weight']` as `self.weight`."""
+    return re.sub(r"\._(?:parameters|buffers|modules)\['([^\W\d]\w*)'\]", r".\1", path)
+
+
+def size_of(name: str, form: StepResult) -> str:
+    return f"{name}.size" if form.kind == "numpy" else f"{name}.numel()"
+
+
+def _arrays(arrays: Mapping[str, StepResult], main: str) -> Iterator[str]:
+    for name, form in sorted(arrays.items(), key=lambda item: item[0] != main):
+        has_gaps, rows = form.layout == "rows", f"_has_plain_rows({name}.shape, {name}.stride"
+        if form.kind == "numpy":
+            yield f"_is_plain_array({name}, np.{form.dtype.replace('bool', 'bool_')})"
+            yield f"{rows}s, {name}.itemsize)" if has_gaps else f"{name}.flags.c_contiguous"
+            continue
+        yield f"_is_plain_tensor({name}, torch.{form.dtype})"
+        yield f"{rows}())" if has_gaps else f"{name}.is_contiguous()"
+        if name != main and form.kind == arrays[main].kind == "gpu":
+            yield f"{name}.device == {main}.device"
+        else:
+            yield f"{'not ' * (form.kind == 'gpu')}{name}.is_cpu"
+
+
+def _equal(name: str, value: str) -> str:
+    if value.startswith("(") or value.endswith("]"):
+        return f"isinstance({name}, (tuple, list)) and tuple({name}) == {value}"
+    return f"{name} {'is' if value in ('None', 'True', 'False') else '=='} {value}"
+
+
+def for_host(*, needs_float64: bool) -> list[str]:
+    return ["_offload_device()", *[_HAS_FLOAT64] * needs_float64]
+
+
+def _shape(lowered: Lowering, form: StepResult, axes: Collection[int]) -> str:
+    main, own = f"{lowered.main.name}.shape", range(-len(form.shape), 0)
+    kept = [axis in axes for axis in own]
+    if kept and all(kept):
+        return main if len(own) == len(lowered.shape) else f"{main}[{own[0]}:]"
+    if len(own) == len(lowered.shape) > 1 and all(kept[:-1]):
+        return f"(*{main}[:-1], 1)"
+    return (
+        f"({', '.join(f'{main}[{a}]' if a in axes else '1' for a in own)}{',' * (len(own) == 1)})"
+    )
+
+
+def of_chain(lowered: Lowering) -> Iterator[str]:
+    """All but the size."""
+    forms, main = lowered.forms, lowered.main
+    yield from _arrays({step.name: forms[step] for step in lowered.arrays}, main.name)
+    yield RANK
+    for step in (step for step in lowered.chain.steps if step.op == "input" and step is not main):
+        if forms[step].is_array:
+            yield f"{step.name}.shape == {_shape(lowered, forms[step], lowered.values[step].axes)}"
+        elif step in lowered.pinned or forms[step].kind == "setting":
+            yield _equal(step.name, lowered.pinned.get(step, forms[step].spelling))
+        else:
+            yield f"type({step.name}) is {forms[step].dtype}"
+
+
+def _pin(name: str, leaf: Any) -> str:
+    """Holds an argument to its value, if the verifier never varies it."""
+    if isinstance(leaf, Named) and name.endswith(".__class__"):
+        return f'type({name.removesuffix(".__class__")}).__qualname__ == "{leaf.qualname}"'
+    if isinstance(leaf, Named) and leaf.module == "torch":
+        return f"{name} == torch.{leaf.qualname}"
+    if isinstance(leaf, Named):
+        own = leaf.qualname.rpartition(".")[2] or leaf.module
+        return f'getattr({name}, "__name__", "") == "{own}"'
+    is_small = (type(leaf) is int and leaf <= 2) or (type(leaf) is float and leaf == 0)
+    if is_small or leaf is None or type(leaf) in (bool, str):
+        return _equal(name, repr(leaf))
+    if isinstance(leaf, np.number):
+        return f"{name} == {leaf.item()!r}"
+    return ""
+
+
+def pins_of(call: Call, mentioned: Collection[str]) -> dict[str, str]:
+    """By argument. Of an object's attributes, only those count that the code mentions."""
+    found = {}
+    for path, leaf in call.leaves():
+        name = spelled(path)
+        attribute = re.match(r"\w+\.(\w+)", name)
+        is_read = not attribute or attribute[1] in (*mentioned, "__class__")
+        if is_read and not _MODULE_STATE.search(name) and (pin := _pin(name, leaf)):
+            found[name] = pin
+    return found
+
+
+def of_call(call: Call, main: str, mentioned: Collection[str]) -> Iterator[str]:
+    """For code that no rule has read. The verifier has varied all that is left open."""
+    arrays = {spelled(path): form_of(spec) for path, spec in call.tensors().items()}
+    yield from _arrays(arrays, spelled(main))
+    yield from (f"{name}.ndim == {len(form.shape)}" for name, form in arrays.items())
+    # Sizes that were equal may only have been varied together, and one of 1 may be broadcast.
+    first: dict[int, tuple[str, int]] = {}
+    for name, form in arrays.items():
+        for axis, size in enumerate(form.shape):
+            other, its = first.setdefault(size, (name, axis))
+            if other != name:
+                yield f"{name}.shape[{axis}] == {other}.shape[{its}]"
+    yield from pins_of(call, mentioned).values()
+    for name, value in call.arguments.items():
+        if type(value) in (int, float):
+            yield f"type({name}) is {type(value).__name__}"
+        elif isinstance(value, list | tuple | dict):
+            yield f"len({name}) == {len(value)}"

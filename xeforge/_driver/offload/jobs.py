@@ -1,0 +1,179 @@
+"""Worker jobs: what each step of a chain gives, and how long calls and copies take."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.overrides import TorchFunctionMode
+
+from xeforge._compat import launches
+from xeforge._core.calls import Call, Config, Entry
+from xeforge._core.outcomes import Case
+from xeforge._driver.offload.chains import ChainStep
+from xeforge._driver.offload.forms import StepResult, Traffic
+from xeforge._driver.offload.patch import HELPERS
+from xeforge._execution import gpu
+from xeforge._execution.allocation import Allocator
+from xeforge._execution.fake_device.marks import tensors_in
+from xeforge._execution.fake_device.state import state
+from xeforge._execution.workload import program
+from xeforge._execution.workload.build import Inputs
+from xeforge._execution.workload.describe import dtype_name, on_device
+from xeforge._execution.workload.sampler import HostClock
+
+_SECONDS, _MOST_TIMINGS = 0.05, 25
+_READS = ("item", "tolist", "__bool__", "__int__", "__float__")
+_kept: dict[str, Inputs] = {}
+
+
+def _inputs(call: Call) -> Inputs:
+    if repr(call) not in _kept:
+        _kept.clear()
+        _kept[repr(call)] = Inputs(call, program.current().find, Allocator())
+        _kept[repr(call)].fill(Case.recorded(call))
+    return _kept[repr(call)]
+
+
+def _layout(is_contiguous: bool, shape: Sequence[int], strides: Sequence[int], step: int) -> str:
+    if is_contiguous:
+        return "contiguous"
+    names: dict[str, Any] = {}
+    exec(HELPERS["_has_plain_rows"], names)  # So that the guard is sure to agree.
+    return "rows" if names["_has_plain_rows"](shape, strides, step) else "other"
+
+
+def _form(value: Any) -> StepResult:
+    if isinstance(value, torch.Tensor):
+        place = "gpu" if on_device(value) else "torch"
+        layout = _layout(value.is_contiguous(), value.shape, value.stride(), 1)
+        return StepResult(place, dtype_name(value.dtype), tuple(value.shape), layout)
+    if type(value) is np.ndarray:
+        layout = _layout(value.flags.c_contiguous, value.shape, value.strides, value.itemsize)
+        return StepResult("numpy", value.dtype.name, value.shape, layout)
+    if isinstance(value, np.integer | np.floating):
+        return StepResult("number", f"np.{value.dtype.name}", value=value.item())
+    if type(value) in (int, float):
+        return StepResult("number", type(value).__name__, value=value)
+    if isinstance(value, torch.dtype):
+        return StepResult("setting", value=str(value), spelling=str(value))
+    if isinstance(value, np.dtype) or (
+        isinstance(value, type) and issubclass(value, np.generic | float)
+    ):
+        return StepResult(
+            "setting", value=np.dtype(value).name, spelling=f"np.{np.dtype(value).name}"
+        )
+    if value is None or type(value) in (bool, str):
+        return StepResult("setting", value=value, spelling=repr(value))
+    if isinstance(value, tuple | list) and all(type(each) is int for each in value):
+        return StepResult("setting", value=tuple(value), spelling=repr(tuple(value)))
+    return StepResult("other", type(value).__name__)
+
+
+def evaluated(
+    steps: Sequence[ChainStep], names: dict[str, Any], given: Mapping[str, Any]
+) -> list[StepResult]:
+    """The libraries themselves say how they promote and broadcast."""
+    values, found = dict[ChainStep, Any](), []
+    for step in steps:
+        scope = {f"_{role}": values[each] for role, each in step.operands.items()}
+        if step.op == "input":
+            values[step] = given[step.code]
+        elif step.is_update:
+            exec(step.code, names, scope)
+            values[step] = scope["_x"]
+        else:
+            values[step] = eval(step.code, names, scope)
+        found.append(_form(values[step]))
+    return found
+
+
+def forms(entry: Entry, call: Call, steps: Sequence[ChainStep]) -> list[StepResult]:
+    names, inputs = vars(program.current().module(entry.module, entry.file)), _inputs(call)
+    with inputs.modes(0), np.errstate(all="ignore"):
+        return evaluated(steps, names, inputs.arguments)
+
+
+def _microseconds(action: Callable[[], object]) -> float:
+    """By the clock on the wall, so that launches and copies count. The first run is not timed."""
+
+    def timed() -> float:
+        clock, start = HostClock(), time.perf_counter()
+        action()
+        if state.interprets:
+            return clock.microseconds / 1e6
+        if not state.installed:
+            gpu.synchronize(state.family)
+        return time.perf_counter() - start
+
+    first = timed()
+    times = [timed()] if first < 20 * _SECONDS or not state.interprets else [first]
+    while sum(times) < _SECONDS and len(times) < _MOST_TIMINGS:
+        times.append(timed())
+    return 1e6 * min(times)
+
+
+def time_call(entry: Entry, call: Call) -> float:
+    inputs = _inputs(call)
+    # Host code alone needs no stand-in, which would slow each of its torch ops.
+    plain = torch._C.DisableTorchFunction if state.interprets else contextlib.nullcontext
+    with launches.uncaught(), inputs.modes(0), np.errstate(all="ignore"), plain():
+        return _microseconds(lambda: program.current().call(entry, inputs.arguments))
+
+
+def time_copies(sent: Sequence[int], fetched: Sequence[int]) -> float:
+    """Of so many bytes each, from and to ordinary memory of the host."""
+    ours = [torch.ones(size, dtype=torch.uint8) for size in sent]
+    theirs = [torch.ones(size, dtype=torch.uint8, device=state.family) for size in fetched]
+    return _microseconds(lambda: [*(t.to(state.family) for t in ours), *(t.cpu() for t in theirs)])
+
+
+class _Meter(TorchFunctionMode, launches.Handler):
+    """Notes copies and launches, and the time of all that a GPU would do. No kernel runs."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.sent: list[int] = []
+        self.fetched: list[int] = []
+        self.launches, self.microseconds = 0, 0.0
+
+    def choose(self, kernel: str, declared: list[Config]) -> Config:
+        return declared[0]
+
+    def launch(self, launch: launches.Launch) -> None:
+        self.launches += 1
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        clock, name = HostClock(), getattr(func, "__name__", "")
+        result = func(*args, **kwargs or {})
+        with torch._C.DisableTorchFunction():
+            writes = name in ("copy_", "__setitem__")
+            outputs = list(tensors_in(args[0] if writes else result))
+            given = [each for each in args[writes:] if isinstance(each, torch.Tensor | np.ndarray)]
+            here = [a for a in given if isinstance(a, np.ndarray) or not on_device(a)]
+            is_there = any(map(on_device, outputs))
+            if is_there:
+                self.sent += [each.nbytes for each in here]
+            elif len(here) < len(given) and (outputs or name in _READS):
+                self.fetched.append(max(each.nbytes for each in outputs or given))
+        if is_there or len(here) < len(given):
+            self.microseconds += clock.microseconds
+        return result
+
+
+def traffic(entry: Entry, call: Call) -> Traffic:
+    """Behind the stand-in. Of a few runs, the one that keeps the host least."""
+    inputs, found = _inputs(call), list[Traffic]()
+    while len(found) < 3 and sum(each.host_us for each in found) < 1e6:
+        meter = _Meter()
+        with launches.handled_by(meter), inputs.modes(0), np.errstate(all="ignore"), meter:
+            clock = HostClock()
+            result = program.current().call(entry, inputs.arguments)
+            host = clock.microseconds - meter.microseconds
+        del result
+        found.append(Traffic(tuple(meter.sent), tuple(meter.fetched), meter.launches, host))
+    return min(found, key=lambda each: each.host_us)

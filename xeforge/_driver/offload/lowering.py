@@ -1,0 +1,372 @@
+"""Turns a chain's steps into Triton expressions over a tile, rounding where the library does."""
+
+from __future__ import annotations
+
+import ast
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from xeforge._driver.offload.chains import Chain, ChainStep
+from xeforge._driver.offload.forms import StepResult, Untranslatable
+from xeforge._driver.offload.vocabulary import CASTS
+
+HALVES = ("float16", "bfloat16")
+_FLOATS = (*HALVES, "float32", "float64")
+_LOADED = (*_FLOATS, "bool", "uint8", "int8", "int16", "int32", "int64")
+_NAN = "propagate_nan=tl.PropagateNan.ALL"
+_GELU = "0.5 * _0 * (1.0 + tl.erf(_0 * 0.7071067811865476))"
+_TANH_GELU = (
+    "0.5 * _0 * (1.0 + libdevice.tanh(0.7978845608028654 * (_0 + 0.044715 * _0 * _0 * _0)))"
+)
+_FORMULAS = {
+    **{n: f"tl.{n}(_0)" for n in ("abs", "sqrt", "rsqrt", "exp", "exp2", "log", "log2")},
+    **{n: f"tl.{n}(_0)" for n in ("sin", "cos", "erf", "sigmoid")},
+    **{n: f"libdevice.{n}(_0)" for n in ("tanh", "expm1", "log1p", "log10")},
+    "add": "_0 + _1",
+    "sub": "_0 - _1",
+    "mul": "_0 * _1",
+    "div": "_0 / _1",
+    # Triton's `-x` is `0 - x`, which loses the sign of a zero.
+    "neg": "-1.0 * _0",
+    "square": "_0 * _0",
+    "reciprocal": "1.0 / _0",
+    "maximum": f"tl.maximum(_0, _1, {_NAN})",
+    "minimum": f"tl.minimum(_0, _1, {_NAN})",
+    "relu": "tl.where(_0 < 0.0, 0.0, _0)",
+    "silu": "_0 * tl.sigmoid(_0)",
+    "mish": "_0 * libdevice.tanh(libdevice.log1p(tl.exp(_0)))",
+}
+_POWERS = {
+    2: "_0 * _0",
+    3: "_0 * _0 * _0",
+    4: "_0 * _0 * (_0 * _0)",
+    -1: "1.0 / _0",
+    -2: "1.0 / (_0 * _0)",
+    0.5: "tl.sqrt(_0)",
+    -0.5: "tl.rsqrt(_0)",
+}
+_COMPARISONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
+_LOGIC = {"logical_and": "_0 & _1", "logical_or": "_0 | _1", "logical_not": "~_0"}
+
+
+@dataclass(eq=False)
+class LoweredValue:
+    code: str
+    """Triton, with the operands as `_0`, `_1`. A reduction has `sum`, `max` or `min`."""
+    operands: tuple[LoweredValue, ...]
+    dtype: str
+    """As the kernel holds it: so never a half."""
+    axes: frozenset[int] = frozenset()
+    """Those of the largest input along which it varies, counted from the end."""
+    role: str = "step"
+    """Or `array`, `number`, `literal` or `reduction`."""
+    name: str = ""
+
+
+def substituted(code: str, names: Mapping[str, str]) -> str:
+    """With brackets only where they are needed."""
+
+    class Filler(ast.NodeTransformer):
+        def visit_Name(self, node: ast.Name) -> ast.AST:
+            return ast.parse(names[node.id], mode="eval").body if node.id in names else node
+
+    return ast.unparse(Filler().visit(ast.parse(code, mode="eval")))
+
+
+def _named(value: LoweredValue, name: str) -> LoweredValue:
+    value.name = value.name or name
+    return value
+
+
+def _working(dtype: str) -> str:
+    return "float32" if dtype in HALVES else dtype
+
+
+def _literal(number: float, dtype: str) -> LoweredValue:
+    code = repr(number) if dtype not in _FLOATS else repr(float(number))
+    code = code if math.isfinite(number) else f"float({code!r})"
+    with np.errstate(over="ignore"):
+        if dtype == "float64" and math.isfinite(number) and float(np.float32(number)) != number:
+            code = f"tl.full((), {code}, tl.float64)"  # A bare literal may be taken as float32.
+    return LoweredValue(code, (), dtype, role="literal")
+
+
+def _bare(value: LoweredValue) -> LoweredValue:
+    """Beside an arithmetic operator, a literal takes the other side's type with no loss."""
+    is_full = value.role == "literal" and value.code.startswith("tl.full")
+    return replace(value, code=value.code.split(", ")[1]) if is_full else value
+
+
+class Lowering:
+    """Raises `Untranslatable`."""
+
+    def __init__(self, chain: Chain, forms: Mapping[ChainStep, StepResult]) -> None:
+        self.chain, self.forms = chain, forms
+        self.arrays = [s for s in chain.steps if s.op == "input" and forms[s].is_array]
+        if not self.arrays:
+            raise Untranslatable("it computes on no array")
+        self.main = max(self.arrays, key=lambda s: (forms[s].numel, len(forms[s].shape)))
+        self.shape, self.place = forms[self.main].shape, forms[self.main].kind
+        self.every = frozenset(range(-len(self.shape), 0))
+        self.values: dict[ChainStep, LoweredValue] = {}
+        self.numbers: dict[ChainStep, LoweredValue] = {}
+        """What the host computes, and the kernel is given."""
+        self.pinned: dict[ChainStep, str] = {}
+        """The inputs that the kernel holds for one value only, each with that value."""
+        self.dropped: set[ChainStep] = set()
+        """The steps that lack the last axis."""
+        self.has_rows = False
+        self._made: dict[object, LoweredValue] = {}
+        for step in chain.steps:
+            form = forms[step]
+            if form.kind == "other":
+                raise Untranslatable(f"`{step.name or step.op}` is a {form.dtype}")
+            if form.is_array:
+                self.values[step] = self._load(step) if step.op == "input" else self._lower(step)
+
+    def _load(self, step: ChainStep) -> LoweredValue:
+        form, own = self.forms[step], range(-len(self.forms[step].shape), 0)
+        if form.kind != self.place:
+            raise Untranslatable(f"`{step.name}` is not where `{self.main.name}` is")
+        if form.dtype not in _LOADED:
+            raise Untranslatable(f"`{step.name}` is {form.dtype}")
+        if form.layout == "other":
+            raise Untranslatable(f"`{step.name}` is not contiguous, nor a slice of columns")
+        if any(a not in self.every or form.shape[a] not in (1, self.shape[a]) for a in own):
+            raise Untranslatable(f"`{step.name}` does not broadcast to `{self.main.name}`")
+        axes = frozenset(axis for axis in own if form.shape[axis] == self.shape[axis])
+        axes = axes if form.numel > 1 or step is self.main else frozenset()
+        return LoweredValue(step.name, (), _working(form.dtype), axes, "array", step.name)
+
+    def _once(self, value: LoweredValue) -> LoweredValue:
+        """A mean and a variance share their first sum."""
+        parts = tuple(each.code if each.role == "literal" else each for each in value.operands)
+        return self._made.setdefault((value.code, parts), value)
+
+    def _op(self, code: str, *operands: LoweredValue, dtype: str = "") -> LoweredValue:
+        axes = frozenset[int]().union(*(each.axes for each in operands))
+        return self._once(LoweredValue(code, operands, dtype or operands[-1].dtype, axes))
+
+    def _as(self, value: LoweredValue, dtype: str) -> LoweredValue:
+        return value if value.dtype == dtype else self._op(f"_0.to(tl.{dtype})", value, dtype=dtype)
+
+    def _reduce(self, how: str, value: LoweredValue) -> LoweredValue:
+        return self._once(LoweredValue(how, (value,), value.dtype, value.axes - {-1}, "reduction"))
+
+    def _mean(self, value: LoweredValue, correction: int = 0) -> LoweredValue:
+        count = f"(n - {correction})" if correction else "n"
+        return self._op(f"_0 / {count}", self._reduce("sum", value))
+
+    def _is_constant(self, step: ChainStep) -> bool:
+        return step.op != "input" and all(map(self._is_constant, step.operands.values()))
+
+    def _setting(self, step: ChainStep | None, default: Any = None) -> Any:
+        """A value that shapes the kernel, so that the guard must hold it fixed."""
+        if step is None:
+            return default
+        form = self.forms[step]
+        if form.is_array or not (step.op in ("input", "dtype") or self._is_constant(step)):
+            raise Untranslatable("a setting of one of its operations is computed")
+        if step.op == "input":
+            self.pinned[step] = form.spelling or repr(form.value)
+        return form.value
+
+    def _operand(self, step: ChainStep, dtype: str) -> LoweredValue:
+        form = self.forms[step]
+        if form.is_array:
+            return self._as(self.values[step], dtype)
+        if form.kind != "number" or not (dtype in _FLOATS or self._is_constant(step)):
+            raise Untranslatable(f"`{step.name or step.code}` is no float or array")
+        if self._is_constant(step):
+            return _literal(form.value, dtype)
+        wide = (
+            "float64"
+            if any(f.is_array and f.dtype == "float64" for f in self.forms.values())
+            else "float32"
+        )
+        given = LoweredValue(
+            step.name or "factor", (), wide, role="number", name=step.name or "factor"
+        )
+        return self._as(self.numbers.setdefault(step, given), dtype)
+
+    def _optional(self, step: ChainStep, role: str, dtype: str) -> LoweredValue | None:
+        given = step.operands.get(role)
+        if given is None or (self.forms[given].kind == "setting" and self._setting(given) is None):
+            return None
+        return self._operand(given, dtype)
+
+    def _mask(self, step: ChainStep) -> LoweredValue:
+        if self.forms[step].dtype != "bool":
+            raise Untranslatable("a condition in it is not boolean")
+        return self.values[step]
+
+    def _comparison(self, step: ChainStep) -> LoweredValue:
+        sides = [step.operands["x"], step.operands.get("y", step.operands["x"])]
+        dtypes = {self.forms[s].dtype for s in sides if self.forms[s].is_array}
+        numbers = [s for s in sides if not self.forms[s].is_array]
+        dtype = dtypes.pop()
+        for each in numbers:
+            form = self.forms[each]
+            if dtype in _FLOATS[2:]:
+                is_safe = form.dtype in ("int", "float", f"np.{dtype}")
+            else:  # The library would convert it first, which these few survive.
+                step_size = 1 if dtype not in _FLOATS else 16
+                is_small = (
+                    form.kind == "number" and (0 if "u" in dtype else -16) <= form.value <= 16
+                )
+                is_safe = self._is_constant(each) and is_small and form.value * step_size % 1 == 0
+            dtypes |= set() if is_safe else {"another"}
+        if dtypes:
+            raise Untranslatable("it compares values of different types")
+        operands = (self._operand(each, _working(dtype)) for each in sides)
+        return self._op(f"_0 {_COMPARISONS.get(step.op, '!=')} _1", *operands, dtype="bool")
+
+    def _check_axis(self, step: ChainStep, default: int = -1) -> None:
+        axis, own = self._setting(step.operands.get("axis"), default), step.operands["x"]
+        rank, self.has_rows = len(self.forms[own].shape), True
+        axis = axis[0] if isinstance(axis, tuple) and len(axis) == 1 else axis
+        if axis not in (-1, rank - 1) or own in self.dropped or -1 not in self.values[own].axes:
+            raise Untranslatable(f"its `{step.op}` is not along the last axis")
+        self._setting(step.operands.get("keep"))
+        if len(self.forms[step].shape) < rank:
+            self.dropped.add(step)
+
+    def _norm(self, step: ChainStep, x: LoweredValue) -> LoweredValue:
+        order = self._setting(step.operands.get("order"), 2)
+        if order not in (1, 2, None, "fro"):
+            raise Untranslatable(f"it takes a norm of order {order}")
+        if order == 1:
+            return self._reduce("sum", self._op("tl.abs(_0)", x))
+        return self._op("tl.sqrt(_0)", self._reduce("sum", self._op("_0 * _0", x)))
+
+    def _variance(self, x: LoweredValue, correction: Any) -> tuple[LoweredValue, LoweredValue]:
+        """Also gives the distances from the mean."""
+        if correction not in (0, 1):
+            raise Untranslatable(f"its variance has a correction of {correction}")
+        centred = _named(self._op("_0 - _1", x, _named(self._mean(x), "mean")), "centred")
+        return self._mean(self._op("_0 * _0", centred), int(correction)), centred
+
+    def _layer(self, step: ChainStep, x: LoweredValue) -> LoweredValue:
+        shape = step.operands["shape"]
+        if len(self._setting(shape) or ()) != 1:
+            raise Untranslatable(f"its `{step.op}` is not along the last axis")
+        if shape in self.pinned:
+            self.pinned[shape] = f"{self.main.name}.shape[-1:]"
+        if step.op == "layer_norm":
+            (spread, x), eps = self._variance(x, 0), 1e-5
+        else:
+            spread, eps = self._mean(self._op("_0 * _0", x)), float(np.finfo(x.dtype).eps)
+        given = self._optional(step, "eps", x.dtype) or _literal(eps, x.dtype)
+        x = self._op("_0 * tl.rsqrt(_1 + _2)", x, spread, given)
+        for role, code in (("weight", "_0 * _1"), ("bias", "_0 + _1")):
+            x = self._op(code, x, own) if (own := self._optional(step, role, x.dtype)) else x
+        return x
+
+    def _along_rows(self, step: ChainStep, x: LoweredValue) -> LoweredValue:
+        op, operands = step.op, step.operands
+        self._check_axis(step, 1 if op == "normalize" else -1)
+        if op in ("sum", "max", "min", "amax", "amin"):
+            return self._reduce(op[-3:], x)
+        if op == "mean":
+            return self._mean(x)
+        if op in ("var", "std"):
+            correction = self._setting(operands.get("correction"), self.place != "numpy")
+            variance = self._variance(x, correction)[0]
+            return variance if op == "var" else self._op("tl.sqrt(_0)", variance)
+        if op == "norm":
+            return self._norm(step, x)
+        if op == "normalize":
+            eps = self._optional(step, "eps", x.dtype) or _literal(1e-12, x.dtype)
+            return self._op("_0 / _1", x, self._op(_FORMULAS["maximum"], self._norm(step, x), eps))
+        if op in ("layer_norm", "rms_norm"):
+            return self._layer(step, x)
+        top = self._reduce("max", x)
+        if op == "logsumexp":
+            top = self._op("tl.where(tl.abs(_0) == float('inf'), 0.0, _0)", top)
+        shifted = _named(self._op("_0 - _1", x, top), "shifted")
+        total = self._reduce("sum", raised := self._op("tl.exp(_0)", shifted))
+        if op == "softmax":
+            return self._op("_0 / _1", raised, total)
+        logarithm = self._op("tl.log(_0)", total)
+        if op == "logsumexp":
+            return self._op("_0 + _1", top, logarithm)
+        return self._op("_0 - _1", shifted, logarithm)
+
+    def _power(self, step: ChainStep, x: LoweredValue) -> LoweredValue:
+        exponent = step.operands["y"]
+        if self._is_constant(exponent) and self.forms[exponent].value in _POWERS:
+            return self._op(_POWERS[self.forms[exponent].value], x)
+        sides = (x, self._operand(exponent, x.dtype))
+        typed = [
+            self._op(f"tl.full((), _0, tl.{x.dtype})", v)
+            if v.role == "literal" and "full" not in v.code
+            else v
+            for v in sides
+        ]
+        return self._op("libdevice.pow(_0, _1)", *typed)
+
+    def _floats(self, step: ChainStep, dtype: str) -> LoweredValue:
+        op, operands = step.op, step.operands
+        self._setting(operands.get("dtype") if op != "type_as" else None)
+        x = self._operand(operands["x"], dtype)
+        if op in ("max", "min") and self.forms[operands["axis"]].is_array:
+            return self._op(_FORMULAS[f"{op}imum"], x, self._operand(operands["axis"], dtype))
+        if op in CASTS:
+            return x
+        if op in ("where", "masked_fill"):
+            arms = (x, self._operand(operands["y"], dtype))[:: 1 if op == "where" else -1]
+            chosen = self._op("tl.where(_0, _1, _2)", self._mask(operands["mask"]), *arms)
+            is_bare = dtype == "float64" and all(arm.role == "literal" for arm in arms)
+            return self._op("_0.to(tl.float64)", chosen) if is_bare else chosen
+        if op.startswith("clamp"):
+            for role, how in (("low", "maximum"), ("high", "minimum")):
+                x = (
+                    self._op(_FORMULAS[how], x, by)
+                    if (by := self._optional(step, role, dtype))
+                    else x
+                )
+            return x
+        if op == "gelu":
+            is_tanh = self._setting(operands.get("approximate")) == "tanh"
+            return self._op(_TANH_GELU if is_tanh else _GELU, x)
+        if op == "leaky_relu":
+            slope = self._optional(step, "slope", dtype) or _literal(0.01, dtype)
+            return self._op("tl.where(_0 < 0.0, _0 * _1, _0)", x, slope)
+        if op == "pow":
+            return self._power(step, x)
+        if op in _FORMULAS:
+            sides = [x, *(self._operand(operands[role], dtype) for role in "y" if role in operands)]
+            is_operator = op in ("add", "sub", "mul", "div")
+            return self._op(_FORMULAS[op], *(map(_bare, sides) if is_operator else sides))
+        return self._along_rows(step, x)
+
+    def _lower(self, step: ChainStep) -> LoweredValue:
+        form, operands = self.forms[step], step.operands
+        arrays = [s for s in operands.values() if self.forms[s].is_array]
+        if not arrays:
+            raise Untranslatable(f"`{step.code}` makes an array")
+        if step.op == "unsqueeze":
+            self._setting(operands.get("axis"))
+            if arrays[0] not in self.dropped or form.shape != (*self.forms[arrays[0]].shape, 1):
+                raise Untranslatable("it adds an axis that no reduction had dropped")
+            return self.values[arrays[0]]
+        if self.dropped.intersection(arrays):
+            if any(s not in self.dropped and self.forms[s].shape for s in arrays):
+                raise Untranslatable("it broadcasts the result of a reduction along another axis")
+            self.dropped.add(step)
+        if step.op in _COMPARISONS or step.op == "isnan":
+            value = self._comparison(step)
+        elif step.op in _LOGIC:
+            value = self._op(_LOGIC[step.op], *map(self._mask, operands.values()))
+        elif form.dtype in _FLOATS:
+            value = self._floats(step, _working(form.dtype))
+        else:
+            raise Untranslatable(f"its `{step.op}` gives {form.dtype}")
+        is_exact = step.op in ("relu", "abs", "neg", "amax", "amin") or step.op in CASTS
+        if form.dtype in HALVES and not (is_exact and self.forms[arrays[0]].dtype == form.dtype):
+            value = self._op(f"_0.to(tl.{form.dtype}).to(tl.float32)", value)
+        return _named(value, step.name)

@@ -1,0 +1,120 @@
+"""Chooses, from the profile, the functions to look into and the chains in them."""
+
+from __future__ import annotations
+
+import ast
+import os
+import re
+from collections import Counter
+from collections.abc import Iterator
+
+from xeforge._analysis.index import Module, index, mentioned, parameters
+from xeforge._core.evidence import Time
+from xeforge._driver.offload import chains, patch
+from xeforge._driver.offload.chains import Chain
+from xeforge._driver.offload.costs import HOST
+from xeforge._driver.offload.patch import Region
+from xeforge._driver.project.inventory import Node
+from xeforge._driver.project.profile import WorkloadProfile, torch_time
+from xeforge._driver.project.work import Work
+
+_TEST = re.compile(r"test_.*|.*_test\.py|conftest\.py")
+_COMPILERS = ("torch.jit", "torch.compile", "numba", "jax")
+
+
+def _is_whole(function: ast.FunctionDef, chain: Chain) -> bool:
+    """Whether the function holds the chain and nothing else, so that nothing need move."""
+    *before, last = function.body[ast.get_docstring(function) is not None :]
+    returned = last.value if isinstance(last, ast.Return) else None
+    named = ast.unparse(returned).strip("()") if returned and not chain.result else None
+    gives = returned is chain.result or named == ", ".join(step.name for step in chain.outputs)
+    is_plain = not (function.decorator_list or function.args.vararg or function.args.kwarg)
+    takes = {p.arg for p in parameters(function)} == set(chain.parameters)
+    is_named = all(isinstance(node, ast.Name) for node in chain.inputs)
+    return (
+        bool(returned) and gives and is_plain and takes and is_named and before == chain.statements
+    )
+
+
+class RegionSurvey:
+    def __init__(self, work: Work, profile: WorkloadProfile) -> None:
+        self._work, self._modules = work, dict[str, Module]()
+        self._stems: dict[str, set[str]] = {}
+        self._first_stems: dict[Node, str] = {}
+        self._operations = {node for nodes in work.uses.values() for node in nodes}
+        self.on_host, self.on_device = Counter[Node](), Counter[Node]()
+        """Microseconds, by function."""
+        for each in profile.spent:
+            self.on_host[each.file, each.function] += round(each.python_us)
+            self.on_device[each.file, each.function] += round(torch_time(each, work.rig.target))
+        self.host_total, self.device_total = self.on_host.total(), profile.on_device
+
+    def share(self, node: Node) -> float:
+        own = self.on_host[node] + self.on_device[node]
+        return own / max(1.0, self.host_total + self.device_total)
+
+    def time(self, node: Node) -> Time:
+        """The host's or the device's, whichever is longer."""
+        if self.on_host[node] > self.on_device[node]:
+            return Time(self.on_host[node], "measured", HOST)
+        return Time(self.on_device[node], "predicted", self._work.rig.target.name)
+
+    def module(self, path: str) -> Module:
+        """As it stands before anything is offloaded."""
+        if path not in self._modules:
+            self._modules[path] = index(self._work.text(path))
+        return self._modules[path]
+
+    def why_left(self, node: Node) -> str:
+        path, name = node
+        if reason := self._work.why_closed(path) or self._work.left_alone(path).get(name):
+            return reason
+        if _TEST.fullmatch(os.path.basename(path)):
+            return "it is part of a test"
+        module = self.module(path)
+        if (function := module.functions.get(name)) is None:
+            return "it is in no function" if name == "<module>" else "it is in no plain function"
+        if node in self._operations or function in module.jitted:
+            return "it is part of an operation"
+        if sum(name == other for other, _ in module.definitions) > 1:
+            return "it is defined twice"
+        if any(
+            module.decorator_name(each).startswith(_COMPILERS) for each in function.decorator_list
+        ):
+            return "another compiler has it"
+        is_done = name in patch.HELPERS or any(
+            re.fullmatch(r"_\w+_on_gpu", n) for n in mentioned(function)
+        )
+        return "it has a fast path already" * is_done
+
+    def _stem(self, path: str, name: str) -> str:
+        if path not in self._stems:
+            names = self.module(path).mentions.keys() | self.module(path).functions.keys()
+            self._stems[path] = {re.sub(r"_(chain|kernel|on_gpu)$", "", each) for each in names}
+        parts = [part.strip("_") for part in name.split(".") if part != "<locals>"]
+        parts = parts[:-1] if len(parts) > 1 and parts[-1] in ("forward", "call") else parts
+        words = re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", "_".join(parts))
+        stem = chains.fresh(f"_{words.lower()}", self._stems[path])
+        self._first_stems.setdefault((path, name), stem)
+        return stem
+
+    def whole(self, node: Node) -> Region:
+        """Only for a function none of whose chains is kept, so their stem is free."""
+        stem = self._first_stems.get(node) or self._stem(*node)
+        return Region(node[0], self.module(node[0]), node[1], node[1], stem)
+
+    def chains(self) -> Iterator[Region]:
+        """A quick function may never be sampled, so all that are near the sampled ones count."""
+        ran = self.on_host.keys() | self.on_device.keys()
+        near = self._work.inventory.used_by(ran) | ran
+        for path in sorted({path for path, _ in near if not self._work.why_closed(path)}):
+            module = self.module(path)
+            for name, function in module.functions.items():
+                for chain in () if self.why_left((path, name)) else chains.find(module, function):
+                    stem, stays = (
+                        self._stem(path, name),
+                        "." not in name and _is_whole(function, chain),
+                    )
+                    yield Region(
+                        path, module, name, name if stays else f"{stem}_chain", stem, chain
+                    )

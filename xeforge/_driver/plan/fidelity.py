@@ -1,0 +1,96 @@
+"""Measures how far a set of edits moves the model's real output."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from xeforge._core.calls import Array
+from xeforge._core.errors import WorkloadError
+from xeforge._driver.project import resume
+from xeforge._driver.project.memo import Memo
+from xeforge._driver.project.work import Texts, Work
+
+Outputs = Sequence[Array | None]
+
+
+def distance(expected: Array, actual: Array) -> float:
+    """The largest difference, as a share of the larger of its element and the tensor's RMS."""
+    if expected.shape != actual.shape:
+        return math.inf
+    wanted, got = expected.astype(np.float64), actual.astype(np.float64)
+    differs = (wanted != got) & ~(np.isnan(wanted) & np.isnan(got))
+    if not differs.any():
+        return 0.0
+    finite = wanted[np.isfinite(wanted)]
+    with np.errstate(all="ignore"):
+        scale = np.maximum(np.abs(wanted), np.sqrt(np.sum(finite**2) / max(1, finite.size)))
+        shares = (np.abs(got - wanted) / scale)[differs]
+    return float(shares.max()) if np.isfinite(shares).all() else math.inf
+
+
+class Fidelity:
+    def __init__(self, work: Work) -> None:
+        self._work, self._errors = work, Memo[float]()
+        self._expected: Outputs = ()
+        self._givers: frozenset[str] = frozenset()
+        self.limit = work.rig.settings.tolerance.max_error
+        self.obstacle = "" if self.limit is None else self._start()
+        """Why the output cannot be compared, if it cannot."""
+
+    def _outputs(self, texts: Texts) -> Outputs:
+        return self._work.run(texts, "outputs", givers=self._givers).outputs
+
+    def _start(self) -> str:
+        self._work.rig.progress("plan: running the original, for the model's output")
+        try:
+            if self._work.scope.offload:
+                # Offloading changes which code launches, so that cannot say what is an output.
+                self._givers = self._work.run({}, "outputs").givers
+            self._expected = self._outputs({})
+        except WorkloadError as error:
+            return error.message
+        if any(each is None for each in self._expected):
+            return "a launch was too big to run here: give a smaller workload, or attach the GPU"
+        return "" if self._expected else "no module or launcher returned a tensor"
+
+    @property
+    def measures(self) -> bool:
+        return self.limit is not None and not self.obstacle
+
+    def _measure(self, texts: Texts) -> float:
+        try:
+            outputs = self._outputs(texts)
+        except WorkloadError:
+            return math.inf
+        if len(outputs) != len(self._expected):
+            return math.inf
+        pairs = zip(self._expected, outputs, strict=True)
+        return max(math.inf if a is None or b is None else distance(a, b) for a, b in pairs)
+
+    def error(self, texts: Texts) -> float | None:
+        """None where there is no budget, or no output to hold to it."""
+        own = {path: text for path, text in texts.items() if text != self._work.source(path).text}
+        key = tuple(sorted(own.items()))
+        return self._errors.get(key, lambda: self._measure(own)) if self.measures else None
+
+    def estimate(self, texts: Texts) -> float | None:
+        """As `error`, or as an earlier run found it. It may guide a choice, not check one."""
+        work = self._work
+        files = sorted((p, text) for p, text in texts.items() if text != work.source(p).text)
+        seen = [each.ravel()[:256].tolist() for each in self._expected if each is not None]
+        stored = resume.path_of("error", files, seen, work.rig.target.name, work.workload.device)
+        with contextlib.suppress(OSError, ValueError):
+            return float(stored.read_text())
+        if (error := self.error(texts)) is not None and math.isfinite(error):
+            resume.keep(stored, repr(error).encode())
+        return error
+
+    def breach(self, texts: Texts) -> str:
+        error = self.error(texts)
+        if error is None or self.limit is None or error <= self.limit:
+            return ""
+        return f"the model's output moves by {error:.2g}, over --max-error {self.limit:g}"

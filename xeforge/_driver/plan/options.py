@@ -1,0 +1,149 @@
+"""Turns each file's versions into independent choices, and a plan back into source."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import networkx as nx
+
+from xeforge._analysis.index import bound_by, index
+from xeforge._core.project import Option
+from xeforge._core.reports import OperationReport
+from xeforge._driver.plan.solver import Plan
+from xeforge._driver.plan.versions import EXACT, Version
+from xeforge._driver.project.by_file import Files
+from xeforge._driver.project.profile import WorkloadProfile, scale_of
+from xeforge._driver.project.work import Texts, Work
+from xeforge._edit import pieces
+from xeforge._edit.pieces import Piece
+
+ORIGINAL = "original"
+
+
+@dataclass(frozen=True)
+class PlanOption:
+    option: Option
+    pieces: frozenset[Piece]
+    times: Mapping[str, float]
+    """By operation, for the calls that its report stands on."""
+
+    @property
+    def rounds(self) -> bool:
+        return self.option.label not in (ORIGINAL, EXACT)
+
+
+@dataclass(frozen=True)
+class Menu:
+    """The variants of operations that share edited code, so that they change together."""
+
+    path: str
+    reports: Sequence[OperationReport]
+    variants: Sequence[PlanOption]
+
+    @property
+    def name(self) -> str:
+        return ", ".join(report.name for report in self.reports)
+
+    @property
+    def options(self) -> list[Option]:
+        return [variant.option for variant in self.variants]
+
+    @property
+    def best_exact(self) -> int:
+        return min(
+            range(len(self.variants)),
+            key=lambda n: (self.variants[n].rounds, self.variants[n].option.microseconds),
+        )
+
+    def only(self, positions: Sequence[int]) -> Menu:
+        return replace(self, variants=[self.variants[number] for number in positions])
+
+
+def _edits(found: set[Piece]) -> set[tuple[int, int, str]]:
+    return {(first, last, text) for piece in found for first, last, _, text in piece.changes}
+
+
+class Catalogue:
+    def __init__(self, work: Work, profile: WorkloadProfile, files: Files) -> None:
+        self._work, self._texts, self._stays = work, dict(work.texts), files.stays
+        self._outcomes = outcomes = files.outcomes
+        self._scales = {op.name: scale_of(op) for op in work.launchers}
+        self.menus = [menu for path in outcomes for menu in self._menus(path)]
+        """Each has its quickest variant that does not round, and every other that has a time."""
+        planned = {report.name for menu in self.menus for report in menu.reports}
+        times = {name: time.microseconds for name, time in profile.times.items()}
+        for report in (op for each in outcomes.values() for op in each.report.operations):
+            if report.after and report.name in times:
+                times[report.name] = report.after.microseconds * self._scales[report.name]
+        self.rest = sum(time for name, time in times.items() if name not in planned)
+        """The microseconds of the operations that have no choice."""
+
+    def _groups(self, path: str, every: set[Piece]) -> Iterator[tuple[set[Piece], set[str]]]:
+        """Pieces that edit one function, or serve one operation, with those operations."""
+        outcome, graph = self._outcomes[path], nx.Graph()
+        known = bound_by(index(outcome.ported).tree.body)
+        graph.add_edges_from((piece, (name,)) for piece in every for name in piece.names & known)
+        guests = self._stays[path].guests if path in self._stays else ()
+        lent = {(guest.path, guest.name) for guest in guests}
+        edited = {name for piece in every for name in piece.names}
+        for operation in self._work.launchers:
+            nodes = {
+                (operation.entry.file, operation.entry.function),
+                *self._work.uses[operation.name],
+            }
+            used = (node[1] for node in nodes if node[0] == path or node in lent)
+            tops = {name.partition(".")[0] for name in used} & edited
+            graph.add_edges_from((operation.name, (name,)) for name in tops)
+        for part in nx.connected_components(graph):
+            yield part & every, {each for each in part if isinstance(each, str)}
+
+    def _variant(
+        self, label: str, own: set[Piece], times: Mapping[str, float], version: Version | None
+    ) -> PlanOption:
+        total = sum(time * self._scales.get(name, 1) for name, time in times.items())
+        memory = sum(version.memory.get(name, 0) for name in times) if version else 0
+        # Further digits are noise, which must not buy a variant with a larger error.
+        return PlanOption(Option(label, float(f"{total:.3g}"), 0.0, memory), frozenset(own), times)
+
+    def _menus(self, path: str) -> Iterator[Menu]:
+        outcome = self._outcomes[path]
+        if not outcome.versions:
+            return
+        split = [set(pieces.split(outcome.ported, each.text)) for each in outcome.versions]
+        exact, found = outcome.versions[0], []
+        for own, names in self._groups(path, set[Piece]().union(*split)):
+            names |= {
+                s.name for op in self._work.launchers if op.name in names for s in op.stand_ins
+            }
+            reports = [op for op in outcome.report.operations if op.name in names and op.after]
+            before = {op.name: op.before.microseconds if op.before else math.inf for op in reports}
+            after = {op.name: op.after.microseconds for op in reports if op.after}
+            variants = [self._variant(ORIGINAL, set(), before, None)] * bool(
+                reports or not own & split[0]
+            )
+            if own & split[0]:
+                variants.append(self._variant(EXACT, own & split[0], after, exact))
+            for version, parts in zip(outcome.versions[1:], split[1:], strict=True):
+                if _edits(own & parts) != _edits(own & split[0]):
+                    gains = {n: time / exact.times[n] for n, time in version.times.items()}
+                    times = {name: time * gains.get(name, 1) for name, time in after.items()}
+                    variants.append(self._variant(version.label, own & parts, times, version))
+            found.append(
+                Menu(path, reports, [d for d in variants if d.option.microseconds < math.inf])
+            )
+        yield from sorted(found, key=lambda menu: menu.name)
+
+    def texts(self, menus: Sequence[Menu], plan: Plan) -> Texts:
+        chosen: dict[str, list[Piece]] = {}
+        for menu, number in zip(menus, plan, strict=True):
+            chosen.setdefault(menu.path, []).extend(menu.variants[number].pieces)
+        made = {
+            path: pieces.joined(self._outcomes[path].ported, own) for path, own in chosen.items()
+        }
+        texts = self._texts | {path: text for path, text in made.items() if path not in self._stays}
+        for path, stay in self._stays.items():
+            edited = made.get(path, self._outcomes[path].report.text)
+            texts = stay.end(self._work, edited, texts)
+        return texts

@@ -1,0 +1,250 @@
+"""The `port` stage, and the account of what it leaves."""
+
+from __future__ import annotations
+
+import ast
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from xeforge._analysis import portability
+from xeforge._analysis.blocks.forms import MAKE
+from xeforge._analysis.index import index
+from xeforge._core.calls import Operation
+from xeforge._core.errors import XeforgeError
+from xeforge._core.evidence import Finding
+from xeforge._core.reports import Step
+from xeforge._driver.candidates import Candidate
+from xeforge._driver.diagnosis import Diagnosis, suitable
+from xeforge._driver.gate import Gate
+from xeforge._edit import changes
+from xeforge._edit.editor import Editor
+from xeforge._passes.blocks.rule import migrate_block_pointers, surveyed
+from xeforge._passes.registry import EDITORS
+from xeforge._passes.rewrite_context import RewriteContext
+from xeforge._passes.rules.descriptors import describe_tiles
+from xeforge._perf import porting
+
+_MIGRATION = migrate_block_pointers.__name__
+
+
+def _operations(gate: Gate) -> list[Operation]:
+    return [verifier.operation for verifier in (*gate.verifiers, *gate.callers)]
+
+
+def _replayed_lines(gate: Gate) -> set[int]:
+    """The lines of the original at which an edit would be run, and so verified."""
+    module, file, lines = index(gate.context.source.text), str(gate.context.source.path), set()
+    for verifier in (*gate.verifiers, *gate.callers):
+        operation = verifier.operation
+        own = porting.lines_of(module, operation, file)
+        if operation.entry.site is not None:
+            own = porting.lines_of(module, operation, "")
+            site = module.site(operation.entry.function, operation.entry.site)
+            own |= set(range(site.call.lineno, (site.call.end_lineno or 0) + 1) if site else ())
+        skipped = (range(b.line, b.last_line + 1) for b in verifier.unreached if not b.is_arm)
+        lines |= own.difference(*skipped)
+    return lines - gate.protected_lines
+
+
+def _tensors(gate: Gate) -> dict[str, str]:
+    found = {}
+    for operation in (op for op in _operations(gate) if op.entry.site is None):
+        calls = [call.tensors() for call in operation.calls]
+        always = (
+            n
+            for n in calls[0]
+            if n.isidentifier() and all(n in c and c[n].on_device for c in calls)
+        )
+        if name := next(always, ""):
+            found[operation.entry.function] = name
+    return found
+
+
+def _for_block_pointers(
+    gate: Gate, text: str, findings: Sequence[Finding], origin: Mapping[int, int]
+) -> RewriteContext:
+    """`origin` maps the lines of `text` to those that the findings are at."""
+    source, replayed = gate.context.source.text, _replayed_lines(gate)
+    arms = [
+        {(branch.line, branch.code) for branch in verifier.unreached if branch.is_arm}
+        for verifier in (*gate.verifiers, *gate.callers)
+    ]
+    first, by_line = changes.origins(source, text), {f.line: f for f in findings}
+    return RewriteContext(
+        [replace(by_line[old], line=new) for new, old in origin.items() if old in by_line],
+        gate.context.target,
+        replayed={new for new, old in first.items() if old in replayed},
+        idle_arms={
+            (new, code)
+            for line, code in set().union(*arms)
+            for new, old in first.items()
+            if old == line
+        },
+    )
+
+
+def propose(gate: Gate, text: str, findings: Sequence[Finding]) -> tuple[str, list[str]]:
+    """The source with these findings mended, and the patterns that did it."""
+    context, used, given = gate.context, [], text
+    editor = Editor(index(text))
+    patterns = (pattern for pattern in context.patterns if pattern.stage == "port" and pattern.rule)
+    # That rule writes whole statements anew, so it works on what the others have made of them.
+    for pattern in sorted(patterns, key=lambda pattern: pattern.rule == _MIGRATION):
+        own = [finding for finding in findings if finding.id == pattern.finding]
+        if not own or not pattern.is_allowed(context.settings.tolerance):
+            continue
+        occasion = RewriteContext(own, context.target, tensors=_tensors(gate))
+        if pattern.rule == _MIGRATION:
+            editor = Editor(index(text))
+            occasion = _for_block_pointers(gate, text, own, changes.origins(given, text))
+        EDITORS[pattern.rule](editor, occasion)
+        used += [pattern.name] * (editor.result() != text)
+        text = editor.result()
+    return text, used
+
+
+def _try(gate: Gate, findings: Sequence[Finding]) -> bool:
+    try:
+        text, used = propose(gate, gate.context.source.text, findings)
+        if text == gate.text:
+            return True
+        gate.context.progress(f"port: trying {', '.join(used)}")
+        reached = gate.reached_by(text)
+        launched = ", ".join(sorted({kernel for each in reached for kernel in each.kernels}))
+        weighed = gate.weigh(Candidate("port", ", ".join(used), launched, text, findings=findings))
+        gate.settle(weighed)
+        refusal = weighed.reason * bool(weighed.failed)
+    except XeforgeError as error:
+        reached, refusal, used = [], f"the rule failed: {error}", ["port"]
+    module, file = index(gate.context.source.text), str(gate.context.source.path)
+    for operation in reached or [verifier.operation for verifier in gate.verifiers]:
+        own = porting.lines_of(module, operation, file)
+        ids = {finding.id for finding in findings if finding.line in own}
+        report, kernels = gate.reports[operation.name], ", ".join(sorted(operation.kernels))
+        kept = {step.name for step in report.steps if step.kept}
+        for pattern in gate.context.patterns:
+            if pattern.name in used and pattern.finding in ids and pattern.name not in kept:
+                report.steps.append(
+                    Step("port", pattern.name, kernels, not refusal, refusal or "verified")
+                )
+    return not refusal
+
+
+def _cases(gate: Gate, kind: Sequence[Finding]) -> list[list[Finding]]:
+    """Those that are tried by themselves. A kernel needs all its block pointers gone to run."""
+    functions = index(gate.context.source.text).jitted
+    cases: dict[object, list[Finding]] = {}
+    for number, finding in enumerate(kind):
+        around = (f for f in functions if f.lineno <= finding.line <= (f.end_lineno or 0))
+        key = next(around, number) if finding.id == porting.NOT_IN_VERSION else number
+        cases.setdefault(key, []).append(finding)
+    return list(cases.values())
+
+
+def _mend(gate: Gate, findings: Sequence[Finding]) -> None:
+    """All at once, since each fix may need the others to run. Failing that, one kind at a time."""
+    if _try(gate, findings):
+        return
+    kept: list[Finding] = []
+    for name in dict.fromkeys(finding.id for finding in findings):
+        kind = [finding for finding in findings if finding.id == name]
+        if len(kind) < len(findings) and _try(gate, kept + kind):
+            kept += kind
+        elif len(cases := _cases(gate, kind)) > 1:
+            for case in cases:
+                kept += case * _try(gate, kept + case)
+
+
+def _describe(gate: Gate) -> None:
+    """A kernel that has lost its block pointers gets descriptors, where they hold and pay."""
+    context, before = gate.context, index(gate.context.source.text)
+    patterns = [each for each in suitable(context) if each.rule == describe_tiles.__name__]
+    for kernel, pattern in itertools.product(gate.kernels(), patterns):
+        old, new = (side.kernels.get(kernel) for side in (before, index(gate.text)))
+        made = (before.builtin(node) == MAKE for node in (ast.walk(old) if old else ()))
+        if not (old and new and any(made)) or changes.code_of(old) == changes.code_of(new):
+            continue
+        try:
+            occasion = Diagnosis(context, gate.current, gate.uses(kernel)).occasion(pattern)
+            text = pattern.propose(gate.text, occasion)
+        except XeforgeError as error:
+            gate.note("port", pattern.name, kernel, False, f"the rule failed: {error}")
+            continue
+        if text != gate.text:
+            context.progress(f"port: trying {pattern.name} on {kernel}")
+            # Under its own stage it has to be faster, which a port need not be.
+            gate.consider(
+                Candidate(pattern.stage, pattern.name, kernel, text, findings=occasion.findings)
+            )
+
+
+def run(gate: Gate) -> None:
+    lines, stages = _replayed_lines(gate), gate.context.settings.stages
+    findings = [f for f in porting.errors(gate.original, _operations(gate)) if f.line in lines]
+    _mend(gate, findings)
+    if "tiles" not in stages and any(f.id == porting.NOT_IN_VERSION for f in findings):
+        _describe(gate)
+
+
+def _explained(gate: Gate, left: Sequence[Finding]) -> list[Finding]:
+    """The errors, at the original's lines, with the reason why each block pointer stays."""
+    text = gate.context.source.text
+    if "port" not in gate.context.settings.stages or not any(
+        f.id == porting.NOT_IN_VERSION for f in left
+    ):
+        return list(left)
+    every = porting.static_errors(index(text), gate.context.target)
+    occasion = _for_block_pointers(gate, text, every, changes.origins(text, text))
+    return porting.with_reasons(left, surveyed(index(text), occasion).reasons())
+
+
+def _does_not_compile(gate: Gate) -> list[Finding]:
+    found = []
+    for use in gate.current.all_uses(verifier.operation for verifier in gate.verifiers):
+        facts = gate.current.trusted_facts(use, gate.current.best_declared(use)[0])
+        definition = index(gate.text).kernels.get(use.view.kernel)
+        if facts and definition and not facts.fits:
+            finding = Finding(
+                "does-not-fit", definition.lineno, facts.problem, facts.compiler, use.view.kernel
+            )
+            found.append(replace(finding, severity="error", other_version=facts.other_version))
+    return found
+
+
+def report(gate: Gate, notes: list[str]) -> list[Finding]:
+    """Gives each operation its findings, as `ported` or `error`, and returns the rest."""
+    context, operations = gate.context, [*_operations(gate), *gate.declined]
+    before = porting.errors(gate.original, operations)
+    if context.target.family != "xpu" and not before:
+        return []
+    module, origin = index(context.source.text), changes.origins(context.source.text, gate.text)
+    remaining = porting.errors(gate.current, operations)
+    remaining += _does_not_compile(gate) if context.target.family == "xpu" else ()
+    placed = [replace(f, line=origin[f.line]) for f in remaining]
+    explained = {(f.line, f.id): f for f in _explained(gate, placed)}
+    left = {(f.line, f.id): f for f in placed}
+    every = {(f.line, f.id): replace(f, severity="ported") for f in before} | explained
+    for operation in operations:
+        own, found = (
+            porting.lines_of(module, operation, str(context.source.path)),
+            gate.reports[operation.name],
+        )
+        others = [f for f in found.findings if (f.line, f.id) not in every]
+        found.findings = sorted(
+            [*others, *(f for f in every.values() if f.line in own)], key=lambda f: f.line
+        )
+    claimed = {(f.line, f.id) for each in gate.reports.values() for f in each.findings}
+    unclaimed = [left[key] for key in sorted(left.keys() - claimed)]
+    launching = [
+        site.function for site in module.sites if site.function and site.kernel in module.kernels
+    ]
+    product = portability.lines_of(portability.needed_by(module, [*launching, *module.kernels]))
+    if lines := sorted(
+        {f.line for f in unclaimed if f.line not in product and f.id == "cuda-device"}
+    ):
+        notes.append(
+            f"CUDA is still named outside the launchers, at lines: {', '.join(map(str, lines))}"
+        )
+    unreached = "; the workload never reaches it, so it is left as it is"
+    return [replace(f, message=f.message + unreached) for f in unclaimed if f.line not in lines]

@@ -1,0 +1,103 @@
+"""Profilers' findings about an operation: from the user's files, or from a run of `ncu`."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import replace
+
+from xeforge._analysis.index import index
+from xeforge._autotune import restrictions
+from xeforge._core.calls import Config, Operation
+from xeforge._core.errors import XeforgeError
+from xeforge._core.evidence import Finding
+from xeforge._driver.context import Context
+from xeforge._driver.session import curtain_for
+from xeforge._edit import changes
+from xeforge._execution.workload import selection
+from xeforge._perf.launch_analyzer import LaunchAnalyzer, Use
+from xeforge._perf.profilers import files, ncu, summary
+from xeforge._perf.profilers.digest import Digest
+from xeforge._perf.profilers.replay import ProfileRequest
+from xeforge._store import scratch
+
+_WARPS, _STAGES, _TRIALS = (2, 4, 8, 16), (1, 2, 4), 12
+
+
+def _trials(examiner: LaunchAnalyzer, use: Use) -> list[tuple[Config, Config]]:
+    """The launch as it is comes last. Its author may have had reason to keep out other settings."""
+    best = examiner.best_declared(use)[0]
+    others: list[tuple[Config, Config]] = [(c, {}) for c in examiner.contenders(use) if c != best]
+    if not restrictions.fixed_nodes(index(examiner.variant.text), use.view.kernel):
+        pairs = itertools.product(_STAGES, _WARPS)
+        others += [(best, {"num_warps": warps, "num_stages": stages}) for stages, warps in pairs]
+    return [*others[:_TRIALS], (best, {})]
+
+
+class Profiling:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._found: dict[tuple[str, str], list[Finding]] = {}
+        on_nvidia = context.measures and context.target.family == "cuda"
+        self._runs = on_nvidia and context.settings.ncu and bool(ncu.find())
+        self.notes = [
+            f"the profile of {name} is of another version of the file, so some samples have no line"
+            for name, kernel in context.profile.kernels.items()
+            if kernel.stale
+        ]
+
+    def imported(self, operation: Operation, text: str) -> list[Finding]:
+        """They are of the original, so one whose line has been edited no longer holds."""
+        original, kernels = self._context.source.text, self._context.profile.kernels
+        own = {name: kernels[name] for name in sorted(operation.kernels) if name in kernels}
+        if not own:
+            return []
+        if (key := ("", operation.name)) not in self._found:
+            self._found[key] = summary.findings(own, index(original))
+        lines, suffix = changes.survivors(original, text), ", before the edits" * (text != original)
+        return [
+            replace(finding, line=lines[finding.line], origin=finding.origin + suffix)
+            for finding in self._found[key]
+            if finding.line in lines
+        ]
+
+    def _collect(self, examiner: LaunchAnalyzer, use: Use, digest: Digest) -> None:
+        context, variant = self._context, examiner.variant
+        context.progress(f"profiling {use.view.kernel} with ncu")
+        variant.fleet.vacate()
+        setup = replace(variant.setup, device="cuda", gpu=variant.fleet.place("cuda", 0).gpu)
+        # The request is a file, so the workload's environment goes beside it.
+        process = setup.process
+        setup = replace(setup, process=replace(process, environ={}))
+        request = ProfileRequest(
+            setup, use.operation.entry, use.call, use.position, _trials(examiner, use)
+        )
+        with scratch.folder() as folder:
+            env = curtain_for(context.settings)({**context.workload.env, **process.environ})
+            report = ncu.collect(request, use.view.kernel, folder, env)
+            last = int((folder / "count").read_text()) - 1
+            files.read_report(report, digest, replace(context.source, text=variant.text), last)
+
+    def _measured(self, examiner: LaunchAnalyzer, operation: Operation) -> list[Finding]:
+        module = index(examiner.variant.text)
+        if (key := (module.text, operation.name)) not in self._found:
+            # The report numbers this version's lines, but quotes those of the file on disk.
+            digest = Digest(module.kernels, trusts_lines=True)
+            uses = sorted(examiner.all_uses([operation]), key=lambda u: selection.weight(u.call))
+            for kernel, heaviest in {use.view.kernel: use for use in uses}.items():
+                if kernel in module.kernels:
+                    self._collect(examiner, heaviest, digest)
+            self._found[key] = summary.findings(digest.kernels, module)
+        return self._found[key]
+
+    def is_live(self, operation: Operation) -> bool:
+        """Whether its findings are taken afresh from each version."""
+        return self._runs and not operation.kernels & self._context.profile.kernels.keys()
+
+    def findings(self, examiner: LaunchAnalyzer, operation: Operation) -> list[Finding]:
+        try:
+            if self.is_live(operation):
+                return self._measured(examiner, operation)
+        except (XeforgeError, OSError) as error:
+            self._runs = False
+            self.notes.append(f"Nsight Compute gave no evidence: {error}")
+        return self.imported(operation, examiner.variant.text)

@@ -1,0 +1,256 @@
+"""Accounts for every operation and every kernel, by what the final patch does to it."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+from xeforge._analysis.index import index
+from xeforge._core.calls import Operation
+from xeforge._core.errors import XeforgeError
+from xeforge._core.evidence import Finding
+from xeforge._core.project import KernelReport
+from xeforge._core.reports import OperationReport, Report
+from xeforge._driver.project import static
+from xeforge._driver.project.guests import Stay
+from xeforge._driver.project.inventory import Node
+from xeforge._driver.project.outline import OutlineEntry
+from xeforge._driver.project.profile import WorkloadProfile
+from xeforge._driver.project.resume import FileOutcome
+from xeforge._driver.project.work import Work
+from xeforge._edit import changes
+from xeforge._passes import library
+from xeforge._passes.pattern import Pattern
+from xeforge._passes.rewrite_context import RewriteContext
+from xeforge._perf import porting
+from xeforge._perf.roofline import ceilings
+
+_UNVERIFIED = "it has port edits that keep the meaning, in code that never ran: not verified"
+_MOST_READ = 60
+"""In so many files, patterns look at what was never reached. It takes about a second for each."""
+
+
+@dataclass
+class Accounts:
+    work: Work
+    profile: WorkloadProfile | None = None
+    outcomes: Mapping[str, FileOutcome] = field(default_factory=dict)
+    failures: Mapping[str, str] = field(default_factory=dict)
+    stays: Mapping[str, Stay] = field(default_factory=dict)
+    stuck: Mapping[str, str] = field(default_factory=dict)
+    """By operation, why it still fails with only an Intel GPU."""
+    unverified: set[Node] = field(default_factory=set)
+    dropped: Mapping[Node, str] = field(default_factory=dict)
+    added: Sequence[tuple[str, OperationReport]] = ()
+    """New operations, each with its file."""
+
+    @cached_property
+    def _edited(self) -> set[Node]:
+        texts = self.work.texts.items()
+        return {(p, n) for p, text in texts for n in static.edited(self.work.source(p).text, text)}
+
+    def _why_dropped(self, nodes: set[Node]) -> str:
+        tops = ((path, name.partition(".")[0]) for path, name in sorted(nodes))
+        return next(filter(None, map(self.dropped.get, tops)), "")
+
+    def _untouched(self, operation: Operation) -> OperationReport:
+        assert self.profile is not None
+        home, time = self.work.home(operation), self.profile.times.get(operation.name)
+        share = (
+            f"it is no hotspot ({self.profile.share(operation.name):.1%} of the operations' time)"
+        )
+        reason = self.failures.get(home) or self.work.why_closed(home)
+        report = OperationReport(
+            operation.name,
+            time.basis if time else self.work.judge.basis,
+            sum(call.count for call in operation.calls),
+            reason=reason or f"{share}, it needs no port, and what paid elsewhere does not apply",
+            declined=home in self.failures,
+        )
+        return replace(report, before=time, after=time)
+
+    def _settled(self, operation: Operation, report: OperationReport) -> OperationReport:
+        own = self.work.uses[operation.name] | {(operation.entry.file, operation.entry.function)}
+        if operation.name in self.stuck:
+            report.notes.append(f"with only an Intel GPU: {self.stuck[operation.name]}")
+        else:
+            report.findings = [each for each in report.findings if each.id != "not-portable"]
+        if own & self.unverified & self._edited:
+            report.notes.append(_UNVERIFIED)
+        if (dropped := self._why_dropped(own)) or not own & self._edited:
+            steps = [replace(step, kept=False) for step in report.steps]
+            is_ported = bool(own & self._edited)
+            return replace(
+                report,
+                changed=is_ported,
+                ported=is_ported,
+                rewritten=False,
+                after=report.before,
+                reason=dropped or report.reason,
+                steps=steps,
+            )
+        return report if report.changed else replace(report, changed=True, ported=True)
+
+    def _placed(self, path: str, home: str, findings: Sequence[Finding]) -> Iterator[Finding | str]:
+        """Those made with `path`, at their lines in `home`. The others become notes."""
+        work, stay = self.work, self.stays.get(path)
+        for each in findings:
+            file, line = stay.line_at_home(work, each.line) if stay else (path, each.line)
+            if file == home:
+                yield replace(each, line=line)
+            elif each.severity != "ported" and each.id != "not-portable":
+                yield f"{work.shown(file)}:{line}  {each.id}  {each.message}"
+
+    def _merged(self, home: str, parts: Sequence[tuple[str, OperationReport]]) -> OperationReport:
+        """From each file that it was worked on in, in that order."""
+        reports = [report for _, report in parts]
+        faster = [each for each in reports if each.rewritten]
+        searched = [each for each in reports if any(s.stage != "port" for s in each.steps)]
+        main = (faster or searched or [r for r in reports if not r.declined] or reports)[-1]
+        placed = [each for path, r in parts for each in self._placed(path, home, r.findings)]
+        findings = {(f.line, f.id): f for f in placed if isinstance(f, Finding)}
+        notes = [*(n for r in reports for n in r.notes), *(n for n in placed if isinstance(n, str))]
+        return replace(
+            main,
+            changed=any(each.changed for each in reports),
+            ported=any(each.ported for each in reports),
+            before=(faster or [main])[0].before,
+            steps=[step for each in reports for step in each.steps],
+            findings=sorted(findings.values(), key=lambda each: each.line),
+            notes=list(dict.fromkeys(notes)),
+        )
+
+    def _reports_of(self, operation: Operation) -> list[OperationReport]:
+        """Its own, or those of its launches if they stood in."""
+        names = {operation.name, *(each.name for each in operation.stand_ins)}
+        parts: dict[str, list[tuple[str, OperationReport]]] = {}
+        for path, outcome in self.outcomes.items():
+            for own in (op for op in outcome.report.operations if op.name in names):
+                parts.setdefault(own.name, []).append((path, own))
+        found = [self._merged(self.work.home(operation), own) for own in parts.values()]
+        return [self._settled(operation, each) for each in found or [self._untouched(operation)]]
+
+    @cached_property
+    def _operations(self) -> list[tuple[Operation, list[OperationReport]]]:
+        return [(op, self._reports_of(op)) for op in self.work.launchers] if self.profile else []
+
+    def reports(self) -> list[Report]:
+        work, found = self.work, dict[str, Report]()
+        launchers = {report.name for _, own in self._operations for report in own}
+        for path, outcome in self.outcomes.items():
+            others = [op for op in outcome.report.operations if op.name not in launchers]
+            found[path] = replace(outcome.report, operations=others, model=None)
+            found[path].original, found[path].text = work.source(path).text, work.text(path)
+        homes = [(work.home(operation), own) for operation, own in self._operations]
+        homes += [(path, [op]) for path, op in self.added if (path, op.name) in self._edited]
+        for home, own in homes:
+            if home not in found:
+                rig, version = work.rig, work.recording.process.triton_version
+                where = (work.shown(home), rig.target.name, rig.device.name, version)
+                found[home] = Report(*where, work.text(home), [], [], rig.target.triton, [])
+                found[home].original, found[home].ceilings = (
+                    work.source(home).text,
+                    ceilings(rig.target),
+                )
+            found[home].operations += own
+        return list(found.values())
+
+    def _advice(self, path: str) -> Iterator[Finding]:
+        """What the patterns see in the source alone."""
+        module, target = index(self.work.source(path).text), self.work.rig.target
+        for pattern in self._patterns:
+            step = f"{pattern.name} on {self.work.shown(path)}"
+            with self.work.surviving(step), contextlib.suppress(XeforgeError):
+                yield from pattern.findings(module, RewriteContext((), target))
+
+    @cached_property
+    def _patterns(self) -> list[Pattern]:
+        settings, family = self.work.rig.settings, self.work.rig.target.family
+        return [
+            pattern
+            for pattern in library.patterns(settings.patterns)
+            if family in pattern.targets and pattern.stage in settings.stages
+            if pattern.is_allowed(settings.tolerance)
+        ]
+
+    def _errors_left(self, path: str) -> list[Finding]:
+        """At their lines in the original."""
+        work, before = self.work, self.work.source(path).text
+        if (after := work.text(path)) == before:
+            return list(work.inventory.outlines[path].errors)
+        found = porting.static_errors(index(after), work.rig.target)
+        origins = changes.origins(before, after) if found else {}
+        return [replace(each, line=origins[each.line]) for each in found]
+
+    def _status(self, node: Node, errors: list[Finding]) -> tuple[str, str]:
+        work = self.work
+        users = [r for op, own in self._operations if node in work.uses[op.name] for r in own]
+        direct = [r for op, own in self._operations if node in work.kernels_of(op) for r in own]
+        closed = work.left_alone(node[0]).get(node[1], "")
+        errors = errors + [
+            each
+            for report in direct
+            for each in report.findings
+            if each.severity == "error" and each.kernel == node[1].rpartition(".")[2]
+        ]
+        if closed and node not in self._edited:
+            return "unchanged" if users else "not reached", closed
+        if dropped := self._why_dropped({node}):
+            return "failed", dropped
+        if users and errors:
+            return (
+                "failed",
+                f"line {errors[0].line} is not right for the target: {errors[0].message}",
+            )
+        stuck = (
+            self.stuck.get(op.name) for op, _ in self._operations if node in work.kernels_of(op)
+        )
+        if why := next(filter(None, stuck), ""):
+            return "failed", f"with only an Intel GPU: {why}"
+        if node in self._edited and node in self.unverified:
+            return "changed", _UNVERIFIED
+        if node in self._edited or any(each.changed for each in direct):
+            steps = (s.name for each in users for s in each.steps if s.kept)
+            return "changed", ", ".join(dict.fromkeys(steps)) or "ported"
+        if not users:
+            role = work.inventory.roles[node]
+            return (
+                "not reached",
+                f"no recorded call {'uses this helper' if role == 'helper' else 'launches it'}",
+            )
+        if all(each.declined for each in users):
+            return "failed", users[0].reason
+        if untimed := next((each for each in direct if each.failed), None):
+            return "failed", untimed.reason.removeprefix(f"{node[1]}: ")
+        reason = next((each.reason for each in direct if each.reason), "no edit applies to it")
+        return "unchanged", reason.removeprefix(f"{node[1]}: ")
+
+    def kernels(self) -> list[KernelReport]:
+        work, found, read = self.work, list[KernelReport](), 0
+        reached = (
+            {node for nodes in work.uses.values() for node in nodes} if self.profile else set()
+        )
+        for path, outline in work.outlines:
+            own: list[OutlineEntry] = [each for each in outline.definitions if each.kind == "jit"]
+            is_read = any((path, each.name) not in reached for each in own) and not work.why_closed(
+                path
+            )
+            read += is_read
+            errors = self._errors_left(path) if own else []
+            advice = list(self._advice(path)) if is_read and read <= _MOST_READ else []
+            for each in own:
+                node, left = (path, each.name), [f for f in errors if f.line in each.lines]
+                static_ = [f for f in advice if f.line in each.lines and node not in reached]
+                is_verified = node not in self.unverified & self._edited
+                place = (each.name, work.shown(path), each.line)
+                found.append(
+                    KernelReport(*place, *self._status(node, left), is_verified, left + static_)
+                )
+        if read > _MOST_READ:
+            work.notes.append(
+                f"of {read} files with kernels that were not reached, the first {_MOST_READ} have "
+                "advice, and the rest only their errors: choose others with --include"
+            )
+        return found

@@ -1,0 +1,145 @@
+"""Every kernel, launcher, caller and helper of a codebase, in a graph. Nothing is imported."""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from functools import cached_property, partial
+from pathlib import Path
+
+import networkx as nx
+
+from xeforge._analysis.files import import_root
+from xeforge._core.target import Target
+from xeforge._driver.project import outline
+from xeforge._driver.project.outline import Outline, OutlineEntry
+
+Node = tuple[str, str]
+"""A file, and a qualified name in it."""
+_MANY_FILES, _MOST_PROCESSES, _MOST_HOPS = 100, 8, 20
+
+
+def _outlines(files: Sequence[str], target: Target) -> Iterable[Outline]:
+    read = partial(outline.read, target=target)
+    if len(files) < _MANY_FILES:
+        return map(read, files)
+    count = min(_MOST_PROCESSES, len(os.sched_getaffinity(0)))
+    with ProcessPoolExecutor(count, multiprocessing.get_context("fork")) as processes:
+        return list(processes.map(read, files, chunksize=8))
+
+
+class Inventory:
+    def __init__(self, folder: Path, files: Sequence[Path], target: Target) -> None:
+        paths = list(map(str, files))
+        self.outlines = dict(zip(paths, _outlines(paths, target), strict=True))
+        self.definitions: dict[Node, OutlineEntry] = {
+            (path, each.name): each
+            for path, own in self.outlines.items()
+            for each in sorted(own.definitions, key=lambda each: each.kind == "jit")
+        }
+        """Of several with one name, a kernel, or else the last."""
+        self._modules: dict[str, list[str]] = defaultdict(list)
+        for file in files:
+            root, name = import_root(file)
+            self._modules[name].append(str(file))
+            # A folder with no `__init__.py` may be a package all the same.
+            while root.is_relative_to(folder) and root.name:
+                root, name = root.parent, f"{root.name}.{name}"
+                self._modules[name].append(str(file))
+        self.graph: nx.DiGraph[Node] = nx.DiGraph()
+        """An edge goes from a definition to one that it uses."""
+        self.graph.add_nodes_from(self.definitions)
+        self.launched: dict[Node, set[Node]] = {}
+        """By launcher."""
+        for path, own in self.outlines.items():
+            for each in own.definitions:
+                used = self._all(path, each, each.uses)
+                self.graph.add_edges_from(((path, each.name), node) for node in used)
+                if kernels := self._kernels_behind(self._all(path, each, each.launches)):
+                    self.launched[path, each.name] = kernels
+
+    def _all(self, path: str, user: OutlineEntry, names: Iterable[str]) -> set[Node]:
+        scopes = [f"{user.name}.<locals>.", "".join(user.name.rpartition("<locals>.")[:2])]
+        found = set()
+        for name in names:
+            inner = [(path, s + name) for s in scopes if s and (path, s + name) in self.definitions]
+            found.add(inner[0] if inner else self.resolve(path, name))
+        return {node for node in found if node}
+
+    def _kernels_behind(self, nodes: set[Node]) -> set[Node]:
+        """A name such as `fast = triton.autotune(...)(kernel)` stands for its kernel."""
+        data = [(n[0], self.definitions[n]) for n in nodes if self.definitions[n].kind == "data"]
+        nodes = nodes.union(*(self._all(path, each, each.uses) for path, each in data))
+        return {node for node in nodes if self.definitions[node].kind == "jit"}
+
+    def _module(self, path: str, name: str) -> str | None:
+        if not name.startswith("."):
+            found = self._modules.get(name, ())
+            return max(found, key=lambda each: len(os.path.commonpath([each, path])), default=None)
+        base = path
+        for _ in range(len(name) - len(name.lstrip("."))):
+            base = os.path.dirname(base)
+        base = os.path.join(base, *filter(None, name.split(".")))
+        files = (f"{base}.py", os.path.join(base, "__init__.py"))
+        return next((each for each in files if each in self.outlines), None)
+
+    def _imported(self, path: str, dotted: str, hops: int) -> Node | None:
+        dots = dotted[: len(dotted) - len(dotted.lstrip("."))]
+        parts = dotted.lstrip(".").split(".")
+        for count in range(len(parts) - 1, -1 if dots else 0, -1):
+            if (file := self._module(path, dots + ".".join(parts[:count]))) is not None:
+                return self.resolve(file, ".".join(parts[count:]), hops + 1)
+        return None
+
+    def resolve(self, path: str, dotted: str, hops: int = 0) -> Node | None:
+        """The definition that a name stands for in a file, through any imports."""
+        own, parts = self.outlines[path], dotted.split(".")
+        if hops > _MOST_HOPS or not dotted:
+            return None
+        if parts[0] in own.imports:
+            whole = ".".join([own.imports[parts[0]], *parts[1:]])
+            if found := self._imported(path, whole, hops):
+                return found
+        for count in range(len(parts), 0, -1):
+            if (node := (path, ".".join(parts[:count]))) in self.definitions:
+                return node
+        starred = (f"{star}{'.' * (not star.endswith('.'))}{dotted}" for star in own.stars)
+        return next(filter(None, (self._imported(path, each, hops + 4) for each in starred)), None)
+
+    def _closure(self, nodes: Iterable[Node], *, upwards: bool) -> set[Node]:
+        graph = self.graph.reverse(copy=False) if upwards else self.graph
+        known = [node for node in nodes if node in self.definitions]
+        return {node for layer in nx.bfs_layers(graph, known) for node in layer}
+
+    def used_by(self, nodes: Iterable[Node]) -> set[Node]:
+        """At any remove, and with those themselves."""
+        return self._closure(nodes, upwards=False)
+
+    def users_of(self, nodes: Iterable[Node]) -> set[Node]:
+        return self._closure(nodes, upwards=True)
+
+    @cached_property
+    def roles(self) -> dict[Node, str]:
+        """`kernel`, `helper`, `launcher` or `caller`, for each function that is one of those."""
+        launched, found = set[Node]().union(*self.launched.values()), dict[Node, str]()
+        for node in self.users_of(self.launched):
+            if self.definitions[node].kind == "function":
+                found[node] = "launcher" if node in self.launched else "caller"
+        for node in (node for node, each in self.definitions.items() if each.kind == "jit"):
+            callers = (self.definitions[each].kind for each in self.graph.predecessors(node))
+            found[node] = "helper" if node not in launched and "jit" in callers else "kernel"
+        return found
+
+    def jitted(self) -> Iterator[tuple[str, OutlineEntry]]:
+        for path, own in self.outlines.items():
+            yield from ((path, each) for each in own.definitions if each.kind == "jit")
+
+    def kernel(self, path: str, name: str) -> list[Node]:
+        """By its short name, which is all that a launch knows."""
+        own = self.outlines.get(path, Outline()).definitions
+        return [
+            (path, d.name) for d in own if d.kind == "jit" and d.name.rpartition(".")[2] == name
+        ]

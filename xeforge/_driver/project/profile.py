@@ -1,0 +1,157 @@
+"""Where the workload's time goes: in operations, in torch's ops and in Python."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from xeforge._core.calls import Operation, Spent
+from xeforge._core.errors import XeforgeError
+from xeforge._core.evidence import Time
+from xeforge._core.project import Hotspot
+from xeforge._core.target import Target
+from xeforge._driver.operations import trimmed
+from xeforge._driver.project.work import Work
+from xeforge._execution.workload import selection
+from xeforge._perf import cost
+from xeforge._perf.launch_analyzer import LaunchAnalyzer
+
+_LISTED = 0.001
+"""Code that is no kernel is listed from this share on."""
+
+
+def torch_time(spent: Spent, target: Target) -> float:
+    """Predicted, with products at the fastest rate that float32 can have."""
+    if not spent.torch_ops:
+        return 0.0
+    rate = target.matrix_tflops.get("tf32", target.vector_tflops)
+    each = cost.streaming(int(spent.torch_bytes / spent.torch_ops), target)
+    return max(spent.torch_ops * each, spent.torch_flops / rate / 1e6)
+
+
+def leading(times: dict[str, float], share: float) -> list[str]:
+    """The fewest that make up that share, longest first."""
+    found, left = [], share * sum(times.values())
+    for name in sorted(times, key=times.__getitem__, reverse=True):
+        if left > 0 or share >= 1:
+            found.append(name)
+        left -= times[name]
+    return found
+
+
+def scale_of(operation: Operation) -> float:
+    """From the calls that stand for an operation, to all of them."""
+    every, chosen = (sum(map(selection.weight, op.calls)) for op in (operation, trimmed(operation)))
+    return every / chosen if chosen else 1.0
+
+
+@dataclass
+class WorkloadProfile:
+    work: Work
+    times: dict[str, Time] = field(default_factory=dict)
+    """By operation, for all its calls. One that cannot be replayed has none."""
+    troubled: set[str] = field(default_factory=set)
+    """The operations that do not run on the target, for all that the source shows."""
+    hot: list[str] = field(default_factory=list)
+
+    def _predicted(self, examiner: LaunchAnalyzer, operation: Operation) -> float:
+        """With no compiler, which is enough to find the hotspots."""
+        total = sum(c.count * examiner.torch_time(operation, c) for c in operation.calls)
+        for use in examiner.all_uses([operation]):
+            times = [examiner.predict(use, c, compiled=False) for c in use.view.declared[:4]]
+            total += use.weight * min(times)
+            if use.view.vendor_ops and examiner.target.family == "xpu":
+                self.troubled.add(operation.name)
+        return total
+
+    def _time(self, examiner: LaunchAnalyzer, whole: Operation) -> Time | None:
+        work, operation, target = self.work, trimmed(whole), examiner.target
+        if target.is_intel_gpu and examiner.variant.obstacle(operation):
+            self.troubled.add(operation.name)
+        for parts in ([operation], operation.stand_ins):
+            try:
+                total = sum(self._predicted(examiner, each) for each in parts) or math.inf
+            except XeforgeError:
+                continue
+            if work.judge.device and operation.name not in self.troubled:
+                calls = ((op, call) for op in parts for call in op.calls)
+                measured = sum(c.count * work.judge.time(examiner, op, c) for op, c in calls)
+                if math.isfinite(measured):
+                    return work.time(measured * scale_of(whole))
+            if math.isfinite(total):
+                return Time(total * scale_of(whole), "predicted", target.name)
+        return None
+
+    def take(self) -> None:
+        work = self.work
+        if not work.launchers:
+            return
+        work.rig.progress(f"profiling {len(work.launchers)} operations")
+        with work.variant(work.home(work.launchers[0]), work.recording, {}) as variant:
+            examiner = LaunchAnalyzer(variant)
+            found = {op.name: self._time(examiner, op) for op in work.launchers}
+        self.times = {name: time for name, time in found.items() if time}
+        # One with no time may be one that does not fit the target, which a search can mend.
+        open_ = {op.name for op in work.launchers if not work.why_closed(work.home(op))}
+        times = {name: t.microseconds for name, t in self.times.items() if name in open_}
+        self.hot = leading(times, work.scope.hot) + sorted(open_ - self.times.keys())
+
+    def still_troubled(self) -> dict[str, str]:
+        """By operation, why it fails with only an Intel GPU, with the edits to all files."""
+        work = self.work
+        own = [op for op in work.launchers if op.name in self.troubled]
+        if not own or not work.rig.target.is_intel_gpu:
+            return {}
+        with work.variant(work.home(own[0]), work.recording, work.texts) as variant:
+            return {op.name: why for op in own if (why := variant.obstacle(trimmed(op)))}
+
+    def microseconds(self, names: Iterable[str]) -> float:
+        return sum(self.times[name].microseconds for name in names if name in self.times)
+
+    def share(self, name: str) -> float:
+        """Of all operations' time."""
+        return self.microseconds([name]) / (self.microseconds(self.times) or 1)
+
+    @property
+    def spent(self) -> list[Spent]:
+        """What an operation does around its launches is in its own time."""
+        inside = {node for nodes in self.work.uses.values() for node in nodes}
+        return [s for s in self.work.recording.spent if (s.file, s.function) not in inside]
+
+    @property
+    def on_device(self) -> float:
+        """The microseconds of all operations and of torch's ops."""
+        others = sum(torch_time(each, self.work.rig.target) for each in self.spent)
+        return self.microseconds(self.times) + others
+
+    def hotspots(self) -> list[Hotspot]:
+        work, target = self.work, self.work.rig.target
+        rows = [
+            (op.name, op.entry.file, op.entry.function, "operation", self.times.get(op.name))
+            for op in work.launchers
+        ]
+        for each in work.recording.spent:
+            place = (each.function, each.file, each.function)
+            rows.append((*place, "python", Time(each.python_us, "measured", "this host")))
+            if each in self.spent:
+                rows.append(
+                    (*place, "torch", Time(torch_time(each, target), "predicted", target.name))
+                )
+        total = sum(time.microseconds for *_, time in rows if time) or 1
+        calls = {op.name: sum(call.count for call in op.calls) for op in work.launchers}
+        found = [
+            Hotspot(
+                name,
+                work.shown(file),
+                getattr(work.inventory.definitions.get((file, function)), "line", 1),
+                kind,
+                calls[name] if kind == "operation" else 0,
+                time,
+                time.microseconds / total if time else 0.0,
+                kind == "operation" and name in self.hot,
+            )
+            for name, file, function, kind, time in rows
+        ]
+        listed = (each for each in found if each.kind == "operation" or each.share >= _LISTED)
+        return sorted(listed, key=lambda each: -each.share)

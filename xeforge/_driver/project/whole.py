@@ -1,0 +1,92 @@
+"""Runs the workload on the patch as a whole, and drops the edits that make it do worse."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import networkx as nx
+
+from xeforge._core.calls import Recording
+from xeforge._core.errors import WorkloadError
+from xeforge._driver.project.inventory import Node
+from xeforge._driver.project.work import Texts, Work
+from xeforge._edit import pieces
+from xeforge._edit.pieces import Piece
+from xeforge._execution.workload.reruns import NotRepeatable
+
+Unit = Sequence[tuple[str, Piece]]
+"""Pieces, each with its file, that stand or fall together."""
+
+
+def _harm_in(after: Recording) -> str:
+    return f"the workload failed: {min(after.blamed)}" if after.blamed else ""
+
+
+def harm(work: Work, texts: Texts) -> str:
+    """How the workload does worse on these texts than it did on the original."""
+    try:
+        return _harm_in(work.run(texts))
+    except WorkloadError as error:
+        return error.message
+
+
+def _units(work: Work) -> list[Unit]:
+    found = [
+        (path, piece)
+        for path, text in sorted(work.texts.items())
+        for piece in pieces.split(work.source(path).text, text)
+    ]
+    graph: nx.Graph[int] = nx.empty_graph(len(found))
+    offering = [(n, path, piece) for n, (path, piece) in enumerate(found) if piece.offers]
+    for number, (path, piece) in enumerate(found):
+        for other, file, theirs in offering:
+            if file != path and theirs.offers & piece.mentions - piece.offers:
+                graph.add_edge(number, other)
+    return [[found[n] for n in sorted(part)] for part in nx.connected_components(graph)]
+
+
+def _texts(work: Work, units: Sequence[Unit]) -> dict[str, str]:
+    own = [each for unit in units for each in unit]
+    return {
+        path: pieces.joined(work.source(path).text, (p for file, p in own if file == path))
+        for path in {file for file, _ in own}
+    }
+
+
+def confirm(work: Work) -> dict[Node, str]:
+    """Gives the top-level names whose edits were dropped, each with the reason."""
+    work.rig.progress("running the workload on a patched copy")
+    try:
+        after = work.run(work.texts)
+        if not (reason := _harm_in(after)):
+            work.notes.append("the workload ran again on the whole patch, and did no worse")
+            if lost := after.failures - work.recording.failures:
+                work.notes.append(
+                    f"that run was partial: in isolation the original fails too ({min(lost)})"
+                )
+            return {}
+    except NotRepeatable as error:
+        work.notes.append(error.message)
+        return {}
+    except WorkloadError as error:
+        reason = error.message
+    kept: list[Unit] = []
+    dropped: dict[Node, str] = {}
+
+    def sift(units: Sequence[Unit], reason: str) -> None:
+        """With `kept`, these are known to do harm."""
+        if len(units) == 1:
+            why = f"its edit was dropped, because with it {reason}"
+            dropped.update({(path, name): why for path, piece in units[0] for name in piece.names})
+            return
+        for half in (units[: len(units) // 2], units[len(units) // 2 :]):
+            work.rig.progress(f"looking for the edit at fault, among {len(half)}")
+            if found := harm(work, _texts(work, [*kept, *half])):
+                sift(half, found)
+            else:
+                kept.extend(half)
+
+    sift(_units(work), reason)
+    work.texts = _texts(work, kept)
+    work.notes.append(f"on the whole patch {reason}, so some edits were dropped. It passes without")
+    return dropped

@@ -1,0 +1,203 @@
+"""What every command sets up first: the device and target, the workers, and the recording."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import shutil
+import sys
+import time
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
+from pathlib import Path
+
+from xeforge._analysis import portability
+from xeforge._analysis.files import SourceFile
+from xeforge._analysis.index import index
+from xeforge._backends import catalogue
+from xeforge._core.calls import Recording
+from xeforge._core.decoration import WORKER
+from xeforge._core.errors import DiskFull, Fatal, InputError, WorkloadError, XeforgeError
+from xeforge._core.gpus import Selection
+from xeforge._core.reports import Failure
+from xeforge._core.settings import Settings
+from xeforge._core.target import Target
+from xeforge._driver import machine
+from xeforge._edit import withheld
+from xeforge._execution.workload.record import Workload
+from xeforge._store import state
+from xeforge._verify.on_device import Device
+from xeforge._worker import cluster
+from xeforge._worker.env_filter import EnvFilter
+from xeforge._worker.fleet import Fleet, Host, Places
+from xeforge._worker.logs import log_folder
+from xeforge._worker.pool import Pool
+
+Progress = Callable[[str], None]
+_log = logging.getLogger(__name__)
+_PRELOAD = ("xeforge._execution.workload.replay", "xeforge._perf.jobs")
+_INSIDE = {"TORCHDYNAMO_DISABLE": "1", WORKER: "1"}
+
+
+def _log_hint(logs: Path) -> str:
+    return f"The workers' output is in {logs / 'workers.log'}, and --verbose shows each job."
+
+
+def curtain_for(settings: Settings) -> EnvFilter:
+    return EnvFilter(settings.model is not None, settings.keep_env)
+
+
+@contextlib.contextmanager
+def _naming_hidden(hidden: Collection[str]) -> Iterator[None]:
+    try:
+        yield
+    except WorkloadError as error:
+        if not hidden:
+            raise
+        hint = (
+            f"With --model it runs without {', '.join(sorted(hidden))}: see the keep-env setting."
+        )
+        raise WorkloadError(error.message, f"{error.hint}\n{hint}".strip()) from None
+
+
+@dataclass(frozen=True)
+class Session:
+    settings: Settings
+    machine: machine.Hardware
+    fleet: Fleet
+    cluster_gpus: Sequence[Host]
+    env: dict[str, str]
+    logs: Path
+    progress: Progress
+    started: float
+
+    @property
+    def target(self) -> Target:
+        return self.machine.target
+
+    @property
+    def device(self) -> Device:
+        return self.machine.device
+
+    @property
+    def measures(self) -> bool:
+        return self.machine.measures
+
+    def failure(self) -> Failure | None:
+        """What could not be timed so far."""
+        if not (failures := self.fleet.failures):
+            return None
+        return Failure(failures[0], "\n".join([*failures[1:], _log_hint(self.logs)]))
+
+    def workload(self, source: SourceFile | None, command: Sequence[str]) -> Workload:
+        curtain = curtain_for(self.settings)
+        return Workload(
+            source,
+            command,
+            self.target,
+            self.device.name if self.device.thorough else "interpreter",
+            curtain(self.env) if curtain.strict else self.env,
+            self.logs / "workload.log",
+            self.settings.workload_timeout,
+            before=self.fleet.vacate,
+        )
+
+    def _record(self, workload: Workload) -> tuple[Workload, Recording]:
+        """Code for CUDA is recorded behind the stand-in, which gives it its meaning."""
+        device = workload.device
+        if device in ("opencl", "xpu"):
+            found = (o for text in workload.launching for o in portability.obstacles(index(text)))
+            if any(each.id in portability.IN_KERNELS or device == "xpu" for each in found):
+                workload = replace(workload, device="interpreter")
+        # The workload may yet choose another of the machine's GPUs.
+        is_open = len(self.machine.gpus) > 1 and self.measures and not self.settings.target
+        target = "" if is_open else f" for the {self.target.name},"
+        self.progress(f"recording the workload{target} on the {workload.device} device")
+        try:
+            return workload, workload.record()
+        except WorkloadError as error:
+            if workload.device not in ("opencl", "xpu"):
+                raise
+            note = f"on the {device} device {error.message}, so it was recorded on the interpreter"
+            workload, recording = self._record(replace(workload, device="interpreter"))
+            return workload, replace(recording, notes=(note, *recording.notes))
+
+    def _following(self, used: Selection) -> Session:
+        target, places = machine.follow(self.machine, self.settings, used, self.cluster_gpus)
+        _log.info("the target is %s", target)
+        _log.info("timing on %s", [place.gpu for place in places])
+        fleet = replace(self.fleet, stations=Places(places))
+        return replace(self, machine=replace(self.machine, target=target), fleet=fleet)
+
+    def record(self, workload: Workload) -> tuple[Session, Workload, Recording]:
+        """Also gives the rig for the GPU that the workload chose, and the workload as it ran."""
+        with _naming_hidden(self.env.keys() - workload.env.keys()):
+            workload, recording = self._record(workload)
+        rig = self
+        if self.machine.is_on_gpu:
+            environ = recording.process.environ or self.env  # It may have launched nothing.
+            rig = self._following(
+                Selection.of(self.device.name, environ, recording.process.ordinal)
+            )
+        lanes, stations = len(rig.fleet.lanes.all), len(rig.fleet.stations.all)
+        if rig.fleet.is_cluster or stations > 1:
+            is_timing = rig.measures and rig.machine.is_on_gpu
+            timing = f", and timing on {stations} of {rig.target.product}" if is_timing else ""
+            self.progress(f"compiling on {lanes} workers{timing}")
+        workload = replace(workload, target=rig.target, before=rig.fleet.vacate)
+        return rig, workload, self.curtained(recording)
+
+    def curtained(self, recording: Recording) -> Recording:
+        """The workload may have set a key itself, as from a `.env` file."""
+        environ = curtain_for(self.settings)(recording.process.environ)
+        return replace(recording, process=replace(recording.process, environ=environ))
+
+
+def check_machine(settings: Settings) -> None:
+    if settings.target:
+        catalogue.named(settings.target)
+    for package in ("torch", "triton"):
+        if find_spec(package) is None:
+            raise InputError(
+                f"{package} is not installed for {sys.executable}",
+                "Install the build that suits your GPU.",
+            )
+
+
+@contextlib.contextmanager
+def open_rig(
+    name: str, settings: Settings, progress: Progress, default_target: str | None = None
+) -> Iterator[Session]:
+    check_machine(settings)
+    folder, started, curtain = state.home(), time.monotonic(), curtain_for(settings)
+    env = {"TRITON_CACHE_DIR": str(folder / "triton"), **os.environ, **_INSIDE}
+    env |= withheld.variables()
+    env.pop("TRITON_INTERPRET", None)
+    # One thread for each worker: they run side by side, and a thread pool does not survive a fork.
+    single = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
+    with contextlib.ExitStack() as stack:
+        logs = stack.enter_context(log_folder(folder / "logs", name))
+        pool = stack.enter_context(
+            contextlib.closing(Pool(_PRELOAD, curtain(env) | single, logs / "workers.log"))
+        )
+        chosen = machine.choose(settings, pool, default_target)
+        _log.info("the device is %s, and the logs are in %s", chosen.device.name, logs)
+        cpus: Sequence[Host] = ()
+        gpus: Sequence[Host] = ()
+        if settings.ray:
+            with_gpus = chosen.measures and chosen.is_on_gpu
+            cpus, gpus = stack.enter_context(
+                cluster.hosts(settings.ray, _PRELOAD, single | _INSIDE, curtain, with_gpus)
+            )
+        fleet = machine.fleet(pool, cpus, bool(settings.ray))
+        try:
+            yield Session(settings, chosen, fleet, gpus, env, logs, progress, started)
+        except DiskFull:
+            raise
+        except Fatal as error:
+            raise XeforgeError(str(error), _log_hint(logs)) from None
+    # They are kept only when an error points to them, or the user has asked for detail.
+    if not fleet.failures and not _log.isEnabledFor(logging.DEBUG):
+        shutil.rmtree(logs, ignore_errors=True)

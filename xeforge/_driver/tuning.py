@@ -1,0 +1,195 @@
+"""Tunes one saved call of a decorated function, and stores the result. The decorator runs this."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import json
+import logging
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from xeforge._analysis import tuned_objects
+from xeforge._analysis.files import SourceFile
+from xeforge._analysis.index import Module, constexprs, index
+from xeforge._core import vendors
+from xeforge._core.errors import InputError, XeforgeError
+from xeforge._core.reports import OperationReport, Report
+from xeforge._core.results import Result
+from xeforge._core.settings import Settings
+from xeforge._driver import settings as given_settings
+from xeforge._driver.context import Surroundings, open_context
+from xeforge._driver.gate import Gate
+from xeforge._driver.lone_kernel import LoneKernel
+from xeforge._driver.optimize import Run, client_for
+from xeforge._driver.result_guards import guarded
+from xeforge._driver.session import Progress
+from xeforge._edit.editor import Editor
+from xeforge._store import saved_calls, scratch
+from xeforge._store.results import Results
+from xeforge._store.saved_calls import SavedCall
+
+BUDGET, _OTHER_SECONDS = 20.0, 900
+_WORKLOAD = "xeforge._execution.workload.saved"
+
+
+def settings_for(saved: SavedCall, flags: Mapping[str, Any]) -> Settings:
+    """A deployed model must never stall, so the choices are fixed, and no autotuner is written."""
+    own = {name: value for name, value in flags.items() if value is not None}
+    named, asked = given_settings.resolve(**own), dict(saved.options)
+    if named.target or named.device:
+        asked = {name: value for name, value in asked.items() if name not in ("target", "device")}
+    found = given_settings.resolve(**{**asked, **own, "autotune": False})
+    # What the result may do is in its key, so it is the decorator's to say.
+    allowed = given_settings.resolve_alone(saved.options)
+    return replace(
+        found, budget=found.budget or BUDGET, tolerance=allowed.tolerance, stages=allowed.stages
+    )
+
+
+def _headline(operation: OperationReport) -> str:
+    if not operation.changed or operation.after is None:
+        return f"{'ported' if operation.changed else 'the original stays'}: {operation.reason}"
+    gain = f"{operation.speedup:.2f}x" if operation.speedup else "it now fits"
+    return f"{gain}, {operation.after.source}"
+
+
+def _bodies(module: Module) -> list[str]:
+    return [ast.dump(statement) for function in module.jitted for statement in function.body]
+
+
+def _without_autotuner(module: Module, kernel: str) -> str:
+    """A result's kernel is its own copy, which is launched with the result's settings."""
+    editor = Editor(module)
+    for decorator in module.kernels[kernel].decorator_list:
+        if module.decorator_name(decorator) == "triton.autotune":
+            editor.remove_lines(decorator)
+    for statement in tuned_objects.made_from(module, kernel):
+        editor.remove_lines(statement)
+    return editor.result()
+
+
+def _for_kernel(result: Result, lone: LoneKernel, gate: Gate) -> Result:
+    (use,), after = gate.uses(result.name), index(gate.text)
+    settings = {} if use.view.tuned else lone.settings(dict(use.view.constants))
+    # Triton spends time in each launch on every option that it is given.
+    family = gate.context.target.family
+    usual = {"num_warps": vendors.DEFAULT_WARPS, "num_stages": vendors.default_stages(family)}
+    settings = {n: v for n, v in settings.items() if lone.gives(n) or (n, v) not in usual.items()}
+    before = gate.original.uses_of(result.name, [use.operation])[0].view.constants
+    if moved := [name for name in lone.pinned if use.view.constants[name] != before[name]]:
+        reason = f"the original stays: the grid is fixed, and depends on {moved[0]}"
+        return replace(result, text="", reason=reason, speedup=1.0)
+    is_rewritten = _bodies(after) != _bodies(index(gate.context.source.text))
+    is_bound = is_rewritten or use.view.tuned
+    is_bound = is_bound or not settings.keys().isdisjoint(constexprs(after.kernels[result.name]))
+    if not use.view.tuned:
+        result = replace(result, text=_without_autotuner(after, result.name))
+    return replace(result, settings=settings, grid=lone.grid if is_bound else None)
+
+
+def _only_reads(gate: Gate, name: str) -> bool:
+    own = [each for each in gate.verifiers if each.operation.name == name]
+    return bool(own) and all(
+        value.initial.all() and not value.from_kernel
+        for trial in own[0].reference.trials()
+        for value in trial.outcome.tensors.values()
+        if value.initial is not None
+    )
+
+
+def _result(blank: Result, saved: SavedCall, gate: Gate, report: Report) -> Result:
+    if report.failure:
+        raise report.failure.error()
+    changed = [each for each in report.operations if each.changed]
+    if all(each.declined for each in report.operations):
+        raise InputError(next((each.reason for each in report.operations), "it launches nothing"))
+    if not changed and any(each.out_of_time for each in report.operations):
+        raise XeforgeError(
+            "its budget ran out before any config was tried", "Give it a larger one."
+        )
+    first = (changed or report.operations)[0]
+    result = replace(blank, reason=_headline(first), basis=first.basis, speedup=first.speedup)
+    result = replace(result, original_us=first.before.microseconds if first.before else None)
+    if not changed:
+        return result
+    is_general = all(each.verdict and each.verdict.other_sizes for each in changed)
+    return replace(
+        result,
+        text=report.text,
+        shapes="" if is_general else saved.shapes,
+        only_reads=_only_reads(gate, saved.name),
+    )
+
+
+def tune(path: Path, settings: Settings, progress: Progress) -> tuple[Result, Report]:
+    saved = saved_calls.read(path)
+    lone = LoneKernel(saved) if saved.launch else None
+    with contextlib.ExitStack() as stack:
+        folder = stack.enter_context(scratch.folder())
+        file = folder / f"tuned_{saved.name}.py"
+        file.write_text(lone.text if lone else saved.text, encoding="utf-8")
+        source = replace(SourceFile.read(file), shown=f"{saved.name}.py")
+        command = [sys.executable, "-m", _WORKLOAD, str(path), str(file), (lone or saved).name]
+        command.append(str(settings.gpu or 0))
+        client = stack.enter_context(client_for(settings))
+        context = stack.enter_context(open_context(source, command, settings, progress))
+        run = Run(replace(context, around=Surroundings(keeps_launches=bool(lone))), client)
+        report = run.optimize()
+        version = ".".join(map(str, vendors.release(context.target.triton)))
+        key = replace(saved.key, target=context.target.name, triton=version)
+        blank = Result(saved.name, key, "", budget=settings.budget or 0, origins=saved.origins)
+        result = _result(blank, saved, run.gate, report)
+        result = _for_kernel(result, lone, run.gate) if lone and result.text else result
+        if result.text:
+            result = guarded(result, saved, run.gate, (lone or saved).name)
+    Results().put(result)
+    return result, report
+
+
+def _stop(number: int, frame: object) -> None:
+    if number == signal.SIGALRM:
+        raise TimeoutError
+    sys.exit(128 + number)
+
+
+def _end_with_caller() -> None:
+    """Its end of the pipe closes even if it is killed."""
+    os.read(0, 1)
+    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+
+
+def main(call: str, flags: str, target: str) -> None:
+    """A failure is stored too, so that each of many ranks does not repeat it."""
+    saved, given = saved_calls.read(Path(call)), json.loads(flags)
+    is_verbose = given.pop("verbose", False)
+    for number in (signal.SIGTERM, signal.SIGALRM):
+        signal.signal(number, _stop)
+    threading.Thread(target=_end_with_caller, daemon=True).start()
+    try:
+        settings = settings_for(saved, given)
+    except XeforgeError as error:
+        sys.exit(f"{error.message}. {error.hint}")
+    if is_verbose:
+        logging.basicConfig(format="%(name)s: %(message)s")
+        logging.getLogger("xeforge").setLevel(logging.DEBUG)
+    try:
+        signal.alarm(limit := int(settings.budget or 0) + _OTHER_SECONDS)
+        tune(Path(call), settings, lambda text: None)
+    except (XeforgeError, TimeoutError) as error:
+        key = replace(saved.key, target=target, triton=given["triton_version"])
+        reason = str(error) or f"it did not finish within {limit} s"
+        reason = "\n".join(filter(None, (reason, getattr(error, "hint", ""))))
+        is_passing = isinstance(error, XeforgeError) and not isinstance(error, InputError)
+        Results().put(Result(saved.name, key, reason, failed_at=time.time(), is_passing=is_passing))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

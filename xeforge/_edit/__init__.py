@@ -1,0 +1,1 @@
+"""Edits to source: the editor, patches, fresh names, and writing files safely."""

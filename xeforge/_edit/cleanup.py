@@ -1,0 +1,49 @@
+"""Removes the assignments that an edit has left without a reader."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Collection
+
+from xeforge._analysis.flow import Flow
+from xeforge._analysis.index import Module, bound, index
+from xeforge._edit.editor import Editor
+
+
+def _remove_bindings(editor: Editor, statement: ast.AST, dead: set[str]) -> None:
+    if isinstance(statement, ast.Assign | ast.AnnAssign) and bound(statement) <= dead:
+        editor.remove_lines(statement)
+        return
+    match statement:
+        case ast.Assign([ast.Tuple(names)], ast.Tuple(values)):
+            gone = [i for i, node in enumerate(names) if ast.unparse(node) in dead]
+            editor.remove_items(names, [names[i] for i in gone])
+            editor.remove_items(values, [values[i] for i in gone])
+
+
+def _must_stay(module: Module, statement: ast.AST) -> bool:
+    """An atomic or a helper may be called for its effect, and a block needs one statement."""
+    calls = [ast.unparse(n.func) for n in ast.walk(statement) if isinstance(n, ast.Call)]
+    blocks = (value for _, value in ast.iter_fields(module.parents[statement]))
+    return [statement] in blocks or any("atomic_" in n or n in module.kernels for n in calls)
+
+
+def drop_dead(before: Module, text: str, functions: Collection[str]) -> str:
+    """`functions` are qualified names, with an empty one for the top level."""
+    while True:
+        module = index(text)
+        editor = Editor(module)
+        for name in functions:
+            old, flow = (Flow(m, m.functions.get(name, m.tree)) for m in (before, module))
+            dead = {n for n in flow.bindings if old.uses(n) and not flow.uses(n)}
+            dead -= {
+                name
+                for name in dead
+                if any(isinstance(b.statement, ast.AugAssign) for b in flow.bindings[name])
+            }
+            for statement in {binding.statement for n in dead for binding in flow.bindings[n]}:
+                if not _must_stay(module, statement):
+                    _remove_bindings(editor, statement, dead)
+        if editor.result() == text:
+            return text
+        text = editor.result()

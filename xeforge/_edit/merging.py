@@ -1,0 +1,118 @@
+"""Puts new code in the place of old, and keeps the old text of every line that means the same."""
+
+from __future__ import annotations
+
+import ast
+import difflib
+import io
+import re
+import tokenize
+from dataclasses import dataclass
+
+from xeforge._analysis.index import Module
+
+_SKIPPED = (tokenize.NL, tokenize.COMMENT, tokenize.ENDMARKER)
+
+
+@dataclass(frozen=True)
+class _Line:
+    """A logical line."""
+
+    depth: int
+    words: tuple[str, ...]
+    above: tuple[str, ...]
+    """The comments and blank lines before it."""
+    rows: tuple[str, ...]
+    quoted: frozenset[int]
+    """The rows that start inside a string, so that their indent is part of it."""
+    has_comment: bool
+
+    @property
+    def is_string(self) -> bool:
+        return len(self.words) == 1 and self.words[0][0] in "'\""
+
+
+def first_line(node: ast.stmt) -> int:
+    return min(each.lineno for each in (node, *getattr(node, "decorator_list", ())))
+
+
+def _word(token: tokenize.TokenInfo) -> str:
+    is_plain = token.type == tokenize.STRING and token.string[0] in "'\""
+    return repr(ast.literal_eval(token.string)) if is_plain else token.string
+
+
+def _lines(module: Module, node: ast.stmt) -> list[_Line]:
+    first, last, found = first_line(node), node.end_lineno or 0, list[_Line]()
+    depth, base, done, own = 0, 0, first - 1, list[tokenize.TokenInfo]()
+    comments = set()
+    for token in tokenize.generate_tokens(io.StringIO(module.text, newline=None).readline):
+        depth += {tokenize.INDENT: 1, tokenize.DEDENT: -1}.get(token.type, 0)
+        comments |= {token.start[0]} if token.type == tokenize.COMMENT else set()
+        if token.type in (*_SKIPPED, tokenize.INDENT, tokenize.DEDENT) or token.start[0] < first:
+            continue
+        if token.type != tokenize.NEWLINE:
+            own.append(token)
+            continue
+        start, end, base = own[0].start[0], token.start[0], base if found else depth
+        # A formatter adds a comma after the last item, when it gives the bracket a line of its own.
+        words = [
+            _word(each)
+            for each, then in zip(own, [*own[1:], token], strict=True)
+            if each.string + then.string != ",)" or each.start[0] == then.start[0]
+        ]
+        quoted = (n - start for t in own for n in range(t.start[0] + 1, t.end[0] + 1))
+        above, rows = tuple(module.lines[done : start - 1]), tuple(module.lines[start - 1 : end])
+        remarked = not comments.isdisjoint(range(done + 1, end + 1))
+        found.append(_Line(depth - base, tuple(words), above, rows, frozenset(quoted), remarked))
+        done, own = end, []
+        if end >= last:
+            break
+    return found
+
+
+def _indent(row: str) -> str:
+    return row[: len(row) - len(row.lstrip(" \t"))]
+
+
+def _moved(line: _Line, indent: str, unit: str, newline: str) -> tuple[list[str], list[str]]:
+    """The lines above it, and its own, in the file's style."""
+    own = _indent(line.rows[0])
+
+    def row(text: str, is_quoted: bool = False) -> str:
+        text = text.rstrip("\r\n")
+        if is_quoted and not line.is_string:
+            return text + newline
+        deeper = re.sub("    |\t", unit, _indent(text).removeprefix(own))
+        return (indent + deeper + text.lstrip(" \t") if text.strip() else "") + newline
+
+    above = [row(own + text.lstrip(" \t")) for text in line.above]
+    return above, [row(text, n in line.quoted) for n, text in enumerate(line.rows)]
+
+
+def laid_out(code: Module, node: ast.stmt, indent: str, unit: str, newline: str) -> str:
+    """A new statement in the file's style."""
+    parts = (_moved(each, indent + unit * each.depth, unit, newline) for each in _lines(code, node))
+    return "".join(row for above, rows in parts for row in (*above, *rows))
+
+
+def merged(module: Module, old: ast.stmt, code: Module, new: ast.stmt, unit: str, end: str) -> str:
+    """The lines that take the place of `old`'s. A docstring or decorators that `new` lacks stay."""
+    ours, theirs = _lines(module, old), _lines(code, new)
+    if isinstance(old, ast.FunctionDef) and isinstance(new, ast.FunctionDef):
+        head = len(new.decorator_list) + 1
+        if ast.get_docstring(old) is not None and ast.get_docstring(new) is None:
+            docstring = ours[len(old.decorator_list) + 1 :][:1]
+            theirs[head:head] = docstring if len(theirs) > head else []
+        theirs[:0] = [] if new.decorator_list else ours[: len(old.decorator_list)]
+    indent, rows = _indent(ours[0].rows[0]), list[str]()
+    strips_comments = not any(line.has_comment for line in theirs)
+    was, now = ([(line.depth, line.words) for line in side] for side in (ours, theirs))
+    for kind, i, j, k, m in difflib.SequenceMatcher(None, was, now, autojunk=False).get_opcodes():
+        if kind == "equal":
+            rows += [row for line in ours[i:j] for row in (*line.above, *line.rows)]
+            rows[-1] += end * (not rows[-1].endswith(("\n", "\r")))
+            continue
+        for place, line in enumerate(theirs[k:m], i):
+            above, own = _moved(line, indent + unit * line.depth, unit, end)
+            rows += [*(ours[place].above if strips_comments and place < j else above), *own]
+    return "".join(rows)

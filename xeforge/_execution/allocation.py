@@ -1,0 +1,45 @@
+"""Memory that shows what a kernel did to it: poisoned, and on a GPU between guard zones."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import torch
+
+from xeforge._core.outcomes import poison_byte
+
+_GUARD_BYTES = 1 << 16
+
+
+def _poison(dtype: torch.dtype) -> int:
+    return poison_byte(str(dtype))
+
+
+@dataclass
+class Allocator:
+    poisons: bool = False
+    guards: bool = False
+    _zones: list[tuple[torch.Tensor, int]] = field(default_factory=list)
+
+    def storage(self, count: int, dtype: torch.dtype, device: torch.device | str) -> torch.Tensor:
+        """A flat tensor of `count` elements."""
+        margin, size = _GUARD_BYTES if self.guards else 0, count * dtype.itemsize
+        raw = torch.empty(size + 2 * margin, dtype=torch.uint8, device=device)
+        if self.poisons:
+            raw.fill_(_poison(dtype))
+        if margin:
+            self._zones += [(zone, _poison(dtype)) for zone in (raw[:margin], raw[-margin:])]
+        if not size:
+            return torch.empty(0, dtype=dtype, device=device)
+        return raw[margin : margin + size].view(dtype)
+
+    def like(self, fresh: torch.Tensor) -> torch.Tensor:
+        """Replaces a tensor that torch has just allocated."""
+        count = fresh.untyped_storage().nbytes() // fresh.element_size()
+        flat = self.storage(count, fresh.dtype, fresh.device)
+        return fresh.set_(
+            flat.untyped_storage(), flat.storage_offset(), fresh.shape, fresh.stride()
+        )
+
+    def guards_intact(self) -> bool:
+        return all(bool((zone == byte).all()) for zone, byte in self._zones)

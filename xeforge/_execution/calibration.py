@@ -1,0 +1,78 @@
+"""A worker's job that learns from an attached GPU what no list can say of it."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from xeforge._backends.cache import cached
+from xeforge._compat import driver
+from xeforge._core.gpus import Selection
+from xeforge._core.target import Target
+from xeforge._execution import entering, timing
+
+_LONG_ENOUGH_US, _TIMINGS = 1000.0, 5
+"""A problem is doubled until it takes this long, so that a small GPU is given a small one."""
+_COPY_BYTES = [1 << power for power in range(25, 30)]
+_MATRIX_SIZES = [1 << power for power in range(8, 14)]
+
+
+def _rate(family: str, sizes: list[int], make: Callable[[int], tuple[timing.Action, int]]) -> float:
+    """Work for each microsecond. `make` gives a problem of a size, and the work in it."""
+    for size in sizes:
+        action, work = make(size)
+        microseconds = statistics.median(
+            t for (t,) in timing.time_calls(family, [action], [], _TIMINGS)
+        )
+        if microseconds > _LONG_ENOUGH_US:
+            break
+    return work / microseconds
+
+
+def _bandwidth_gbs(family: str) -> float:
+    def copy(size: int) -> tuple[timing.Action, int]:
+        source = torch.ones(size // 4, dtype=torch.int32, device=family)
+        return partial(torch.empty_like(source).copy_, source), 2 * size
+
+    return _rate(family, _COPY_BYTES, copy) / 1e3
+
+
+def _fp16_tflops(family: str) -> float:
+    def product(size: int) -> tuple[timing.Action, int]:
+        matrix = torch.randn(size, size, dtype=torch.float16, device=family)
+        return partial(torch.mm, matrix, matrix, out=torch.empty_like(matrix)), 2 * size**3
+
+    return _rate(family, _MATRIX_SIZES, product) / 1e6
+
+
+def calibrated(target: Target, selection: Selection) -> Target:
+    """With measured rates in place of estimates, and with what Intel's compiler needs to know.
+
+    A rate is measured once for each product, and kept beside Triton's cache.
+    """
+    family = target.family
+    enter = partial(entering.enter, family, target, family, gpu=selection)
+
+    def measured(rate: Callable[[str], float]) -> float:
+        def measure() -> float:
+            enter()
+            return rate(family)
+
+        return cached((rate.__name__, target.product, target.cores), measure)
+
+    estimated = set(target.unconfirmed)
+    if "bandwidth_gbs" in estimated:
+        target = replace(target, bandwidth_gbs=measured(_bandwidth_gbs))
+    if "matrix_tflops" in estimated and "fp16" in target.matrix_tflops:
+        scale = measured(_fp16_tflops) / target.matrix_tflops["fp16"]
+        rates = {kind: rate * scale for kind, rate in target.matrix_tflops.items()}
+        target = replace(target, matrix_tflops=rates)
+    if family == "xpu":
+        enter()
+        target = replace(target, driver_facts=driver.current_architecture())
+    left = (name for name in target.unconfirmed if name not in ("bandwidth_gbs", "matrix_tflops"))
+    return replace(target, unconfirmed=tuple(left))

@@ -1,0 +1,36 @@
+"""Makes a device the one that this process's kernels run on."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from xeforge._compat import launches
+from xeforge._core.gpus import Selection
+from xeforge._core.target import Target
+from xeforge._execution import opencl
+from xeforge._execution.fake_device import install
+from xeforge._execution.fake_device.state import FAMILIES, state
+from xeforge._execution.gpu import enable_intel, select
+
+
+def enter(
+    device: str, target: Target, family: str, *, strict: bool = False, gpu: Selection | None = None
+) -> None:
+    """`family` is what the code is written for. With `strict`, it gets the target's alone.
+
+    Without `gpu`, a real GPU's runtime is not started, so that the code can still choose one.
+    """
+    if device in FAMILIES:
+        state.family = device
+        enable_intel()
+        if gpu is not None:
+            state.ordinal = gpu.ordinal
+            select(device, gpu)
+        return
+    state.strict = strict
+    family = target.family if strict else family
+    if device == "opencl":
+        install.install(target, family, opencl.do_bench)
+        launches.redirect(partial(opencl.run, target=target))
+    else:
+        install.install(target, family)

@@ -1,0 +1,207 @@
+"""`torch.cuda`, `torch.xpu` and `torch.accelerator`, answering from the target's facts."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from xeforge._core.target import Target
+from xeforge._execution.fake_device import dependence
+from xeforge._execution.fake_device.state import FAMILIES, absent, state
+
+_DO_NOTHING = (
+    *("_lazy_init", "init", "synchronize", "set_device", "set_stream", "empty_cache"),
+    *("manual_seed", "manual_seed_all", "seed", "seed_all", "set_rng_state", "set_rng_state_all"),
+    *("reset_peak_memory_stats", "reset_max_memory_allocated", "reset_accumulated_memory_stats"),
+    *("set_device_index", "ipc_collect", "set_per_process_memory_fraction", "graph_pool_handle"),
+)
+_ZERO = (
+    *("current_device", "current_device_index", "current_device_idx", "_exchange_device"),
+    *("memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved"),
+    "_maybe_exchange_device",
+)
+_HARMLESS = ("manual_seed", "seed", "empty_cache", "memory_", "max_memory_")
+"""What torch lets code call for a family that is not there."""
+
+
+class _Context(contextlib.AbstractContextManager[Any]):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        """A device or a stream to work under. Work runs at once under any of them."""
+
+    def __exit__(self, *error: object) -> None:
+        return None
+
+
+class _Finished(_Context):
+    def query(self) -> bool:
+        return True
+
+    def synchronize(self, *args: Any, **kwargs: Any) -> None:
+        """Nothing is ever pending."""
+
+    wait = wait_event = wait_stream = synchronize
+
+
+class Event(_Finished):
+    when = 0.0
+
+    def record(self, stream: Any = None) -> None:
+        self.when = time.perf_counter()
+
+    def elapsed_time(self, end: Event) -> float:
+        if state.interprets:
+            state.before_timing()
+            dependence.note_read(is_made_up=True)
+        return max((end.when - self.when) * 1e3, 1e-6)
+
+
+class Stream(_Finished):
+    cuda_stream = sycl_queue = stream_id = device_index = priority = 0
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device(state.family, 0)
+
+    def is_capturing(self) -> bool:
+        return False
+
+    def record_event(self, event: Event | None = None) -> Event:
+        event = event or Event()
+        event.record()
+        return event
+
+
+class Graph(_Finished):
+    replay = reset = pool = _Finished.synchronize
+
+    def capture_begin(self, *args: Any, **kwargs: Any) -> None:
+        state.capturing = True
+
+    def capture_end(self) -> None:
+        state.capturing = False
+
+
+class _Capture(_Context):
+    def __enter__(self) -> None:
+        state.capturing = True
+
+    def __exit__(self, *error: object) -> None:
+        state.capturing = False
+
+
+def _nvidia_properties(target: Target) -> dict[str, Any]:
+    major, minor = divmod(target.arch or 80, 10)
+    return {
+        "major": major,
+        "minor": minor,
+        "multi_processor_count": target.cores,
+        "max_threads_per_multi_processor": target.warps_per_core * 32,
+        "max_threads_per_block": 1024,
+        "regs_per_multiprocessor": target.registers_per_core,
+        "shared_memory_per_block": 48 << 10,
+        "shared_memory_per_block_optin": target.shared_per_block,
+        "shared_memory_per_multiprocessor": target.shared_per_core,
+        "L2_cache_size": int(target.l2_mib * (1 << 20)),
+        "clock_rate": int(target.clock_ghz * 1e6),
+        "warp_size": 32,
+        "is_integrated": 0,
+        "gcnArchName": target.product,
+    }
+
+
+def _intel_properties(target: Target) -> dict[str, Any]:
+    engines = target.cores * target.warps_per_core // 8
+    return {
+        "gpu_subslice_count": target.cores,
+        "gpu_eu_count": engines,
+        "max_compute_units": engines,
+        "max_work_group_size": 1024,
+        "max_num_sub_groups": 64,
+        "sub_group_sizes": [16, 32],
+        "has_fp16": True,
+        "has_fp64": target.fp64_tflops > 0,
+        "has_atomic64": True,
+    }
+
+
+def properties(target: Target) -> SimpleNamespace:
+    by_family = {"cuda": _nvidia_properties(target), "xpu": _intel_properties(target)}
+    own = by_family[target.family] if state.strict else by_family["cuda"] | by_family["xpu"]
+    return SimpleNamespace(name=target.product, total_memory=target.memory_gib << 30, **own)
+
+
+def _refusing(family: str) -> Any:
+    def refuse(*args: Any, **kwargs: Any) -> None:
+        raise absent(family)
+
+    return refuse
+
+
+def _constant(value: Any) -> Any:
+    def answer(*args: Any, **kwargs: Any) -> Any:
+        return value
+
+    return answer
+
+
+def install(target: Target, available: set[str]) -> None:
+    facts, stream = properties(target), Stream()
+    common: dict[str, Any] = {name: _constant(None) for name in _DO_NOTHING}
+    common |= {name: _constant(0) for name in _ZERO}
+    common |= dict.fromkeys(("device", "device_of", "device_index", "stream"), _Context)
+    common |= {
+        "Event": Event,
+        "Stream": Stream,
+        "graph": _Capture,
+        "CUDAGraph": Graph,
+        "XPUGraph": Graph,
+        "current_stream": _constant(stream),
+        "default_stream": _constant(stream),
+        "is_current_stream_capturing": _constant(False),
+        "is_bf16_supported": _constant(True),
+        "is_tf32_supported": _constant("tf32" in target.matrix_tflops),
+        "get_device_name": _constant(target.product),
+        "get_device_properties": _constant(facts),
+        "mem_get_info": _constant((facts.total_memory, facts.total_memory)),
+        "get_rng_state": lambda *args, **kwargs: torch.get_rng_state(),
+        "get_rng_state_all": lambda: [torch.get_rng_state()],
+        "current_accelerator": lambda *args, **kwargs: torch.device(state.family),
+    }
+    for name in (*FAMILIES, "accelerator"):
+        module, present = getattr(torch, name), name in available or name == "accelerator"
+        capability = divmod(target.arch or 80, 10) if name == "cuda" else vars(facts)
+        answers = common | {"get_device_capability": _constant(capability)}
+        if state.strict and not present:
+            refuse = _refusing(name)
+            answers |= {
+                key: type(key, (value,), {"__init__": refuse})
+                if isinstance(value, type)
+                else refuse
+                for key, value in answers.items()
+                if not key.startswith(_HARMLESS)
+            }
+        answers |= {"is_available": _constant(present), "device_count": _constant(int(present))}
+        for attribute, value in answers.items():
+            if hasattr(module, attribute):
+                # torch keeps tables of its own functions, and refuses one that has two names.
+                fresh = value if isinstance(value, type) else _named(value, attribute)
+                setattr(module, attribute, fresh)
+    for name in ("range_push", "range_pop", "mark"):
+        refuses = state.strict and "cuda" not in available
+        setattr(torch.cuda.nvtx, name, _refusing("cuda") if refuses else _constant(None))
+    if "cuda" in available:
+        vars(torch.version)["cuda"] = torch.version.cuda or "12.8"
+    elif state.strict:
+        vars(torch.version)["cuda"] = None
+
+
+def _named(function: Any, name: str) -> Any:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    call.__name__ = call.__qualname__ = name
+    return call

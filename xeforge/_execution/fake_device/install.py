@@ -1,0 +1,189 @@
+"""Turns the stand-in on for the whole process, also where torch would switch its mode off."""
+
+from __future__ import annotations
+
+import functools
+import re
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils._device import DeviceContext
+
+from xeforge._backends import nvidia
+from xeforge._compat import driver
+from xeforge._core.target import Target
+from xeforge._execution.fake_device import dependence, device_api, marks
+from xeforge._execution.fake_device.state import FAMILIES, state
+from xeforge._execution.fake_device.tensors import StandIn, on_gpu
+
+Function = Callable[..., Any]
+_MODE = StandIn()
+
+
+def _wrap(owner: Any, name: str, wrapper: Function) -> None:
+    """Replaces a function with `wrapper`, which is given the original first."""
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def replacement(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
+
+    setattr(owner, name, replacement)
+
+
+def _in_mode(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    if _MODE in torch.overrides._get_current_function_mode_stack():
+        return function(*args, **kwargs)
+    with _MODE:
+        return function(*args, **kwargs)
+
+
+def _host_type(device_type: Any) -> Any:
+    return "cpu" if device_type in FAMILIES else device_type
+
+
+def _patch_mode_gaps() -> None:
+    _wrap(torch.autograd, "_engine_run_backward", _in_mode)
+    _wrap(threading.Thread, "_bootstrap_inner", _in_mode)
+
+    def impl(original: Function, self: Any, op: Any, fn: Any, key: str = "", **kwargs: Any) -> Any:
+        key = kwargs.pop("dispatch_key", key) or self.dispatch_key
+        owner = getattr(fn, "__module__", None) or ""
+        if owner == "torch._library.custom_ops" or not owner.startswith("torch."):
+            if key != "Meta":
+                fn = functools.partial(_in_mode, fn)
+            if re.search("CUDA|XPU", key):
+                key, kwargs["allow_override"] = re.sub("CUDA|XPU", "CPU", key), True
+        return original(self, op, fn, key, **kwargs)
+
+    _wrap(torch.library.Library, "impl", impl)
+
+
+def _patch_autocast() -> None:
+    def init(
+        original: Function,
+        self: Any,
+        device_type: str,
+        dtype: Any = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        if device_type in FAMILIES and dtype is None:
+            dtype = torch.get_autocast_dtype(device_type)
+        original(self, _host_type(device_type), dtype, *args, **kwargs)
+
+    def dtype_of(original: Function, device_type: str) -> Any:
+        return original("cpu" if torch.is_autocast_enabled("cpu") else device_type)
+
+    _wrap(torch.autocast, "__init__", init)
+    _wrap(torch, "get_autocast_dtype", dtype_of)
+    _wrap(torch, "get_autocast_gpu_dtype", lambda _: torch.get_autocast_dtype("cuda"))
+    _wrap(torch, "is_autocast_enabled", lambda f, device_type="cuda": f(_host_type(device_type)))
+
+
+def _patch_constructors() -> None:
+    real: Any = torch.Generator
+
+    class AnyGenerator(type(real)):  # type: ignore[misc]
+        def __instancecheck__(cls, value: object) -> bool:
+            return isinstance(value, real)
+
+    class Generator(real, metaclass=AnyGenerator):  # type: ignore[misc]
+        def __new__(cls, device: Any = "cpu") -> Any:
+            return real("cpu")
+
+    def from_numpy(original: Function, array: Any) -> Any:
+        tensor = original(array)
+        marks.put(tensor, marks.HOST)
+        return tensor
+
+    def load(
+        original: Function, file: Any, map_location: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        to_gpu = map_location is None or on_gpu(map_location)
+        return original(file, "cpu" if to_gpu else map_location, *args, **kwargs)
+
+    def enter(original: Function, self: Any) -> Any:
+        state.default_devices.append(self.device)
+        return self
+
+    vars(torch)["Generator"] = Generator
+    _wrap(torch, "from_numpy", from_numpy)
+    _wrap(torch, "load", load)
+    _wrap(DeviceContext, "__enter__", enter)
+    _wrap(DeviceContext, "__exit__", lambda *_: state.default_devices.pop() and None)
+    _wrap(torch, "get_default_device", lambda _: torch.empty(0).device)
+
+
+def _are_alike(tensors: list[torch.Tensor], options: dict[str, Any]) -> bool:
+    """Whether a pair's shapes and dtypes agree. Those are never made up."""
+    if len(tensors) != 2:
+        return True
+    first, second = tensors
+    dtypes_agree = first.dtype == second.dtype or not options.get("check_dtype", True)
+    return first.shape == second.shape and dtypes_agree
+
+
+def _patch_checks() -> None:
+    def check(original: Function, *args: Any, **kwargs: Any) -> Any:
+        tensors = list(marks.tensors_in((args, kwargs)))
+        if original is strict and not _are_alike(tensors, kwargs):
+            return original(*args, **kwargs)
+        is_marked = state.skipped and any(marks.has(t, marks.MADE_UP) for t in tensors)
+        if is_marked or dependence.is_given_made_up():
+            dependence.note_read(is_made_up=True)
+            return True
+        return original(*args, **kwargs)
+
+    strict = torch.testing.assert_close
+    _wrap(torch.testing, "assert_close", check)
+    _wrap(np.testing, "assert_allclose", check)
+    _wrap(np.testing, "assert_array_equal", check)
+    _wrap(np, "allclose", check)
+    _wrap(driver.testing, "assert_close", check)
+
+
+def _is_autotuning() -> bool:
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return any(frame.f_globals.get("__name__") == "triton.runtime.autotuner" for frame in frames)
+
+
+def _bench_once(
+    fn: Function,
+    warmup: Any = None,
+    rep: Any = None,
+    grad_to_none: Any = None,
+    quantiles: Any = None,
+    return_mode: str = "mean",
+) -> Any:
+    """Stands for `do_bench`: runs the function once, and gives a placeholder for its time."""
+    outer, state.benchmarking = state.benchmarking, True
+    try:
+        fn()
+    finally:
+        state.benchmarking = outer
+    if not _is_autotuning():  # An autotuner's choice changes no result.
+        state.before_timing()
+        dependence.note_read(is_made_up=True)
+    times = [1.0] * max(1, len(quantiles or ()))
+    return times if len(times) > 1 or return_mode == "all" else times[0]
+
+
+def install(target: Target, family: str, benchmark: Function | None = None) -> None:
+    """`family` is the device type that the code is written for, which is also made available.
+
+    A device that really runs the kernels brings its own `benchmark`.
+    """
+    state.installed, state.interprets, state.family = True, benchmark is None, family
+    device_api.install(target, {target.family, family})
+    _patch_mode_gaps()
+    _patch_autocast()
+    _patch_constructors()
+    _patch_checks()
+    driver.install(target, lambda: state.family, nvidia.resources, benchmark or _bench_once)
+    _MODE.__enter__()  # type: ignore[no-untyped-call]

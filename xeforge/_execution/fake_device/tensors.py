@@ -1,0 +1,224 @@
+"""CPU tensors that behave as if they were on the GPU."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._device import _device_constructors
+
+from xeforge._execution.fake_device import dependence, marks
+from xeforge._execution.fake_device.state import FAMILIES, absent, state
+
+Function = Callable[..., Any]
+_PRODUCTS = {"matmul", "__matmul__", "mm", "bmm", "addmm", "baddbmm", "linear", "einsum"}
+_PRODUCTS |= {"scaled_dot_product_attention", "conv1d", "conv2d"}
+_NORMS = {"layer_norm", "group_norm"}
+_HALVES = (torch.float16, torch.bfloat16)
+# The ops that autocast widens on a GPU, but not on the CPU.
+_AUTOCAST_FP32 = {
+    *("softmax", "log_softmax", "layer_norm", "group_norm", "normalize", "softplus", "norm"),
+    *("sum", "cumsum", "cumprod", "logsumexp", "exp", "expm1", "log", "log2", "log10", "log1p"),
+    *("pow", "__pow__", "rsqrt", "reciprocal"),
+}
+_DIFFERENCES = {"sub", "subtract", "__sub__", "__rsub__", "dist", "mse_loss", "l1_loss"}
+_LIKENESSES = {"isclose", "eq", "__eq__", "cosine_similarity"}
+_READS = {
+    *("item", "tolist", "numpy", "__array__", "__dlpack__", "__format__", "__repr__"),
+    *("__bool__", "__int__", "__index__", "__float__", "__complex__", "__contains__"),
+    *("allclose", "equal", "is_nonzero"),
+}
+"""By these a tensor's values become Python's or NumPy's, which carry no mark."""
+_FROM_SHAPE = {
+    *(f"{name}_like" for name in ("empty", "zeros", "ones", "full", "rand", "randn", "randint")),
+    *(f"new_{name}" for name in ("empty", "empty_strided", "zeros", "ones", "full")),
+}
+
+
+def on_gpu(device: Any) -> bool:
+    if isinstance(device, int):
+        return True
+    kind = str(device).partition(":")[0]
+    if kind in FAMILIES:
+        if state.strict and kind != state.family:
+            raise absent(kind)
+        state.family = kind
+    return kind in FAMILIES
+
+
+def is_on_gpu(tensor: torch.Tensor) -> bool:
+    with torch._C.DisableTorchFunction():
+        return tensor.device.type == state.backing and not marks.has(tensor, marks.HOST)
+
+
+_MOST_MADE_UP = 1 << 20
+"""Elements that a launcher may copy to the host, where only its launches are looked at."""
+
+
+def _move(tensor: torch.Tensor, gpu: bool, **options: Any) -> torch.Tensor:
+    if is_on_gpu(tensor) == gpu:
+        return tensor.to(**options) if options else tensor
+    if tensor.is_meta and not gpu and state.backing == "meta" and tensor.numel() > _MOST_MADE_UP:
+        raise RuntimeError("a meta tensor of this size would fill the host's memory")
+    source = torch.ones_like(tensor, device="cpu") if tensor.is_meta and not gpu else tensor
+    options["copy"] = True
+    moved: torch.Tensor = source.to(state.backing if gpu else "cpu", **options)
+    if not gpu:
+        marks.put(moved, marks.HOST)
+    return moved
+
+
+def _to(tensor: Any, *args: Any, copy: bool = False, **kwargs: Any) -> Any:
+    other = args[0] if args else kwargs.get("other")
+    if isinstance(other, torch.Tensor):
+        return _move(tensor, is_on_gpu(other), dtype=other.dtype, copy=copy)
+    if isinstance(other, int) or isinstance(kwargs.get("device"), int):
+        args, kwargs = (state.family, *args[1:]), {k: v for k, v in kwargs.items() if k != "device"}
+    device, dtype, _, layout = torch._C._nn._parse_to(*args, **kwargs)
+    if device is None or device.type == "meta":
+        moved = tensor.to(*args, **kwargs, copy=copy)
+        if not is_on_gpu(tensor):
+            marks.put(moved, marks.HOST)
+        return moved
+    options = {"dtype": dtype or tensor.dtype, "memory_format": layout or torch.preserve_format}
+    return _move(tensor, on_gpu(device), copy=copy, **options)
+
+
+def _device(*args: Any, **kwargs: Any) -> torch.device:
+    named = (state.family, *args) if args and isinstance(args[0], int) else args
+    return torch.device(*named, **kwargs)
+
+
+def _mover(family: str) -> Function:
+    return lambda tensor, *args, **kwargs: _move(tensor, on_gpu(family))
+
+
+def _read(function: Function) -> Function:
+    """A tensor that holds nothing still answers, so that a launcher can run on it."""
+    return lambda tensor: function(torch.ones((), dtype=tensor.dtype) if tensor.is_meta else tensor)
+
+
+_METHODS: dict[Any, Function] = {
+    torch.Tensor.to: _to,
+    torch.Tensor.cuda: _mover("cuda"),
+    torch.Tensor.xpu: _mover("xpu"),
+    torch.Tensor.cpu: lambda tensor, **kwargs: _move(tensor, False),
+    torch.Tensor.pin_memory: lambda tensor, *args, **kwargs: tensor,
+    torch.Tensor.record_stream: lambda tensor, stream: None,
+    torch.Tensor.get_device: lambda tensor: 0 if is_on_gpu(tensor) else -1,
+    torch.Tensor.item: _read(torch.Tensor.item),
+    torch.Tensor.__bool__: _read(torch.Tensor.__bool__),
+    torch.Tensor.__int__: _read(torch.Tensor.__int__),
+    torch.device: _device,
+    torch._C._nn._parse_to: torch._C._nn._parse_to,
+}
+_PROPERTIES: dict[str, Callable[[], Any]] = {
+    "device": lambda: torch.device(state.family, 0),
+    "is_cuda": lambda: state.family == "cuda",
+    "is_xpu": lambda: state.family == "xpu",
+    "is_cpu": lambda: False,
+    "is_meta": lambda: False,
+}
+
+
+def _widened(function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
+    def widen(value: Any) -> Any:
+        return (
+            value.float() if isinstance(value, torch.Tensor) and value.dtype in _HALVES else value
+        )
+
+    with torch.autocast("cpu", enabled=False):
+        return function(*map(widen, args), **{key: widen(value) for key, value in kwargs.items()})
+
+
+def _compute(function: Function, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    if name in _PRODUCTS or name in _AUTOCAST_FP32:
+        inputs = list(marks.tensors_in((args, kwargs)))
+        autocast, plain = torch.is_autocast_enabled("cpu"), not {"out", "dtype"} & set(kwargs)
+        if plain and autocast and name in _AUTOCAST_FP32:
+            return _widened(function, args, kwargs)
+        dtypes = {tensor.dtype for tensor in inputs if tensor.is_floating_point()}
+        dtypes = (
+            {torch.get_autocast_dtype("cpu")}
+            if autocast and torch.float64 not in dtypes
+            else dtypes
+        )
+        # The CPU's half-precision products are up to seventy times slower.
+        is_slow = plain and name in _PRODUCTS
+        # A GPU sums the gradients of a norm's weights in float32, and the CPU in halves.
+        is_learning = torch.is_grad_enabled() and any(t.requires_grad for t in inputs[1:])
+        in_halves = len(dtypes) == 1 and dtypes <= set(_HALVES)
+        if in_halves and (is_slow or (name in _NORMS and is_learning)):
+            return _widened(function, args, kwargs).to(dtypes.pop())
+    return function(*args, **kwargs)
+
+
+def _agreeing(name: str, result: Any) -> Any:
+    """Makes a comparison with a made-up result succeed, so that the script goes on."""
+    if name in ("allclose", "equal"):
+        return True
+    if isinstance(result, torch.Tensor) and not result.requires_grad:
+        if name in _DIFFERENCES:
+            return torch.zeros_like(result)
+        if name in _LIKENESSES:
+            return torch.ones_like(result)
+    if name in _DIFFERENCES and isinstance(result, torch.Tensor):
+        return result.nan_to_num(0, 0, 0) * math.ulp(0)
+    return result
+
+
+def _mark_gradients(roots: list[torch.Tensor]) -> None:
+    """Autograd computes them in C++, where marks are not passed on."""
+    left: list[Any] = [root.grad_fn for root in roots]
+    seen = set()
+    while left:
+        if (node := left.pop()) is not None and node not in seen:
+            seen.add(node)
+            left += [following for following, _ in node.next_functions]
+            if hasattr(node, "variable") and node.variable.grad is not None:
+                marks.put(node.variable.grad, marks.MADE_UP)
+
+
+class StandIn(TorchFunctionMode):
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs, name = dict(kwargs or {}), getattr(func, "__name__", "")
+        if name == "__get__":
+            answer = _PROPERTIES.get(getattr(func.__self__, "__name__", ""))
+            if answer is not None and is_on_gpu(args[0]):
+                return answer()
+        inputs = list(marks.tensors_in((args, kwargs)))
+        if func in _METHODS:
+            result, host = _METHODS[func](*args, **kwargs), False
+        else:
+            kwargs.pop("pin_memory", None)
+            device = kwargs.get("device")
+            if device is None and state.default_devices and func in _device_constructors():
+                device = kwargs["device"] = state.default_devices[-1]
+            if device is None:
+                host = all(marks.has(tensor, marks.HOST) for tensor in inputs)
+            elif not (host := not on_gpu(device)):
+                kwargs["device"] = state.backing
+            result = _compute(func, name, args, kwargs)
+            if device is not None and inputs and result is inputs[0]:  # As `as_tensor` may.
+                result, host = _move(result, not host), False
+        made_up = state.skipped and any(marks.has(tensor, marks.MADE_UP) for tensor in inputs)
+        made_up = made_up and name not in _FROM_SHAPE
+        if state.skipped and name in _READS:
+            dependence.note_read(is_made_up=made_up)
+        if made_up and name == "__setitem__":
+            marks.put(args[0], marks.MADE_UP)
+        if made_up and name == "backward":
+            _mark_gradients(inputs)
+        if made_up and (len(inputs) > 1 or name in _DIFFERENCES):
+            result = _agreeing(name, result)
+        for tensor in marks.tensors_in(result) if host or made_up else ():
+            if host:
+                marks.put(tensor, marks.HOST)
+            if made_up:
+                marks.put(tensor, marks.MADE_UP)
+        return result

@@ -1,0 +1,323 @@
+"""Runs a launch on real data, checking every access."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from xeforge._compat.ir import Lowered, Op, Where
+from xeforge._core.calls import Array
+from xeforge._core.errors import CannotRun, KernelFault
+from xeforge._core.launch_plans import grid_problem
+from xeforge._core.outcomes import Hazard
+from xeforge._execution.interpreter import arithmetic, formats, races, unrounded
+from xeforge._execution.interpreter.accesses import AccessMachine, MemoryOp
+from xeforge._execution.interpreter.analysis import analyse
+from xeforge._execution.interpreter.arithmetic import Numerics
+from xeforge._execution.interpreter.memory import Buffer, Memory, place
+from xeforge._execution.interpreter.unrounded import Unrounded
+
+BATCH_ELEMENTS = 1 << 17
+"""Programs run together until their largest tiles hold this many elements, to stay in cache."""
+_SPIN_LIMIT = 2000
+_COMBINE: dict[str, Any] = {
+    "add": np.add,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+    "max": np.maximum,
+    "min": np.minimum,
+    "umax": np.maximum,
+    "umin": np.minimum,
+}
+
+
+@dataclass(frozen=True)
+class Options:
+    numerics: Numerics = field(default_factory=Numerics)
+    watch: bool = False
+    """Look for races and false hints, and note the elements that are touched."""
+    undefined: float = 0.0
+    """What a masked load with no `other` gives. NVIDIA's code gives 0; Triton promises nothing."""
+    notes_reads: bool = False
+    """Count only the elements that are read as touched."""
+
+
+@dataclass
+class Observed:
+    """What one or more launches were seen to do."""
+
+    accumulated: set[int] = field(default_factory=set)
+    """The keys of the storages that atomics have updated."""
+    unrounded: Unrounded = field(default_factory=Unrounded)
+    lines: set[Where] = field(default_factory=set)
+    races: list[str] = field(default_factory=list)
+    false_hints: list[str] = field(default_factory=list)
+    hazards: dict[Hazard, str] = field(default_factory=dict)
+    touched: dict[int, Array] = field(default_factory=dict)
+    """By storage key."""
+    written: set[int] = field(default_factory=set)
+    most_trips: dict[Where, int] = field(default_factory=dict)
+
+
+class _Executor(AccessMachine):
+    def __init__(self, launch: _Launch, programs: Array) -> None:
+        super().__init__(launch.grid, programs, launch.options.numerics)
+        self.launch = launch
+        self.lines = launch.observed.lines
+        self.most_trips = launch.observed.most_trips
+        self.barriers = np.zeros(len(programs), np.int64)
+        self.ordered = np.zeros(len(programs), np.bool_)
+        """The programs that have looked at the result of an atomic, as taking a lock does."""
+        if launch.analysis.spins:
+            self.while_limit = _SPIN_LIMIT
+
+    def barrier(self, op: Op) -> list[Array]:
+        self.barriers = self.barriers + self.active
+        return []
+
+    def endless(self, op: Op, values: list[Array]) -> list[Array]:
+        if self.launch.analysis.spins:
+            raise CannotRun(
+                f"programs wait on one another at {place(op)}, so they must run at once"
+            )
+        return super().endless(op, values)
+
+    def _false_hint(self, op: Op, wrong: Array, claim: str) -> None:
+        if (wrong.reshape(len(wrong), -1).any(axis=1) & self.active).any():
+            self.launch.observed.false_hints.append(f"{place(op)} claims {claim}, which is false")
+
+    def assume(self, op: Op, condition: Array) -> list[Array]:
+        self._false_hint(op, ~condition, "a condition with tl.assume")
+        return []
+
+    def check_hint(self, op: Op, value: Array) -> None:
+        kind = op.types[0]
+        if not self.launch.options.watch or kind.is_float:
+            return
+        step = formats.stored(kind.pointee).itemsize if kind.pointee else 1
+        value = arithmetic.expand(value, kind.shape).reshape(len(value), *(kind.shape or (1,)))
+        for axis in range(1, value.ndim):
+            lanes = np.moveaxis(value, axis, -1)
+            starts = np.diff(lanes, prepend=lanes[..., :1]) != step
+            if "tt.divisibility" in op.attributes:
+                factor = (op.numbers("tt.divisibility") * value.ndim)[axis - 1]
+                self._false_hint(op, starts & (lanes % factor != 0), f"a multiple of {factor}")
+            if "tt.contiguity" in op.attributes:
+                run = (op.numbers("tt.contiguity") * value.ndim)[axis - 1]
+                inside = np.arange(lanes.shape[-1]) % run != 0
+                self._false_hint(op, starts & inside, f"{run} contiguous values")
+
+    def _select(self, access: MemoryOp, whole: bool) -> tuple[tuple[int, ...], Array | None]:
+        """The shape over which an access varies, and the lanes that take part if not all do."""
+        mask = access.mask
+        if not self.active.all():
+            active = self.active.reshape(-1, *[1] * len(access.shape))
+            mask = active if mask is None else mask & active
+        shape = (len(self.programs), *access.shape) if whole else access.addresses.shape
+        if mask is None or mask.all():
+            return shape, None
+        shape = np.broadcast_shapes(shape, mask.shape)
+        return shape, np.broadcast_to(mask, shape)
+
+    def _flat(self, value: Array, shape: tuple[int, ...], mask: Array | None) -> Array:
+        whole = np.broadcast_to(value, shape)
+        return whole.reshape(-1) if mask is None else whole[mask]
+
+    def _stamps(self, access: MemoryOp, mask: Array | None) -> tuple[Array, Array]:
+        column = (-1, *[1] * len(access.shape))
+        lanes = np.arange(math.prod(access.shape)).reshape(access.shape) + hash(access.shape)
+        stamps = races.stamps(self.programs, self.barriers).reshape(column) | lanes & races.LANES
+        shape = (len(self.programs), *access.shape)
+        return self._flat(stamps, shape, mask), self._flat(
+            self.ordered.reshape(column), shape, mask
+        )
+
+    def _race(
+        self, access: MemoryOp, buffer: Buffer, index: Array, racing: Array, what: str
+    ) -> None:
+        if racing.any():
+            element = int(index[racing][0]) - buffer.start // buffer.storage.item_size
+            message = f"{place(access.op)} races on element {element} of `{buffer.name}`: {what}"
+            self.launch.observed.races.append(message)
+
+    def read(self, access: MemoryOp, other: Array | None) -> Array:
+        launch, dtype = self.launch, formats.bits(access.element)
+        first = launch.memory.find(int(access.addresses.flat[0]))
+        watched = first is None or launch.shadow(first, dtype) is not None
+        shape, mask = self._select(access, whole=watched)
+        addresses = self._flat(access.addresses, shape, mask)
+        raw = np.empty(len(addresses), dtype)
+        parts = launch.resolve(access.op, "reads", addresses, dtype)
+        for buffer, which, index in parts:
+            raw[which] = buffer.storage.view(dtype).take(index)
+            if watched and (shadow := launch.shadow(buffer, dtype)):
+                stamp, ordered = (part[which] for part in self._stamps(access, mask))
+                racing = shadow.on_read(index, stamp, place(access.op)) & ~ordered
+                self._race(access, buffer, index, racing, "it reads what another program writes")
+        values = formats.decode(raw, access.element)
+        if access.op.types[0].is_float and self.numerics.exact:
+            values = values.astype(np.float64)
+            for buffer, which, index in parts if access.element in unrounded.ELEMENTS else ():
+                storage, restore = buffer.storage, launch.observed.unrounded.restore
+                values[which] = restore(
+                    storage.key, storage.size, index, values[which], access.element
+                )
+        if mask is None:
+            return values.reshape(shape)
+        junk = launch.options.undefined
+        fill = np.array(junk if values.dtype.kind == "f" else junk != 0) if other is None else other
+        result = np.zeros(shape, values.dtype)
+        result[mask] = values
+        return np.where(mask, result, fill.astype(values.dtype)) if fill.any() else result
+
+    def write(self, access: MemoryOp, value: Array) -> None:
+        launch, dtype = self.launch, formats.bits(access.element)
+        shape, mask = self._select(access, whole=True)
+        addresses = self._flat(access.addresses, shape, mask)
+        value = self._flat(value, shape, mask)
+        raw = formats.encode(value, access.element)
+        for buffer, which, index in launch.resolve(access.op, "writes", addresses, dtype):
+            launch.observed.written.add(buffer.storage.key)
+            data, shadow = buffer.storage.view(dtype), launch.shadow(buffer, dtype)
+            changes = data[index] != raw[which] if shadow else None
+            data[index] = raw[which]
+            if self.numerics.exact and access.element in unrounded.ELEMENTS:
+                exact = launch.observed.unrounded.of(buffer.storage.key, buffer.storage.size)
+                exact[index] = value[which]
+            if shadow and changes is not None:
+                stamp, ordered = (part[which] for part in self._stamps(access, mask))
+                racing = shadow.on_write(index, stamp, changes, place(access.op)) & ~ordered
+                self._race(access, buffer, index, racing, "it writes what another program uses")
+                lost = data[index] != raw[which]
+                self._race(access, buffer, index, lost, "different values are stored to it at once")
+
+    def update(self, access: MemoryOp, kind: str, value: Array, expected: Array | None) -> Array:
+        launch, dtype = self.launch, formats.bits(access.element)
+        if kind != "exchange" and kind not in _COMBINE:
+            raise CannotRun(f"the interpreter does not have the atomic {kind}")
+        shape, mask = self._select(access, whole=True)
+        addresses = self._flat(access.addresses, shape, mask)
+        given = [v for v in (value, expected) if v is not None]
+        raws = [formats.encode(self._flat(v, shape, mask), access.element) for v in given]
+        looked_at = bool(launch.analysis.used.intersection(access.op.results))
+        before = np.zeros(len(addresses), dtype)
+        for buffer, which, index in launch.resolve(access.op, "updates", addresses, dtype):
+            launch.observed.written.add(buffer.storage.key)
+            launch.observed.accumulated.add(buffer.storage.key)
+            typed = (
+                dtype if kind[0] == "u" or kind == "exchange" else formats.stored(access.element)
+            )
+            data, operands = buffer.storage.view(typed), [raw[which].view(typed) for raw in raws]
+            if looked_at or kind == "exchange":
+                before[which] = _update_in_turn(data, index, kind, operands).view(dtype)
+            else:
+                _COMBINE[kind].at(data, index, operands[0])
+            if shadow := launch.shadow(buffer, dtype):
+                stamp, ordered = (part[which] for part in self._stamps(access, mask))
+                racing = shadow.on_update(index, stamp, place(access.op)) & ~ordered
+                self._race(
+                    access, buffer, index, racing, "another program uses it without an atomic"
+                )
+        if looked_at:
+            self.ordered = self.ordered | self.active
+        result = np.zeros(shape, dtype)
+        result[np.ones(shape, np.bool_) if mask is None else mask] = before
+        return formats.decode(result, access.element)
+
+
+def _update_in_turn(data: Array, index: Array, kind: str, operands: list[Array]) -> Array:
+    """Applies updates so that lanes with one address each see the result of the lane before."""
+    order = np.argsort(index, kind="stable")
+    turn = np.arange(len(index)) - np.searchsorted(index[order], index[order])
+    by_turn = order[np.argsort(turn, kind="stable")]
+    before = np.empty(len(index), data.dtype)
+    for lanes in np.split(by_turn, np.cumsum(np.bincount(turn))[:-1]):
+        old, new = data[index[lanes]], operands[0][lanes]
+        before[lanes] = old
+        if kind != "exchange":
+            new = _COMBINE[kind](old, new)
+        elif len(operands) > 1:
+            new = np.where(old == operands[1][lanes], new, old)
+        data[index[lanes]] = new
+    return before
+
+
+class _Launch:
+    """What the batches of one launch share."""
+
+    def __init__(
+        self, kernel: Lowered, grid: tuple[int, int, int], options: Options, observed: Observed
+    ) -> None:
+        self.grid, self.options, self.observed = grid, options, observed
+        self.analysis = analyse(kernel)
+        self.memory = Memory()
+        self.shadows: dict[int, races.ShadowMemory] = {}
+
+    def watch_written(self) -> None:
+        for buffer in self.memory.buffers:
+            storage = buffer.storage
+            count = storage.size // storage.item_size
+            if storage.key not in self.observed.touched:
+                self.observed.touched[storage.key] = np.zeros(count, np.bool_)
+            if buffer.position in self.analysis.written and storage.key not in self.shadows:
+                self.shadows[storage.key] = races.ShadowMemory(count, self.observed.hazards)
+
+    def shadow(self, buffer: Buffer, dtype: np.dtype[Any]) -> races.ShadowMemory | None:
+        same_width = dtype.itemsize == buffer.storage.item_size
+        return self.shadows.get(buffer.storage.key) if same_width else None
+
+    def resolve(
+        self, op: Op, verb: str, addresses: Array, dtype: np.dtype[Any]
+    ) -> list[tuple[Buffer, Array | slice, Array]]:
+        parts = list(self.memory.resolve(op, verb, addresses, dtype.itemsize))
+        touches = self.options.watch and not (self.options.notes_reads and verb == "writes")
+        for buffer, _, index in parts if touches else ():
+            touched = self.observed.touched[buffer.storage.key]
+            if dtype.itemsize == buffer.storage.item_size:
+                touched[index] = True
+            else:
+                touched[:] = True
+        return parts
+
+
+def _order(count: int, spins: bool, options: Options) -> Array:
+    programs = np.arange(count)
+    if spins and options.watch:
+        # From the middle, a program that waits for an earlier or a later one finds it missing.
+        # One that takes a lock does not mind.
+        return np.roll(programs, -(count // 2))
+    # The exact run also shows how much the order of atomic additions matters.
+    return programs[::-1] if options.numerics.exact and not spins else programs
+
+
+def check_grid(grid: tuple[int, int, int]) -> None:
+    if problem := grid_problem(grid):
+        raise KernelFault(problem)
+
+
+def execute(
+    kernel: Lowered,
+    arguments: list[tuple[str, Any]],
+    grid: tuple[int, int, int],
+    options: Options,
+    observed: Observed,
+) -> None:
+    """Runs every program. Raises `KernelFault` at an access that a GPU would not allow."""
+    check_grid(grid)
+    launch = _Launch(kernel, grid, options, observed)
+    with np.errstate(all="ignore"):
+        values = launch.memory.bind(arguments, kernel.body[0].types, options.numerics)
+        if any(storage.data is None for storage in launch.memory.storages.values()):
+            raise CannotRun("the interpreter cannot reach memory on a GPU")
+        if options.watch:
+            launch.watch_written()
+        spins = launch.analysis.spins
+        programs = _order(math.prod(grid), spins, options)
+        batch = 1 if spins else max(1, BATCH_ELEMENTS // launch.analysis.largest_tile)
+        for start in range(0, len(programs), batch):
+            _Executor(launch, programs[start : start + batch]).run(kernel.body, values)
+            del observed.races[1:], observed.false_hints[1:]

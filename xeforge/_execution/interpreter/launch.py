@@ -1,0 +1,97 @@
+"""A caught launch, made ready for the interpreter."""
+
+from __future__ import annotations
+
+import math
+import os
+from typing import Any
+
+import torch
+
+from xeforge._compat.driver import Deferred
+from xeforge._compat.frontend import Specialised
+from xeforge._compat.ir import Where
+from xeforge._compat.launches import Launch
+from xeforge._core.target import Target
+from xeforge._core.vendors import NVIDIA_OPTIONS
+from xeforge._execution.fake_device.state import state
+from xeforge._execution.interpreter import trace
+from xeforge._execution.interpreter.analysis import analyse
+from xeforge._execution.interpreter.execute import Observed, Options, execute
+
+
+def tensor_of(argument: Any) -> torch.Tensor | None:
+    """The tensor behind a kernel's argument, which may be a descriptor or a reinterpreted view."""
+    for candidate in (argument, getattr(argument, "base", None)):
+        if isinstance(candidate, torch.Tensor):
+            return candidate
+    return None
+
+
+class Prepared:
+    def __init__(self, launch: Launch, target: Target) -> None:
+        with torch._C.DisableTorchFunction():
+            self.specialised = Specialised(launch.kernel, launch.arguments, launch.options, target)
+        self.grid = launch.grid
+        self.kernel = self.specialised.lower()
+        self.arguments = self.specialised.runtime_arguments()
+        if state.strict and target.is_intel_gpu:
+            self._check_portable(launch, target)
+
+    def _check_portable(self, launch: Launch, target: Target) -> None:
+        """Raises where Intel's Triton would, or would silently go wrong."""
+        for name in sorted(NVIDIA_OPTIONS.intersection(launch.options)):
+            if (name, launch.options[name]) != ("num_ctas", 1):
+                raise KeyError(f"Intel's Triton has no launch option {name}")
+        for what, file, line in sorted(analyse(self.kernel).vendor_ops):
+            if what != "fp64" or not target.fp64_tflops:
+                place = f"{os.path.basename(file)}:{line}"
+                raise RuntimeError(f"the {target.name} cannot run the {what} of {place}")
+
+    def compiled_seconds(self) -> float:
+        with torch._C.DisableTorchFunction():
+            return trace.estimate_compiled_seconds(self.kernel, self.arguments, self.grid)
+
+    def seconds(self) -> float:
+        with torch._C.DisableTorchFunction():
+            return trace.estimate_seconds(self.kernel, self.arguments, self.grid)
+
+    def run(self, options: Options, observed: Observed) -> None:
+        # Some of libdevice is computed by torch, which is no work of the launcher's.
+        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+            execute(self.kernel, self.arguments, self.grid, options, observed)
+
+    def check_addresses(self) -> None:
+        """Raises `KernelFault` if one of a few programs goes out of bounds. It needs no data."""
+        programs = trace.spread(math.prod(self.grid), 4)
+        with torch._C.DisableTorchFunction():
+            trace.trace(self.kernel, self.arguments, self.grid, programs, checked=True)
+
+    def most_trips(self) -> dict[Where, int]:
+        """Of each loop, in a few programs. It needs no data."""
+        programs = trace.spread(math.prod(self.grid), 4)
+        with torch._C.DisableTorchFunction():
+            traced = trace.trace(self.kernel, self.arguments, self.grid, programs, corner=True)
+        return traced.most_trips
+
+    def result(self) -> Deferred:
+        return Deferred(self.specialised.compile)
+
+    def _tensors(self, positions: frozenset[int]) -> dict[str, torch.Tensor]:
+        named = (self.arguments[position] for position in sorted(positions))
+        return {name: t for name, value in named if (t := tensor_of(value)) is not None}
+
+    def written(self) -> dict[str, torch.Tensor]:
+        return self._tensors(analyse(self.kernel).written)
+
+    def read_and_written(self) -> dict[str, torch.Tensor]:
+        """The outputs whose memory is also read, so that a second run gives another result."""
+        read = {
+            t.untyped_storage()._cdata for t in self._tensors(analyse(self.kernel).read).values()
+        }
+        return {n: t for n, t in self.written().items() if t.untyped_storage()._cdata in read}
+
+
+def pass_on(launch: Launch, target: Target) -> Any:
+    """Leaves a launch to the device. On the interpreter, only gives its compiled kernel."""
+    return Prepared(launch, target).result() if state.interprets else launch.native()

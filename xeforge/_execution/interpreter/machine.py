@@ -1,0 +1,220 @@
+"""Control flow. A batch of programs runs in lockstep, with a mask for those that take a branch."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from xeforge._compat.ir import Block, Op, Where
+from xeforge._core.calls import Array
+from xeforge._core.errors import CannotRun
+from xeforge._execution.interpreter import arithmetic, formats
+from xeforge._execution.interpreter.arithmetic import Numerics, expand
+
+_REDUCERS: dict[str, np.ufunc] = {
+    "arith.addf": np.add,
+    "arith.addi": np.add,
+    "arith.maxnumf": np.fmax,
+    "arith.minnumf": np.fmin,
+    "arith.maxsi": np.maximum,
+    "arith.minsi": np.minimum,
+}
+_IGNORED = ("tt.print", "tt.assert")
+_HINTS = ("tt.divisibility", "tt.contiguity")
+
+_built = cache(arithmetic.build)
+
+
+def _merge(mask: Array, new: Sequence[Array], old: Sequence[Array]) -> list[Array]:
+    return [
+        np.where(mask.reshape(-1, *[1] * (a.ndim - 1)), a, b) for a, b in zip(new, old, strict=True)
+    ]
+
+
+class Machine(ABC):
+    """Runs everything but memory ops, which a subclass gives their meaning."""
+
+    while_limit = 1 << 18
+
+    def __init__(self, grid: tuple[int, int, int], programs: Array, numerics: Numerics) -> None:
+        self.grid = grid
+        self.programs = programs
+        self.numerics = numerics
+        self.active: Array = np.ones(len(programs), np.bool_)
+        self.values: dict[int, Array] = {}
+        self.lines: set[Where] = set()
+        self.most_trips: dict[Where, int] = {}
+        self.special: dict[str, Callable[..., Any]] = {
+            "scf.for": self.loop,
+            "scf.if": self.branch,
+            "scf.while": self.loop_while,
+            "tt.call": lambda op: self.run(op.regions[0], []),
+            "tt.reduce": self.reduce,
+            "tt.scan": self.scan,
+            "tt.get_program_id": self.program_id,
+            "tt.get_num_programs": lambda op: [np.array([grid[op.number("axis")]], np.int32)],
+            "gpu.barrier": self.barrier,
+            "ttg.barrier": self.barrier,
+            "llvm.intr.assume": self.assume,
+        }
+        self.special |= dict.fromkeys(_IGNORED, lambda *_: [])
+
+    @abstractmethod
+    def barrier(self, op: Op) -> list[Array]: ...
+
+    @abstractmethod
+    def assume(self, op: Op, condition: Array) -> list[Array]: ...
+
+    @abstractmethod
+    def check_hint(self, op: Op, value: Array) -> None: ...
+
+    def program_id(self, op: Op) -> list[Array]:
+        ids = np.unravel_index(self.programs, self.grid, order="F")
+        return [ids[op.number("axis")].astype(np.int32)]
+
+    def step(self, op: Op, operands: list[Array]) -> Sequence[Array]:
+        special = self.special.get(op.name)
+        if special is not None:
+            results: Sequence[Array] = special(op, *operands)
+            return results
+        computed = _built(op, self.numerics)(*operands)
+        return computed if type(computed) is tuple else (computed,)
+
+    def run_block(self, block: Block, arguments: Sequence[Array]) -> list[Array]:
+        """Runs up to the block's last op, and gives that op's operands."""
+        values = self.values
+        values.update(zip(block.arguments, arguments, strict=True))
+        self.lines |= block.lines
+        for op in block.ops[:-1]:
+            results = self.step(op, [values[operand] for operand in op.operands])
+            values.update(zip(op.results, results, strict=True))
+            if op.results and (_HINTS[0] in op.attributes or _HINTS[1] in op.attributes):
+                self.check_hint(op, results[0])
+        return [values[operand] for operand in block.ops[-1].operands]
+
+    def run_masked(self, mask: Array, block: Block, arguments: Sequence[Array]) -> list[Array]:
+        outer, self.active = self.active, mask
+        try:
+            return self.run_block(block, arguments)
+        finally:
+            self.active = outer
+
+    def run(self, blocks: list[Block], arguments: Sequence[Array]) -> list[Array]:
+        """Runs a function's body. It has several blocks only where it returns early."""
+        waiting = {blocks[0].label: (self.active, list(arguments))}
+        returned: list[Array] | None = None
+
+        def jump(label: str, mask: Array, passed: list[Array]) -> None:
+            if label in waiting:
+                earlier, values = waiting[label]
+                waiting[label] = (earlier | mask, _merge(mask, passed, values))
+            elif mask.any():
+                waiting[label] = (mask, passed)
+
+        for block in blocks:
+            if block.label not in waiting:
+                continue
+            mask, passed = waiting.pop(block.label)
+            operands, last = self.run_masked(mask, block, passed), block.ops[-1]
+            if last.name == "cf.br":
+                jump(last.successors[0], mask, operands)
+            elif last.name == "cf.cond_br":
+                split = 1 + last.numbers("operandSegmentSizes")[1]
+                jump(last.successors[0], mask & operands[0], operands[1:split])
+                jump(last.successors[1], mask & ~operands[0], operands[split:])
+            else:
+                returned = operands if returned is None else _merge(mask, operands, returned)
+        return returned or []
+
+    def branch(self, op: Op, condition: Array) -> list[Array]:
+        results: list[Array] | None = None
+        for region, taken in zip(op.regions, (condition, ~condition), strict=True):
+            mask = self.active & taken
+            if region and mask.any():
+                values = self.run_masked(mask, region[0], [])
+                results = values if results is None else _merge(mask, values, results)
+        return results or []
+
+    def iterate(
+        self, mask: Array, body: Block, index: list[Array], carried: list[Array]
+    ) -> list[Array]:
+        values = self.run_masked(mask, body, index + carried)
+        return values if np.array_equal(mask, self.active) else _merge(mask, values, carried)
+
+    def note_trips(self, op: Op, trips: int) -> None:
+        self.most_trips[op.where] = max(trips, self.most_trips.get(op.where, 0))
+
+    def loop(self, op: Op, index: Array, stop: Array, step: Array, *initial: Array) -> list[Array]:
+        carried = list(initial)
+        trips = 0
+        if (self.active & (step <= 0) & (index < stop)).any():
+            raise CannotRun(f"the loop at line {op.where[1]} never ends")
+        while (mask := self.active & (index < stop)).any():
+            carried = self.iterate(mask, op.regions[0][0], [index], carried)
+            index = np.where(index < stop, index + step, index) if len(stop) > 1 else index + step
+            trips += 1
+        self.note_trips(op, trips)
+        return carried
+
+    def loop_while(self, op: Op, *initial: Array) -> list[Array]:
+        carried, mask = list(initial), self.active
+        results: list[Array] | None = None
+        for trips in range(self.while_limit):
+            self.note_trips(op, trips)
+            condition, *passed = self.run_masked(mask, op.regions[0][0], carried)
+            results = passed if results is None else _merge(mask, passed, results)
+            mask = mask & condition
+            if not mask.any():
+                return results
+            carried = self.run_masked(mask, op.regions[1][0], passed)
+        return self.endless(op, results or [])
+
+    def endless(self, op: Op, values: list[Array]) -> list[Array]:
+        raise CannotRun(f"the loop at line {op.where[1]} does not end")
+
+    def combine(self, op: Op, left: list[Array], right: list[Array]) -> list[Array]:
+        """Applies a reduction's function, with each element standing as a program."""
+        shape = left[0].shape
+        flat = [value.reshape(-1) for value in left + right]
+        results = self.run_masked(np.ones(len(flat[0]), np.bool_), op.regions[0][0], flat)
+        return [np.broadcast_to(value, flat[0].shape).reshape(shape) for value in results]
+
+    def reducer(self, op: Op) -> np.ufunc | None:
+        """NumPy's own reduction, where it rounds no less than the GPU's."""
+        block, element = op.regions[0][0], op.types[0].element
+        if len(block.ops) != 2 or block.ops[0].operands != block.arguments or element == "i1":
+            return None
+        name = block.ops[0].name
+        return None if name == "arith.addf" and formats.is_narrow(element) else _REDUCERS.get(name)
+
+    def lanes_last(self, op: Op, operands: Sequence[Array]) -> list[Array]:
+        whole = [expand(value, op.operand_types[0].shape) for value in operands]
+        return [np.moveaxis(v, op.number("axis") + 1, -1) for v in np.broadcast_arrays(*whole)]
+
+    def reduce(self, op: Op, *operands: Array) -> list[Array]:
+        values = self.lanes_last(op, operands)
+        if (reducer := self.reducer(op)) is not None:
+            # Along a contiguous axis NumPy adds pairwise, much as the GPU does.
+            return [reducer.reduce(np.ascontiguousarray(values[0]), -1, values[0].dtype)]
+        while values[0].shape[-1] > 1:
+            values = self.combine(op, [v[..., ::2] for v in values], [v[..., 1::2] for v in values])
+        return [value[..., 0] for value in values]
+
+    def scan(self, op: Op, *operands: Array) -> list[Array]:
+        direction = -1 if op.attributes.get("reverse") == "true" else 1
+        values = [np.array(value[..., ::direction]) for value in self.lanes_last(op, operands)]
+        reach = 1
+        while reach < values[0].shape[-1]:
+            merged = self.combine(
+                op, [v[..., :-reach] for v in values], [v[..., reach:] for v in values]
+            )
+            values = [
+                np.concatenate([value[..., :reach], tail], axis=-1)
+                for value, tail in zip(values, merged, strict=True)
+            ]
+            reach *= 2
+        return [np.moveaxis(v[..., ::direction], -1, op.number("axis") + 1) for v in values]

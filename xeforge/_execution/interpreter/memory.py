@@ -1,0 +1,146 @@
+"""The memory that a launch can reach, at made-up addresses that lie far apart.
+
+So an address names the argument that it came from, and no overrun lands in another tensor.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from xeforge._compat.ir import Op, Type
+from xeforge._core.calls import Array
+from xeforge._core.errors import CannotRun, KernelFault
+from xeforge._execution.interpreter import arithmetic, formats
+
+_SLOT_BITS = 44
+_FIRST_SLOT = 16
+"""Real addresses have 47 bits, so a lower slot means a pointer that came from the host."""
+_OVERFLOW = ", since its offset overflows 32 bits"
+PAD_NAN = 2
+LARGEST = "_xeforge_largest"
+"""An attribute of a storage that holds no data: the largest index that it would hold."""
+
+
+def place(op: Op) -> str:
+    return f"{os.path.basename(op.where[0])}:{op.where[1]}"
+
+
+@dataclass(eq=False)
+class Storage:
+    key: int
+    """The same for all tensors that share it."""
+    size: int
+    data: Array | None
+    """Its bytes, if they can be reached from the host."""
+    item_size: int
+    largest: int
+    """What a trace takes its integers to be, when there is no data."""
+
+    def view(self, dtype: np.dtype[Any]) -> Array:
+        assert self.data is not None
+        return self.data[: self.size - self.size % dtype.itemsize].view(dtype)
+
+
+@dataclass(eq=False)
+class Buffer:
+    name: str
+    position: int
+    storage: Storage
+    base: int
+    """The address of the storage's first byte."""
+    start: int
+    """The offset of the tensor in its storage, in bytes."""
+    tensor: Any = field(repr=False)
+
+
+def _storage(tensor: Any) -> Storage:
+    storage = tensor.untyped_storage()
+    size, data = storage.nbytes(), None
+    if storage.device.type == "cpu":
+        raw = (ctypes.c_uint8 * size).from_address(storage.data_ptr()) if size else b""
+        data = np.frombuffer(raw, np.uint8)
+    return Storage(storage._cdata, size, data, tensor.element_size(), getattr(storage, LARGEST, 1))
+
+
+class Memory:
+    def __init__(self) -> None:
+        self.buffers: list[Buffer] = []
+        self.storages: dict[int, Storage] = {}
+
+    def _address(self, name: str, position: int, tensor: Any) -> int:
+        # `triton.reinterpret` wraps a tensor to give it another element type.
+        tensor = tensor if hasattr(tensor, "untyped_storage") else tensor.base
+        found = _storage(tensor)
+        storage = self.storages.setdefault(found.key, found)
+        base = (2 * (_FIRST_SLOT + len(self.buffers)) + 1) << (_SLOT_BITS - 1)
+        start = tensor.storage_offset() * tensor.element_size()
+        self.buffers.append(Buffer(name, position, storage, base, start, tensor))
+        return int(base + start)
+
+    def bind(
+        self, arguments: list[tuple[str, Any]], types: list[Type], numerics: arithmetic.Numerics
+    ) -> list[Array]:
+        """The values of a kernel's arguments."""
+        values = []
+        for position, ((name, value), kind) in enumerate(zip(arguments, types, strict=True)):
+            if kind.element == "desc":
+                base = self._address(name, position, value.base)
+                padding = PAD_NAN if value.padding == "nan" else 0
+                values.append(np.array([[base, padding, *value.shape, *value.strides]]))
+            elif hasattr(value, "data_ptr"):
+                values.append(np.array([self._address(name, position, value)]))
+            else:
+                scalar = np.array([value])
+                if not (numerics.exact and kind.is_float):  # A launch rounds a Python float.
+                    scalar = formats.round_to(scalar, kind.element)
+                values.append(arithmetic.fitting(kind, numerics)(scalar))
+        return values
+
+    def find(self, address: int) -> Buffer | None:
+        slot = (address >> _SLOT_BITS) - _FIRST_SLOT
+        return self.buffers[slot] if 0 <= slot < len(self.buffers) else None
+
+    def check_wrapped(self, op: Op, addresses: Array, size: int) -> None:
+        """A mask may hide an offset that wrapped around, and the tile is then silently left out."""
+        low = int(addresses.min()) if addresses.size else 0
+        buffer = self.find(low)
+        if buffer and buffer.storage.size >> 31 >= size and buffer.base - low >= size << 29:
+            raise KernelFault(f"{place(op)} skips a part of `{buffer.name}`{_OVERFLOW}")
+
+    def resolve(
+        self, op: Op, verb: str, addresses: Array, size: int
+    ) -> Iterator[tuple[Buffer, Array | slice, Array]]:
+        """Splits flat addresses by buffer: which of them fall in each, and at what elements."""
+        if not addresses.size:
+            return
+        low, high = int(addresses.min()), int(addresses.max())
+        if low >> _SLOT_BITS != high >> _SLOT_BITS:
+            slots = addresses >> _SLOT_BITS
+            for slot in np.unique(slots)[::-1]:
+                which = slots == slot
+                for found, _, index in self.resolve(op, verb, addresses[which], size):
+                    yield found, which, index
+            return
+        buffer = self.find(low)
+        if buffer is None:
+            if 0 < low >> _SLOT_BITS < _FIRST_SLOT:
+                raise CannotRun(f"{place(op)} {verb} through a raw address, not a tensor argument")
+            raise KernelFault(f"{place(op)} {verb} out of bounds, far from any argument")
+        if low < buffer.base or high + size > buffer.base + buffer.storage.size:
+            origin = buffer.base + buffer.start
+            worst = ((low if low < buffer.base else high) - origin) // size
+            count = (buffer.storage.size - buffer.start) // size
+            has_wrapped = worst < 0 and count > 1 << 31
+            raise KernelFault(
+                f"{place(op)} {verb} out of bounds: element {worst} of `{buffer.name}`, "
+                f"which has {count}{_OVERFLOW if has_wrapped else ''}"
+            )
+        if low % size:
+            raise KernelFault(f"{place(op)} {verb} `{buffer.name}` at a misaligned address")
+        yield buffer, slice(None), (addresses - buffer.base) >> (size.bit_length() - 1)

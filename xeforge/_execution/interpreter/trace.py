@@ -1,0 +1,220 @@
+"""Follows a launch's addresses on sample programs, without its data, at any size.
+
+Floats are never computed, and a loop's body runs once and stands for all its trips.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from xeforge._compat.ir import Lowered, Op, Where
+from xeforge._core.calls import Array
+from xeforge._execution.interpreter import formats
+from xeforge._execution.interpreter.accesses import AccessMachine, MemoryOp
+from xeforge._execution.interpreter.analysis import analyse
+from xeforge._execution.interpreter.arithmetic import Numerics
+from xeforge._execution.interpreter.execute import BATCH_ELEMENTS
+from xeforge._execution.interpreter.memory import Memory
+
+FREE = (
+    "tt.splat",
+    "tt.broadcast",
+    "tt.expand_dims",
+    "arith.constant",
+    "arith.bitcast",
+    "ub.poison",
+)
+"""Ops that cost nothing, here or on a GPU."""
+_OPAQUE = ("tt.gather", "tt.histogram", "tt.cat", "tt.elementwise_inline_asm", "tt.dot")
+_SECONDS_PER_OP, _SECONDS_PER_ELEMENT, _SECONDS_PER_ACCESS = 4e-6, 0.8e-9, 8e-9
+_COMPILED_SECONDS = 0.15e-9
+"""For one element of an op, or one product of a dot, on two cores."""
+
+
+@dataclass
+class Trace:
+    memory: Memory
+    programs: Array
+    runs: dict[Op, Array] = field(default_factory=dict)
+    """How many times each sampled program runs each op."""
+    accesses: dict[Op, tuple[MemoryOp, Array]] = field(default_factory=dict)
+    """Each memory op's first access, and the programs that made it."""
+    loops: dict[Op, Op] = field(default_factory=dict)
+    """The innermost loop around each op that is inside one."""
+    most_trips: dict[Where, int] = field(default_factory=dict)
+
+
+def _extrapolate(first: Array, second: Array, steps: Array) -> Array:
+    if first.dtype.kind != "i":
+        return second
+    moved: Array = first + (second - first) * steps.reshape(-1, *[1] * (first.ndim - 1))
+    return moved.astype(first.dtype)
+
+
+class _Tracer(AccessMachine):
+    while_limit = 64
+
+    def __init__(
+        self, grid: tuple[int, int, int], trace: Trace, corner: bool, checked: bool
+    ) -> None:
+        super().__init__(grid, trace.programs, Numerics())
+        self.trace, self.corner, self.checked = trace, corner, checked
+        self.trips: Array = np.ones(len(trace.programs))
+        self.inside: Op | None = None
+        self.most_trips = trace.most_trips
+
+    def step(self, op: Op, operands: list[Array]) -> Sequence[Array]:
+        if op.name not in FREE:
+            self.trace.runs[op] = self.trace.runs.get(op, 0) + self.trips * self.active
+            if self.inside is not None:
+                self.trace.loops[op] = self.inside
+        if op.name == "tt.make_range" and self.corner:
+            return [np.array([[op.number("start")]], np.int32)]
+        flows = op.name.startswith(("scf.", "tt.call"))
+        reaches_memory = bool(op.operand_types) and op.operand_types[0].element in ("ptr", "desc")
+        floats = bool(op.types) and op.types[0].is_float and not flows and not reaches_memory
+        if floats or op.name in _OPAQUE or (self.corner and op.name in ("tt.reduce", "tt.scan")):
+            return [self._ones(kind.element, len(kind.shape)) for kind in op.types]
+        return super().step(op, operands)
+
+    def _ones(self, element: str, rank: int) -> Array:
+        return np.ones(
+            (1,) * (rank + 1), np.float32 if element[0] in "fb" else formats.stored(element)
+        )
+
+    def lanes(self, count: int) -> Array:
+        return np.arange(1 if self.corner else count)
+
+    def loop(self, op: Op, index: Array, stop: Array, step: Array, *initial: Array) -> list[Array]:
+        trips = np.maximum(-((index.astype(np.int64) - stop) // np.maximum(step, 1)), 0)
+        mask = self.active & (trips > 0)
+        if not mask.any():
+            return list(initial)
+        self.note_trips(op, int((trips * mask).max()))
+        outer, body = (self.trips, self.inside), op.regions[0][0]
+        self.trips, self.inside = self.trips * trips, op
+        carried = self.iterate(mask, body, [index], list(initial))
+        if self.checked:
+            # Pointers and offsets are taken to move by the same amount on every trip.
+            last = [
+                _extrapolate(first, second, trips - 1)
+                for first, second in zip((index, *initial), (index + step, *carried), strict=True)
+            ]
+            carried = self.iterate(mask, body, last[:1], last[1:])
+        self.trips, self.inside = outer
+        return carried
+
+    def endless(self, op: Op, values: list[Array]) -> list[Array]:
+        return values
+
+    def barrier(self, op: Op) -> list[Array]:
+        return []
+
+    def assume(self, op: Op, condition: Array) -> list[Array]:
+        return []
+
+    def check_hint(self, op: Op, value: Array) -> None:
+        """Hints are checked where the kernel really runs."""
+
+    def _note(self, access: MemoryOp, verb: str) -> None:
+        self.trace.accesses.setdefault(access.op, (access, self.active))
+        if self.checked:
+            mask = self.active.reshape(-1, *[1] * len(access.shape))
+            mask = mask if access.mask is None else mask & access.mask
+            addresses, mask = np.broadcast_arrays(access.addresses, mask)
+            size = formats.stored(access.element).itemsize
+            list(self.trace.memory.resolve(access.op, verb, addresses[mask], size))
+            self.trace.memory.check_wrapped(access.op, addresses, size)
+
+    def read(self, access: MemoryOp, other: Array | None) -> Array:
+        self._note(access, "reads")
+        buffer = self.trace.memory.find(int(access.addresses.flat[0]))
+        dtype = formats.bits(access.element)
+        if access.element[0] != "i" or buffer is None or buffer.storage.size < dtype.itemsize:
+            return self._ones(access.element, len(access.shape))
+        if buffer.storage.data is None:
+            ones = self._ones(access.element, len(access.shape))
+            return np.full(ones.shape, buffer.storage.largest).astype(ones.dtype)
+        index = (access.addresses - buffer.base) // dtype.itemsize
+        values = formats.decode(buffer.storage.view(dtype).take(index, mode="clip"), access.element)
+        return (
+            values
+            if access.mask is None
+            else np.where(access.mask, values, 0 if other is None else other).astype(values.dtype)
+        )
+
+    def write(self, access: MemoryOp, value: Array) -> None:
+        self._note(access, "writes")
+
+    def update(self, access: MemoryOp, kind: str, value: Array, expected: Array | None) -> Array:
+        self.write(access, value)
+        return np.zeros_like(self._ones(access.element, len(access.shape)))
+
+
+def spread(count: int, samples: int) -> Array:
+    """Programs from all over a grid, the first and the last among them."""
+    if count <= samples:
+        return np.arange(count)
+    # The golden ratio avoids landing on the same column of a tiled grid every time.
+    inner = (np.arange(1, samples - 1) * 0.6180339887 % 1 * count).astype(np.int64)
+    return np.unique(np.concatenate([[0, count - 1], inner]))
+
+
+def trace(
+    kernel: Lowered,
+    arguments: list[tuple[str, Any]],
+    grid: tuple[int, int, int],
+    programs: Array,
+    *,
+    corner: bool = False,
+    checked: bool = False,
+) -> Trace:
+    """With `corner`, follows one lane of each tile.
+
+    With `checked`, also takes each loop's last trip, and raises `KernelFault` out of bounds.
+    """
+    result = Trace(Memory(), programs)
+    with np.errstate(all="ignore"):
+        values = result.memory.bind(arguments, kernel.body[0].types, Numerics())
+        if len(programs):
+            _Tracer(grid, result, corner, checked).run(kernel.body, values)
+    return result
+
+
+def elements(op: Op) -> int:
+    return max((math.prod(kind.shape) for kind in op.types + op.operand_types), default=1)
+
+
+def estimate_compiled_seconds(
+    kernel: Lowered, arguments: list[tuple[str, Any]], grid: tuple[int, int, int]
+) -> float:
+    """Roughly how long the `opencl` device would take."""
+    count = max(0, math.prod(grid))
+    sample = trace(kernel, arguments, grid, spread(count, 16), corner=True)
+    work = sum(
+        runs.mean() * elements(op) * (op.operand_types[0].shape[-1] if op.name == "tt.dot" else 1)
+        for op, runs in sample.runs.items()
+    )
+    return float(count * work * _COMPILED_SECONDS)
+
+
+def estimate_seconds(
+    kernel: Lowered, arguments: list[tuple[str, Any]], grid: tuple[int, int, int]
+) -> float:
+    """Roughly how long `execute` would take. It reads no clock, so it is the same in every run."""
+    count, facts = max(0, math.prod(grid)), analyse(kernel)
+    sample = trace(kernel, arguments, grid, spread(count, 16), corner=True)
+    batch = 1 if facts.spins else max(1, BATCH_ELEMENTS // facts.largest_tile)
+    seconds = 0.0
+    for op, runs in sample.runs.items():
+        each = _SECONDS_PER_ACCESS if op in sample.accesses else _SECONDS_PER_ELEMENT
+        steps = 8 if op in sample.accesses else 1
+        seconds += runs.max() * (
+            count * elements(op) * each + math.ceil(count / batch) * steps * _SECONDS_PER_OP
+        )
+    return float(seconds)

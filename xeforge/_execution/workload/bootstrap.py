@@ -1,0 +1,139 @@
+"""Prepares a process of the workload. It stays light until the process imports torch or Triton."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import gc
+import importlib.util
+import os
+import pickle
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from xeforge._core.target import Target
+
+VARIABLE = "XEFORGE_RECORDING"
+_TRIGGERS = ("torch", "triton")
+
+
+@dataclass(frozen=True)
+class Codebase:
+    files: frozenset[str]
+    kernels: frozenset[str]
+    launching: tuple[str, ...]
+    """The files that define or launch a kernel."""
+    watched: Mapping[str, frozenset[str]] = field(default_factory=dict)
+    """By file, more functions to record, whether or not they launch."""
+    wants: str = "calls"
+    """Or also a `profile`, or the defaults of `eager` code too, or only the model's `outputs`."""
+    givers: frozenset[str] = frozenset()
+    """If there are any, the outputs are theirs alone, whether or not they launch."""
+
+
+@dataclass(frozen=True)
+class RecordRequest:
+    file: str
+    """Empty for a whole codebase."""
+    texts: Mapping[str, str]
+    """What some files are taken to hold, which may be a rewrite of what is on disk."""
+    codebase: Codebase
+    target: Target
+    device: str
+    family: str
+    folder: str
+    """Where each process writes its records."""
+    reading: bool = False
+    """Whether only the launches matter, and not what they compute."""
+
+
+class _AfterImport:
+    """Calls `action` as soon as torch or Triton has been imported."""
+
+    def __init__(self, action: Any) -> None:
+        self._action = action
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        if name not in _TRIGGERS:
+            return None
+        sys.meta_path.remove(self)
+        # Scripts set this to run on a CPU. Here that is the stand-in's job.
+        os.environ.pop("TRITON_INTERPRET", None)
+        spec = importlib.util.find_spec(name)
+        if spec is not None and spec.loader is not None:
+            execute = spec.loader.exec_module
+
+            def exec_module(module: ModuleType) -> None:
+                # Collecting garbage nearly doubles the time that torch takes to import.
+                collects = gc.isenabled()
+                gc.disable()
+                try:
+                    execute(module)
+                    self._action()
+                finally:
+                    gc.freeze()
+                    if collects:
+                        gc.enable()
+
+            vars(spec.loader)["exec_module"] = exec_module
+        return spec
+
+
+def _rerun_as_module() -> None:
+    """Python compiles `python script.py` where no hook can reach, so it is started again."""
+    script = sys.argv[0]
+    if script.endswith(".py") and os.path.isfile(script):
+        options = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv)]
+        command = [sys.executable, *options, "-m", "xeforge._execution.workload.script", *sys.argv]
+        os.execv(sys.executable, command)
+
+
+def _report_private(folder: str) -> None:
+    """As the process ends, so that whatever it has printed can be blanked out of its log."""
+    from xeforge._core import private
+    from xeforge._execution.workload import channel, instrument
+
+    spaces = [vars(module) for module in list(sys.modules.values()) if type(module) is ModuleType]
+    files = ((space, str(space.get("__file__") or "")) for space in spaces)
+    private.note_globals(s for s, file in files if file and not instrument.is_installed(file))
+    if error := getattr(sys, "last_value", None):
+        private.note_error(error)
+    with contextlib.suppress(OSError):
+        channel.send(folder, channel.PrivateValues(private.noted().union(os.environ.values())))
+
+
+def _report_effects(folder: str) -> None:
+    from xeforge._execution.workload import channel, events
+    from xeforge._isolation import audit
+
+    if (watch := audit.watch()) and (what := watch.since(0)):
+        channel.send(folder, events.Effect(what))
+
+
+def start() -> None:
+    if VARIABLE not in os.environ:
+        return
+    _rerun_as_module()
+    from xeforge._execution.workload import instrument
+    from xeforge._isolation import entering
+
+    with open(os.environ[VARIABLE], "rb") as file:
+        request = pickle.load(file)
+    entering.begin_process()
+    instrument.for_recording(request)
+    atexit.register(_report_private, request.folder)
+    atexit.register(_report_effects, request.folder)
+
+    def begin() -> None:
+        from xeforge._execution.workload import recorder
+
+        recorder.start(request)
+
+    sys.meta_path.insert(0, _AfterImport(begin))
+    if not request.codebase.kernels:
+        # A codebase with no kernel yet may import neither, and still have code to offload.
+        importlib.import_module("torch")

@@ -1,0 +1,162 @@
+"""What the processes of a workload write down, and how that becomes a list of operations."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, defaultdict
+from dataclasses import astuple, dataclass, replace
+from typing import Any
+
+from xeforge._core.calls import Array, Call, Entry, Operation, Spent
+
+TOO_BIG = "too big to interpret"
+
+
+@dataclass(frozen=True)
+class Seen:
+    """One call of a function, or one launch."""
+
+    entry: Entry
+    key: bytes
+    call: Call | None
+    """Only the first time that a process sees the key."""
+    callers: tuple[Entry, ...]
+    microseconds: float = math.inf
+    """For a call that launched nothing."""
+    cap: int = 0
+    """The cap on distinct calls, if this one came after it was reached."""
+
+
+@dataclass(frozen=True)
+class OutputEvent:
+    depth: int
+    """How many recorded functions are around the one that gave it. -1 for a module's."""
+    giver: str
+    values: Array | None
+
+
+@dataclass(frozen=True)
+class Eager:
+    """An outermost module of the codebase has run, and launched nothing."""
+
+    giver: str
+
+
+@dataclass(frozen=True)
+class Unusable:
+    name: str
+    reason: str
+    is_kernel: bool = False
+
+
+@dataclass(frozen=True)
+class Effect:
+    """Something that nothing on this machine could keep from happening again."""
+
+    what: str
+    entry: Entry | None = None
+    """The function that did it, if it was a recorded one."""
+
+
+@dataclass(frozen=True)
+class Captured:
+    """A kernel was launched while a graph was being captured."""
+
+    kernel: str
+
+
+@dataclass(frozen=True)
+class MadeUpTime:
+    """The workload asked the stand-in how long something took on the GPU."""
+
+
+def _calls(sightings: list[Seen]) -> tuple[Call, ...]:
+    counts = Counter(seen.key for seen in sightings)
+    first = {seen.key: seen.call for seen in reversed(sightings) if seen.call is not None}
+    return tuple(replace(first[key], count=count) for key, count in counts.items() if key in first)
+
+
+def _quickest(sightings: list[Seen]) -> dict[str, float]:
+    timed = sorted(sightings, key=lambda seen: -seen.microseconds)
+    least = {seen.key: seen.microseconds for seen in timed if seen.microseconds < math.inf}
+    return {s.call.outline: least[s.key] for s in sightings if s.call and s.key in least}
+
+
+def cap_notes(events: list[object]) -> list[str]:
+    """For each function, and each launch outside any, that passed the cap on distinct calls."""
+    every = [e for e in events if isinstance(e, Seen) and (e.entry.site is None or not e.callers)]
+    notes = []
+    for entry, cap in {seen.entry: seen.cap for seen in every if seen.cap}.items():
+        distinct = {seen.key for seen in every if seen.entry == entry}
+        recorded = {seen.key for seen in every if seen.entry == entry and seen.call is not None}
+        notes.append(
+            f"{entry.function or 'a launch at the top level'} made {len(distinct):,} distinct "
+            f"calls, past the cap of {cap:,}: {len(recorded):,} were recorded, with the heavy ones"
+        )
+    return notes
+
+
+def operations(events: list[object]) -> list[Operation]:
+    """Each launch belongs to the innermost function around it that can be called again."""
+    sightings: dict[Entry, list[Seen]] = defaultdict(list)
+    effects = {e.entry: e.what for e in events if isinstance(e, Effect) and e.entry}
+    for event in events:
+        if isinstance(event, Seen) and event.entry not in effects:
+            sightings[event.entry].append(event)
+    functions = {entry for entry in sightings if entry.site is None}
+    reasons = {e.name: e.reason for e in events if isinstance(e, Unusable) and not e.is_kernel}
+    for entry, what in effects.items():
+        reasons[entry.function] = f"it {what}, and nothing on this machine can isolate a replay"
+    taken: Counter[str] = Counter()
+
+    def operation(name: str, entry: Entry, seen: list[Seen]) -> Operation:
+        taken[name] += 1
+        unique = name if taken[name] == 1 else f"{name}#{taken[name]}"
+        return Operation(unique, entry, _calls(seen), host_us=_quickest(seen))
+
+    stand_ins: dict[Entry | None, list[Operation]] = defaultdict(list)
+    for entry, all_seen in sightings.items():
+        by_owner: dict[Entry | None, list[Seen]] = defaultdict(list)
+        known = {seen.key: seen.call for seen in all_seen if seen.call is not None}
+        for seen in all_seen if entry.site is not None else ():
+            owner = next((each for each in reversed(seen.callers) if each in functions), None)
+            by_owner[owner].append(replace(seen, call=known.get(seen.key)))
+        for owner, owned in by_owner.items():
+            if calls := _calls(owned):
+                alone = operation(calls[0].launches[0].kernel, entry, owned)
+                if not owner and (reason := reasons.get(entry.function)):
+                    note = f"one launch stands in for {entry.function}, because {reason}"
+                    alone = replace(alone, notes=(note,))
+                stand_ins[owner].append(alone)
+    found = [
+        replace(
+            operation(entry.function, entry, seen),
+            is_launcher=entry in stand_ins,
+            stand_ins=tuple(stand_ins.get(entry, ())),
+        )
+        for entry, seen in sightings.items()
+        if entry.site is None
+    ]
+    return found + stand_ins.get(None, [])
+
+
+def spent(events: list[object]) -> tuple[Spent, ...]:
+    parts: dict[tuple[str, str], list[tuple[Any, ...]]] = defaultdict(list)
+    for each in (event for event in events if isinstance(event, Spent)):
+        parts[each.file, each.function].append(astuple(each)[2:])
+    return tuple(Spent(*key, *map(sum, zip(*own, strict=True))) for key, own in parts.items())
+
+
+def _outermost(events: list[object]) -> list[OutputEvent]:
+    found = [event for event in events if isinstance(event, OutputEvent)]
+    depth = min((each.depth for each in found), default=0)
+    return [each for each in found if each.depth == depth]
+
+
+def outputs(events: list[object]) -> tuple[Array | None, ...]:
+    return tuple(each.values for each in _outermost(events))
+
+
+def givers(events: list[object]) -> frozenset[str]:
+    eager = (event.giver for event in events if isinstance(event, Eager))
+    return frozenset(each.giver for each in _outermost(events)).union(eager)

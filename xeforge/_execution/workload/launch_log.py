@@ -1,0 +1,57 @@
+"""The launches of a call, noted the same way in a recording and in a replay."""
+
+from __future__ import annotations
+
+import os
+from functools import cache
+
+import torch
+
+from xeforge._compat.launches import CaughtSite, Launch
+from xeforge._core.calls import LaunchRecord
+from xeforge._execution.interpreter.launch import tensor_of
+from xeforge._execution.workload.describe import dtype_name
+
+
+@cache
+def real_path(path: str) -> str:
+    try:
+        return os.path.realpath(path)
+    except FileNotFoundError:
+        return path  # It is relative, as `<string>` is, and the working folder has gone.
+
+
+def record_of(launch: Launch, skipped: str = "") -> LaunchRecord:
+    frame = launch.site.frame
+    tensors = [t for value in launch.arguments.values() if (t := tensor_of(value)) is not None]
+    with torch._C.DisableTorchFunction():
+        described = tuple((dtype_name(tensor.dtype), tuple(tensor.shape)) for tensor in tensors)
+    return LaunchRecord(
+        kernel=launch.name,
+        file=real_path(frame.f_code.co_filename),
+        line=launch.site.line,
+        grid=launch.grid,
+        constants=launch.constants(),
+        tensors=described,
+        tuned=launch.site.tuned,
+        fixed_by=launch.site.fixed_by,
+        skipped=skipped,
+        defined_in=launch.file,
+    )
+
+
+class LaunchLog:
+    """Of a tuner's many launches at one site, only the last counts."""
+
+    def __init__(self) -> None:
+        self.records: list[LaunchRecord] = []
+        self.trials = 0
+        """How many launches the latest site has made."""
+        self._last: CaughtSite | None = None
+
+    def add(self, site: CaughtSite, record: LaunchRecord) -> None:
+        if site is self._last:
+            self.records.pop()
+        self.trials = self.trials + 1 if site is self._last else 1
+        self._last = site
+        self.records.append(record)

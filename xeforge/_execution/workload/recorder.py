@@ -1,0 +1,364 @@
+"""Records calls and launches inside a process of the workload."""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import hashlib
+import inspect
+import multiprocessing
+import os
+import sys
+import threading
+import traceback
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cache
+from types import FrameType, ModuleType
+from typing import Any
+
+import torch
+
+from xeforge._analysis.files import SourceFile
+from xeforge._analysis.index import Module, index
+from xeforge._compat import frontend, launches, wrappers
+from xeforge._compat.launches import Launch
+from xeforge._core import private
+from xeforge._core.calls import BARE_LAUNCH, Call, Entry, Process
+from xeforge._core.errors import CannotRun, InputError, KernelFault, TooBig
+from xeforge._edit.lone_launch import launch_alone
+from xeforge._execution import entering, gpu
+from xeforge._execution.fake_device import dependence, marks
+from xeforge._execution.fake_device.state import state
+from xeforge._execution.interpreter.arithmetic import Numerics
+from xeforge._execution.interpreter.execute import Observed, Options
+from xeforge._execution.interpreter.launch import Prepared, pass_on
+from xeforge._execution.workload import channel, instrument
+from xeforge._execution.workload.admission import Admission
+from xeforge._execution.workload.bootstrap import RecordRequest
+from xeforge._execution.workload.describe import Describer, Unrecordable, module_name
+from xeforge._execution.workload.events import TOO_BIG, Captured, Effect, MadeUpTime, Seen, Unusable
+from xeforge._execution.workload.launch_log import LaunchLog, real_path, record_of
+from xeforge._execution.workload.outputs import Outputs
+from xeforge._execution.workload.sampler import HostClock, Sampler
+from xeforge._isolation import audit
+from xeforge._isolation import entering as isolation
+
+_LAUNCH_SECONDS, _TOTAL_SECONDS, _SMALL_SECONDS = 3.0, 40.0, 0.05
+"""The interpreter's time for one launch; and for all, after which only small ones run."""
+_PER_PROCESS = ("XEFORGE_", "PYTHONPATH", "PYTEST_", "TRITON_INTERPRET", "TMPDIR", "HF_HUB_OFFLINE")
+_MAX_DISTINCT, _MAX_DISTINCT_READ, _MAX_LAUNCHES = 200, 5000, 2000
+_MAX_IDLE, _HOPELESS = 50_000, 50
+"""The inside of a loop is recorded no further. A call with no tensor counts as the second."""
+# The script compares with torch on the CPU, which has no tf32.
+_OPTIONS = Options(Numerics(tf32=False))
+
+
+@dataclass
+class _Running:
+    entry: Entry
+    log: LaunchLog = field(default_factory=LaunchLog)
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.stack: list[_Running] = []
+        self.site: launches.CaughtSite | None = None
+        self.tuned: launches.CaughtSite | None = None
+
+
+class Recorder(launches.Handler):
+    def __init__(self, request: RecordRequest) -> None:
+        self._request = request
+        self._thread = _Thread()
+        self._known: dict[Entry, Admission] = {}
+        self._private: frozenset[str] = frozenset()
+        self._idle: Counter[tuple[str, str]] = Counter()
+        """The calls of each watched function that launched nothing."""
+        self._seconds = 0.0
+        self._has_timed = False
+        self._watch = audit.watch()
+        self._process: Process | None = None
+        self._module = ""
+        self._ordinal = 0
+        self._codebase = request.codebase
+        self._imported: tuple[int, dict[str, str]] = 0, {}
+        self._outputs: Outputs | None = None
+        if self._codebase.wants == "outputs":
+            self._outputs = Outputs(self._emit, self._codebase)
+
+    def start(self) -> None:
+        state.before_timing = self._make_up_time
+        if self._outputs:
+            self._outputs.start()
+        elif self._codebase.wants == "profile":
+            Sampler(self._codebase.files, self._emit).start()
+
+    def holds(self, test: object, frame: FrameType, span: dependence.Span) -> bool:
+        """Whether the test of an `assert` is true, or depends on a made-up value."""
+        return bool(test) or dependence.is_made_up(frame, span)
+
+    def _make_up_time(self) -> None:
+        if not self._has_timed:
+            self._has_timed = True
+            self._emit(MadeUpTime())
+            isolation.hold()
+
+    def _emit(self, event: object) -> None:
+        channel.send(self._request.folder, event)
+
+    def _report_private(self, arguments: Mapping[str, Any], with_callers: bool) -> None:
+        if with_callers:
+            private.note_frames(frame for frame, _ in traceback.walk_stack(sys._getframe()))
+        private.note_objects(arguments.values())
+        if new := private.noted() - self._private:
+            self._private |= new
+            self._emit(channel.PrivateValues(new))
+
+    def _begin(self, entry: Entry, arguments: Mapping[str, Any]) -> Seen:
+        describer = Describer()
+        call = describer.call(arguments)
+        if not describer.tensors:
+            raise Unrecordable("it takes no tensor")
+        if (device := describer.gpu()) is not None:
+            self._ordinal = device.index
+        key = hashlib.sha1(repr(call).encode()).digest()
+        if is_first := entry not in self._known:
+            cap = _MAX_DISTINCT_READ if self._request.reading else _MAX_DISTINCT
+            self._known[entry] = Admission(cap)
+        known = self._known[entry]
+        passed_cap = known.cap if known.is_full and key not in known.recorded else 0
+        if fresh := known.wants(key, call):
+            self._report_private(arguments, is_first)
+        callers = tuple(running.entry for running in self._thread.stack)
+        call = replace(describer.with_values(call), stack=self._stack()) if fresh else call
+        return Seen(entry, key, call if fresh else None, callers, cap=passed_cap)
+
+    def _stack(self) -> tuple[tuple[str, str], ...]:
+        codes = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe()))
+        places = ((real_path(code.co_filename), code.co_qualname) for code in codes)
+        return tuple(place for place in places if place[0] in self._codebase.files)
+
+    def _finish(self, seen: Seen, log: LaunchLog) -> None:
+        call: Call | None = None
+        if seen.call is not None:
+            self._known[seen.entry].add(seen.key, seen.call)
+            callers = tuple(entry.function for entry in seen.callers)
+            call = replace(seen.call, launches=tuple(log.records), callers=callers)
+        self._emit(replace(seen, call=call))
+
+    def call(
+        self, path: str, name: str, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]
+    ) -> Any:
+        if self._idle[path, name] > _MAX_IDLE:
+            return function(*args, **kwargs)
+        running = _Running(entry := Entry(path, module_name(function.__globals__), name))
+        seen: Seen | Unusable
+        try:
+            bound = inspect.signature(function).bind(*args, **kwargs)
+            if self._codebase.wants == "eager":
+                bound.apply_defaults()  # A fast path must hold for other values, or test them.
+            seen = self._begin(entry, bound.arguments)
+        except (Unrecordable, TypeError) as error:
+            seen = Unusable(name, str(error))
+        self._thread.stack.append(running)
+        mark = self._watch.mark() if self._watch else 0
+        try:
+            clock = HostClock()
+            result = function(*args, **kwargs)
+            microseconds = clock.microseconds
+        finally:
+            self._thread.stack.pop()
+            if self._watch and (what := self._watch.since(mark)):
+                self._emit(Effect(what, entry))
+        if self._outputs:
+            depth = len(self._thread.stack)
+            self._outputs.offer(result, depth, f"{depth} {path} {name}", bool(running.log.records))
+        if len(running.log.records) > _MAX_LAUNCHES:
+            self._emit(Unusable(name, f"it makes over {_MAX_LAUNCHES} launches"))
+        elif running.log.records:
+            self._emit(seen) if isinstance(seen, Unusable) else self._finish(seen, running.log)
+        elif name in self._codebase.watched.get(path, ()) and not multiprocessing.parent_process():
+            is_hopeless = isinstance(seen, Unusable) and entry not in self._known
+            self._idle[path, name] += _HOPELESS if is_hopeless else 1
+            if isinstance(seen, Seen):
+                if seen.call:
+                    self._note_process(sys._getframe())
+                self._finish(replace(seen, microseconds=microseconds), running.log)
+        return result
+
+    def _index(self, path: str) -> Module | None:
+        return index(self._request.texts[path]) if path in self._request.texts else _read(path)
+
+    def _begin_site(self, launch: Launch) -> Seen | Unusable:
+        frame = launch.site.frame
+        path = real_path(frame.f_code.co_filename)
+        module = self._index(path)
+        site = module.site_at(frame.f_lineno) if module else None
+        if module and site and launch.site.again:
+            scope = {**frame.f_globals, **frame.f_locals}
+            names = sorted(launch_alone(module, site)[1] - set(vars(builtins)).difference(scope))
+            entry = Entry(path, module_name(frame.f_globals), site.function, site.position)
+            with contextlib.suppress(Unrecordable, KeyError):
+                given = {n: scope[n] for n in names if not _comes_with_module(frame, n)}
+                return self._begin(entry, given)
+        inner = launch.kernel.fn
+        entry = Entry(launch.file, module_name(inner.__globals__), inner.__qualname__, BARE_LAUNCH)
+        try:
+            return self._begin(entry, {"grid": launch.grid, **launch.arguments, **launch.options})
+        except Unrecordable as error:
+            return Unusable(launch.name, str(error), is_kernel=True)
+
+    def _modules(self) -> dict[str, str]:
+        if self._imported[0] != len(sys.modules) and not self._request.file:
+            spaces = (vars(m) for m in list(sys.modules.values()) if type(m) is ModuleType)
+            paths = ((real_path(space.get("__file__") or ""), space) for space in spaces)
+            names = {p: module_name(space) for p, space in paths if p in self._codebase.files}
+            self._imported = len(sys.modules), names
+        return self._imported[1]
+
+    def _note_process(self, frame: FrameType | None, *namespaces: Mapping[str, Any]) -> None:
+        scripts = set(self._process.scripts if self._process else ())
+        for namespace in namespaces:
+            if real_path(namespace.get("__file__", "")) == self._request.file:
+                self._module = module_name(namespace)
+        while frame is not None:
+            if frame.f_code.co_name == "<module>":
+                scripts.add(real_path(frame.f_code.co_filename))
+            frame = frame.f_back
+        try:
+            folder = os.getcwd()
+        except FileNotFoundError:
+            folder = ""  # It was removed while the workload was in it.
+        process = Process(
+            self._module,
+            tuple(os.path.normpath(os.path.join(folder, entry)) for entry in sys.path),
+            tuple(sys.argv),
+            folder,
+            {
+                name: value
+                for name, value in os.environ.items()
+                if not name.startswith(_PER_PROCESS)
+            },
+            state.family,
+            frontend.VERSION,
+            frozenset(scripts),
+            self._modules(),
+            self._ordinal,
+        )
+        if process != self._process:
+            self._process = process
+            self._emit(process)
+
+    def _interpret(self, launch: Launch, prepared: Prepared) -> str:
+        """Why the launch was not run, if it was not."""
+        hurry = state.benchmarking or (self._seconds > _TOTAL_SECONDS and not self._outputs)
+        if self._request.reading and not hurry:
+            # Integers may be indices or counts, which shape the launches that follow.
+            hurry = all(tensor.is_floating_point() for tensor in prepared.written().values())
+        try:
+            seconds = prepared.seconds()
+            if seconds > (_SMALL_SECONDS if hurry else _LAUNCH_SECONDS):
+                raise TooBig(TOO_BIG)
+            self._seconds += seconds
+            prepared.run(Options() if self._outputs else _OPTIONS, Observed())
+        except (CannotRun, KernelFault) as error:
+            # On a GPU an overrun often goes unnoticed, so it must not end the workload here either.
+            return error.message
+        if state.skipped and any(
+            marks.has(tensor, marks.MADE_UP) for tensor in marks.tensors_in(launch.arguments)
+        ):
+            for tensor in prepared.written().values():
+                marks.put(tensor, marks.MADE_UP)
+        return ""
+
+    def _trial(self, launch: Launch) -> Any:
+        """With no GPU all trials take as long, so the first config that compiles is chosen."""
+        if not state.interprets:
+            return launch.native()
+        if launch.site is not self._thread.tuned:
+            Prepared(launch, self._request.target)
+            self._thread.tuned = launch.site
+        return None
+
+    def launch(self, launch: Launch) -> Any:
+        if not state.skipped and isolation.is_held():
+            isolation.hold()  # Another process has made values up, so this one is held too.
+        with audit.unwatched():
+            return self._launch(launch)
+
+    def _launch(self, launch: Launch) -> Any:
+        if launch.site.benchmarking:
+            return self._trial(launch)
+        site_file = real_path(launch.site.frame.f_code.co_filename)
+        ours = bool(self._codebase.files & {launch.file, site_file}) or self._uses_ours(launch)
+        if self._outputs:
+            self._outputs.launches += 1
+        seen = self._begin_site(launch) if ours and launch.site is not self._thread.site else None
+        self._thread.site = launch.site
+        if ours and (state.capturing if state.installed else gpu.is_capturing()):
+            self._emit(Captured(launch.name))
+        if state.interprets:
+            prepared = Prepared(launch, self._request.target)
+            skipped = self._interpret(launch, prepared)
+            result = prepared.result()
+        else:
+            result, skipped = launch.native(), ""
+        record, alone = record_of(launch, skipped), LaunchLog()
+        for log in (alone, *(running.log for running in self._thread.stack)):
+            log.add(launch.site, record)
+        if seen is not None:
+            frame = launch.site.frame
+            self._note_process(frame, launch.kernel.fn.__globals__, frame.f_globals)
+            self._emit(seen) if isinstance(seen, Unusable) else self._finish(seen, alone)
+        if skipped:
+            self._emit(record)
+            if not state.skipped:
+                isolation.hold()
+            state.skipped = True
+            _make_up(prepared)
+        return result
+
+    def _uses_ours(self, launch: Launch) -> bool:
+        return any(name in launch.kernel.src for name in self._codebase.kernels) and any(
+            wrappers.is_kernel(value) and launches.file_of(value) in self._codebase.files
+            for name, value in launch.kernel.fn.__globals__.items()
+            if name in launch.kernel.src
+        )
+
+    def warm_up(self, launch: Launch) -> Any:
+        with audit.unwatched():
+            return pass_on(launch, self._request.target)
+
+
+@cache
+def _read(path: str) -> Module | None:
+    try:
+        return Module(SourceFile.read(path).text)
+    except InputError:
+        return None
+
+
+def _comes_with_module(frame: FrameType, name: str) -> bool:
+    value = frame.f_globals.get(name)
+    local = name in frame.f_locals and frame.f_locals[name] is not value
+    is_code = isinstance(value, ModuleType) or inspect.isroutine(value) or wrappers.is_kernel(value)
+    return is_code and not local
+
+
+def _make_up(prepared: Prepared) -> None:
+    """Fills the outputs of a skipped launch with numbers that later code can digest."""
+    updated = prepared.read_and_written()
+    with torch._C.DisableTorchFunction(), torch.no_grad():
+        for name, tensor in prepared.written().items():
+            marks.put(tensor, marks.MADE_UP)
+            if name not in updated:
+                tensor.data.fill_(0.5 if tensor.is_floating_point() else 0)
+
+
+def start(request: RecordRequest) -> None:
+    entering.enter(request.device, request.target, request.family)
+    instrument.hooks.recorder = Recorder(request)
+    launches.install(instrument.hooks.recorder)
+    instrument.hooks.recorder.start()

@@ -1,0 +1,305 @@
+"""Calls an operation on one case, in a worker, and reports all that the verifier compares."""
+
+from __future__ import annotations
+
+import contextlib
+import traceback
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from xeforge._compat import launches
+from xeforge._compat.launches import Launch
+from xeforge._core.calls import Array, Config, Entry, Named, TensorSpec, constexprs_of
+from xeforge._core.errors import CannotRun, KernelFault, TooBig, WorkerError, describe
+from xeforge._core.outcomes import Case, Coverage, Outcome, Run, TensorResult, poison_byte
+from xeforge._execution import gpu
+from xeforge._execution.allocation import Allocator
+from xeforge._execution.fake_device.state import state
+from xeforge._execution.interpreter.analysis import analyse
+from xeforge._execution.interpreter.arithmetic import Numerics
+from xeforge._execution.interpreter.execute import Observed, Options
+from xeforge._execution.interpreter.launch import Prepared, pass_on
+from xeforge._execution.interpreter.memory import place
+from xeforge._execution.workload import program
+from xeforge._execution.workload.build import Inputs, on_gpu
+from xeforge._execution.workload.describe import Describer, Unrecordable
+from xeforge._execution.workload.exact_torch import ExactTorch
+from xeforge._execution.workload.launch_log import LaunchLog, real_path, record_of
+from xeforge._execution.workload.watchers import TorchWatcher
+from xeforge._isolation.meter import meter
+
+_ELEMENTS_PER_SECOND = 1e7
+_TRIALS = 6
+_COUNTED_LAUNCHES = 64
+_COMPARED_ELEMENTS = 1 << 22
+"""Of a larger tensor, which only a GPU can fill, evenly spaced elements are compared."""
+
+
+class _Replayer(launches.Handler):
+    def __init__(self, case: Case, run: Run, allocator: Allocator) -> None:
+        self.run, self.allocator = run, allocator
+        self.options = Options(
+            Numerics(exact=run.exact), not (run.exact or run.nudge), case.undefined, run.notes_reads
+        )
+        self.observed, self.log = Observed(), LaunchLog()
+        self.watcher = TorchWatcher(allocator, self.observed.written, self.observed.accumulated)
+        self.configs, self.seconds = 1, 0.0
+        self.passes_over = not state.interprets and run.forced is None
+        self.coverage = Coverage()
+        self.narrowings: dict[str, str] = {}
+        self.outputs: set[int] = set()
+        """The storages that its launches on the interpreter may write."""
+        self.has_written = False
+        """Whether the launcher wrote to a file."""
+
+    def choose(self, kernel: str, declared: list[Config]) -> Config | None:
+        if self.run.forced and self.run.forced[0] == kernel:
+            return self.run.forced[1]
+        if state.interprets:
+            # To the interpreter, configs that differ only in warps or stages are the same.
+            declared = list({repr(constexprs_of(config)): config for config in declared}.values())
+        self.configs = 1 if self.run.forced else max(self.configs, len(declared))
+        return None if self.run.tune else declared[self.run.config % len(declared)]
+
+    def warm_up(self, launch: Launch) -> Any:
+        with meter().paused():
+            return pass_on(launch, program.current().setup.target)
+
+    def _interpret(self, prepared: Prepared) -> None:
+        self.seconds += prepared.seconds()
+        if self.seconds > self.run.seconds:
+            raise TooBig("it is too big to interpret")
+        prepared.run(self.options, self.observed)
+        facts = analyse(prepared.kernel)
+        self.narrowings = {how: place(op) for how, op in facts.narrowings.items()} | self.narrowings
+        self.coverage |= Coverage(frozenset(prepared.kernel.visited), facts.lines)
+
+    def launch(self, launch: Launch) -> Any:
+        with meter().paused():
+            return self._launch(launch)
+
+    def _launch(self, launch: Launch) -> Any:
+        program.current().tricks.note_launch(launch.arguments)
+        self.log.add(launch.site, record_of(launch))
+        if not state.interprets:
+            if state.installed:
+                self.seconds += Prepared(launch, program.current().setup.target).compiled_seconds()
+            if self.seconds > self.run.seconds:
+                raise TooBig("it would take the CPU too long")
+            return launch.native()
+        if launch.site.benchmarking and self.log.trials > _TRIALS:
+            return None  # The first trials have shown whether tuning leaves a trace.
+        prepared = Prepared(launch, program.current().setup.target)
+        self.outputs |= _storages(prepared.written().values())
+        if self.run.counts_only:
+            if len(self.log.records) > _COUNTED_LAUNCHES:
+                raise TooBig("it makes too many launches")
+            self.observed.most_trips |= prepared.most_trips()
+        elif self.run.dry:
+            prepared.check_addresses()
+        else:
+            self._interpret(prepared)
+        return prepared.result()
+
+
+def _storages(tensors: Iterable[torch.Tensor]) -> set[int]:
+    with torch._C.DisableTorchFunction():
+        return {tensor.untyped_storage()._cdata for tensor in tensors}
+
+
+def _bits(tensor: torch.Tensor) -> tuple[Array, int]:
+    step = max(1, tensor.numel() // _COMPARED_ELEMENTS) | 1
+    flat = tensor.detach().reshape(-1)[::step].clone(memory_format=torch.contiguous_format).cpu()
+    if not flat.numel():
+        return np.zeros(0, np.uint8), step
+    return flat.view(torch.uint8).numpy().view(f"u{min(8, tensor.element_size())}"), step
+
+
+def _leaves(named: dict[str, Any]) -> Iterator[tuple[str, Any, torch.Tensor | None]]:
+    describer = Describer()
+    for name, value in named.items():
+        try:
+            call = describer.call({name: value})
+        except Unrecordable:
+            yield name, f"a {type(value).__name__}", None
+            continue
+        for path, leaf in call.leaves():
+            # A candidate's classes live in another file than the original's.
+            leaf = leaf.qualname if isinstance(leaf, Named) else on_gpu(leaf, "cuda")
+            yield (
+                path,
+                leaf,
+                describer.tensors[leaf.identity] if isinstance(leaf, TensorSpec) else None,
+            )
+
+
+def _snapshot(named: dict[str, Any], before: dict[int, Array], written: set[int]) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    owners: dict[int, str] = {}
+    for path, leaf, tensor in _leaves(named):
+        if tensor is None:
+            values[path] = leaf
+            continue
+        with torch._C.DisableTorchFunction():
+            raw, step = _bits(tensor)
+            key, initial = tensor.untyped_storage()._cdata, before.get(id(tensor))
+        values[path] = TensorResult(
+            kind="ndarray" if leaf.is_array else type(tensor).__name__,
+            dtype=leaf.dtype,
+            shape=leaf.shape,
+            strides=leaf.strides,
+            on_device=leaf.on_device,
+            requires_grad=leaf.requires_grad,
+            shares=owners.setdefault(leaf.storage, path),
+            raw=raw,
+            step=step,
+            initial=raw == initial if initial is not None and len(initial) == len(raw) else None,
+            from_kernel=key in written,
+        )
+    return values
+
+
+def _gaps(inputs: Inputs, observed: Observed) -> tuple[frozenset[str], str]:
+    """The arguments that were only partly touched, and a write between the elements of one."""
+    untouched, fault = set(), ""
+    specs = inputs.call.tensors()
+    for path, spec in specs.items():
+        tensor = inputs.tensors[spec.identity][1]
+        touched = observed.touched.get(tensor.untyped_storage()._cdata)
+        if touched is None or len(touched) != spec.extent or not spec.numel:
+            continue
+        views = [s for s in specs.values() if s.storage == spec.storage and s.extent == spec.extent]
+        own = torch.from_numpy(touched).as_strided(spec.shape, spec.strides, spec.offset)
+        if own.any() and not own.all():
+            untouched.add(path)
+        outside = torch.ones(spec.extent, dtype=torch.bool)
+        for view in views:
+            outside.as_strided(view.shape, view.strides, view.offset).fill_(False)
+        whole = tensor.detach().as_strided((spec.extent, 1), (1, 1), 0)
+        if (whole[outside].view(torch.uint8) != poison_byte(spec.dtype)).any():
+            fault = f"it writes out of bounds, between or beside the elements of `{path}`"
+    return frozenset(untouched), fault
+
+
+def _unread(inputs: Inputs, observed: Observed) -> dict[int, Array]:
+    found = {}
+    for spec, tensor in inputs.tensors.values():
+        with torch._C.DisableTorchFunction():
+            read = observed.touched.get(tensor.untyped_storage()._cdata)
+            if read is not None and len(read) == spec.extent and spec.is_float:
+                own = torch.from_numpy(~read).as_strided(spec.shape, spec.strides, spec.offset)
+                found[spec.identity] = own.numpy().copy()
+    return {identity: unread for identity, unread in found.items() if unread.any()}
+
+
+def _call(entry: Entry, inputs: Inputs, case: Case, replayer: _Replayer) -> Any:
+    watcher = contextlib.nullcontext() if replayer.run.dry else replayer.watcher
+    written = meter().total()
+    # A launcher must switch to its tensors' GPU itself if its caller had not.
+    current = gpu.as_current(state.family, None if state.installed else case.call.current_gpu)
+    is_exact = replayer.run.exact and state.interprets
+    exact = ExactTorch(replayer.observed.unrounded) if is_exact else contextlib.nullcontext()
+    with launches.handled_by(replayer), inputs.modes(case.seed), current, exact, watcher:
+        result = program.current().call(entry, inputs.arguments)
+    replayer.has_written = meter().total() > written
+    if not state.installed:
+        gpu.synchronize(state.family)
+    return result
+
+
+def _saves_unseen(replayer: _Replayer, inputs: Inputs, result: Any) -> bool:
+    if not (replayer.has_written and replayer.outputs):
+        return False
+    leaves = _leaves(inputs.arguments | {"result": result})
+    return not replayer.outputs <= _storages(tensor for *_, tensor in leaves if tensor is not None)
+
+
+def _replay(entry: Entry, case: Case, replayer: _Replayer) -> Outcome:
+    current, run, allocator = program.current(), replayer.run, replayer.allocator
+    size = sum({spec.storage: spec.extent for spec in case.call.tensors().values()}.values())
+    if run.device == "interpreter" and not run.dry and size > _ELEMENTS_PER_SECOND * run.seconds:
+        raise TooBig("it is too big to interpret")
+    current.require_memory(case.call)
+    inputs = Inputs(case.call, current.find, allocator)
+    earlier = None
+    if run.repeat:
+        inputs.fill_with_others(case)
+        earlier = _call(entry, inputs, case, _Replayer(case, run, allocator))
+    inputs.fill(case, nudge=run.nudge, floats=not run.dry)
+    if run.dry:
+        result = _call(entry, inputs, case, replayer)
+        return Outcome(
+            launches=tuple(replayer.log.records),
+            configs=replayer.configs,
+            trips=replayer.observed.most_trips,
+            saves_unseen=_saves_unseen(replayer, inputs, result),
+        )
+    kept = _snapshot({"result": earlier}, {}, set())
+    with torch._C.DisableTorchFunction():
+        before = {id(tensor): _bits(tensor)[0] for _, tensor in inputs.tensors.values()}
+    launches.forget_tuning()
+    current.branches.clear()
+    current.comparisons.clear()
+    with current.tricks.watching() as tricks:
+        result = _call(entry, inputs, case, replayer)
+    observed = replayer.observed
+    values = _snapshot(inputs.arguments | {"result": result}, before, observed.written)
+    for path, now in _snapshot({"result": earlier}, {}, set()).items():
+        if isinstance(now, TensorResult) and not np.array_equal(now.raw, kept[path].raw):
+            tricks.add("overwrites the result of an earlier call")
+    with torch._C.DisableTorchFunction():
+        untouched, fault = _gaps(inputs, observed)
+        if not allocator.guards_intact():
+            fault = "it writes out of bounds, into the guard zone of a tensor"
+    seen, branches = replayer.coverage, current.branches | current.imported
+    return Outcome(
+        fault=fault,
+        values=values,
+        launches=tuple(replayer.log.records),
+        configs=replayer.configs,
+        seconds=replayer.seconds,
+        race="".join(observed.races),
+        false_hint="".join(observed.false_hints),
+        hazards=observed.hazards,
+        untouched=untouched,
+        finishing=replayer.watcher.finishing.names(),
+        torch_work=frozenset(replayer.watcher.work),
+        tricks=frozenset(tricks),
+        narrowings=replayer.narrowings,
+        trips=observed.most_trips,
+        comparisons=current.comparisons.found(),
+        unread=_unread(inputs, observed) if run.notes_reads else {},
+        saves_unseen=_saves_unseen(replayer, inputs, result),
+        coverage=Coverage(
+            frozenset((real_path(f), n, arm) for f, n, arm in seen.visited | branches),
+            frozenset((real_path(f), n) for f, n in seen.compiled),
+            frozenset((real_path(f), n) for f, n in observed.lines),
+        ),
+    )
+
+
+def replay(entry: Entry, case: Case, run: Run) -> Outcome:
+    outcome = _outcome(entry, case, run)
+    if not state.installed and not outcome.error:
+        gpu.release_memory(state.family)
+    return outcome
+
+
+def _outcome(entry: Entry, case: Case, run: Run) -> Outcome:
+    state.backing = run.dry or "cpu"
+    replayer = _Replayer(case, run, Allocator(not run.dry, guards=run.device != "interpreter"))
+    try:
+        return _replay(entry, case, replayer)
+    except KernelFault as error:
+        return Outcome(fault=error.message, configs=replayer.configs)
+    except (CannotRun, WorkerError) as error:
+        return Outcome(unknown=error.message, too_big=isinstance(error, TooBig))
+    except (Exception, SystemExit) as error:
+        traceback.print_exc()
+        place = program.raised_at(error, program.current().setup.path)
+        return Outcome(error=describe(error) + place, configs=replayer.configs)
+    finally:
+        state.backing = "cpu"

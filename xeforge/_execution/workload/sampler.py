@@ -1,0 +1,128 @@
+"""Finds where a workload's time goes outside its kernels: in Python, and in torch's ops."""
+
+from __future__ import annotations
+
+import _thread
+import atexit
+import os
+import re
+import sys
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Collection
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import torch
+
+from xeforge._core.calls import Spent
+from xeforge._execution.fake_device.marks import tensors_in
+from xeforge._execution.fake_device.state import state
+from xeforge._execution.workload.describe import on_device
+from xeforge._execution.workload.launch_log import real_path
+from xeforge._execution.workload.watchers import TorchMeter
+
+_INTERVAL, _FLUSH_SECONDS = 0.002, 1.0
+_OURS = str(Path(__file__).parents[2])
+_STAND_IN = f"{_OURS}/_execution/fake_device"
+_INNER = re.compile(r"(\.<locals>)?\.<(\w+comp|genexpr|lambda)>")
+_PRODUCTS = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1}
+"""Each with the position of its left operand."""
+
+
+def _is_overhead(file: str) -> bool:
+    return file.startswith((_OURS, "<frozen importlib")) or "/triton/" in file
+
+
+class HostClock:
+    """Times work on the host, without what other programs on a busy machine add to it."""
+
+    def __init__(self) -> None:
+        self._busy, self._wall = time.process_time(), time.perf_counter()
+
+    @property
+    def microseconds(self) -> float:
+        return 1e6 * min(time.perf_counter() - self._wall, time.process_time() - self._busy)
+
+
+class Sampler(TorchMeter):
+    """Each moment and each op belongs to the innermost function of the codebase."""
+
+    def __init__(self, files: Collection[str], emit: Callable[[object], None]) -> None:
+        super().__init__()
+        self._files, self._emit = files, emit
+        self._totals: dict[tuple[str, str], list[float]] = defaultdict(lambda: [0.0] * 4)
+        self._lock = threading.Lock()
+
+    def _owner(self, frame: FrameType | None, passes: tuple[str, ...] = ()) -> FrameType | None:
+        while frame is not None:
+            file = frame.f_code.co_filename
+            if real_path(file) in self._files:
+                return frame
+            if _is_overhead(file) and not file.startswith(passes):
+                return None
+            frame = frame.f_back
+        return None
+
+    def _add(self, frame: FrameType | None, *amounts: float) -> None:
+        if frame is not None:
+            with self._lock:
+                name = _INNER.sub("", frame.f_code.co_qualname)
+                own = self._totals[real_path(frame.f_code.co_filename), name]
+                for position, amount in enumerate(amounts):
+                    own[position] += amount
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        began = time.thread_time()
+        result = super().__torch_dispatch__(func, types, args, kwargs)
+        seconds, work, self.work = time.thread_time() - began, self.work, []
+        owner = self._owner(sys._getframe(1), (_STAND_IN,))
+        with torch._C.DisableTorchFunction():
+            # The stand-in marks a result as the host's only later, so the inputs must tell.
+            inputs = list(tensors_in((args, kwargs))) if work and state.installed else []
+            is_on_host = self.ran_on_host or (bool(inputs) and not any(map(on_device, inputs)))
+        for each in () if is_on_host else work:
+            with torch._C.DisableTorchFunction():
+                left = args[_PRODUCTS[each.name]] if each.name in _PRODUCTS else None
+                flops = 0 if left is None else 2 * result.numel() * left.shape[-1]
+            self._add(owner, 0, 1, each.bytes, flops)
+        if is_on_host:
+            self._add(owner, 1e6 * seconds)
+        return result
+
+    def _flush(self) -> None:
+        with self._lock:
+            found = [Spent(*key, us, int(n), *rest) for key, (us, n, *rest) in self._totals.items()]
+            self._totals.clear()
+        for each in found:
+            self._emit(each)
+
+    def _sample(self, thread: int, clock: int) -> None:
+        """By the thread's own clock, which stops while it waits for a file or for a core."""
+        last = flushed = time.clock_gettime(clock)
+        while True:
+            time.sleep(_INTERVAL)
+            try:
+                now = time.clock_gettime(clock)
+            except OSError:
+                return  # The thread has ended.
+            owner = self._owner(sys._current_frames().get(thread))
+            self._add(owner, 1e6 * (now - last))
+            last, owner = now, None
+            if now - flushed > _FLUSH_SECONDS:
+                self._flush()
+                flushed = now
+
+    def _forget(self) -> None:
+        self._lock = threading.Lock()
+        self._totals.clear()
+
+    def start(self) -> None:
+        self.__enter__()  # type: ignore[no-untyped-call]
+        atexit.register(self._flush)
+        # A child of `fork` has no sampling thread, and perhaps a lock that nothing will release.
+        os.register_at_fork(after_in_child=self._forget)
+        thread = threading.get_ident()
+        _thread.start_new_thread(self._sample, (thread, time.pthread_getcpuclockid(thread)))

@@ -1,0 +1,89 @@
+"""Seeded values for a tensor: like the recorded ones, or of other signs and magnitudes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from xeforge._core.calls import Array, TensorSpec
+
+_BLOCK = 1_000_003
+"""Larger tensors repeat a block of this many values. It is prime, so no two rows are alike."""
+_LARGE = 40.0
+"""A spread at which some values overflow `exp` in float32."""
+
+
+def _fresh(spec: TensorSpec, count: int, rng: np.random.Generator) -> Array:
+    noise = rng.standard_normal(count)
+    if spec.values is None or not np.isfinite(spec.values).any():
+        return noise
+    pool = spec.values.reshape(-1)
+    pool = pool[~np.isnan(pool)]
+    if pool.min() == pool.max():
+        # Weights of one and biases of zero would hide a kernel that ignores them.
+        return np.asarray(pool[0] * np.exp(noise / 4) if pool[0] else noise)
+    return np.asarray(rng.choice(pool, count) * (1 + noise / 16))
+
+
+def _spread(values: Array) -> float:
+    finite = values[np.isfinite(values)]
+    return float(np.sqrt(np.mean(finite * finite))) if finite.any() else 1.0
+
+
+def _some(values: Array, rng: np.random.Generator, fill: float) -> Array:
+    return np.where(rng.random(len(values)) < 0.05, fill, values)
+
+
+FILLS: dict[str, Callable[[Array, np.random.Generator], Array]] = {
+    "recorded": lambda x, rng: x,
+    "fresh": lambda x, rng: x,
+    "mixed": lambda x, rng: rng.standard_normal(len(x)),
+    "zeros": lambda x, rng: np.zeros_like(x),
+    "negative": lambda x, rng: -np.abs(x) - _spread(x),
+    "large": lambda x, rng: x * max(4.0, _LARGE / _spread(x)),
+    "tiny": lambda x, rng: x * 1e-3,
+    "tied": lambda x, rng: rng.integers(1, 4, len(x)) * _spread(x) / 2,
+    "far below zero": lambda x, rng: x - 5 * _LARGE,
+    "minus infinity": lambda x, rng: _some(x, rng, -np.inf),
+    "infinity": lambda x, rng: _some(x, rng, np.inf),
+    "one NaN": lambda x, rng: np.where(np.arange(len(x)) == len(x) // 2, np.nan, x),
+}
+_FIRST_ONLY = ("far below zero", "minus infinity", "infinity", "one NaN")
+
+
+def nudge_size(dtype: str) -> float:
+    """The relative change by which a nudge moves a value of this type."""
+    return {"float64": 2.0**-40, "float32": 2.0**-16, "float16": 2.0**-9, "bfloat16": 2.0**-6}.get(
+        dtype, 2.0**-3
+    )
+
+
+def planted(spec: TensorSpec, value: float, *, nudge: bool) -> Array:
+    """A nudge only shrinks it, since it may be the largest of its type."""
+    if not (nudge and spec.is_float):
+        return np.asarray(value)
+    steps = np.random.default_rng(spec.identity).integers(2, size=spec.shape)
+    return np.asarray(value * (1 - nudge_size(spec.dtype) * steps))
+
+
+def draw(spec: TensorSpec, fill: str, seed: int, *, first: bool, nudge: bool) -> Array:
+    """Values in the tensor's shape. `first` marks the call's main float input."""
+    rng, count = np.random.default_rng([seed, spec.identity]), min(spec.numel, _BLOCK)
+    if spec.has_all_values and (fill == "recorded" or not spec.is_float):
+        assert spec.values is not None
+        values = spec.values
+    elif not spec.is_float:
+        values = (
+            np.zeros(count, np.int64) if spec.values is None else rng.choice(spec.values, count)
+        )
+    else:
+        values = _fresh(spec, count, rng)
+        if count and (first or fill not in _FIRST_ONLY):
+            values = FILLS[fill](values, rng)
+    if nudge and spec.is_float:
+        values = values * (1 + nudge_size(spec.dtype) * rng.choice([-1, 1], values.shape))
+    if spec.is_float and spec.dtype != "float64":
+        with np.errstate(over="ignore"):
+            values = values.astype(np.float32)
+    return np.resize(values, spec.shape)

@@ -1,0 +1,187 @@
+"""One version of the user's file, and the workers in which it is loaded."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import math
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, Self
+
+from xeforge._backends import catalogue
+from xeforge._core.calls import Call, Entry, Operation, Process
+from xeforge._core.errors import (
+    Fatal,
+    ImportFailure,
+    OutOfTime,
+    StartError,
+    WorkerError,
+    XeforgeError,
+)
+from xeforge._core.gpus import Selection
+from xeforge._core.outcomes import Case, Outcome, Run
+from xeforge._core.target import Target
+from xeforge._worker.fleet import Fleet, Lost, Runner
+
+_PROBED_CALLS = 24
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Setup:
+    file: str
+    """The file that was recorded."""
+    path: str
+    """The file that is loaded in its place, which is usually the same."""
+    text: str
+    recorded_text: str
+    process: Process
+    entries: tuple[Entry, ...]
+    parameters: Mapping[Entry, tuple[str, ...]]
+    """The names of each recorded function's parameters."""
+    names: frozenset[str]
+    """The classes and functions that recorded arguments refer to."""
+    target: Target
+    attached: bool = False
+    """Whether the target is there to run on."""
+    device: str = "interpreter"
+    platform: str = ""
+    gpu: Selection | None = None
+    """This worker's, if its device is a real one."""
+    remote: bool = False
+    """Whether this worker may be on another machine."""
+    overlay: Mapping[str, str] = field(default_factory=dict)
+    """The text of other files that have been edited."""
+
+    @property
+    def is_original(self) -> bool:
+        return (self.path, self.text) == (self.file, self.recorded_text) and not self.overlay
+
+
+@contextlib.contextmanager
+def _logged(job: str) -> Iterator[None]:
+    start = time.monotonic()
+    try:
+        yield
+    except XeforgeError as error:
+        _log.debug("%s failed after %.2f s: %s", job, time.monotonic() - start, error)
+        raise
+    _log.debug("%s took %.2f s", job, time.monotonic() - start)
+
+
+class Variant:
+    """Each version has workers of its own, so a candidate cannot touch the reference."""
+
+    def __init__(self, fleet: Fleet, setup: Setup) -> None:
+        self.fleet, self.setup = fleet, setup
+        self.text = setup.text
+        self.deadline = math.inf
+        """A job that is still running then is stopped, and raises `OutOfTime`."""
+        self._workers: dict[tuple[str, str, int], Runner] = {}
+        self._locks: dict[tuple[str, str, int], threading.Lock] = {}
+        self._obstacles: dict[str, str] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        for (device, _, lane), worker in self._workers.items():
+            self.fleet.place(device, lane).forget(worker)
+            worker.close()
+
+    def with_text(self, text: str, path: str | None = None) -> Variant:
+        return Variant(self.fleet, replace(self.setup, text=text, path=path or self.setup.path))
+
+    def ask(
+        self,
+        job: str,
+        *args: Any,
+        device: str = "interpreter",
+        platform: str = "",
+        lane: int = 0,
+        seconds: float = 120.0,
+    ) -> Any:
+        """Runs a job. Jobs in different lanes may run at the same time."""
+        with self._locks.setdefault(key := (device, platform, lane), threading.Lock()):
+            if (left := self.deadline - time.monotonic()) <= 0:
+                raise OutOfTime
+            if key not in self._workers:
+                self._workers[key] = self._start(*key)
+            if (place := self.fleet.place(device, lane)).gpu is not None:
+                place.make_room_for(self._workers[key], self.fleet.workers_on_a_gpu)
+            try:
+                with _logged(f"{job.rpartition('.')[2]} on {device} {lane}"):
+                    return self._workers[key].call(job, *args, seconds=min(seconds, left))
+            except StartError as error:
+                if lane and place.gpu is not None:
+                    _log.info("a spare GPU is left out, since a worker cannot start: %s", error)
+                    raise Lost(error.message) from None
+                raise Fatal(f"a worker cannot start on the {device} device: {error}") from None
+            except WorkerError as error:
+                if time.monotonic() >= self.deadline:
+                    raise OutOfTime from None
+                # On one vendor's platform alone, that is how code shows that it needs a port.
+                if isinstance(error, ImportFailure) and self.setup.is_original and not platform:
+                    self.fleet.note_failure(f"a worker cannot start, since {error}")
+                if device != "interpreter":
+                    self._workers[key].close()  # A failed launch can leave the context unusable.
+                raise
+
+    def _start(self, device: str, platform: str, lane: int) -> Runner:
+        place = self.fleet.place(device, lane)
+        setup = replace(self.setup, device=device, platform=platform, gpu=place.gpu)
+        setup = replace(setup, remote=place.host is not self.fleet.lanes.all[0].host)
+        if platform not in ("", setup.target.family):
+            setup = replace(setup, target=catalogue.nvidia_twin(setup.target))
+        return place.host.worker("xeforge._execution.workload.program.open_session", setup)
+
+    def _replay(self, entry: Entry, case: Case, run: Run, lane: int) -> Outcome:
+        job, seconds = "xeforge._execution.workload.replay.replay", 60 + 5 * run.seconds
+        where: dict[str, Any] = {"device": run.device, "platform": run.platform, "lane": lane}
+        try:
+            outcome: Outcome = self.ask(job, entry, case, run, **where, seconds=seconds)
+        except WorkerError as error:
+            return Outcome(unknown=error.message)
+        if outcome.trouble:
+            _log.debug("%s, on %s: %s", case, run.device, outcome.trouble)
+        if outcome.error and run.device != "interpreter":
+            self._workers[run.device, run.platform, lane].close()
+        return outcome
+
+    def run(self, entry: Entry, case: Case, run: Run) -> Outcome:
+        if run.device == "interpreter":
+            return self._replay(entry, case, run, 0)
+        # It must not disturb a timing.
+        return self.fleet.stations.run(partial(self._replay, entry, case, run), first=True)
+
+    def probe(self, entry: Entry, case: Case, run: Run) -> Outcome:
+        """Runs the case, or only follows its addresses if it is too big for that."""
+        outcome = self.run(entry, case, run)
+        dry = Run(platform=run.platform, dry="cpu")
+        return self.run(entry, case, dry) if outcome.too_big else outcome
+
+    def obstacle(self, operation: Operation) -> str:
+        """Why the operation fails on a machine that has only Intel GPUs, if it does."""
+        if operation.name not in self._obstacles:
+            calls = operation.calls[:_PROBED_CALLS]
+            problems = (self._fails(operation.entry, call) for call in calls)
+            self._obstacles[operation.name] = next(filter(None, problems), "")
+        return self._obstacles[operation.name]
+
+    def _fails(self, entry: Entry, call: Call) -> str:
+        outcome = self.probe(entry, Case.recorded(call), Run(platform="xpu", seconds=0.05))
+        if outcome.trouble or outcome.launches or not call.launches:
+            return outcome.error or outcome.unknown
+        return "it launches no kernel"
+
+    def platform(self, operation: Operation) -> str:
+        """`xpu`, if the result is for an Intel GPU and this version of the operation runs there."""
+        native = self.setup.target.is_intel_gpu and not self.obstacle(operation)
+        return "xpu" if native else ""

@@ -1,0 +1,139 @@
+"""Makes a pattern of an accepted edit: advice for a model, or a template if it is local."""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from xeforge._analysis.index import index
+from xeforge._analysis.nesting import enclosing
+from xeforge._core import private
+from xeforge._core.calls import Call, Operation, TensorSpec
+from xeforge._core.errors import InputError
+from xeforge._core.target import Target
+from xeforge._edit import changes
+from xeforge._edit.merging import first_line
+from xeforge._llm import structure
+from xeforge._llm.generalising import generalise
+from xeforge._passes.pattern import Form, Pattern, Provenance
+from xeforge._passes.rewrite_context import RewriteContext
+from xeforge._passes.subject import Subject
+from xeforge._store.digests import digest
+from xeforge._worker.env_filter import redacted
+
+_GIVEN = ("import torch", "import triton", "import triton.language as tl")
+_LONGEST_WHY, _LONGEST_TITLE = 1200, 80
+_LIMITS = (
+    "A model wrote this for one kernel, where it was verified. Nothing shows that it holds "
+    "elsewhere, so each use is verified and judged afresh.\n"
+)
+
+
+def _argument(value: object, family: str, source: str) -> str | None:
+    if type(value) is str:
+        return repr(value) if private.may_be_shown(value, source) else None
+    if value is None or type(value) in (bool, int, float):
+        return repr(value)
+    if not isinstance(value, TensorSpec) or not value.is_float or "8" in value.dtype:
+        return None
+    layout = f'{value.shape}, {value.strides}, dtype=torch.{value.dtype}, device="{family}"'
+    return f"torch.empty_strided({layout}).normal_()"
+
+
+def _run(operation: Operation, family: str, source: str) -> str:
+    """A call like the smallest recorded one, if that takes only floats and plain values."""
+
+    entry, call = operation.entry, min(operation.calls, key=Call.elements)
+    given = {name: _argument(value, family, source) for name, value in call.arguments.items()}
+    if entry.site is not None or not entry.function.isidentifier() or None in given.values():
+        return ""
+    return "".join([f"{entry.function}(\n", *(f"    {n}={v},\n" for n, v in given.items()), ")\n"])
+
+
+@dataclass(frozen=True)
+class Lesson:
+    before: str
+    after: str
+    operation: Operation
+    file: str
+    target: Target
+    stage: str
+    prose: str
+    finding: str
+    is_lossy: bool
+    origin: Provenance
+
+    def _example(self, text: str) -> str:
+        module = index(text)
+        needed = structure.needed(module, [self.operation], self.file)
+        around = {n for node in needed for n in (node, *enclosing(module, node))}
+        tops = [statement for statement in module.tree.body if statement in around]
+        imports = [ast.unparse(n) for n in tops if isinstance(n, ast.Import | ast.ImportFrom)]
+        head = sorted((line for line in imports if line not in _GIVEN), reverse=True)
+        parts = [
+            "".join(
+                row.rstrip("\r\n") + "\n" for row in module.lines[first_line(n) - 1 : n.end_lineno]
+            )
+            for n in tops
+            if not isinstance(n, ast.Import | ast.ImportFrom)
+        ]
+        return redacted("\n\n".join(["\n".join(head) + "\n"] * bool(head) + parts))
+
+    def advice(self) -> Pattern:
+        lines = (
+            s for s in self.prose.splitlines() if not re.match(r"\W*(cites|order)\W*:", s, re.I)
+        )
+        why = "".join(filter(str.isprintable, " ".join(" ".join(lines).split())))[:_LONGEST_WHY]
+        title = re.split(r"(?<=\w)[.:](?: |$)", why)[0][:_LONGEST_TITLE]
+        before, after = self._example(self.before), self._example(self.after)
+        return Pattern(
+            name=f"learned-{digest(before, after)[:8]}",
+            title=title or f"An edit to {self.operation.name}",
+            stage=self.stage,
+            targets=(self.target.family,),  # type: ignore[arg-type]
+            finding=self.finding or "learned",
+            loses_precision=self.is_lossy,
+            why=why or "The model gave no reason.",
+            limits=_LIMITS,
+            before=before,
+            after=after,
+            run=_run(self.operation, self.target.family, self.before),
+            example_target=self.target.name if self.target.sources else "",
+            learned=self.origin,
+        )
+
+    def _forms(self, occasion: RewriteContext) -> tuple[Sequence[Form], str]:
+        old, new = index(self.before), index(self.after)
+        forms, definitions = list[Form](), list[str]()
+        for name in sorted(changes.edited_functions(old, new) & old.functions.keys()):
+            if old.functions[name] in old.reachable(old.named({occasion.kernel})):
+                subjects = (Subject(each, each.functions[name], occasion) for each in (old, new))
+                own, defined = generalise(*subjects)
+                forms, definitions = forms + own, definitions + [defined] * bool(defined)
+        return list(dict.fromkeys(forms)), "\n\n\n".join(dict.fromkeys(definitions))
+
+    def template(self, occasion: RewriteContext) -> tuple[Pattern, str] | None:
+        """For the occasion's kernel, with the source that it makes, which is yet to be verified."""
+        forms, definitions = self._forms(occasion) if self.stage != "port" else ((), "")
+        if not forms:
+            return None
+        name = f"learned-{digest([(f.match, f.replace) for f in forms], self.is_lossy)[:8]}"
+        written = " ".join([*(form.replace for form in forms), definitions])
+        is_portable = not re.search(r"inline_asm|\.(cuda|intel|xpu)\b", written)
+        family, advice = self.target.family, self.advice()
+        fields = advice.model_dump() | {
+            "name": name,
+            "finding": name,
+            "message": f"a model found a faster way to write this ({advice.title})",
+            "targets": (family, *{"cuda", "xpu"} - {family}) if is_portable else (family,),
+            "forms": forms,
+            "definitions": definitions + "\n" * bool(definitions),
+        }
+        try:
+            text = Pattern.model_validate(fields).propose(self.before, occasion)
+            pattern = Pattern.model_validate(fields | {"after": self._example(text)})
+        except InputError:
+            return None
+        return (pattern, text) if text != self.before else None

@@ -1,0 +1,140 @@
+"""What a model may edit, and what its edit must keep: signatures, limits, the target's Triton."""
+
+from __future__ import annotations
+
+import ast
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
+
+from xeforge._analysis import portability
+from xeforge._analysis.index import Module, bound, bound_by, defaults, loaded, mentioned, parameters
+from xeforge._analysis.nesting import enclosing
+from xeforge._autotune import restrictions
+from xeforge._core import vendors
+from xeforge._core.calls import Operation
+from xeforge._core.errors import Fault
+from xeforge._core.target import Target
+from xeforge._llm.importers import launched_elsewhere
+
+
+def needed(module: Module, operations: Sequence[Operation], file: str) -> list[ast.stmt]:
+    """The operations' functions and the globals that they read, in the order of the file."""
+    roots = [name for each in operations for name in module.named(each.kernels)]
+    roots += [each.entry.function for each in operations if each.entry.file == file]
+    found = portability.needed_by(module, roots)
+    outer = (n for n in found if not set(found) & set(enclosing(module, n)))
+    return sorted(outer, key=lambda node: node.lineno)
+
+
+def editable(module: Module, operations: Sequence[Operation], file: str) -> list[ast.stmt]:
+    """What is verified wherever it takes effect: so no helper or global that other code reads."""
+    whole = [each for each in operations if each.entry.site is None and each.entry.file == file]
+    entries = [module.functions.get(each.entry.function) for each in whole]
+    reached = module.reachable(n for each in operations for n in module.named(each.kernels))
+    found: list[ast.stmt] = [*(f for f in reached if f in module.jitted), *filter(None, entries)]
+    shared = [node for node in needed(module, whole, file) if node not in found]
+    shared = [n for n in shared if isinstance(n, ast.FunctionDef | ast.Assign | ast.AnnAssign)]
+    while leaking := [node for node in shared if _users(module, node, [*found, *shared])]:
+        shared = [node for node in shared if node not in leaking]
+    return found + shared
+
+
+def _users(module: Module, node: ast.stmt, inside: Collection[ast.AST]) -> bool:
+    """Whether code that is not `inside` names what the statement defines."""
+    named = (n for n in module.parents if isinstance(n, ast.Name | ast.Attribute))
+    return any(
+        not set(inside) & set(enclosing(module, each))
+        for each in named
+        if getattr(each, "id", getattr(each, "attr", "")) in bound(node)
+    )
+
+
+def _signature(function: ast.FunctionDef) -> list[tuple[str, str]]:
+    given = {name: ast.dump(value) for name, value in defaults(function).items()}
+    starred = filter(None, (function.args.vararg, function.args.kwarg))
+    return [(p.arg, given.get(p.arg, "")) for p in (*parameters(function), *starred)]
+
+
+def _signatures(
+    before: Module, after: Module, editable: Collection[ast.stmt], path: Path
+) -> Iterator[str]:
+    for name, old in before.functions.items():
+        new = after.functions.get(name, old)
+        was, now = _signature(old), _signature(new)
+        if now[: len(was)] == was and all(default for _, default in now[len(was) :]):
+            continue
+        is_inner = "<locals>" in name and old not in before.jitted
+        is_private = old in before.jitted and not _users(before, old, editable)
+        if not is_inner and not (is_private and not launched_elsewhere(path, old.name)):
+            yield (
+                f"it changes the signature of {name}, which other code relies on: keep "
+                f"({ast.unparse(old.args)}), and give any new parameter a default"
+            )
+
+
+def _checks(function: ast.FunctionDef) -> set[str]:
+    """What it demands of its arguments. Inputs that fail it are never compared."""
+    guards = (n for n in ast.walk(function) if isinstance(n, ast.If | ast.Assert))
+    return {
+        ast.unparse(each.test)
+        for each in guards
+        if isinstance(each, ast.Assert) or isinstance(each.body[-1], ast.Raise)
+    }
+
+
+def _unseen(before: Module, after: Module) -> Iterator[str]:
+    """Changes that no verdict would show: a replay calls the bare function, on inputs it takes."""
+    for name, old in before.functions.items():
+        new = after.functions.get(name, old)
+        if old in before.jitted:
+            is_plain = new is not old and new not in after.jitted
+            yield from [f"{name} is no longer a @triton.jit function"] * is_plain
+            continue
+        if [*map(ast.dump, old.decorator_list)] != [*map(ast.dump, new.decorator_list)]:
+            yield f"the decorators of {name} must stay as they are"
+        for test in sorted(_checks(old) ^ _checks(new)):
+            yield f"{name} must accept and refuse what it did, so do not add or drop `{test[:80]}`"
+    was, now = (bound_by(each.tree.body) for each in (before, after))
+    for name in sorted((was - now) | (now - was) & loaded(before.tree)):
+        yield f"it changes what `{name}` means for the rest of the file"
+
+
+def _restricted(before: Module, after: Module) -> Iterator[str]:
+    for name in before.kernels.keys() & after.kernels.keys():
+        still = {ast.dump(node) for node in restrictions.fixed_nodes(after, name)}
+        for node, why in restrictions.fixed_nodes(before, name).items():
+            if ast.dump(node) not in still:
+                yield f"`{ast.unparse(node)[:80]}` must stay as it is, with its comment: {why}"
+
+
+def _spellings(before: Module, after: Module, target: Target) -> Iterator[str]:
+    """The interpreter runs all of these, so no verdict would show that the target does not."""
+
+    def calls(module: Module) -> Counter[str]:
+        return Counter(module.builtin(node) for node in module.parents)
+
+    new, version = calls(after) - calls(before), target.triton
+    if new["make_block_ptr"] and not target.has_block_pointers:
+        yield f"Triton {version} has no tl.make_block_ptr"
+    if new["make_tensor_descriptor"] and not vendors.has_descriptors(version):
+        yield f"Triton {version} has no tl.make_tensor_descriptor"
+    allocates = any("set_allocator" in mentioned(f) for _, f in after.definitions)
+    if new["make_tensor_descriptor"] and target.family == "cuda" and not allocates:
+        yield "on NVIDIA, the launcher must call triton.set_allocator before it uses a descriptor"
+    if target.family == "xpu":
+        old, now = (Counter(o.message for o in portability.obstacles(m)) for m in (before, after))
+        yield from (f"for Intel: {message}" for message in now - old)
+
+
+def check(
+    before: Module, after: Module, editable: Collection[ast.stmt], target: Target, path: Path
+) -> None:
+    problems = [
+        *_unseen(before, after),
+        *_signatures(before, after, editable, path),
+        *_restricted(before, after),
+        *_spellings(before, after, target),
+    ]
+    if problems:
+        raise Fault("structure", "; ".join(dict.fromkeys(problems)))

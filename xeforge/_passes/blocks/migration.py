@@ -1,0 +1,159 @@
+"""Rewrites every web that can be, in one file or across several."""
+
+from __future__ import annotations
+
+import ast
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+from xeforge._analysis.blocks.forms import MAKE, is_none
+from xeforge._analysis.blocks.routines import Definition, Program, Routine
+from xeforge._analysis.index import Module
+from xeforge._analysis.nesting import block_of
+from xeforge._edit.block_statements import is_alone, restate
+from xeforge._edit.block_survey import Survey
+from xeforge._edit.editor import Editor
+from xeforge._passes.blocks.accesses import mask_access
+from xeforge._passes.blocks.definitions import UNUSED, Definitions, moved
+from xeforge._passes.blocks.layout import Layout
+from xeforge._passes.blocks.signs import Signs
+from xeforge._passes.blocks.spelling import Speller
+
+
+class _Function:
+    """The edits to one function."""
+
+    def __init__(self, editor: Editor, routine: Routine, layouts: Sequence[Layout]) -> None:
+        self.editor, self.routine, self.layouts = editor, routine, layouts
+        self.speller = Speller(editor, routine, [layout.web for layout in layouts])
+
+    def companions(self, layout: Layout, name: str) -> list[str]:
+        return [self.speller.names.companion(layout.web, name, c) for c in layout.companions]
+
+    def _append(self, node: ast.expr | ast.stmt, text: str) -> None:
+        self.editor.wrap(node, "", text)
+
+    def _fill_in(self, layout: Layout, each: Definition) -> None:
+        """What is handed on needs companions, even in a branch where it is no block pointer."""
+        editor, statement, function = self.editor, each.statement, self.routine.function
+        filler = "None" if is_none(each.value) else UNUSED
+        lines = [f"{name} = {filler}" for name in self.companions(layout, each.name)]
+        used = {node for _, node in layout.web.uses if node.id == each.name}
+        if statement is function:
+            first = function.body[ast.get_docstring(function) is not None]
+            editor.insert_above(first, "\n".join(lines))
+        elif not used.isdisjoint(ast.walk(statement)):
+            pass  # As in `p += step`: it has them already.
+        elif is_alone(editor, statement):
+            editor.insert_below(statement, "\n".join(lines))
+        else:
+            self._append(statement, "".join(f"; {line}" for line in lines))
+
+    def _across_calls(self, layout: Layout) -> None:
+        web, routine = layout.web, self.routine
+        uses = {node for _, node in web.uses}
+        for node in (node for own, node in (*web.returned, *web.received) if own is routine):
+            texts = ["None" if is_none(node) else UNUSED] * len(layout.companions)
+            if isinstance(node, ast.Name) and (node in uses or isinstance(node.ctx, ast.Store)):
+                texts = self.companions(layout, node.id)
+            self._append(node, "".join(f", {text}" for text in texts))
+        for each in web.foreign if web.is_handed_on and layout.companions else ():
+            if each.routine is routine:
+                self._fill_in(layout, each)
+
+    def _signatures(self, functions: Mapping[Routine, _Function]) -> None:
+        """Companions come last and have defaults, so a call with plain pointers stays as it is."""
+        parameters: list[str] = []
+        arguments: dict[ast.Call, list[str]] = defaultdict(list)
+        for layout, each in ((x, each) for x in self.layouts for each in x.web.handovers):
+            names = functions[each.invocation.callee].companions(layout, each.parameter)
+            if each.invocation.callee is self.routine:
+                parameters += [f"{name}=None" for name in names]
+            if each.invocation.caller is self.routine:
+                pairs = zip(names, self.companions(layout, each.argument.id), strict=True)
+                arguments[each.invocation.call] += [f"{name}={value}" for name, value in pairs]
+        if parameters:
+            self.editor.add_parameters(self.routine.function, list(dict.fromkeys(parameters)))
+        for call, texts in arguments.items():
+            self.editor.append_items([*call.args, *call.keywords], texts)
+
+    def _discard(self, statement: ast.stmt) -> None:
+        """A result that nothing takes has no effect."""
+        block = block_of(self.routine.module, statement)
+        if all(isinstance(each, ast.Expr) for each in block):
+            self.editor.replace(statement, "pass")
+        else:
+            self.editor.remove_lines(statement)
+
+    def write(self, program: Program, signs: Signs, functions: Mapping[Routine, _Function]) -> None:
+        editor, routine, speller = self.editor, self.routine, self.speller
+        makes = {
+            make.target.statement: (layout, make)
+            for layout in self.layouts
+            for make in layout.web.makes
+            if make.target.routine is routine
+        }
+        lines, discarded = Definitions(speller, signs, makes).lines, []
+        for layout in self.layouts:
+            web = layout.web
+            for move in (each for each in web.moves if each.target.routine is routine):
+                lines[move.target.statement] = moved(speller, layout, move)
+            for access in (each for each in web.accesses if each.routine is routine):
+                mask_access(program, speller, layout, access)
+            discarded += [statement for own, statement in web.discarded if own is routine]
+            self._across_calls(layout)
+        self._signatures(functions)
+        for statement, own in lines.items():
+            editor.replace(statement, restate(editor, statement, own))
+        for statement in discarded:
+            self._discard(statement)
+        for node, text in speller.changes.items():
+            if isinstance(node, ast.expr) and routine.module.statement(node) not in (
+                *lines,
+                *discarded,
+            ):
+                editor.replace(node, text)
+
+
+def _without_dead_imports(before: Module, text: str) -> str:
+    """Triton 3.9 does not export these names, so importing one is an error in itself."""
+    gone = {
+        name
+        for name, meaning in before.imports.items()
+        if meaning.startswith("triton.") and meaning.endswith((f".{MAKE}", ".advance"))
+    }
+    if not gone:
+        return text
+    editor = Editor(module := Module(text))
+    read = {n.id for n in module.parents if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Load)}
+    for statement in module.tree.body:
+        match statement:
+            case ast.Assign([ast.Name(name)]) if name in gone - read:
+                editor.remove_lines(statement)
+            case ast.ImportFrom(_, aliases):
+                doomed = [each for each in aliases if (each.asname or each.name) in gone - read]
+                if doomed == aliases:
+                    editor.remove_lines(statement)
+                elif doomed:
+                    editor.remove_items(aliases, doomed)  # type: ignore[arg-type]
+    return editor.result()
+
+
+def migrate(found: Survey) -> dict[str, str]:
+    """The new text of each file that changes."""
+    webs = [web for web in found.webs if not web.problem]
+    routines = [r for r in found.program.routines if any(r in web.routines for web in webs)]
+    makes = [make for web in found.webs for make in web.makes]
+    signs = {r: Signs(r, (make for make in makes if make.target.routine is r)) for r in routines}
+    layouts = [Layout(web, signs) for web in webs]
+    editors = {path: Editor(found.program.modules[path]) for path in {r.path for r in routines}}
+    functions = {
+        r: _Function(editors[r.path], r, [each for each in layouts if r in each.web.routines])
+        for r in routines
+    }
+    for routine, function in functions.items():
+        function.write(found.program, signs[routine], functions)
+    return {
+        path: _without_dead_imports(editor.module, editor.result())
+        for path, editor in editors.items()
+    }

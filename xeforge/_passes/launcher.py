@@ -1,0 +1,251 @@
+"""One launch in its launcher: where its tensors come from, and what its grid counts."""
+
+from __future__ import annotations
+
+import ast
+import functools
+from collections.abc import Sequence
+
+from xeforge._analysis.allocations import VIEWS, allocation
+from xeforge._analysis.index import Module, Site, bound_by, constexprs, parameters
+from xeforge._analysis.values import Value, values_of
+from xeforge._autotune.launch_sites import LaunchSite
+from xeforge._edit.editor import Editor, Node
+
+_NUMBERS = ("stride", "size", "numel", "dim", "element_size", "next_power_of_2", "cdiv", "len")
+_METADATA = (*_NUMBERS, "shape", "dtype", "device", "ndim", "is_contiguous", "is_cuda", "is_xpu")
+
+
+class Launcher:
+    def __init__(self, module: Module, site: Site, kernel: ast.FunctionDef) -> None:
+        assert isinstance(site.scope, ast.FunctionDef)
+        self.module, self.site, self.kernel, self.function = module, site, kernel, site.scope
+        self.settings = LaunchSite(module, site, kernel)
+        self.arguments = self.settings.arguments
+        self.values = values_of(module, site.scope)
+        self.statement = module.statement(site.call)
+        self.last_line = self.statement.end_lineno or 0
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is a statement of its own, with every argument in sight."""
+        starred = any(isinstance(each, ast.Starred) for each in self.site.call.args)
+        alone = isinstance(self.statement, ast.Expr) and self.statement.value is self.site.call
+        return alone and not starred and bool(self.arguments)
+
+    def is_number(self, parameter: str) -> bool:
+        """Whether an argument is plainly no tensor."""
+
+        def plainly(node: ast.AST) -> bool:
+            if value := self.values.of.get(node):
+                unpacked = getattr(value.statement, "value", None)
+                return bool((found := value.expression or unpacked) and plainly(found))
+            match node:
+                case ast.BinOp(left, _, right):
+                    return plainly(left) and plainly(right)
+                case ast.Call(function):
+                    return ast.unparse(function).rpartition(".")[2] in _NUMBERS
+                case ast.Subscript(inner):
+                    return plainly(inner)
+            return isinstance(node, ast.Constant) or getattr(node, "attr", "") == "shape"
+
+        given = self.arguments.get(parameter)
+        return parameter in constexprs(self.kernel) or (given is not None and plainly(given))
+
+    def origin(self, node: ast.expr) -> ast.expr:
+        """The expression that made a tensor, looking through names and views."""
+        match node := self.values.resolve(node):
+            case ast.Call(ast.Attribute(inner, name)) if name in VIEWS:
+                return self.origin(inner)
+        return node
+
+    def are_apart(self, one: str, other: str) -> bool:
+        """Whether one of two arguments is made here, and the other is not made of it."""
+        if one not in self.arguments or other not in self.arguments:
+            return False
+        first, second = (self.origin(self.arguments[name]) for name in (one, other))
+        if all(allocation(self.module, each) for each in (first, second)):
+            return first is not second
+        return any(
+            allocation(self.module, made) and made not in self.values.behind(rest)
+            for made, rest in ((first, second), (second, first))
+        )
+
+    def made_here(self, parameter: str) -> ast.Assign | None:
+        """The statement `name = torch.empty(...)` beside the launch that gives an argument."""
+        value = self.values.of.get(self.arguments.get(parameter, self.kernel))
+        made = value.statement if value else None
+        if not isinstance(made, ast.Assign) or not isinstance(made.targets[0], ast.Name):
+            return None
+        is_empty = allocation(self.module, made.value) in ("empty", "empty_like")
+        alone = len(made.targets) == 1 and made in self.neighbours
+        return made if is_empty and alone else None
+
+    @property
+    def neighbours(self) -> list[ast.stmt]:
+        return self.values.block(self.outer)
+
+    @property
+    def outer(self) -> ast.stmt:
+        """The launch, or a `with` that holds nothing else."""
+        statement = self.statement
+        while isinstance(up := self.module.parents[statement], ast.With) and len(up.body) == 1:
+            statement = up
+        return statement
+
+    def reads_of_data(self, value: Value) -> list[ast.Name]:
+        """The uses of a tensor that may reach its elements, in order."""
+
+        def is_metadata(name: ast.Name) -> bool:
+            up = self.module.parents[name]
+            owner = self.module.parents[up] if isinstance(up, ast.Attribute) else up
+            return getattr(up, "attr", "") in _METADATA or bool(allocation(self.module, owner))
+
+        found = (name for name in self.values.readers(value) if not is_metadata(name))
+        return sorted(found, key=lambda name: (name.lineno, name.col_offset))
+
+    def data_readers(self, made: ast.Assign) -> list[ast.Name]:
+        return self.reads_of_data(self.values.made[made][0])
+
+    def is_bookkeeping(self, statement: ast.stmt) -> bool:
+        """Whether it only allocates, or works out sizes."""
+        calls = (node for node in ast.walk(statement) if isinstance(node, ast.Call))
+        match statement:
+            case ast.Assign([ast.Name() | ast.Tuple()]) | ast.Assert() | ast.FunctionDef():
+                return all(
+                    allocation(self.module, call)
+                    or ast.unparse(call.func).rpartition(".")[2] in (*_METADATA, "min", "max")
+                    for call in calls
+                )
+        return False
+
+    def _shape(self, made: ast.Assign) -> list[ast.expr]:
+        sizes = list(getattr(made.value, "args", ())) * (
+            allocation(self.module, made.value) == "empty"
+        )
+        return (
+            list(getattr(self.values.resolve(sizes[0]), "elts", sizes))
+            if len(sizes) == 1
+            else sizes
+        )
+
+    def has_rows(self, made: ast.Assign) -> bool:
+        """Whether the source shows that a new tensor has two axes or more."""
+        return len(self._shape(made)) > 1
+
+    def is_product(self, node: ast.expr, factors: Sequence[ast.expr]) -> bool:
+        """Of the factors, or as the `numel` of a tensor whose shape they are unpacked from."""
+        match self.values.resolve(node):
+            case ast.Call(ast.Attribute(owner, "numel")):
+                made = {getattr(self.values.of.get(each), "statement", None) for each in factors}
+                names = sorted(map(ast.unparse, factors))
+                return (
+                    any(
+                        isinstance(each, ast.Assign)
+                        and ast.unparse(each.value) == f"{ast.unparse(owner)}.shape"
+                        and sorted(bound_by(each.targets)) == names
+                        for each in made
+                    )
+                    and len(made) == 1
+                )
+        whole = (
+            functools.reduce(lambda a, b: ast.BinOp(a, ast.Mult(), b), factors) if factors else None
+        )
+        return whole is not None and self.values.same(node, whole)
+
+    def counts(self, node: ast.expr, made: ast.Assign) -> bool:
+        """Whether a node is the number of elements of a new tensor."""
+        like = getattr(made.value, "args", ())[:1] * (
+            allocation(self.module, made.value) == "empty_like"
+        )
+        match self.values.resolve(node):
+            case ast.Call(ast.Attribute(owner, "numel")):
+                if self.values.resolve(owner) is made.value or any(
+                    self.values.same(owner, each) for each in like
+                ):
+                    return True
+        return self.is_product(node, self._shape(made))
+
+    def is_row_stride(self, node: ast.expr, made: ast.Assign) -> bool:
+        """Whether a node is the distance between the rows of a new contiguous matrix."""
+        shape = self._shape(made)
+        match self.values.resolve(node):
+            case ast.Call(ast.Attribute(owner, "stride"), [ast.Constant(0)]):
+                return len(shape) == 2 and self.values.resolve(owner) is made.value
+        return len(shape) == 2 and self.values.same(node, shape[1])
+
+    def is_known_to_grid(self, node: ast.expr) -> bool:
+        """Whether a name would mean the same in the grid as it does in the launch."""
+        holder = self.settings.holder
+        return (
+            bool(self.settings.meta)
+            or holder is None
+            or self.values.holds_at(node, holder.statement)
+        )
+
+    @property
+    def meta(self) -> str:
+        """The name under which the grid can look settings up."""
+        return self.settings.meta.arg if self.settings.meta else self.fresh("meta")
+
+    def fresh(self, wish: str) -> str:
+        taken = bound_by(self.module.tree.body)
+        while wish in taken or wish != self.settings.flow.unused_name(wish):
+            wish += "_"
+        return wish
+
+    @property
+    def axes(self) -> list[ast.expr]:
+        """The grid's sizes, if they are written out, and for this launch alone."""
+        grid, name = self.settings.grid, self.site.grid
+        value = self.values.of.get(name)
+        is_own = value is None or (bool(value.statement) and len(self.values.readers(value)) == 1)
+        sizes = list(getattr(grid, "elts", ())) if is_own else []
+        return [] if any(isinstance(size, ast.Starred) for size in sizes) else sizes
+
+    def _same(self, one: ast.expr, other: ast.expr) -> bool:
+        resolve = self.settings.flow.resolve
+        return ast.dump(resolve(one)) == ast.dump(resolve(other)) and all(
+            len(self.settings.flow.bindings.get(n.id, ())) + (n.id in self.settings.flow.parameters)
+            < 2
+            or self.values.holds_at(n, self.statement)
+            for n in self.values.names(one)
+        )
+
+    def in_kernel(self, node: ast.expr, cdiv: str) -> str | None:
+        """A size of the grid in terms of the kernel's parameters, if it can be put so."""
+        tiles = self.settings.hard_coded(constexprs(self.kernel))
+        names = [p.arg for p in parameters(self.kernel)]
+        passed = (n for n in names if n in self.arguments and self._same(node, self.arguments[n]))
+        if division := self.settings.division(node):
+            total = self.in_kernel(division.total, cdiv)
+            tile = next((t for d, t in tiles.items() if d.node is node), None)
+            tile = tile or self.in_kernel(division.divisor, cdiv)
+            form = f"{cdiv}({total}, {tile})" if division.rounds_up else f"({total} // {tile})"
+            return form if total and tile else None
+        match node:
+            case ast.Constant(int(value)):
+                return str(value)
+            case ast.Subscript(ast.Name(meta), ast.Constant(str(name))) if self.settings.meta:
+                return name if meta == self.settings.meta.arg and name in names else None
+            case _ if name := next(passed, ""):
+                return name
+            case ast.BinOp(left, ast.Mult(), right):
+                parts = [self.in_kernel(left, cdiv), self.in_kernel(right, cdiv)]
+                return None if None in parts else " * ".join(map(str, parts))
+        inner = self.settings.flow.resolve(node)
+        return None if inner is node else self.in_kernel(inner, cdiv)
+
+    def set_grid(self, editor: Editor, sizes: Sequence[str], meta: str = "") -> None:
+        """With `meta`, the sizes look settings up under that name."""
+        assert self.settings.grid is not None
+        text = f"({', '.join(sizes)}{',' * (len(sizes) == 1)})"
+        editor.replace(
+            self.settings.grid, f"lambda {meta}: " * bool(meta and not self.settings.meta) + text
+        )
+
+    def add_arguments(self, editor: Editor, added: Sequence[tuple[str, str, str]]) -> None:
+        """Each is a name, the rest of its declaration, and what the launch passes for it."""
+        editor.add_parameters(self.kernel, [name + rest for name, rest, _ in added])
+        given: list[Node] = [*self.site.call.args, *self.site.call.keywords]
+        editor.append_items(given, [f"{name}={value}" for name, _, value in added])

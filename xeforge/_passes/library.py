@@ -1,0 +1,100 @@
+"""Reads the pattern library: the bundled folder, the learned patterns, and then the user's own."""
+
+from __future__ import annotations
+
+import tomllib
+from collections.abc import Sequence
+from pathlib import Path
+
+import tomli_w
+from pydantic import ValidationError
+
+from xeforge._analysis.writing import write_atomically
+from xeforge._core.choices import did_you_mean
+from xeforge._core.errors import InputError
+from xeforge._core.settings import STAGES
+from xeforge._passes.pattern import FORMAT, Pattern
+from xeforge._store import damaged, state
+
+_MAX_BYTES = 1 << 20
+_PACKAGED = Path(__file__).parent / "patterns"
+BUNDLED = _PACKAGED if _PACKAGED.is_dir() else Path(__file__).parents[2] / "patterns"
+
+
+def _problem(error: ValidationError) -> tuple[str, str]:
+    errors = sorted(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
+    kind, field = errors[0]["type"], ".".join(map(str, errors[0]["loc"]))
+    if kind == "extra_forbidden":
+        known = [*Pattern.model_fields, "match", "when", "replace", "old", "new"]
+        hint = did_you_mean(field.rpartition(".")[2], known).strip()
+        return f"it has an unknown key {field!r}", hint
+    if field == "format":
+        return f"this xeforge reads only the formats up to {FORMAT}", ""
+    return (f"it lacks {field!r}" if kind == "missing" else f"{field}: {errors[0]['msg']}"), ""
+
+
+def read(path: Path) -> Pattern:
+    try:
+        if path.stat().st_size > _MAX_BYTES:
+            raise InputError(f"it is larger than {_MAX_BYTES >> 20} MiB")
+        return Pattern.model_validate(
+            tomllib.loads(path.read_text("utf-8-sig")) | {"name": path.stem}
+        )
+    except ValidationError as error:
+        cause, hint = _problem(error)
+    except InputError as error:
+        cause, hint = error.message, error.hint
+    except (OSError, ValueError, RecursionError) as error:
+        cause, hint = getattr(error, "strerror", None) or str(error), ""
+    raise InputError(f"the pattern {path} cannot be used: {cause}", hint)
+
+
+def learned_folder() -> Path:
+    return state.folder() / "patterns"
+
+
+def write(pattern: Pattern) -> Path:
+    """Into the folder of learned ones. One that is there may have been edited, so it stays."""
+    path = learned_folder() / f"{pattern.name}.toml"
+    fields = {"format": FORMAT} | pattern.model_dump(exclude_defaults=True, exclude={"name"})
+    try:
+        if not path.exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(path, tomli_w.dumps(fields, multiline_strings=True).encode())
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from None
+    return path
+
+
+def files_in(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.glob("*.toml") if not path.name.startswith("."))
+
+
+def _damage(path: Path) -> str:
+    """What is wrong with a file that was cut short or garbled. A slip in an edit is not damage."""
+    try:
+        Pattern.model_validate(tomllib.loads(path.read_text("utf-8-sig")) | {"name": path.stem})
+    except ValidationError as error:
+        if all(each["type"] == "missing" for each in error.errors()):
+            return _problem(error)[0]
+    except (tomllib.TOMLDecodeError, UnicodeError) as error:
+        return str(error)
+    except (InputError, OSError, RecursionError):
+        pass  # `read` reports these.
+    return ""
+
+
+def files(folders: Sequence[Path] = ()) -> dict[str, Path]:
+    """By name. A later folder's file replaces one of the same name."""
+    if missing := [folder for folder in folders if not folder.is_dir()]:
+        raise InputError(f"there is no folder of patterns at {missing[0]}")
+    for path in files_in(learned_folder()):
+        if cause := _damage(path):
+            damaged.set_aside(path, cause, "the run goes on without it")
+    every = (BUNDLED, learned_folder(), *folders)
+    return {path.stem: path for folder in every for path in files_in(folder)}
+
+
+def patterns(folders: Sequence[Path] = ()) -> list[Pattern]:
+    """By stage, and then by name."""
+    return sorted(map(read, files(folders).values()), key=lambda p: (STAGES.index(p.stage), p.name))

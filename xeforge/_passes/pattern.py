@@ -1,0 +1,208 @@
+"""One pattern: what its file says, and the findings and edits that follow from that."""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Annotated, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from xeforge._analysis.files import parse
+from xeforge._analysis.index import Module, index
+from xeforge._core.errors import InputError
+from xeforge._core.evidence import Finding
+from xeforge._core.settings import STAGES
+from xeforge._core.verdicts import Probe, Tolerance
+from xeforge._edit.changes import edited_functions
+from xeforge._edit.cleanup import drop_dead
+from xeforge._edit.editor import Editor
+from xeforge._passes import copies
+from xeforge._passes.registry import EDITORS, MATCHERS
+from xeforge._passes.rewrite_context import RewriteContext
+from xeforge._passes.subject import Match, Matcher, Subject
+from xeforge._passes.templates import Template
+from xeforge._verify.numbers import UNIT_ROUNDOFF
+
+FORMAT = 1
+
+
+class _Table(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+class Form(_Table):
+    """One way in which a local case is written."""
+
+    match: str
+    when: tuple[str, ...] = ()
+    replace: str = ""
+
+
+class LookAlike(_Table):
+    """The example's `before` with `old` changed to `new`, which the pattern must leave alone."""
+
+    why: str
+    old: str
+    new: str
+
+
+class Provenance(_Table):
+    """Where a learned pattern came from."""
+
+    model: str
+    source: str
+    """A digest of the file."""
+    result: str
+
+
+@dataclass(frozen=True)
+class Proposal:
+    text: str
+    probes: tuple[Probe, ...] = ()
+    cases: int = 0
+    """How many separate edits it has."""
+    copy: str = ""
+    """The name of the new kernel that the launcher now uses, if the edit has gone into a copy."""
+
+
+class Pattern(_Table):
+    name: str
+    format: Annotated[int, Field(ge=1, le=FORMAT)] = 1
+    title: str
+    stage: Literal[STAGES]  # type: ignore[valid-type]
+    targets: Annotated[tuple[Literal["cuda", "xpu"], ...], Field(min_length=1)]
+    finding: str
+    message: str = ""
+    """That of its finding, if the pattern finds its own cases in the source."""
+    scope: Literal["kernel", "launcher"] = "kernel"
+    forms: tuple[Form, ...] = ()
+    definitions: str = ""
+    """The functions that the forms' replacements call."""
+    rule: str = ""
+    searches: tuple[str, ...] = ()
+    """In place of a rule, the settings that a search may change: `tiles`, or options by name."""
+    retune: bool = False
+    """Whether it changes which settings are best, so that it is also judged after a search."""
+    loses_precision: bool = False
+    """If so, it is tried only under `--precision` or `--max-error`."""
+    precision: Literal["", "tf32", "bf16", "fp16", "fp8", "int8"] = ""
+    """The format that it rounds to. It is tried only under `--precision`."""
+    must_be_faster: bool = True
+    guidance: str = ""
+    """The vendor's current advice that agrees, so that an older compiler's evidence counts."""
+    why: str
+    limits: str
+    before: str
+    after: str
+    run: str = ""
+    """The statements that call the example."""
+    example_target: str = ""
+    leaves: tuple[LookAlike, ...] = ()
+    learned: Provenance | None = None
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if sum(map(bool, (self.forms, self.rule, self.searches))) > 1:
+            raise InputError("it may have only one of `forms`, `rule` and `searches`")
+        if self.rule and self.rule not in MATCHERS | EDITORS:
+            known = " ".join(sorted(MATCHERS | EDITORS))
+            raise InputError(f"there is no rule {self.rule!r}", f"The rules are: {known}")
+        if self.message and not (self.forms or self.rule in MATCHERS):
+            raise InputError(
+                "only `forms`, or a rule that finds its own cases, can have a `message`"
+            )
+        if self.stage == "port" and self.kind != "advice" and self.rule not in EDITORS:
+            raise InputError("a rewrite of the port stage must name one of that stage's rules")
+        if self.scope == "launcher" and any(form.replace for form in self.forms):
+            raise InputError("the forms for a launcher can only give advice, with no `replace`")
+        for part in ("definitions", "before", "after", "run"):
+            parse(getattr(self, part), f"`{part}`")
+        if unknown := [each.old for each in self.leaves if each.old not in self.before + self.run]:
+            raise InputError(f"the example has no {unknown[0]!r} for a look-alike to change")
+        _ = self._matchers
+        return self
+
+    @cached_property
+    def _matchers(self) -> list[Matcher]:
+        forms = (Template.parse(f.match, f.when, f.replace, self.definitions) for f in self.forms)
+        return [MATCHERS[self.rule]] if self.rule in MATCHERS else [form.find for form in forms]
+
+    @property
+    def kind(self) -> str:
+        if self.searches:
+            return "search"
+        if self.rule and self.scope == "kernel":
+            return "rule"
+        return "template" if any(form.replace for form in self.forms) else "advice"
+
+    def is_allowed(self, tolerance: Tolerance) -> bool:
+        """Leave for one format is leave for those that are finer, and have float32's range."""
+        if self.precision and self.precision != tolerance.precision:
+            leave = UNIT_ROUNDOFF.get(tolerance.precision, 0.0)
+            return self.precision in ("tf32", "bf16") and UNIT_ROUNDOFF[self.precision] <= leave
+        return not self.loses_precision or tolerance.allows_loss
+
+    def _functions(self, module: Module, kernel: str) -> list[ast.FunctionDef]:
+        if self.scope == "launcher":
+            sites = (
+                s
+                for s in module.sites
+                if s.kernel == kernel or (not kernel and s.kernel in module.kernels)
+            )
+            return list({s.scope: None for s in sites if isinstance(s.scope, ast.FunctionDef)})
+        reached = module.reachable(module.named({kernel})) if kernel else module.jitted
+        return [
+            f for f in reached if f in module.jitted and f"def {f.name}(" not in self.definitions
+        ]
+
+    def matches(self, module: Module, occasion: RewriteContext) -> Iterator[Match]:
+        if not self.message and not occasion.findings:
+            return
+        if self.rule in EDITORS:
+            yield Match(module.tree.body[0], partial(EDITORS[self.rule], occasion=occasion))
+        for function in self._functions(module, occasion.kernel) if self._matchers else ():
+            subject, seen = Subject(module, function, occasion), set()
+            for match in (each for find in self._matchers for each in find(subject)):
+                statement = (
+                    module.statement(match.node) if match.node in module.parents else match.node
+                )
+                lines = range(statement.lineno, (statement.end_lineno or 0) + 1)
+                is_called_for = self.message or self.rule or set(lines) & set(occasion.lines)
+                is_reached = match.node not in subject.nodes or subject.was_compiled(statement)
+                if match.node not in seen and is_called_for and is_reached:
+                    seen.add(match.node)
+                    yield match
+
+    def findings(self, module: Module, occasion: RewriteContext) -> Iterator[Finding]:
+        """Those that it makes itself."""
+        for match in self.matches(module, occasion) if self.message else ():
+            message = re.sub(r"\$(\w+)", partial(_word, match), self.message.strip())
+            yield Finding(self.finding, match.node.lineno, message, "data flow", occasion.kernel)
+
+    def proposal(self, text: str, occasion: RewriteContext, only: int | None = None) -> Proposal:
+        """The source with every case rewritten, or `only` one. It may be the same source."""
+        module = index(text)
+        editor, edits = Editor(module), [m for m in self.matches(module, occasion) if m.edit]
+        chosen: Sequence[Match] = edits if only is None else edits[only : only + 1]
+        made = [match for match in chosen if match.edit and editor.attempt(match.edit)]
+        result = editor.result()
+        if result != text and self.rule not in EDITORS:
+            result = drop_dead(
+                module, result, edited_functions(module, index(result)) & set(module.functions)
+            )
+        probes = tuple(dict.fromkeys(probe for match in made for probe in match.probes))
+        if copy := next((match.copy for match in made if match.copy), None):
+            result = copies.moved(module, result, copy)
+        return Proposal(result, probes, len(edits), copy.name(module) if copy else "")
+
+    def propose(self, text: str, occasion: RewriteContext) -> str:
+        return self.proposal(text, occasion).text
+
+
+def _word(match: Match, found: re.Match[str]) -> str:
+    word = match.words.get(found[1], found[0])
+    return word if len(word) <= 48 else f"{word[:45]}..."

@@ -1,0 +1,315 @@
+"""Gives the tiles around `tl.dot` a second path, through descriptors, for calls that suit it."""
+
+from __future__ import annotations
+
+import ast
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+
+from xeforge._analysis import tuned_objects
+from xeforge._analysis.files import split_lines
+from xeforge._analysis.flow import Flow
+from xeforge._analysis.index import Module, Site, index
+from xeforge._analysis.polynomials import Atom
+from xeforge._analysis.tile_access import Axis
+from xeforge._core import vendors
+from xeforge._edit.editor import LINE_WIDTH, Editor
+from xeforge._passes import launch_flags
+from xeforge._passes.rewrite_context import RewriteContext
+from xeforge._passes.rules.descriptor_plans import DescriptorPlan, DescriptorPlanner, base_of
+from xeforge._passes.templates import define
+
+FLAG = "USE_DESCRIPTORS"
+_HELPERS = {"xpu": "_suits_descriptor", "cuda": "_suits_tma"}
+_DEFINITIONS = {
+    "xpu": '''def _suits_descriptor(tensor, rows, width, pitch, step=1, offsets=(), *, size):
+    """Whether Intel's 2-D block loads can reach this matrix, whose elements have `size` bytes."""
+    return (
+        not torch.compiler.is_compiling()
+        and getattr(tensor, "is_xpu", False)
+        and tensor.element_size() == size
+        and step == 1
+        and 0 < rows <= 2**24
+        and 64 <= width * size <= pitch * size <= 2**24
+        and tensor.data_ptr() % 16 == 0
+        and all(n * size % 16 == 0 for n in (width, pitch, *offsets))
+    )''',
+    "cuda": '''def _suits_tma(tensor, rows, width, pitch, step=1, offsets=(), *, size):
+    """Whether TMA can reach this matrix, whose elements have `size` bytes."""
+    return (
+        not torch.compiler.is_compiling()
+        and getattr(tensor, "is_cuda", False)
+        and torch.cuda.get_device_capability(tensor.device)[0] >= 9
+        and tensor.element_size() == size
+        and step == 1
+        and 0 < rows < 2**31
+        and 64 <= width * size <= pitch * size < 2**31
+        and tensor.data_ptr() % 16 == 0
+        and all(n * size % 16 == 0 for n in (width, pitch, *offsets))
+    )
+
+
+@contextlib.contextmanager
+def _tma_scratch(device):
+    """Lends Triton the allocator that descriptors need, and then puts the caller's back."""
+    own = contextvars.Context()
+    own.run(triton.set_allocator, lambda n, *_: torch.empty(n, dtype=torch.int8, device=device))
+    ((variable, allocator),) = own.items()
+    token = variable.set(allocator)
+    try:
+        yield
+    finally:
+        variable.reset(token)''',
+}
+
+
+class _Writer:
+    def __init__(self, editor: Editor, planner: DescriptorPlanner, version: str) -> None:
+        self.editor, self.planner = editor, planner
+        self.flow = Flow(editor.module, planner.kernel)
+        self.has_descriptors = vendors.has_descriptors(version)
+        self.made: dict[tuple[ast.stmt, str], str] = {}
+        """The name of each descriptor, by its place and the call that makes it."""
+
+    def _tl(self, name: str) -> str:
+        return self.editor.require(f"triton.language.{name}")
+
+    def _size(self, axis: Axis) -> str:
+        if axis.rounded:
+            return f"{self._tl('cdiv')}({axis.size.spelled()}, {axis.tile}) * {axis.tile}"
+        return axis.size.spelled() if axis.size else axis.tile
+
+    def _start(self, axis: Axis) -> str:
+        wide = any(atom.wide for atom in axis.start.atoms)
+        return f"({axis.start.spelled()}).to({self._tl('int32')})" if wide else axis.start.spelled()
+
+    def _base(self, plan: DescriptorPlan, place: ast.stmt) -> str:
+        widen = f"{self._tl('cast')}({{}}, {self._tl('int64')})" if plan.access.wide else ""
+        return base_of(plan.access, self.planner.addresses.before[place], widen)
+
+    def _descriptor(self, plan: DescriptorPlan) -> str:
+        rows, columns = plan.rows, plan.columns
+        function = self._tl("make_tensor_descriptor")
+        given = (
+            f"{self._base(plan, plan.place)}, [{self._size(rows)}, {self._size(columns)}], "
+            f"[{rows.stride.spelled()}, 1], [{rows.tile}, {columns.tile}]"
+        )
+        fits = plan.place.col_offset + len(function + given) < LINE_WIDTH - 16
+        call = f"{function}({given})" if fits else f"{function}(\n    {given}\n)"
+        if (plan.place, call) not in self.made:
+            name = self.flow.unused_name(
+                f"{plan.access.pointer.text.removesuffix('_ptr').lower()}_desc"
+            )
+            while name in self.made.values():
+                name += "_"
+            self.made[plan.place, call] = name
+        return self.made[plan.place, call]
+
+    def _block_pointer(self, plan: DescriptorPlan) -> str:
+        def both(texts: Iterator[str]) -> str:
+            return f"({', '.join(texts)})"
+
+        axes = plan.access.axes
+        parts = (
+            self._base(plan, plan.access.statement),
+            both(map(self._size, axes)),
+            both("1" if axis is plan.columns else axis.stride.spelled() for axis in axes),
+            both(map(self._start, axes)),
+            both(axis.tile for axis in axes),
+            "(0, 1)" if plan.transposed else "(1, 0)",
+        )
+        return (
+            f"{self._tl('make_block_ptr')}(\n"
+            + "".join(f"        {part},\n" for part in parts)
+            + "    )"
+        )
+
+    def _stored(self, plan: DescriptorPlan, value: ast.expr) -> str:
+        suffix = f".to({plan.access.pointer.text}.dtype.element_ty)"
+        text = self.editor.operand(value)
+        return text if text.endswith(suffix) else text + suffix
+
+    def access(self, plan: DescriptorPlan) -> str:
+        stored = plan.access.stored and self._stored(plan, plan.access.stored)
+        if not self.has_descriptors:
+            items = [
+                self._block_pointer(plan),
+                *([stored] if stored else []),
+                "boundary_check=(0, 1)",
+            ]
+            items += [] if stored else [f"padding_option={self.editor.quote('zero')}"]
+            return (
+                f"{self._tl('store' if stored else 'load')}(\n"
+                + "".join(f"    {item},\n" for item in items)
+                + ")"
+            )
+        name, at = (
+            self._descriptor(plan),
+            f"[{self._start(plan.rows)}, {self._start(plan.columns)}]",
+        )
+        return (
+            f"{name}.store({at}, {stored})"
+            if stored
+            else f"{name}.load({at}){'.T' * plan.transposed}"
+        )
+
+    def statement(self, statement: ast.stmt, plans: Sequence[DescriptorPlan]) -> str:
+        start = self.editor.span(statement)[0]
+        text = self.editor.source(statement)
+        for plan in reversed(plans):
+            first, last = (offset - start for offset in self.editor.span(plan.access.call))
+            text = f"{text[:first]}\0{text[last:]}"
+        lines = (line.removeprefix(self.editor.indent(statement)) for line in text.splitlines())
+        text = "\n".join(lines)
+        for plan in plans:
+            text = text.replace("\0", self.access(plan), 1)
+        return text
+
+
+def _under_flag(texts: Sequence[str]) -> str:
+    return f"if {FLAG}:" + "".join(f"\n    {line}" for text in texts for line in text.split("\n"))
+
+
+def _runs(editor: Editor, plans: Sequence[DescriptorPlan]) -> list[list[ast.stmt]]:
+    """The statements, with those on neighbouring lines together."""
+    runs: list[list[ast.stmt]] = []
+    parents = editor.module.parents
+    for statement in dict.fromkeys(plan.access.statement for plan in plans):
+        last = runs[-1][-1] if runs else None
+        beside = (
+            last and parents[last] is parents[statement] and last.end_lineno == statement.lineno - 1
+        )
+        if beside and not any(plan.place is statement for plan in plans):
+            runs[-1].append(statement)
+        else:
+            runs.append([statement])
+    return runs
+
+
+def _tests(
+    editor: Editor,
+    plans: Sequence[DescriptorPlan],
+    given: Mapping[str, str],
+    occasion: RewriteContext,
+) -> list[str]:
+    """What one launch must ask of its arguments. None can be asked if one is out of sight."""
+
+    def lookup(atom: Atom) -> str:
+        return editor.as_operand(given[atom.text], "*")
+
+    tests, tensors = [], occasion.views[0].tensors
+    for plan in plans:
+        pointer = plan.access.pointer.text
+        if not {pointer, *(a.text for each in plan.conditions for a in each.atoms)} <= set(given):
+            return []
+        rows, width, pitch, step, *offsets = (each.spelled(lookup) for each in plan.conditions)
+        arguments = [given[pointer], rows, width, pitch]
+        if step != "1":
+            arguments.append(step)
+        if offsets:
+            arguments.append(f"offsets=[{', '.join(offsets)}]")
+        # Tiles of wider elements may not fit in shared memory, where the old path's did.
+        arguments.append(f"size={tensors[pointer][2]}")
+        tests.append(f"{_HELPERS[occasion.target.family]}({', '.join(arguments)})")
+    return list(dict.fromkeys(tests))
+
+
+def _all_of(tests: Sequence[str]) -> str:
+    return tests[0] if len(tests) == 1 else "(\n    " + "\n    and ".join(tests) + "\n)"
+
+
+def _launch_with_scratch(editor: Editor, site: Site, tests: Sequence[str], tensor: str) -> None:
+    """Puts the launch under a `with`, so that the allocator is set for nothing else."""
+    module, statement = editor.module, editor.module.statement(site.call)
+    flag = Flow(module, site.scope).unused_name("use_tma")
+    launch_flags.pass_at(passing := Editor(module), site, {FLAG: flag})
+    nesting = Editor(passed := index(passing.result()))
+    moved = passed.site(site.function, site.position)
+    assert moved is not None
+    scratch = f"_tma_scratch({editor.as_operand(tensor)}.device)"
+    nothing = f"{editor.require('contextlib.nullcontext')}()"
+    head = f"{flag} = {_all_of(tests)}\nwith {scratch} if {flag} else {nothing}:"
+    nesting.nest(passed.statement(moved.call), passed.statement(moved.call), head)
+    lines, last = split_lines(nesting.result()), statement.end_lineno or 0
+    own = lines[statement.lineno - 1 : last + len(lines) - len(module.lines)]
+    editor.replace_lines(statement.lineno, last, "".join(own))
+
+
+def _can_nest(module: Module, site: Site, occasion: RewriteContext) -> bool:
+    statement = module.statement(site.call)
+    line = module.lines[statement.lineno - 1]
+    is_alone = not line[: statement.col_offset].strip() and ";" not in line
+    is_launch = isinstance(statement, ast.Expr | ast.Assign) and statement.value is site.call
+    return is_alone and is_launch and site.function in occasion.calls
+
+
+def _tune_apart(editor: Editor, kernel: ast.FunctionDef) -> None:
+    """The two paths need different amounts of shared memory, so each is tuned by itself."""
+    module = editor.module
+    tuners = [
+        each
+        for each in kernel.decorator_list
+        if isinstance(each, ast.Call) and module.decorator_name(each) == "triton.autotune"
+    ]
+    tuners += [each.autotune for each in tuned_objects.find(module) if each.kernel == kernel.name]
+    for tuner in tuners:
+        for key in [*tuner.args[1:2], *(k.value for k in tuner.keywords if k.arg == "key")]:
+            if isinstance(key, ast.List | ast.Tuple):
+                if key.elts:
+                    editor.append_item(key.elts, editor.quote(FLAG))
+                else:
+                    editor.replace(key, f"[{editor.quote(FLAG)}]")
+            else:
+                editor.replace(key, f"[*{editor.operand(key)}, {editor.quote(FLAG)}]")
+
+
+def _guard(
+    editor: Editor, kernel: ast.FunctionDef, plans: list[DescriptorPlan], occasion: RewriteContext
+) -> bool:
+    """Has the recorded launches ask for the new path. False if none of them can."""
+    module, family, views = editor.module, occasion.target.family, occasion.views
+    guarded = []
+    for site in launch_flags.recorded_sites(module, kernel.name, views):
+        given = launch_flags.passed(site, kernel, views)
+        if not (tests := _tests(editor, plans, given, occasion)):
+            continue
+        if family == "xpu":
+            launch_flags.pass_at(editor, site, {FLAG: _all_of(tests)})
+        elif _can_nest(module, site, occasion):
+            _launch_with_scratch(editor, site, tests, given[plans[0].access.pointer.text])
+        else:
+            continue
+        guarded.append(site)
+    if guarded:
+        define(editor, _DEFINITIONS[family], min(guarded, key=lambda s: s.call.lineno).call)
+        launch_flags.declare(editor, kernel, {FLAG: "False"})
+        _tune_apart(editor, kernel)
+    return bool(guarded)
+
+
+def describe_tiles(editor: Editor, occasion: RewriteContext) -> None:
+    view = occasion.views[0]
+    kernel = editor.module.kernels[view.kernel]
+    if view.fixed_by or FLAG in ast.unparse(kernel):
+        return
+    # On NVIDIA, block pointers are only another spelling of pointer arithmetic. And before 3.5,
+    # the allocator is a plain global, which cannot be put back.
+    if occasion.target.family == "cuda" and vendors.release(occasion.target.triton) < (3, 5):
+        return
+    planner = DescriptorPlanner(editor, kernel, view)
+    plans = list(planner.plans(occasion.lines))
+    if all(plan.access.stored for plan in plans) or not _guard(editor, kernel, plans, occasion):
+        return
+    writer = _Writer(editor, planner, occasion.target.triton)
+    texts = {
+        statement: writer.statement(statement, list(own))
+        for statement, own in itertools.groupby(plans, lambda plan: plan.access.statement)
+    }
+    made: dict[ast.stmt, list[str]] = {}
+    for (place, call), name in writer.made.items():
+        made.setdefault(place, []).append(f"{name} = {call}")
+    for run in _runs(editor, plans):
+        own = [*made.pop(run[0], ()), *(texts[statement] for statement in run)]
+        editor.nest(run[0], run[-1], f"{_under_flag(own)}\nelse:")
+    for place, statements in made.items():
+        editor.insert_above(place, _under_flag(statements))

@@ -1,0 +1,213 @@
+"""Turns `exp` into `exp2`, where a scale that is applied anyway can carry the change of base."""
+
+from __future__ import annotations
+
+import ast
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import partial
+
+from xeforge._analysis.language import number
+from xeforge._analysis.values import Value
+from xeforge._edit.editor import Editor
+from xeforge._passes import conditions
+from xeforge._passes.rules import loops
+from xeforge._passes.rules.kernel_edits import tl
+from xeforge._passes.subject import Match, Subject
+
+_LOG2_E, _LN_2 = repr(math.log2(math.e)), repr(math.log(2))
+_AS_GOOD_AS_INFINITE, _FAR_FROM_OVERFLOW = 1e9, 1e31
+_BOUNDED = ("log", "log2", "tanh", "sin", "cos", "sigmoid", "erf")
+
+
+def _parts(subject: Subject, node: ast.AST) -> list[ast.expr]:
+    """The operands of an op whose result grows by any positive factor that they all grow by."""
+    match node:
+        case ast.BinOp(left, ast.Add() | ast.Sub(), right):
+            return [left, right]
+        case ast.UnaryOp(ast.USub(), inner) | ast.Subscript(inner):
+            return [inner]
+    if given := subject.called(node, "where", "maximum", "minimum"):
+        return [given[name] for name in ("x", "y") if name in given]
+    given = subject.called(node, "max", "min", "sum", "trans", "cast")
+    is_plain = given.keys() <= {"input", "axis", "keep_dims", "dtype"}
+    is_exact = given and subject.types.element(node) == subject.types.element(given["input"])
+    return [given["input"]] if is_plain and is_exact else []
+
+
+def _scaled(product: ast.BinOp, scale: ast.expr) -> ast.expr:
+    return product.left if scale is product.right else product.right
+
+
+def _is_moderate(subject: Subject, node: ast.expr, seen: set[Value]) -> bool:
+    """Whether it is made of dots, bounded functions and infinities, with no loaded value added."""
+    if value := subject.values.of.get(node):
+        sources = [value]
+        for each in sources:
+            sources += [inner for inner in each.merged if inner not in sources]
+        new = [each for each in sources if each not in seen and not each.merged]
+        seen.update(new)
+        return all(v.expression and _is_moderate(subject, v.expression, seen) for v in new)
+    if (filled := loops.filling(subject, node)) is not None:
+        return math.isinf(filled) or abs(filled) < _FAR_FROM_OVERFLOW
+    if subject.module.builtin(node) in _BOUNDED:
+        return True
+    if given := subject.called(node, "dot"):
+        return "acc" not in given or _is_moderate(subject, given["acc"], seen)
+    cast = subject.called(node, "cast")
+    parts = [cast["input"]] if cast else _parts(subject, node)
+    return bool(parts) and all(_is_moderate(subject, part, seen) for part in parts)
+
+
+def _stays_in_range(subject: Subject, product: ast.BinOp, scale: ast.expr) -> bool:
+    """A loaded value may be padding such as `finfo.min`, which a factor above one overflows."""
+    if literal := number(subject.values.resolve(scale)):
+        factor = literal if isinstance(product.op, ast.Mult) else 1 / literal
+        if abs(factor) <= math.log(2):
+            return True
+    return _is_moderate(subject, _scaled(product, scale), set())
+
+
+@dataclass
+class _Group:
+    """Expressions that are all to be measured in powers of two."""
+
+    subject: Subject
+    nodes: set[ast.AST] = field(default_factory=set)
+    values: set[Value] = field(default_factory=set)
+    scales: dict[ast.BinOp, ast.expr] = field(default_factory=dict)
+    exponentials: list[ast.Call] = field(default_factory=list)
+
+    def _scale_of(self, node: ast.expr) -> ast.expr | None:
+        if not isinstance(node, ast.BinOp) or not isinstance(node.op, ast.Mult | ast.Div):
+            return None
+        types, subject = self.subject.types, self.subject
+        sides = [node.right, node.left][: 1 + isinstance(node.op, ast.Mult)]
+        scalars = (
+            n
+            for n in sides
+            if types.rank(n) == 0 and isinstance(getattr(n, "ctx", ast.Load()), ast.Load)
+        )
+        # A narrower scale would be rounded by the new factor.
+        wide = (
+            n
+            for n in scalars
+            if types.declared(n).element in ("fp32", "int32") or subject.parameter(n)
+        )
+        scale = next(wide, None) if types.element(node) == "fp32" else None
+        return scale if scale and _stays_in_range(subject, node, scale) else None
+
+    def add_value(self, value: Value) -> bool:
+        if value in self.values:
+            return True
+        self.values.add(value)
+        if value.merged:
+            return all(map(self.add_value, value.merged))
+        return value.expression is not None and self.add(value.expression)
+
+    def add(self, node: ast.expr) -> bool:
+        self.nodes.add(node)
+        if node in self.subject.values.of:
+            return self.add_value(self.subject.values.of[node])
+        if (filled := loops.filling(self.subject, node)) is not None:
+            return filled == 0 or abs(filled) >= _AS_GOOD_AS_INFINITE
+        if isinstance(node, ast.BinOp) and (scale := self._scale_of(node)):
+            self.scales[node] = scale
+            return True
+        parts = _parts(self.subject, node)
+        return bool(parts) and all(map(self.add, parts))
+
+    def add_exponential(self, call: ast.Call) -> bool:
+        self.exponentials.append(call)
+        return len(call.args) == 1 and self.add(call.args[0])
+
+    def _follow(self, reader: ast.expr) -> bool:
+        """Takes in what a read leads to, if all of that can be converted."""
+        subject, node = self.subject, reader
+        while node in _parts(subject, above := self._above(node)):
+            assert isinstance(above, ast.expr)
+            node = above
+        trial = _Group(
+            subject, set(self.nodes), set(self.values), dict(self.scales), list(self.exponentials)
+        )
+        made = [v for v in subject.values.made.get(above, ()) if v.expression is node]
+        if isinstance(above, ast.Call) and subject.name_of(above) == "exp":
+            is_done = trial.add_exponential(above)
+        else:
+            is_done = bool(made) and all(map(trial.add_value, made))
+        vars(self).update(vars(trial) if is_done else {})
+        return is_done
+
+    def _above(self, node: ast.expr) -> ast.AST:
+        values = self.subject.values
+        above = values.parent(node)
+        if isinstance(above, ast.AugAssign) and node not in values.updates:
+            return next(whole for whole, update in values.updates.items() if update is above)
+        return values.parent(above) if isinstance(above, ast.Attribute | ast.keyword) else above
+
+    def close(self) -> list[ast.Name] | None:
+        """The reads that need the old unit back, or None if the group cannot be converted."""
+        values, size = self.subject.values, 0
+        while size != (size := len(self.nodes) + len(self.values)):
+            for value in list(self.values):
+                if not all(self.add_value(j) for j in value.joins if values.readers(j)):
+                    return None
+                for reader in value.readers:
+                    if reader not in self.nodes:
+                        self._follow(reader)
+        left = [r for value in self.values for r in value.readers if r not in self.nodes]
+        return [reader for reader in left if not self._is_unitless(reader)]
+
+    @property
+    def is_precise(self) -> bool:
+        """A scale that is passed has 32 bits, and so would its product, even for float64 values."""
+        subject = self.subject
+        if all(number(scale) is not None for scale in self.scales.values()):
+            return True
+        # What a loop carries keeps its type, so nothing wider can be mixed into it.
+        carried = (v for v in self.values if v.merged and isinstance(v.statement, ast.For))
+        starts = (value.merged[0].expression for value in carried)
+        return any(each and subject.types.declared(each).element == "fp32" for each in starts) or (
+            not any(conditions.float64_sources(subject, product) for product in self.scales)
+        )
+
+    def _is_unitless(self, reader: ast.Name) -> bool:
+        above = self.subject.values.parent(reader)
+        if isinstance(above, ast.Compare) and above.left is reader and len(above.ops) == 1:
+            return loops.filling(self.subject, above.comparators[0]) in (0, math.inf, -math.inf)
+        return isinstance(above, ast.Attribute) and above.attr in ("dtype", "shape")
+
+
+def _convert(group: _Group, escapes: list[ast.Name], editor: Editor) -> None:
+    subject = group.subject
+    for product, scale in group.scales.items():
+        factor = _LOG2_E if isinstance(product.op, ast.Mult) else _LN_2
+        text = f"{editor.as_operand(editor.excerpt(scale), '*')} * {factor}"
+        editor.replace(scale, text if product in subject.values.updates else f"({text})")
+    for call in group.exponentials:
+        editor.replace(call.func, tl(editor, "exp2"))
+    for reader in escapes:
+        if isinstance(reader.ctx, ast.Load):
+            subject.replace(editor, reader, f"{reader.id} * {_LN_2}")
+        else:
+            editor.insert_above(subject.values.statement(reader), f"{reader.id} *= {_LN_2}")
+
+
+def fold_into_exp2(subject: Subject) -> Iterator[Match]:
+    done: list[ast.Call] = []
+    for node in subject.nodes:
+        if not isinstance(node, ast.Call) or subject.name_of(node) != "exp" or node in done:
+            continue
+        group = _Group(subject)
+        if not group.add_exponential(node) or (escapes := group.close()) is None:
+            continue
+        rank = max((subject.types.rank(product) or 0 for product in group.scales), default=0)
+        # Converting back costs a multiplication, which must be on less than what was saved.
+        ranks = [subject.types.rank(reader) for reader in escapes]
+        is_cheap = all(each is not None and each < rank for each in ranks)
+        is_apart = not any(r in ast.walk(s) for r in escapes for s in group.scales.values())
+        is_reached = all(map(subject.was_compiled, group.exponentials))
+        if rank and is_cheap and is_apart and is_reached and group.is_precise:
+            done += group.exponentials
+            yield Match(node, partial(_convert, group, escapes))

@@ -1,0 +1,175 @@
+"""Moves out of a loop what every trip repeats: a load, or a factor of its sum."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+from functools import partial
+
+from xeforge._analysis.effects import Access
+from xeforge._analysis.language import number
+from xeforge._edit.editor import Editor, fit
+from xeforge._passes.rules import loops
+from xeforge._passes.rules.kernel_edits import (
+    above_comments,
+    both,
+    has_own_lines,
+    if_promised,
+    takes_flags,
+    tl,
+    without,
+)
+from xeforge._passes.subject import Match, Subject
+
+
+def _is_invariant(
+    subject: Subject, node: ast.AST, loop: ast.For, but: ast.AST | None = None
+) -> bool:
+    """Whether it could be computed above the loop, reading no memory except through `but`."""
+    values = subject.values
+    if any(values.may_read_memory(each) for each in ast.walk(node) if each is not but):
+        return False
+    inner = (values.of[name].expression for name in values.names(node) if values.varies(name, loop))
+    return all(
+        each is not None and each not in values.updates and _is_invariant(subject, each, loop)
+        for each in inner
+    )
+
+
+def _inlined(subject: Subject, editor: Editor, node: ast.expr, loop: ast.For) -> dict[ast.AST, str]:
+    """The text that stands for each name which the loop assigns."""
+    values, found = subject.values, dict[ast.AST, str]()
+    for name in values.names(node):
+        if values.varies(name, loop) and (own := values.of[name].expression):
+            text = editor.excerpt(own, _inlined(subject, editor, own, loop))
+            found[name] = fit(text, subject.module.parents[name], name)
+    return found
+
+
+def _runs_at_all(subject: Subject, editor: Editor, bounds: loops.Range) -> str:
+    """Empty if the loop is sure to."""
+    start = 0 if bounds.start is None else number(bounds.start)
+    stop = number(subject.values.resolve(bounds.stop))
+    if start is not None and stop is not None and start < stop:
+        return ""
+    first, last = (editor.excerpt(each) if each else "0" for each in (bounds.start, bounds.stop))
+    return f"{editor.as_operand(last, '+')} > {editor.as_operand(first, '+')}"
+
+
+def _hoist(
+    subject: Subject, loop: ast.For, bounds: loops.Range, access: Access, editor: Editor
+) -> None:
+    values, load = subject.values, access.node
+    statement, name = values.statement(load), ""
+    moved: ast.expr = load
+    needs_promise = any(each.writes for each in subject.effects.within(loop))
+    match statement, values.made.get(statement):
+        case _ if needs_promise and not subject.is_private:
+            pass
+        case ast.Assign([ast.Name()], whole), [value] if _is_invariant(subject, whole, loop, load):
+            # The name may go along if the loop is the only place that assigns it.
+            if len(subject.flow.bindings[value.name]) == 1 and value.name not in subject.parameters:
+                moved, name = whole, value.name
+    changes = _inlined(subject, editor, moved, loop)
+    # A loop that makes no trip loads nothing, so its address may then be out of bounds.
+    if guard := _runs_at_all(subject, editor, bounds):
+        if mask := access.given.get("mask"):
+            changes[mask] = both(editor, editor.excerpt(mask, changes), guard)
+        else:
+            last = max([*load.args, *(each.value for each in load.keywords)], key=editor.span)
+            changes[last] = f"{editor.excerpt(last, changes)}, mask={guard}"
+    if name:
+        editor.remove_lines(statement)
+    else:
+        stem = min(subject.pointers(access)).removesuffix("_ptr").lower()
+        name = subject.fresh(f"{stem}_once")
+        if needs_promise:
+            if_promised(subject, editor, subject.no_alias, load, name)
+        else:
+            editor.replace(load, name)
+    above_comments(editor, loop, f"{name} = {editor.excerpt(moved, changes)}")
+
+
+def hoist_loads(subject: Subject) -> Iterator[Match]:
+    for loop, bounds in loops.counted(subject) if has_own_lines(subject) else ():
+        inside = subject.effects.within(loop)
+        writes = [access for access in inside if access.writes]
+        if any(map(subject.values.may_read_memory, ast.walk(bounds.call))):
+            continue
+        for access in (each for each in inside if each.kind == "load" and each.is_plain):
+            statement = subject.values.statement(access.node)
+            chosen = (ast.IfExp, ast.BoolOp, ast.If, ast.For, ast.While)
+            around = subject.values.around(access.node)
+            is_always = (
+                statement in loop.body and next(n for n in around if isinstance(n, chosen)) is loop
+            )
+            behind = subject.values.behind(access.node)
+            if (
+                is_always
+                and access.roots
+                and _is_invariant(subject, access.node, loop, access.node)
+                and not any(subject.name_of(each) == "make_block_ptr" for each in behind)
+                and all(subject.are_apart(access, other) for other in writes)
+                and (not writes or takes_flags(subject))
+            ):
+                edit = partial(_hoist, subject, loop, bounds, access)
+                yield Match(access.node, edit, probes=[without(subject.no_alias)] if writes else [])
+
+
+def _factors(
+    subject: Subject, node: ast.expr, loop: ast.For, total: ast.expr, scalar: bool = False
+) -> Iterator[tuple[ast.BinOp, ast.expr, ast.expr]]:
+    """Products in which a sum is linear, each with what stays and the factor that can go."""
+    node, types = loops.only_use(subject, node), subject.types
+    if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult | ast.Div):
+        sides = [(node.left, node.right), (node.right, node.left)]
+        for rest, factor in sides[: 1 + isinstance(node.op, ast.Mult)]:
+            reads = any(map(subject.values.may_read_memory, ast.walk(factor)))
+            if reads or subject.values.varies(factor, loop) or node in subject.values.updates:
+                continue
+            # A dot or a reduction must go on being given the type that it was.
+            if not scalar or (
+                types.rank(factor) == 0 and types.element(rest) == types.element(node)
+            ):
+                yield node, rest, factor
+    elif (given := subject.called(node, "dot", "sum")) and given.get("acc", total) is total:
+        operands = (given[name] for name in ("input", "other") if name in given)
+        yield from (f for each in operands for f in _factors(subject, each, loop, total, True))
+
+
+def _scale_once(
+    subject: Subject,
+    loop: ast.For,
+    bounds: loops.Range,
+    name: str,
+    found: tuple[ast.BinOp, ast.expr, ast.expr],
+    editor: Editor,
+) -> None:
+    product, rest, factor = found
+    subject.replace(editor, product, editor.excerpt(rest))
+    operator = "*" if isinstance(product.op, ast.Mult) else "/"
+    text = editor.excerpt(factor)
+    # With no trip the sum is zero, even if the factor is then infinite, as `1 / n` is.
+    if number(factor) is None and (guard := _runs_at_all(subject, editor, bounds)):
+        text = f"{tl(editor, 'where')}({guard}, {text}, 1)"
+    editor.insert_below(loop, f"{name} {operator}= {text}")
+
+
+def _adds_up(subject: Subject, term: ast.expr, rest: ast.expr) -> bool:
+    """Whether a trip already sums unscaled products. Single elements may be too large to sum."""
+    return any(subject.name_of(loops.only_use(subject, each)) == "dot" for each in (term, rest))
+
+
+def hoist_scales(subject: Subject) -> Iterator[Match]:
+    for loop, bounds in loops.counted(subject) if has_own_lines(subject) else ():
+        for value in loops.carried(subject, loop):
+            term = loops.addend(subject, value)
+            if term is None or loops.starts_at(subject, value) != 0:
+                continue
+            found = next(_factors(subject, term, loop, value.readers[0]), None)
+            if found and subject.types.declared(value.readers[0]).element == "fp32":
+                words = {"factor": ast.unparse(found[2]), "total": value.name}
+                is_steady = not subject.values.varies(bounds.call, loop)
+                is_safe = is_steady and _adds_up(subject, term, found[1])
+                edit = partial(_scale_once, subject, loop, bounds, value.name, found)
+                yield Match(found[0], edit if is_safe else None, words)

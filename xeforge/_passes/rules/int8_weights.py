@@ -1,0 +1,148 @@
+"""Lets a matmul also take a weight that its user has quantised to int8, once and explicitly."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from xeforge._analysis.addresses import Addresses
+from xeforge._analysis.tile_access import Axis, TileReader
+from xeforge._core.calls import TensorSpec
+from xeforge._core.verdicts import Probe
+from xeforge._edit.editor import Editor
+from xeforge._passes.launcher import Launcher
+from xeforge._passes.rules import loops
+from xeforge._passes.rules.descriptor_plans import recorded
+from xeforge._passes.rules.kernel_edits import has_own_lines, statements, tl
+from xeforge._passes.subject import Match, Subject
+from xeforge._passes.templates import define
+
+_STEP = '''def {step}(weight):
+    """Call this once for a frozen weight, and pass the result to `{launcher}` as `{name}`."""
+    weight = weight.detach().float()
+    sizes = torch.nn.functional.pad(weight.abs(), {padding})  # An empty axis has no maximum.
+    scale = sizes.amax(dim={summed}, keepdim=True).clamp(min=1e-30) / 127
+    return (weight / scale).round().to(torch.int8), scale.flatten()
+'''
+
+
+@dataclass(frozen=True)
+class _Weight:
+    subject: Subject
+    launcher: Launcher
+    name: str
+    """The launcher's parameter."""
+    loop: ast.For
+    total: str
+    operands: dict[str, ast.expr]
+    channels: Axis
+    summed: int
+    """The weight's dimension that the dot sums over."""
+
+    @property
+    def step(self) -> str:
+        return self.launcher.fresh(f"quantize_{self.launcher.function.name.strip('_')}_{self.name}")
+
+    @property
+    def unpacking(self) -> str:
+        return f"{self.name}, {self.launcher.fresh(f'{self.name}_scale')} = {self.name} if"
+
+    def edit(self, editor: Editor) -> None:
+        subject, launcher, name, axis = self.subject, self.launcher, self.name, self.channels
+        text = _STEP.format(
+            step=self.step,
+            launcher=launcher.function.name,
+            name=name,
+            summed=self.summed,
+            padding=(0, 1) if self.summed else (0, 0, 0, 1),
+        )
+        define(editor, text, launcher.function)
+        first = statements(launcher.function)[0]
+        editor.insert_above(
+            first, f"{self.unpacking} isinstance({name}, tuple) else ({name}, None)"
+        )
+        scales, channels = subject.fresh("scale_ptr"), subject.fresh("channels")
+        launcher.add_arguments(editor, [(scales, "=None", launcher.fresh(f"{name}_scale"))])
+        own, other = self.operands["other"], subject.text(editor, self.operands["input"])
+        if not subject.called(subject.values.resolve(own), "cast"):
+            editor.replace(own, f"{subject.text(editor, own)}.to({other}.dtype)")
+        start = f"{axis.start.spelled()} + " * bool(axis.start)
+        mask = f", mask={channels} < {axis.size.spelled()}, other=0.0" * bool(axis.size)
+        editor.insert_below(
+            self.loop,
+            f"if {scales} is not None:\n"
+            f"    {channels} = {start}{tl(editor, 'arange')}(0, {axis.tile})\n"
+            f"    {self.total} *= {tl(editor, 'load')}({scales} + {channels}{mask})[None, :]",
+        )
+
+
+def _frozen(subject: Subject, launcher: Launcher, pointer: str) -> str:
+    """The launcher's parameter behind a pointer, if it is a float matrix that gets no gradient."""
+    node = launcher.values.resolve(launcher.arguments.get(pointer, ast.Constant(None)))
+    match node:
+        case ast.Call(ast.Attribute(inner, "contiguous")):
+            node = launcher.values.resolve(inner)
+    value, calls = (
+        launcher.values.of.get(node),
+        subject.occasion.calls.get(launcher.site.function, ()),
+    )
+    if value is None or value.statement is not None or not calls:
+        return ""
+    for call in calls:
+        spec = call.arguments.get(value.name)
+        if not isinstance(spec, TensorSpec) or len(spec.shape) != 2 or not spec.is_float:
+            return ""
+        # Inside an autograd function, gradients are off even while the weight is being trained.
+        if spec.requires_grad or spec.dtype.startswith("float8"):
+            return ""
+    return value.name
+
+
+def _weight(subject: Subject, launcher: Launcher, loop: ast.For) -> _Weight | None:
+    if (found := loops.dot_total(subject, loop)) is None:
+        return None
+    (total, operands), view = found, subject.occasion.views[0]
+    node, turns = loops.only_use(subject, operands["other"]), 0
+    while given := subject.called(node, "trans", "cast"):
+        node, turns = (
+            loops.only_use(subject, given["input"]),
+            turns + (subject.name_of(node) == "trans"),
+        )
+    addresses = Addresses(subject.module, subject.function)
+    reader = TileReader(addresses, view.tensors, view.scalars)
+    tile = (
+        reader.read(node)
+        if isinstance(node, ast.Call) and subject.name_of(node) == "load"
+        else None
+    )
+    if tile is None or tile.offset or not (name := _frozen(subject, launcher, tile.pointer.text)):
+        return None
+    channels, strides = tile.axes[(turns + 1) % 2], view.tensors[tile.pointer.text][1]
+    uses = [a for a in subject.effects.accesses if not a.roots or tile.pointer.text in a.roots]
+    stride, versions = recorded(channels.stride, view), addresses.before[loop].versions
+    is_steady = all(atom.holds_at(versions) for atom in (channels.start + channels.size).atoms)
+    if len(uses) != 1 or strides.count(stride) != 1 or not is_steady:
+        return None
+    return _Weight(
+        subject, launcher, name, loop, total.name, operands, channels, 1 - strides.index(stride)
+    )
+
+
+def take_int8_weight(subject: Subject) -> Iterator[Match]:
+    launcher = subject.launcher
+    if launcher is None or not subject.occasion.views or not has_own_lines(subject):
+        return
+    for loop, _ in loops.counted(subject):
+        if (
+            weight := _weight(subject, launcher, loop)
+        ) and f"isinstance({weight.name}, tuple)" not in subject.module.text:
+            prepared = f"{weight.name} = {weight.step}({weight.name}); {weight.unpacking}"
+            words = {"weight": weight.name, "step": weight.step}
+            yield Match(
+                weight.operands["other"],
+                weight.edit,
+                words,
+                [Probe(weight.unpacking, prepared, weight.step)],
+            )
+            return

@@ -1,0 +1,90 @@
+"""Small edits that several rules make to a kernel."""
+
+from __future__ import annotations
+
+import ast
+
+from xeforge._analysis.effects import Access
+from xeforge._core.verdicts import Probe
+from xeforge._edit.editor import Editor, fit
+from xeforge._passes import launch_flags
+from xeforge._passes.copies import Copy
+from xeforge._passes.subject import Subject
+
+
+def tl(editor: Editor, name: str) -> str:
+    return editor.require(f"triton.language.{name}")
+
+
+def statements(function: ast.FunctionDef) -> list[ast.stmt]:
+    return function.body[ast.get_docstring(function) is not None :]
+
+
+def has_own_lines(subject: Subject) -> bool:
+    """Lines can be added and removed only where each statement starts one."""
+    starts = (n for n in subject.nodes if isinstance(n, ast.stmt))
+    return all(not subject.module.lines[n.lineno - 1][: n.col_offset].strip() for n in starts)
+
+
+def above_comments(editor: Editor, statement: ast.stmt, text: str) -> None:
+    """Inserts lines so that a statement keeps the comment above it."""
+    line, lines = statement.lineno, editor.module.lines
+    while lines[line - 2].startswith(f"{editor.indent(statement)}#"):
+        line -= 1
+    editor.insert_above(ast.Pass(lineno=line, col_offset=0), text)
+
+
+def at_top(subject: Subject, editor: Editor, text: str) -> None:
+    above_comments(editor, statements(subject.function)[0], text)
+
+
+def both(editor: Editor, mask: str, other: str) -> str:
+    outer = ast.parse("a & b", mode="eval").body
+    assert isinstance(outer, ast.BinOp)
+    return f"{fit(mask, outer, outer.left)} & {fit(other, outer, outer.right)}"
+
+
+def add_mask(editor: Editor, access: Access, name: str) -> None:
+    """Leaves the access's own arguments open to other edits."""
+    mask = access.given.get("mask")
+    if mask is None:
+        editor.append_item([*access.node.args, *access.node.keywords], f"mask={name}")
+    elif isinstance(mask, ast.Constant) and mask.value is None:
+        editor.replace(mask, name)
+    else:
+        is_loose = both(editor, ast.unparse(mask), name) != f"{ast.unparse(mask)} & {name}"
+        editor.wrap(mask, "(" * is_loose, f"{')' * is_loose} & {name}")
+
+
+def takes_flags(subject: Subject) -> bool:
+    """Whether the kernel can gain a parameter, and its recorded launches an argument for it."""
+    is_open = not any(view.fixed_by for view in subject.occasion.views)
+    is_closed = subject.function.args.vararg is None and subject.function.args.kwarg is None
+    return bool(subject.sites) and is_open and is_closed and has_own_lines(subject)
+
+
+def add_flag(subject: Subject, editor: Editor, name: str, default: str, value: str) -> None:
+    """The recorded launches pass `value`. The default must leave the kernel as it was."""
+    launch_flags.declare(editor, subject.function, {name: default})
+    for site in subject.sites:
+        launch_flags.pass_at(editor, site, {name: value})
+
+
+def if_promised(subject: Subject, editor: Editor, flag: str, node: ast.expr, text: str) -> None:
+    """Replaces an expression for the launches that pass the flag, and keeps it for all others."""
+    if subject.is_private:
+        editor.replace(node, text)
+        return
+    add_flag(subject, editor, flag, "False", "True")
+    editor.replace(node, editor.fitted(f"{text} if {flag} else {editor.excerpt(node)}", node))
+
+
+def without(flag: str) -> Probe:
+    """Has the verifier also run the kernel as the launches that do not pass a flag would."""
+    return Probe(f"{flag}=True", f"{flag}=False")
+
+
+def in_copy(subject: Subject, suffix: str, comment: str) -> Copy | None:
+    """Where an edit goes that changes what the kernel means. None is the kernel itself."""
+    assert subject.launcher is not None
+    return None if subject.is_private else Copy(subject.launcher.site, suffix, comment)

@@ -1,0 +1,48 @@
+"""Finds the `.contiguous()` calls that a launcher could do without."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+
+from xeforge._core.calls import TensorSpec
+from xeforge._passes.subject import Match, Subject
+
+
+def _is_contiguous(spec: TensorSpec) -> bool:
+    expected = 1
+    for size, stride in reversed(list(zip(spec.shape, spec.strides, strict=True))):
+        if size > 1 and stride != expected:
+            return False
+        expected *= size
+    return True
+
+
+def _strides_passed(subject: Subject, copy: ast.Call) -> set[str]:
+    """The dimensions whose strides some launch is given, or `*` for all."""
+    found = set()
+    for site in (site for site in subject.module.sites if site.scope is subject.function):
+        for given in (*site.call.args, *(keyword.value for keyword in site.call.keywords)):
+            match subject.values.resolve(given.value if isinstance(given, ast.Starred) else given):
+                case ast.Call(ast.Attribute(owner, "stride"), dimension):
+                    if subject.values.resolve(owner) is copy:
+                        found.add(ast.unparse(dimension[0]) if dimension else "*")
+    return found
+
+
+def find_copies(subject: Subject) -> Iterator[Match]:
+    name = next(n for n, node in subject.module.definitions if node is subject.function)
+    recorded = [call.tensors() for call in subject.occasion.calls.get(name, ())]
+    for node in subject.nodes:
+        match node:
+            case ast.Call(ast.Attribute(owner, "contiguous"), [], []):
+                specs = [each[p] for each in recorded if (p := subject.parameter(owner)) in each]
+                strides, words = _strides_passed(subject, node), {"tensor": ast.unparse(owner)}
+                if "*" in strides or (specs and len(strides) == len(specs[0].shape)):
+                    yield Match(
+                        node, words=words | {"reason": "the kernel is given all its strides"}
+                    )
+                elif not all(map(_is_contiguous, specs)):
+                    yield Match(
+                        node, words=words | {"reason": "a recorded call does make that copy"}
+                    )

@@ -1,0 +1,115 @@
+"""What several rules ask about a loop: its range, what it carries, and what it accumulates."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from xeforge._analysis.language import number
+from xeforge._analysis.values import Value
+from xeforge._passes.subject import Subject
+
+
+@dataclass(frozen=True)
+class Range:
+    """A bound that is left out is None."""
+
+    call: ast.Call
+    start: ast.expr | None
+    stop: ast.expr
+    step: ast.expr | None
+
+
+def counted(subject: Subject) -> Iterator[tuple[ast.For, Range]]:
+    """The loops that count upwards, unless a launch passes a negative constexpr as the step."""
+    for loop in subject.nodes:
+        if not isinstance(loop, ast.For) or not isinstance(loop.target, ast.Name) or loop.orelse:
+            continue
+        call = loop.iter
+        if not isinstance(call, ast.Call) or subject.name_of(call) not in ("range", "static_range"):
+            continue
+        if not call.args or {k.arg for k in call.keywords} & {"arg1", "arg2", "step"}:
+            continue
+        start, stop, step = [*[None] * (len(call.args) == 1), *call.args, None, None][:3]
+        behind = subject.values.behind(step) if step else []
+        if stop is not None and not any(isinstance(node, ast.UnaryOp) for node in behind):
+            yield loop, Range(call, start, stop, step)
+
+
+def variable(subject: Subject, loop: ast.For) -> Value:
+    return next(v for v in subject.values.made[loop] if v.name == ast.unparse(loop.target))
+
+
+def carried(subject: Subject, loop: ast.For) -> list[Value]:
+    """What one trip hands to the next."""
+    return [value for value in subject.values.made[loop] if value.merged and value.readers]
+
+
+def afterwards(value: Value) -> Value:
+    """What a loop leaves in the name of a value that it makes."""
+    joins = value.merged[-1].joins if value.merged else value.joins
+    return next(j for j in joins if j is not value and j.statement is value.statement)
+
+
+def results(subject: Subject, loop: ast.For) -> list[Value]:
+    """The values of a loop that something reads after it."""
+    values = subject.values
+    return [each for each in values.made[loop] if values.readers(afterwards(each))]
+
+
+def update(value: Value) -> ast.expr | None:
+    """A carried value's next one, if every trip computes it and nothing else reads either."""
+    following, loop = value.merged[-1], value.statement
+    is_plain = following.statement in getattr(loop, "body", ()) and not following.readers
+    return following.expression if is_plain and len(value.readers) == 1 else None
+
+
+def addend(subject: Subject, value: Value) -> ast.expr | None:
+    """What each trip adds. For `tl.dot(a, b, total)`, that call."""
+    if (expression := update(value)) is None:
+        return None
+    (own,) = value.readers
+    match expression:
+        case ast.BinOp(left, ast.Add(), right) if own in (left, right):
+            return right if own is left else left
+    return expression if subject.called(expression, "dot").get("acc") is own else None
+
+
+def filling(subject: Subject, node: ast.expr | None) -> float | None:
+    """The number that every element of an expression is, if the source shows one."""
+    node = node and subject.values.resolve(node)
+    if subject.called(node, "zeros", "zeros_like"):
+        return 0
+    if given := subject.called(node, "full"):
+        return filling(subject, given.get("value"))
+    if isinstance(node, ast.BinOp) and filling(subject, node.left) == 0:
+        right = filling(subject, node.right)
+        signs: dict[type, int] = {ast.Add: 1, ast.Sub: -1}
+        return signs[type(node.op)] * right if right and type(node.op) in signs else None
+    return number(node)
+
+
+def starts_at(subject: Subject, value: Value) -> float | None:
+    return filling(subject, value.merged[0].expression)
+
+
+def only_use(subject: Subject, node: ast.expr) -> ast.expr:
+    """The expression behind a name that nothing else reads, or else the node itself."""
+    while (value := subject.values.of.get(node)) and value.expression:
+        if subject.values.readers(value) != [node]:
+            break
+        node = value.expression
+    return node
+
+
+def dot_total(subject: Subject, loop: ast.For) -> tuple[Value, dict[str, ast.expr]] | None:
+    """A float32 sum of one dot from zero, and the dot's arguments, if that is all a loop gives."""
+    found = results(subject, loop)
+    if len(found) != 1 or not found[0].merged or starts_at(subject, found[0]) != 0:
+        return None
+    term = addend(subject, found[0])
+    given = subject.called(term and only_use(subject, term), "dot")
+    is_own = given.get("acc", found[0].readers[0]) is found[0].readers[0] if given else False
+    is_wide = subject.types.declared(found[0].merged[0].expression or loop).element == "fp32"
+    return (found[0], given) if is_own and is_wide else None

@@ -1,0 +1,92 @@
+"""A tensor that a launcher allocates and its kernel only stores to, which a rule may redirect."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from xeforge._analysis.effects import Access, terms
+from xeforge._edit.editor import Editor
+from xeforge._passes.launcher import Launcher
+from xeforge._passes.rules.kernel_edits import has_own_lines
+from xeforge._passes.subject import Subject
+
+
+@dataclass(frozen=True)
+class StoredOutput:
+    subject: Subject
+    launcher: Launcher
+    parameter: str
+    made: ast.Assign
+    stores: tuple[Access, ...]
+
+    @property
+    def name(self) -> str:
+        """In the launcher."""
+        return ast.unparse(self.made.targets[0])
+
+    def offsets(self, store: Access) -> list[ast.expr] | None:
+        """The terms that a store adds to the tensor's address, if they still hold there."""
+        subject, values = self.subject, self.subject.values
+        left, found = terms(store.given["pointer"]), []
+        for term in left:
+            value = values.of.get(term)
+            behind = (
+                n for n in values.behind(term, through_loads=False) if isinstance(n, ast.expr)
+            )
+            if self.parameter not in map(subject.parameter, behind):
+                found.append(term)
+            elif value and value.expression:
+                left += terms(value.expression)
+            elif not subject.parameter(term):
+                return None
+        reads = any(values.may_read_memory(node) for term in found for node in ast.walk(term))
+        holds = all(values.holds_at(term, values.statement(store.node)) for term in found)
+        return (
+            sorted(found, key=lambda n: (n.lineno, n.col_offset)) if holds and not reads else None
+        )
+
+    def offset_text(self, editor: Editor, parts: list[ast.expr]) -> str:
+        return " + ".join(editor.as_operand(editor.excerpt(part), "+") for part in parts) or "0"
+
+    def as_stored(self, editor: Editor, store: Access) -> str:
+        """A store's value, rounded as the tensor would hold it."""
+        cast, text = (
+            f".to({self.parameter}.dtype.element_ty)",
+            self.subject.text(editor, store.given["value"]),
+        )
+        return text.removesuffix(cast) + cast
+
+    @property
+    def writes_only_new_tensors(self) -> bool:
+        """Whether all else that the kernel writes is new too."""
+        written = (self.subject.pointers(a) for a in self.subject.effects.accesses if a.writes)
+        return all(self.launcher.made_here(name) for names in written for name in names)
+
+
+def outputs(subject: Subject) -> Iterator[StoredOutput]:
+    launcher, accesses = subject.launcher, subject.effects.accesses
+    if (
+        launcher is None
+        or not all(access.roots for access in accesses)
+        or not has_own_lines(subject)
+    ):
+        return
+    for parameter in subject.parameters:
+        own = tuple(access for access in accesses if parameter in access.roots)
+        if not own or (made := launcher.made_here(parameter)) is None:
+            continue
+        early = [
+            r
+            for r in launcher.data_readers(made)
+            if r.lineno <= (launcher.statement.end_lineno or 0)
+        ]
+        if len(early) == 1 and all(
+            store.kind == "store"
+            and subject.pointers(store) == {parameter}
+            and subject.was_compiled(store.node)
+            and not any(each.constant for each in subject.types.of(store.given["value"]))
+            for store in own
+        ):
+            yield StoredOutput(subject, launcher, parameter, made, own)

@@ -1,0 +1,93 @@
+"""Launches only as many programs as the GPU holds, and has each loop over the tiles."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+from functools import partial
+
+from xeforge._analysis.language import number
+from xeforge._core.verdicts import Probe
+from xeforge._edit.editor import Editor
+from xeforge._passes.launcher import Launcher
+from xeforge._passes.rules.kernel_edits import has_own_lines, in_copy, statements, tl
+from xeforge._passes.subject import Match, Subject
+from xeforge._passes.templates import define
+
+_CORES = """def _cores_of(device):
+    count = {cores}  # The {name}'s, for where the device cannot be asked.
+    if device.type != "cpu" and not torch.compiler.is_compiling():
+        facts = getattr(torch, device.type).get_device_properties(device)
+        count = getattr(facts, "multi_processor_count", 0) or facts.gpu_subslice_count
+    return count
+"""
+_IDS = ("program_id", "num_programs")
+
+
+def _asks_in_helper(subject: Subject) -> bool:
+    module, own = subject.module, subject.function
+    helpers = [
+        f for f in module.reachable(module.named({own.name})) if f in module.jitted and f is not own
+    ]
+    return any(module.builtin(node) in _IDS for helper in helpers for node in ast.walk(helper))
+
+
+def _loop_over_tiles(subject: Subject, launcher: Launcher, programs: str, editor: Editor) -> None:
+    sizes = [str(launcher.in_kernel(size, tl(editor, "cdiv"))) for size in launcher.axes]
+    tile = subject.fresh("tile")
+    counts = [
+        subject.fresh("n_tiles" if len(sizes) == 1 else f"n_tiles_{i}") for i in range(len(sizes))
+    ]
+    ids = [
+        " // ".join([tile, *counts[:i]]) + f" % {count}" * (i < len(counts) - 1)
+        for i, count in enumerate(counts)
+    ]
+    # A parameter that the body assigns must be as it was passed for each tile.
+    renamed = {
+        n: subject.fresh(f"{n}_now") for n in subject.parameters if n in subject.flow.bindings
+    }
+    for node in subject.nodes:
+        if isinstance(node, ast.Name) and node.id in renamed:
+            editor.replace(node, renamed[node.id])
+        elif isinstance(node, ast.Call) and (given := subject.called(node, *_IDS)):
+            axis, is_id = int(number(given["axis"]) or 0), subject.name_of(node) == _IDS[0]
+            subject.replace(
+                editor, node, [*ids, "0", "0"][axis] if is_id else [*counts, "1", "1"][axis]
+            )
+    head = [f"{count} = {size}" for count, size in zip(counts, sizes, strict=True)]
+    first, step = (f"{tl(editor, name)}(0)" for name in _IDS)
+    head.append(f"for {tile} in {tl(editor, 'range')}({first}, {' * '.join(counts)}, {step}):")
+    head += [f"    {new} = {old}" for old, new in renamed.items()]
+    body = statements(subject.function)
+    editor.nest(body[0], body[-1], "\n".join(head))
+    total = " * ".join(editor.as_operand(editor.excerpt(size), "*") for size in launcher.axes)
+    launcher.set_grid(editor, [f"min({total}, {programs})"])
+    target = subject.occasion.target
+    define(editor, _CORES.format(cores=target.cores, name=target.name), launcher.function)
+
+
+def make_persistent(subject: Subject) -> Iterator[Match]:
+    launcher, view = subject.launcher, subject.occasion.views[0]
+    if launcher is None or not launcher.axes or not has_own_lines(subject):
+        return
+    tensors = (launcher.arguments.get(name) for name in view.tensors)
+    tensor = next((each for each in tensors if isinstance(each, ast.Name)), None)
+    axes = (subject.called(node, *_IDS).get("axis", ast.Constant(0)) for node in subject.nodes)
+    if (
+        tensor is not None
+        and subject.can_change_meaning
+        and all(launcher.in_kernel(size, "cdiv") for size in launcher.axes)
+        and launcher.is_known_to_grid(tensor)
+        and all(number(axis) is not None for axis in axes)
+        and not any(isinstance(node, ast.Return) for node in subject.nodes)
+        and not subject.effects.synchronises
+        and not _asks_in_helper(subject)
+    ):
+        resident = subject.occasion.findings[0].figures.get("resident", 1)
+        programs = f"_cores_of({tensor.id}.device)" + f" * {resident}" * (resident != 1)
+        # With so many cores, no input that the interpreter can run gives a program a second tile.
+        few = Probe(programs, f"min(3, {programs})")
+        edit = partial(_loop_over_tiles, subject, launcher, programs)
+        comment = f"{subject.function.name}, with each program taking tile after tile."
+        copy = in_copy(subject, "persistent", comment)
+        yield Match(launcher.statement, edit, probes=[few], copy=copy)

@@ -1,0 +1,121 @@
+"""Ports what is inside kernels: libdevice, PTX and float64."""
+
+from __future__ import annotations
+
+import ast
+import re
+
+from xeforge._analysis import portability, ptx
+from xeforge._analysis.flow import Flow
+from xeforge._analysis.nesting import function_of
+from xeforge._analysis.portability import LIBDEVICE, NVIDIA_EXTRAS, NVIDIA_LIBDEVICE
+from xeforge._core.vendors import NOT_IN_INTEL_LIBDEVICE
+from xeforge._edit.editor import Editor
+from xeforge._passes.rewrite_context import RewriteContext
+
+_IN_TRITON = ("exp2", "log2", "rsqrt", "sqrt", "sin", "cos")
+_ASSEMBLY_PARAMETERS = ("asm", "constraints", "args", "dtype")
+
+
+def libdevice(editor: Editor, function: str) -> str:
+    """Triton swaps in the GPU's own libdevice only for a global name, so it must be imported."""
+    module = editor.module
+    for name, meaning in module.imports.items():
+        if meaning in (LIBDEVICE, NVIDIA_LIBDEVICE) and module.spell(meaning) == name:
+            return f"{name}.{function}"
+    name = Flow(module, module.tree).unused_name("libdevice")
+    renamed = f" as {name}" * (name != "libdevice")
+    editor.add_import(f"from triton.language.extra import libdevice{renamed}")
+    return f"{name}.{function}"
+
+
+def _port_import(editor: Editor, node: ast.Import | ast.ImportFrom) -> None:
+    if isinstance(node, ast.Import) and not all(alias.asname for alias in node.names):
+        return  # It binds only `triton`. The calls through it are findings of their own.
+    if getattr(node, "module", "") == NVIDIA_EXTRAS and len(node.names) > 1:
+        others = [alias for alias in node.names if alias.name != "libdevice"]
+        own = [alias for alias in node.names if alias.name == "libdevice"]
+        statements = (
+            ast.ImportFrom("triton.language.extra", own, 0),
+            ast.ImportFrom(NVIDIA_EXTRAS, others, 0),
+        )
+        editor.replace(node, "\n".join(map(ast.unparse, statements)))
+    else:
+        editor.splice(*editor.span(node), re.sub(r"\bextra\.cuda\b", "extra", editor.source(node)))
+
+
+def use_portable_libdevice(editor: Editor, occasion: RewriteContext) -> None:
+    for obstacle in portability.obstacles(editor.module):
+        if obstacle.id != "cuda-libdevice" or obstacle.line not in occasion.lines:
+            continue
+        if isinstance(obstacle.node, ast.Import | ast.ImportFrom):
+            _port_import(editor, obstacle.node)
+            continue
+        name = editor.module.dotted(obstacle.node).rpartition(".")[2]
+        if portable := NOT_IN_INTEL_LIBDEVICE.get(name, name):
+            editor.replace(obstacle.node, libdevice(editor, portable))
+
+
+def _around(editor: Editor, name: str, is_operand: bool) -> tuple[str, str] | None:
+    """What goes before and after the instruction's operand."""
+    if name == "rcp":
+        return ("1.0 / (", ")") if is_operand else ("1.0 / ", "")
+    if name == "tanh":
+        return f"{libdevice(editor, name)}(", ")"
+    return (f"{editor.require(f'triton.language.{name}')}(", ")") if name in _IN_TRITON else None
+
+
+def _replace_call(editor: Editor, call: ast.Call) -> None:
+    module = editor.module
+    flow = Flow(module, function_of(module, call) or module.tree)
+    given = dict(zip(_ASSEMBLY_PARAMETERS, call.args, strict=False))
+    given |= {keyword.arg: keyword.value for keyword in call.keywords if keyword.arg}
+    if not all(name in given for name in _ASSEMBLY_PARAMETERS):
+        return
+    text = Flow(module, module.tree).resolve(flow.resolve(given["asm"]))
+    text = (
+        text.args[0] if isinstance(text, ast.Call) and module.builtin(text) == "constexpr" else text
+    )
+    found = ptx.instruction(str(text.value)) if isinstance(text, ast.Constant) else None
+    operands = getattr(given["args"], "elts", [])
+    if found is None or found.operands != (0,) or len(operands) != 1:
+        return
+    (operand,), dtype = operands, given["dtype"]
+    is_compound = editor.operand(operand) != editor.source(operand)
+    narrow = found.element != "f32"
+    around = _around(editor, found.name, is_compound and not narrow)
+    if around is None or isinstance(dtype, ast.Tuple | ast.List):
+        return
+    before, after = around
+    if found.name == "rcp" and (
+        narrow or isinstance(module.parents[call], ast.BinOp | ast.Attribute | ast.Subscript)
+    ):
+        before, after = f"({before}", f"{after})"
+    if narrow:
+        # Triton's functions take float32 at the least.
+        float32 = editor.require("triton.language.float32")
+        before += "(" * is_compound
+        after = f"{')' * is_compound}.to({float32}){after}.to({editor.source(dtype)})"
+    # The operand stays in place, since it may hold assembly of its own.
+    (start, end), (inner_start, inner_end) = editor.span(call), editor.span(operand)
+    editor.splice(start, inner_start, before)
+    editor.splice(inner_end, end, after)
+
+
+def replace_ptx(editor: Editor, occasion: RewriteContext) -> None:
+    for obstacle in portability.obstacles(editor.module):
+        wanted = obstacle.id == "inline-ptx" and obstacle.line in occasion.lines
+        if wanted and isinstance(obstacle.node, ast.Call):
+            _replace_call(editor, obstacle.node)
+
+
+def narrow_fp64(editor: Editor, occasion: RewriteContext) -> None:
+    module = editor.module
+    for kernel in module.jitted:
+        for node in ast.walk(kernel):
+            if isinstance(node, ast.expr) and module.dotted(node) == "triton.language.float64":
+                statement = module.statement(node)
+                if any(
+                    statement.lineno <= n <= (statement.end_lineno or 0) for n in occasion.lines
+                ):
+                    editor.replace(node, editor.require("triton.language.float32"))

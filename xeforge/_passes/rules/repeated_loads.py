@@ -1,0 +1,85 @@
+"""Uses the result of an earlier load again, where nothing can have changed that memory."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+from functools import partial
+
+from xeforge._analysis.effects import Access
+from xeforge._edit.editor import Editor
+from xeforge._passes.rules.kernel_edits import has_own_lines, if_promised, takes_flags, without
+from xeforge._passes.subject import Match, Subject
+
+
+def _writes_between(subject: Subject, first: Access, second: Access) -> list[Access]:
+    values, accesses = subject.values, subject.effects.accesses
+    between = accesses[accesses.index(first) : accesses.index(second)]
+    for loop in set(values.loops(second.node)) - set(values.loops(first.node)):
+        between += subject.effects.within(loop)
+    return [access for access in between if access.writes]
+
+
+def _is_still_good(subject: Subject, first: Access, second: Access) -> bool:
+    values = subject.values
+    statement, around = values.statement(first.node), list(values.around(second.node))
+    if any(isinstance(each, ast.IfExp | ast.BoolOp) for each in values.around(first.node)):
+        return False
+    if isinstance(statement, ast.While) or not set(values.block(statement)) & set(around):
+        return False
+    if not (writes := _writes_between(subject, first, second)):
+        return True
+    is_guarded = any(isinstance(each, ast.IfExp) for each in around)
+    are_apart = all(subject.are_apart(first, other) for other in writes)
+    return are_apart and takes_flags(subject) and not is_guarded
+
+
+def _named(subject: Subject, first: ast.expr, second: ast.expr) -> tuple[ast.expr, str] | None:
+    """The part of the second's expression that a name already holds."""
+    values = subject.values
+    while True:
+        above, beside = values.parent(first), values.parent(second)
+        for value in values.made.get(above, ()):
+            if (
+                value.expression is first
+                and values.at(values.statement(second), value.name) is value
+            ):
+                return second, value.name
+        if not isinstance(above, ast.expr) or not isinstance(beside, ast.expr):
+            return None
+        if not values.same(above, beside):
+            return None
+        first, second = above, beside
+
+
+def _reuse(subject: Subject, first: Access, later: list[Access], editor: Editor) -> None:
+    name = ""
+    for access in later:
+        found = _named(subject, first.node, access.node)
+        if not found and not name:
+            name = subject.fresh(min(subject.pointers(first)).removesuffix("_ptr").lower())
+            statement = subject.values.statement(first.node)
+            editor.insert_above(statement, f"{name} = {editor.excerpt(first.node)}")
+            editor.replace(first.node, name)
+        node, text = found or (access.node, name)
+        if _writes_between(subject, first, access):
+            if_promised(subject, editor, subject.no_alias, node, text)
+        else:
+            editor.replace(node, text)
+
+
+def reuse_loads(subject: Subject) -> Iterator[Match]:
+    loads = [a for a in subject.effects.accesses if a.kind == "load" and "volatile" not in a.given]
+    loads = [a for a in loads if a.roots and len(subject.effects.within(a.node)) == 1]
+    keys = {access.node: subject.values.key(access.node) for access in loads}
+    while loads and has_own_lines(subject):
+        first, *loads = loads
+        alike = (each for each in loads if keys[each.node] == keys[first.node])
+        later = [
+            e for e in alike if _is_still_good(subject, first, e) and subject.was_compiled(e.node)
+        ]
+        if later:
+            loads = [each for each in loads if each not in later]
+            words = {"first": str(first.node.lineno)}
+            edit = partial(_reuse, subject, first, later)
+            yield Match(later[0].node, edit, words, [without(subject.no_alias)])

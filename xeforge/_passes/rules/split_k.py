@@ -1,0 +1,165 @@
+"""Shares a matmul's loop among several programs, whose partial sums torch then adds up."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from xeforge._analysis.allocations import allocation
+from xeforge._analysis.index import constexprs
+from xeforge._analysis.language import number
+from xeforge._analysis.values import Value
+from xeforge._core.verdicts import Probe
+from xeforge._edit.editor import Editor
+from xeforge._passes.rules import loops
+from xeforge._passes.rules.kernel_edits import above_comments, at_top, tl
+from xeforge._passes.rules.outputs import StoredOutput, outputs
+from xeforge._passes.subject import Match, Subject
+
+_MOST_SPLITS, _SHORTEST, _ELEMENTS_A_CORE = 16, 256, 8192
+
+
+@dataclass(frozen=True)
+class _Split:
+    output: StoredOutput
+    loop: ast.For
+    bounds: loops.Range
+    total: Value
+    steps: dict[str, ast.expr]
+    """What each trip adds to each of the other carried names."""
+    length: ast.expr
+    """The launcher's expression for the summed size."""
+
+    @property
+    def count(self) -> str:
+        return self.output.launcher.fresh("splits")
+
+    @property
+    def own_type(self) -> str:
+        return f"{self.output.parameter}.dtype.element_ty"
+
+    def _edit_kernel(self, editor: Editor, splits: str, stride: str) -> None:
+        subject, bounds = self.output.subject, self.bounds
+        split, axis = subject.fresh("split"), len(self.output.launcher.axes)
+        at_top(
+            subject,
+            editor,
+            f"# Each of {splits} programs takes a share of the loop, and has its own output.\n"
+            f"{split} = {tl(editor, 'program_id')}({axis}) % {splits}\n"
+            f"{self.output.parameter} += {split} * {stride}",
+        )
+        step = f" * {subject.text(editor, bounds.step)}" if bounds.step else ""
+        start = (
+            f"{editor.excerpt(bounds.start)} + "
+            if bounds.start and number(bounds.start) != 0
+            else ""
+        )
+        first, last = editor.span(bounds.call.args[0])[0], editor.span(bounds.call.args[-1])[1]
+        editor.splice(
+            first, last, f"{start}{split}{step}, {editor.source(bounds.stop)}, {splits}{step}"
+        )
+        for name, node in self.steps.items():
+            text = editor.as_operand(editor.excerpt(node), "*")
+            above_comments(editor, self.loop, f"{name} += {text} * {split}")
+            editor.replace(node, f"{text} * {splits}")
+        value = self.output.stores[0].given["value"]
+        if all(each == self.own_type for each in _casts(self.output)[0]):
+            editor.replace(value, self.total.name)
+        else:
+            editor.wrap(value, f"{self.total.name} if {splits} > 1 else ", "")
+
+    def edit(self, editor: Editor) -> None:
+        output, launcher, subject = self.output, self.output.launcher, self.output.subject
+        splits, stride = subject.fresh("SPLITS"), subject.fresh("split_stride")
+        self._edit_kernel(editor, splits, stride)
+        count, parts, name = self.count, launcher.fresh("parts"), output.name
+        room = 1 << (subject.occasion.target.cores * _ELEMENTS_A_CORE).bit_length() - 1
+        length, wide = (
+            editor.as_operand(editor.excerpt(self.length)),
+            editor.require("torch.float32"),
+        )
+        editor.insert_above(
+            launcher.outer,
+            "# A small result has too few tiles for the GPU, so its long sum is split.\n"
+            f"{count} = 1\n"
+            f"if not {editor.require('torch.compiler.is_compiling')}():\n"
+            f"    {count} = max(1, min({_MOST_SPLITS}, {length} // {_SHORTEST}, "
+            f"{room} // max(1, {name}.numel())))\n"
+            f"{parts} = {name}.new_empty(({count}, *{name}.shape), dtype={wide}) "
+            f"if {count} > 1 else {name}",
+        )
+        editor.replace(launcher.arguments[output.parameter], parts)
+        sizes = [*map(editor.excerpt, launcher.axes), f"{launcher.meta}[{editor.quote(splits)}]"]
+        launcher.set_grid(editor, sizes, launcher.meta)
+        constant = f": {tl(editor, 'constexpr')} = 1"
+        launcher.add_arguments(
+            editor, [(stride, "=0", f"{name}.numel()"), (splits, constant, count)]
+        )
+        editor.insert_below(launcher.outer, f"if {count} > 1:\n    {name}.copy_({parts}.sum(0))")
+
+
+def _casts(output: StoredOutput) -> tuple[list[str], ast.expr]:
+    """The types that the stored value is converted to, and what it is before that."""
+    subject, node, types = output.subject, output.stores[0].given["value"], []
+    while given := subject.called(node := loops.only_use(subject, node), "cast"):
+        types.append(ast.unparse(subject.values.resolve(given.get("dtype", node))))
+        node = given["input"]
+    return types, node
+
+
+def _is_stored_as_it_is(output: StoredOutput, total: Value) -> bool:
+    subject, (types, node) = output.subject, _casts(output)
+    if not all(each.endswith(("element_ty", "float16", "float32")) for each in types):
+        return False
+    after = loops.afterwards(total)
+    statement = subject.values.statement(output.stores[0].node)
+    return (
+        subject.values.readers(after) == [node]
+        and subject.values.at(statement, total.name) is after
+    )
+
+
+def _steps(subject: Subject, loop: ast.For, total: Value) -> dict[str, ast.expr] | None:
+    found = {}
+    for value in (each for each in loops.carried(subject, loop) if each is not total):
+        following = value.merged[-1]
+        match following.expression:
+            case ast.BinOp(own, ast.Add(), step) if subject.values.of.get(own) is value:
+                if following.statement in loop.body and not subject.values.varies(step, loop):
+                    found[value.name] = step
+                    continue
+        return None
+    return found
+
+
+def _length(output: StoredOutput, bounds: loops.Range) -> ast.expr | None:
+    subject, scalars = output.subject, output.subject.occasion.views[0].scalars
+    behind = (n for n in subject.values.behind(bounds.stop) if isinstance(n, ast.expr))
+    names = sorted(
+        set(map(subject.parameter, behind)) & scalars.keys() & output.launcher.arguments.keys()
+    )
+    sizes = [name for name in names if name not in constexprs(subject.function)] or names
+    return output.launcher.arguments[max(sizes, key=scalars.__getitem__)] if sizes else None
+
+
+def split_sum(subject: Subject) -> Iterator[Match]:
+    writes = [access for access in subject.effects.accesses if access.writes]
+    ids = (subject.called(node, "program_id", "num_programs") for node in subject.nodes)
+    axes = {number(given["axis"]) for given in ids if given}
+    for output in outputs(subject) if len(writes) == 1 else ():
+        if axes - set(range(len(output.launcher.axes))):
+            return
+        is_dense = allocation(subject.module, output.made.value) == "empty"
+        for loop, bounds in (
+            loops.counted(subject) if is_dense and 0 < len(output.launcher.axes) < 3 else ()
+        ):
+            found = loops.dot_total(subject, loop) if loop in subject.function.body else None
+            if found is None or not _is_stored_as_it_is(output, found[0]):
+                continue
+            steps, length = _steps(subject, loop, found[0]), _length(output, bounds)
+            if steps is not None and length is not None:
+                split = _Split(output, loop, bounds, found[0], steps, length)
+                chosen = f"{split.count} = max(1, min({_MOST_SPLITS},"
+                probes = [Probe(chosen, f"{split.count} = max({n}, min(1,") for n in (1, 3)]
+                yield Match(loop, split.edit, probes=probes)

@@ -1,0 +1,128 @@
+"""Reorders a matmul's programs so that those which run together share operands."""
+
+from __future__ import annotations
+
+import ast
+import itertools
+from dataclasses import dataclass
+
+from xeforge._analysis.flow import Flow
+from xeforge._edit.editor import Editor
+from xeforge._passes.rewrite_context import RewriteContext
+from xeforge._passes.rules.dots import dots_at
+
+_GROUP = 8
+_COMMENT = (
+    f"# Visit tiles in groups of {_GROUP}, so that neighbouring programs share operands in L2."
+)
+
+
+@dataclass(frozen=True)
+class _Sizes:
+    text: str
+    """How many tiles there are along each index."""
+    test: str = ""
+    """What the grid must pass, for another order to visit the same tiles."""
+
+    def guarded(self, statement: str) -> str:
+        nested = statement.replace("\n", "\n    ")
+        return f"if {self.test}:\n    {nested}" if self.test else statement
+
+
+def _sizes(editor: Editor, flow: Flow, slow: ast.AST, fast: ast.AST) -> _Sizes | None:
+    """None unless `fast` runs through its range first."""
+    count = editor.require("triton.language.num_programs")
+    match slow, fast:
+        case ast.BinOp(left, ast.FloorDiv(), right), ast.BinOp(same_left, ast.Mod(), same_right):
+            alike = ast.dump(left) == ast.dump(same_left) and ast.dump(right) == ast.dump(
+                same_right
+            )
+            pair = (ast.dump(slow), ast.dump(fast))
+            # Any other quotient or remainder of them means that the author has chosen an order.
+            reordered = any(
+                isinstance(n, ast.BinOp)
+                and isinstance(n.op, ast.FloorDiv | ast.Mod)
+                and ast.dump(n) not in pair
+                and ast.dump(flow.resolve(n.left)) in (*pair, ast.dump(flow.resolve(left)))
+                for n in ast.walk(flow.scope)
+            )
+            if (
+                alike
+                and not reordered
+                and (axis := flow.program_axis(flow.resolve(left))) is not None
+            ):
+                total, across = f"{count}({axis})", editor.operand(right)
+                return _Sizes(f"{total} // {across}, {across}", f"{total} % {across} == 0")
+    axes = flow.program_axis(slow), flow.program_axis(fast)
+    if axes[0] is not None and axes[1] is not None and axes[0] > axes[1]:
+        return _Sizes(f"{count}({axes[0]}), {count}({axes[1]})")
+    return None
+
+
+def _named(flow: Flow, node: ast.expr) -> str | None:
+    return next(
+        (name for name in flow.bindings if (b := flow.only(name)) and b.value is node), None
+    )
+
+
+def _reorder(editor: Editor, flow: Flow, slow: ast.expr, fast: ast.expr, sizes: _Sizes) -> None:
+    body, swizzle = flow.scope.body, editor.require("triton.language.swizzle2d")
+    copies = [
+        [
+            n
+            for n in ast.walk(flow.scope)
+            if isinstance(n, ast.expr) and ast.dump(n) == ast.dump(node)
+        ]
+        for node in (slow, fast)
+    ]
+    statements = [editor.module.statement(node) for node in (slow, fast)]
+    if any(statement not in body for statement in statements):
+        return
+    names, last = [_named(flow, node) for node in (slow, fast)], max(map(body.index, statements))
+    uses = [use for name in names if name for use in flow.uses(name)]
+    if (
+        all(names)
+        and sum(map(len, copies)) == 2
+        and all(u.lineno > (body[last].end_lineno or 0) for u in uses)
+    ):
+        pair = f"{names[0]}, {names[1]}"
+        line = f"{pair} = {swizzle}({pair}, {sizes.text}, {_GROUP})"
+        editor.insert_below(body[last], f"{_COMMENT}\n{sizes.guarded(line)}")
+        return
+    fresh = [flow.unused_name(wish) for wish in ("tile_i", "tile_j")]
+    first = next(s for s in body if any(n in copies[0] + copies[1] for n in ast.walk(s)))
+    pair = ", ".join(fresh)
+    line = f"{pair} = {swizzle}({pair}, {sizes.text}, {_GROUP})"
+    start = f"{pair} = {editor.source(slow)}, {editor.source(fast)}"
+    editor.insert_above(first, f"{_COMMENT}\n{start}\n{sizes.guarded(line)}")
+    for name, nodes in zip(fresh, copies, strict=True):
+        for node in nodes:
+            editor.replace(node, name)
+
+
+def group_tile_order(editor: Editor, occasion: RewriteContext) -> None:
+    for line in occasion.lines:
+        _group(editor, line)
+
+
+def _group(editor: Editor, line: int) -> None:
+    for flow, (first, second) in itertools.islice(dots_at(editor.module, line), 1):
+        left, right = flow.behind(first), flow.behind(second)
+        own = [
+            [
+                n
+                for n in mine
+                if n not in theirs
+                and (isinstance(n, ast.BinOp) or flow.program_axis(n) is not None)
+            ]
+            for mine, theirs in ((left, set(right)), (right, set(left)))
+        ]
+        for pair in itertools.product(*own):
+            for slow, fast in (pair, pair[::-1]):
+                if (
+                    isinstance(slow, ast.expr)
+                    and isinstance(fast, ast.expr)
+                    and (sizes := _sizes(editor, flow, slow, fast))
+                ):
+                    _reorder(editor, flow, slow, fast, sizes)
+                    return

@@ -1,0 +1,119 @@
+"""The `port` rules that keep a kernel's meaning, applied by reading alone, with no verdict."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import re
+from collections.abc import Callable, Mapping
+
+from xeforge._analysis import portability
+from xeforge._analysis.blocks.effects import is_pure
+from xeforge._analysis.blocks.forms import MAKE
+from xeforge._analysis.blocks.routines import Resolver
+from xeforge._analysis.blocks.webs import Web
+from xeforge._analysis.files import parse
+from xeforge._analysis.index import Module
+from xeforge._core import vendors
+from xeforge._core.errors import XeforgeError
+from xeforge._core.target import Target
+from xeforge._edit.block_survey import Survey, survey
+from xeforge._edit.editor import Editor
+from xeforge._passes.blocks.migration import migrate
+from xeforge._passes.rewrite_context import RewriteContext
+from xeforge._passes.rules import port_host, port_kernels
+from xeforge._perf.porting import lacks_block_pointers, static_errors, surplus_values
+
+Leave = Callable[[str, str], bool]
+_FAILURES = (XeforgeError, RecursionError)
+_RULES = {
+    "cuda-libdevice": port_kernels.use_portable_libdevice,
+    "nvidia-option": port_host.switch_options,
+    "grf-spelling": port_host.respell_grf_mode,
+}
+_MAY_NEED_RULES = re.compile("|".join(["libdevice", "grf_mode", *vendors.NVIDIA_OPTIONS]))
+
+
+def _block_pointers(
+    texts: Mapping[str, str], resolve: Resolver, leave: Leave, only_across_files: bool
+) -> dict[str, str]:
+    def hold(found: Survey, web: Web) -> str:
+        if any(leave(routine.path, routine.name) for routine in web.routines):
+            return "a function that it reaches is to be left"
+        is_local = len({routine.path for routine in web.routines}) == 1
+        return "it stays in its file" * (only_across_files and is_local)
+
+    def migrated(modules: Mapping[str, Module]) -> dict[str, str]:
+        changed = migrate(survey(modules, resolve, hold))
+        for path, text in changed.items():
+            parse(text, path)
+        return changed
+
+    modules = {}
+    for path in (path for path, text in texts.items() if "jit" in text or MAKE in text):
+        with contextlib.suppress(*_FAILURES):
+            modules[path] = Module(texts[path], path)
+    with contextlib.suppress(*_FAILURES):
+        return migrated(modules)
+    # Taken alone, a file keeps the block pointers that it shares with others.
+    changed: dict[str, str] = {}
+    for path, module in modules.items():
+        with contextlib.suppress(*_FAILURES):
+            changed |= migrated({path: module})
+    return changed
+
+
+def _approximates(module: Module, node: ast.AST) -> bool:
+    return module.dotted(node).rpartition(".")[2] in vendors.NOT_IN_INTEL_LIBDEVICE
+
+
+def _left(path: str, module: Module, leave: Leave) -> set[int]:
+    return portability.lines_of(f for name, f in module.definitions if leave(path, name))
+
+
+def _without_surplus(path: str, text: str, leave: Leave) -> str:
+    editor = Editor(module := Module(text, path))
+    for whole, surplus in surplus_values(module):
+        # With one value left, it would no longer be a tuple.
+        is_idle = len(whole.elts) > len(surplus) + 1 and all(is_pure(module, v) for v in surplus)
+        if is_idle and whole.lineno not in _left(path, module, leave):
+            editor.remove_items(whole.elts, surplus)
+    return editor.result()
+
+
+def _for_intel(path: str, text: str, target: Target, leave: Leave) -> str:
+    for kind, rule in _RULES.items():
+        module = Module(text, path)
+        left = _left(path, module, leave)
+        left |= {o.line for o in portability.obstacles(module) if _approximates(module, o.node)}
+        own = [f for f in static_errors(module, target) if f.id == kind and f.line not in left]
+        if own:
+            rule(editor := Editor(module), RewriteContext(own, target))
+            text = editor.result()
+    parse(text, path)
+    return text
+
+
+def port_statically(
+    texts: Mapping[str, str],
+    target: Target,
+    resolve: Resolver,
+    leave: Leave,
+    *,
+    only_across_files: bool = False,
+) -> dict[str, str]:
+    """The new text of each file that changes. A file that cannot be handled stays as it is.
+
+    `leave` is given a file and a function's qualified name, and says that it must not be edited.
+    With `only_across_files`, only the block pointers that pass between files are rewritten.
+    """
+    ported = dict(texts)
+    if lacks_block_pointers(target) and any(MAKE in t for t in texts.values()):
+        ported |= _block_pointers(texts, resolve, leave, only_across_files)
+    for path in () if only_across_files else texts:
+        with contextlib.suppress(*_FAILURES):
+            if lacks_block_pointers(target) and "jit" in ported[path]:
+                ported[path] = _without_surplus(path, ported[path], leave)
+            if target.is_intel_gpu and _MAY_NEED_RULES.search(ported[path]):
+                ported[path] = _for_intel(path, ported[path], target, leave)
+    return {path: text for path, text in ported.items() if text != texts[path]}

@@ -1,0 +1,148 @@
+"""Turns traces and compiler facts into findings, each at a line of the user's source."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from xeforge._analysis.index import index
+from xeforge._core.evidence import CompileFacts, Finding, Profile
+from xeforge._core.target import Target
+from xeforge._perf import cost, intel_findings, nvidia_findings
+from xeforge._perf.launch_analyzer import LaunchAnalyzer, Use
+from xeforge._perf.resources import Resources
+from xeforge._perf.work import Work, traced
+
+_TRACE = "access trace"
+_REFETCHED, _LOPSIDED, _WASTED = 1.1, 2.0, 2.0
+_GROUPED = 1.5 / 8
+"""Where eight programs or so share each tile, the order is as good as grouping would make it."""
+_LONG_SUM, _MANY_WAVES = 1024, 4
+
+
+def _from_dots(profile: Profile, kernel: str, target: Target) -> Iterator[Finding]:
+    for dot in profile.dots:
+        if dot.widened_from in ("fp16", "bf16") and dot.operand in ("tf32", "fp32"):
+            if (narrow := target.matrix_tflops.get(dot.widened_from)) is None:
+                message = f"both operands are {dot.widened_from}, and widening doubles their size"
+                yield Finding("dot-upcast", dot.line, message, _TRACE, kernel)
+                continue
+            wide = target.matrix_tflops.get(dot.operand, target.vector_tflops)
+            message = (
+                f"both operands are {dot.widened_from} but are widened before tl.dot, so the "
+                f"{target.name} runs {dot.operand} instructions at {wide / narrow:.0%} of the "
+                f"{dot.widened_from} rate"
+            )
+            yield Finding("dot-upcast", dot.line, message, _TRACE, kernel, {"rate": wide / narrow})
+
+
+def _from_grid(profile: Profile, used: Resources, kernel: str, target: Target) -> Iterator[Finding]:
+    dots = [dot for dot in profile.dots if dot.in_loop]
+    if not dots or target.is_cpu:
+        return
+    length, resident = max(dot.runs * dot.k for dot in dots), int(used.resident(target)[0])
+    if 2 * profile.programs <= target.cores and length >= _LONG_SUM:
+        message = (
+            f"{profile.programs} programs each sum {length:,.0f} products, while most of the "
+            f"{target.name}'s {target.cores} cores are idle"
+        )
+        yield Finding("few-tiles", dots[0].line, message, _TRACE, kernel)
+    elif (
+        waves := profile.programs / resident / target.cores
+    ) >= _MANY_WAVES and length < _LONG_SUM:
+        message = (
+            f"{waves:.0f} waves of programs each start, sum only {length:.0f} products, and end"
+        )
+        yield Finding(
+            "short-programs", dots[0].line, message, _TRACE, kernel, {"resident": resident}
+        )
+
+
+def _from_order(
+    profile: Profile, work: Work, used: Resources, kernel: str, target: Target
+) -> Iterator[Finding]:
+    together = used.resident(target) * target.cores
+    shares = cost.share_fetched(work, together)[work.feeds_dot].tolist()
+    needed, again = (float(each[0]) for each in cost.dram_bytes(work, together, target))
+    fetched = needed + again
+    # A square of programs would fetch the same small share of each operand.
+    lopsided = len(shares) > 1 and max(shares) > _LOPSIDED * min(shares) and min(shares) < 1
+    if lopsided and max(shares) > _GROUPED and profile.dots and fetched > _REFETCHED * needed > 0:
+        message = (
+            f"programs that run together share few tiles, so the {target.name} is predicted to "
+            f"fetch {fetched / 1e6:,.0f} MB for {needed / 1e6:,.0f} MB of data"
+        )
+        yield Finding(
+            "tile-order", profile.dots[0].line, message, _TRACE, kernel, {"bytes": fetched}
+        )
+
+
+def _from_accesses(profile: Profile, facts: CompileFacts | None, kernel: str) -> Iterator[Finding]:
+    for use in profile.memory:
+        if use.useful_bytes < 128:
+            continue
+        if use.sector_bytes >= _WASTED * use.useful_bytes:
+            share = use.useful_bytes / use.sector_bytes
+            message = (
+                f"this {use.kind} of `{use.argument}` uses {share:.0%} of the 32-byte sectors that "
+                f"it touches, in runs of {use.run_bytes:.0f} bytes"
+            )
+            yield Finding("uncoalesced", use.line, message, _TRACE, kernel, {"share": share})
+        elif (
+            facts
+            and use.kind == "load"
+            and use.tile_bytes >= 4096
+            and (bits := facts.load_bits.get(use.line, 128)) < 64
+        ):
+            message = f"`{use.argument}` is loaded {bits} bits at a time, where 128 are possible"
+            finding = Finding(
+                "narrow-load", use.line, message, facts.compiler, kernel, {"bits": bits}
+            )
+            yield replace(finding, other_version=facts.other_version)
+
+
+def _from_compiler(facts: CompileFacts, kernel: str, line: int) -> Iterator[Finding]:
+    found = Finding("", line, "", facts.compiler, kernel, other_version=facts.other_version)
+    if not facts.fits:
+        yield replace(found, id="does-not-fit", message=facts.problem)
+    elif spilled := facts.spill_bytes:
+        message = f"each thread has {facts.registers} registers and spills {spilled:,} bytes"
+        yield replace(found, id="spills", message=message, figures={"bytes": spilled})
+
+
+def _from_use(examiner: LaunchAnalyzer, use: Use) -> Iterator[Finding]:
+    kernel = use.view.kernel
+    definition = index(examiner.variant.text).kernels.get(kernel)
+    if definition is None:
+        return  # Its lines are in another file.
+    config, _ = examiner.best_declared(use)
+    profile, facts = examiner.profile(use, config), examiner.facts(use, config)
+    trusted, options = examiner.trusted_facts(use, config), examiner.options(use, config)
+    if facts:
+        yield from _from_compiler(facts, kernel, definition.lineno)
+    if use.view.uses_block_pointers:
+        message = "it uses tl.make_block_ptr, which Triton 3.9 has removed"
+        yield Finding("block-pointer", definition.lineno, message, "front end", kernel)
+    if profile is not None:
+        yield from _from_dots(profile, kernel, examiner.target)
+        work = traced(profile)
+        used = examiner.resources(use, config, work)
+        yield from _from_order(profile, work, used, kernel, examiner.target)
+        yield from _from_grid(profile, used, kernel, examiner.target)
+        yield from _from_accesses(profile, facts, kernel)
+        if examiner.target.family == "cuda":
+            yield from nvidia_findings.about(profile, options, kernel, examiner.target)
+        elif examiner.target.is_intel_gpu:
+            where = (kernel, definition.lineno)
+            yield from intel_findings.about(
+                profile, options, facts, trusted is not None, where, examiner.target
+            )
+
+
+def diagnose(examiner: LaunchAnalyzer, uses: Sequence[Use]) -> list[Finding]:
+    """One finding for each id and line, from the heaviest use that shows it."""
+    found: dict[tuple[str, int], Finding] = {}
+    for use in sorted(uses, key=lambda use: -use.weight):
+        for finding in _from_use(examiner, use):
+            found.setdefault((finding.id, finding.line), finding)
+    return sorted(found.values(), key=lambda finding: finding.line)

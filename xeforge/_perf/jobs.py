@@ -1,0 +1,268 @@
+"""Worker jobs that look at the launches of a call: survey, trace, compile and time them."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+from xeforge._backends import intel, nvidia
+from xeforge._compat import driver, launches
+from xeforge._compat.frontend import Specialised
+from xeforge._compat.launches import Launch
+from xeforge._core.calls import Call, Config, Entry
+from xeforge._core.errors import DoesNotFit, KernelFault, XeforgeError, describe
+from xeforge._core.evidence import CompileFacts, LaunchView, Profile, TorchWork
+from xeforge._core.launch_plans import grid_problem
+from xeforge._core.outcomes import Case
+from xeforge._execution import gpu, opencl, timing
+from xeforge._execution.allocation import Allocator
+from xeforge._execution.fake_device.state import state
+from xeforge._execution.interpreter.analysis import analyse
+from xeforge._execution.interpreter.execute import Observed, Options, check_grid
+from xeforge._execution.interpreter.launch import Prepared, pass_on, tensor_of
+from xeforge._execution.workload import program
+from xeforge._execution.workload.build import Inputs
+from xeforge._execution.workload.launch_log import real_path
+from xeforge._execution.workload.watchers import TorchMeter
+from xeforge._perf.profile import profile
+
+_QUICK_SECONDS, _SMALL_CALL = 0.2, 1 << 22
+_KEPT_CALLS, _KEPT_UNFILLED = 2, 32
+"""Each holds its tensors, which on a GPU may be large."""
+
+
+class _Collector(launches.Handler):
+    """Notes launches. Those of a whole call also run, if that is on a device or is quick."""
+
+    def __init__(self, config: Config | None = None, *, runs: bool = True) -> None:
+        self.config, self.runs = config, runs
+        self.launches: list[Launch] = []
+        self.passes_over = not state.interprets and config is None
+
+    def choose(self, kernel: str, declared: list[Config]) -> Config | None:
+        return self.config or declared[0]
+
+    def launch(self, launch: Launch) -> Any:
+        if self.launches and self.launches[-1].site is launch.site:
+            self.launches.pop()
+        self.launches.append(launch)
+        if self.config:
+            return None
+        # A launcher may size its next launch by the result of this one.
+        if state.interprets and self.runs and not launch.site.benchmarking:
+            prepared = _prepare(launch)
+            with contextlib.suppress(XeforgeError):
+                if prepared.seconds() < _QUICK_SECONDS:
+                    prepared.run(Options(), Observed())
+            return prepared.result()
+        return self.warm_up(launch)
+
+    def warm_up(self, launch: Launch) -> Any:
+        return pass_on(launch, program.current().setup.target)
+
+
+@dataclass
+class _Replayed:
+    inputs: Inputs
+    launches: list[Launch]
+    torch_work: list[TorchWork]
+    allocated: int
+    is_tuned: bool = False
+    """Whether its autotuners have made their own choices."""
+
+
+_kept: dict[str, _Replayed] = {}
+_compiled: dict[tuple[Any, str], CompileFacts] = {}
+"""By specialisation, which launches of many shapes share."""
+
+
+def _prepare(launch: Launch) -> Prepared:
+    return Prepared(launch, program.current().setup.target)
+
+
+def _replayed(entry: Entry, call: Call) -> _Replayed:
+    key = repr((entry, call))
+    if key not in _kept:
+        while len(_kept) >= (_KEPT_UNFILLED if state.interprets else _KEPT_CALLS):
+            del _kept[next(iter(_kept))]
+        # No launch follows a lone one, so nothing here needs its result.
+        runs = len(call.launches) > 1
+        program.current().require_memory(call)
+        inputs = Inputs(call, program.current().find, Allocator())
+        collector = _Collector(runs=runs)
+        is_small = call.elements() < _SMALL_CALL
+        inputs.fill(Case.recorded(call), floats=(is_small and runs) or not state.interprets)
+        with launches.handled_by(collector), inputs.modes(0), TorchMeter() as meter:
+            program.current().call(entry, inputs.arguments)
+        _kept[key] = _Replayed(inputs, collector.launches, meter.work, meter.allocated)
+    return _kept[key]
+
+
+def _launch(entry: Entry, call: Call, position: int, config: Config) -> Launch:
+    """One launch of the call, as it would be with `config`."""
+    launch = _replayed(entry, call).launches[position]
+    if not config or launch.site.again is None:
+        return launch
+    collector = _Collector(config)
+    with launches.handled_by(collector):
+        launch.site.again()
+    return collector.launches[-1]
+
+
+def _view(launch: Launch) -> LaunchView:
+    prepared = _prepare(launch)
+    tensors = {n: t for n, value in launch.arguments.items() if (t := tensor_of(value)) is not None}
+    with torch._C.DisableTorchFunction():
+        return LaunchView(
+            kernel=launch.name,
+            line=launch.site.line,
+            declared=tuple(launch.site.declared)
+            if not launch.site.fixed_by and launch.site.declared
+            else ({},),
+            scalars={name: value for name, value in launch.arguments.items() if type(value) is int},
+            tensors={n: (tuple(t.shape), t.stride(), t.element_size()) for n, t in tensors.items()},
+            rewritten={
+                n: t.numel() * t.element_size() for n, t in prepared.read_and_written().items()
+            },
+            constants=launch.constants(),
+            tuned=bool(launch.site.declared),
+            fixed_by=launch.site.fixed_by,
+            uses_block_pointers=bool(prepared.kernel.block_pointers),
+            pruned=tuple(launch.site.pruned),
+            vendor_ops=analyse(prepared.kernel).vendor_ops,
+            types={
+                span: tuple(types)
+                for (file, span), types in prepared.kernel.types.items()
+                if real_path(file) == program.current().setup.path
+            },
+            file=real_path(launch.site.frame.f_code.co_filename),
+            written=frozenset(prepared.written()),
+            kinds={
+                name: "Tensor" if isinstance(value, torch.Tensor) else type(value).__name__
+                for name, value in launch.arguments.items()
+            },
+        )
+
+
+def survey(entry: Entry, call: Call) -> list[LaunchView]:
+    return [_view(launch) for launch in _replayed(entry, call).launches]
+
+
+def torch_work(entry: Entry, call: Call) -> list[TorchWork]:
+    return _replayed(entry, call).torch_work
+
+
+def allocated(entry: Entry, call: Call) -> int:
+    return _replayed(entry, call).allocated
+
+
+def trace(entry: Entry, call: Call, position: int, config: Config) -> Profile:
+    launch = _launch(entry, call, position, config)
+    if problem := grid_problem(launch.grid):
+        raise DoesNotFit(problem)
+    try:
+        prepared = _prepare(launch)
+    except (KernelFault, launches.CompilationError) as error:
+        raise DoesNotFit(describe(error)) from None
+    with torch._C.DisableTorchFunction():
+        return profile(prepared)
+
+
+def count_programs(entry: Entry, call: Call, position: int, configs: list[Config]) -> list[int]:
+    def count(config: Config) -> int:
+        try:
+            check_grid(grid := _launch(entry, call, position, config).grid)
+        except Exception:
+            return 0  # The user's grid function may refuse a tile size in any way.
+        return math.prod(grid)
+
+    return list(map(count, configs))
+
+
+def compile_launch(entry: Entry, call: Call, position: int, config: Config) -> CompileFacts:
+    launch, setup = _launch(entry, call, position, config), program.current().setup
+    if problem := grid_problem(launch.grid):
+        return CompileFacts("the launch's grid", problem)
+    given = (launch.kernel, launch.arguments, launch.options, setup.target)
+    with torch._C.DisableTorchFunction():
+        specialised = Specialised(*given)
+        if (key := (launch.kernel.fn, specialised.key())) not in _compiled:
+            if setup.target.family == "cuda":
+                _compiled[key] = nvidia.compile_facts(*given)
+            elif setup.target.driver_facts:
+                _compiled[key] = intel.attached_facts(*given)
+            elif setup.target.is_intel_gpu:
+                _compiled[key] = intel.compile_facts(specialised, setup.target)
+            else:
+                _compiled[key] = opencl.compile_facts(specialised)
+    return _compiled[key]
+
+
+def _changed(found: list[Launch]) -> list[torch.Tensor]:
+    return [
+        tensor.data for launch in found for tensor in _prepare(launch).read_and_written().values()
+    ]
+
+
+@contextlib.contextmanager
+def _timing() -> Iterator[None]:
+    """Tells a config that does not fit from a failure, and leaves the GPU's memory to others."""
+    try:
+        yield
+    except launches.MISFITS as error:
+        raise DoesNotFit(describe(error)) from None
+    if not state.installed:
+        gpu.release_memory(state.family)
+
+
+def _provide_allocator() -> None:
+    """A launch is made apart from its launcher, which may have set one for itself alone."""
+    if not state.installed:
+        driver.provide_allocator(torch.device(state.family, state.ordinal))
+
+
+def time_launches(
+    entry: Entry, call: Call, position: int, configs: list[Config], count: int, cutoff: float
+) -> list[list[float]]:
+    with _timing():
+        found = [_launch(entry, call, position, config) for config in configs]
+        calls, changed = [launch.native for launch in found], _changed(found[:1])
+        _provide_allocator()
+        with launches.uncaught():
+            return timing.time_calls(state.family, calls, changed, count, cutoff)
+
+
+def time_call(entry: Entry, call: Call, count: int) -> list[list[float]]:
+    """The whole operation, its torch ops included, with its autotuners' own choices."""
+    with _timing():
+        replayed = _replayed(entry, call)
+        bound = program.current().bind(entry, replayed.inputs.arguments)
+        changed = _changed(replayed.launches)
+        with launches.uncaught(), replayed.inputs.modes(0):
+            # Were its launches caught, an autotuner would time the catching as much as a config.
+            if not replayed.is_tuned:
+                timing.warm_up(bound, changed)
+                replayed.is_tuned = True
+            return timing.time_calls(state.family, [bound], changed, count)
+
+
+def launch_for_profiler(
+    entry: Entry, call: Call, position: int, trials: Sequence[tuple[Config, Config]]
+) -> int:
+    """Gives how many of the trials were launched. Only the last must be."""
+    count = 0
+    for number, (config, options) in enumerate(trials, 1):
+        launch = _launch(entry, call, position, config)
+        _provide_allocator()
+        run = partial(launches.with_options, launch, options) if options else launch.native
+        may_fail = contextlib.suppress(*[Exception] * (number < len(trials)))
+        with may_fail, launches.uncaught():
+            timing.profile_call(run, _changed([launch]))
+            count += 1
+    return count

@@ -1,0 +1,287 @@
+"""Asks a variant's workers for evidence about its launches, once for each question."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+
+from xeforge._backends import toolchain
+from xeforge._core import vendors
+from xeforge._core.calls import LAUNCH_OPTIONS, Call, Config, Operation, constexprs_of
+from xeforge._core.errors import DoesNotFit, NoRoom, Unmeasured, XeforgeError
+from xeforge._core.evidence import CompileFacts, LaunchView, Profile
+from xeforge._execution.workload.variant import Variant
+from xeforge._perf import cost, resources
+from xeforge._perf.resources import Resources
+from xeforge._perf.work import Work, traced
+from xeforge._worker.fleet import Lost
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+_JOBS = "xeforge._perf.jobs."
+_COMPILE_SECONDS, _TIMING_SECONDS, _CONTENDERS = 90.0, 600.0, 8
+_INTEL_SECONDS = 200.0
+"""Three compilers run in turn, each with a limit of its own."""
+
+
+@dataclass(frozen=True, eq=False)
+class Use:
+    """One launch within one recorded call."""
+
+    operation: Operation
+    call: Call
+    position: int
+    view: LaunchView
+    repeats: int = 1
+    """How many launches of the call are just like it."""
+
+    @property
+    def weight(self) -> int:
+        return self.repeats * self.call.count
+
+
+def config_key(config: Config) -> str:
+    return repr(sorted(config.items()))
+
+
+def _tiles_only(config: Config) -> Config:
+    """An option that the launch itself passes must not come from the config too."""
+    return constexprs_of(config) | {name: None for name in LAUNCH_OPTIONS if config}
+
+
+class LaunchAnalyzer:
+    def __init__(self, variant: Variant) -> None:
+        self.variant, self.target = variant, variant.setup.target
+        self._answers: dict[tuple[Any, ...], Any] = {}
+        self._uses: dict[int, tuple[Call, list[Use]]] = {}
+        self._on_intel = variant.setup.attached and self.target.is_intel_gpu
+
+    def each(self, function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+        return self.variant.fleet.lanes.each(function, items)
+
+    def _ask(self, job: str, operation: Operation, *args: Any) -> Any:
+        where: dict[str, Any] = {
+            "platform": self.variant.platform(operation),
+            "seconds": _COMPILE_SECONDS if self.target.family == "cuda" else _INTEL_SECONDS,
+        }
+        return self.variant.fleet.lanes.run(
+            lambda lane: self.variant.ask(_JOBS + job, operation.entry, *args, **where, lane=lane)
+        )
+
+    def _about(self, job: str, use: Use, config: Config) -> Any:
+        """The job's answer, or its error."""
+        key = (job, use, config_key(config))
+        if key not in self._answers:
+            try:
+                self._answers[key] = self._ask(job, use.operation, use.call, use.position, config)
+            except XeforgeError as error:
+                self._answers[key] = error
+        return self._answers[key]
+
+    def uses(self, operation: Operation, call: Call) -> list[Use]:
+        if id(call) not in self._uses:
+            views: list[LaunchView] = self._ask("survey", operation, call)
+            outlines = [(view.line, view.tensors, view.constants) for view in views]
+            self._uses[id(call)] = (
+                call,
+                [
+                    Use(operation, call, position, view, outlines.count(outlines[position]))
+                    for position, view in enumerate(views)
+                    if outlines.index(outlines[position]) == position
+                ],
+            )
+        return self._uses[id(call)][1]
+
+    def torch_time(self, operation: Operation, call: Call) -> float:
+        """The predicted microseconds of the torch ops around a call's launches."""
+        if (key := ("torch_work", id(call))) not in self._answers:
+            self._answers[key] = (call, self._ask("torch_work", operation, call))
+        return sum(cost.streaming(each.bytes, self.target) for each in self._answers[key][1])
+
+    def allocated(self, operation: Operation, call: Call) -> int:
+        """The bytes of all the tensors that a call makes."""
+        return int(self._ask("allocated", operation, call))
+
+    def all_uses(self, operations: Iterable[Operation]) -> list[Use]:
+        return [use for op in operations for call in op.calls for use in self.uses(op, call)]
+
+    def uses_of(self, kernel: str, operations: Iterable[Operation]) -> list[Use]:
+        return [use for use in self.all_uses(operations) if use.view.kernel == kernel]
+
+    def profile(self, use: Use, config: Config) -> Profile | None:
+        """None if the front end refuses the config."""
+        answer = self._about("trace", use, _tiles_only(config))
+        return answer if isinstance(answer, Profile) else None
+
+    def programs(self, use: Use, configs: Sequence[Config]) -> list[int]:
+        """The size of each config's grid, or 0 if it cannot be launched."""
+        given = (use.call, use.position, list(map(_tiles_only, configs)))
+        return list(self._ask("count_programs", use.operation, *given))
+
+    def _compiled(self, use: Use, config: Config) -> CompileFacts:
+        answer = self._about("compile_launch", use, config)
+        if isinstance(answer, XeforgeError):
+            return CompileFacts("", f"it does not compile ({answer.message})", compiles=False)
+        assert isinstance(answer, CompileFacts)
+        return answer
+
+    def without_compiler(self, use: Use) -> str:
+        """Why there are no compiler facts about a launch, if there are none."""
+        if not self.target.is_intel_gpu:
+            return ""
+        if self._on_intel:
+            return self.variant.obstacle(use.operation)
+        if not toolchain.COMPILER.installed:
+            return "Intel's compiler is not installed"
+        # An old compiler that fails on the kernel as it stands says nothing against it.
+        for config in use.view.declared[:_CONTENDERS]:
+            facts = self._compiled(use, config)
+            if facts.compiles or not facts.other_version:
+                return ""
+        return f"with {facts.compiler}, {facts.problem}"
+
+    def facts(self, use: Use, config: Config) -> CompileFacts | None:
+        return None if self.without_compiler(use) else self._compiled(use, config)
+
+    def trusted_facts(self, use: Use, config: Config) -> CompileFacts | None:
+        """Leaves out what Intel's old compiler does that the user's is known not to."""
+        if not self.is_outdated(use):
+            return self.facts(use, config)
+        # A new config must still fit with it, since no other compiler can show that it fits.
+        facts = None if config in use.view.declared else self.facts(use, config)
+        return None if facts is None or facts.fits else facts
+
+    def is_outdated(self, use: Use) -> bool:
+        """Intel's 3.3 stages pointer tiles in local memory, which its current compiler does not."""
+        old = not vendors.same_release(toolchain.TRITON, self.target.triton)
+        if not old or not self.target.block_io or self._on_intel:
+            return False
+        profile = self.profile(use, use.view.declared[0])
+        return profile is not None and profile.has_pointer_operands
+
+    def all_options(self, use: Use, configs: Sequence[Config]) -> list[Config]:
+        """All that the launch is given, with each config in place of its autotuner's choice."""
+        tuned = any("grf_mode" in declared for declared in use.view.declared)
+        others = {k: v for k, v in use.view.constants.items() if k != "grf_mode" or not tuned}
+        return [
+            others | {k: v for k, v in config.items() if v is not None}
+            if config
+            else use.view.constants
+            for config in configs
+        ]
+
+    def options(self, use: Use, config: Config) -> Config:
+        return self.all_options(use, [config])[0]
+
+    def resources(
+        self, use: Use, config: Config, work: Work, *, compiled: bool = True
+    ) -> Resources:
+        facts, options = (
+            self.trusted_facts(use, config) if compiled else None,
+            self.options(use, config),
+        )
+        if facts is None:
+            return resources.estimated(work, [options], self.target)
+        return resources.compiled(work, options, facts, self.target)
+
+    def predict(self, use: Use, config: Config, *, compiled: bool = True) -> float:
+        """Microseconds. Without `compiled` it is some fifty times quicker, and rougher."""
+        if (profile := self.profile(use, config)) is None:
+            return math.inf
+        work = traced(profile)
+        used = self.resources(use, config, work, compiled=compiled)
+        return float(cost.predict(work, used, self.target)[0])
+
+    def contenders(self, use: Use) -> list[Config]:
+        """The declared configs that are worth compiling: all of a short list, or the best few."""
+        declared = list(use.view.declared)
+        if len(declared) <= _CONTENDERS:
+            return declared
+        times = self.each(lambda config: self.predict(use, config, compiled=False), declared)
+        return [
+            declared[i]
+            for i in sorted(sorted(range(len(times)), key=times.__getitem__)[:_CONTENDERS])
+        ]
+
+    def best_declared(self, use: Use) -> tuple[Config, float]:
+        """The config that an autotuner is predicted to choose, and its time."""
+        configs = self.contenders(use)
+        times = self.each(lambda config: self.predict(use, config), configs)
+        return configs[times.index(min(times))], min(times)
+
+    def measure(
+        self,
+        use: Use,
+        configs: Sequence[Config],
+        device: str,
+        count: int,
+        *,
+        cutoff: float = math.inf,
+        anywhere: bool = False,
+    ) -> list[float]:
+        """Times the configs in turns, `count` times. One that fails on the device takes infinity.
+
+        It stops early if the first takes `cutoff` times as long as the last. Only with `anywhere`
+        may it use any like GPU.
+        """
+        given = (use.call, use.position, configs, count, cutoff)
+        try:
+            rounds = np.log(
+                self._timed("time_launches", use.operation, device, not anywhere, *given)
+            )
+        except XeforgeError as error:
+            if len(configs) == 1:
+                self._answers["measure", use, config_key(configs[0])] = error
+                return [math.inf]
+            return [
+                self.measure(use, [each], device, count, anywhere=anywhere)[0] for each in configs
+            ]
+        for config in configs:
+            self._answers.pop(("measure", use, config_key(config)), None)
+        # What slows a whole round says nothing about any config.
+        pace = rounds.mean(1, keepdims=True)
+        return list(np.exp(np.median(rounds - pace, axis=0) + np.median(pace)).tolist())
+
+    def failure(self, use: Use, configs: Iterable[Config]) -> XeforgeError | None:
+        """What went wrong for one of these configs, other than that it does not fit."""
+        for config in configs:
+            timing = self._answers.get(("measure", use, config_key(config)))
+            trace = self._answers.get(("trace", use, config_key(_tiles_only(config))))
+            compiled = self._answers.get(("compile_launch", use, config_key(config)))
+            for answer in (timing, trace, compiled):
+                if isinstance(answer, XeforgeError) and not isinstance(answer, DoesNotFit):
+                    return answer
+        return None
+
+    def misfit(self, use: Use, config: Config) -> str:
+        """Why the target cannot run the config, where the compiler or a trace has shown that."""
+        trace = self._answers.get(("trace", use, config_key(_tiles_only(config))))
+        if isinstance(trace, DoesNotFit):
+            return trace.message
+        facts = self.facts(use, config)
+        return facts.problem if facts else ""
+
+    def unmeasured(self, what: str, cause: XeforgeError) -> Unmeasured:
+        """The error to raise. It is noted at once, so the run fails whoever catches it."""
+        message = f"{what}: {cause}"
+        self.variant.fleet.note_failure(message)
+        return Unmeasured(message)
+
+    def measure_call(self, operation: Operation, call: Call, device: str, count: int) -> float:
+        return float(np.median(self._timed("time_call", operation, device, True, call, count)))
+
+    def _timed(self, job: str, operation: Operation, device: str, first: bool, *args: Any) -> Any:
+        platform = self.variant.platform(operation)
+        where: dict[str, Any] = {"device": device, "platform": platform, "seconds": _TIMING_SECONDS}
+
+        def timed(lane: int) -> Any:
+            try:
+                return self.variant.ask(_JOBS + job, operation.entry, *args, **where, lane=lane)
+            except NoRoom as error:
+                raise Lost(error.message) if lane else error from None
+
+        return self.variant.fleet.stations.run(timed, first=first)

@@ -1,0 +1,187 @@
+"""Findings about what keeps a file from being right on Intel, or on the user's Triton."""
+
+from __future__ import annotations
+
+import ast
+import os
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from xeforge._analysis import portability
+from xeforge._analysis.blocks import forms
+from xeforge._analysis.index import Module, index, own_nodes
+from xeforge._core import vendors
+from xeforge._core.calls import Operation
+from xeforge._core.errors import XeforgeError
+from xeforge._core.evidence import Finding
+from xeforge._core.target import Target
+from xeforge._edit.block_survey import Line, survey
+from xeforge._perf.launch_analyzer import LaunchAnalyzer
+
+NOT_IN_VERSION = "not-in-version"
+_SOURCE = "the source"
+_BLOCK_WORDS = re.compile("|".join((forms.MAKE, "advance", *forms.BLOCK_ONLY)))
+
+
+def _error(name: str, line: int, message: str, origin: str = _SOURCE, kernel: str = "") -> Finding:
+    return Finding(name, line, message, origin, kernel, severity="error")
+
+
+def lines_of(module: Module, operation: Operation, file: str) -> set[int]:
+    """The lines that an operation may depend on."""
+    roots = [*module.named(operation.kernels), *operation.helpers]
+    roots += [operation.entry.function] * (operation.entry.file == file)
+    return portability.lines_of(portability.needed_by(module, roots))
+
+
+def lacks_block_pointers(target: Target) -> bool:
+    return not target.has_block_pointers
+
+
+def _removed(module: Module, node: ast.AST) -> str:
+    """What a call uses of block pointers, if anything."""
+    form = forms.form_of(module, node)
+    if form is None or not form.needs_block:
+        return ""
+    return next((f"`{n}`" for n in forms.BLOCK_ONLY if n in form.given), f"tl.{form.name}")
+
+
+def _block_pointers(module: Module, version: str) -> Iterator[Finding]:
+    """One where each is made. A function that only uses them gets one at its first use."""
+    for _, function in module.definitions:
+        calls = [(node, what) for node in own_nodes(function) if (what := _removed(module, node))]
+        made = [pair for pair in calls if pair[1].endswith(forms.MAKE)]
+        is_covered = (
+            not made and forms.MAKE in module.text and function.name in module.called_by_kernels
+        )
+        for node, what in made or calls[: int(function in module.jitted and not is_covered)]:
+            assert isinstance(node, ast.Call)
+            yield _error(NOT_IN_VERSION, node.lineno, f"Triton {version} has no {what}")
+
+
+def surplus_values(module: Module) -> Iterator[tuple[ast.Tuple, list[ast.expr]]]:
+    """As in `i, j = a, b, c`, where Triton before 3.9 passed over `c`."""
+    for node in (node for kernel in module.jitted for node in own_nodes(kernel)):
+        match node:
+            case ast.Assign([ast.Tuple(names)], ast.Tuple(values) as whole):
+                is_plain = not any(isinstance(each, ast.Starred) for each in (*names, *values))
+                if is_plain and len(values) > len(names):
+                    yield whole, values[len(names) :]
+
+
+def _spellings(module: Module, target: Target) -> Iterator[Finding]:
+    version = target.triton
+    if target.is_intel_gpu and "grf_mode" in module.text:
+        for mode in portability.misspelled_grf_modes(module.tree, version):
+            message = (
+                f"Triton {version} spells this mode {vendors.grf_mode(str(mode.value), version)!r}"
+            )
+            yield _error("grf-spelling", mode.lineno, message)
+    if lacks_block_pointers(target) and _BLOCK_WORDS.search(module.text):
+        yield from _block_pointers(module, version)
+    for whole, _ in surplus_values(module) if lacks_block_pointers(target) else ():
+        message = f"Triton {version} refuses more values than there are names to take them"
+        yield _error("surplus-values", whole.lineno, message)
+    if target.is_intel_gpu and not vendors.has_descriptors(version):
+        for node in (node for kernel in module.jitted for node in ast.walk(kernel)):
+            if isinstance(node, ast.Call) and module.builtin(node) == "make_tensor_descriptor":
+                message = f"Triton {version} has no tl.make_tensor_descriptor"
+                yield _error(NOT_IN_VERSION, node.lineno, message)
+
+
+def _as_read(module: Module, target: Target, working: Collection[int] = ()) -> list[Finding]:
+    """A test for CUDA is taken to be meant on the `working` lines."""
+    return [
+        _error(each.id, each.line, each.message)
+        for each in (portability.obstacles(module) if target.family == "xpu" else ())
+        if not (each.may_be_meant and each.line in working)
+        # The opencl device has the stand-in's tensors, which answer to any name.
+        if target.is_intel_gpu or each.id in portability.IN_KERNELS
+    ] + list(_spellings(module, target))
+
+
+def _unique(found: Sequence[Finding]) -> list[Finding]:
+    first = {(finding.line, finding.id): finding for finding in reversed(found)}
+    return [first[key] for key in sorted(first)]
+
+
+def with_reasons(findings: Iterable[Finding], reasons: Mapping[Line, str]) -> list[Finding]:
+    """Says why each block pointer stays. The reasons are of a survey of one nameless file."""
+    return [
+        replace(f, message=f"{f.message}, and this one cannot be rewritten: {reason}")
+        if f.id == NOT_IN_VERSION and (reason := reasons.get(("", f.line)))
+        else f
+        for f in findings
+    ]
+
+
+def static_errors(module: Module, target: Target, *, is_ported: bool = False) -> list[Finding]:
+    """Those that reading alone shows: one for each id and line.
+
+    With `is_ported`, which takes longer, a block pointer's also says what kept it there.
+    """
+    found = _unique(_as_read(module, target))
+    if is_ported and any(finding.id == NOT_IN_VERSION for finding in found):
+        return with_reasons(found, survey({"": module}).reasons())
+    return found
+
+
+def _as_compiled(examiner: LaunchAnalyzer, operation: Operation) -> Iterator[Finding]:
+    """What only the IR shows: float64, and assembly behind a test or in another file."""
+    target, variant = examiner.target, examiner.variant
+    messages = {
+        "PTX": ("inline-ptx", "PTX assembly can give wrong results on Intel, with no error")
+    }
+    if not target.fp64_tflops:
+        messages["fp64"] = (
+            "fp64",
+            f"the {target.name} has no float64 (--precision fp32 lets kernels do without)",
+        )
+    for use in examiner.all_uses([operation]):
+        definition = index(variant.text).kernels.get(use.view.kernel)
+        for what, file, line in sorted(use.view.vendor_ops):
+            if what in messages:
+                name, message = messages[what]
+                if os.path.realpath(file) != variant.setup.path:
+                    message += f", at {os.path.basename(file)}:{line}"
+                    line = definition.lineno if definition else use.view.line
+                yield _error(name, line, message, "front end", use.view.kernel)
+
+
+def _as_run(examiner: LaunchAnalyzer, operation: Operation) -> Finding:
+    variant = examiner.variant
+    reason = variant.obstacle(operation)
+    place = re.search(rf"{re.escape(os.path.basename(variant.setup.path))}:(\d+)$", reason)
+    function = index(variant.text).functions.get(operation.entry.function)
+    line = int(place[1]) if place else function.lineno if function else 1
+    return _error("not-portable", line, f"with only an Intel GPU: {reason}", "a replay")
+
+
+def errors(examiner: LaunchAnalyzer, operations: Sequence[Operation]) -> list[Finding]:
+    """For the whole file: one for each id and line."""
+    variant, target = examiner.variant, examiner.target
+    module = index(variant.text)
+    if target.family != "xpu":
+        return static_errors(module, target)
+    own = {op.name: lines_of(module, op, variant.setup.file) for op in operations}
+    failing = [op for op in operations if target.is_intel_gpu and not variant.platform(op)]
+    working = {line for op in operations if op not in failing for line in own[op.name]}
+    working -= {line for op in failing for line in own[op.name]}
+    found = _as_read(module, target, working)
+    for operation in operations:
+        try:
+            found += _as_compiled(examiner, operation)
+        except XeforgeError:
+            continue  # It is declined for the same reason.
+    for operation in failing:
+        if not any(finding.line in own[operation.name] for finding in found):
+            found.append(_as_run(examiner, operation))
+    return _unique(found)
+
+
+def own_errors(examiner: LaunchAnalyzer, operations: Sequence[Operation]) -> list[Finding]:
+    """Those in the operations' own lines, and not in the statements that call them."""
+    module, file = index(examiner.variant.text), examiner.variant.setup.file
+    lines = {line for each in operations for line in lines_of(module, each, file)}
+    return [each for each in errors(examiner, operations) if each.line in lines]

@@ -1,0 +1,189 @@
+"""Decides whether a change is faster: by measurement on the target, or else by prediction."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from xeforge._core.calls import Call, Operation
+from xeforge._core.errors import DoesNotFit, Unmeasured, XeforgeError
+from xeforge._perf.launch_analyzer import LaunchAnalyzer, Use
+
+Rounds = Sequence[tuple[float, float]]
+"""A time before and a time after, for each round."""
+PREDICTED_MARGIN, MEASURED_MARGIN = 0.03, 0.02
+_ROUNDS, _MORE_ROUNDS, _TIMINGS = 7, 35, 5
+_T_QUANTILE = 3.14
+"""Student's t for seven rounds, one-sided at 99%. With more rounds it is stricter still."""
+_PATIENCE_SECONDS = 0.5
+"""A call that takes longer than this gets no more rounds."""
+
+
+@dataclass(frozen=True)
+class SpeedComparison:
+    wins: bool
+    reason: str
+    times: Mapping[str, tuple[float, float]]
+    """By operation: microseconds before and after, for all its recorded calls together."""
+    in_doubt: bool = False
+
+    @property
+    def fits(self) -> bool:
+        return all(math.isfinite(after) for _, after in self.times.values())
+
+    @property
+    def speedup(self) -> float | None:
+        before, after = map(sum, zip(*self.times.values(), strict=True))
+        return before / after if math.isfinite(before + after) and after else None
+
+
+def _gain(rounds: Rounds) -> tuple[float, float]:
+    """The log of the speed-up, and how far noise may have moved it."""
+    if math.isinf(rounds[0][0]) or math.isinf(rounds[0][1]):
+        return (-math.inf if math.isinf(rounds[0][1]) else math.inf), 0.0
+    logs = [math.log(before / after) for before, after in rounds]
+    spread = statistics.stdev(logs) / math.sqrt(len(logs)) if len(logs) > 1 else 0.0
+    return statistics.mean(logs), _T_QUANTILE * spread
+
+
+def decide(timings: Sequence[tuple[Call, Rounds]], margin: float, basis: str) -> tuple[bool, str]:
+    """A change must win overall by more than the margin and the noise, and slow no call."""
+    for call, rounds in timings:
+        gain, noise = _gain(rounds)
+        if gain == -math.inf:
+            return False, f"it does not fit the target for {call}"
+        if gain < -margin or gain + noise < -margin / 2:
+            return (
+                False,
+                f"it is {basis} to slow a recorded call by {math.expm1(-gain):.0%} ({call})",
+            )
+    totals = [
+        (sum(c.count * r[i][0] for c, r in timings), sum(c.count * r[i][1] for c, r in timings))
+        for i in range(len(timings[0][1]))
+    ]
+    gain, noise = _gain(totals)
+    if gain == math.inf:
+        return True, "the original does not fit the target, and this does"
+    if gain - noise > margin:
+        return True, f"{basis} {math.exp(gain):.2f}x"
+    return (
+        False,
+        f"{basis} {math.exp(gain):.2f}x, which is within the {'noise' if noise else 'margin'}",
+    )
+
+
+@dataclass(frozen=True)
+class SpeedComparator:
+    device: str | None
+    """The device that is the target, if one is attached."""
+    kernels_only: bool = False
+    """Whether to leave out the launcher's torch ops."""
+
+    @property
+    def margin(self) -> float:
+        return MEASURED_MARGIN if self.device else PREDICTED_MARGIN
+
+    @property
+    def basis(self) -> str:
+        return "measured" if self.device else "predicted"
+
+    def _launch_time(self, examiner: LaunchAnalyzer, use: Use) -> float:
+        configs = examiner.contenders(use)
+        if self.device:
+            time = min(examiner.measure(use, configs, self.device, _TIMINGS))
+        else:
+            time = examiner.best_declared(use)[1]
+        if math.isinf(time) and (failure := examiner.failure(use, configs)):
+            raise failure
+        return time
+
+    def _time(self, examiner: LaunchAnalyzer, operation: Operation, call: Call) -> float:
+        """Infinite if it does not fit the target. Raises if it fails in any other way."""
+        if self.device and not self.kernels_only:
+            try:
+                return examiner.measure_call(operation, call, self.device, _TIMINGS)
+            except DoesNotFit:
+                return math.inf
+        uses = examiner.uses(operation, call)
+        kernels = sum(use.repeats * self._launch_time(examiner, use) for use in uses)
+        return kernels + (0 if self.kernels_only else examiner.torch_time(operation, call))
+
+    def time(self, examiner: LaunchAnalyzer, operation: Operation, call: Call) -> float:
+        """Infinite if there is none, for whatever cause."""
+        try:
+            return self._time(examiner, operation, call)
+        except XeforgeError:
+            return math.inf
+
+    def baseline(self, examiner: LaunchAnalyzer, operation: Operation, call: Call) -> float:
+        """The time that others are set against. Raises `Unmeasured` if it cannot be had."""
+        try:
+            return self._time(examiner, operation, call)
+        except XeforgeError as error:
+            raise examiner.unmeasured(f"{operation.name} cannot be timed", error) from None
+
+    def _rounds(
+        self,
+        before: LaunchAnalyzer,
+        after: LaunchAnalyzer,
+        operation: Operation,
+        call: Call,
+        count: int,
+    ) -> Rounds:
+        rounds = []
+        for number in range(count):
+            # Taking turns to go first cancels any drift in the GPU's clock.
+            if number % 2 == 0:
+                old = self.baseline(before, operation, call)
+                new = self._time(after, operation, call)
+            else:
+                new = self._time(after, operation, call)
+                old = self.baseline(before, operation, call)
+            if math.isinf(old) or math.isinf(new):
+                return [(old, new)] * count
+            rounds.append((old, new))
+        return rounds
+
+    def _compare(
+        self,
+        before: LaunchAnalyzer,
+        after: LaunchAnalyzer,
+        operations: Sequence[Operation],
+        count: int,
+    ) -> SpeedComparison:
+        timings, times = [], {}
+        for operation in operations:
+            own = [(c, self._rounds(before, after, operation, c, count)) for c in operation.calls]
+            total = [
+                sum(c.count * statistics.median(r[side] for r in rounds) for c, rounds in own)
+                for side in (0, 1)
+            ]
+            times[operation.name] = (total[0], total[1])
+            timings += own
+        margin = self.margin
+        gains = [_gain(rounds) for _, rounds in timings]
+        slowest = max(rounds[0][0] for _, rounds in timings)
+        noisy = any(noise > margin and abs(gain - margin) < 2 * noise for gain, noise in gains)
+        return SpeedComparison(
+            *decide(timings, margin, self.basis), times, noisy and slowest < 1e6 * _PATIENCE_SECONDS
+        )
+
+    def compare(
+        self, before: LaunchAnalyzer, after: LaunchAnalyzer, operations: Sequence[Operation]
+    ) -> SpeedComparison:
+        """If noise leaves the answer in doubt, it starts again with more rounds.
+
+        Raises `Unmeasured` if `before` cannot be timed.
+        """
+        try:
+            found = self._compare(before, after, operations, _ROUNDS if self.device else 1)
+            if found.in_doubt:
+                return self._compare(before, after, operations, _MORE_ROUNDS)
+            return found
+        except Unmeasured:
+            raise
+        except XeforgeError as error:
+            times = {operation.name: (math.inf, math.inf) for operation in operations}
+            return SpeedComparison(False, f"it cannot be timed: {error}", times)

@@ -1,0 +1,230 @@
+"""The work of many configs of one launch, as arrays: from a trace of each, or scaled from a few."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields
+from typing import Any, Self
+
+import numpy as np
+
+from xeforge._core.calls import Array
+from xeforge._core.evidence import SECTOR, Profile
+
+OPERANDS = ("fp8", "int8", "fp16", "bf16", "tf32", "fp32", "fp64")
+OPERAND_BYTES = np.array([1, 1, 2, 2, 4, 4, 8])
+TOGETHER = 2.0 ** np.arange(12)
+"""The numbers of programs for which `distinct` is known."""
+
+
+@dataclass(frozen=True)
+class ByConfig:
+    """Arrays whose last axis is the config."""
+
+    def __getitem__(self, positions: Any) -> Self:
+        return type(self)(**{name: array[..., positions] for name, array in vars(self).items()})
+
+    @classmethod
+    def join(cls, parts: Sequence[Self]) -> Self:
+        """They must have as many accesses and dots as one another."""
+        names = (field.name for field in fields(cls))
+        return cls(**{n: np.concatenate([getattr(part, n) for part in parts], -1) for n in names})
+
+
+@dataclass(frozen=True)
+class Work(ByConfig):
+    """Figures are for the average program."""
+
+    programs: Array
+    imbalance: Array
+    floats: Array
+    """Element operations, as are the next two."""
+    specials: Array
+    doubles: Array
+    instructions: Array
+    """Ops that every thread runs, however small the tile."""
+    reductions: Array
+    trips: Array
+    live_words: Array
+    """The 32-bit words of the largest tiles that a program holds at once."""
+    unrolled: Array
+    """The elements of all its ops, however often each runs. The compiler unrolls them."""
+    # One row for each access to memory. `MemoryUse` explains them.
+    line: Array
+    buffer: Array
+    """Rows that have the same number move one argument's data in one direction."""
+    loads: Array
+    atomic: Array
+    in_loop: Array
+    feeds_dot: Array
+    described: Array
+    aligned: Array
+    across: Array
+    waits: Array
+    element_bytes: Array
+    buffer_bytes: Array
+    runs: Array
+    tile_bytes: Array
+    useful_bytes: Array
+    sector_bytes: Array
+    run_bytes: Array
+    distinct: Array
+    """Its first axis follows `TOGETHER`."""
+    # One row for each dot.
+    operand: Array
+    """A position in `OPERANDS`."""
+    m: Array
+    n: Array
+    k: Array
+    dot_runs: Array
+
+    def __len__(self) -> int:
+        return len(self.programs)
+
+
+def _column(values: Sequence[Any], kind: type = float) -> Array:
+    return np.array(values, kind).reshape(-1, 1)
+
+
+def _sizes(profile: Profile) -> dict[str, Array]:
+    """The figures that are products of tile sizes."""
+    return {
+        "tile_bytes": _column([use.tile_bytes for use in profile.memory]),
+        "run_bytes": _column([use.run_bytes for use in profile.memory]),
+        "elements": _column([op.elements for op in profile.arithmetic]),
+        "words": _column([words for _, _, words in profile.live]),
+        **{name: _column([getattr(dot, name) for dot in profile.dots]) for name in "mnk"},
+    }
+
+
+def _counts(profile: Profile) -> dict[str, Array]:
+    """The figures that count trips of loops."""
+    return {
+        "runs": _column([use.runs for use in profile.memory]),
+        "op_runs": _column([op.runs for op in profile.arithmetic]),
+        "dot_runs": _column([dot.runs for dot in profile.dots]),
+        "loop_trips": _column(profile.loop_trips),
+    }
+
+
+def _distinct(profile: Profile) -> Array:
+    curves = [
+        np.interp(TOGETHER, [1, *dict(use.distinct)], [1, *dict(use.distinct).values()])
+        for use in profile.memory
+    ]
+    return np.array(curves).reshape(-1, len(TOGETHER)).T[..., None]
+
+
+def _assemble(profile: Profile, programs: Array, parts: dict[str, Array]) -> Work:
+    """`parts` are the figures that differ between configs. The rest are the profile's."""
+    memory, op_runs = profile.memory, parts.pop("op_runs")
+    elements, words = parts.pop("elements"), parts.pop("words")
+    done = op_runs * elements
+    costs = _column([op.cost for op in profile.arithmetic])
+    units = np.array([op.unit for op in profile.arithmetic], str)
+
+    def total(amounts: Array, *wanted: str) -> Array:
+        return np.asarray(amounts[np.isin(units, wanted)].sum(0))
+
+    def rows(values: Sequence[Any], kind: type = float) -> Array:
+        return np.broadcast_to(_column(values, kind), (len(values), len(programs)))
+
+    spans = np.array([span for *span, _ in profile.live]).reshape(-1, 2)
+    alive = (spans[:, 0] <= spans[:, :1]) & (spans[:, :1] < spans[:, 1])
+    buffers = [(use.argument, use.kind == "load") for use in memory]
+    flags = ("in_loop", "feeds_dot", "described", "aligned", "across")
+    numbers = ("line", "element_bytes", "buffer_bytes", "waits")
+    return Work(
+        programs=programs,
+        imbalance=np.full(len(programs), profile.imbalance),
+        floats=total(done * costs, "float", "special", "reduction", "library"),
+        specials=total(done, "special", "library"),
+        doubles=total(done, "double"),
+        instructions=op_runs.sum(0),
+        reductions=total(op_runs, "reduction"),
+        trips=parts.pop("loop_trips").sum(0),
+        live_words=(alive @ words).max(0, initial=0),
+        unrolled=elements.sum(0),
+        buffer=rows([buffers.index(each) for each in buffers], int),
+        loads=rows([use.kind == "load" for use in memory], bool),
+        atomic=rows([use.kind == "atomic" for use in memory], bool),
+        operand=rows([OPERANDS.index(dot.operand) for dot in profile.dots], int),
+        **{name: rows([getattr(use, name) for use in memory], bool) for name in flags},
+        **{name: rows([getattr(use, name) for use in memory]) for name in numbers},
+        **parts,
+    )
+
+
+def traced(profile: Profile) -> Work:
+    moved = {
+        name: _column([getattr(use, name) for use in profile.memory])
+        for name in ("useful_bytes", "sector_bytes")
+    }
+    parts = _sizes(profile) | _counts(profile) | moved | {"distinct": _distinct(profile)}
+    return _assemble(profile, np.array([float(profile.programs)]), parts)
+
+
+def is_alike(one: Profile, other: Profile) -> bool:
+    """Whether two configs run the same ops, so that each figure has its twin."""
+    return [op.unit for op in one.arithmetic] == [op.unit for op in other.arithmetic] and all(
+        len(getattr(one, name)) == len(getattr(other, name))
+        for name in ("memory", "dots", "loop_trips", "live")
+    )
+
+
+def _powers(
+    figures: Callable[[Profile], dict[str, Array]], base: Profile, doubled: Sequence[Profile]
+) -> dict[str, Array]:
+    """For each figure, the power of each tile in it: an array of tile, row and 1."""
+    before, after = figures(base), [figures(each) for each in doubled]
+    tiny = 1e-9
+    return {
+        name: np.array([np.round(np.log2((each[name] + tiny) / (value + tiny))) for each in after])
+        for name, value in before.items()
+    }
+
+
+def _trips(base: Array, factor: Array) -> Array:
+    """A loop's last trip may be partial. An average of unlike programs is only scaled."""
+    whole = (base == np.round(base)) & (factor < 1)
+    trips: Array = np.where(
+        whole, np.ceil(base * factor - 1e-9), np.maximum(base * factor, np.minimum(base, 1))
+    )
+    return trips
+
+
+def scaled(
+    base: Profile, doubled: Sequence[Profile], ratios: Array, programs: Array, along: Array
+) -> Work:
+    """Scales the trace of small tiles, by what changes in the traces with one tile `doubled`.
+
+    `ratios` has a row for each tile: its size in each config over its size in `base`. `programs`
+    counts each config's grid, and `along` has the count if only that row's tile had changed.
+    """
+    growth, shrinkage = _powers(_sizes, base, doubled), _powers(_counts, base, doubled)
+    by_tile, start = ratios[:, None, :], _sizes(base) | _counts(base)
+    parts = {name: start[name] * (by_tile**power).prod(0) for name, power in growth.items()}
+    parts |= {n: _trips(start[n], (by_tile**power).prod(0)) for n, power in shrinkage.items()}
+
+    # A tile that overhangs its matrix covers less than its size says: as much as it saves steps.
+    steps = along[:, None, :] * _trips(start["runs"], by_tile ** shrinkage["runs"])
+    covers = base.programs * start["runs"] / np.maximum(steps, 1e-9)
+    covers = np.where(by_tile < 1, by_tile, np.clip(covers, 1, by_tile))
+    own = traced(base)
+    useful = own.useful_bytes * (covers ** growth["tile_bytes"]).prod(0)
+    run = np.clip(start["run_bytes"] * (covers ** growth["run_bytes"]).prod(0), 1e-9, useful + 1e-9)
+    spare = np.where(own.aligned, 0, SECTOR - own.element_bytes)
+    sectors = useful / run * np.maximum(run + spare, SECTOR)
+
+    # Programs share tiles as they did, within what the number of tiles now allows.
+    tiles = np.clip(own.buffer_bytes / np.maximum(parts["runs"] * useful, 1), 1, programs)
+    together = np.minimum(TOGETHER[:, None, None], programs)
+    was = own.distinct * np.maximum(1, together / min(base.programs, TOGETHER[-1]))
+    distinct = np.clip(was, together * tiles / programs, np.minimum(tiles, together))
+    parts |= {
+        "useful_bytes": useful,
+        "run_bytes": run,
+        "sector_bytes": sectors,
+        "distinct": distinct,
+    }
+    return _assemble(base, programs, parts)

@@ -50,7 +50,8 @@ class Point:
 
 class Addresses:
     def __init__(self, module: Module, kernel: ast.FunctionDef) -> None:
-        self.module, self._serials = module, itertools.count(1)
+        self.module = module
+        self._serials = itertools.count(1)
         self.before: dict[ast.stmt, Point] = {}
         self.loops: dict[Atom, Loop] = {}
         """By the loop's variable."""
@@ -97,10 +98,12 @@ class Addresses:
             if isinstance(node, ast.BinOp)
             else (node.ops[0], node.comparators[0])
         )
-        a, b = self.value(node.left, point), self.value(second, point)
+        a = self.value(node.left, point)
+        b = self.value(second, point)
         if a is None or b is None or len(getattr(node, "ops", ())) > 1:
             return None
-        bounds, wide = a.bounds | b.bounds, a.wide or b.wide
+        bounds = a.bounds | b.bounds
+        wide = a.wide or b.wide
         if a.is_mask or b.is_mask:
             both = a.is_mask and b.is_mask and isinstance(op, ast.BitAnd)
             return AddressValue(bounds=bounds, is_mask=True) if both else None
@@ -144,7 +147,8 @@ class Addresses:
             case "expand_dims", _, [inner, ast.Constant(0 | 1 as axis)]:
                 return self._on_axis(self.value(inner, point), int(axis == 0))
             case "where", _, [test, inner, ast.Constant(0)]:
-                mask, found = self.value(test, point), self.value(inner, point)
+                mask = self.value(test, point)
+                found = self.value(inner, point)
                 if mask and mask.is_mask and found and not found.is_mask:
                     return replace(found, bounds=found.bounds | mask.bounds)
             case (_, ast.Attribute(inner, "to"), [kind]) | ("cast", _, [inner, kind]):
@@ -215,17 +219,20 @@ class Addresses:
         return Loop(*[*numbers, ONE][:3]), any(value and value.wide for value in given)
 
     def _loop(self, loop: ast.For | ast.While, point: Point) -> None:
-        inside, carried = point.copy(), bound_by(loop.body)
+        inside = point.copy()
+        carried = bound_by(loop.body)
         counted = self._range(loop, point) if isinstance(loop, ast.For) else None
         for name in bound(loop):
             self._forget(name, inside, point.values.get(name))
         if counted and isinstance(loop, ast.For) and isinstance(loop.target, ast.Name):
-            (bounds, wide), variable = counted, loop.target.id
+            (bounds, wide) = counted
+            variable = loop.target.id
             self._forget(variable, inside, AddressValue(wide=wide))
             counter = (inside.values[variable] or AddressValue()).number
             self.loops |= dict.fromkeys(counter.atoms, bounds)
             for name in carried - {variable}:
-                first, step = point.values.get(name), self._step(name, loop, point)
+                first = point.values.get(name)
+                step = self._step(name, loop, point)
                 rate = step.number.over(bounds.step) if step and step.is_scalar else None
                 if first and rate is not None:
                     number = first.number + rate * (counter - bounds.start)

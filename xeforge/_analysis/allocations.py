@@ -14,6 +14,7 @@ def allocation(module: Module, node: ast.AST) -> str:
     """How a call makes a new tensor, such as `empty` or `zeros_like`, if it does."""
     if not isinstance(node, ast.Call) or any(k.arg in ("out", None) for k in node.keywords):
         return ""
-    dotted, name = module.dotted(node.func), getattr(node.func, "attr", "")
+    dotted = module.dotted(node.func)
+    name = getattr(node.func, "attr", "")
     name = dotted[6:] if dotted.startswith("torch.") else name[4:] * name.startswith("new_")
     return name if name.removesuffix("_like") in _ALLOCATES else ""

@@ -10,7 +10,8 @@ from collections.abc import Callable, Mapping
 from xeforge._core.choices import check_choice
 from xeforge._core.errors import InputError
 
-_LONGEST, _LARGEST = 500, 1e30
+_LONGEST = 500
+_LARGEST = 1e30
 _OPERATORS: dict[type, Callable[..., float]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,

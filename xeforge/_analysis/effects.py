@@ -56,7 +56,8 @@ def terms(node: ast.expr) -> list[ast.expr]:
 
 class Effects:
     def __init__(self, values: Values) -> None:
-        self._values, self._module = values, values.module
+        self._values = values
+        self._module = values.module
         self._parameters = {p.arg for p in parameters(values.function)}
         calls = (n for s in values.function.body for n in ast.walk(s) if isinstance(n, ast.Call))
         found = (self._access(call) for call in calls)

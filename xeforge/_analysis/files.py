@@ -18,7 +18,8 @@ from pathlib import Path
 from xeforge._analysis.writing import write_atomically, write_back
 from xeforge._core.errors import InputError
 
-MAX_BYTES, MAX_DEPTH = 4 << 20, 200
+MAX_BYTES = 4 << 20
+MAX_DEPTH = 200
 _LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
 
 

@@ -34,7 +34,8 @@ def pairs(target: ast.expr, value: ast.expr | None) -> Iterator[tuple[str, ast.e
 
 class Flow:
     def __init__(self, module: Module, scope: Scope) -> None:
-        self.module, self.scope = module, scope
+        self.module = module
+        self.scope = scope
         self.parameters = (
             [p.arg for p in parameters(scope)] if isinstance(scope, ast.FunctionDef) else []
         )
@@ -84,7 +85,8 @@ class Flow:
 
     def behind(self, node: ast.AST, *, through_loads: bool = True) -> list[ast.AST]:
         """Every node that the value of `node` may be computed from, its own included."""
-        nodes, seen = [node], set()
+        nodes = [node]
+        seen = set()
         for current in nodes:
             if isinstance(current, ast.Name) and current.id not in seen:
                 seen.add(current.id)

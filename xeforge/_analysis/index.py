@@ -318,7 +318,8 @@ class Module:
             calls = [node for node in own_nodes(scope) if isinstance(node, ast.Call)]
             launches = [(call, call.func) for call in calls if isinstance(call.func, ast.Subscript)]
             for position, (call, subscript) in enumerate(launches):
-                target, grid = subscript.value, subscript.slice
+                target = subscript.value
+                grid = subscript.slice
                 kernel = self._kernel_of(_unwrapped(target), _assigned(own_nodes(scope)))
                 found.append(Site(name, position, scope, call, target, grid, kernel))
         return found

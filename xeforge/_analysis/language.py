@@ -60,11 +60,13 @@ def builtin(module: Module, node: ast.AST | None) -> Builtin | None:
         return Builtin("trans", {"input": node.value})
     if not isinstance(node, ast.Call) or any(keyword.arg is None for keyword in node.keywords):
         return None
-    name, arguments = module.builtin(node), list(node.args)
+    name = module.builtin(node)
+    arguments = list(node.args)
     if not name and isinstance(node.func, ast.Attribute) and node.func.attr in _METHODS:
         if module.dotted(node.func.value).partition(".")[0] in module.imports.values():
             return None
-        name, arguments = _METHODS[node.func.attr], [node.func.value, *arguments]
+        name = _METHODS[node.func.attr]
+        arguments = [node.func.value, *arguments]
     elif name in ("max", "min") and module.dotted(node.func) == name:
         name += "imum"  # Python's own.
     if not name or any(isinstance(argument, ast.Starred) for argument in arguments):

@@ -85,7 +85,8 @@ class Polynomial:
         """The quotient by a single term, if that divides every term."""
         if len(divisor.terms) != 1:
             return None
-        ((below, by),), quotients = divisor.terms, []
+        ((below, by),) = divisor.terms
+        quotients = []
         for product, factor in self.terms:
             if factor % by or Counter(below) - Counter(product):
                 return None

@@ -15,7 +15,8 @@ from xeforge._analysis.nesting import enclosing, function_of
 from xeforge._core.vendors import NOT_IN_INTEL_LIBDEVICE, NVIDIA_OPTIONS, grf_mode
 
 NVIDIA_EXTRAS = "triton.language.extra.cuda"
-NVIDIA_LIBDEVICE, LIBDEVICE = f"{NVIDIA_EXTRAS}.libdevice", "triton.language.extra.libdevice"
+NVIDIA_LIBDEVICE = f"{NVIDIA_EXTRAS}.libdevice"
+LIBDEVICE = "triton.language.extra.libdevice"
 IN_KERNELS = ("cuda-libdevice", "inline-ptx")
 """What Intel's compiler may take without a word, and get wrong."""
 _VENDOR = re.compile(r"cuda|nvidia|hopper|blackwell|ampere|xpu|intel|hip|rocm|amd", re.IGNORECASE)
@@ -153,14 +154,16 @@ def _on_host(module: Module, node: ast.AST) -> Obstacle | None:
 
 def _option(module: Module, node: ast.AST) -> Obstacle | None:
     if isinstance(node, ast.keyword) and isinstance(call := module.parents[node], ast.Call):
-        name, value = node.arg, node.value
+        name = node.arg
+        value = node.value
         is_option = isinstance(call.func, ast.Subscript) or module.dotted(call.func) in (
             "triton.Config",
             "dict",
         )
     elif isinstance(node, ast.Constant) and isinstance(table := module.parents[node], ast.Dict):
         is_option = node in table.keys
-        name, value = str(node.value), table.values[table.keys.index(node)] if is_option else node
+        name = str(node.value)
+        value = table.values[table.keys.index(node)] if is_option else node
     else:
         return None
     is_default = isinstance(value, ast.Constant) and (

@@ -120,14 +120,16 @@ class TileReader:
             axis = found[index] if index in found else self._unbounded(index, strides[index], rest)
             if axis is None or axis.start * axis.stride not in rest:
                 return None
-            rest, found[index] = rest - axis.start * axis.stride, axis
+            rest = rest - axis.start * axis.stride
+            found[index] = axis
             floors -= {Polynomial() - Polynomial.single(index) - axis.start - ONE}
         axes = [axis for index in indices if (axis := found[index])]
         return None if floors else (axes, rest)
 
     def read(self, call: ast.Call) -> TileAccess | None:
         module = self.addresses.module
-        names, statement = _PARAMETERS.get(module.builtin(call), ()), module.statement(call)
+        names = _PARAMETERS.get(module.builtin(call), ())
+        statement = module.statement(call)
         given = dict(zip(names, call.args, strict=False)) | {
             str(k.arg): k.value for k in call.keywords
         }

@@ -13,7 +13,8 @@ _LANE_BY_LANE = {
     *("minimum", "rsqrt", "sigmoid", "sin", "sqrt", "where"),
 }
 _MASK_POSITION = {"load": 1, "store": 2}
-_LANE, _INSIDE = "<lane>", "<inside>"
+_LANE = "<lane>"
+_INSIDE = "<inside>"
 
 
 def has_same_kernels(one: Module, other: Module) -> bool:
@@ -52,7 +53,8 @@ class _Indexing(ast.NodeTransformer):
 def _is_lane_by_lane(module: Module, node: ast.AST, callers: Collection[str] = ()) -> bool:
     helpers = {each.name: each for each in module.jitted if each.name not in callers}
     for call in (each for each in ast.walk(node) if isinstance(each, ast.Call)):
-        name, called = module.builtin(call), ast.unparse(call.func)
+        name = module.builtin(call)
+        called = ast.unparse(call.func)
         if name in _MASK_POSITION:
             masks = [each.value for each in call.keywords if each.arg == "mask"]
             masks += call.args[_MASK_POSITION[name] :][:1]
@@ -72,7 +74,8 @@ def _is_lane_by_lane(module: Module, node: ast.AST, callers: Collection[str] = (
 
 def holds(module: Module, name: str, size: str, tile: str, changed: Collection[str]) -> bool:
     """For a grid of `cdiv(size, tile)`, where the `changed` settings get other values."""
-    kernel, indexing = module.kernels[name], _Indexing(module, size, tile)
+    kernel = module.kernels[name]
+    indexing = _Indexing(module, size, tile)
     if len(kernel.decorator_list) > 1 or set(changed) & set(constexprs(kernel)) - {tile}:
         return False
     for written in kernel.body:

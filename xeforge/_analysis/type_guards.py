@@ -29,10 +29,12 @@ def keeps_other_types(module: Module, arm: ast.AST) -> bool:
 
     No input reaches such an arm if the launcher refuses every other type.
     """
-    choice, function = module.parents[arm], function_of(module, arm)
+    choice = module.parents[arm]
+    function = function_of(module, arm)
     if not isinstance(choice, ast.IfExp) or arm is not choice.orelse or function is None:
         return False
-    flow, value = Flow(module, function), called(module, arm, "cast").get("input", choice.orelse)
+    flow = Flow(module, function)
+    value = called(module, arm, "cast").get("input", choice.orelse)
     tested = (n.value for n in ast.walk(choice.test) if isinstance(n, ast.Attribute))
     is_plain = _is_about_types(flow, value) or ast.dump(value) in map(ast.dump, tested)
     return is_plain and _is_about_types(flow, choice.test)

@@ -34,7 +34,9 @@ class Types:
     """A size that only a launch would show is 0."""
 
     def __init__(self, values: Values, views: Sequence[LaunchView], *, is_launched: bool) -> None:
-        self._values, self._module, self._views = values, values.module, views
+        self._values = values
+        self._module = values.module
+        self._views = views
         self._known: dict[Value, ValueType] = {}
         self._parameters = {p.arg: p for p in parameters(values.function)}
         self._is_launched = is_launched

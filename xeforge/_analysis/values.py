@@ -33,7 +33,8 @@ class Value:
 
 class Values:
     def __init__(self, module: Module, function: ast.FunctionDef) -> None:
-        self.module, self.function = module, function
+        self.module = module
+        self.function = function
         self.of: dict[ast.AST, Value] = {}
         """By each read of a name."""
         self.made: dict[ast.AST, list[Value]] = {}
@@ -111,7 +112,8 @@ class Values:
                 is_compound = isinstance(statement, ast.Try | ast.Match)
                 made = {n: Value(n, statement, each) for n, each in self._assigned(statement)}
                 self._read(statement, state | made if is_compound else state)
-                self.made[statement], state = list(made.values()), state | made
+                self.made[statement] = list(made.values())
+                state = state | made
         return state
 
     def at(self, statement: ast.AST, name: str) -> Value:
@@ -158,7 +160,8 @@ class Values:
 
     def behind(self, node: ast.AST, *, through_loads: bool = True) -> list[ast.AST]:
         """Every node that the value of `node` may be computed from, its own included."""
-        nodes, seen = [node], set()
+        nodes = [node]
+        seen = set()
         for current in nodes:
             if current in self.of:
                 values = [self.of[current]]
@@ -180,7 +183,8 @@ class Values:
 
     def ahead(self, node: ast.AST) -> list[ast.AST]:
         """Every expression and statement that the value of `node` may flow into."""
-        nodes, seen = [node], {node}
+        nodes = [node]
+        seen = {node}
         for current in nodes:
             if isinstance(current, ast.stmt):
                 found: list[ast.AST] = [

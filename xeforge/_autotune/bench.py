@@ -12,7 +12,9 @@ from xeforge._autotune.study import ConfigTrial
 from xeforge._core.calls import Config
 from xeforge._perf.launch_analyzer import LaunchAnalyzer, Use, config_key
 
-_TIMINGS, _FINAL_TIMINGS, _MAX_WIDTH = 13, 41, 16
+_TIMINGS = 13
+_FINAL_TIMINGS = 41
+_MAX_WIDTH = 16
 _TOO_SLOW = 1.4
 """A config that takes this many times the best is timed no further."""
 
@@ -25,7 +27,10 @@ class Bench:
         device: str | None,
         screen: Screen | None,
     ) -> None:
-        self._examiner, self._uses, self._device, self._screen = examiner, uses, device, screen
+        self._examiner = examiner
+        self._uses = uses
+        self._device = device
+        self._screen = screen
         self._fleet = examiner.variant.fleet
         self._predictions: dict[str, list[float]] = {}
         self.width = min(_MAX_WIDTH, len(self._fleet.lanes.all))
@@ -49,7 +54,8 @@ class Bench:
 
     def _against(self, config: Config, position: int, leader: ConfigTrial, device: str) -> float:
         """Timed in turns with the leader and set on its scale, since a device's speed drifts."""
-        use, scale = self._uses[position], leader.times[position]
+        use = self._uses[position]
+        scale = leader.times[position]
         if math.isinf(scale):
             return self._examiner.measure(use, [config], device, _TIMINGS, anywhere=True)[0]
         own, other = self._examiner.measure(
@@ -82,7 +88,8 @@ class Bench:
         for position, use in enumerate(self._uses):
             fitting = np.flatnonzero(np.isfinite(times[:, position])).tolist()
             if self._device and fitting:
-                chosen, count = [configs[i] for i in fitting], _FINAL_TIMINGS if final else _TIMINGS
+                chosen = [configs[i] for i in fitting]
+                count = _FINAL_TIMINGS if final else _TIMINGS
                 times[fitting, position] = self._examiner.measure(use, chosen, self._device, count)
         return [
             ConfigTrial(config, own) for config, own in zip(configs, times.tolist(), strict=True)

@@ -26,10 +26,13 @@ from xeforge._core.reports import SearchReport, TrialReport
 from xeforge._perf.constants import FITTED
 from xeforge._perf.launch_analyzer import LaunchAnalyzer, Use, config_key
 
-PREDICTED, MEASURED = Effort(starts=10, trials=12), Effort(starts=4, trials=20, thrift=0.3)
+PREDICTED = Effort(starts=10, trials=12)
+MEASURED = Effort(starts=4, trials=20, thrift=0.3)
 _SHORT = Effort(starts=4, trials=4)
-_DEFAULT_SECONDS, _MOST_TRIALS = 120.0, 200
-_RANKING_SHARE, _TRYING_SHARE = 0.4, 0.85
+_DEFAULT_SECONDS = 120.0
+_MOST_TRIALS = 200
+_RANKING_SHARE = 0.4
+_TRYING_SHARE = 0.85
 """The shares of the budget after which each part stops."""
 
 
@@ -68,7 +71,9 @@ class Explored:
 def _subject(
     examiner: LaunchAnalyzer, uses: Sequence[Use], device: str | None, fixed: Config
 ) -> store.StudyKey:
-    target, variant, kernel = examiner.target, examiner.variant, uses[0].view.kernel
+    target = examiner.target
+    variant = examiner.variant
+    kernel = uses[0].view.kernel
     module = index(variant.text)
     roots = module.named({kernel})
     bodies = [
@@ -94,7 +99,8 @@ def _subject(
 
 
 def _line(trial: ConfigTrial, search: Search, seconds: float, basis: str) -> str:
-    weights, axes = search.space.weights, search.space.axes
+    weights = search.space.weights
+    axes = search.space.axes
     best = np.min([each.times for each in (*search.known, *search.trials)], axis=0)
     settings = " ".join(f"{name}={trial.config[name]}" for name in axes if name in trial.config)
     head = f"trial {len(search.trials)}, {seconds:.0f} s: {settings}"
@@ -146,7 +152,8 @@ def explore(
     start: float,
 ) -> Explored:
     """Raises `OutOfTime` if the budget, which runs from `start`, does not cover the original."""
-    variant, seconds = examiner.variant, plan.budget or _DEFAULT_SECONDS
+    variant = examiner.variant
+    seconds = plan.budget or _DEFAULT_SECONDS
     bench = Bench(examiner, uses, plan.device, screen)
     variant.deadline = start + plan.budget if plan.budget else math.inf
     originals = _originals(examiner, uses, bench)
@@ -172,7 +179,8 @@ def explore(
         search = Search(
             ranked, bench, effort, variant.deadline, originals, stored.trials(), stored.hints()
         )
-        resumed, kernel = len(search.trials), uses[0].view.kernel
+        resumed = len(search.trials)
+        kernel = uses[0].view.kernel
         if resumed and not plan.only_stored:
             plan.progress(f"  {kernel}: resuming after {resumed} stored trials")
 
@@ -188,13 +196,15 @@ def explore(
     if not plan.only_stored:
         failed = [ConfigTrial(config, [math.inf] * len(uses)) for config in search.misfits]
         _require_times(examiner, uses, [*trials, *failed], f"every trial of {kernel} failed")
-    variant.deadline, progress = start + seconds, _progress(kernel, search)
+    variant.deadline = start + seconds
+    progress = _progress(kernel, search)
     if plan.device and trials:
         finalists = shortlist.finalists(trials, ranked.weights)
         leaders = shortlist.finalists(originals, ranked.weights, extra=1)
         with contextlib.suppress(OutOfTime):
             again = bench.together([trial.config for trial in (*leaders, *finalists)], final=True)
-            originals, finalists = again[: len(leaders)], again[len(leaders) :]
+            originals = again[: len(leaders)]
+            finalists = again[len(leaders) :]
             _require_times(examiner, uses, originals, f"{kernel} cannot be timed as it is")
             _require_times(examiner, uses, finalists, f"the best trials of {kernel} failed")
         return Explored(originals, finalists, len(trials), resumed, progress)

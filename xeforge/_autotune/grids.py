@@ -37,7 +37,8 @@ def _following(
         is_operand = isinstance(site.module.parents[node], ast.BinOp)
         is_call = isinstance(ast.parse(f"({text})", mode="eval").body, ast.Call)
         return f"({text})" if is_operand and not is_call else text
-    text, (start, _) = editor.source(node), editor.span(node)
+    text = editor.source(node)
+    (start, _) = editor.span(node)
     children = [child for child in ast.iter_child_nodes(node) if isinstance(child, ast.expr)]
     for child in sorted(children, key=editor.span, reverse=True):
         first, last = (offset - start for offset in editor.span(child))
@@ -82,7 +83,8 @@ class _Filler(ast.NodeTransformer):
     """Puts a value in place of each lookup in a grid's `meta`."""
 
     def __init__(self, site: LaunchSite, config: Config) -> None:
-        self._site, self._config = site, config
+        self._site = site
+        self._config = config
         self.tiles: set[str] = set()
         self.is_complete = True
 
@@ -106,9 +108,12 @@ class _Filler(ast.NodeTransformer):
 
 def _axes(site: LaunchSite, freedom: Freedom, config: Config) -> list[tuple[ast.expr, _Filler]]:
     """The size of each axis at this config, as the launcher could compute it."""
-    editor, follow, found = Editor(site.module), _hard_coded(site, freedom), []
+    editor = Editor(site.module)
+    follow = _hard_coded(site, freedom)
+    found = []
     for size in getattr(site.grid, "elts", []):
-        text, filler = _following(editor, site, size, follow, _meta(site)), _Filler(site, config)
+        text = _following(editor, site, size, follow, _meta(site))
+        filler = _Filler(site, config)
         found.append((filler.visit(ast.parse(f"({text})", mode="eval").body), filler))
     return found
 
@@ -131,7 +136,8 @@ def limits(
         is_longer = any(least[name] < floor[name] for name in filler.tiles & floor.keys())
         if not is_longer or not _may_overflow(site, axis, [least[name] for name in filler.tiles]):
             continue
-        most, division = _MOST_PROGRAMS[axis], site.division(size)
+        most = _MOST_PROGRAMS[axis]
+        division = site.division(size)
         if axis and division and division.rounds_up and isinstance(division.divisor, ast.Constant):
             size = division.total
             most += "" if division.divisor.value == 1 else f" * {division.divisor.value!r}"
@@ -154,7 +160,8 @@ def unguardable(site: LaunchSite, freedom: Freedom) -> set[str]:
 
 def on_long_axes(site: LaunchSite, freedom: Freedom) -> set[str]:
     """The tiles that an axis with a limit within reach may follow, going by the kernel alone."""
-    module, kernel = site.module, site.kernel
+    module = site.module
+    kernel = site.kernel
     functions = module.reachable(module.named({kernel.name}))
     used = {
         Flow(module, f).program_axis(node)

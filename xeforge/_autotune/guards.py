@@ -65,7 +65,8 @@ def _dtypes(
         names = [n for n in names if n in present][:1] or names[:1]
     if not all(map(site.tensor, names)):
         return None
-    tests, widths = [], defaultdict[int, list[str]](list)
+    tests = []
+    widths = defaultdict[int, list[str]](list)
     for name in names:
         if name not in present and not reruns.is_fresh(site, name):
             tests.append(f"{site.tensor(name)} is not None")
@@ -93,7 +94,8 @@ def _equals(text: str, kind: str, value: object) -> str:
 def _constants(
     site: LaunchSite, freedom: Freedom, view: LaunchView, is_tight: bool
 ) -> list[str] | None:
-    tests, varying = [], _varying(site, freedom)
+    tests = []
+    varying = _varying(site, freedom)
     for name, node in varying.items():
         kind = view.kinds.get(name, "int")
         is_fixed = site.module.dotted(node).startswith("triton.")
@@ -121,10 +123,8 @@ def like(
 
     `is_tight` says that wider tensors or other constexprs might not fit in shared memory.
     """
-    dtypes, constants = (
-        _dtypes(site, freedom, view, is_tight),
-        _constants(site, freedom, view, is_tight),
-    )
+    dtypes = _dtypes(site, freedom, view, is_tight)
+    constants = _constants(site, freedom, view, is_tight)
     if dtypes is None or constants is None:
         return None
     if on_intel:

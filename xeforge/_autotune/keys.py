@@ -44,7 +44,8 @@ def _leading(view: LaunchView) -> set[int]:
 
 def behind_heuristics(freedom: Freedom, view: LaunchView) -> dict[str, list[str]]:
     """For each tile's size that a heuristic computes, the arguments that it may come from."""
-    module, found = freedom.sites[0].module, {}
+    module = freedom.sites[0].module
+    found = {}
     shaping = tiles.shaping(module, freedom.kernel)
     tables = (n for d in freedom.decorators if d is not freedom.own_autotuner for n in ast.walk(d))
     for table in (node for node in tables if isinstance(node, ast.Dict)):
@@ -75,12 +76,14 @@ def autotune_key(
     `odd` is a launch whose sizes all differ. An author's key has its own choice of sizes.
     """
     view = odd or recorded[0]
-    shapes, leading = list(view.tensors.values()), _leading(view)
+    shapes = list(view.tensors.values())
+    leading = _leading(view)
     contiguous = {
         n for shape, strides, _ in shapes for n, s in zip(shape, strides, strict=True) if s == 1
     }
     weights = {n for shape, _, _ in shapes if not leading & set(shape) for n in shape} & contiguous
-    lengths, shaping = sizes(view), tiles.shaping(freedom.sites[0].module, freedom.kernel)
+    lengths = sizes(view)
+    shaping = tiles.shaping(freedom.sites[0].module, freedom.kernel)
     key: dict[object, str] = {}
     for name in dict.fromkeys(name for site in freedom.sites for name in site.arguments):
         if name in freedom.original or name not in view.kinds or _is_constant(freedom, name):
@@ -123,7 +126,8 @@ class Divide:
 
 def _measure(freedom: Freedom, views: Sequence[LaunchView], odd: LaunchView | None) -> str:
     """A tensor that grows with the batch, and that every launch can name. At best an output."""
-    view, present = odd or views[0], tiles.never_none(freedom.sites[0].module, freedom.kernel)
+    view = odd or views[0]
+    present = tiles.never_none(freedom.sites[0].module, freedom.kernel)
     usable = [
         name
         for name in view.tensors

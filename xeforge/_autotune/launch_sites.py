@@ -46,7 +46,9 @@ def _globals(module: Module) -> dict[str, Binding]:
 
 class LaunchSite:
     def __init__(self, module: Module, site: Site, kernel: ast.FunctionDef) -> None:
-        self.module, self.site, self.kernel = module, site, kernel
+        self.module = module
+        self.site = site
+        self.kernel = kernel
         self.flow = Flow(module, site.scope)
         self.arguments = module.arguments(site)
         self.grid: ast.expr | None = None
@@ -75,7 +77,8 @@ class LaunchSite:
             case ast.Call(_, [value]) if self.module.builtin(node) == "constexpr":
                 return self.literal(value)
             case ast.BinOp(left, op, right):
-                a, b = self.literal(left), self.literal(right)
+                a = self.literal(left)
+                b = self.literal(right)
                 if a is not None and b is not None and isinstance(op, ast.Mult):
                     return a * b
                 if (
@@ -106,7 +109,8 @@ class LaunchSite:
             case ast.Lambda(args, body) | ast.FunctionDef(_, args, [ast.Return(body)]) if (
                 len(args.args) == 1
             ):
-                self.meta, node = args.args[0], body
+                self.meta = args.args[0]
+                node = body
         if isinstance(node, ast.Tuple | ast.List):
             self.grid = node
 

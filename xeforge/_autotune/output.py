@@ -49,8 +49,11 @@ class Output:
     ) -> None:
         """`sums_in_half` says that with some dtypes a longer tile would overflow sooner."""
         self._sums_in_half = sums_in_half
-        self._freedom, self._examiner, self._uses = freedom, examiner, uses
-        self._module, self._views = freedom.sites[0].module, [use.view for use in uses]
+        self._freedom = freedom
+        self._examiner = examiner
+        self._uses = uses
+        self._module = freedom.sites[0].module
+        self._views = [use.view for use in uses]
         self._key = keys.autotune_key(freedom, odd, self._views)
         self._divide = keys.divide(freedom, self._views, odd)
         self._restore = reruns.to_restore(freedom, self._views)
@@ -79,7 +82,8 @@ class Output:
         if self.is_fixed:
             return list(self._uses)
         given = tuned_objects.arguments(self._freedom.autotune) if self._freedom.autotune else {}
-        key, divide = [*tuned_objects.names(given.get("key")), *self._key], self._divide
+        key = [*tuned_objects.names(given.get("key")), *self._key]
+        divide = self._divide
         return [(keys.value_of(key, v), divide and divide.is_large(v)) for v in self._views]
 
     def _limits(self, site: LaunchSite, configs: Sequence[Config]) -> list[str]:
@@ -104,7 +108,8 @@ class Output:
         return guards.same_width(site, self._freedom, self._views[self._own(site)[0]])
 
     def autotuned(self, configs: Sequence[Config]) -> str:
-        freedom, restore = self._freedom, self._restore or []
+        freedom = self._freedom
+        restore = self._restore or []
         if freedom.has_tuned_object:
             return writeback.with_more_configs(self._module, freedom, configs)
         assert self._divide is not None
@@ -121,7 +126,8 @@ class Output:
         return writeback.with_autotune(self._module, freedom, tuner)
 
     def _guard(self, site: LaunchSite, position: int, shared_bytes: float) -> guards.Guard | None:
-        view, target = self._views[position], self._examiner.target
+        view = self._views[position]
+        target = self._examiner.target
         is_tight = shared_bytes * _ROOMY > target.shared_per_block
         guard = guards.like(
             site, self._freedom, view, is_tight=is_tight, on_intel=target.is_intel_gpu

@@ -102,7 +102,8 @@ def inherits(freedom: Freedom, views: Sequence[LaunchView]) -> bool:
 
 def to_restore(freedom: Freedom, views: Sequence[LaunchView]) -> list[str] | None:
     """The arguments that an autotuner must put back, or None if none is safe for every caller."""
-    module, kernel = freedom.sites[0].module, freedom.kernel
+    module = freedom.sites[0].module
+    kernel = freedom.kernel
     numbers = {n for view in views for n, kind in view.kinds.items() if kind in _NUMBERS}
     pointers = {p.arg for p in parameters(kernel)} - numbers - set(constexprs(kernel))
     # The source also shows the branches that no recorded call took.

@@ -34,7 +34,8 @@ def _comments(module: Module) -> dict[int, str]:
 
 def warning_near(module: Module, node: ast.AST) -> str:
     """A comment on the node's lines, or just above them, that reads as a restriction."""
-    comments, first = _comments(module), getattr(node, "lineno", 0)
+    comments = _comments(module)
+    first = getattr(node, "lineno", 0)
     last = getattr(node, "end_lineno", first)
     while first - 1 in comments and module.lines[first - 2].lstrip().startswith("#"):
         first -= 1

@@ -18,7 +18,9 @@ class Screen:
     """
 
     def __init__(self, freedom: Freedom, check: Callable[[Config, bool], str]) -> None:
-        self._freedom, self._check, self._tiles = freedom, check, freedom.tiles
+        self._freedom = freedom
+        self._check = check
+        self._tiles = freedom.tiles
         self._known: dict[str, str] = {}
         self._thorough: set[str] = set()
         self._passed: set[tuple[str, bool]] = set()
@@ -58,7 +60,8 @@ class Screen:
         return self._passes(config)
 
     def _passes(self, config: Config) -> bool:
-        changes, original = self._changes(config), self._freedom.free
+        changes = self._changes(config)
+        original = self._freedom.free
         if not self._is_open(changes):
             return False
         if not changes or not self._problem(changes):

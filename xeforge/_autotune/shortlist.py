@@ -47,10 +47,8 @@ def pick(
         best = [min(pair) for pair in zip(best, trial.times, strict=True)]
     if hedge and chosen:
         near = [*chosen, *(t for t in left if total(t.times) <= total(original))]
-        points, totals = (
-            surrogate.features([t.config for t in near]),
-            [total(t.times) for t in near],
-        )
+        points = surrogate.features([t.config for t in near])
+        totals = [total(t.times) for t in near]
         chosen = [
             near[i]
             for i in surrogate.hedged(points, np.array(totals), MAX_CONFIGS, range(len(chosen)))

@@ -17,8 +17,10 @@ from xeforge._core.vendors import has_large_registers
 from xeforge._perf import ranking
 from xeforge._perf.launch_analyzer import LaunchAnalyzer, Use
 
-_MAX_TILE, _MAX_CONFIGS = 1 << 16, 20_000
-_QUICK_CODE, _QUICK_ON_CPU = 4000, 600
+_MAX_TILE = 1 << 16
+_MAX_CONFIGS = 20_000
+_QUICK_CODE = 4000
+_QUICK_ON_CPU = 600
 """A kernel of so many instructions takes twice as long to try as a tiny one."""
 
 
@@ -28,7 +30,8 @@ def _powers(low: int, high: int) -> list[int]:
 
 def choices(freedom: Freedom, examiner: LaunchAnalyzer, use: Use) -> dict[str, list[Any]]:
     """They do not depend on the original's values, so a second run searches the same space."""
-    profile, target = examiner.profile(use, freedom.original), examiner.target
+    profile = examiner.profile(use, freedom.original)
+    target = examiner.target
     dots = profile.dots if profile else ()
     tiles = _powers(16, 256) if dots else _powers(1, 8192 if len(freedom.tiles) < 3 else 256)
     found: dict[str, list[Any]] = dict.fromkeys(freedom.tiles, tiles)
@@ -78,10 +81,8 @@ def ranked(
     uses: Sequence[Use],
 ) -> Space:
     found = [ranking.rough(examiner, use, configs) for use in uses]
-    rough, pressure = (
-        np.array([f.microseconds for f in found]),
-        np.max([f.pressure for f in found], 0),
-    )
+    rough = np.array([f.microseconds for f in found])
+    pressure = np.max([f.pressure for f in found], 0)
     kept = np.isfinite(rough).all(0)
     if len(axes.get("grf_mode", ())) > 1:
         # Large registers halve a core's threads, so they are tried only where they may help.

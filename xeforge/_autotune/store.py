@@ -54,7 +54,9 @@ class Store:
     def __init__(
         self, storage: optuna.storages.BaseStorage, subject: StudyKey, space: Space
     ) -> None:
-        self._storage, self._subject, self._space = storage, subject, space
+        self._storage = storage
+        self._subject = subject
+        self._space = space
         self._kin = digest(subject.kernel, subject.on, subject.code)[:12]
         title = re.sub(r"\W+", "-", f"{subject.kernel} {subject.basis} {subject.on}")
         name = f"{title}-{digest(FORMAT, subject, space.axes)[:12]}"
@@ -101,7 +103,8 @@ class Store:
 
     def add(self, trial: ConfigTrial) -> None:
         """In one step, so that a kill leaves no trial half written."""
-        axes, total = self._space.axes, float(self._space.weights @ trial.times)
+        axes = self._space.axes
+        total = float(self._space.weights @ trial.times)
         state = TrialState.PRUNED if trial.dropped else TrialState.COMPLETE
         finished = optuna.trial.create_trial(
             state=state if math.isfinite(total) else TrialState.FAIL,

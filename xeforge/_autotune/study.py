@@ -18,7 +18,8 @@ from xeforge._core.calls import Array, Config
 from xeforge._core.errors import OutOfTime
 from xeforge._perf.launch_analyzer import config_key
 
-_MAX_REFUSED, _NEGLIGIBLE = 150, 1e-3
+_MAX_REFUSED = 150
+_NEGLIGIBLE = 1e-3
 
 
 @dataclass(frozen=True)
@@ -137,7 +138,8 @@ class Search:
         return surrogate.hedged(space.points, times, len(taken) + 1, taken)[-1]
 
     def _promising(self, pending: list[int]) -> int | None:
-        (tried, times), space = self._seen(), self.space
+        (tried, times) = self._seen()
+        space = self.space
         shares = space.weights * np.nan_to_num(times.min(1), posinf=1.0)
         gain = sum(
             share / shares.sum() * surrogate.gains(space.points, rough, tried, own, pending)
@@ -149,7 +151,8 @@ class Search:
 
     def _batch(self) -> list[int]:
         batch: list[int] = []
-        tried, limit = self._seen()[0], max(self.effort.trials, self.effort.most)
+        tried = self._seen()[0]
+        limit = max(self.effort.trials, self.effort.most)
         self._open[tried] = False
         ours = [p for trial in self.trials if (p := self.space.position(trial.config)) is not None]
         while len(batch) < min(self.bench.width, limit - len(self.trials)) and self._open.any():

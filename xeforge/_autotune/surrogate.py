@@ -13,13 +13,16 @@ import numpy as np
 
 from xeforge._core.calls import Array, Config, constexprs_of
 
-_SPREAD, _REACH, _NOISE = 0.12, 2.5, 0.03
+_SPREAD = 0.12
+_REACH = 2.5
+_NOISE = 0.03
 """Of the model's error in the log of a time: its size, how many doublings it lasts, and jitter."""
 _DISTRUST = 3.0
 """How much better, in twice the log of the likelihood, timings must fit without the model."""
 _HOPELESS = 1.5
 """How much slower than the best, in the log, matters no further."""
-_CONTENDERS, _DRAWS = 300, 400
+_CONTENDERS = 300
+_DRAWS = 400
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,8 @@ _BELIEFS = [
 
 def features(configs: Sequence[Config]) -> Array:
     """Each setting in doublings, and the share of the tiles that falls to one warp."""
-    columns, share = [], np.zeros(len(configs))
+    columns = []
+    share = np.zeros(len(configs))
     for name in sorted({name for config in configs for name in config}):
         values = [config.get(name) for config in configs]
         if all(type(value) is int and value > 0 for value in values):
@@ -105,8 +109,10 @@ def gains(
     ranking = np.log(predicted / predicted.min())
     best = times.min() if np.isfinite(times).any() else 1.0
     seen = np.minimum(np.log(times / best), _HOPELESS)
-    known, count = [*tried, *pending], len(tried)
-    prior, centred = np.minimum(ranking, 2 * _HOPELESS), ranking - ranking[list(tried)].mean()
+    known = [*tried, *pending]
+    count = len(tried)
+    prior = np.minimum(ranking, 2 * _HOPELESS)
+    centred = ranking - ranking[list(tried)].mean()
     distances = _distances(points, points[known])
 
     def covariance(belief: _Belief, rows: Sequence[int] | slice) -> Array:
@@ -123,7 +129,8 @@ def gains(
         return float(own @ np.linalg.solve(among, own) + np.linalg.slogdet(among)[1] + unlikely)
 
     belief = min(_BELIEFS, key=misfit)
-    across, offset = covariance(belief, slice(None)), errors(belief).mean()
+    across = covariance(belief, slice(None))
+    offset = errors(belief).mean()
     among = across[known] + _NOISE**2 * np.eye(len(known))
     learned = across[:, :count] @ np.linalg.solve(among[:count, :count], errors(belief) - offset)
     mean = belief.trust * prior + offset + learned

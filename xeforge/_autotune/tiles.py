@@ -56,10 +56,8 @@ def _used(module: Module, function: ast.FunctionDef, find: Finder, depth: int = 
             and (helper := module.kernels.get(ast.unparse(node.func)))
             and depth < 8
         ):
-            inner, names = (
-                _used(module, helper, find, depth + 1),
-                [p.arg for p in parameters(helper)],
-            )
+            inner = _used(module, helper, find, depth + 1)
+            names = [p.arg for p in parameters(helper)]
             parts += [value for name, value in zip(names, node.args, strict=False) if name in inner]
             parts += [keyword.value for keyword in node.keywords if keyword.arg in inner]
     return {name for part in parts for name in flow.names_behind(part, through_loads=False)} & set(
@@ -104,7 +102,8 @@ def never_none(module: Module, kernel: ast.FunctionDef) -> set[str]:
 
 def extents(module: Module, kernel: ast.FunctionDef, tile: str) -> set[str]:
     """The parameters that bound the indices made from a tile, as `M` does in `rows < M`."""
-    flow, found = Flow(module, kernel), set()
+    flow = Flow(module, kernel)
+    found = set()
     for node in ast.walk(kernel):
         match node:
             case ast.Compare(index, [ast.Lt()], [bound]) | ast.BinOp(index, ast.Mod(), bound):
@@ -119,7 +118,8 @@ def extents(module: Module, kernel: ast.FunctionDef, tile: str) -> set[str]:
 
 def axes(module: Module, kernel: ast.FunctionDef, tile: str) -> set[int]:
     """The axes of the grid whose program ids are multiplied by a tile."""
-    flow, found = Flow(module, kernel), set()
+    flow = Flow(module, kernel)
+    found = set()
     for node in ast.walk(kernel):
         if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult):
             for one, other in ((node.left, node.right), (node.right, node.left)):

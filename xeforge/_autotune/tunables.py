@@ -103,7 +103,8 @@ def _keywords(call: ast.Call) -> list[ast.keyword]:
 
 def _launch_problem(site: LaunchSite) -> str:
     """Why a launch cannot be edited, if it cannot."""
-    call, statement = site.site.call, site.module.statement(site.site.call)
+    call = site.site.call
+    statement = site.module.statement(site.site.call)
     starred = any(isinstance(argument, ast.Starred) for argument in call.args)
     if starred or any(keyword.arg is None for keyword in _keywords(call)):
         return f"its launch at line {call.lineno} unpacks its settings from a container"
@@ -131,7 +132,8 @@ def _choose_sites(module: Module, freedom: Freedom, uses: Sequence[Use], fixed: 
 
 
 def _why_pinned(site: LaunchSite, name: str, is_tile: bool, follows: bool) -> str:
-    module, node = site.module, site.setting(name)
+    module = site.module
+    node = site.setting(name)
     if node is None:
         return "a heuristic sets it" if name not in OPTIONS else ""
     binding = site.binding(node)
@@ -185,7 +187,8 @@ def _from_sites(module: Module, freedom: Freedom, family: str) -> None:
 
 
 def _from_list(module: Module, freedom: Freedom, declared: Sequence[Config]) -> None:
-    shaping, looping = tiles.shaping(module, freedom.kernel), tiles.looping(module, freedom.kernel)
+    shaping = tiles.shaping(module, freedom.kernel)
+    looping = tiles.looping(module, freedom.kernel)
     for name, value in declared[0].items():
         values = [config.get(name) for config in declared]
         is_size = all(type(v) is int and v > 0 and not v & (v - 1) for v in values)

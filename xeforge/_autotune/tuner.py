@@ -102,7 +102,8 @@ class Tuner:
         self, examiner: LaunchAnalyzer, trials: list[ConfigTrial], fixed: bool
     ) -> list[ConfigTrial]:
         """Those that also fit where a later call with the same guard or key compiles otherwise."""
-        odd, recorded = self._odd_use(examiner), self._uses(examiner)[0].view.constants
+        odd = self._odd_use(examiner)
+        recorded = self._uses(examiner)[0].view.constants
         flags = [name for name, value in recorded.items() if isinstance(value, bool)]
         if fixed and odd and any(odd.view.constants.get(n) != recorded[n] for n in flags):
             # A flag takes another path at other sizes.
@@ -151,7 +152,9 @@ class Tuner:
         screen: Screen,
         tuning: Tuning,
     ) -> None:
-        uses, originals, trials = self._uses(examiner), explored.originals, explored.finalists
+        uses = self._uses(examiner)
+        originals = explored.originals
+        trials = explored.finalists
         margin, basis = (
             (MEASURED_MARGIN, "measured") if self.plan.device else (_PREDICTED_MARGIN, "predicted")
         )
@@ -208,8 +211,10 @@ class Tuner:
             tuning.out_of_time = True
             return
         examiner.variant.deadline = math.inf
-        tuning.trials, tuning.resumed = explored.trials, explored.resumed
-        tuning.seconds, tuning.progress = time.monotonic() - start, explored.progress
+        tuning.trials = explored.trials
+        tuning.resumed = explored.resumed
+        tuning.seconds = time.monotonic() - start
+        tuning.progress = explored.progress
         self._choose(freedom, examiner, output, explored, screen, tuning)
         tuning.pinned |= screen.reasons()
 
@@ -225,8 +230,10 @@ class Tuner:
         return choices if any(len(values) > 1 for values in choices.values()) else {}
 
     def run(self) -> Tuning:
-        variant, start = self.current.variant, time.monotonic()
-        module, uses = index(variant.text), self._uses(self.current)
+        variant = self.current.variant
+        start = time.monotonic()
+        module = index(variant.text)
+        uses = self._uses(self.current)
         if not uses:
             operations = (verifier.operation for verifier in self.verifiers)
             files = (use.view.file for use in self.current.uses_of(self.kernel, operations))

@@ -117,7 +117,8 @@ def _fresh_name(module: Module, wish: str) -> str:
 
 
 def _define(editor: Editor, freedom: Freedom, text: str) -> None:
-    home, lines = freedom.home, editor.module.lines
+    home = freedom.home
+    lines = editor.module.lines
     assert home is not None
     end, inner = home.end_lineno or 0, re.compile(rf"{editor.indent(home)}\s+#")
     # A comment at the end of a kernel's body belongs to it.
@@ -129,7 +130,8 @@ def _define(editor: Editor, freedom: Freedom, text: str) -> None:
 
 def _under(editor: Editor, freedom: Freedom, tuner: str) -> str:
     """The kernel with `tuner`, or with none, in the place of any autotuner of its own."""
-    name, above = freedom.spelled, freedom.above_tuner
+    name = freedom.spelled
+    above = freedom.above_tuner
     inner = name + ".fn" * (above + (freedom.own_autotuner is not None))
     text = f"{tuner}({inner})" if tuner else inner
     for depth in reversed(range(above)):
@@ -159,7 +161,8 @@ def _choose(
     choices: Sequence[tuple[Sequence[str], str, str]],
 ) -> None:
     """Each choice is its tests, a kernel and a config. All other calls launch as they did."""
-    kernel, config = site.flow.unused_name("kernel"), site.flow.unused_name("config")
+    kernel = site.flow.unused_name("kernel")
+    config = site.flow.unused_name("config")
     launched = editor.source(site.site.launched)
     is_swapped = any(each != launched for _, each, _ in choices)
 
@@ -235,18 +238,18 @@ def _arguments(editor: Editor, freedom: Freedom, tuner: Autotuner) -> list[str]:
 
 def with_autotune(module: Module, freedom: Freedom, tuner: Autotuner) -> str:
     """Defines a tuned object below the kernel, and has the sites launch it."""
-    editor, kernel = Editor(module), freedom.kernel.name
-    tune, name = (
-        _fresh_name(module, f"tune_{kernel.lstrip('_')}"),
-        _fresh_name(module, f"{kernel}_tuned"),
-    )
+    editor = Editor(module)
+    kernel = freedom.kernel.name
+    tune = _fresh_name(module, f"tune_{kernel.lstrip('_')}")
+    name = _fresh_name(module, f"{kernel}_tuned")
     inside = "\n".join(_arguments(editor, freedom, tuner)).replace("\n", "\n    ")
     pair = f"{name} = [{_under(editor, freedom, tune)} for _ in range(2)]"
     call = f"{tune} = {editor.require('triton.autotune')}(\n    {inside}\n)"
     _define(editor, freedom, f"{call}\n{pair}  # Small, large inputs.")
     for site, is_large, guards in zip(freedom.sites, tuner.is_large, tuner.guards, strict=True):
         # Dynamo cannot index a list by a symbolic bool.
-        chosen, launched = f"{name}[int({is_large})]", site.site.launched
+        chosen = f"{name}[int({is_large})]"
+        launched = site.site.launched
         if guards:
             _choose(editor, site, freedom, [(guards, chosen, "{}")])
             continue
@@ -263,7 +266,8 @@ def with_autotune(module: Module, freedom: Freedom, tuner: Autotuner) -> str:
 def with_more_configs(module: Module, freedom: Freedom, configs: Sequence[Config]) -> str:
     """Adds to the list of the tuned object that an earlier run wrote."""
     assert freedom.autotune is not None
-    editor, listed = Editor(module), configs_argument(freedom.autotune)
+    editor = Editor(module)
+    listed = configs_argument(freedom.autotune)
     assert isinstance(listed, ast.List)
     for config in configs:
         editor.append_item(listed.elts, _config(editor, freedom, config))
@@ -278,7 +282,8 @@ def _settings(editor: Editor, freedom: Freedom, config: Config) -> str:
 
 def with_fixed_choices(module: Module, freedom: Freedom, cases: Sequence[Sequence[Case]]) -> str:
     """Each site has its cases. A call that is in none of them is launched as it was."""
-    editor, bare = Editor(module), freedom.spelled if freedom.has_tuned_object else ""
+    editor = Editor(module)
+    bare = freedom.spelled if freedom.has_tuned_object else ""
     if freedom.own_autotuner:
         bare = _fresh_name(module, f"{freedom.kernel.name}_untuned")
         _define(editor, freedom, f"{bare} = {_under(editor, freedom, '')}")

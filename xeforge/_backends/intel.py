@@ -20,7 +20,8 @@ from xeforge._core.target import Target
 from xeforge._worker.pool import Pool, Worker
 
 _COMPILER = "xeforge._compat.intel_compiler"
-_SECONDS, _MAX_THREADS = 60.0, 1024
+_SECONDS = 60.0
+_MAX_THREADS = 1024
 _SCRATCH_BYTES = 1 << 18
 """What a thread can spill. Beyond it a launch raises an error that no autotuner catches."""
 _DPAS = re.compile(r"matrix_mad|MatrixMultiplyAccumulate|\.dpas")

@@ -16,7 +16,8 @@ from xeforge._core.evidence import CompileFacts
 from xeforge._core.target import Target
 from xeforge._core.vendors import same_release
 
-_MAX_THREADS, _TENSOR_MEMORY_COLUMNS = 1024, 512
+_MAX_THREADS = 1024
+_TENSOR_MEMORY_COLUMNS = 512
 _EXECUTABLE = 4
 _MATRIX = re.compile(r"\b(wgmma\.mma_async|tcgen05\.mma|mma\.sync)[\w.:]*")
 _LOAD = re.compile(r"\bld\.global[\w.:]*?(?:\.v(\d))?\.[bfsu](\d+)\s")
@@ -37,10 +38,8 @@ def resources(cubin: bytes) -> tuple[int, int]:
 
 def _instructions(cubin: bytes) -> int:
     """From the ELF file's executable sections. Since Volta, an instruction has 16 bytes."""
-    (table,), (size, count) = (
-        struct.unpack_from("<Q", cubin, 40),
-        struct.unpack_from("<HH", cubin, 58),
-    )
+    (table,) = struct.unpack_from("<Q", cubin, 40)
+    (size, count) = struct.unpack_from("<HH", cubin, 58)
     sections = (struct.unpack_from("<8xQ16xQ", cubin, table + i * size) for i in range(count))
     return int(sum(length for flags, length in sections if flags & _EXECUTABLE)) // 16
 

@@ -14,9 +14,11 @@ from xeforge._backends.cache import cached
 from xeforge._core.errors import XeforgeError
 from xeforge._core.target import Target
 
-SMALL, LARGE = 128, 256
+SMALL = 128
+LARGE = 256
 """The registers of a thread, in each mode."""
-_SECONDS, _CALLS = 60, "has_stack_calls"
+_SECONDS = 60
+_CALLS = "has_stack_calls"
 
 
 @dataclass(frozen=True)

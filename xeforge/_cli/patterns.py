@@ -28,7 +28,8 @@ def list_patterns(patterns: options.Patterns = None, json: options.Json = None) 
 
     options.check_report_path(json)
     folders = settings.resolve(patterns=patterns).patterns
-    found, files = library.patterns(folders), library.files(folders)
+    found = library.patterns(folders)
+    files = library.files(folders)
     terminal.output(report.listed(found, files))
     options.write_report(
         json, json_report.patterns([report.as_json(p, files[p.name]) for p in found])
@@ -71,7 +72,8 @@ def check(
 
     options.check_report_path(json)
     folders = settings.resolve(patterns=patterns).patterns
-    files, chosen = library.files(folders), list[Path]()
+    files = library.files(folders)
+    chosen = list[Path]()
     for name in names or files:
         if name not in files and Path(name).exists():
             chosen += library.files_in(Path(name)) if Path(name).is_dir() else [Path(name)]

@@ -32,7 +32,8 @@ def tune_saved(file: Path | None, flags: Mapping[str, Any], json: Path | None) -
     if given:
         flag = given[0].replace("_", "-")
         raise InputError(f"for saved calls, --{flag} is set where they are made: in the decorator")
-    reports, failures = [], []
+    reports = []
+    failures = []
     for saved, result, report in deployment.tune_calls(calls, flags, terminal.progress):
         if isinstance(result, str):
             failures.append(f"{saved.name} could not be tuned: {result}")

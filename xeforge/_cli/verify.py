@@ -49,7 +49,8 @@ def verify(
     chosen = settings.resolve(
         target=target, device=device, precision=precision, max_error=max_error
     )
-    trusted, edited = SourceFile.read(original), SourceFile.read(candidate)
+    trusted = SourceFile.read(original)
+    edited = SourceFile.read(candidate)
     options.check_report_path(json, original, candidate, spec)
     with specs.opened(spec, variant, trusted, cli.obj) as run:
         command = run.command if run else cli.obj

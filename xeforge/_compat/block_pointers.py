@@ -76,7 +76,8 @@ class _BlockPointer(core.base_value):  # type: ignore[misc]
 
     def _tile(self, boundary_check: Any, semantic: Any) -> tuple[Any, Any]:
         rank = len(self.block)
-        pointers, mask = self.parts[0], None
+        pointers = self.parts[0]
+        mask = None
         for axis, width in enumerate(self.block):
             size, stride, start = self.parts[1 + axis :: rank]
             index = semantic.add(start, semantic.cast(semantic.arange(0, width), tl.int64), False)

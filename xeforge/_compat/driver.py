@@ -20,7 +20,8 @@ __all__ = ["OutOfResources", "testing"]
 
 class _Utils:
     def __init__(self, target: Target, resources: Callable[[bytes], tuple[int, int]]) -> None:
-        self._target, self._resources = target, resources
+        self._target = target
+        self._resources = resources
 
     def get_device_properties(self, device: Any = 0) -> dict[str, Any]:
         target = self._target
@@ -48,7 +49,9 @@ class _Utils:
 
 class _Driver:
     def __init__(self, target: Target, family: Callable[[], str], utils: _Utils) -> None:
-        self._target, self._family, self.utils = target, family, utils
+        self._target = target
+        self._family = family
+        self.utils = utils
 
     def get_current_target(self) -> Any:
         if self._target.family == "cuda":
@@ -91,7 +94,8 @@ class Deferred:
     """What a launch returns. It compiles only if the caller asks it something."""
 
     def __init__(self, compile: Callable[[], Any]) -> None:
-        self._compile, self._compiled = compile, None
+        self._compile = compile
+        self._compiled = None
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):

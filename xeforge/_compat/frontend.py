@@ -46,7 +46,8 @@ def _type_of(value: Any) -> ValueType | None:
 
 
 def _patch_code_generator() -> None:
-    call, visit = CodeGenerator.call_Function, CodeGenerator.visit
+    call = CodeGenerator.call_Function
+    visit = CodeGenerator.visit
 
     def call_function(self: Any, node: Any, fn: Any, args: list[Any], kws: dict[str, Any]) -> Any:
         if _lowering or not HAS_BLOCK_POINTERS:
@@ -59,19 +60,22 @@ def _patch_code_generator() -> None:
     def visit_node(self: Any, node: Any) -> Any:
         if _lowering:
             if isinstance(node, ast.IfExp):
-                node.body.__dict__["arm"], node.orelse.__dict__["arm"] = "then", "else"
+                node.body.__dict__["arm"] = "then"
+                node.orelse.__dict__["arm"] = "else"
             if hasattr(node, "lineno") and (isinstance(node, ast.stmt) or hasattr(node, "arm")):
                 place = (self.file_name, self.begin_line + node.lineno, getattr(node, "arm", ""))
                 _lowering[-1].visited.add(place)
         result = visit(self, node)
         is_placed = isinstance(node, ast.expr) and getattr(node, "end_lineno", None)
         if _lowering and is_placed and (found := _type_of(result)):
-            first, last = self.begin_line + node.lineno, self.begin_line + node.end_lineno
+            first = self.begin_line + node.lineno
+            last = self.begin_line + node.end_lineno
             span = (first, node.col_offset, last, node.end_col_offset)
             _lowering[-1].types.setdefault((self.file_name, span), set()).add(found)
         return result
 
-    CodeGenerator.call_Function, CodeGenerator.visit = call_function, visit_node
+    CodeGenerator.call_Function = call_function
+    CodeGenerator.visit = visit_node
 
 
 block_pointers.provide_names()
@@ -105,7 +109,8 @@ def compile_for_intel(
 ) -> Spirv:
     """With the user's own Triton, for the attached GPU, which it does not touch."""
     compiled = Specialised(kernel, arguments, options, target, on_intel=True).compile()
-    facts, code = compiled.metadata, compiled.asm
+    facts = compiled.metadata
+    code = compiled.asm
     width = getattr(facts, "threads_per_warp", None) or facts.warp_size
     return Spirv(
         facts.name, code["spv"], facts.num_warps, width, facts.shared, builtins_in(code["llir"])
@@ -196,7 +201,9 @@ class Specialised:
         from triton.backends.nvidia.compiler import get_ptx_version_from_options
 
         source, options = self.source()
-        backend, context, arch = self._state["backend"], mlir.context(), self._target.arch
+        backend = self._state["backend"]
+        context = mlir.context()
+        arch = self._target.arch
         module = backend.make_ttir(self._module(source, options, context), {}, options, arch)
         module = backend.make_ttgir(module, {}, options, arch)
         manager = mlir.pass_manager(context)

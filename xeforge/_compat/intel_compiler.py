@@ -53,7 +53,8 @@ class _Unpacker:
             packed = self._shipment.functions[position]
             scope = {name: self.value(value) for name, value in packed.scope.items()}
             # The front end tells helpers apart by their module's name and their own.
-            scope["__name__"], file = f"shipped{position}", f"<shipped {position}>"
+            scope["__name__"] = f"shipped{position}"
+            file = f"<shipped {position}>"
             source = f"{packed.source}\n"
             linecache.cache[file] = (len(source), None, source.splitlines(True), file)
             defined: dict[str, Any] = {}
@@ -90,7 +91,8 @@ def compile_spirv(shipment: Shipment, properties: Mapping[str, Any], adapt: bool
     # Stages only add prefetches, and the pass that adds them fails on respelled descriptors.
     given = {**shipment.options, "num_stages": 1}
     backend = make_backend(GPUTarget("xpu", dict(properties), 32))
-    options, context = backend.parse_options(given), ir.context()
+    options = backend.parse_options(given)
+    context = ir.context()
     context.disable_multithreading()
     ir.load_dialects(context)
     backend.load_dialects(context)

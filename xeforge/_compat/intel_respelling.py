@@ -87,7 +87,8 @@ def _store(descriptor: Any, offsets: Any, value: Any, _builder: Any = None) -> A
 
 
 def _install_descriptors() -> None:
-    store, permute = tl.tensor.store, semantic.permute
+    store = tl.tensor.store
+    permute = semantic.permute
 
     def either_store(self: Any, *args: Any, _builder: Any = None, **kwargs: Any) -> Any:
         described = "offsets" in kwargs or (args and isinstance(args[0], list | tuple | tl.tuple))
@@ -101,7 +102,8 @@ def _install_descriptors() -> None:
     tl.make_tensor_descriptor = core.builtin(_make_descriptor)
     tl.tensor.load = tl.load_tensor_descriptor = core.builtin(_load)
     tl.store_tensor_descriptor = core.builtin(_store)
-    tl.tensor.store, semantic.permute = core.builtin(either_store), fused_permute
+    tl.tensor.store = core.builtin(either_store)
+    semantic.permute = fused_permute
 
 
 def _ignore_new_loop_hints() -> None:

@@ -190,7 +190,9 @@ class _Parser:
         op = Op(
             name, operands, dict(_ATTRIBUTE.findall(attributes)), self.place(location) or caller
         )
-        op.regions, op.types, op.operand_types = regions, _types(outputs), _types(inputs)
+        op.regions = regions
+        op.types = _types(outputs)
+        op.operand_types = _types(inputs)
         op.successors = successors.split(", ") if successors else []
         if not name.endswith((".yield", "cf.br")):
             block.lines.add(op.where)
@@ -205,7 +207,8 @@ class _Parser:
                 block.lines |= body[0].lines
                 names.update(zip(result_names, body[0].ops[-1].operands, strict=True))
                 return at + 1
-            op.operands, op.regions = [], [body]
+            op.operands = []
+            op.regions = [body]
         op.results = [self.define(names, result) for result in result_names]
         block.ops.append(op)
         return at + 1

@@ -179,7 +179,8 @@ def _patch_sites() -> None:
             site = CaughtSite(_caller(), _fixed_by(self))
 
             def run() -> Any:
-                outer, _thread.site = _thread.site, _thread.site or site
+                outer = _thread.site
+                _thread.site = _thread.site or site
                 try:
                     return self.run(*args, grid=grid, warmup=False, **kwargs)
                 finally:
@@ -266,10 +267,12 @@ def _patch_compiled() -> None:
 
 
 def _patch_autotuner() -> None:
-    original_run, original_bench = Autotuner.run, Autotuner._bench
+    original_run = Autotuner.run
+    original_bench = Autotuner._bench
 
     def run_with(self: Any, config: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        saved, self.configs = self.configs, [config]
+        saved = self.configs
+        self.configs = [config]
         try:
             return original_run(self, *args, **kwargs)
         finally:
@@ -306,11 +309,14 @@ def _patch_autotuner() -> None:
 
     def bench(self: Any, *args: Any, **kwargs: Any) -> Any:
         site = _thread.site or CaughtSite(_caller())
-        outer, _thread.site, site.benchmarking = _thread.site, site, True
+        outer = _thread.site
+        _thread.site = site
+        site.benchmarking = True
         try:
             return original_bench(self, *args, **kwargs)
         finally:
-            _thread.site, site.benchmarking = outer, False
+            _thread.site = outer
+            site.benchmarking = False
 
     def init(self: Any, *args: Any, **kwargs: Any) -> None:
         original_init(self, *args, **kwargs)

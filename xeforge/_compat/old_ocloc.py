@@ -13,7 +13,8 @@ _DECLARATION = re.compile(r"^declare (?:spir_func )?(.+?) @([\w.]+)\((.*)\).*$",
 _BLOCK = re.compile(r"2d_block_(read|write)\w*?_(\d+)b_(\d+)r(\d+)x(\d+)c")
 _PHI = re.compile(r"^  (%\S+) = phi \w+ (.*)$", re.MULTILINE)
 _INSERT = re.compile(r"^  (%\S+) = insertelement <8 x (\w+)> (\S+), \w+ (\S+), .*$", re.MULTILINE)
-_LANES, _GLOBAL = 16, "ptr addrspace(1)"
+_LANES = 16
+_GLOBAL = "ptr addrspace(1)"
 _ELEMENTS = {"h": (8, "_uc"), "t": (16, "_us"), "j": (32, "")}
 """By the letter for it in a mangled name: a type's bits, and its suffix in OpenCL."""
 _HALF_PRODUCT = "_Z38intel_sub_group_f16_f16_matrix_mad_k16Dv8_sDv8_iDv8_f"
@@ -24,11 +25,13 @@ def _block_access(name: str, needed: dict[str, str]) -> str | None:
     match = _BLOCK.search(name)
     if match is None or name[-1] not in _ELEMENTS:
         return None
-    verb, (bits, rows, columns, blocks) = match[1], map(int, match.groups()[1:])
+    verb = match[1]
+    (bits, rows, columns, blocks) = map(int, match.groups()[1:])
     # Pieces of the type that DPAS takes need no copies, as a real 2-D read needs none.
     size, suffix = _ELEMENTS[name[-1]]
     count = max(1, bits * rows * columns * blocks // (size * _LANES))
-    width, element = min(8, count), f"i{size}"
+    width = min(8, count)
+    element = f"i{size}"
     kind, digit = (element, "") if width == 1 else (f"<{width} x {element}>", str(width))
     plain = f"intel_sub_group_block_{verb}{suffix}{digit}"
     value = name[-1] if width == 1 else f"Dv{width}_{name[-1]}"
@@ -88,10 +91,14 @@ def _carry_vectors(llvm: str) -> str:
         lanes = built[name] = [*built.get(earlier, ()), element]
         if len(lanes) < 8 or not all(lane in phis for lane in lanes):
             continue
-        whole, vector, pairs = f"%whole.{name[1:]}", f"<8 x {kind}>", []
+        whole = f"%whole.{name[1:]}"
+        vector = f"<8 x {kind}>"
+        pairs = []
         for number, edge in enumerate(zip(*(phis[lane][1] for lane in lanes), strict=True)):
             # The zeros of a loop that makes no trip would be held in registers all through it.
-            block, value, lines = edge[0][1], "undef", ""
+            block = edge[0][1]
+            value = "undef"
+            lines = ""
             if any(scalar.startswith("%") for scalar, _ in edge):
                 for lane, (scalar, _) in enumerate(edge):
                     step = f"insertelement {vector} {value}, {kind} {scalar}, i32 {lane}"

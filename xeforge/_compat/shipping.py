@@ -76,14 +76,16 @@ def _open_descriptors(source: str, signature: dict[str, Any]) -> str:
             rank = match[2].count(",") + 1
             signature[name] = (f"*{match[1]}", *["i32"] * rank, *["i64"] * rank)
             parts = [f"{name}[{i + 1}]" for i in range(2 * rank - 1)] + ["1"]
-            shape, strides = ", ".join(parts[:rank]), ", ".join(parts[rank:])
+            shape = ", ".join(parts[:rank])
+            strides = ", ".join(parts[rank:])
             made = f"_tl.make_tensor_descriptor({name}[0], [{shape}], [{strides}], {match[2]})"
             kernel.body.insert(0, ast.parse(f"{name} = {made}").body[0])
     return ast.unparse(tree)
 
 
 def pack(specialised: Specialised) -> Shipment:
-    source, packer = specialised.source()[0], _Packer()
+    source = specialised.source()[0]
+    packer = _Packer()
     packer.function(source.fn)
     constexprs = {path: packer.value(value, set()) for path, value in source.constants.items()}
     kernel, *helpers = (packer.functions[i] for i in range(len(packer.functions)))

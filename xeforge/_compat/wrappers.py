@@ -107,5 +107,6 @@ def forget_compiled(kernel: Any) -> None:
     if isinstance(inner := layers(kernel)[-1], JITFunction):
         _retired.append(dict(inner.device_caches))
         inner.device_caches.clear()
-        inner.hash, inner.used_global_vals = None, {}
+        inner.hash = None
+        inner.used_global_vals = {}
         vars(inner).pop("_xeforge", None)

@@ -82,7 +82,8 @@ class Fault(Exception):
 
     def __init__(self, check: str, reason: str) -> None:
         super().__init__(reason)
-        self.check, self.reason = check, reason
+        self.check = check
+        self.reason = reason
 
 
 class Unavailable(XeforgeError):

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-SAME, APART = "same", "apart"
+SAME = "same"
+APART = "apart"
 _MOST_WORK = 10_000
 _BASE = 1 << 48
 """Where the storage is imagined to start. No memory is read."""

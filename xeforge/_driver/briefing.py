@@ -33,10 +33,15 @@ class Briefing:
     def __init__(
         self, gate: Gate, profiling: Profiling, operation: Operation, learned: Sequence[Pattern]
     ) -> None:
-        self._gate, self._profiling, self.operation = gate, profiling, operation
-        self._context, self._examiner, self.module = gate.context, gate.current, index(gate.text)
+        self._gate = gate
+        self._profiling = profiling
+        self.operation = operation
+        self._context = gate.context
+        self._examiner = gate.current
+        self.module = index(gate.text)
         self._patterns = [*diagnosis.suitable(gate.context), *learned]
-        self._file, uses = str(gate.context.source.path), gate.current.all_uses([operation])
+        self._file = str(gate.context.source.path)
+        uses = gate.current.all_uses([operation])
         self._uses = sorted(uses, key=lambda use: -selection.weight(use.call))
         self.kernels = [k for k in gate.kernels() if k in {use.view.kernel for use in uses}]
         # A kernel's other launchers must change with it.
@@ -109,7 +114,8 @@ class Briefing:
         examiner = self._examiner
         for use in self._uses:
             config, time = examiner.best_declared(use)
-            facts, profile = examiner.trusted_facts(use, config), examiner.profile(use, config)
+            facts = examiner.trusted_facts(use, config)
+            profile = examiner.profile(use, config)
             settings = " ".join(f"{k}={v}" for k, v in examiner.options(use, config).items())
             parts = [f"{use.view.kernel} with {settings or 'the defaults'}"]
             if profile and math.isfinite(time):
@@ -135,7 +141,8 @@ class Briefing:
         )
 
     def _evidence(self, stage: str) -> Evidence:
-        findings, steps = self._ranked(stage), self._gate.reports[self.operation.name].steps
+        findings = self._ranked(stage)
+        steps = self._gate.reports[self.operation.name].steps
         tried = (
             f"{step.stage}/{step.name}: {'kept' if step.kept else 'dropped'}, {step.reason[:200]}"
             for step in steps
@@ -167,7 +174,8 @@ class Briefing:
 
     def key(self, question: Question) -> str:
         """The same from run to run, though timings and the corpus are not."""
-        evidence, target = question.evidence, question.target
+        evidence = question.evidence
+        target = question.target
         return digest(
             list(map(ast.dump, self.statements)),
             list(map(str, self.operation.calls)),

@@ -59,6 +59,7 @@ def speed(
 
 
 def error(verdicts: Sequence[Verdict], tolerance: Tolerance) -> str:
-    largest, limit = max(each.error or 0.0 for each in verdicts), tolerance.max_error
+    largest = max(each.error or 0.0 for each in verdicts)
+    limit = tolerance.max_error
     allowed = f", where --max-error is {limit:g}" if limit else ""
     return f"; its largest error is {largest:.2g}{allowed}"

@@ -33,7 +33,8 @@ def _has_counterpart(operation: Operation, file: str, before: Module, after: Mod
 
 def _chosen(context: Context, before: Module, after: Module) -> Iterator[tuple[Operation, bool]]:
     """Each launcher and each edited caller of one, with whether the candidate has it."""
-    file, edited = str(context.source.path), changes.edited_functions(before, after)
+    file = str(context.source.path)
+    edited = changes.edited_functions(before, after)
     recorded = context.recording.operations
     present = {op.name: _has_counterpart(op, file, before, after) for op in recorded}
     # A launcher that was fused away is checked through the functions that called it.
@@ -116,7 +117,8 @@ def _verdict(
 def compare(
     context: Context, candidate: SourceFile, *, recorded_only: bool = False
 ) -> list[Verdict]:
-    before, after = index(context.source.text), index(candidate.text)
+    before = index(context.source.text)
+    after = index(candidate.text)
     chosen = list(_chosen(context, before, after))
     verdicts = [
         Verdict(op.name, Status.UNKNOWN, f"{candidate.shown} has no {op.name} to compare")

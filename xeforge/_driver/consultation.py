@@ -30,7 +30,10 @@ if TYPE_CHECKING:
 
 class Consultation:
     def __init__(self, gate: Gate, rules: Rules, client: Client, profiling: Profiling) -> None:
-        self._gate, self._rules, self._client, self._profiling = gate, rules, client, profiling
+        self._gate = gate
+        self._rules = rules
+        self._client = client
+        self._profiling = profiling
         self._learned: list[Pattern] = []
 
     def _holds(self, text: str, accepted: Weighed) -> bool:
@@ -43,7 +46,9 @@ class Consultation:
         return not weighed.failed
 
     def _learn(self, briefing: Briefing, best: Try) -> Pattern:
-        gate, context, weighed = self._gate, self._gate.context, best.weighed
+        gate = self._gate
+        context = self._gate.context
+        weighed = best.weighed
         cited = alignment.cited(best.answer, best.shown)[0]
         origin = Provenance(
             model=self._client.settings.name,
@@ -83,11 +88,13 @@ class Consultation:
 
     def _settle(self, briefing: Briefing, tries: Sequence[Try]) -> Pattern | None:
         """The winner goes last, since the others are edits of the source before it."""
-        gate, pattern = self._gate, None
+        gate = self._gate
+        pattern = None
         passed = (each for each in tries if not each.weighed.failed)
         best = max(passed, key=lambda each: each.weighed.speedup or math.inf, default=None)
         for each in sorted(tries, key=lambda each: each is best):
-            weighed, operations = each.weighed, [briefing.operation]
+            weighed = each.weighed
+            operations = [briefing.operation]
             if each is best:
                 weighed, pattern = self._accept(briefing, each)
                 operations = gate.reached_by(weighed.candidate.text)
@@ -102,7 +109,8 @@ class Consultation:
 
     def _ask(self, briefing: Briefing, stages: Sequence[str]) -> list[str]:
         """Gives the stages that are left, in the order that the model chose."""
-        gate, dialogue = self._gate, Dialogue(self._gate, self._client, briefing, stages)
+        gate = self._gate
+        dialogue = Dialogue(self._gate, self._client, briefing, stages)
         try:
             dialogue.run()
         except (PromptTooLong, Unavailable) as error:
@@ -116,7 +124,9 @@ class Consultation:
         return dialogue.order[1:]
 
     def _improve(self, operation: Operation, stages: Sequence[str]) -> None:
-        gate, briefing, left = self._gate, None, list(stages)
+        gate = self._gate
+        briefing = None
+        left = list(stages)
         while left:
             if briefing is None or briefing.module.text != gate.text:
                 briefing = Briefing(gate, self._profiling, operation, self._learned)
@@ -138,7 +148,9 @@ class Consultation:
 
     def finish(self) -> list[str]:
         """Stores what was learned, unless the changes were withdrawn. Gives notes to report."""
-        gate, usage, notes = self._gate, self._client.usage, []
+        gate = self._gate
+        usage = self._client.usage
+        notes = []
         for pattern in self._learned if gate.current is not gate.original else ():
             try:
                 notes.append(f"learned {pattern.kind}: {library.write(pattern)}")

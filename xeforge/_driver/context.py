@@ -67,7 +67,8 @@ def variant_of(
 ) -> Variant:
     """`overlay` has the text of other files that have been edited."""
     operations = [op for outer in recording.operations for op in (outer, *outer.stand_ins)]
-    path, functions = str(source.path), index(source.text).functions
+    path = str(source.path)
+    functions = index(source.text).functions
     names = {
         op.entry: tuple(p.arg for p in parameters(functions[op.entry.function]))
         for op in operations

@@ -69,7 +69,8 @@ def tune_calls(
         key = replace(saved.key, target=target, triton=flags["triton_version"])
         with FileLock(state.home() / "tuning.lock"):
             outcome: tuple[Result | str, Report | None]
-            stored, budget = Results().get(key), flags.get("budget") or 0
+            stored = Results().get(key)
+            budget = flags.get("budget") or 0
             is_sound = stored and not stored.failed_at and not stored.is_format_1
             if stored and is_sound and stored.budget >= budget:
                 outcome = stored, None
@@ -145,7 +146,8 @@ def staleness(
     ]
     for name, _, _, each in entries:
         if moved := origins.changed(each.origins):
-            what, file = moved.name or "the code", os.path.relpath(moved.file)
+            what = moved.name or "the code"
+            file = os.path.relpath(moved.file)
             problems.append(f"{name}: {what} has changed in {file}")
         elif not each.origins:
             progress(f"{name} was defined in no file, so its source is not checked")

@@ -37,7 +37,8 @@ class Diagnosis:
     """Of one kernel's launches."""
 
     def __init__(self, context: Context, examiner: LaunchAnalyzer, uses: Sequence[Use]) -> None:
-        self._context, self._examiner = context, examiner
+        self._context = context
+        self._examiner = examiner
         self._uses = sorted(uses, key=lambda use: -selection.weight(use.call))
 
     @cached_property
@@ -47,7 +48,8 @@ class Diagnosis:
     @cached_property
     def plain(self) -> RewriteContext:
         """The occasion with no findings."""
-        path, kernel = self._context.source.path, self._uses[0].view.kernel
+        path = self._context.source.path
+        kernel = self._uses[0].view.kernel
         operations = {use.operation.name: use.operation for use in self._uses}.values()
         return RewriteContext(
             (),

@@ -21,7 +21,8 @@ from xeforge._worker.env_filter import redacted
 if TYPE_CHECKING:
     from xeforge._llm.client import Client, Reply
 
-_SHRINKS, _LONGEST_REASON = 3, 1000
+_SHRINKS = 3
+_LONGEST_REASON = 1000
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,9 @@ class Dialogue:
     def __init__(
         self, gate: Gate, client: Client, briefing: Briefing, stages: Sequence[str]
     ) -> None:
-        self._gate, self._client, self._briefing = gate, client, briefing
+        self._gate = gate
+        self._client = client
+        self._briefing = briefing
         self._question = briefing.question(stages, client.settings.evidence)
         self._key = briefing.key(self._question)
         self._seen: dict[str, Weighed] = {}
@@ -65,7 +68,8 @@ class Dialogue:
 
     def _ask(self, sample: int, chain: Sequence[Try]) -> tuple[Reply, dict[str, Finding]]:
         """If the model's context is smaller than the budget, the evidence gives way."""
-        settings, later = self._client.settings, self._follow_up(chain)
+        settings = self._client.settings
+        later = self._follow_up(chain)
         past = [(each.reply.text, each.weighed.failed) for each in chain]
         key = digest(self._key, sample, settings.reply_tokens, past)
         budget = settings.prompt_tokens - sum(prompt.tokens(each["content"]) for each in later)
@@ -89,7 +93,8 @@ class Dialogue:
 
     def _edit(self, reply: Reply, answer: Answer) -> str:
         """Raises `Fault`, for the checks that run none of its code."""
-        context, briefing = self._gate.context, self._briefing
+        context = self._gate.context
+        briefing = self._briefing
         if reply.is_cut_off and not (answer.blocks and answer.blocks[-1].is_closed):
             raise Fault("reply", "it was cut off: send fewer words, and only the changed functions")
         if not reply.text.strip():
@@ -127,7 +132,8 @@ class Dialogue:
 
     def _try(self, sample: int, chain: Sequence[Try]) -> tuple[Try, bool]:
         """Also says whether feedback is in order."""
-        gate, (reply, shown) = self._gate, self._ask(sample, chain)
+        gate = self._gate
+        (reply, shown) = self._ask(sample, chain)
         answer = Answer.of(reply.text)
         if not self.tries:
             self.order = ordering.ordered(self.order, answer.order)
@@ -159,9 +165,11 @@ class Dialogue:
 
     def run(self) -> None:
         """Raises `Unavailable` or `PromptTooLong`, and keeps the tries up to then."""
-        settings, name = self._client.settings, self._briefing.operation.name
+        settings = self._client.settings
+        name = self._briefing.operation.name
         for sample in range(settings.candidates):
-            chain, goes_on = list[Try](), True
+            chain = list[Try]()
+            goes_on = True
             while goes_on and len(chain) <= settings.repairs:
                 which = f"repair {len(chain)} of " * bool(chain) + f"candidate {sample + 1}"
                 self._gate.context.progress(f"{self.order[0]}: asking for {which} for {name}")

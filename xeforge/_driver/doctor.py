@@ -53,7 +53,8 @@ def _installed() -> Iterator[Check]:
         ok = ok and bool(state)
         return Check("installed", name, ok, state or "missing", "" if ok else remedy)
 
-    torch, triton = _version("torch"), _version(*_TRITONS)
+    torch = _version("torch")
+    triton = _version(*_TRITONS)
     yield check("python", f"{sys.version.split()[0]} ({sys.executable})", "")
     yield check("torch", torch, "pip install torch (the build for your GPU)")
     yield check(
@@ -84,11 +85,14 @@ def _isolation() -> Iterator[Check]:
         "" if means.redirects else _GET_ISOLATION,
     )
     if Means.SECCOMP in isolation.available():
-        state, remedy = "seccomp: it goes on, and its later writes are discarded", ""
+        state = "seccomp: it goes on, and its later writes are discarded"
+        remedy = ""
     elif means is Means.PYTHON:
-        state, remedy = "it is stopped, so later calls are not recorded", _GET_ISOLATION
+        state = "it is stopped, so later calls are not recorded"
+        remedy = _GET_ISOLATION
     else:
-        state, remedy = f"it is stopped, and run again under {means}", ""
+        state = f"it is stopped, and run again under {means}"
+        remedy = ""
     yield Check("isolation", "made-up values", not remedy, state, remedy)
 
 
@@ -134,7 +138,8 @@ def _target(pool: Pool, target: Target, gpus: Sequence[Target]) -> Check:
         )
     if not target.is_intel_gpu:
         return check("predicted, with NVIDIA's compiler")
-    state, device = f"predicted, with Intel's Triton {toolchain.TRITON}", ocloc.device_for(target)
+    state = f"predicted, with Intel's Triton {toolchain.TRITON}"
+    device = ocloc.device_for(target)
     if not device:
         return check(f"{state}, but with no registers or spills", toolchain.GET_OCLOC)
     if device != (own := target.architectures[0]):
@@ -150,7 +155,8 @@ def examine() -> list[Check]:
         env = dict(os.environ, TRITON_CACHE_DIR=str(folder))
         env.pop("TRITON_INTERPRET", None)
         with contextlib.closing(Pool([_PROBE[:-1]], env, folder / "log")) as pool:
-            gpus, unusable = [], []
+            gpus = []
+            unusable = []
             try:
                 gpus = machine.attached_gpus(pool)
             except XeforgeError as error:

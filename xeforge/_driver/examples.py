@@ -43,7 +43,9 @@ class Example:
     """A pattern, and a recording of a file that it should apply to."""
 
     def __init__(self, pattern: Pattern, context: Context) -> None:
-        self.pattern, self.context, self.gate = pattern, context, Gate(context)
+        self.pattern = pattern
+        self.context = context
+        self.gate = Gate(context)
         self._operations = [v.operation for v in (*self.gate.verifiers, *self.gate.callers)]
         if not self._operations:
             reasons = (report.reason for report in self.gate.reports.values())
@@ -108,14 +110,16 @@ def _difference(expected: str, got: str) -> str:
 
 def _problems(example: Example) -> Iterator[tuple[str, str]]:
     """Each thing that is checked, with what is wrong if anything is."""
-    pattern, before = example.pattern, example.context.source.text
+    pattern = example.pattern
+    before = example.context.source.text
     after = Proposal(source_of(pattern.after, pattern.run))
     # What a model did need not answer to any finding that xeforge can make.
     has_finding = pattern.kind != "advice" or not pattern.learned
     if has_finding:
         yield "finding", "" if example.has_finding(before) else f"`before` has no {pattern.finding}"
     if pattern.kind in ("rule", "template"):
-        expected, after = after.text, example.proposal(before)
+        expected = after.text
+        after = example.proposal(before)
         yield "rewrite", _difference(expected, after.text) * (after.text != expected)
     yield "verified", example.rejection(after)
     for family in pattern.targets:

@@ -20,7 +20,9 @@ from xeforge._perf.roofline import ceilings, of_profiles
 from xeforge._verify import autotune_faults
 from xeforge._verify.reference import Reference
 
-_DIAGNOSED, _TIMINGS, _OUTDATED_COMPILES = 12, 15, 16
+_DIAGNOSED = 12
+_TIMINGS = 15
+_OUTDATED_COMPILES = 16
 _TRACES = 300
 """Beyond so many configs in all, their work is scaled from a few traces of each launch."""
 
@@ -45,7 +47,8 @@ def _launch(
     context: Context, examiner: LaunchAnalyzer, use: Use, exact: bool
 ) -> tuple[LaunchReport, Config, float]:
     """Also the config that an autotuner would choose, and its time."""
-    configs, pruned = list(use.view.declared), dict(use.view.pruned)
+    configs = list(use.view.declared)
+    pruned = dict(use.view.pruned)
     for place, config in pruned.items():
         configs.insert(place, config)
     times = ranking.compiled(examiner, use, configs, exact=exact).tolist()
@@ -134,12 +137,14 @@ def _examinable(examiner: LaunchAnalyzer, operation: Operation) -> tuple[Sequenc
 
 
 def explain(context: Context) -> Explanation:
-    examiner, module = LaunchAnalyzer(context.original), index(context.source.text)
+    examiner = LaunchAnalyzer(context.original)
+    module = index(context.source.text)
     profiling = Profiling(context)
     launchers = [operation for operation in context.recording.operations if operation.is_launcher]
     examined = [(operation, *_examinable(examiner, operation)) for operation in launchers]
     operations = [each for _, found, _ in examined for each in found]
-    errors, explained = porting.errors(examiner, operations), []
+    errors = porting.errors(examiner, operations)
+    explained = []
     for launcher, found, reason in examined:
         for operation in found:
             own = porting.lines_of(module, operation, str(context.source.path))
@@ -163,7 +168,8 @@ def explain(context: Context) -> Explanation:
     if not context.measures:
         notes.append("the cost model is validated on matmul only")
     others = [error for error in errors if all(error not in each.findings for each in explained)]
-    source, target = context.source, context.target
+    source = context.source
+    target = context.target
     return Explanation(
         source.shown,
         target.name,

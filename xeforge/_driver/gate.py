@@ -63,7 +63,8 @@ class Gate:
         """For each copy that a rule has made, the recorded kernel."""
         self._probes: list[Probe] = []
         """Those of the rewrites that were kept. Every later candidate is verified with them too."""
-        module, self._waiting = index(self.text), list(context.around.users)
+        module = index(self.text)
+        self._waiting = list(context.around.users)
         self._left_alone = dict.fromkeys(skips.skips(module).functions, skips.REASON)
         self._left_alone |= context.around.left_alone
         self._tolerance = context.settings.tolerance
@@ -107,7 +108,8 @@ class Gate:
 
     def decline(self, operation: Operation, reason: str) -> None:
         report = self.reports[operation.name]
-        report.declined, report.reason = True, reason
+        report.declined = True
+        report.reason = reason
         self.declined.append(operation)
         self.verifiers = [each for each in self.verifiers if each.operation is not operation]
 
@@ -116,7 +118,8 @@ class Gate:
         report = self.reports[operation.name]
         if self._admit(operation, report, reference):
             return False
-        report.declined, report.reason = False, ""
+        report.declined = False
+        report.reason = ""
         self.declined = [each for each in self.declined if each is not operation]
         return True
 
@@ -149,13 +152,15 @@ class Gate:
 
     def prohibition(self, text: str, *, by_search: bool = False) -> str:
         """Why an edit may not be made, however right it is."""
-        before, after = index(self.text), index(text)
+        before = index(self.text)
+        after = index(text)
         edited = changes.edited_functions(before, after, by_imports=False)
         for name in sorted(edited & self._left_alone.keys()):
             return f"it would change {name}, and {self._left_alone[name]}"
         keeps = self.context.around.keeps_launches and not by_search
         for name in sorted(edited & before.functions.keys()) if keeps else ():
-            old, new = before.functions[name], after.functions[name]
+            old = before.functions[name]
+            new = after.functions[name]
             if new not in after.jitted or ast.dump(old.args) != ast.dump(new.args):
                 return "it would change the launch, which only a decorated launcher allows"
         return ""
@@ -226,7 +231,8 @@ class Gate:
 
     def _affected(self, text: str, is_port: bool) -> tuple[list[Verifier], str]:
         """The operations that an edit reaches, and why it cannot be verified, if it cannot."""
-        before, after = index(self.text), index(text)
+        before = index(self.text)
+        after = index(text)
 
         def reached(*, by_imports: bool) -> set[str]:
             edited = changes.edited_functions(before, after, by_imports=by_imports)
@@ -236,7 +242,8 @@ class Gate:
             return {spelling for n in found for spelling in (n, after.functions[n].name)}
 
         # The portable libdevice is NVIDIA's own on NVIDIA, so its import changes no other kernel.
-        changed, names = reached(by_imports=False), reached(by_imports=True)
+        changed = reached(by_imports=False)
+        names = reached(by_imports=True)
         if changes.top_level_launches(before) != changes.top_level_launches(after):
             names.add("")
         self.admit_users(names)
@@ -259,7 +266,8 @@ class Gate:
         probes: Sequence[Probe] = (),
     ) -> list[Verdict]:
         """Stops at the first verdict that does not accept."""
-        verdicts, every = [], [*self._probes, *probes]
+        verdicts = []
+        every = [*self._probes, *probes]
         for verifier in verifiers:
             launched = self.launched_by(verifier.operation)
             own = [p for p in every if p in probes or not p.kernel or p.kernel in launched]
@@ -273,7 +281,8 @@ class Gate:
         def refused(check: str, reason: str) -> Weighed:
             return Weighed(candidate, check, f"rejected: {reason}")
 
-        is_port, by_model = candidate.stage == "port", candidate.proposer == "model"
+        is_port = candidate.stage == "port"
+        by_model = candidate.proposer == "model"
         if reason := self.prohibition(candidate.text, by_search=candidate.is_tuned):
             return Weighed(candidate, "structure", reason)
         verifiers, obstacle = self._affected(candidate.text, is_port)
@@ -327,7 +336,8 @@ class Gate:
         verifiers = {each.operation.name: each for each in (*self.verifiers, *self.callers)}
         for verdict in weighed.verdicts:
             report = self.reports[verdict.operation]
-            report.changed, report.verdict = True, verdict
+            report.changed = True
+            report.verdict = verdict
             uses = self.current.all_uses([verifiers[verdict.operation].operation])
             self._added[verdict.operation] |= {use.view.kernel for use in uses}
             if weighed.candidate.stage == "port":
@@ -347,4 +357,5 @@ class Gate:
         self.history.withdraw()
         for report in self.reports.values():
             if report.changed:
-                report.changed, report.reason = False, reason
+                report.changed = False
+                report.reason = reason

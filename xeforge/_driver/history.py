@@ -24,7 +24,9 @@ class History:
     """It never draws on attempts at the same source, so that a rerun takes the same path."""
 
     def __init__(self, context: Context) -> None:
-        self._context, self._corpus, self._run = context, Corpus(), uuid.uuid4().hex
+        self._context = context
+        self._corpus = Corpus()
+        self._run = uuid.uuid4().hex
         self._source = digest(context.source.text)
         self._tallies: dict[tuple[str, str], Tally] = {}
         self.trouble = ""
@@ -43,7 +45,8 @@ class History:
 
         But exact ones precede any that round, and the format that was named goes before finer ones.
         """
-        target, named = self._context.target.name, self._context.settings.tolerance.precision
+        target = self._context.target.name
+        named = self._context.settings.tolerance.precision
 
         def rank(pattern: Pattern) -> tuple[int, float]:
             rounding = 2 - (pattern.precision == named) if pattern.precision else 0
@@ -59,7 +62,8 @@ class History:
     def record(self, before: str, weighed: Weighed) -> None:
         if weighed.failed == UNJUDGED:
             return
-        context, candidate = self._context, weighed.candidate
+        context = self._context
+        candidate = weighed.candidate
         attempt = Attempt(
             run=self._run,
             time=datetime.now(UTC).isoformat(timespec="seconds"),

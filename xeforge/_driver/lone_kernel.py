@@ -19,7 +19,9 @@ from xeforge._core.calls import LAUNCH_OPTIONS
 from xeforge._core.results import Factor, Formula, grid_of
 from xeforge._store.saved_calls import SavedCall
 
-_MOST_FACTORS, _MOST_TRIED, _BEST = 3, 40, 12
+_MOST_FACTORS = 3
+_MOST_TRIED = 40
+_BEST = 12
 
 
 def _last_word(name: str) -> str:
@@ -29,7 +31,9 @@ def _last_word(name: str) -> str:
 class LoneKernel:
     def __init__(self, saved: SavedCall) -> None:
         assert saved.launch is not None
-        self._saved, self._launch, self._module = saved, saved.launch, index(saved.text)
+        self._saved = saved
+        self._launch = saved.launch
+        self._module = index(saved.text)
         self._kernel = self._module.kernels[saved.name]
         self._followed = {name for name, _, _ in self._launch.samples}
         self.name = f"launch_{saved.name}"
@@ -37,7 +41,8 @@ class LoneKernel:
     @cached_property
     def _tiles(self) -> set[str]:
         """The constexprs that a program's number is multiplied by, or that the grid reads."""
-        flow, found = Flow(self._module, self._kernel), set[str]()
+        flow = Flow(self._module, self._kernel)
+        found = set[str]()
         for node in ast.walk(self._kernel):
             if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult):
                 for one, other in ((node.left, node.right), (node.right, node.left)):
@@ -111,7 +116,8 @@ class LoneKernel:
 
     @property
     def text(self) -> str:
-        given, settings = self._saved.call.arguments, self._launch.settings
+        given = self._saved.call.arguments
+        settings = self._launch.settings
         axes = "".join(f"{' * '.join(self._spelled(axis))}, " for axis in self.grid)
         values = {name: name for name in given}
         values |= {n: f"int({v})" if n in self.pinned else v for n, v in settings.items()}
@@ -131,7 +137,8 @@ class LoneKernel:
 
     def settings(self, constants: dict[str, object]) -> dict[str, object]:
         """Those of a launch's constexprs and options that are not the caller's own."""
-        given, own = self._launch.settings, {*constexprs(self._kernel), *LAUNCH_OPTIONS}
+        given = self._launch.settings
+        own = {*constexprs(self._kernel), *LAUNCH_OPTIONS}
         return {
             name: value
             for name, value in constants.items()

@@ -71,13 +71,17 @@ def follow(
     machine: Hardware, settings: Settings, used: Selection, cluster: Sequence[Host]
 ) -> tuple[Target, list[Place]]:
     """The target and the places for timing, once it is known which GPU the workload `used`."""
-    pool, family, gpus = machine.pool, machine.device.name, machine.gpus
+    pool = machine.pool
+    family = machine.device.name
+    gpus = machine.gpus
     if used.variables != Selection.of(family, os.environ).variables:
         gpus = _visible(pool, (family, used))
     if used.ordinal >= len(gpus):
         raise InputError(f"the workload's own {dict(used.variables)} hides every {family} GPU")
-    own, targets = gpus[used.ordinal], [catalogue.attached(each.facts) for each in gpus]
-    target, places = targets[used.ordinal], {own.alone.identity: Place(pool, used)}
+    own = gpus[used.ordinal]
+    targets = [catalogue.attached(each.facts) for each in gpus]
+    target = targets[used.ordinal]
+    places = {own.alone.identity: Place(pool, used)}
     # Code that names a GPU by its number would not run where that GPU is the only one.
     is_bound = used.ordinal != 0 or settings.gpu is not None
     if settings.target and target.name != machine.target.name and machine.measures:
@@ -87,7 +91,8 @@ def follow(
                 f"--target is {machine.target.name}, but the workload chose the {target.product}",
                 "Leave out --target to measure there, or add --device interpreter to predict.",
             )
-        target, places = named[0], {}
+        target = named[0]
+        places = {}
     elif not machine.measures:
         return machine.target, list(places.values())
     for host in () if is_bound else (pool, *cluster):
@@ -142,7 +147,8 @@ def _gpus(pool: Pool, device: str | None, can_predict: bool) -> list[VisibleGpu]
 
 
 def _choose(settings: Settings, pool: Pool, default: str | None) -> Hardware:
-    named, device = catalogue.named(settings.target) if settings.target else None, settings.device
+    named = catalogue.named(settings.target) if settings.target else None
+    device = settings.device
     if device == "opencl":
         if named and not named.is_intel_gpu:
             message = (

@@ -45,7 +45,8 @@ def refreshed(variant: Variant, operation: Operation) -> Operation:
 
 def to_optimize(context: Context) -> list[Operation]:
     """The launchers, and for Intel their callers in the file that have CUDA code of their own."""
-    recorded, module = context.recording.operations, index(context.source.text)
+    recorded = context.recording.operations
+    module = index(context.source.text)
     chosen = [operation for operation in recorded if operation.is_launcher]
     if context.target.is_intel_gpu and "port" in context.settings.stages:
         lines = {obstacle.line for obstacle in portability.obstacles(module)}

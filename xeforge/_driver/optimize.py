@@ -63,9 +63,11 @@ class Run:
     """One file's way through the stages."""
 
     def __init__(self, context: Context, client: Client | None = None) -> None:
-        self.gate, self._client = Gate(context), client
+        self.gate = Gate(context)
+        self._client = client
         self._searches = Searches(self.gate, expected=len(self.gate.kernels()))
-        self._profiling, self.rules = Profiling(context), Rules(self.gate, self._searches)
+        self._profiling = Profiling(context)
+        self.rules = Rules(self.gate, self._searches)
         self._model = client and Consultation(self.gate, self.rules, client, self._profiling)
 
     def port(self) -> None:
@@ -79,7 +81,9 @@ class Run:
 
         With `shares` of the time, only those kernels are worked on, and share the budget so.
         """
-        gate, rules, model = self.gate, self.rules, self._model
+        gate = self.gate
+        rules = self.rules
+        model = self._model
         overflow.mend(gate, rules)
         leaving = {k for k in gate.kernels() if shares is not None and k not in shares}
         weights = self._searches.weights = dict(shares or {})
@@ -98,7 +102,8 @@ class Run:
             model.run(["tune"], leaving)
 
     def report(self, notes: Sequence[str] = ()) -> Report:
-        context, learned = self.gate.context, self._model.finish() if self._model else ()
+        context = self.gate.context
+        learned = self._model.finish() if self._model else ()
         report = summary.report(self.gate, self._profiling, [*notes, *learned])
         report.model = self._client.usage if self._client else None
         report.seconds = {

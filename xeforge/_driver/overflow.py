@@ -31,7 +31,8 @@ def _may_overflow(gate: Gate, operation: Operation) -> bool:
 
 def _widened(gate: Gate, operation: Operation, pattern: Pattern) -> str:
     """The original with the pattern applied to the operation. Its report gains the findings."""
-    context, text = gate.context, gate.context.source.text
+    context = gate.context
+    text = gate.context.source.text
     for kernel in sorted(operation.kernels & index(text).kernels.keys()):
         first = Diagnosis(context, gate.original, gate.original.uses_of(kernel, [operation]))
         gate.reports[operation.name].findings += first.own_findings(pattern)
@@ -50,7 +51,8 @@ def _agrees_when_small(context: Context, operation: Operation, widened: Variant)
 
 
 def _readmit(gate: Gate, operation: Operation, pattern: Pattern) -> bool:
-    context, text = gate.context, _widened(gate, operation, pattern)
+    context = gate.context
+    text = _widened(gate, operation, pattern)
     if text == context.source.text or pattern.stage not in context.settings.stages:
         return False
     context.progress(f"checking {operation.name} with 64-bit offsets")

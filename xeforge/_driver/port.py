@@ -34,7 +34,9 @@ def _operations(gate: Gate) -> list[Operation]:
 
 def _replayed_lines(gate: Gate) -> set[int]:
     """The lines of the original at which an edit would be run, and so verified."""
-    module, file, lines = index(gate.context.source.text), str(gate.context.source.path), set()
+    module = index(gate.context.source.text)
+    file = str(gate.context.source.path)
+    lines = set()
     for verifier in (*gate.verifiers, *gate.callers):
         operation = verifier.operation
         own = porting.lines_of(module, operation, file)
@@ -65,12 +67,14 @@ def _for_block_pointers(
     gate: Gate, text: str, findings: Sequence[Finding], origin: Mapping[int, int]
 ) -> RewriteContext:
     """`origin` maps the lines of `text` to those that the findings are at."""
-    source, replayed = gate.context.source.text, _replayed_lines(gate)
+    source = gate.context.source.text
+    replayed = _replayed_lines(gate)
     arms = [
         {(branch.line, branch.code) for branch in verifier.unreached if branch.is_arm}
         for verifier in (*gate.verifiers, *gate.callers)
     ]
-    first, by_line = changes.origins(source, text), {f.line: f for f in findings}
+    first = changes.origins(source, text)
+    by_line = {f.line: f for f in findings}
     return RewriteContext(
         [replace(by_line[old], line=new) for new, old in origin.items() if old in by_line],
         gate.context.target,
@@ -86,7 +90,9 @@ def _for_block_pointers(
 
 def propose(gate: Gate, text: str, findings: Sequence[Finding]) -> tuple[str, list[str]]:
     """The source with these findings mended, and the patterns that did it."""
-    context, used, given = gate.context, [], text
+    context = gate.context
+    used = []
+    given = text
     editor = Editor(index(text))
     patterns = (pattern for pattern in context.patterns if pattern.stage == "port" and pattern.rule)
     # That rule writes whole statements anew, so it works on what the others have made of them.
@@ -117,11 +123,13 @@ def _try(gate: Gate, findings: Sequence[Finding]) -> bool:
         refusal = weighed.reason * bool(weighed.failed)
     except XeforgeError as error:
         reached, refusal, used = [], f"the rule failed: {error}", ["port"]
-    module, file = index(gate.context.source.text), str(gate.context.source.path)
+    module = index(gate.context.source.text)
+    file = str(gate.context.source.path)
     for operation in reached or [verifier.operation for verifier in gate.verifiers]:
         own = porting.lines_of(module, operation, file)
         ids = {finding.id for finding in findings if finding.line in own}
-        report, kernels = gate.reports[operation.name], ", ".join(sorted(operation.kernels))
+        report = gate.reports[operation.name]
+        kernels = ", ".join(sorted(operation.kernels))
         kept = {step.name for step in report.steps if step.kept}
         for pattern in gate.context.patterns:
             if pattern.name in used and pattern.finding in ids and pattern.name not in kept:
@@ -158,7 +166,8 @@ def _mend(gate: Gate, findings: Sequence[Finding]) -> None:
 
 def _describe(gate: Gate) -> None:
     """A kernel that has lost its block pointers gets descriptors, where they hold and pay."""
-    context, before = gate.context, index(gate.context.source.text)
+    context = gate.context
+    before = index(gate.context.source.text)
     patterns = [each for each in suitable(context) if each.rule == describe_tiles.__name__]
     for kernel, pattern in itertools.product(gate.kernels(), patterns):
         old, new = (side.kernels.get(kernel) for side in (before, index(gate.text)))
@@ -180,7 +189,8 @@ def _describe(gate: Gate) -> None:
 
 
 def run(gate: Gate) -> None:
-    lines, stages = _replayed_lines(gate), gate.context.settings.stages
+    lines = _replayed_lines(gate)
+    stages = gate.context.settings.stages
     findings = [f for f in porting.errors(gate.original, _operations(gate)) if f.line in lines]
     _mend(gate, findings)
     if "tiles" not in stages and any(f.id == porting.NOT_IN_VERSION for f in findings):
@@ -214,11 +224,13 @@ def _does_not_compile(gate: Gate) -> list[Finding]:
 
 def report(gate: Gate, notes: list[str]) -> list[Finding]:
     """Gives each operation its findings, as `ported` or `error`, and returns the rest."""
-    context, operations = gate.context, [*_operations(gate), *gate.declined]
+    context = gate.context
+    operations = [*_operations(gate), *gate.declined]
     before = porting.errors(gate.original, operations)
     if context.target.family != "xpu" and not before:
         return []
-    module, origin = index(context.source.text), changes.origins(context.source.text, gate.text)
+    module = index(context.source.text)
+    origin = changes.origins(context.source.text, gate.text)
     remaining = porting.errors(gate.current, operations)
     remaining += _does_not_compile(gate) if context.target.family == "xpu" else ()
     placed = [replace(f, line=origin[f.line]) for f in remaining]
@@ -226,10 +238,8 @@ def report(gate: Gate, notes: list[str]) -> list[Finding]:
     left = {(f.line, f.id): f for f in placed}
     every = {(f.line, f.id): replace(f, severity="ported") for f in before} | explained
     for operation in operations:
-        own, found = (
-            porting.lines_of(module, operation, str(context.source.path)),
-            gate.reports[operation.name],
-        )
+        own = porting.lines_of(module, operation, str(context.source.path))
+        found = gate.reports[operation.name]
         others = [f for f in found.findings if (f.line, f.id) not in every]
         found.findings = sorted(
             [*others, *(f for f in every.values() if f.line in own)], key=lambda f: f.line

@@ -20,7 +20,9 @@ from xeforge._perf.profilers.digest import Digest
 from xeforge._perf.profilers.replay import ProfileRequest
 from xeforge._store import scratch
 
-_WARPS, _STAGES, _TRIALS = (2, 4, 8, 16), (1, 2, 4), 12
+_WARPS = (2, 4, 8, 16)
+_STAGES = (1, 2, 4)
+_TRIALS = 12
 
 
 def _trials(examiner: LaunchAnalyzer, use: Use) -> list[tuple[Config, Config]]:
@@ -47,13 +49,15 @@ class Profiling:
 
     def imported(self, operation: Operation, text: str) -> list[Finding]:
         """They are of the original, so one whose line has been edited no longer holds."""
-        original, kernels = self._context.source.text, self._context.profile.kernels
+        original = self._context.source.text
+        kernels = self._context.profile.kernels
         own = {name: kernels[name] for name in sorted(operation.kernels) if name in kernels}
         if not own:
             return []
         if (key := ("", operation.name)) not in self._found:
             self._found[key] = summary.findings(own, index(original))
-        lines, suffix = changes.survivors(original, text), ", before the edits" * (text != original)
+        lines = changes.survivors(original, text)
+        suffix = ", before the edits" * (text != original)
         return [
             replace(finding, line=lines[finding.line], origin=finding.origin + suffix)
             for finding in self._found[key]
@@ -61,7 +65,8 @@ class Profiling:
         ]
 
     def _collect(self, examiner: LaunchAnalyzer, use: Use, digest: Digest) -> None:
-        context, variant = self._context, examiner.variant
+        context = self._context
+        variant = examiner.variant
         context.progress(f"profiling {use.view.kernel} with ncu")
         variant.fleet.vacate()
         setup = replace(variant.setup, device="cuda", gpu=variant.fleet.place("cuda", 0).gpu)

@@ -112,7 +112,8 @@ def guarded(result: Result, saved: SavedCall, gate: Gate, entry: str) -> Result:
         if report.changed and report.verdict
     }
     own = next((each for each in gate.verifiers if each.operation.name == entry), None)
-    paths, is_kernel = set(untried.pop(entry, ())), saved.launch is not None
+    paths = set(untried.pop(entry, ()))
+    is_kernel = saved.launch is not None
     if any(untried.values()):
         # Nothing shows which of this call's arguments those of an inner launcher come from.
         return replace(result, guards=guards.exactly(saved.call))

@@ -15,7 +15,8 @@ from xeforge._passes.pattern import Pattern, Proposal
 from xeforge._passes.rewrite_context import RewriteContext
 from xeforge._perf.launch_analyzer import LaunchAnalyzer
 
-_ROUNDS, _ALONE = 3, 4
+_ROUNDS = 3
+_ALONE = 4
 """How often a pattern is tried again after it was kept, and how many of its cases by themselves."""
 _PROMISING = 1.1
 """A short search that comes this near the best without the rewrite is followed by a full one."""
@@ -132,7 +133,8 @@ class Rewriter:
 
     def _rewrite(self, pattern: Pattern) -> str:
         """What became of its candidate, if it had one."""
-        gate, proposal = self.gate, self._propose(pattern)
+        gate = self.gate
+        proposal = self._propose(pattern)
         outcome = self._consider(pattern, proposal) if proposal.text != gate.text else ""
         # One case that cannot be verified need not hold the others back.
         for case in range(min(proposal.cases, _ALONE)) if proposal.cases > 1 else ():
@@ -162,7 +164,8 @@ class Rewriter:
 
     def _retuned(self, proposal: Proposal, plain: Tuning) -> Tuning:
         with self.gate.current.variant.with_text(proposal.text) as rewritten:
-            examiner, kernel = LaunchAnalyzer(rewritten), proposal.copy or self.kernel
+            examiner = LaunchAnalyzer(rewritten)
+            kernel = proposal.copy or self.kernel
             tuning = self.searches.run(examiner, kernel, short=True)
             if tuning.trials and tuning.time < _PROMISING * plain.time:
                 self.searches.expected += 1
@@ -170,7 +173,9 @@ class Rewriter:
         return tuning
 
     def tune(self) -> None:
-        gate, unpaid, self.unpaid = self.gate, self.unpaid, []
+        gate = self.gate
+        unpaid = self.unpaid
+        self.unpaid = []
         reshaping = [(p, self._propose(p)) for p in unpaid if p.retune]
         reshaping = [(p, proposal) for p, proposal in reshaping if proposal.text != gate.text]
         self.searches.expected += len(reshaping)
@@ -193,7 +198,8 @@ class Rules:
     """The rewriters of all kernels."""
 
     def __init__(self, gate: Gate, searches: Searches) -> None:
-        self._gate, self._searches = gate, searches
+        self._gate = gate
+        self._searches = searches
         self._rewriters: dict[str, Rewriter] = {}
 
     def of(self, kernels: Iterable[str]) -> list[Rewriter]:

@@ -38,7 +38,8 @@ class Searches:
         only: Sequence[str] = (),
         short: bool = False,
     ) -> Tuning:
-        gate, context = self.gate, self.gate.context
+        gate = self.gate
+        context = self.gate.context
         stored = kernel in self._made and start is gate.current
         plan = SearchSetup(
             gate.judge.device, home() / "studies.db", context.progress, budget, stored, short
@@ -96,7 +97,8 @@ class Searches:
 
     def run_together(self, kernels: Sequence[str]) -> None:
         """On a cluster, makes all kernels' trials at once. `run` then finds them stored."""
-        gate, began = self.gate, time.monotonic()
+        gate = self.gate
+        began = time.monotonic()
         # On the opencl device, one kernel's compiles would disturb another's timings.
         if (
             not gate.context.original.fleet.is_cluster

@@ -141,7 +141,8 @@ class Session:
             rig = self._following(
                 Selection.of(self.device.name, environ, recording.process.ordinal)
             )
-        lanes, stations = len(rig.fleet.lanes.all), len(rig.fleet.stations.all)
+        lanes = len(rig.fleet.lanes.all)
+        stations = len(rig.fleet.stations.all)
         if rig.fleet.is_cluster or stations > 1:
             is_timing = rig.measures and rig.machine.is_on_gpu
             timing = f", and timing on {stations} of {rig.target.product}" if is_timing else ""
@@ -171,7 +172,9 @@ def open_rig(
     name: str, settings: Settings, progress: Progress, default_target: str | None = None
 ) -> Iterator[Session]:
     check_machine(settings)
-    folder, started, curtain = state.home(), time.monotonic(), curtain_for(settings)
+    folder = state.home()
+    started = time.monotonic()
+    curtain = curtain_for(settings)
     env = {"TRITON_CACHE_DIR": str(folder / "triton"), **os.environ, **_INSIDE}
     env |= withheld.variables()
     env.pop("TRITON_INTERPRET", None)

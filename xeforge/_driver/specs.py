@@ -36,8 +36,11 @@ def _with_model(source: SourceFile) -> SourceFile:
 
 class SpecRun:
     def __init__(self, spec: Spec, variants: Sequence[str], source: SourceFile, folder: Path):
-        self._spec, self._variants, self._folder = spec, variants or [spec.default], folder
-        self._source, self._cases = _with_model(source), spec.cases(self._variants)
+        self._spec = spec
+        self._variants = variants or [spec.default]
+        self._folder = folder
+        self._source = _with_model(source)
+        self._cases = spec.cases(self._variants)
         self._small = spec.cases([_SMALL]) if _SMALL in spec else []
         self._compared: list[SpecCase] = []
         beside = (Path(source.shown), source.path)
@@ -57,7 +60,8 @@ class SpecRun:
         """In a run of its own, so that these sizes are not tuned for."""
         assert self.reference is not None
         context.progress(f"comparing with {self.reference}")
-        results, command = self._folder / "results", self._command("compared", cases)
+        results = self._folder / "results"
+        command = self._command("compared", cases)
         command += [str(self.reference.resolve()), str(results)]
         results.unlink(missing_ok=True)
         try:

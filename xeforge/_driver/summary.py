@@ -40,7 +40,8 @@ def labelled(target: Target, microseconds: float, basis: str) -> Time | None:
 
 
 def _launch(gate: Gate, use: Use) -> LaunchReport:
-    examiner, configs = gate.current, []
+    examiner = gate.current
+    configs = []
     for config in examiner.contenders(use):
         shown = {k: v for k, v in (config or use.view.constants).items() if v is not None}
         predicted = examiner.predict(use, config)
@@ -121,10 +122,8 @@ def _complete(gate: Gate, operation: Operation, report: OperationReport) -> None
     report.failed |= any(step.failed == UNJUDGED for step in report.steps)
     if not report.changed:
         report.reason = report.reason or _why_unchanged(gate, operation, report)
-    report.before, report.after = (
-        labelled(gate.context.target, before, basis),
-        labelled(gate.context.target, after, basis),
-    )
+    report.before = labelled(gate.context.target, before, basis)
+    report.after = labelled(gate.context.target, after, basis)
     report.roofline_after = report.roofline_before = _roofline(gate.current, operation, after)
     if report.rewritten:
         report.roofline_before = _roofline(gate.baseline, operation, before)

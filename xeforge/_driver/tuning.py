@@ -36,14 +36,16 @@ from xeforge._store import saved_calls, scratch
 from xeforge._store.results import Results
 from xeforge._store.saved_calls import SavedCall
 
-BUDGET, _OTHER_SECONDS = 20.0, 900
+BUDGET = 20.0
+_OTHER_SECONDS = 900
 _WORKLOAD = "xeforge._execution.workload.saved"
 
 
 def settings_for(saved: SavedCall, flags: Mapping[str, Any]) -> Settings:
     """A deployed model must never stall, so the choices are fixed, and no autotuner is written."""
     own = {name: value for name, value in flags.items() if value is not None}
-    named, asked = given_settings.resolve(**own), dict(saved.options)
+    named = given_settings.resolve(**own)
+    asked = dict(saved.options)
     if named.target or named.device:
         asked = {name: value for name, value in asked.items() if name not in ("target", "device")}
     found = given_settings.resolve(**{**asked, **own, "autotune": False})
@@ -77,7 +79,8 @@ def _without_autotuner(module: Module, kernel: str) -> str:
 
 
 def _for_kernel(result: Result, lone: LoneKernel, gate: Gate) -> Result:
-    (use,), after = gate.uses(result.name), index(gate.text)
+    (use,) = gate.uses(result.name)
+    after = index(gate.text)
     settings = {} if use.view.tuned else lone.settings(dict(use.view.constants))
     # Triton spends time in each launch on every option that it is given.
     family = gate.context.target.family
@@ -168,7 +171,8 @@ def _end_with_caller() -> None:
 
 def main(call: str, flags: str, target: str) -> None:
     """A failure is stored too, so that each of many ranks does not repeat it."""
-    saved, given = saved_calls.read(Path(call)), json.loads(flags)
+    saved = saved_calls.read(Path(call))
+    given = json.loads(flags)
     is_verbose = given.pop("verbose", False)
     for number in (signal.SIGTERM, signal.SIGALRM):
         signal.signal(number, _stop)

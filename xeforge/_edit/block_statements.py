@@ -19,7 +19,8 @@ _SIMPLE = ast.Assign | ast.AnnAssign | ast.AugAssign | ast.Expr | ast.Return
 
 def is_alone(editor: Editor, statement: ast.stmt) -> bool:
     """Whether it shares its lines with no other statement."""
-    (start, end), text = editor.span(statement), editor.module.text
+    (start, end) = editor.span(statement)
+    text = editor.module.text
     indent = len(editor.indent(statement))
     return (
         statement.col_offset == indent
@@ -47,7 +48,10 @@ def restate(editor: Editor, statement: ast.stmt, lines: list[str]) -> str:
 class Restater:
     def __init__(self, program: Program, editor: Editor, routine: Routine, taken: set[str]) -> None:
         self._program = program
-        self.editor, self.routine, self.module, self._taken = editor, routine, editor.module, taken
+        self.editor = editor
+        self.routine = routine
+        self.module = editor.module
+        self._taken = taken
         taken |= {node.id for node in routine.nodes if isinstance(node, ast.Name)}
         taken |= {*routine.parameters, *bound_by(self.module.tree.body)}
 
@@ -78,7 +82,8 @@ class Restater:
     def _split(self, statement: ast.Assign) -> list[str]:
         """`a, b = x, y`"""
         targets, values = (getattr(n, "elts", []) for n in (statement.targets[0], statement.value))
-        names, texts = [ast.unparse(each) for each in targets], list(map(self._text, values))
+        names = [ast.unparse(each) for each in targets]
+        texts = list(map(self._text, values))
         if not any(bound(each) & loaded_by(values[n + 1 :]) for n, each in enumerate(targets)):
             return [f"{name} = {text}" for name, text in zip(names, texts, strict=True)]
         held = [self._fresh(f"new_{n}" if n.isidentifier() else "items") for n in names]
@@ -101,7 +106,8 @@ class Restater:
         return lines
 
     def _check_order(self, statement: ast.stmt, node: ast.expr) -> None:
-        start, own = self.editor.span(node)[0], accesses(self._program, self.routine, node)
+        start = self.editor.span(node)[0]
+        own = accesses(self._program, self.routine, node)
         calls = (each for each in ast.walk(statement) if isinstance(each, ast.Call))
         for earlier in (each for each in calls if self.editor.span(each)[1] <= start):
             other = accesses(self._program, self.routine, earlier)
@@ -128,7 +134,8 @@ class Restater:
 
     def lines(self, node: ast.expr, length: int) -> list[str]:
         """One step towards the plain form. `length` counts the items of a node that is a tuple."""
-        statement, form = self.module.statement(node), form_of(self.module, node)
+        statement = self.module.statement(node)
+        form = form_of(self.module, node)
         if form and form.name in ("load", "store") and form.is_method:
             assert isinstance(form.call.func, ast.Attribute)
             return self._as_function(statement, form.call, form.call.func)

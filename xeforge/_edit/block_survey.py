@@ -36,7 +36,8 @@ class Survey:
 
     def lines(self, routine: Routine, statement: ast.stmt) -> range:
         """Those of the original that it came from."""
-        first, last = statement.lineno, statement.end_lineno or 0
+        first = statement.lineno
+        last = statement.end_lineno or 0
         if (origins := self.origins.get(routine.path)) is None:
             return range(first, last + 1)
         later = (line for line in origins[last:] if line > origins[last - 1])
@@ -64,8 +65,10 @@ def _step(found: Survey, barred: Mapping[Line, str], resolve: Resolver) -> Surve
     restated = set(found.restated)
     loose = [(web, *place) for web in found.webs for place in web.loose]
     for web, routine, node in sorted(loose, key=lambda each: (each[2].lineno, each[2].col_offset)):
-        path, module = routine.path, routine.module
-        statement, own = module.statement(node), texts[path]
+        path = routine.path
+        module = routine.module
+        statement = module.statement(node)
+        own = texts[path]
         line = (path, found.line(routine, statement))
         if line in barred:
             web.refuse(barred[line])
@@ -84,13 +87,15 @@ def _step(found: Survey, barred: Mapping[Line, str], resolve: Resolver) -> Surve
             continue
         own[statement] = restate(editor, statement, lines)
         restated.add(line)
-    modules, origins = dict(found.program.modules), dict(found.origins)
+    modules = dict(found.program.modules)
+    origins = dict(found.origins)
     for path, own in texts.items():
         old = origins.get(path, range(1, len(modules[path].lines) + 1))
         new = list(old)
         for statement in sorted(own, key=lambda each: -each.lineno):
             editors[path].replace(statement, own[statement])
-            first, count = statement.lineno - 1, own[statement].count("\n") + 1
+            first = statement.lineno - 1
+            count = own[statement].count("\n") + 1
             # The body of an `if` or a `for` keeps its own lines.
             tail = (
                 (statement.end_lineno or 0) - statement.body[0].lineno + 1
@@ -99,7 +104,8 @@ def _step(found: Survey, barred: Mapping[Line, str], resolve: Resolver) -> Surve
             )
             new[first : (statement.end_lineno or 0) - tail] = [old[first]] * (count - tail)
         if own:
-            modules[path], origins[path] = Module(editors[path].result()), new
+            modules[path] = Module(editors[path].result())
+            origins[path] = new
     if not any(texts.values()):
         return None
     program = Program(modules, resolve)

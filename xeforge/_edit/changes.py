@@ -28,7 +28,8 @@ def _globals(module: Module) -> dict[str, list[str]]:
 
 def edited_functions(before: Module, after: Module, *, by_imports: bool = True) -> set[str]:
     """The functions of `after` that are new or changed, or that read a global which has changed."""
-    old, new = _globals(before), _globals(after)
+    old = _globals(before)
+    new = _globals(after)
     moved = {name for name in old if old[name] != new.get(name)}
     if not by_imports:
         moved -= {name for name, meaning in before.imports.items() if ".libdevice" in meaning}

@@ -21,7 +21,8 @@ def definition(module: Module, node: ast.stmt, name: str = "") -> str:
 
 def needed(module: Module, names: Collection[str]) -> list[ast.stmt]:
     """The top-level statements that bind these names, or any that those read, in order."""
-    wanted, found = set(names), list[ast.stmt]()
+    wanted = set(names)
+    found = list[ast.stmt]()
     while fresh := [s for s in module.tree.body if s not in found and bound(s) & wanted]:
         found += fresh
         wanted = wanted.union(*map(loaded, fresh))

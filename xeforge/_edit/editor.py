@@ -37,7 +37,8 @@ def _binding(node: ast.AST) -> int:
 
 def fit(text: str, parent: ast.AST, place: ast.AST) -> str:
     """An expression, in brackets if it needs them in the place of one of `parent`'s parts."""
-    own, outer = _binding(ast.parse(f"({text})", mode="eval").body), _binding(parent)
+    own = _binding(ast.parse(f"({text})", mode="eval").body)
+    outer = _binding(parent)
     if isinstance(parent, ast.BinOp | ast.UnaryOp | ast.Compare | ast.BoolOp | ast.IfExp):
         is_safe = own > outer or (own == outer > 0 and place is getattr(parent, "left", None))
     else:
@@ -81,11 +82,13 @@ class Editor:
 
     def outer_span(self, node: Node) -> tuple[int, int]:
         """The span of an item of a list or a call, with any brackets of its own."""
-        text, (start, end) = self.module.text, self.span(node)
+        text = self.module.text
+        (start, end) = self.span(node)
         while (opening := re.search(r"[,(]\s*(\(\s*)\Z", text[max(0, start - 200) : start])) and (
             closing := re.match(r"\s*\)", text[end:])
         ):
-            start, end = start - len(opening[1]), end + len(closing[0])
+            start = start - len(opening[1])
+            end = end + len(closing[0])
         return start, end
 
     def source(self, node: Node) -> str:
@@ -94,7 +97,9 @@ class Editor:
 
     def excerpt(self, node: Node, changes: Mapping[ast.AST, str] | None = None) -> str:
         """The node's text in the form that new text has, with some of its parts replaced."""
-        (at, end), text, pieces = self.span(node), self.module.text, []
+        (at, end) = self.span(node)
+        text = self.module.text
+        pieces = []
         inside = (n for n in ast.walk(node) if n in (changes or ()) and isinstance(n, Node))
         for part in sorted(inside, key=lambda n: (self.span(n)[0], -self.span(n)[1])):
             if self.span(part)[0] >= at:
@@ -130,7 +135,8 @@ class Editor:
     def fitted(self, text: str, node: ast.expr) -> str:
         """New text for a node's place, in brackets if it needs them and the place has none."""
         start, end = self.span(node)
-        parent, around = self.module.parents[node], self.module.text
+        parent = self.module.parents[node]
+        around = self.module.text
         has_own = around[:start].rstrip().endswith("(") and around[end:].lstrip().startswith(")")
         return text if has_own else fit(text, parent, node)
 
@@ -156,7 +162,8 @@ class Editor:
 
     def replace_operand(self, node: ast.expr, text: str) -> None:
         """With brackets if its place needs them, and without any that it no longer needs."""
-        (start, end), parent = self.span(node), self.module.parents[node]
+        (start, end) = self.span(node)
+        parent = self.module.parents[node]
         is_bracketed = self.module.text[start - 1] + self.module.text[end : end + 1] == "()"
         if is_bracketed and isinstance(parent, ast.BinOp) and self.as_operand(text) == text:
             self.splice(start - 1, end + 1, self._lay_out(text, self.indent(node)))
@@ -174,22 +181,24 @@ class Editor:
 
     def insert_above(self, node: Node, text: str) -> None:
         """Adds whole lines above a statement or a decorator."""
-        start, indent = self._starts[node.lineno - 1], self.indent(node)
+        start = self._starts[node.lineno - 1]
+        indent = self.indent(node)
         self.splice(start, start, indent + self._lay_out(text, indent) + self.newline)
 
     def insert_below(self, node: Node, text: str) -> None:
-        start, indent = self._starts[node.end_lineno or 0], self.indent(node)
-        lines, is_ended = (
-            indent + self._lay_out(text, indent),
-            self.module.text[start - 1] in "\r\n",
-        )
+        start = self._starts[node.end_lineno or 0]
+        indent = self.indent(node)
+        lines = indent + self._lay_out(text, indent)
+        is_ended = self.module.text[start - 1] in "\r\n"
         self.splice(start, start, lines + self.newline if is_ended else self.newline + lines)
 
     def remove_lines(self, node: Node) -> None:
         """Removes a statement or a decorator. A comment after it stays."""
         start, end = self.span(node)
-        line_start, line_end = self._starts[node.lineno - 1], self._starts[node.end_lineno or 0]
-        before, after = self.module.text[line_start:start], self.module.text[end:line_end]
+        line_start = self._starts[node.lineno - 1]
+        line_end = self._starts[node.end_lineno or 0]
+        before = self.module.text[line_start:start]
+        after = self.module.text[end:line_end]
         if before.strip(" \t@") or after.lstrip().startswith(";"):
             self.splice(start, end, "pass")
         elif after.strip():
@@ -199,7 +208,8 @@ class Editor:
 
     def remove_items(self, items: Sequence[Node], doomed: Sequence[Node]) -> None:
         """Removes some of the comma-separated `items`, with their commas. Comments stay."""
-        text, ordered = self.module.text, sorted(items, key=self.span)
+        text = self.module.text
+        ordered = sorted(items, key=self.span)
         while ordered and ordered[-1] in doomed and len(ordered) > 1:
             # The last items have no comma of their own, so the one before them goes instead.
             kept = [item for item in ordered if item not in doomed]
@@ -220,14 +230,18 @@ class Editor:
         for start, end in spans:
             head = text[:start].rstrip(" \t")
             if newline := re.match(r"\r\n|\r|\n", text[end:]):
-                start, end = len(head), end + len(newline[0]) * head.endswith(("\n", "\r"))
+                start = len(head)
+                end = end + len(newline[0]) * head.endswith(("\n", "\r"))
             self.splice(start, end, "")
 
     def append_items(self, items: Sequence[Node], texts: Sequence[str]) -> None:
         """If they would make a list's one line too long, each item gets a line of its own."""
-        ordered, source = sorted(items, key=self.span), self.module.text
-        first, last = ordered[0], ordered[-1]
-        start, end = self.outer_span(first)[0], self.outer_span(last)[1]
+        ordered = sorted(items, key=self.span)
+        source = self.module.text
+        first = ordered[0]
+        last = ordered[-1]
+        start = self.outer_span(first)[0]
+        end = self.outer_span(last)[1]
         width = len(self.module.lines[first.lineno - 1].rstrip()) + sum(len(t) + 2 for t in texts)
         is_bare = first.lineno == last.end_lineno and source[start - 1] + source[end] == "()"
         if width <= LINE_WIDTH or not is_bare or not texts:
@@ -239,7 +253,8 @@ class Editor:
         laid_out = [self._lay_out(text, self.indent(first) + self.unit) for text in texts]
         self.splice(start - 1, start, f"({inner}")
         for one, other in itertools.pairwise(ordered):
-            after, before = self.span(one)[1], self.span(other)[0]
+            after = self.span(one)[1]
+            before = self.span(other)[0]
             for comma in re.finditer(", *", source[after:before]):
                 self.splice(after + comma.start(), after + comma.end(), f",{inner}")
         self.splice(end, end + 1, "".join(f",{inner}{text}" for text in laid_out) + f",{outer})")
@@ -251,7 +266,8 @@ class Editor:
     def append_item(self, items: Sequence[Node], text: str) -> None:
         """Adds to the end of comma-separated `items`, on a line of its own if they are so set."""
         last = max(items, key=self.span)
-        end, line_end = self.outer_span(last)[1], self._starts[last.end_lineno or 0]
+        end = self.outer_span(last)[1]
+        line_end = self._starts[last.end_lineno or 0]
         rest = re.fullmatch(r"\s*(,?)\s*(#.*)?\s*", self.module.text[end:line_end])
         if rest:
             self.splice(end, end, "" if rest[1] else ",")
@@ -309,7 +325,8 @@ class Editor:
         return True
 
     def result(self) -> str:
-        pieces, at = [], 0
+        pieces = []
+        at = 0
         for start, end, text in sorted(self._changes, key=lambda change: change[:2]):
             if start < at:
                 raise XeforgeError(f"two edits overlap at character {start}")

@@ -68,14 +68,16 @@ def launch_alone(module: Module, site: Site) -> tuple[list[ast.stmt], set[str]]:
     The grid and the tile sizes are worked out again, so that they follow the sizes and any edit.
     """
     before = [pair for pair in _statements(module, site) if pair[0].lineno < site.call.lineno]
-    kernel, arguments = module.kernels.get(site.kernel), module.arguments(site)
+    kernel = module.kernels.get(site.kernel)
+    arguments = module.arguments(site)
     tiles = loaded_by(
         arguments[n] for n in (constexprs(kernel) if kernel else []) if n in arguments
     )
     tiles |= loaded_by(keyword.value for keyword in site.call.keywords if keyword.arg is None)
     certain = (site.scope, module.parents[module.statement(site.call)])
     chosen = _choice(module, site)
-    guarded, chooses = loaded_by(chosen), bound_by(chosen)
+    guarded = loaded_by(chosen)
+    chooses = bound_by(chosen)
     given: set[str] = set()
 
     def resolve(name: str, derived: bool) -> None:

@@ -42,8 +42,13 @@ def _word(token: tokenize.TokenInfo) -> str:
 
 
 def _lines(module: Module, node: ast.stmt) -> list[_Line]:
-    first, last, found = first_line(node), node.end_lineno or 0, list[_Line]()
-    depth, base, done, own = 0, 0, first - 1, list[tokenize.TokenInfo]()
+    first = first_line(node)
+    last = node.end_lineno or 0
+    found = list[_Line]()
+    depth = 0
+    base = 0
+    done = first - 1
+    own = list[tokenize.TokenInfo]()
     comments = set()
     for token in tokenize.generate_tokens(io.StringIO(module.text, newline=None).readline):
         depth += {tokenize.INDENT: 1, tokenize.DEDENT: -1}.get(token.type, 0)
@@ -53,7 +58,9 @@ def _lines(module: Module, node: ast.stmt) -> list[_Line]:
         if token.type != tokenize.NEWLINE:
             own.append(token)
             continue
-        start, end, base = own[0].start[0], token.start[0], base if found else depth
+        start = own[0].start[0]
+        end = token.start[0]
+        base = base if found else depth
         # A formatter adds a comma after the last item, when it gives the bracket a line of its own.
         words = [
             _word(each)
@@ -61,10 +68,12 @@ def _lines(module: Module, node: ast.stmt) -> list[_Line]:
             if each.string + then.string != ",)" or each.start[0] == then.start[0]
         ]
         quoted = (n - start for t in own for n in range(t.start[0] + 1, t.end[0] + 1))
-        above, rows = tuple(module.lines[done : start - 1]), tuple(module.lines[start - 1 : end])
+        above = tuple(module.lines[done : start - 1])
+        rows = tuple(module.lines[start - 1 : end])
         remarked = not comments.isdisjoint(range(done + 1, end + 1))
         found.append(_Line(depth - base, tuple(words), above, rows, frozenset(quoted), remarked))
-        done, own = end, []
+        done = end
+        own = []
         if end >= last:
             break
     return found
@@ -97,14 +106,16 @@ def laid_out(code: Module, node: ast.stmt, indent: str, unit: str, newline: str)
 
 def merged(module: Module, old: ast.stmt, code: Module, new: ast.stmt, unit: str, end: str) -> str:
     """The lines that take the place of `old`'s. A docstring or decorators that `new` lacks stay."""
-    ours, theirs = _lines(module, old), _lines(code, new)
+    ours = _lines(module, old)
+    theirs = _lines(code, new)
     if isinstance(old, ast.FunctionDef) and isinstance(new, ast.FunctionDef):
         head = len(new.decorator_list) + 1
         if ast.get_docstring(old) is not None and ast.get_docstring(new) is None:
             docstring = ours[len(old.decorator_list) + 1 :][:1]
             theirs[head:head] = docstring if len(theirs) > head else []
         theirs[:0] = [] if new.decorator_list else ours[: len(old.decorator_list)]
-    indent, rows = _indent(ours[0].rows[0]), list[str]()
+    indent = _indent(ours[0].rows[0])
+    rows = list[str]()
     strips_comments = not any(line.has_comment for line in theirs)
     was, now = ([(line.depth, line.words) for line in side] for side in (ours, theirs))
     for kind, i, j, k, m in difflib.SequenceMatcher(None, was, now, autojunk=False).get_opcodes():

@@ -33,7 +33,8 @@ class _Edit:
 
 def _chunks(module: Module) -> list[tuple[str, int, int, tuple[ast.stmt, ...]]]:
     """Each statement with the blank lines and comments before it, and then what follows all."""
-    found, at = list[tuple[str, int, int, tuple[ast.stmt, ...]]](), 0
+    found = list[tuple[str, int, int, tuple[ast.stmt, ...]]]()
+    at = 0
     for node in module.tree.body:
         names = " ".join(sorted(bound(node))) or type(node).__name__
         found.append((names, at, at := node.end_lineno or 0, (node,)))
@@ -41,7 +42,8 @@ def _chunks(module: Module) -> list[tuple[str, int, int, tuple[ast.stmt, ...]]]:
 
 
 def _edits(before: Module, after: Module) -> Iterator[_Edit]:
-    old, new = _chunks(before), _chunks(after)
+    old = _chunks(before)
+    new = _chunks(after)
     matcher = difflib.SequenceMatcher(None, [c[0] for c in old], [c[0] for c in new], False)
     for kind, i, j, k, m in matcher.get_opcodes():
         if kind == "replace":
@@ -64,7 +66,8 @@ def _interface(nodes: Iterable[ast.stmt]) -> set[tuple[str, str]]:
 def split(before: str, after: str) -> list[Piece]:
     """Edits belong together if one's code uses the other's. What is new goes with each user."""
     modules = index(before), index(after)
-    edits, uses = list(_edits(*modules)), defaultdict[str, set[str]](set)
+    edits = list(_edits(*modules))
+    uses = defaultdict[str, set[str]](set)
     for node in (node for module in modules for node in module.tree.body):
         for name in bound(node):
             uses[name] |= mentioned(node)
@@ -101,7 +104,10 @@ def _piece(edits: set[_Edit]) -> Piece:
 
 def joined(before: str, pieces: Iterable[Piece]) -> str:
     """Pieces of several versions may be joined, if they replace different lines."""
-    lines, parts, at, added = index(before).lines, [], 0, set()
+    lines = index(before).lines
+    parts = []
+    at = 0
+    added = set()
     for first, last, _, text in sorted({change for each in pieces for change in each.changes}):
         if first < last or text.strip() not in added:
             added.add(text.strip())

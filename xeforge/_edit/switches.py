@@ -7,7 +7,8 @@ import ast
 from xeforge._analysis.index import Module, bound_by
 from xeforge._edit.editor import Editor
 
-NVIDIA_ONLY, LARGE_GRF = "_nvidia_only", "LARGE_GRF"
+NVIDIA_ONLY = "_nvidia_only"
+LARGE_GRF = "LARGE_GRF"
 
 
 def on_intel(editor: Editor) -> str:
@@ -26,7 +27,8 @@ def define_nvidia_only(editor: Editor, before: ast.AST) -> None:
 
 def large_registers(editor: Editor, mode: str, before: ast.stmt) -> str:
     """What to write in a config for Intel's large registers."""
-    name, body = LARGE_GRF, editor.module.tree.body
+    name = LARGE_GRF
+    body = editor.module.tree.body
     while name in bound_by(body):
         if any(
             is_switch(editor.module, s) and name in bound_by([s])

@@ -90,9 +90,12 @@ def variables() -> dict[str, str]:
 
     One that is a variable's value already is left to that variable, and so to `keep-env`.
     """
-    found, room, own = {}, _MOST_HANDED, set(os.environ.values())
+    found = {}
+    room = _MOST_HANDED
+    own = set(os.environ.values())
     for marker, value in reversed(list(_to_hand.items())):
-        name, spelled = _VARIABLE + MARKER.sub(r"\1", marker), ascii(value)
+        name = _VARIABLE + MARKER.sub(r"\1", marker)
+        spelled = ascii(value)
         if value not in own and len(name) + len(spelled) <= room:
             found[name] = spelled
             room -= len(name) + len(spelled)
@@ -145,7 +148,8 @@ class Withholder:
 
     def __init__(self, text: str, files: Iterable[str] = ()) -> None:
         """The strings of its code stay, and those written in `files` unless they look like keys."""
-        self._text, self._tree = text, parse(text, "a stored source")
+        self._text = text
+        self._tree = parse(text, "a stored source")
         self._public = _literals(s for s in self._tree.body if not isinstance(s, ast.Assign))
         for file in set(files):
             with contextlib.suppress(InputError):

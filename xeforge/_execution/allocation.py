@@ -23,7 +23,8 @@ class Allocator:
 
     def storage(self, count: int, dtype: torch.dtype, device: torch.device | str) -> torch.Tensor:
         """A flat tensor of `count` elements."""
-        margin, size = _GUARD_BYTES if self.guards else 0, count * dtype.itemsize
+        margin = _GUARD_BYTES if self.guards else 0
+        size = count * dtype.itemsize
         raw = torch.empty(size + 2 * margin, dtype=torch.uint8, device=device)
         if self.poisons:
             raw.fill_(_poison(dtype))

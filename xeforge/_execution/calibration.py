@@ -15,7 +15,8 @@ from xeforge._core.gpus import Selection
 from xeforge._core.target import Target
 from xeforge._execution import entering, timing
 
-_LONG_ENOUGH_US, _TIMINGS = 1000.0, 5
+_LONG_ENOUGH_US = 1000.0
+_TIMINGS = 5
 """A problem is doubled until it takes this long, so that a small GPU is given a small one."""
 _COPY_BYTES = [1 << power for power in range(25, 30)]
 _MATRIX_SIZES = [1 << power for power in range(8, 14)]

@@ -30,8 +30,12 @@ from xeforge._core.target import Target
 _SCALARS = {"i1": "bool", "u1": "bool", "fp32": "f4", "fp64": "f8", "fp16": "f2"} | {
     f"{sign}{8 * size}": f"{sign}{size}" for sign in "iu" for size in (1, 2, 4, 8)
 }
-_HEADER_WORDS, _EXTENSION, _EXECUTION_MODE, _CAPABILITY = 5, 10, 16, 17
-_KERNEL_ATTRIBUTES, _MAX_WORK_GROUP_SIZE = 5892, 5893
+_HEADER_WORDS = 5
+_EXTENSION = 10
+_EXECUTION_MODE = 16
+_CAPABILITY = 17
+_KERNEL_ATTRIBUTES = 5892
+_MAX_WORK_GROUP_SIZE = 5893
 
 
 @dataclass(frozen=True)
@@ -70,10 +74,12 @@ def attached() -> dict[str, Any]:
 def _for_cpu(binary: bytes) -> bytes:
     """Drops the declaration of a largest work group, an extension that the CPU runtime lacks."""
     words = np.frombuffer(binary, np.uint32)
-    kept, at = [words[:_HEADER_WORDS]], _HEADER_WORDS
+    kept = [words[:_HEADER_WORDS]]
+    at = _HEADER_WORDS
     while at < len(words):
         length, opcode = divmod(int(words[at]), 1 << 16)
-        instruction, at = words[at : at + length], at + length
+        instruction = words[at : at + length]
+        at = at + length
         if not (
             (opcode == _CAPABILITY and instruction[1] == _KERNEL_ATTRIBUTES)
             or (opcode == _EXECUTION_MODE and instruction[2] == _MAX_WORK_GROUP_SIZE)
@@ -85,7 +91,8 @@ def _for_cpu(binary: bytes) -> bytes:
 
 def _build(spirv: Spirv) -> Any:
     runtime = _runtime()
-    api, context = runtime.api, runtime.context
+    api = runtime.api
+    context = runtime.context
 
     def native_code() -> bytes:
         program = api.Program(context, _for_cpu(spirv.binary)).build()
@@ -143,7 +150,8 @@ def run(
 ) -> Deferred:
     """Launches, and waits. The CPU's tensors are passed as they are, with no copy."""
     with torch._C.DisableTorchFunction():
-        specialised, runtime = Specialised(kernel, arguments, options, target), _runtime()
+        specialised = Specialised(kernel, arguments, options, target)
+        runtime = _runtime()
         spirv, handle = load(specialised)
         values = [_argument(runtime.api, *pair) for pair in specialised.typed_arguments()]
     if all(size > 0 for size in grid):

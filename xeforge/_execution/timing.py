@@ -24,7 +24,9 @@ _UNKNOWN_L2 = 128 << 20
 _MOST_LEAD = 64
 _COSTLY_EVENTS_US = 20.0
 """A pair of events adds about 6 us on NVIDIA's GPUs, and 120 us on Intel's."""
-_MOST_BATCH, _EMPTY_BATCH, _EMPTY_TIMINGS = 32, 9, 5
+_MOST_BATCH = 32
+_EMPTY_BATCH = 9
+_EMPTY_TIMINGS = 5
 _LONG_SECONDS = 3.0
 """On the `opencl` device, whose kernels are built beforehand, such a call needs no warm-up."""
 _SECONDS_A_TIMING = 0.02
@@ -63,7 +65,8 @@ class _Span:
     def _once(self) -> tuple[float, bool]:
         """Also whether the GPU reached the first event before the host had queued the second."""
         api = getattr(torch, self.family)
-        start, end = api.Event(enable_timing=True), api.Event(enable_timing=True)
+        start = api.Event(enable_timing=True)
+        end = api.Event(enable_timing=True)
         for _ in range(self.lead):
             _flush_buffer(self.family).zero_()
         start.record()
@@ -97,12 +100,14 @@ class _GpuClock:
     def _overheads(self) -> tuple[float, float]:
         """The events' own time, and that of an empty launch, which any kernel does cost."""
         _empty_kernel[(1,)]()
-        one, many = self._empty_launches(1), self._empty_launches(_EMPTY_BATCH)
+        one = self._empty_launches(1)
+        many = self._empty_launches(_EMPTY_BATCH)
         launch = max(0.5, (many - one) / (_EMPTY_BATCH - 1))
         return max(0.0, one - launch), launch
 
     def _single(self, call: Action, restore: Action) -> Callable[[], float]:
-        (events, launch), span = self._overheads, _Span(self._family, call, restore)
+        (events, launch) = self._overheads
+        span = _Span(self._family, call, restore)
         return lambda: max(launch, span.microseconds() - events)
 
     def _batched(self, call: Action, restore: Action, count: int) -> Callable[[], float]:
@@ -117,14 +122,17 @@ class _GpuClock:
 
             return _Span(self._family, work)
 
-        full, idle, launch = sequence(call), sequence(_nothing), self._overheads[1]
+        full = sequence(call)
+        idle = sequence(_nothing)
+        launch = self._overheads[1]
         return lambda: max(launch, (full.microseconds() - idle.microseconds()) / count)
 
     def timers(self, calls: Sequence[Action], restore: Action) -> list[Callable[[], float]]:
         for call in calls:  # It compiles, or tunes.
             call()
             restore()
-        singles, events = [self._single(call, restore) for call in calls], self._overheads[0]
+        singles = [self._single(call, restore) for call in calls]
+        events = self._overheads[0]
         if events < _COSTLY_EVENTS_US:
             return singles
         count = min(_MOST_BATCH, math.ceil(2 * events / min(timer() for timer in singles)))

@@ -44,7 +44,8 @@ def _changed(event: str, arguments: tuple[Any, ...]) -> Iterator[str]:
     if event == "open" and (isinstance(arguments[0], int) or not arguments[2] & WRITING):
         return
     for at, folder_at in _PATHS[event]:
-        path, folder = arguments[at], -1 if folder_at is None else arguments[folder_at]
+        path = arguments[at]
+        folder = -1 if folder_at is None else arguments[folder_at]
         path = f"/proc/self/fd/{path}" if isinstance(path, int) else os.fsdecode(path)
         path = os.path.join(f"/proc/self/fd/{folder}", path) if folder >= 0 else path
         is_idle = event == "os.mkdir" and os.path.lexists(path)
@@ -120,7 +121,8 @@ class Watch:
     """Notices what a free process does that could not be kept from happening again in a replay."""
 
     def __init__(self, policy: Policy) -> None:
-        self._policy, self._written = policy, meter().total()
+        self._policy = policy
+        self._written = meter().total()
         self._effects: list[str] = []
         sys.addaudithook(self._hook)
 
@@ -130,7 +132,8 @@ class Watch:
             self._effects.append(effect)
 
     def mark(self) -> int:
-        before, self._written = self._written, meter().total()
+        before = self._written
+        self._written = meter().total()
         if self._written > before:
             self._effects.append("writes to a file")
         return len(self._effects)

@@ -9,13 +9,16 @@ from collections.abc import Iterable
 
 from xeforge._isolation import linux
 
-_WRITE_FILE, _TRUNCATE = 1 << 1, 1 << 14
+_WRITE_FILE = 1 << 1
+_TRUNCATE = 1 << 14
 _CHANGE_FOLDER = sum(1 << bit for bit in range(4, 14))
 """Removing, making and moving each kind of file."""
-_CONNECT_TCP, _FIRST_WITH_TCP = 1 << 1, 4
+_CONNECT_TCP = 1 << 1
+_FIRST_WITH_TCP = 4
 _LEAST_VERSION = 3
 """Of Linux 6.2. Earlier ones let any file be truncated, and the first breaks Triton's cache."""
-_VERSION_FLAG, _PATH_BENEATH = 1, 1
+_VERSION_FLAG = 1
+_PATH_BENEATH = 1
 
 
 def _version() -> int:

@@ -7,7 +7,9 @@ import errno
 import os
 
 AT_FDCWD = -100
-_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER, _PR_SET_NO_NEW_PRIVS = 1, 36, 38
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+_PR_SET_NO_NEW_PRIVS = 38
 _libc = ctypes.CDLL(None, use_errno=True)
 
 # From asm/unistd_64.h and asm-generic/unistd.h. Numbers from 424 on are the same everywhere.

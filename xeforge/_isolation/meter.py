@@ -21,7 +21,8 @@ class Meter:
     """It leaves out what is printed, and what is written while it is paused."""
 
     def __init__(self) -> None:
-        self._thread, self._left_out = threading.local(), 0
+        self._thread = threading.local()
+        self._left_out = 0
         sys.dont_write_bytecode = True
         for stream in {sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__}:
             buffer = getattr(stream, "buffer", None)
@@ -42,7 +43,8 @@ class Meter:
         if self.is_paused:
             yield
             return
-        before, self._thread.is_paused = _written(), True
+        before = _written()
+        self._thread.is_paused = True
         try:
             yield
         finally:

@@ -14,10 +14,17 @@ from collections.abc import Iterator, Mapping
 from xeforge._isolation import linux
 from xeforge._isolation.policy import Policy, is_within
 
-_NEWNS, _NEWUSER, _NEWNET = 0x20000, 0x10000000, 0x40000000
-_MS_BIND, _MS_REC, _MS_PRIVATE = 0x1000, 0x4000, 0x40000
-_AT_RECURSIVE, _ATTR_RDONLY = 0x8000, 1
-_SIOCSIFFLAGS, _IFF_UP, _CAPABILITY_VERSION = 0x8914, 1, 0x20080522
+_NEWNS = 0x20000
+_NEWUSER = 0x10000000
+_NEWNET = 0x40000000
+_MS_BIND = 0x1000
+_MS_REC = 0x4000
+_MS_PRIVATE = 0x40000
+_AT_RECURSIVE = 0x8000
+_ATTR_RDONLY = 1
+_SIOCSIFFLAGS = 0x8914
+_IFF_UP = 1
+_CAPABILITY_VERSION = 0x20080522
 _SYSTEM = ("/proc", "/sys", "/dev", "/usr", "/etc", "/boot", "/snap", "/lost+found")
 """These stay read-only, so that libraries and drivers see them as they are."""
 _MOST_OVERLAYS = 100
@@ -30,7 +37,8 @@ def _write(path: str, text: str) -> None:
 
 def _unshare() -> None:
     """Root needs no user namespace, and in one would lose other users' files and GPU counters."""
-    user, group = os.geteuid(), os.getegid()
+    user = os.geteuid()
+    group = os.getegid()
     linux.syscall("unshare", _NEWNS | _NEWNET | (_NEWUSER if user else 0))
     if user:
         _write("/proc/self/setgroups", "deny")
@@ -125,7 +133,8 @@ def _working_folder() -> str:
 
 
 def _cover_files(policy: Policy) -> None:
-    here, layers = _working_folder(), os.path.join(policy.scratch, "layers")
+    here = _working_folder()
+    layers = os.path.join(policy.scratch, "layers")
     with contextlib.ExitStack() as stack:
         lowers = _opened(stack, _to_overlay(here))
         kept = _opened(stack, sorted([policy.scratch, *policy.writable]))

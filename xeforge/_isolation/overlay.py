@@ -18,7 +18,8 @@ class Overlay:
     """Its paths are absolute, and come from `resolve`. It changes only those that are allowed."""
 
     def __init__(self, root: str, allows: Callable[[str], bool]) -> None:
-        self._root, self._allows = root, allows
+        self._root = root
+        self._allows = allows
         self._removed: set[str] = set()
         self.is_empty = True
 
@@ -42,7 +43,9 @@ class Overlay:
 
     def resolve(self, path: str, thread: int, *, follow: bool) -> str:
         """As `realpath` would in that thread. `follow` is for a link in the last place."""
-        done, left, links = "", path.rstrip("/").split("/")[::-1], 0
+        done = ""
+        left = path.rstrip("/").split("/")[::-1]
+        links = 0
         while left:
             name = left.pop()
             if name in ("", ".", ".."):

@@ -12,7 +12,8 @@ import tempfile
 from xeforge._isolation import entering, landlock
 from xeforge._isolation.policy import Means, Policy
 
-_TEXT, _SECONDS = "as it was", 20
+_TEXT = "as it was"
+_SECONDS = 20
 
 
 def _misbehave(policy: Policy, folder: str, port: int) -> None:
@@ -32,7 +33,8 @@ def _misbehave(policy: Policy, folder: str, port: int) -> None:
 
 
 def _works(means: Means, top: str, server: socket.socket) -> bool:
-    scratch, folder = os.path.join(top, means), os.path.join(top, f"{means}-outside", "folder")
+    scratch = os.path.join(top, means)
+    folder = os.path.join(top, f"{means}-outside", "folder")
     os.mkdir(scratch)
     os.makedirs(folder)
     with open(os.path.join(folder, "file"), "w") as file:

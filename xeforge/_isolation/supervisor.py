@@ -30,8 +30,12 @@ from xeforge._isolation.policy import Policy, is_within
 from xeforge._isolation.seccomp import Rule, Syscall
 from xeforge._isolation.unfinished import Unfinished
 
-_NOFOLLOW, _REMOVEDIR, _FOLLOW = 0x100, 0x200, 0x400
-_NOREPLACE, _STATX_SIZE, _MMSGHDR_SIZE = 1, 256, 64
+_NOFOLLOW = 0x100
+_REMOVEDIR = 0x200
+_FOLLOW = 0x400
+_NOREPLACE = 1
+_STATX_SIZE = 256
+_MMSGHDR_SIZE = 64
 _CREAT = os.O_CREAT | os.O_WRONLY | os.O_TRUNC
 _ABSENT = ("io_uring_setup", "openat2", "fchmodat2", "setxattrat", "removexattrat", "file_setattr")
 """Newer forms of the calls that are answered. Programs do without them."""
@@ -53,8 +57,11 @@ class _Form:
         return max(each or 0 for path in self.paths for each in path) + 1
 
 
-_PLAIN, _AT, _DESCRIPTOR = ((None, 0),), ((0, 1),), ((0, None),)
-_TWO, _TWO_AT = ((None, 0), (None, 1)), ((0, 1), (2, 3))
+_PLAIN = ((None, 0),)
+_AT = ((0, 1),)
+_DESCRIPTOR = ((0, None),)
+_TWO = ((None, 0), (None, 1))
+_TWO_AT = ((0, 1), (2, 3))
 _CHANGING = {
     "open": _Form("open", _PLAIN, True, flags=1),
     "creat": _Form("open", _PLAIN, True),
@@ -120,7 +127,8 @@ class Supervisor:
     """Each method that takes a call gives its result, or None to have the kernel make it."""
 
     def __init__(self, policy: Policy) -> None:
-        self._policy, self._is_holding = policy, not policy.deferred
+        self._policy = policy
+        self._is_holding = not policy.deferred
         self._temporary = os.path.realpath(os.environ.get("TMPDIR") or "/tmp")
         self._own: set[str] = set()
         """The temporary files and shared memory that the processes made while they were free."""
@@ -282,10 +290,12 @@ class Supervisor:
     def _stat(self, call: Syscall, form: _Form, flags: int, path: str) -> None:
         seen = self._shadow.view(path)
         if call.name == "statx":
-            found, at = ctypes.create_string_buffer(_STATX_SIZE), 4
+            found = ctypes.create_string_buffer(_STATX_SIZE)
+            at = 4
             linux.syscall("statx", linux.AT_FDCWD, seen, _NOFOLLOW, call.integer(3), found)
         else:
-            found, at = ctypes.create_string_buffer(linux.STAT_SIZE), form.rest
+            found = ctypes.create_string_buffer(linux.STAT_SIZE)
+            at = form.rest
             linux.syscall("newfstatat", linux.AT_FDCWD, seen, found, _NOFOLLOW)
         call.write(call.arguments[at], found.raw)
 
@@ -315,7 +325,8 @@ class Supervisor:
                     return -errno.EACCES
             elif family in (socket.AF_INET, socket.AF_INET6) and call.name != "bind":
                 packed = address[4:8] if family == socket.AF_INET else address[8:24]
-                host, port = socket.inet_ntop(family, packed), int.from_bytes(address[2:4])
+                host = socket.inet_ntop(family, packed)
+                port = int.from_bytes(address[2:4])
                 if not network.is_own_port(os.getpid(), host, port):
                     return -errno.ENETUNREACH
         return None

@@ -8,7 +8,8 @@ import shutil
 import tempfile
 from typing import IO
 
-_MOST_FILES, _MOST_BYTES = 64, 64 << 20
+_MOST_FILES = 64
+_MOST_BYTES = 64 << 20
 
 
 class Unfinished:

@@ -42,7 +42,8 @@ def _lines(module: Module, line: int) -> set[int]:
     functions = [node for node in around if isinstance(node, ast.FunctionDef)]
     if not functions:
         return {line}
-    statement, function = around[-1], functions[-1]
+    statement = around[-1]
+    function = functions[-1]
     if statement is function:
         sites = (site.call for site in module.sites if site.kernel == function.name)
         return set(span(function)).union(*map(span, sites))
@@ -73,7 +74,8 @@ def align(
     unrepeatable: Sequence[Finding],
 ) -> Alignment:
     """`now` are the findings after the edit. Imported ones cannot be taken again."""
-    (before, after), (found, invented) = versions, cited(answer, shown)
+    (before, after) = versions
+    (found, invented) = cited(answer, shown)
     kept, origins = (f(before.text, after.text) for f in (changes.survivors, changes.origins))
     touched = set(range(1, len(before.lines) + 1)) - kept.keys()
     touched |= {origins[line] for line in origins.keys() - kept.values()}

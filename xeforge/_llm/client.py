@@ -24,8 +24,12 @@ from xeforge._store.replies import Replies
 from xeforge._worker.env_filter import KEY, redacted
 
 Messages = Sequence[Mapping[str, str]]
-_ADDRESS, _SERVER = "OPENAI_BASE_URL", "server"
-_RETRIES, _GREETING_SECONDS, _LEAST_REPLY, _LONGEST_REPLY = 3, 15.0, 256, 1 << 20
+_ADDRESS = "OPENAI_BASE_URL"
+_SERVER = "server"
+_RETRIES = 3
+_GREETING_SECONDS = 15.0
+_LEAST_REPLY = 256
+_LONGEST_REPLY = 1 << 20
 _LONGEST_BODY = 32 << 20
 _TEMPERATURES = (0.2, 0.8)
 """For the first candidate, and for those that are to differ from it."""
@@ -58,7 +62,8 @@ class _Endless(openai.OpenAIError):
 
 def _limit_body(response: Any, seconds: float) -> None:
     """The client's own timeout is for each read, so a server could go on for ever."""
-    chunks, deadline = response.iter_bytes, time.monotonic() + seconds
+    chunks = response.iter_bytes
+    deadline = time.monotonic() + seconds
 
     def limited(*args: Any) -> Iterator[bytes]:
         size = 0
@@ -75,8 +80,10 @@ def _limit_body(response: Any, seconds: float) -> None:
 def _reply(response: Any) -> Reply:
     """Servers leave out fields, and the client does not check them."""
     choice = (getattr(response, "choices", None) or [None])[0]
-    message, ending = getattr(choice, "message", None), getattr(choice, "finish_reason", None)
-    content, refusal = getattr(message, "content", None), getattr(message, "refusal", None)
+    message = getattr(choice, "message", None)
+    ending = getattr(choice, "finish_reason", None)
+    content = getattr(message, "content", None)
+    refusal = getattr(message, "refusal", None)
     if isinstance(content, list):
         content = "".join(str(p.get("text", "")) for p in content if isinstance(p, dict))
     text = redacted(str(content or refusal or "")).encode(errors="replace").decode()
@@ -111,11 +118,14 @@ class Client:
             raise InputError(f"{_ADDRESS} cannot be used: {_said(error)}") from None
         parts = urlsplit(str(self._api.base_url))
         self.address = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path.rstrip('/')}"
-        self.settings, self.usage = settings, Usage(settings.name)
+        self.settings = settings
+        self.usage = Usage(settings.name)
         self.shrinks = 0
         """How often the budgets have been halved, for the model's context to hold them."""
         self._replies = Replies(folder, self.address, settings.name)
-        self._has_answered, self._takes_temperature, self._limit = False, True, _LIMITS[0]
+        self._has_answered = False
+        self._takes_temperature = True
+        self._limit = _LIMITS[0]
 
     @classmethod
     @contextlib.contextmanager
@@ -127,7 +137,8 @@ class Client:
 
     def _mistake(self, error: openai.APIStatusError) -> InputError | None:
         """The user's own, if the server's answer points to one."""
-        name, said = self.settings.name, _said(error)
+        name = self.settings.name
+        said = _said(error)
         if error.status_code in (401, 403):
             return InputError(f"{self.address} refuses the key ({said})", f"Check {KEY}.")
         if error.status_code == 404 or (error.status_code < 500 and _NO_MODEL.search(said)):

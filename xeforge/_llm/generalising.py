@@ -18,7 +18,9 @@ from xeforge._passes.subject import Subject
 
 _SHORT = {"triton.language": "tl", "triton": "triton", "torch": "torch"}
 _MATCHABLE = (ast.Call, ast.BinOp, ast.UnaryOp, ast.Compare)
-_LONGEST, _MOST_NODES, _DEEPEST = 400, 2000, 4
+_LONGEST = 400
+_MOST_NODES = 2000
+_DEEPEST = 4
 
 
 class _NotLocal(Exception):
@@ -70,7 +72,8 @@ class _Side:
 
     def results(self, hunk: list[ast.stmt], changed: set[ast.stmt]) -> dict[str, ast.expr | None]:
         """What the statements give to unchanged code. Their other values are to be inlined."""
-        values, found = self.subject.values, dict[str, ast.expr | None]()
+        values = self.subject.values
+        found = dict[str, ast.expr | None]()
         for statement in hunk:
             if not isinstance(statement, ast.Assign | ast.AugAssign | ast.AnnAssign):
                 found[str(sum(name.isdigit() for name in found))] = _head(statement)
@@ -159,7 +162,8 @@ def _form(ours: _Side, old: ast.AST, theirs: _Side, new: ast.AST) -> Form | set[
     # If the new code is a part of the old, that part's own shape may be why the rest could go.
     shared = {_key(node) for node in ast.walk(new) if node is not new}
     called = {node.func for node in ast.walk(old) if isinstance(node, ast.Call)}
-    names, holes = dict[str, str](), dict[str, ast.AST]()
+    names = dict[str, str]()
+    holes = dict[str, ast.AST]()
 
     def to_hole(node: ast.AST) -> ast.AST | None:
         is_part = isinstance(node, ast.expr) and node is not old and node not in called
@@ -222,7 +226,8 @@ def _pairs(ours: _Side, theirs: _Side) -> Iterator[tuple[ast.expr, _Side, ast.ex
 def _definitions(module: Module, forms: list[Form]) -> str:
     """The helpers that the replacements call."""
     written = (ast.parse(form.replace.replace("$", HOLE)) for form in forms)
-    names, found = [name for tree in written for name in sorted(loaded(tree))], list[str]()
+    names = [name for tree in written for name in sorted(loaded(tree))]
+    found = list[str]()
     for name in names:
         if name in module.kernels:
             helper = _copy(module.kernels[name], lambda node: _library_name(module, node))
@@ -235,7 +240,9 @@ def _definitions(module: Module, forms: list[Form]) -> str:
 
 def generalise(old: Subject, new: Subject) -> tuple[list[Form], str]:
     """The forms of an edit to one function, and their definitions. They are yet to be verified."""
-    ours, theirs, forms = _Side(old), _Side(new), list[Form]()
+    ours = _Side(old)
+    theirs = _Side(new)
+    forms = list[Form]()
     try:
         for pair in list(_pairs(ours, theirs)):
             forms += filter(None, [_generalised(ours, *pair)])

@@ -71,7 +71,8 @@ def _is_allowed(kind: str, name: str, roots: set[str]) -> bool:
         return name not in _ATTRIBUTES and (not name.startswith("_") or name == "__init__")
     if kind not in ("use", "import") or (kind == "use" and name in (*_FREE, *_PURE)):
         return False  # A module under another name could no longer be followed.
-    root, last = name.partition(".")[0], name.rpartition(".")[2]
+    root = name.partition(".")[0]
+    last = name.rpartition(".")[2]
     if root in _PURE:
         return root in roots and not re.fullmatch(r"load\w*|save\w*|genfromtxt|\*", last)
     is_plain = last == name or _is_allowed("attribute", last, roots)
@@ -82,7 +83,8 @@ def check(original: Module, code: Module) -> None:
     """Raises `Fault`. A `__main__` block is never taken from a reply, so it is not looked at."""
     known = {use for n in ast.walk(original.tree) for use in _uses(original, n, original.imports)}
     roots = {name.partition(".")[0] for name in original.imports.values()}
-    imports, problems = original.imports | code.imports, []
+    imports = original.imports | code.imports
+    problems = []
     statements = [each for each in code.tree.body if not is_main_block(each)]
     verbs = {"import": "imports", "assign": "assigns to", "global": "declares the global"}
     for node in (node for statement in statements for node in ast.walk(statement)):

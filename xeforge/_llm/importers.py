@@ -15,7 +15,8 @@ def launched_elsewhere(path: Path, kernel: str) -> str:
     """Another file nearby that imports the kernel. Its launches could not be edited."""
     root, name = import_root(path)
     top = root / name.partition(".")[0] if "." in name else root
-    mentions, defines = re.compile(rf"\b{kernel}\b".encode()), f"def {kernel}(".encode()
+    mentions = re.compile(rf"\b{kernel}\b".encode())
+    defines = f"def {kernel}(".encode()
     seen = 0
     for folder, folders, files in os.walk(top):
         folders[:] = [

@@ -24,7 +24,8 @@ from xeforge._store.digests import digest
 from xeforge._worker.env_filter import redacted
 
 _GIVEN = ("import torch", "import triton", "import triton.language as tl")
-_LONGEST_WHY, _LONGEST_TITLE = 1200, 80
+_LONGEST_WHY = 1200
+_LONGEST_TITLE = 80
 _LIMITS = (
     "A model wrote this for one kernel, where it was verified. Nothing shows that it holds "
     "elsewhere, so each use is verified and judged afresh.\n"
@@ -45,7 +46,8 @@ def _argument(value: object, family: str, source: str) -> str | None:
 def _run(operation: Operation, family: str, source: str) -> str:
     """A call like the smallest recorded one, if that takes only floats and plain values."""
 
-    entry, call = operation.entry, min(operation.calls, key=Call.elements)
+    entry = operation.entry
+    call = min(operation.calls, key=Call.elements)
     given = {name: _argument(value, family, source) for name, value in call.arguments.items()}
     if entry.site is not None or not entry.function.isidentifier() or None in given.values():
         return ""
@@ -87,7 +89,8 @@ class Lesson:
         )
         why = "".join(filter(str.isprintable, " ".join(" ".join(lines).split())))[:_LONGEST_WHY]
         title = re.split(r"(?<=\w)[.:](?: |$)", why)[0][:_LONGEST_TITLE]
-        before, after = self._example(self.before), self._example(self.after)
+        before = self._example(self.before)
+        after = self._example(self.after)
         return Pattern(
             name=f"learned-{digest(before, after)[:8]}",
             title=title or f"An edit to {self.operation.name}",
@@ -105,13 +108,16 @@ class Lesson:
         )
 
     def _forms(self, occasion: RewriteContext) -> tuple[Sequence[Form], str]:
-        old, new = index(self.before), index(self.after)
-        forms, definitions = list[Form](), list[str]()
+        old = index(self.before)
+        new = index(self.after)
+        forms = list[Form]()
+        definitions = list[str]()
         for name in sorted(changes.edited_functions(old, new) & old.functions.keys()):
             if old.functions[name] in old.reachable(old.named({occasion.kernel})):
                 subjects = (Subject(each, each.functions[name], occasion) for each in (old, new))
                 own, defined = generalise(*subjects)
-                forms, definitions = forms + own, definitions + [defined] * bool(defined)
+                forms = forms + own
+                definitions = definitions + [defined] * bool(defined)
         return list(dict.fromkeys(forms)), "\n\n\n".join(dict.fromkeys(definitions))
 
     def template(self, occasion: RewriteContext) -> tuple[Pattern, str] | None:
@@ -122,7 +128,8 @@ class Lesson:
         name = f"learned-{digest([(f.match, f.replace) for f in forms], self.is_lossy)[:8]}"
         written = " ".join([*(form.replace for form in forms), definitions])
         is_portable = not re.search(r"inline_asm|\.(cuda|intel|xpu)\b", written)
-        family, advice = self.target.family, self.advice()
+        family = self.target.family
+        advice = self.advice()
         fields = advice.model_dump() | {
             "name": name,
             "finding": name,

@@ -13,7 +13,8 @@ _AFTER = {
 
 
 def ordered(stages: Sequence[str], wish: Sequence[str]) -> list[str]:
-    left, found = [s for s in dict.fromkeys([*wish, *stages]) if s in stages], []
+    left = [s for s in dict.fromkeys([*wish, *stages]) if s in stages]
+    found = []
     while left:
         found.append(next(s for s in left if not set(_AFTER.get(s, ())) & set(left)))
         left.remove(found[-1])

@@ -49,7 +49,11 @@ AIMS = {
     "results of the same type and in the same place as now. The present code is kept for you, "
     "behind a guard, for small or strided inputs, other dtypes, gradients and machines with no GPU",
 }
-_CALLS, _PATTERNS, _PAST, _PAST_LINES, _FINDINGS = 6, 4, 3, 40, 24
+_CALLS = 6
+_PATTERNS = 4
+_PAST = 3
+_PAST_LINES = 40
+_FINDINGS = 24
 
 
 def tokens(text: str) -> int:
@@ -85,9 +89,12 @@ class Question:
 
 
 def _source(question: Question) -> str:
-    module, rows, last = question.module, list[str](), 0
+    module = question.module
+    rows = list[str]()
+    last = 0
     for node in question.statements:
-        first, owner = first_line(node), module.parents[node]
+        first = first_line(node)
+        owner = module.parents[node]
         while first > 1 and module.lines[first - 2].lstrip().startswith("#"):
             first -= 1
         heading = [owner.lineno] if isinstance(owner, ast.ClassDef) else []
@@ -101,7 +108,8 @@ def _source(question: Question) -> str:
 
 
 def _task(question: Question) -> str:
-    (first, *rest), tolerance = question.stages, question.tolerance
+    (first, *rest) = question.stages
+    tolerance = question.tolerance
     lines = ["## Task", f"Stage `{first}`: {AIMS[first]}."]
     if rest:
         lines.append("Later stages: " + "; ".join(f"`{s}`, to {AIMS[s]}" for s in rest) + ".")
@@ -186,8 +194,10 @@ def least_tokens(question: Question) -> int:
 
 def build(question: Question, budget: int) -> tuple[str, dict[str, Finding]]:
     """What follows the instructions, and the findings that found room in it, by label."""
-    parts, evidence = [_source(question), _target(question.target)], question.evidence
-    task, left = _task(question), budget - least_tokens(question)
+    parts = [_source(question), _target(question.target)]
+    evidence = question.evidence
+    task = _task(question)
+    left = budget - least_tokens(question)
     if evidence is None:
         return "\n\n".join([*parts, task]), {}
     labelled = {f"F{n}": each for n, each in enumerate(evidence.findings[:_FINDINGS], 1)}

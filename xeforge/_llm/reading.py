@@ -41,11 +41,17 @@ class Answer:
     def of(cls, text: str) -> Answer:
         """A reasoning model's thoughts may hold drafts, which are not its answer."""
         text = text.rpartition("</think>")[2].partition("<think>")[0]
-        prose, blocks, fence, language, inside = [], [], "", "", list[str]()
+        prose = []
+        blocks = []
+        fence = ""
+        language = ""
+        inside = list[str]()
         for line in re.split(r"\r\n|\r|\n", text):
             found = _FENCE.fullmatch(line)
             if not fence and found:
-                fence, language, inside = found[1], found[2].lower(), []
+                fence = found[1]
+                language = found[2].lower()
+                inside = []
             elif not fence:
                 prose.append(line)
             elif found and found[1].startswith(fence) and not found[2]:

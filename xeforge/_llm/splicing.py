@@ -26,7 +26,8 @@ def _meaning(node: ast.AST) -> str:
 
 class _Splicer:
     def __init__(self, module: Module, editable: Collection[ast.stmt]) -> None:
-        self._module, self._editable = module, editable
+        self._module = module
+        self._editable = editable
         self._replaced: dict[ast.stmt, tuple[Module, ast.stmt]] = {}
         self._added: dict[str, tuple[Module, ast.stmt]] = {}
         self._imports: dict[str, str] = {}
@@ -55,7 +56,8 @@ class _Splicer:
 
     def _import(self, node: ast.Import | ast.ImportFrom, code: Module) -> None:
         for alias in node.names:
-            (name,), single = bound(alias), copy.copy(node)
+            (name,) = bound(alias)
+            single = copy.copy(node)
             single.names = [alias]
             if name not in bound_by(self._module.tree.body):
                 self._imports[name] = ast.unparse(single)
@@ -84,7 +86,9 @@ class _Splicer:
         return (pair for pair in self._added.values() if pair[1] in nodes)
 
     def result(self) -> str:
-        module, editor, needed = self._module, Editor(self._module), list(self._needed())
+        module = self._module
+        editor = Editor(self._module)
+        needed = list(self._needed())
         if self._added and not self._replaced:
             raise Fault(
                 "structure",

@@ -61,7 +61,8 @@ def _signatures(
 ) -> Iterator[str]:
     for name, old in before.functions.items():
         new = after.functions.get(name, old)
-        was, now = _signature(old), _signature(new)
+        was = _signature(old)
+        now = _signature(new)
         if now[: len(was)] == was and all(default for _, default in now[len(was) :]):
             continue
         is_inner = "<locals>" in name and old not in before.jitted
@@ -114,7 +115,8 @@ def _spellings(before: Module, after: Module, target: Target) -> Iterator[str]:
     def calls(module: Module) -> Counter[str]:
         return Counter(module.builtin(node) for node in module.parents)
 
-    new, version = calls(after) - calls(before), target.triton
+    new = calls(after) - calls(before)
+    version = target.triton
     if new["make_block_ptr"] and not target.has_block_pointers:
         yield f"Triton {version} has no tl.make_block_ptr"
     if new["make_tensor_descriptor"] and not vendors.has_descriptors(version):

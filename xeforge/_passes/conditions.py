@@ -16,7 +16,9 @@ from xeforge._passes.matching import Holes, hole_of, matches, written
 from xeforge._passes.subject import Subject
 
 _PREDICATES: dict[str, Callable[..., bool]] = {}
-_HOLE, _REST, _LITERAL = "a hole", "a `**` hole", "a literal"
+_HOLE = "a hole"
+_REST = "a `**` hole"
+_LITERAL = "a literal"
 _KINDS = {"ast.expr": _HOLE, "dict[str, ast.expr]": _REST}
 _ROUNDING = ("floor", "ceil", "round", "rint", "llrint", "nearbyint", "trunc", "argmax", "argmin")
 _HOLDS = {
@@ -87,7 +89,9 @@ def has_fixed_type(subject: Subject, node: ast.expr) -> bool:
 
 def float64_sources(subject: Subject, node: ast.expr) -> set[str]:
     """What makes it float64 by being so itself: tensors, and a helper's parameters, by name."""
-    nodes, seen, found = list[ast.AST]([node]), set[Value](), set[str]()
+    nodes = list[ast.AST]([node])
+    seen = set[Value]()
+    found = set[str]()
     for each in nodes:
         given = subject.called(each, "cast", "zeros", "full")
         if value := subject.values.of.get(each):

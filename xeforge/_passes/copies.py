@@ -38,7 +38,9 @@ def _lines(module: Module, kernel: ast.FunctionDef) -> str:
 def moved(before: Module, edited: str, copy: Copy) -> str:
     """The edited source with the kernel as it was before, and the edited one below it."""
     editor = Editor(after := index(edited))
-    old, name, newline = copy.site.kernel, copy.name(before), editor.newline
+    old = copy.site.kernel
+    name = copy.name(before)
+    newline = editor.newline
     kernel = after.kernels[old]
     renamed = re.sub(rf"\bdef\s+{old}\b", f"def {name}", _lines(after, kernel), count=1)
     parts = [_lines(before, before.kernels[old]), "", "", f"# {copy.comment}", renamed, ""]

@@ -19,7 +19,10 @@ _METADATA = (*_NUMBERS, "shape", "dtype", "device", "ndim", "is_contiguous", "is
 class Launcher:
     def __init__(self, module: Module, site: Site, kernel: ast.FunctionDef) -> None:
         assert isinstance(site.scope, ast.FunctionDef)
-        self.module, self.site, self.kernel, self.function = module, site, kernel, site.scope
+        self.module = module
+        self.site = site
+        self.kernel = kernel
+        self.function = site.scope
         self.settings = LaunchSite(module, site, kernel)
         self.arguments = self.settings.arguments
         self.values = values_of(module, site.scope)
@@ -197,7 +200,8 @@ class Launcher:
     @property
     def axes(self) -> list[ast.expr]:
         """The grid's sizes, if they are written out, and for this launch alone."""
-        grid, name = self.settings.grid, self.site.grid
+        grid = self.settings.grid
+        name = self.site.grid
         value = self.values.of.get(name)
         is_own = value is None or (bool(value.statement) and len(self.values.readers(value)) == 1)
         sizes = list(getattr(grid, "elts", ())) if is_own else []

@@ -23,7 +23,8 @@ BUNDLED = _PACKAGED if _PACKAGED.is_dir() else Path(__file__).parents[2] / "patt
 
 def _problem(error: ValidationError) -> tuple[str, str]:
     errors = sorted(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
-    kind, field = errors[0]["type"], ".".join(map(str, errors[0]["loc"]))
+    kind = errors[0]["type"]
+    field = ".".join(map(str, errors[0]["loc"]))
     if kind == "extra_forbidden":
         known = [*Pattern.model_fields, "match", "when", "replace", "old", "new"]
         hint = did_you_mean(field.rpartition(".")[2], known).strip()

@@ -30,7 +30,8 @@ def hole_of(node: ast.AST) -> str:
 
 class _Matcher:
     def __init__(self, subject: Subject, root: ast.expr) -> None:
-        self._subject, self._values = subject, subject.values
+        self._subject = subject
+        self._values = subject.values
         self._place = subject.values.statement(root)
 
     def _bind(self, name: str, node: ast.expr, holes: Holes) -> Iterator[Holes]:
@@ -61,7 +62,9 @@ class _Matcher:
         if wanted and (found := builtin(self._subject.module, node)):
             if wanted.name != found.name:
                 return
-            ours, theirs, pairs = wanted.given, found.given, []
+            ours = wanted.given
+            theirs = found.given
+            pairs = []
         elif isinstance(node, ast.Call) and len(node.args) == len(pattern.args) and not wanted:
             ours, theirs = ({str(k.arg): k.value for k in each} for each in (named, node.keywords))
             pairs = [(pattern.func, node.func), *zip(pattern.args, node.args, strict=True)]

@@ -165,7 +165,8 @@ class Pattern(_Table):
         if self.rule in EDITORS:
             yield Match(module.tree.body[0], partial(EDITORS[self.rule], occasion=occasion))
         for function in self._functions(module, occasion.kernel) if self._matchers else ():
-            subject, seen = Subject(module, function, occasion), set()
+            subject = Subject(module, function, occasion)
+            seen = set()
             for match in (each for find in self._matchers for each in find(subject)):
                 statement = (
                     module.statement(match.node) if match.node in module.parents else match.node
@@ -186,7 +187,8 @@ class Pattern(_Table):
     def proposal(self, text: str, occasion: RewriteContext, only: int | None = None) -> Proposal:
         """The source with every case rewritten, or `only` one. It may be the same source."""
         module = index(text)
-        editor, edits = Editor(module), [m for m in self.matches(module, occasion) if m.edit]
+        editor = Editor(module)
+        edits = [m for m in self.matches(module, occasion) if m.edit]
         chosen: Sequence[Match] = edits if only is None else edits[only : only + 1]
         made = [match for match in chosen if match.edit and editor.attempt(match.edit)]
         result = editor.result()

@@ -39,7 +39,9 @@ Matcher = Callable[["Subject"], Iterator[Match]]
 
 class Subject:
     def __init__(self, module: Module, function: ast.FunctionDef, occasion: RewriteContext) -> None:
-        self.module, self.function, self.occasion = module, function, occasion
+        self.module = module
+        self.function = function
+        self.occasion = occasion
         self.values = values_of(module, function)
         self.parameters = [p.arg for p in parameters(function)]
         self.nodes = [node for statement in function.body for node in ast.walk(statement)]
@@ -107,7 +109,8 @@ class Subject:
         """The only one of `launchers`, if its function can be edited and verified as a whole."""
         if len(self.launchers) != 1 or not self.launchers[0].is_plain:
             return None
-        views, found = self.occasion.views, self.launchers[0]
+        views = self.occasion.views
+        found = self.launchers[0]
         is_replayed = not views or found.site.function in self.occasion.calls
         return found if is_replayed and not any(view.fixed_by for view in views) else None
 

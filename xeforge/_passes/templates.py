@@ -71,7 +71,8 @@ class Template:
 
     @classmethod
     def parse(cls, match: str, when: tuple[str, ...], replace: str, definitions: str) -> Template:
-        pattern, tests = _parse(match), tuple(map(_parse, when))
+        pattern = _parse(match)
+        tests = tuple(map(_parse, when))
         if hole_of(pattern):
             raise InputError(f"{match!r} would match everything")
         rests = _rests(pattern)
@@ -95,7 +96,8 @@ class Template:
 
         text = re.sub(r"\$(?=\w)", HOLE, spelled(editor, self.replacement))
         module = Module(f"({text})" if "\n" in text else text)
-        inner, changes = Editor(module), dict[ast.AST, str]()
+        inner = Editor(module)
+        changes = dict[ast.AST, str]()
         for node in ast.walk(module.tree):
             if isinstance(node, ast.keyword) and node.arg is None and hole_of(node.value):
                 rest = holes[hole_of(node.value)]

@@ -13,9 +13,13 @@ from xeforge._perf.constants import FITTED, Constants
 from xeforge._perf.resources import Resources, by_warp_groups, on_matrix_units, operand_rows
 from xeforge._perf.work import OPERAND_BYTES, OPERANDS, TOGETHER, Work
 
-_SCHEDULERS, _SHUFFLES, _SPECIAL_COST = 4, 10, 8
+_SCHEDULERS = 4
+_SHUFFLES = 10
+_SPECIAL_COST = 8
 """Of a core; the instructions of a reduction; the plain operations that a special one is worth."""
-_CPU_ACCUMULATORS, _CPU_ACCESS, _CPU_SWITCH = 64, 4, 30
+_CPU_ACCUMULATORS = 64
+_CPU_ACCESS = 4
+_CPU_SWITCH = 30
 """Round figures: the sums that a thread holds, and the cycles for an element and a thread."""
 
 
@@ -47,9 +51,11 @@ def dram_bytes(
     """
     cache = constants.l2_usable * target.l2_mib * 2**20
     requested = work.programs * work.runs * work.useful_bytes * share_fetched(work, together)
-    once, again = np.zeros(len(work)), np.zeros(len(work))
+    once = np.zeros(len(work))
+    again = np.zeros(len(work))
     for row in np.unique(work.buffer):
-        fetched, size = (requested * (work.buffer == row)).sum(0), work.buffer_bytes[row]
+        fetched = (requested * (work.buffer == row)).sum(0)
+        size = work.buffer_bytes[row]
         once += np.minimum(fetched, size)
         again += np.maximum(0, fetched - size) * (
             1 - np.minimum(1, cache / np.maximum(1, size)) ** 2
@@ -64,8 +70,10 @@ def _overlapped(power: float, *times: Array | float) -> Array:
 
 def _dot_cycles(work: Work, used: Resources, target: Target, c: Constants) -> tuple[Array, Array]:
     """The cycles of a core's arithmetic units, and of its shared memory, for a program's dots."""
-    per_cycle, warps = 1e3 / target.cores / target.clock_ghz, used.warps
-    matrix, grouped = on_matrix_units(work, target), by_warp_groups(work, warps, target)
+    per_cycle = 1e3 / target.cores / target.clock_ghz
+    warps = used.warps
+    matrix = on_matrix_units(work, target)
+    grouped = by_warp_groups(work, warps, target)
     usual = c.legacy_efficiency if target.has_warp_groups else c.matrix_efficiency
     efficiency = np.where(
         grouped, c.grouped_efficiency, np.where(matrix, usual, c.vector_efficiency)
@@ -73,7 +81,8 @@ def _dot_cycles(work: Work, used: Resources, target: Target, c: Constants) -> tu
     flops = 2 * work.k * np.maximum(work.m * work.n, 128 * warps * matrix)
     arithmetic = flops / (rates(work, target) * per_cycle * efficiency)
 
-    size, bands = OPERAND_BYTES[work.operand], np.maximum(work.m / 64, 1)
+    size = OPERAND_BYTES[work.operand]
+    bands = np.maximum(work.m / 64, 1)
     group_rows = bands * (64 * np.maximum(1, warps / 4 / bands) + work.n) * c.grouped_reads
     # Without matrix units, a warp that reads along the summed axis meets conflicts between banks.
     along = (work.feeds_dot & ~work.across).sum(0) / np.maximum(work.feeds_dot.sum(0), 1)
@@ -89,7 +98,8 @@ def _dot_cycles(work: Work, used: Resources, target: Target, c: Constants) -> tu
     if target.block_io and "fp16" in target.matrix_tflops:
         # Each warp reads its operands straight from L1, whose width follows the matrix units'.
         direct = matrix.all(0)
-        written, width = written * ~direct, target.matrix_tflops["fp16"] * per_cycle / 8
+        written = written * ~direct
+        width = target.matrix_tflops["fp16"] * per_cycle / 8
     return (work.dot_runs * arithmetic).sum(0), ((work.dot_runs * read).sum(0) + written) / width
 
 
@@ -113,7 +123,8 @@ def _program_cycles(
     work: Work, used: Resources, latency: Array, target: Target, c: Constants
 ) -> tuple[Array, Array, Array]:
     """A program's busy cycles, its cycles with the core to itself, and its bytes from L2."""
-    warps, spilled = used.warps, _spill_traffic(work, used, c)
+    warps = used.warps
+    spilled = _spill_traffic(work, used, c)
     matrix, shared = _dot_cycles(work, used, target, c)
     vector = _vector_cycles(work, used, target, c)
     # Short runs waste part of each request, beyond the sectors that they waste.
@@ -128,11 +139,10 @@ def _program_cycles(
         * np.maximum(1, _SCHEDULERS / warps) ** c.idle_schedulers
     )
     working += c.lone_warp * (vector + shared) * _SCHEDULERS / np.maximum(warps, _SCHEDULERS)
-    direct, outside = work.in_loop & ~used.ahead, ~work.in_loop & ~work.atomic
-    pipelined, transfers = (
-        used.ahead.any(0),
-        work.runs * work.sector_bytes * waste / c.port_bytes_per_cycle,
-    )
+    direct = work.in_loop & ~used.ahead
+    outside = ~work.in_loop & ~work.atomic
+    pipelined = used.ahead.any(0)
+    transfers = work.runs * work.sector_bytes * waste / c.port_bytes_per_cycle
     # A warp group holds one more stage while it multiplies.
     spare = used.stages - 2 - c.grouped_stages * by_warp_groups(work, warps, target).any(0)
     depth = 1 + c.stage_depth * np.maximum(spare, 0)
@@ -214,10 +224,8 @@ def predict(work: Work, used: Resources, target: Target, c: Constants = FITTED) 
     # Spills are written through to memory once they crowd L2.
     crowding = used.spill_bytes * 32 * used.warps * together / (target.l2_mib * 2**20)
     once += np.minimum(1, crowding) * _spill_traffic(work, used, c) * work.programs
-    cycles_per_us, bytes_per_us = (
-        target.clock_ghz * 1e3,
-        target.bandwidth_gbs * c.dram_efficiency * 1e3,
-    )
+    cycles_per_us = target.clock_ghz * 1e3
+    bytes_per_us = target.bandwidth_gbs * c.dram_efficiency * 1e3
     time = c.launch_us + _overlapped(
         c.memory_overlap,
         cycles / cycles_per_us + c.miss_stall * again / bytes_per_us,

@@ -14,10 +14,13 @@ from xeforge._perf.resources import Resources
 from xeforge._perf.work import Work, traced
 
 _TRACE = "access trace"
-_REFETCHED, _LOPSIDED, _WASTED = 1.1, 2.0, 2.0
+_REFETCHED = 1.1
+_LOPSIDED = 2.0
+_WASTED = 2.0
 _GROUPED = 1.5 / 8
 """Where eight programs or so share each tile, the order is as good as grouping would make it."""
-_LONG_SUM, _MANY_WAVES = 1024, 4
+_LONG_SUM = 1024
+_MANY_WAVES = 4
 
 
 def _from_dots(profile: Profile, kernel: str, target: Target) -> Iterator[Finding]:
@@ -40,7 +43,8 @@ def _from_grid(profile: Profile, used: Resources, kernel: str, target: Target) -
     dots = [dot for dot in profile.dots if dot.in_loop]
     if not dots or target.is_cpu:
         return
-    length, resident = max(dot.runs * dot.k for dot in dots), int(used.resident(target)[0])
+    length = max(dot.runs * dot.k for dot in dots)
+    resident = int(used.resident(target)[0])
     if 2 * profile.programs <= target.cores and length >= _LONG_SUM:
         message = (
             f"{profile.programs} programs each sum {length:,.0f} products, while most of the "
@@ -116,8 +120,10 @@ def _from_use(examiner: LaunchAnalyzer, use: Use) -> Iterator[Finding]:
     if definition is None:
         return  # Its lines are in another file.
     config, _ = examiner.best_declared(use)
-    profile, facts = examiner.profile(use, config), examiner.facts(use, config)
-    trusted, options = examiner.trusted_facts(use, config), examiner.options(use, config)
+    profile = examiner.profile(use, config)
+    facts = examiner.facts(use, config)
+    trusted = examiner.trusted_facts(use, config)
+    options = examiner.options(use, config)
     if facts:
         yield from _from_compiler(facts, kernel, definition.lineno)
     if use.view.uses_block_pointers:

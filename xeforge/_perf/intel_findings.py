@@ -12,7 +12,8 @@ from xeforge._perf.resources import register_pressure
 from xeforge._perf.work import traced
 
 _RULES = "hardware facts"
-_LARGE_TILE, _WARP_TILE = 128 * 128, 32 * 64
+_LARGE_TILE = 128 * 128
+_WARP_TILE = 32 * 64
 """The least that keeps a core's matrix units fed, and the most that a warp's registers hold."""
 
 

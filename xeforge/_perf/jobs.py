@@ -32,8 +32,10 @@ from xeforge._execution.workload.launch_log import real_path
 from xeforge._execution.workload.watchers import TorchMeter
 from xeforge._perf.profile import profile
 
-_QUICK_SECONDS, _SMALL_CALL = 0.2, 1 << 22
-_KEPT_CALLS, _KEPT_UNFILLED = 2, 32
+_QUICK_SECONDS = 0.2
+_SMALL_CALL = 1 << 22
+_KEPT_CALLS = 2
+_KEPT_UNFILLED = 32
 """Each holds its tensors, which on a GPU may be large."""
 
 
@@ -41,7 +43,8 @@ class _Collector(launches.Handler):
     """Notes launches. Those of a whole call also run, if that is on a device or is quick."""
 
     def __init__(self, config: Config | None = None, *, runs: bool = True) -> None:
-        self.config, self.runs = config, runs
+        self.config = config
+        self.runs = runs
         self.launches: list[Launch] = []
         self.passes_over = not state.interprets and config is None
 
@@ -186,7 +189,8 @@ def count_programs(entry: Entry, call: Call, position: int, configs: list[Config
 
 
 def compile_launch(entry: Entry, call: Call, position: int, config: Config) -> CompileFacts:
-    launch, setup = _launch(entry, call, position, config), program.current().setup
+    launch = _launch(entry, call, position, config)
+    setup = program.current().setup
     if problem := grid_problem(launch.grid):
         return CompileFacts("the launch's grid", problem)
     given = (launch.kernel, launch.arguments, launch.options, setup.target)
@@ -232,7 +236,8 @@ def time_launches(
 ) -> list[list[float]]:
     with _timing():
         found = [_launch(entry, call, position, config) for config in configs]
-        calls, changed = [launch.native for launch in found], _changed(found[:1])
+        calls = [launch.native for launch in found]
+        changed = _changed(found[:1])
         _provide_allocator()
         with launches.uncaught():
             return timing.time_calls(state.family, calls, changed, count, cutoff)

@@ -23,7 +23,9 @@ from xeforge._worker.fleet import Lost
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 _JOBS = "xeforge._perf.jobs."
-_COMPILE_SECONDS, _TIMING_SECONDS, _CONTENDERS = 90.0, 600.0, 8
+_COMPILE_SECONDS = 90.0
+_TIMING_SECONDS = 600.0
+_CONTENDERS = 8
 _INTEL_SECONDS = 200.0
 """Three compilers run in turn, each with a limit of its own."""
 
@@ -55,7 +57,8 @@ def _tiles_only(config: Config) -> Config:
 
 class LaunchAnalyzer:
     def __init__(self, variant: Variant) -> None:
-        self.variant, self.target = variant, variant.setup.target
+        self.variant = variant
+        self.target = variant.setup.target
         self._answers: dict[tuple[Any, ...], Any] = {}
         self._uses: dict[int, tuple[Call, list[Use]]] = {}
         self._on_intel = variant.setup.attached and self.target.is_intel_gpu
@@ -180,10 +183,8 @@ class LaunchAnalyzer:
     def resources(
         self, use: Use, config: Config, work: Work, *, compiled: bool = True
     ) -> Resources:
-        facts, options = (
-            self.trusted_facts(use, config) if compiled else None,
-            self.options(use, config),
-        )
+        facts = self.trusted_facts(use, config) if compiled else None
+        options = self.options(use, config)
         if facts is None:
             return resources.estimated(work, [options], self.target)
         return resources.compiled(work, options, facts, self.target)

@@ -10,7 +10,9 @@ from xeforge._core.evidence import Finding, Profile
 from xeforge._core.target import Target
 
 _RULES = "hardware facts"
-_GROUP_ROWS, _GROUP_WARPS, _DEEP_ENOUGH = 64, 4, 3
+_GROUP_ROWS = 64
+_GROUP_WARPS = 4
+_DEEP_ENOUGH = 3
 
 
 def about(profile: Profile, config: Config, kernel: str, target: Target) -> Iterator[Finding]:

@@ -129,7 +129,8 @@ def static_errors(module: Module, target: Target, *, is_ported: bool = False) ->
 
 def _as_compiled(examiner: LaunchAnalyzer, operation: Operation) -> Iterator[Finding]:
     """What only the IR shows: float64, and assembly behind a test or in another file."""
-    target, variant = examiner.target, examiner.variant
+    target = examiner.target
+    variant = examiner.variant
     messages = {
         "PTX": ("inline-ptx", "PTX assembly can give wrong results on Intel, with no error")
     }
@@ -160,7 +161,8 @@ def _as_run(examiner: LaunchAnalyzer, operation: Operation) -> Finding:
 
 def errors(examiner: LaunchAnalyzer, operations: Sequence[Operation]) -> list[Finding]:
     """For the whole file: one for each id and line."""
-    variant, target = examiner.variant, examiner.target
+    variant = examiner.variant
+    target = examiner.target
     module = index(variant.text)
     if target.family != "xpu":
         return static_errors(module, target)
@@ -182,6 +184,7 @@ def errors(examiner: LaunchAnalyzer, operations: Sequence[Operation]) -> list[Fi
 
 def own_errors(examiner: LaunchAnalyzer, operations: Sequence[Operation]) -> list[Finding]:
     """Those in the operations' own lines, and not in the statements that call them."""
-    module, file = index(examiner.variant.text), examiner.variant.setup.file
+    module = index(examiner.variant.text)
+    file = examiner.variant.setup.file
     lines = {line for each in operations for line in lines_of(module, each, file)}
     return [each for each in errors(examiner, operations) if each.line in lines]

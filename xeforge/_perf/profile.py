@@ -17,7 +17,8 @@ from xeforge._execution.interpreter.analysis import READS, UPDATES, WRITES, orig
 from xeforge._execution.interpreter.launch import Prepared
 from xeforge._perf import redundancy
 
-_TILE_SAMPLES, _FIRST_PROGRAMS = 6, 2048
+_TILE_SAMPLES = 6
+_FIRST_PROGRAMS = 2048
 _SPECIAL = ("math.exp", "math.log", "math.sin", "math.cos", "math.sqrt", "math.rsqrt", "arith.divf")
 _LIBRARY = ("math.erf", "tt.extern_elementwise", "tt.precise_divf", "tt.precise_sqrt")
 _COSTS = {"math.exp": 5, "math.log": 12, "arith.divf": 3, **dict.fromkeys(_LIBRARY, 12)}
@@ -31,7 +32,8 @@ _DIVISIBILITY = 16
 
 def _footprint(access: MemoryOp, active: Array) -> tuple[float, float, float, bool]:
     """For the average program: useful bytes, sector bytes, a run's bytes, and alignment."""
-    size, shape = formats.stored(access.element).itemsize, (len(active), *access.shape)
+    size = formats.stored(access.element).itemsize
+    shape = (len(active), *access.shape)
     addresses = np.broadcast_to(access.addresses, shape)
     mask = np.broadcast_to(True if access.mask is None else access.mask, shape)
     useful = sectors = runs = 0
@@ -59,7 +61,8 @@ def _summed_axes(dots: list[Op], makers: dict[int, Op]) -> dict[Op, int]:
         for axis, value in zip((-1, -2), dot.operands, strict=False):
             op = makers.get(value)
             while op is not None and op.name not in READS and op.name in _ON_THE_WAY:
-                axis, op = -3 - axis if op.name == "tt.trans" else axis, makers.get(op.operands[0])
+                axis = -3 - axis if op.name == "tt.trans" else axis
+                op = makers.get(op.operands[0])
             if op is not None and op.name in READS:
                 found[op] = axis
     return found

@@ -63,7 +63,8 @@ def works(
     examiner: LaunchAnalyzer, use: Use, configs: Sequence[Config], *, exact: bool = False
 ) -> Iterator[tuple[list[int], Work]]:
     """Positions among `configs`, with their work. Those that the front end refuses are left out."""
-    tiles, names = _tiles(configs), sorted({n for config in configs for n in constexprs_of(config)})
+    tiles = _tiles(configs)
+    names = sorted({n for config in configs for n in constexprs_of(config)})
     groups: dict[str, dict[tuple[int, ...], list[int]]] = defaultdict(lambda: defaultdict(list))
     others = [name for name in names if name not in tiles]
     for position, config in enumerate(configs):
@@ -99,7 +100,8 @@ class Rough:
 
 def rough(examiner: LaunchAnalyzer, use: Use, configs: Sequence[Config]) -> Rough:
     result = Rough(np.full(len(configs), np.inf), np.zeros(len(configs)), np.zeros(len(configs)))
-    options, target = examiner.all_options(use, configs), examiner.target
+    options = examiner.all_options(use, configs)
+    target = examiner.target
     with contextlib.suppress(OutOfTime):
         for positions, found in works(examiner, use, configs):
             given = [options[position] for position in positions]

@@ -33,7 +33,8 @@ def _repeats(blocks: list[Block], seen: dict[object, int], same: dict[int, int])
     """Ops that equal an earlier one. Loads do only within a block, with no write between them."""
     found = []
     for block in blocks:
-        known, loads = dict(seen), dict[object, int]()
+        known = dict(seen)
+        loads = dict[object, int]()
         for op in block.ops:
             found += [each for region in op.regions for each in _repeats(region, known, same)]
             if _writes(op):
@@ -50,8 +51,10 @@ def _repeats(blocks: list[Block], seen: dict[object, int], same: dict[int, int])
 
 def _invariants(loop: Op) -> list[Op]:
     """A load leaves only a loop that writes nothing."""
-    body, found = loop.regions[0][0], []
-    varying, may_load = set(body.arguments), not _writes(loop)
+    body = loop.regions[0][0]
+    found = []
+    varying = set(body.arguments)
+    may_load = not _writes(loop)
     for op in body.ops:
         if (_is_pure(op) or (may_load and _is_load(op))) and varying.isdisjoint(op.operands):
             found.append(op)

@@ -14,10 +14,14 @@ from xeforge._core.evidence import CompileFacts
 from xeforge._core.target import Target
 from xeforge._perf.work import OPERAND_BYTES, OPERANDS, ByConfig, Work
 
-_MAX_REGISTERS, _BASE_REGISTERS, _INTEL_BASE_REGISTERS = 255, 36, 6
-_WIDEST_LOAD, _NARROWEST_COPY = 16, 4
+_MAX_REGISTERS = 255
+_BASE_REGISTERS = 36
+_INTEL_BASE_REGISTERS = 6
+_WIDEST_LOAD = 16
+_NARROWEST_COPY = 4
 """In bytes. NVIDIA's asynchronous copies, which pipelining needs, move at least four."""
-_AMPERE, _RESERVED_SHARED = 80, 1024
+_AMPERE = 80
+_RESERVED_SHARED = 1024
 """From that architecture on, CUDA keeps so many bytes of shared memory for each program."""
 
 
@@ -99,7 +103,8 @@ def _on_intel(work: Work, configs: Sequence[Config], target: Target) -> tuple[Ar
 def _on_nvidia(
     work: Work, warps: Array, stages: Array, load_bytes: Array, ahead: Array, target: Target
 ) -> tuple[Array, Array, Array]:
-    threads, grouped = 32 * warps, by_warp_groups(work, warps, target)
+    threads = 32 * warps
+    grouped = by_warp_groups(work, warps, target)
     # Each warp holds two steps of its operands, and each load in a loop an address.
     step_words = np.where(on_matrix_units(work, target), 16, np.minimum(work.k, 16) * 2)
     operands = (operand_rows(work, warps) * step_words * ~grouped).max(0, initial=0)

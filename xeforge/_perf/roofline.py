@@ -20,7 +20,8 @@ def roofline(launches: Sequence[tuple[int, Work]], microseconds: float, target: 
     """Each launch comes with how often it ran. Its bytes are those that must move at least once."""
     flops = moved = matrix_us = vector_us = 0.0
     for count, work in launches:
-        programs, on_matrix = count * float(work.programs[0]), on_matrix_units(work, target)
+        programs = count * float(work.programs[0])
+        on_matrix = on_matrix_units(work, target)
         products = programs * 2 * work.m * work.n * work.k * work.dot_runs
         product_us = products / cost.rates(work, target) / 1e6
         singles, doubles = (programs * float(each[0]) for each in (work.floats, work.doubles))

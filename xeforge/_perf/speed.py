@@ -13,8 +13,11 @@ from xeforge._perf.launch_analyzer import LaunchAnalyzer, Use
 
 Rounds = Sequence[tuple[float, float]]
 """A time before and a time after, for each round."""
-PREDICTED_MARGIN, MEASURED_MARGIN = 0.03, 0.02
-_ROUNDS, _MORE_ROUNDS, _TIMINGS = 7, 35, 5
+PREDICTED_MARGIN = 0.03
+MEASURED_MARGIN = 0.02
+_ROUNDS = 7
+_MORE_ROUNDS = 35
+_TIMINGS = 5
 _T_QUANTILE = 3.14
 """Student's t for seven rounds, one-sided at 99%. With more rounds it is stricter still."""
 _PATIENCE_SECONDS = 0.5
@@ -153,7 +156,8 @@ class SpeedComparator:
         operations: Sequence[Operation],
         count: int,
     ) -> SpeedComparison:
-        timings, times = [], {}
+        timings = []
+        times = {}
         for operation in operations:
             own = [(c, self._rounds(before, after, operation, c, count)) for c in operation.calls]
             total = [

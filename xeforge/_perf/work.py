@@ -117,8 +117,10 @@ def _distinct(profile: Profile) -> Array:
 
 def _assemble(profile: Profile, programs: Array, parts: dict[str, Array]) -> Work:
     """`parts` are the figures that differ between configs. The rest are the profile's."""
-    memory, op_runs = profile.memory, parts.pop("op_runs")
-    elements, words = parts.pop("elements"), parts.pop("words")
+    memory = profile.memory
+    op_runs = parts.pop("op_runs")
+    elements = parts.pop("elements")
+    words = parts.pop("words")
     done = op_runs * elements
     costs = _column([op.cost for op in profile.arithmetic])
     units = np.array([op.unit for op in profile.arithmetic], str)
@@ -176,7 +178,8 @@ def _powers(
     figures: Callable[[Profile], dict[str, Array]], base: Profile, doubled: Sequence[Profile]
 ) -> dict[str, Array]:
     """For each figure, the power of each tile in it: an array of tile, row and 1."""
-    before, after = figures(base), [figures(each) for each in doubled]
+    before = figures(base)
+    after = [figures(each) for each in doubled]
     tiny = 1e-9
     return {
         name: np.array([np.round(np.log2((each[name] + tiny) / (value + tiny))) for each in after])
@@ -201,8 +204,10 @@ def scaled(
     `ratios` has a row for each tile: its size in each config over its size in `base`. `programs`
     counts each config's grid, and `along` has the count if only that row's tile had changed.
     """
-    growth, shrinkage = _powers(_sizes, base, doubled), _powers(_counts, base, doubled)
-    by_tile, start = ratios[:, None, :], _sizes(base) | _counts(base)
+    growth = _powers(_sizes, base, doubled)
+    shrinkage = _powers(_counts, base, doubled)
+    by_tile = ratios[:, None, :]
+    start = _sizes(base) | _counts(base)
     parts = {name: start[name] * (by_tile**power).prod(0) for name, power in growth.items()}
     parts |= {n: _trips(start[n], (by_tile**power).prod(0)) for n, power in shrinkage.items()}
 

@@ -12,7 +12,8 @@ _MAX_LAUNCHES = 20
 
 
 def _headline(operation: Explained) -> Iterator[str]:
-    time, roofline = operation.time, operation.roofline
+    time = operation.time
+    roofline = operation.roofline
     if time is None:
         yield f"{operation.name}: {operation.reason or 'it does not fit the target'}"
         return
@@ -31,7 +32,8 @@ def _headline(operation: Explained) -> Iterator[str]:
 
 
 def _row(config: ConfigReport) -> list[str]:
-    facts, settings = config.facts, " ".join(f"{k}={v}" for k, v in config.config.items())
+    facts = config.facts
+    settings = " ".join(f"{k}={v}" for k, v in config.config.items())
     known = facts is not None and facts.registers > 0
     problem = (
         f"{facts.problem}{f' [{facts.compiler}]' * facts.other_version}"

@@ -84,7 +84,8 @@ def summarise(report: ProjectReport) -> None:
     unreached = (each for each in kernels if each.status == "not reached")
     _section("not reached", list(map(_kernel, sorted(unreached, key=lambda k: not k.findings))))
     _section("passed over", [f"{file}: {why}" for file, why in report.passed_over.items()])
-    counts, unverified = Counter(k.status for k in kernels), sum(not k.verified for k in kernels)
+    counts = Counter(k.status for k in kernels)
+    unverified = sum(not k.verified for k in kernels)
     say(
         f"\n{len(kernels):,} kernels and helpers: "
         + ", ".join(f"{counts[status]:,} {status}" for status in _STATUSES)

@@ -76,7 +76,8 @@ def _coverage(verdict: Verdict) -> None:
 
 
 def headline(operation: OperationReport) -> str:
-    before, after = operation.before, operation.after
+    before = operation.before
+    after = operation.after
     if operation.declined:
         return f"declined: {operation.reason}"
     if operation.failed and (operation.after is None or not operation.changed):

@@ -24,7 +24,8 @@ class Bundle:
     @classmethod
     def _of(cls, results: Sequence[Result], patches: Sequence[Patch]) -> Bundle:
         bundle = cls()
-        bundle._results, bundle._patches = results, patches
+        bundle._results = results
+        bundle._patches = patches
         return bundle
 
     @classmethod

@@ -35,7 +35,8 @@ from xeforge._store import scratch, state, upgrade
 from xeforge._store.results import storable_kind
 
 MISSING: Any = object()
-_MOST_VERSIONS, _MOST_REMEMBERED = 8, 1 << 14
+_MOST_VERSIONS = 8
+_MOST_REMEMBERED = 1 << 14
 _MOST_SEARCHES = 4
 """For one kind and size. A guard may pin an argument that changes in every call."""
 _PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
@@ -97,7 +98,9 @@ class Dispatch:
 
 class Chooser:
     def __init__(self, decorated: Decorated) -> None:
-        self.decorated, self.original, self.name = decorated, decorated.original, decorated.name
+        self.decorated = decorated
+        self.original = decorated.original
+        self.name = decorated.name
         self.table: dict[Any, Any] = {}
         """By the exact key that the generated code makes."""
         self.lock = threading.RLock()
@@ -118,7 +121,8 @@ class Chooser:
 
     def rebinding(self) -> tuple[str, dict[str, Any]]:
         """An expression that is true once a global which the function uses has been bound anew."""
-        tests, names = [], dict[str, Any]()
+        tests = []
+        names = dict[str, Any]()
         found = self._snapshot.guards if self._snapshot and not self._is_off else ()
         for number, (holder, name, value) in enumerate(found):
             place = f"[{name!r}]" if isinstance(holder, dict) else ".cell_contents"
@@ -240,7 +244,8 @@ class Chooser:
 
     def _find(self, question: Lookup, place: CallTarget, mode: str) -> tuple[Result | None, bool]:
         """Also says whether the answer holds for the next such call."""
-        outline, allows = question.outline, options.allowed(self._options)
+        outline = question.outline
+        allows = options.allowed(self._options)
         kind = storable_kind(f"{outline.kind} {question.extra}".strip())
         where = place.target.name
         key = Key(self._current().digest, allows, kind, (*outline.sizes,), where, wrappers.VERSION)

@@ -43,7 +43,9 @@ class Decorated:
         if function is None:
             kind = type(original).__name__
             raise TypeError(f"xeforge.optimize takes a Triton kernel or a function, not a {kind}")
-        self.original, self.function, self.options = original, function, options
+        self.original = original
+        self.function = function
+        self.options = options
         is_method = "." in function.__qualname__.rpartition("<locals>.")[2]
         self.name = "_".join(function.__qualname__.split(".")[-1 - is_method :])
         # The file may be edited while the program runs.

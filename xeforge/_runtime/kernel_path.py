@@ -131,7 +131,8 @@ class KernelPath(Chooser):
             passed="".join(f"{each}, " for each in passed),
         )
         # A function that is still running has the old table, whose keys have the old form.
-        self.table, self._made = {}, state
+        self.table = {}
+        self._made = state
         names |= {"_xf_table": self.table, "_xf_path": self, "_xf_defaults": defaults}
         self._generated = generate(source, names | {**keys.NAMES, **guards.NAMES})
         is_counted = wrappers.minds_positions(self.original)

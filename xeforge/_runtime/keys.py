@@ -97,7 +97,8 @@ def _layout(tensor: torch.Tensor) -> str:
     if tensor.is_contiguous():
         return ""
     axes = sorted((tensor.stride(axis), axis, n) for axis, n in enumerate(tensor.shape) if n > 1)
-    marks, dense = [], 1
+    marks = []
+    dense = 1
     for stride, axis, size in axes:
         marks.append(f"{axis}{'' if stride == dense else '+' if stride else '*'}")
         dense = stride * size or dense

@@ -45,7 +45,8 @@ class _Named(str):
 class LauncherPath(Chooser):
     def __init__(self, decorated: Decorated) -> None:
         super().__init__(decorated)
-        self._signature, self._paths = inspect.signature(self.original), _attributes(decorated)
+        self._signature = inspect.signature(self.original)
+        self._paths = _attributes(decorated)
         self._types: dict[str, type | None] = {}
         self._made: Any = None
         self._version = 0
@@ -84,7 +85,8 @@ class LauncherPath(Chooser):
             )
             for name, p in own.items()
         ]
-        self._version, self._made = self._version + 1, state
+        self._version = self._version + 1
+        self._made = state
         source = _TEMPLATE.format(
             signature=inspect.Signature(bare),
             guards=statements,

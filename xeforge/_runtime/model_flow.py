@@ -47,7 +47,8 @@ def _decorated(
     paths: Sequence[Path], flags: Mapping[str, Any]
 ) -> tuple[list[dict[str, Any]], list[Result]]:
     """An entry of the report for each kind of call, and the results."""
-    entries, results = [], []
+    entries = []
+    results = []
     calls = {path: saved_calls.read(path) for path in paths}
     for saved, result, report in deployment.tune_calls(calls, flags, say):
         operations = report.operations if report else []
@@ -100,7 +101,8 @@ def tune(
 ) -> tuple[dict[str, Any], Bundle]:
     """`allowed` has the options that a decorated function sets for itself."""
     settings.resolve(**flags, **allowed)
-    inputs, name = _arguments(example_inputs), type(module).__name__
+    inputs = _arguments(example_inputs)
+    name = type(module).__name__
     place = _place(module, inputs, flags)
     if place.index is None and not place.target.is_cpu:
         flags["target"] = place.target.name

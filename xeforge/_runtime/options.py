@@ -33,7 +33,8 @@ def gathered(own: Mapping[str, Any]) -> dict[str, Any]:
 
 def allowed(options: Mapping[str, Any]) -> str:
     """The part of a key that keeps a rounded result from a caller who did not ask for one."""
-    stages, error = options.get("stages", ()), options.get("max_error")
+    stages = options.get("stages", ())
+    error = options.get("max_error")
     stages = sorted(map(str.strip, stages.split(",") if isinstance(stages, str) else stages))
     parts = [options.get("precision", ""), f"{float(error):g}" if error else "", ",".join(stages)]
     return " ".join(filter(None, parts))

@@ -60,7 +60,8 @@ def _is_of_script(value: Any) -> bool:
 
 class Packed:
     def __init__(self, folder: Path, rehearsal: Rehearsal) -> None:
-        self._folder, self._rehearsal = folder, rehearsal
+        self._folder = folder
+        self._rehearsal = rehearsal
         self._script = Snapshot("", copies=False, keeps_decorator=True)
         self._path = folder / f"{_SCRIPT}.py"
 

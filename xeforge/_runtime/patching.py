@@ -57,7 +57,8 @@ def _module_for(edit: Edit) -> ModuleType:
 
 def _frame(module: Module, statement: ast.stmt) -> ast.stmt:
     """Without the bodies of plain functions, which running the statement does not run."""
-    jitted, frame = {each.lineno for each in module.jitted}, copy.deepcopy(statement)
+    jitted = {each.lineno for each in module.jitted}
+    frame = copy.deepcopy(statement)
     for node in ast.walk(frame):
         if isinstance(node, ast.FunctionDef) and node.lineno not in jitted:
             node.body = []
@@ -93,10 +94,13 @@ class _Target:
     """One module, and the edit for it."""
 
     def __init__(self, edit: Edit) -> None:
-        self.module, self.is_file = _module_for(edit), "" in edit.requires
-        self.space, self.was = vars(self.module), dict(vars(self.module))
+        self.module = _module_for(edit)
+        self.is_file = "" in edit.requires
+        self.space = vars(self.module)
+        self.was = dict(vars(self.module))
         before = SourceFile.read(self.space["__file__"]).text if self.is_file else edit.before
-        self.old, self.new = index(before), index(edit.after or before)
+        self.old = index(before)
+        self.new = index(edit.after or before)
         self.file = live_source.register(self.new.text)
         tree = withheld.restoring(ast.parse(self.new.text))
         self.code = compile(tree, self.file, "exec", dont_inherit=True)
@@ -182,10 +186,8 @@ class _Target:
         function.__code__ = code
         fresh = _named(self.space, code.co_qualname)
         if fresh and fresh.__code__ == code:  # Its `def` has run again.
-            function.__defaults__, function.__kwdefaults__ = (
-                fresh.__defaults__,
-                fresh.__kwdefaults__,
-            )
+            function.__defaults__ = fresh.__defaults__
+            function.__kwdefaults__ = fresh.__kwdefaults__
 
     def swaps(self, functions: Sequence[FunctionType]) -> Iterator[Step]:
         codes = {(c.co_qualname, c.co_firstlineno): c for c in live_source.codes_in(self.code)}

@@ -17,7 +17,8 @@ from xeforge._core.errors import InputError, UnsupportedGpu
 from xeforge._core.target import Target
 from xeforge._runtime.notices import Untunable
 
-_FAMILIES, DEFAULT_TARGET = ("cuda", "xpu"), "h100"
+_FAMILIES = ("cuda", "xpu")
+DEFAULT_TARGET = "h100"
 _on_cpu = threading.RLock()
 """The interpreter and the OpenCL queue each run one launch at a time."""
 _current: list[CallTarget] = []
@@ -117,7 +118,8 @@ def of(
     """On a GPU, that GPU is the target, whichever is named. `bundled` are the bundles' targets."""
     for own in (tensor.device for tensor in tensors if tensor.device.type in _FAMILIES):
         return _on_gpu(own.type, own.index or 0)
-    device, named = options.get("device"), options.get("target")
+    device = options.get("device")
+    named = options.get("target")
     if has_gpu() and device not in ("interpreter", "opencl"):
         if tensors:
             raise Untunable("none of its tensors is on the GPU")

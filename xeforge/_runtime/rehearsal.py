@@ -38,7 +38,8 @@ class Rehearsal:
             return
         if not wrappers.is_kernel(kernel := frame.f_locals.get("self")):
             return
-        spaces, outer = [], frame.f_back
+        spaces = []
+        outer = frame.f_back
         while outer is not None and outer.f_globals is not globals():
             spaces.append(outer.f_globals)
             outer = outer.f_back
@@ -71,7 +72,8 @@ def rehearse(
     folder: Path,
 ) -> Rehearsal:
     """The calls of decorated functions are saved in `folder`, with their tensors' values."""
-    found, profiler = Rehearsal(), sys.getprofile()
+    found = Rehearsal()
+    profiler = sys.getprofile()
     model, (args, kwargs) = _copied(model, (args, kwargs))
     chooser.forget_all()
     # The backward pass must run in this thread to be seen.

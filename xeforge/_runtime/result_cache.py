@@ -182,7 +182,8 @@ def tuned(
             return found
         if shortage := _shortage(place, argument_bytes):
             return Result(name, key, shortage, failed_at=time.time())
-        call, began = save(), time.monotonic()
+        call = save()
+        began = time.monotonic()
         say(f"tuning {name} for {key.target}, once for arguments like these")
         said = _run_tuner(call, key, place, given)
         if (found := exact(key)) is None:

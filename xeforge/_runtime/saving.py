@@ -67,7 +67,8 @@ def saved_call(
         return False if place.index is None and path.endswith(".host") else leaf
 
     _check_copy(taken)
-    (arguments, launch), describer = question.describe(taken), Describer()
+    (arguments, launch) = question.describe(taken)
+    describer = Describer()
     try:
         call = describer.call({n: _describable(value) for n, value in arguments.items()})
     except Unrecordable as error:

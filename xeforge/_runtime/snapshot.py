@@ -89,7 +89,8 @@ class Snapshot:
 
     def spell(self, value: Any) -> str:
         """The source of a plain value. Raises `Untunable` for any other."""
-        kind, torch = type(value), sys.modules.get("torch")
+        kind = type(value)
+        torch = sys.modules.get("torch")
         if kind is float and not math.isfinite(value):
             return f'float("{value}")'
         if kind in (str, bytes):
@@ -146,7 +147,8 @@ class Snapshot:
         for name in path[1:]:
             if not isinstance(value, ModuleType) or self._is_library(value.__name__, None):
                 return
-            owner, value = value, getattr(value, name, None)
+            owner = value
+            value = getattr(value, name, None)
             if isinstance(value, ModuleType):
                 self._imports += [f"import {value.__name__}"] * (path[0] in sys.modules)
             elif name in vars(owner):
@@ -156,7 +158,8 @@ class Snapshot:
 
     def _without_decorators(self, text: str, value: Any, scope: Mapping[str, Any]) -> str:
         """Keeps those that made this very object."""
-        node, lines = ast.parse(text).body[0], split_lines(text)
+        node = ast.parse(text).body[0]
+        lines = split_lines(text)
         if not isinstance(node, ast.FunctionDef):
             raise Untunable("its source is not one `def`")
 
@@ -227,7 +230,8 @@ class Snapshot:
         self._statements.append(text)
 
     def _bind_code(self, name: str, value: Any, function: FunctionType | None) -> None:
-        module, own = (function or value).__module__, (function or value).__name__
+        module = (function or value).__module__
+        own = (function or value).__name__
         found = live_source.undecorated(getattr(sys.modules.get(module), own, None))
         is_found = found is value and is_importable(module)
         bases = [base.__qualname__ for base in getattr(value, "__mro__", ())]

@@ -45,7 +45,8 @@ def optimize_module(
     allowed = decorator.checked(stages=stages, precision=precision, max_error=max_error)
     memory = size_in_bytes(None if max_memory is None else str(max_memory))
     scope = Scope(Path(), hot=1.0, offload=offload, max_memory=memory, agents=agents)
-    python, numpy = random.getstate(), np.random.get_state()
+    python = random.getstate()
+    numpy = np.random.get_state()
     try:
         # Some libraries draw random numbers as they are imported.
         from xeforge._runtime import model_flow

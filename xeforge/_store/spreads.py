@@ -25,8 +25,10 @@ class Spread:
     is_distinct: bool = False
 
     def made_up(self, seed: int) -> Array:
-        rng, count = np.random.default_rng(seed), math.prod(self.shape)
-        low, high = int(self.low), int(self.high)
+        rng = np.random.default_rng(seed)
+        count = math.prod(self.shape)
+        low = int(self.low)
+        high = int(self.high)
         values: Array
         if self.dtype.startswith("float"):
             values = rng.uniform(self.low, self.high, count)

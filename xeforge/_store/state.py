@@ -9,7 +9,8 @@ from pathlib import Path
 
 from xeforge._core.errors import InputError
 
-FORMAT, FORMAT_FILE = 2, "format"
+FORMAT = 2
+FORMAT_FILE = "format"
 """A folder with no such file is of format 1."""
 
 

@@ -22,8 +22,11 @@ from xeforge._verify import numbers
 from xeforge._verify.reference import Reference
 from xeforge._verify.trials import alike
 
-UNWRITTEN, UNRESTORED = "config-leaves-unwritten", "autotune-accumulates"
-_TRACED, _SECONDS, _TUNING_SECONDS = 8, 2.0, 30.0
+UNWRITTEN = "config-leaves-unwritten"
+UNRESTORED = "autotune-accumulates"
+_TRACED = 8
+_SECONDS = 2.0
+_TUNING_SECONDS = 30.0
 _SUSPECT = 0.9
 """A config is run if it stores less than this share of what another does."""
 _HALF = 0.5
@@ -100,7 +103,8 @@ def _unwritten(examiner: LaunchAnalyzer, reference: Reference, use: Use) -> Iter
         return
     tile = max(_tiles(suspects[0]) + _tiles(suspects[1]), default=1)
     for call in _smaller_calls(reference, use.call, tile):
-        case, run = Case(call, "probe"), Run(seconds=_SECONDS)
+        case = Case(call, "probe")
+        run = Run(seconds=_SECONDS)
         least, most = (
             reference.run(case, replace(run, forced=(use.view.kernel, each))) for each in suspects
         )
@@ -134,7 +138,9 @@ def _unwritten_by_all(
     """No config is there to compare with, so one tile's result, which is whole, must do."""
     if not _stores_half_at_most(examiner, use):
         return
-    learned, config, run = reference.learn(use.call), use.view.declared[0], Run(seconds=_SECONDS)
+    learned = reference.learn(use.call)
+    config = use.view.declared[0]
+    run = Run(seconds=_SECONDS)
     tile = max(_tiles(config), default=1)
     one_tile = learned.at([min(knob.small, knob.nearest(1)) for knob in learned.knobs])
     small = reference.run(Case(one_tile, "probe"), run).tensors

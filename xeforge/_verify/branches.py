@@ -50,10 +50,12 @@ def only_raises(block: Sequence[ast.AST]) -> bool:
 
 
 def _constants(module: Module, kernel: ast.FunctionDef) -> set[str]:
-    sites, top = [s for s in module.sites if s.kernel == kernel.name], Flow(module, module.tree)
+    sites = [s for s in module.sites if s.kernel == kernel.name]
+    top = Flow(module, module.tree)
     found = set(constexprs(kernel)) if sites and len(kernel.decorator_list) == 1 else set()
     for site in sites:
-        flow, given = Flow(module, site.scope), defaults(kernel) | module.arguments(site)
+        flow = Flow(module, site.scope)
+        given = defaults(kernel) | module.arguments(site)
         local = {*flow.parameters, *flow.bindings}
         values = {name: flow.resolve(value) for name, value in given.items()}
         values = {n: v if loaded(v) & local else top.resolve(v) for n, v in values.items()}
@@ -87,7 +89,8 @@ def never_ran(
                 test = as_on_cuda(condition) if condition else function.name
                 is_dead = condition is not None and loaded(condition) <= constants
                 is_dead = is_dead or keeps_other_types(module, nodes[0])
-                code, last = "\n".join(map(ast.unparse, nodes)), nodes[-1].end_lineno or 0
+                code = "\n".join(map(ast.unparse, nodes))
+                last = nodes[-1].end_lineno or 0
                 found.append(
                     Branch(nodes[0].lineno, last, test, code, is_dead, bool(arm), nodes[0])
                 )
@@ -96,7 +99,8 @@ def never_ran(
 
 def _without_match(ours: list[Branch], theirs: list[Branch]) -> Branch | None:
     """A dead branch that one side alone has cannot matter. An edit inside one is still reported."""
-    same, conditions = {(b.condition, b.code) for b in theirs}, {b.condition for b in theirs}
+    same = {(b.condition, b.code) for b in theirs}
+    conditions = {b.condition for b in theirs}
     for branch in ours:
         harmless = branch.is_unreachable or (branch.is_dead and branch.condition not in conditions)
         if (branch.condition, branch.code) not in same and not harmless:

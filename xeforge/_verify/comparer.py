@@ -32,7 +32,9 @@ class Stop(Exception):
     def __init__(
         self, status: Status, reason: str, case: Case | None = None, *, raised: bool = False
     ) -> None:
-        self.status, self.reason, self.case = status, reason, case
+        self.status = status
+        self.reason = reason
+        self.case = case
         self.raised = raised
         """Whether the call raised an error, and so gave no wrong result."""
 
@@ -52,7 +54,9 @@ class Comparer:
         tolerance: Tolerance,
         conditioning: Callable[[Trial], dict[str, numbers.Conditioning]],
     ) -> None:
-        self.reference, self.tolerance, self._conditioning = reference, tolerance, conditioning
+        self.reference = reference
+        self.tolerance = tolerance
+        self._conditioning = conditioning
         self.prepared: set[Variant] = set()
         """The probes under test that hold a step which torch may do."""
         self.unsound: set[Trial] = set()
@@ -61,14 +65,16 @@ class Comparer:
 
     def _tensor_problem(self, trial: Trial, path: str, actual: TensorResult) -> str:
         expected = trial.outcome.tensors[path]
-        length, unknown = _reduction_length(trial.case, expected), numbers.Conditioning()
+        length = _reduction_length(trial.case, expected)
+        unknown = numbers.Conditioning()
         only_read = expected.initial is not None and expected.initial.all()
         if only_read and not expected.from_kernel and trial.run.device == "interpreter":
             problem = numbers.compare(path, expected, actual, Tolerance("exact"), unknown, length)
             return problem and f"it changes its input: {problem}"
         if not numbers.compare(path, expected, actual, self.tolerance, unknown, length):
             return ""
-        known, tolerance = self._conditioning(trial)[path], self.tolerance
+        known = self._conditioning(trial)[path]
+        tolerance = self.tolerance
         if trial.is_retyped and tolerance.max_error is not None:
             # The error that the user allowed may be less than another dtype's own rounding.
             rounding = _ROUNDINGS * numbers.coarsest_spacing(trial.outcome)
@@ -117,7 +123,8 @@ class Comparer:
             which = ""
             if got.configs > 1:
                 which = f" (with config {config % got.configs + 1} of {got.configs})"
-            reason, raised = problem + which * (not run.tune), bool(got.error) and not got.fault
+            reason = problem + which * (not run.tune)
+            raised = bool(got.error) and not got.fault
             raise Stop(Status.DIFFERENT, reason, trial.case, raised=raised)
         return got
 

@@ -22,7 +22,8 @@ from xeforge._verify.sizes import Knob, Sizes
 _JOBS = "xeforge._execution.workload.launch_plans."
 _GROWN = "a size too big to run"
 _WIDER = {"float32": ("float16", "bfloat16"), "float64": ("float16", "bfloat16", "float32")}
-_LARGEST_SIZE, _LARGEST_BLOCK = 1 << 33, 1 << 21
+_LARGEST_SIZE = 1 << 33
+_LARGEST_BLOCK = 1 << 21
 """The second is just past the most elements that Triton allows in a tile."""
 _HOST_ELEMENTS = 1 << 24
 """The most for a launcher that reads a tensor's values, whose inputs must then be real."""
@@ -101,8 +102,10 @@ class _Version:
     """Asks one version of the file about its launches, once for each call."""
 
     def __init__(self, variant: Variant, operation: Operation, platform: str, backing: str) -> None:
-        self._variant, self._entry = variant, operation.entry
-        self.platform, self._backing = platform, backing
+        self._variant = variant
+        self._entry = operation.entry
+        self.platform = platform
+        self._backing = backing
         self._plans: dict[str, LaunchPlan] = {}
         self._fits: dict[str, Fit] = {}
 
@@ -141,7 +144,9 @@ class Limits:
 
         `reads_values` is for candidates whose launcher reads a tensor's values on the host.
         """
-        self._original, self._operation, self._learned = original, operation, learned
+        self._original = original
+        self._operation = operation
+        self._learned = learned
         self._reads_values = reads_values
         self._target = original.setup.target
         self._versions: dict[str, _Version] = {}

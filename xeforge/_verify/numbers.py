@@ -22,7 +22,9 @@ UNIT_ROUNDOFF = {
     "fp8": 2.0**-4,
 }
 """The relative error that one conversion to each format may make."""
-_NOISE_FACTOR, _FORMAT_FACTOR, _FLOOR_ULPS = 8, 6, 32
+_NOISE_FACTOR = 8
+_FORMAT_FACTOR = 6
+_FLOOR_ULPS = 32
 
 
 def _dtype(result: TensorResult) -> np.dtype[Any]:
@@ -150,7 +152,8 @@ def compare(
     """Describes the worst element, if any is too far off. `length` is the longest reduction."""
     if np.array_equal(reference.raw, got.raw):
         return ""
-    expected, actual = numbers(reference), numbers(got)
+    expected = numbers(reference)
+    actual = numbers(got)
     with np.errstate(invalid="ignore", over="ignore"):
         error = np.abs(actual.astype(np.float64) - expected)
         same = (actual == expected) | (np.isnan(actual) & np.isnan(expected))

@@ -25,7 +25,8 @@ Intel's `fast_` functions are OpenCL's native ones, whose error each device defi
 of a division is about as large.
 """
 _RANDOM = re.compile("rand|normal|bernoulli|dropout|uniform|exponential|multinomial")
-_THOROUGH_SECONDS, _PASSING_SECONDS = 120.0, 3.0
+_THOROUGH_SECONDS = 120.0
+_PASSING_SECONDS = 3.0
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,9 @@ class DeviceTrials:
     """
 
     def __init__(self, reference: Reference, device: Device, trusted: Variant | None) -> None:
-        self._reference, self.device, self.trusted = reference, device, trusted
+        self._reference = reference
+        self.device = device
+        self.trusted = trusted
         self._conditioning: dict[Trial, dict[str, numbers.Conditioning]] = {}
         self._least_noise = _NOISE
         self.dropped: list[str] = []
@@ -51,7 +54,8 @@ class DeviceTrials:
 
     def expect(self, candidate: Variant) -> None:
         """Allows for the approximate functions of the candidate that is compared next."""
-        operation, names = self._reference.operation, r"tanh\.approx|fast_tanh"
+        operation = self._reference.operation
+        names = r"tanh\.approx|fast_tanh"
         if self.device.name == "opencl":
             names += r"|\bfast_(dividef|expf|exp10f|logf|log2f|log10f|powf)\b"
         roots = [operation.entry.function, *operation.kernels, *operation.helpers]
@@ -82,7 +86,8 @@ class DeviceTrials:
         ]
         if any(trial.case.label == labels[0] for trial in found):
             found = [trial for trial in found if trial.case.label != ODD_SIZES]
-        run, every = self._run(""), self.device.thorough
+        run = self._run("")
+        every = self.device.thorough
         return [Trial(self._moved(t.case), t.outcome, run, every, t.resized, twin=t) for t in found]
 
     def against_trusted(self, covered: list[Trial]) -> Iterator[Trial]:
@@ -111,7 +116,8 @@ class DeviceTrials:
 
     def _relative_noise(self, trial: Trial, path: str) -> float:
         """A device cannot compute exactly, so its noise is what the interpreter saw."""
-        dtype, shares = trial.outcome.tensors[path].dtype, [0.0]
+        dtype = trial.outcome.tensors[path].dtype
+        shares = [0.0]
         for other in self._reference.trials():
             alike = getattr(other.outcome.values.get(path), "dtype", None) == dtype
             if alike and other.case.label.startswith(ODD_SIZES):

@@ -22,7 +22,8 @@ from xeforge._verify.trials import Trial
 from xeforge._verify.variations import ODD_SIZES, Variations
 
 Kind = tuple[object, ...]
-_RECORDED_SECONDS, _LAST_RESORT_SECONDS = 1.0, 20.0
+_RECORDED_SECONDS = 1.0
+_LAST_RESORT_SECONDS = 20.0
 
 
 def kind_of(call: Call) -> Kind:
@@ -48,7 +49,8 @@ class Reference:
     def __init__(
         self, original: Variant, operation: Operation, *, recorded_only: bool = False
     ) -> None:
-        self.original, self.operation = original, operation
+        self.original = original
+        self.operation = operation
         self.recorded_only = recorded_only
         self.explorers: list[Explorer] = []
         """For each kind of call that another does not lead to, once all `trials` are made."""
@@ -184,7 +186,8 @@ class Reference:
 
     def facts(self, version: Variant) -> SourceFacts:
         """From the file at hand, and those that define the launcher and its kernels."""
-        setup, operation = version.setup, self.operation
+        setup = version.setup
+        operation = self.operation
         launches = (launch for call in operation.calls for launch in call.launches)
         # Of two functions with one name the last counts, so the launcher's file comes last.
         files = [*sorted({each.defined_in for each in launches}), setup.file, operation.entry.file]
@@ -221,7 +224,8 @@ class Reference:
                 yield from self._vary(call, base)
         for call in self.operation.calls:
             if all(call is not chosen for chosen in self._kinds.values()):
-                case, run = Case.recorded(call), Run(seconds=_RECORDED_SECONDS)
+                case = Case.recorded(call)
+                run = Run(seconds=_RECORDED_SECONDS)
                 if not (outcome := self._checked(case, run)).trouble:
                     yield Trial(case, outcome, run, every_config=True, resized=False)
 

@@ -12,10 +12,12 @@ from xeforge._core.outcomes import Outcome
 from xeforge._execution.workload.resize import SCALAR, Place, places, resized
 from xeforge._verify import numbers
 
-_MAX_PROBES, _MAX_SPLITS = 250, 40
+_MAX_PROBES = 250
+_MAX_SPLITS = 40
 Probe = Callable[[Call, float], Outcome]
 """Runs the original on a call: in full if that takes under so many seconds, else as a dry run."""
-_PROBE_SECONDS, _SLOW_PROBE_SECONDS = 0.1, 1.5
+_PROBE_SECONDS = 0.1
+_SLOW_PROBE_SECONDS = 1.5
 _CHUNKS = (16, 32, 64, 128, 256)
 _SMALL = (64, 128, 256, 512, 1024)
 _LARGEST_TILE = 4096
@@ -89,7 +91,8 @@ def _faults(outcome: Outcome) -> float:
 
 class _Learner:
     def __init__(self, call: Call, probe: Probe) -> None:
-        self.sizes, self._probe = Sizes(call), probe
+        self.sizes = Sizes(call)
+        self._probe = probe
         self._left = _MAX_PROBES
         self._partial: frozenset[str] | None = None
         """What the original leaves untouched at a size that suits it, once that is known."""
@@ -193,7 +196,8 @@ class _Learner:
                 linked = self._counting(position, place, chunk)
                 outcome = self._probe(linked.changed(position, value), _SLOW_PROBE_SECONDS)
                 if outcome.values and (best.trouble or outcome.untouched < best.untouched):
-                    self.sizes, best = linked, outcome
+                    self.sizes = linked
+                    best = outcome
         shaping = [k for k in self.sizes.knobs if any(axis != SCALAR for _, axis in k.places)]
         self.sizes = replace(self.sizes, knobs=tuple(shaping))
 
@@ -226,14 +230,16 @@ class _Learner:
 
     def keep_divisibility(self) -> None:
         """A kernel with no mask races, overruns or skips a tile at a size that only we chose."""
-        base, shrunken = self._probe_small(self.sizes), self.sizes.knobs
+        base = self._probe_small(self.sizes)
+        shrunken = self.sizes.knobs
         if _faults(base):
             self.sizes, base = self._multiples(base)
         for position, knob in enumerate(shrunken):
             if knob != self.sizes.knobs[position]:
                 outcome = self._probe_small(smaller := self.sizes.with_knob(position, knob))
                 if _faults(outcome) <= _faults(base):
-                    self.sizes, base = smaller, outcome
+                    self.sizes = smaller
+                    base = outcome
         self._partial = base.untouched if base.values else None
         self._races = bool(base.race)
 

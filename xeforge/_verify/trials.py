@@ -63,7 +63,8 @@ def mishandling(case: Case, outcome: Outcome, base: Outcome, *, may_ignore: bool
 
 def alike(one: Outcome, other: Outcome) -> bool:
     """Whether two runs of the original agree, give or take the order of its sums."""
-    first, second = one.tensors, other.tensors
+    first = one.tensors
+    second = other.tensors
     if first.keys() != second.keys() or any(first[p].shape != second[p].shape for p in first):
         return False
     for path, value in first.items():

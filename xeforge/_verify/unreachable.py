@@ -146,8 +146,10 @@ def _demands(function: ast.FunctionDef) -> Iterator[tuple[ast.expr, bool, int]]:
 
 class _Prover:
     def __init__(self, module: Module, reference: Reference) -> None:
-        self._module, original = module, index(reference.original.text)
-        entry, target = reference.operation.entry, reference.original.setup.target
+        self._module = module
+        original = index(reference.original.text)
+        entry = reference.operation.entry
+        target = reference.original.setup.target
         is_whole = entry.site is None and entry.file == reference.original.setup.file
         theirs = original.functions.get(entry.function) if is_whole else None
         self._entry = module.functions.get(entry.function) if theirs else None
@@ -204,7 +206,8 @@ class _Prover:
 
     def _spellings(self, site: Site, node: ast.expr) -> list[str]:
         """An expression of a kernel's parameters, as the launcher would write it."""
-        flow, given = Flow(self._module, site.scope), self._module.arguments(site)
+        flow = Flow(self._module, site.scope)
+        given = self._module.arguments(site)
         found = []
         if all(name in given and _is_stable(given[name], flow) for name in loaded(node)):
             found.append(ast.unparse(_inlined(_substituted(node, given), flow)))
@@ -231,7 +234,8 @@ class _Prover:
     def _is_within_grid(self, test: ast.expr, flow: Flow) -> bool:
         """Whether it is `program_id < n` or `program_id * TILE < n`, and every launch says so."""
         assert isinstance(flow.scope, ast.FunctionDef)
-        name, test = flow.scope.name, _inlined(test, flow)
+        name = flow.scope.name
+        test = _inlined(test, flow)
         sites = [site for site in self._module.sites if site.kernel == name]
         is_only_launched = bool(sites) and self._module.mentions[name] == len(sites)
         if not is_only_launched or any(flow.bindings.get(each) for each in loaded(test)):
@@ -254,7 +258,8 @@ class _Prover:
         function = function_of(self._module, node)
         if function is None:
             return False
-        flow, outer = Flow(self._module, function), list(enclosing(self._module, node))
+        flow = Flow(self._module, function)
+        outer = list(enclosing(self._module, node))
         for child, parent in zip([node, *outer], outer, strict=False):
             if isinstance(parent, ast.If | ast.IfExp) and child is not parent.test:
                 body = parent.body if isinstance(parent.body, list) else [parent.body]

@@ -13,11 +13,17 @@ from xeforge._verify.trials import Trial, alike, mishandling
 ODD_SIZES = "odd sizes"
 ONES = "sizes of one"
 MANY_TILES = "one size of many tiles"
-_TINY, _ODD, _TILES = (3, 5, 7, 11), (37, 83, 71, 45), (301, 277, 269, 291)
+_TINY = (3, 5, 7, 11)
+_ODD = (37, 83, 71, 45)
+_TILES = (301, 277, 269, 291)
 _THIN = (19, 23, 21, 27)
-_LONG, _VERY_LONG, _LONGEST = 2601, 33001, 1 << 20
+_LONG = 2601
+_VERY_LONG = 33001
+_LONGEST = 1 << 20
 """The first is over eight of the largest tiles, so that a grouped order ends in a partial group."""
-_SIZED_SECONDS, _VARIED_SECONDS, _TUNING_SECONDS = 0.4, 4.0, 30.0
+_SIZED_SECONDS = 0.4
+_VARIED_SECONDS = 4.0
+_TUNING_SECONDS = 30.0
 _CHEAP_SECONDS = 0.015
 _FILLS = ("mixed", "negative", "large", "tiny", "zeros", "far below zero")
 _INFINITIES = ("minus infinity", "infinity")
@@ -72,13 +78,15 @@ class Variations:
 
     def _one_by_one(self, label: str, chosen: list[int], keep: int) -> list[Trial]:
         """Sizes may bind one another, as channels and groups do. Moves those that can move."""
-        sizes, found = self.learned.small, []
+        sizes = self.learned.small
+        found = []
         for i in sorted(range(len(sizes)), key=lambda i: (i != keep, -i)):
             if chosen[i] != sizes[i]:
                 moved = [*sizes[:i], chosen[i], *sizes[i + 1 :]]
                 trial, reason = self._at(label, moved)
                 if not reason:
-                    sizes, found = moved, [trial]
+                    sizes = moved
+                    found = [trial]
                 elif i == keep:
                     break
         return found
@@ -159,7 +167,8 @@ class Variations:
             yield from self.attempt(replace(case, label=label, undefined=junk), trial.outcome)
 
     def other_strides(self, trial: Trial) -> Iterator[Trial]:
-        case, paths = trial.case, list(trial.case.call.tensors())
+        case = trial.case
+        paths = list(trial.case.call.tensors())
 
         def laid_out(label: str, layout: str, only: str = "") -> list[Trial]:
             call = restrided(case.call, layout, only)

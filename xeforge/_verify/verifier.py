@@ -64,7 +64,8 @@ class Verifier:
     ) -> None:
         kind = Reference if operation.kernels else EagerReference
         self.reference = kind(original, operation, recorded_only=recorded_only)
-        self.operation, self._device = operation, device
+        self.operation = operation
+        self._device = device
         self._comparer = Comparer(self.reference, tolerance, self._conditioning)
         self.unreached: list[branches.Branch] = []
         """The original's branches that no input reaches, once a check has run."""
@@ -107,7 +108,9 @@ class Verifier:
     def _on_device(self) -> list[Trial]:
         """Leaves out the inputs on which the trusted version cannot run there, or is wrong."""
         if self._device_trials is None:
-            devices, kept, sound = self._devices, [], True
+            devices = self._devices
+            kept = []
+            sound = True
             for trial in devices.against_interpreter():
                 try:
                     if devices.trusted is not None:
@@ -150,7 +153,8 @@ class Verifier:
     def _try_with_rounding(
         self, candidate: Variant, trial: Trial, narrow: str, progress: _Progress
     ) -> None:
-        given, self.tolerance = self.tolerance, Tolerance(narrow)
+        given = self.tolerance
+        self.tolerance = Tolerance(narrow)
         try:
             self._try(candidate, trial, progress)
         finally:
@@ -265,7 +269,8 @@ class Verifier:
                 return
 
     def _unreached(self, variant: Variant, seen: Coverage) -> list[branches.Branch]:
-        module, entry = index(variant.text), self.operation.entry
+        module = index(variant.text)
+        entry = self.operation.entry
         whole = entry.site is None and entry.file == variant.setup.file
         roots = [entry.function] if whole or entry.site == BARE_LAUNCH else []
         # A kernel that the launcher no longer names has been fused into another.
@@ -305,7 +310,10 @@ class Verifier:
         progress.error = max(progress.error, own.error)
 
     def check(self, candidate: Variant, probes: Sequence[Probe] = ()) -> Verdict:
-        progress, status, reason, case = _Progress(), Status.EQUIVALENT, "", None
+        progress = _Progress()
+        status = Status.EQUIVALENT
+        reason = ""
+        case = None
         unreached: list[branches.Branch] = []
         try:
             self._run_and_check_limits(candidate, progress)

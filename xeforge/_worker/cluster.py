@@ -20,7 +20,9 @@ from xeforge._worker.env_filter import EnvFilter
 from xeforge._worker.fleet import Lost
 from xeforge._worker.pool import Pool, Worker
 
-_MAX_ACTORS, _START_SECONDS, _GRACE_SECONDS = 64, 60.0, 330.0
+_MAX_ACTORS = 64
+_START_SECONDS = 60.0
+_GRACE_SECONDS = 330.0
 _numbers = itertools.count()
 
 
@@ -56,7 +58,8 @@ class _Actor:
 
 class RemoteHost:
     def __init__(self, ray: Any, actor: Any) -> None:
-        self.ray, self.actor = ray, actor
+        self.ray = ray
+        self.actor = actor
 
     def worker(self, *setup: Any) -> _RemoteWorker:
         return _RemoteWorker(self, setup)
@@ -64,7 +67,9 @@ class RemoteHost:
 
 class _RemoteWorker:
     def __init__(self, host: RemoteHost, setup: tuple[Any, ...]) -> None:
-        self._ray, self._actor, self._number = host.ray, host.actor, next(_numbers)
+        self._ray = host.ray
+        self._actor = host.actor
+        self._number = next(_numbers)
         self._setup = setup
 
     def call(self, job: str, *args: Any, seconds: float = 120.0) -> Any:
@@ -128,10 +133,8 @@ def hosts(
         return started
 
     try:
-        cpus, gpus = (
-            start("CPU", num_cpus=1),
-            start("GPU", num_cpus=0, num_gpus=1) if with_gpus else [],
-        )
+        cpus = start("CPU", num_cpus=1)
+        gpus = start("GPU", num_cpus=0, num_gpus=1) if with_gpus else []
         if not cpus and not gpus:
             hint = "Its nodes need a free CPU, a means of isolation, and this Python environment."
             raise InputError(f"no worker started on the Ray cluster at {address}", hint)

@@ -22,10 +22,12 @@ class Forker:
     """It has imported `preload`, and runs no user code. If it is killed, it is started again."""
 
     def __init__(self, preload: Sequence[str], env: Mapping[str, str], log: Path) -> None:
-        self.preload, self.env = tuple(preload), dict(env)
+        self.preload = tuple(preload)
+        self.env = dict(env)
         self.wanted: frozenset[str] = frozenset()
         """The modules that workers have had to import for themselves."""
-        self._lock, self._users = threading.Lock(), 1
+        self._lock = threading.Lock()
+        self._users = 1
         self._start(log)
 
     def _start(self, log: Path) -> None:
@@ -51,7 +53,8 @@ class Forker:
 
     def was_killed(self, pid: int) -> bool:
         """Whether a worker that has gone was ended from outside, and did not crash."""
-        deadline, answer = time.monotonic() + _EXIT_SECONDS, b"running"
+        deadline = time.monotonic() + _EXIT_SECONDS
+        answer = b"running"
         with self._lock, contextlib.suppress(OSError):
             while answer == b"running" and time.monotonic() < deadline:
                 time.sleep(0.01)

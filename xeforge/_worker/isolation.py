@@ -44,7 +44,8 @@ def _working() -> frozenset[str]:
 
 def available() -> list[Means]:
     """Those that work here, from the strongest on."""
-    ranked, named = list(Means), os.environ.get(SETTING) or Means.NAMESPACES
+    ranked = list(Means)
+    named = os.environ.get(SETTING) or Means.NAMESPACES
     if named not in ranked[:-1]:
         raise InputError(f"{SETTING} is {named!r}", f"It takes {', '.join(ranked[:-1])}.")
     found = [means for means in ranked[ranked.index(Means(named)) :] if means in _working()]

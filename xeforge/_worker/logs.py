@@ -59,7 +59,8 @@ def blank_output() -> None:
 
 
 def _copy(pipe: int, ending: threading.Event, log: Path) -> None:
-    poll, rest = select.poll(), b""
+    poll = select.poll()
+    rest = b""
     poll.register(pipe, select.POLLIN)
     while True:
         is_last = ending.is_set()
@@ -83,7 +84,8 @@ def filtered(log: Path) -> Iterator[Path]:
     """A named pipe to write to in the log's place, so that no variable's value reaches the disk."""
     log.write_bytes(b"")
     os.mkfifo(path := log.with_name(f".{log.name}.pipe"), 0o600)
-    pipe, ending = os.open(path, os.O_RDWR), threading.Event()
+    pipe = os.open(path, os.O_RDWR)
+    ending = threading.Event()
     copier = threading.Thread(target=_copy, args=(pipe, ending, log), daemon=True)
     copier.start()
     try:

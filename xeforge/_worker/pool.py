@@ -33,7 +33,8 @@ class Pool:
     def __init__(self, preload: Sequence[str], env: Mapping[str, str], log: Path) -> None:
         self._lock = threading.Lock()
         self._workers: list[Worker] = []
-        self.log, self.is_closed = log, False
+        self.log = log
+        self.is_closed = False
         self.forker = forker(preload, env, log)
 
     def worker(
@@ -58,7 +59,8 @@ class Pool:
 
     def close(self) -> None:
         with self._lock:
-            was_closed, self.is_closed = self.is_closed, True
+            was_closed = self.is_closed
+            self.is_closed = True
         for worker in self._workers:
             worker.close()
         if not was_closed:
@@ -67,9 +69,12 @@ class Pool:
 
 class Worker:
     def __init__(self, pool: Pool, setup: tuple[Any, ...], memory: int, isolated: bool) -> None:
-        self._pool, self._setup, self._memory = pool, setup, memory
+        self._pool = pool
+        self._setup = setup
+        self._memory = memory
         self._connection: Connection | None = None
-        self._isolated, self._scratch = isolated, contextlib.ExitStack()
+        self._isolated = isolated
+        self._scratch = contextlib.ExitStack()
         self._pid = 0
         self._leader = 0
         """The forker's child, which leads the process group: the worker, or its supervisor."""
@@ -131,7 +136,8 @@ class Worker:
             raise
 
     def _receive(self, seconds: float) -> Any:
-        connection, deadline = self._connection, time.monotonic() + seconds
+        connection = self._connection
+        deadline = time.monotonic() + seconds
         assert connection is not None
         try:
             while not connection.poll(min(0.2, max(0.01, deadline - time.monotonic()))):
@@ -151,8 +157,11 @@ class Worker:
             raise
 
     def close(self) -> None:
-        connection, pid = self._connection, self._leader
-        self._connection, self._pid, self._leader = None, 0, 0
+        connection = self._connection
+        pid = self._leader
+        self._connection = None
+        self._pid = 0
+        self._leader = 0
         if pid:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(pid, signal.SIGKILL)

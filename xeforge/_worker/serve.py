@@ -18,7 +18,8 @@ from typing import NoReturn
 from xeforge._core.errors import StartError, WorkerError, XeforgeError, describe
 from xeforge._isolation import entering
 
-FORK, STATUS = "fork", "status"
+FORK = "fork"
+STATUS = "status"
 _PR_SET_PDEATHSIG = 1
 _ON_DEMAND = ("ml_dtypes", "torch.fx.experimental.symbolic_shapes")
 """Slow to import, and not always needed. Once one worker has needed one, later ones inherit it."""
@@ -85,11 +86,13 @@ def _reap(statuses: dict[int, int]) -> None:
 
 
 def main() -> None:
-    control, statuses = socket.socket(fileno=int(sys.argv[1])), dict[int, int]()
+    control = socket.socket(fileno=int(sys.argv[1]))
+    statuses = dict[int, int]()
     _import(sys.argv[2:])
     signal.signal(signal.SIGCHLD, lambda *_: _reap(statuses))
     while (message := socket.recv_fds(control, 4096, 2))[0]:
-        (kind, *words), descriptors = message[0].decode().split(), message[1]
+        (kind, *words) = message[0].decode().split()
+        descriptors = message[1]
         if kind == STATUS:
             control.send(str(statuses.pop(int(words[0]), "running")).encode())
             continue

@@ -26,7 +26,8 @@ from xeforge._worker import isolation
 STOPPED = "it was stopped where it would have gone on with made-up values"
 _KEEPER = str(Path(__file__).with_name("subreaper.py"))
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
-_STOP_SECONDS, _LEAST_ROOM = 30.0, 16 << 20
+_STOP_SECONDS = 30.0
+_LEAST_ROOM = 16 << 20
 
 
 def memory_limit() -> int:
@@ -128,7 +129,9 @@ def run(
     if policy:
         _check_runnable(command[0], env)
         command = isolation.wrapped(command, policy)
-    child, deadline, limit = Child(command, env, log), time.monotonic() + seconds, memory_limit()
+    child = Child(command, env, log)
+    deadline = time.monotonic() + seconds
+    limit = memory_limit()
     try:
         while (status := child.status(0.5)) is None:
             if policy and os.path.exists(policy.stopped):

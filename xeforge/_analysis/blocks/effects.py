@@ -46,7 +46,8 @@ def accesses(
     """Which of `reads` and `writes` it may do to memory, through helpers too."""
     found = set()
     for call in _calls(node):
-        name, invocation = _name(routine.module, call), program.invocations.get(call)
+        name = _name(routine.module, call)
+        invocation = program.invocations.get(call)
         if invocation and (callee := invocation.callee) not in seen:
             for statement in callee.function.body:
                 found |= accesses(program, callee, statement, (*seen, callee))

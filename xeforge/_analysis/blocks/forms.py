@@ -55,11 +55,15 @@ class BlockCall:
 def form_of(module: Module, node: ast.AST | None) -> BlockCall | None:
     if not isinstance(node, ast.Call):
         return None
-    name, arguments, is_method = module.builtin(node), list(node.args), False
+    name = module.builtin(node)
+    arguments = list(node.args)
+    is_method = False
     if not name and isinstance(node.func, ast.Attribute) and node.func.attr != MAKE:
         if ast.unparse(node.func.value).partition(".")[0] in module.imports:
             return None
-        name, arguments, is_method = node.func.attr, [node.func.value, *arguments], True
+        name = node.func.attr
+        arguments = [node.func.value, *arguments]
+        is_method = True
     if name not in PARAMETERS:
         return None
     given = dict(zip(PARAMETERS[name], arguments, strict=False))
@@ -100,7 +104,8 @@ def _lengths(program: Program, routine: Routine, node: ast.expr) -> set[int]:
 
 def _is_tuple(program: Program, routine: Routine, node: ast.expr) -> bool | None:
     """With one axis, Triton takes a scalar as well as a tuple. None if nothing shows which."""
-    module, found = routine.module, origins(program, routine, node)
+    module = routine.module
+    found = origins(program, routine, node)
     if _lengths(program, routine, node):
         if not all(isinstance(each, ast.Tuple | ast.List | None) for each in found):
             raise Unreadable(f"`{ast.unparse(node)}` is a tuple only at times")

@@ -38,7 +38,10 @@ def _joined(*states: _State | None) -> _State | None:
 
 class Routine:
     def __init__(self, path: str, module: Module, name: str, function: ast.FunctionDef) -> None:
-        self.path, self.module, self.name, self.function = path, module, name, function
+        self.path = path
+        self.module = module
+        self.name = name
+        self.function = function
         self.nodes = list(own_nodes(function))
         self.definitions: dict[ast.AST, Definition] = {
             p: Definition(self, p.arg, p, function) for p in parameters(function)
@@ -129,7 +132,8 @@ class Invocation:
     @cached_property
     def arguments(self) -> dict[str, ast.expr]:
         """By parameter. There are none if the call or the function unpacks any."""
-        call, function = self.call, self.callee.function
+        call = self.call
+        function = self.callee.function
         if function.args.vararg or any(isinstance(each, ast.Starred) for each in call.args):
             return {}
         given = dict(zip(self.callee.parameters, call.args, strict=False))
@@ -169,7 +173,8 @@ class Program:
 
     def sources(self, definition: Definition) -> list[tuple[Routine, ast.expr | None]]:
         """What it is set to, by its statement or by the known callers. None is unknown."""
-        routine, name = definition.routine, definition.name
+        routine = definition.routine
+        name = definition.name
         if not isinstance(definition.node, ast.arg):
             return [(routine, definition.value if definition.position is None else None)]
         default = defaults(routine.function).get(name)

@@ -46,7 +46,8 @@ def _check_not_rewritten(invocation: Invocation, parameter: str) -> None:
 
 class _Tracer:
     def __init__(self, program: Program) -> None:
-        self.program, self.holders = program, Aliases(program)
+        self.program = program
+        self.holders = Aliases(program)
         self._advances: list[tuple[Web, Definition, ast.Name, BlockCall]] = []
 
     def _is_mixed(self, web: Web) -> bool:
@@ -70,12 +71,14 @@ class _Tracer:
         web.makes.append(Make(target, form.given["base"], tuple(map(BlockAxis, *groups)), guard))
 
     def _produced(self, web: Web, routine: Routine, form: BlockCall) -> None:
-        call, module = form.call, routine.module
+        call = form.call
+        module = routine.module
         web.calls += [(routine, call)] * (form.name == MAKE)
         if not form.is_complete or set(form.given) != set(forms.PARAMETERS[form.name]):
             raise Unreadable(f"the arguments of `{form.name}` are not all written out")
         guard = _guard(routine, call) if form.name == MAKE else None
-        target, parent = _target(routine, guard or call), module.parents[call]
+        target = _target(routine, guard or call)
+        parent = module.parents[call]
         # The tile's shape must stay a constant, which it would not in a variable.
         values = (node for name, node in form.given.items() if name not in ("block_shape", "order"))
         parts = [part for node in values for part in getattr(node, "elts", [node])]
@@ -114,7 +117,8 @@ class _Tracer:
             web.accesses.append(BlockAccess(routine, form, node, axes))
 
     def _attribute(self, web: Web, routine: Routine, node: ast.Name) -> None:
-        parents, chain = routine.module.parents, []
+        parents = routine.module.parents
+        chain = []
         whole: ast.AST = node
         while isinstance(outer := parents[whole], ast.Attribute):
             chain.append(whole := outer)
@@ -129,7 +133,8 @@ class _Tracer:
         parents = routine.module.parents
         parent = parents[node]
         call = parents[parent] if isinstance(parent, ast.keyword | ast.Attribute) else parent
-        form, invocation = form_of(routine.module, call), self.program.invocations.get(call)
+        form = form_of(routine.module, call)
+        invocation = self.program.invocations.get(call)
         given = {value: name for name, value in invocation.arguments.items()} if invocation else {}
         web.uses.append((routine, node))
         if form and form.pointer is node and form.name != MAKE:
@@ -159,7 +164,8 @@ class _Tracer:
 
     def _result(self, routine: Routine, position: int | None) -> None:
         """Every `return` of the helper and every call of it must make room for the companions."""
-        web, name = self.holders.web((routine, position)), routine.function.name
+        web = self.holders.web((routine, position))
+        name = routine.function.name
         for statement in routine.returns:
             value = statement.value
             if value and position is None:
@@ -175,7 +181,8 @@ class _Tracer:
         if not callers or routine.module.mentions[name] > own:
             web.refuse(f"`{name}` returns it to callers that cannot be changed along with it")
         for each in callers:
-            caller, parent = each.caller, each.caller.module.parents[each.call]
+            caller = each.caller
+            parent = each.caller.module.parents[each.call]
             takers = [
                 d.node
                 for d in caller.definitions.values()

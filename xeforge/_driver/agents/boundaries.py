@@ -36,7 +36,8 @@ def _allocating(draft: Inlined, number: int, line: str) -> Inlined:
 def _casts(draft: Inlined) -> Iterator[tuple[str, Inlined]]:
     if not (cast := _CAST.search(draft.tail)):
         return
-    dtype, uncast = cast[2] or _METHODS[cast[1]], replace(draft, tail=_CAST.sub(HOLE, draft.tail))
+    dtype = cast[2] or _METHODS[cast[1]]
+    uncast = replace(draft, tail=_CAST.sub(HOLE, draft.tail))
     # A narrowing is never dropped, since its rounding may be meant.
     if dtype == "torch.float32" and draft.consumer:
         yield "drops the cast", uncast

@@ -30,7 +30,8 @@ def redirected(
     homes: Mapping[OperationChain, str],
 ) -> str:
     """`homes` has the module to import each from, if the producer's own import will not do."""
-    editor, imports = Editor(module), dict[ast.ImportFrom, list[str]]()
+    editor = Editor(module)
+    imports = dict[ast.ImportFrom, list[str]]()
     for place in places:
         name = spelled = names[place.chain]
         if place.path == place.chain.producer[0]:

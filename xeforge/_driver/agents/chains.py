@@ -141,7 +141,8 @@ class _Follower:
         up: ast.AST = self.module.parents[value]
         call = self.module.parents.get(up)
         if isinstance(up, ast.Attribute) and isinstance(call, ast.Call) and call.func is up:
-            up, others = call, [*call.args, *(each.value for each in call.keywords)]
+            up = call
+            others = [*call.args, *(each.value for each in call.keywords)]
         elif isinstance(up, ast.Call) and self.module.dotted(up.func).startswith("torch."):
             others = [up.func, *up.args, *(each.value for each in up.keywords)]
         elif isinstance(up, ast.BinOp):
@@ -156,7 +157,8 @@ class _Follower:
         editor = Editor(self.module)
         parts: dict[ast.AST, str] = {each: self._spelled(each) for each in others}
         text = editor.excerpt(up, parts | {value: f"({self.tail})"})
-        self.tail, self.at = ast.unparse(ast.parse(f"({text})")), up
+        self.tail = ast.unparse(ast.parse(f"({text})"))
+        self.at = up
         self.absorbed += absorbed
         return True
 

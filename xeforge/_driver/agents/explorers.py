@@ -15,7 +15,8 @@ from xeforge._driver.plan.solver import Plan
 from xeforge._driver.project.profile import WorkloadProfile
 from xeforge._driver.project.work import Texts, Work
 
-_SWAPS, _CHAINS = 3, 8
+_SWAPS = 3
+_CHAINS = 8
 """The most that one agent tries of each."""
 
 
@@ -38,8 +39,12 @@ class Explorers:
         menus: Sequence[Menu],
         fidelity: Fidelity,
     ) -> None:
-        self._work, self._catalogue, self._menus, self._fidelity = work, catalogue, menus, fidelity
-        self._options, self._joiner = [menu.options for menu in menus], Joiner(work)
+        self._work = work
+        self._catalogue = catalogue
+        self._menus = menus
+        self._fidelity = fidelity
+        self._options = [menu.options for menu in menus]
+        self._joiner = Joiner(work)
         self._shares = {
             (op.entry.file, op.entry.function): profile.share(op.name) for op in work.launchers
         }
@@ -61,7 +66,8 @@ class Explorers:
                     yield total.microseconds, f"takes {option.label} for {menu.name}", other
 
     def _recombined(self, plan: Plan, max_memory: float) -> Whole:
-        moves, tried = [], set[Plan]()
+        moves = []
+        tried = set[Plan]()
         for _ in range(_SWAPS):
             swaps = (each for each in self._swaps(plan, max_memory) if each[2] not in tried)
             if (best := min(swaps, default=None)) is None:

@@ -55,7 +55,8 @@ def _body(
     module: Module, name: str, passed: Collection[str], names: Mapping[str, str]
 ) -> tuple[list[str], str]:
     """A function's statements and what it returns, with names changed."""
-    function, editor = module.functions[name], Editor(module)
+    function = module.functions[name]
+    editor = Editor(module)
     changes: dict[ast.AST, str] = {
         node: names[old]
         for node in ast.walk(function)
@@ -106,7 +107,8 @@ class Inlined:
 
 def _brought(home: Module, other: Module, function: str) -> list[str] | None:
     """What another file's launcher needs, as new statements. None if names would clash."""
-    found, taken = [], bound_by(home.tree.body)
+    found = []
+    taken = bound_by(home.tree.body)
     statements = [s for s in needed(other, [function]) if function not in bound(s)]
     wanted = (
         loaded(other.functions[function]).union(*map(loaded, statements)) - vars(builtins).keys()
@@ -131,7 +133,8 @@ def _locals(function: ast.FunctionDef) -> set[str]:
 
 def _copies(home: Module, kernel: ast.FunctionDef, name: str) -> tuple[list[str], dict[str, str]]:
     """The kernel under a new name, with any tuned object of its own, and all the new names."""
-    made, editor = tuned_objects.made_from(home, kernel.name), Editor(home)
+    made = tuned_objects.made_from(home, kernel.name)
+    editor = Editor(home)
     names = {kernel.name: name}
     for old in sorted(bound_by(made)):
         stem = kernel.name if kernel.name in old else kernel.name.lstrip("_")
@@ -146,7 +149,8 @@ def _copies(home: Module, kernel: ast.FunctionDef, name: str) -> tuple[list[str]
 
 def inline(chain: OperationChain, name: str, home: Module, other: Module) -> Inlined | None:
     """`home` has the producer, and `other` the consumer, if there is one."""
-    first, second = chain.producer[1], chain.consumer[1] if chain.consumer else ""
+    first = chain.producer[1]
+    second = chain.consumer[1] if chain.consumer else ""
     kernels = [site.kernel for site in home.sites if site.function == first]
     kernel = home.kernels.get(kernels[-1]) if kernels else None
     if kernel not in home.tree.body or not can_inline(home, first):
@@ -160,10 +164,12 @@ def inline(chain: OperationChain, name: str, home: Module, other: Module) -> Inl
     if not can_inline(other, second):
         return None
     brought = [] if other is home else _brought(home, other, second)
-    taken, function = {*_locals(home.functions[first]), *chain.parameters}, other.functions[second]
+    taken = {*_locals(home.functions[first]), *chain.parameters}
+    function = other.functions[second]
     if brought is None or taken & loaded(function):
         return None
-    names, taken = dict(chain.passed), taken | loaded(home.functions[first])
+    names = dict(chain.passed)
+    taken = taken | loaded(home.functions[first])
     made = ast.parse(produced, mode="eval").body
     while isinstance(made, ast.Call | ast.Attribute):
         made = made.func if isinstance(made, ast.Call) else made.value

@@ -45,7 +45,8 @@ class Joiner:
     """All agents share one, so that no chain is verified twice on the same kernels."""
 
     def __init__(self, work: Work) -> None:
-        self._work, self._results = work, Memo[Joined | None]()
+        self._work = work
+        self._results = Memo[Joined | None]()
         self._launchers = {(op.entry.file, op.entry.function) for op in work.launchers}
         ran = {node for op in work.launchers for call in op.calls for node in call.stack}
         self._callers = sorted(node for node in ran if self._is_open(node))
@@ -97,7 +98,8 @@ class Joiner:
 
     def _home(self, place: ChainSite) -> str:
         """The producer's module, if the caller has the producer only by way of another."""
-        path, inventory = place.chain.producer[0], self._work.inventory
+        path = place.chain.producer[0]
+        inventory = self._work.inventory
         written = inventory.outlines[place.path].imports
         root, _, rest = ast.unparse(place.callee).partition(".")
         owner = ".".join(filter(None, [written.get(root, root), rest])).rpartition(".")[0]
@@ -109,7 +111,9 @@ class Joiner:
         self, texts: Texts, made: Mapping[OperationChain, tuple[str, Sequence[str]]]
     ) -> Texts:
         """`made` has each chain's name and statements, the most wanted first."""
-        found, used, chosen = dict(texts), set[object](), list[ChainSite]()
+        found = dict(texts)
+        used = set[object]()
+        chosen = list[ChainSite]()
         for place in sorted(
             (each for each in self.places(texts) if each.chain in made),
             key=lambda each: list(made).index(each.chain),
@@ -160,7 +164,8 @@ class Joiner:
         with contextlib.closing((run := Run(context, self._work.client)).gate) as gate:
             if not gate.verifiers:
                 return None
-            operation, kernel = gate.verifiers[0].operation, f"{name}_kernel"
+            operation = gate.verifiers[0].operation
+            kernel = f"{name}_kernel"
             gate.leave_alone(set(index(gate.text).functions) - {name}, "other code uses it")
             if not move:
                 gate.start_from(text)
@@ -176,14 +181,13 @@ class Joiner:
             in_kernels = sum(
                 c.count * kernels.time(gate.baseline, operation, c) for c in operation.calls
             )
-            result, known = (
-                index(gate.text),
-                bound_by(index(context.source.text).tree.body) - {name},
-            )
+            result = index(gate.text)
+            known = bound_by(index(context.source.text).tree.body) - {name}
         if not report.before or not report.after:
             return None
         own = (s for s in needed(result, [name]) if not bound(s) <= known)
-        before, scale = report.before.microseconds, scale_of(context.recording.operations[0])
+        before = report.before.microseconds
+        scale = scale_of(context.recording.operations[0])
         # Their lines are those of a text that nobody will see.
         report.findings, report.verdict = (
             [],
@@ -198,14 +202,17 @@ class Joiner:
         )
 
     def _around(self, chain: OperationChain, operation: Operation) -> Surroundings:
-        work, parts = self._work, filter(None, [chain.producer, chain.consumer])
+        work = self._work
+        parts = filter(None, [chain.producer, chain.consumer])
         aim = f"`{chain}` was put in one launcher, so that its steps can be fused"
         used = work.inventory.used_by(parts)
         told = brief(work, chain.producer[0], used, operation.calls, aim) if work.client else []
         return Surroundings(briefs={operation.name: told})
 
     def _join(self, chain: OperationChain, texts: Texts) -> Joined | None:
-        work, path, name = self._work, chain.producer[0], self.name(chain, texts)
+        work = self._work
+        path = chain.producer[0]
+        name = self.name(chain, texts)
         if not (drafts := list(self._drafts(chain, name, texts))):
             return None
         work.rig.progress(f"agents: recording {chain}")

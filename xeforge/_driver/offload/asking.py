@@ -45,7 +45,8 @@ _EFFECTS = re.compile(r"rand|seed|dropout|shuffle|backward|write|save|send|unlin
 
 def _effect(module: Module, function: ast.FunctionDef) -> str:
     """What it may do besides computing its result and changing its arguments."""
-    bare, nodes = copy.copy(function), list(ast.walk(function))
+    bare = copy.copy(function)
+    nodes = list(ast.walk(function))
     bare.decorator_list = []
     outer = loaded(bare) & bound_by(module.tree.body)
     imported = {name: module.imports[name] for name in sorted(outer & module.imports.keys())}
@@ -115,7 +116,8 @@ class ModelGate(OffloadGate):
 
     def _definitions(self, edited: Module) -> Iterator[tuple[bool, str]]:
         """Each new one, and whether it needs Triton."""
-        region, known = self.region, bound_by(self.region.module.tree.body)
+        region = self.region
+        known = bound_by(self.region.module.tree.body)
         for node in edited.tree.body:
             if bound(node) - known and not isinstance(node, ast.Import | ast.ImportFrom):
                 is_launcher = isinstance(node, ast.FunctionDef) and node not in edited.jitted
@@ -129,10 +131,8 @@ class ModelGate(OffloadGate):
     def _fast_path(self, edited: Module) -> FastPath:
         call = max(self.operation.calls, key=selection.weight)
         main, spec = max(call.tensors().items(), key=lambda item: item[1].numel)
-        found, conditions = (
-            list(self._definitions(edited)),
-            list(guards.of_call(call, main, self._mentioned)),
-        )
+        found = list(self._definitions(edited))
+        conditions = list(guards.of_call(call, main, self._mentioned))
         for name in sorted(edited.imports.keys() - self.region.module.imports.keys()):
             if edited.imports[name] != patch.IMPORTS.get(name, [""])[0]:
                 allowed = ", ".join(list(patch.IMPORTS)[1:])
@@ -174,7 +174,8 @@ class ModelGate(OffloadGate):
         return ""
 
     def consult(self, client: Client) -> Outcome:
-        dialogue, stopped = Dialogue(self, client, _Briefing(self), [STAGE]), ""
+        dialogue = Dialogue(self, client, _Briefing(self), [STAGE])
+        stopped = ""
         try:
             dialogue.run()
         except (PromptTooLong, Unavailable) as error:

@@ -68,7 +68,8 @@ class _Blocked(Exception):
 
 class _Scope:
     def __init__(self, module: Module, function: ast.FunctionDef) -> None:
-        self.module, self.function = module, function
+        self.module = module
+        self.function = function
         outer = [n for n in enclosing(module, function) if isinstance(n, ast.FunctionDef)]
         self._local = {
             name
@@ -156,7 +157,8 @@ class _Reader:
         return "value"
 
     def _input(self, node: ast.expr) -> ChainStep:
-        text, is_pure = ast.unparse(node), self._scope.is_pure(node)
+        text = ast.unparse(node)
+        is_pure = self._scope.is_pure(node)
         assigns = any(isinstance(each, ast.NamedExpr) for each in ast.walk(node))
         if assigns or loaded(node) & self.values.keys() or (self._has_read and not is_pure):
             raise _Blocked
@@ -291,7 +293,8 @@ def _run_at(scope: _Scope, block: Sequence[ast.stmt]) -> Chain | None:
     parts: list[ast.AST] = [*run, *filter(None, [head])]
     cuts = (n for n in range(1, len(parts)) if not _are_linked(parts[:n], parts[n:], scope))
     if cut := next(cuts, 0):
-        run, head = run[:cut], None
+        run = run[:cut]
+        head = None
     return (head and _attempt(scope, run, head)) or (_attempt(scope, run, None) if run else None)
 
 

@@ -16,7 +16,10 @@ from xeforge._perf.launch_analyzer import LaunchAnalyzer
 from xeforge._perf.speed import MEASURED_MARGIN, SpeedComparator, decide
 from xeforge._verify.sizes import Sizes
 
-SEND_GBS, FETCH_GBS, COPY_US, LAUNCH_US = 10.0, 4.0, 15.0, 20.0
+SEND_GBS = 10.0
+FETCH_GBS = 4.0
+COPY_US = 15.0
+LAUNCH_US = 20.0
 """Round figures for a GPU that is not there: pageable memory over PCIe, and Triton's launcher."""
 ASSUMED = f"{SEND_GBS:g} GB/s to the GPU, {FETCH_GBS:g} GB/s back and {COPY_US:g} us each"
 HOST = "this host"
@@ -24,8 +27,11 @@ _STAND_IN_US = 1000.0
 """So much of a launcher's time on the host may be the stand-in's, for each launch."""
 _PREDICTED_MARGIN = 0.2
 """Wider than for a rewrite, since the two sides have no error in common."""
-_ROUNDS, _SMALLER, _STEP = 7, 3, 4
-_JOBS, _SECONDS = "xeforge._driver.offload.jobs.", 600.0
+_ROUNDS = 7
+_SMALLER = 3
+_STEP = 4
+_JOBS = "xeforge._driver.offload.jobs."
+_SECONDS = 600.0
 
 
 def is_on_host(call: Call) -> bool:
@@ -66,7 +72,8 @@ class Decision:
 
     @property
     def gain(self) -> float:
-        before, after = self.before, self.after
+        before = self.before
+        after = self.after
         return before.microseconds - after.microseconds if before and after else 0.0
 
 
@@ -74,7 +81,9 @@ class Scales:
     """Weighs versions of one operation against the original. Raises `XeforgeError`."""
 
     def __init__(self, original: LaunchAnalyzer, operation: Operation, device: str | None) -> None:
-        self._original, self._operation, self._device = original, operation, device
+        self._original = original
+        self._operation = operation
+        self._device = device
         self._target = original.target
         self._host_times: dict[str, float] = {}
         self._pace = 1.0
@@ -110,7 +119,8 @@ class Scales:
         return self._host_times[call.outline]
 
     def _predicted(self, after: LaunchAnalyzer, call: Call, size: int, traffic: Traffic) -> Figures:
-        judge, launches = SpeedComparator(None), LAUNCH_US * traffic.launches
+        judge = SpeedComparator(None)
+        launches = LAUNCH_US * traffic.launches
         if is_on_host(call):
             before = self.on_host(call)
         else:
@@ -119,7 +129,8 @@ class Scales:
             before += copying(own.sent, own.fetched)
         copies = copying(traffic.sent, traffic.fetched)
         left = max(0.0, traffic.host_us - _STAND_IN_US * traffic.launches)
-        device, host = judge.time(after, self._operation, call), launches + left
+        device = judge.time(after, self._operation, call)
+        host = launches + left
         # Unless it waits for a copy, the host runs ahead of the GPU.
         total = device + host + copies if copies else max(device, host)
         pays = decide([(call, [(before, total)])], _PREDICTED_MARGIN, "predicted")[0]
@@ -127,7 +138,8 @@ class Scales:
 
     def _measured(self, after: LaunchAnalyzer, call: Call, size: int, traffic: Traffic) -> Figures:
         assert self._device is not None
-        device, rounds = self._device, []
+        device = self._device
+        rounds = []
         for number in range(_ROUNDS):
             order = -1 if number % 2 else 1
             times = [self._wall(side, call, device) for side in (self._original, after)[::order]]

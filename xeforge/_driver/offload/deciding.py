@@ -66,7 +66,8 @@ class Recorded:
 
     def _too_small(self, before: Time) -> Decision | None:
         """If no kernel could be quick enough."""
-        calls, taken = self._usable.calls, self.whole.host_us
+        calls = self._usable.calls
+        taken = self.whole.host_us
         floors = {call.outline: costs.LAUNCH_US + _least_copying(call) for call in calls}
         if before.basis != "measured" or any(taken[each] > floors[each] for each in floors):
             return None
@@ -105,7 +106,8 @@ class Recorded:
             return None, Decision(False, f"no rule can fuse it: {error}")
 
     def _by_model(self, operation: Operation, context: Context) -> Outcome:
-        work, node = self.work, self.region.node
+        work = self.work
+        node = self.region.node
         assert work.client is not None
         count = sum(call.count for call in self.whole.calls)
         figures = f"Profile: {count} calls, {self.survey.share(node):.0%} of the workload's time"
@@ -118,7 +120,9 @@ class Recorded:
         return gate.consult(work.client)
 
     def _decide(self, context: Context, operation: Operation, is_outranked: bool) -> Outcome:
-        region, fast, before = self.region, None, self._time(context)
+        region = self.region
+        fast = None
+        before = self._time(context)
         if not operation.calls:
             return None, Decision(False, _hindrance(self.whole.calls[0]), before)
         if not (decision := self._too_small(before) or self._too_cold(before, is_outranked)):
@@ -128,7 +132,9 @@ class Recorded:
 
     def decide(self, *, is_outranked: bool = False) -> Outcome:
         """With `is_outranked`, enough larger regions have had their turn."""
-        work, region, operation = self.work, self.region, trimmed(self._usable)
+        work = self.work
+        region = self.region
+        operation = trimmed(self._usable)
         alone = replace(self.recording, operations=(replace(operation, is_launcher=True),))
         texts = {**work.texts, region.path: patch.patched({region: None})}
         try:

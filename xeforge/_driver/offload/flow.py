@@ -25,12 +25,16 @@ _ONCE = (
     "the GPU and compiling"
 )
 _HOT_FUNCTION = 0.05
-_MOST_CHAINS, _MOST_FUNCTIONS, _MOST_LISTED = 16, 4, 64
+_MOST_CHAINS = 16
+_MOST_FUNCTIONS = 4
+_MOST_LISTED = 64
 
 
 class Offloader:
     def __init__(self, work: Work, profile: WorkloadProfile, holds: Callable[[Texts], str]) -> None:
-        self._work, self._holds, self._survey = work, holds, RegionSurvey(work, profile)
+        self._work = work
+        self._holds = holds
+        self._survey = RegionSurvey(work, profile)
         self._kept: dict[Region, FastPath] = {}
         self._decisions: dict[Region, Decision] = {}
         self._others: list[Offload] = []
@@ -45,7 +49,8 @@ class Offloader:
         """Those that were called with arrays, and launched nothing."""
         if not regions:
             return []
-        work, watched = self._work, [(region.path, region.name) for region in regions]
+        work = self._work
+        watched = [(region.path, region.name) for region in regions]
         work.rig.progress(f"offload: recording the calls of {len(regions)} pieces of code")
         try:
             recording = work.run(self._texts(dict.fromkeys(regions)), "eager", watched)
@@ -84,13 +89,16 @@ class Offloader:
         return not loops and 2 * covered >= self._survey.time(node).microseconds
 
     def _leave(self, node: Node, reason: str) -> None:
-        known, share = self._work.inventory.definitions.get(node), self._survey.share(node)
+        known = self._work.inventory.definitions.get(node)
+        share = self._survey.share(node)
         place = (node[1], self._work.shown(node[0]), known.line if known else 1)
         reason = f"its own code takes {share:.0%} of the workload's time, but {reason}"
         self._others.append(Offload(*place, False, reason, self._survey.time(node)))
 
     def _functions(self) -> None:
-        survey, client, wanted = self._survey, self._work.client, list[Region]()
+        survey = self._survey
+        client = self._work.client
+        wanted = list[Region]()
         for node in sorted(survey.on_host, key=survey.share, reverse=True):
             if survey.share(node) < _HOT_FUNCTION or self._is_settled(node):
                 continue
@@ -112,17 +120,20 @@ class Offloader:
         """If they break the model's error budget together, those that gain most come first."""
         if not self._kept or not self._holds(self._texts(self._kept)):
             return
-        offered, self._kept = self._kept, {}
+        offered = self._kept
+        self._kept = {}
         for region in sorted(offered, key=lambda region: -self._decisions[region].gain):
             if breach := self._holds(self._texts(self._kept | {region: offered[region]})):
-                reason, own = f"it would pay, but with it {breach}", self._decisions[region]
+                reason = f"it would pay, but with it {breach}"
+                own = self._decisions[region]
                 self._decisions[region] = replace(own, pays=False, reason=reason)
             else:
                 self._kept[region] = offered[region]
 
     def _report(self, region: Region, own: Decision) -> Offload:
         """At its line in the original."""
-        work, text = self._work, region.module.text
+        work = self._work
+        text = region.module.text
         line = changes.origins(work.source(region.path).text, text)[region.line]
         given = (own.pays, own.reason, own.before, own.after, own.transfer_us)
         return Offload(region.owner, work.shown(region.path), line, *given)

@@ -21,12 +21,12 @@ def written(region: Region, forms: list[StepResult]) -> tuple[FastPath, int]:
     """For one call. Also gives the rank, for which the conditions only have a place."""
     assert region.chain is not None
     lowered = Lowering(region.chain, dict(zip(region.chain.steps, forms, strict=True)))
-    writer, name = Kernel(lowered), f"{region.stem}_kernel"
-    kernel, launcher = (
-        writer.write(name),
-        LauncherWriter(lowered, writer).write(region.launcher, name),
-    )
-    conditions, main = list(guards.of_chain(lowered)), lowered.main.name
+    writer = Kernel(lowered)
+    name = f"{region.stem}_kernel"
+    kernel = writer.write(name)
+    launcher = LauncherWriter(lowered, writer).write(region.launcher, name)
+    conditions = list(guards.of_chain(lowered))
+    main = lowered.main.name
     if not writer.is_flat:
         longest = WHOLE_ROW if lowered.has_rows and not writer.loops else LONGEST_ROW
         conditions.append(f"{main}.shape[-1] <= {longest:_}")
@@ -46,7 +46,8 @@ def fused(region: Region, operation: Operation, original: Variant) -> FastPath:
     """For the calls that weigh most. Others keep the original path. Raises `Untranslatable`."""
     assert region.chain is not None
     served: dict[FastPath, list[tuple[Call, int]]] = defaultdict(list)
-    reasons, target = [], original.setup.target
+    reasons = []
+    target = original.setup.target
     for call in sorted(operation.calls, key=selection.weight, reverse=True):
         try:
             job = "xeforge._driver.offload.jobs.forms"

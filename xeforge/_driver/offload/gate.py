@@ -16,7 +16,8 @@ from xeforge._perf.launch_analyzer import LaunchAnalyzer
 from xeforge._verify.verifier import Verifier
 
 STAGE = "offload"
-_BYTES_AN_ELEMENT, _MOST_ELEMENTS = 64, 1 << 30
+_BYTES_AN_ELEMENT = 64
+_MOST_ELEMENTS = 1 << 30
 """The first leaves the GPU room for a few arrays of that size, and for its other work."""
 
 
@@ -36,7 +37,8 @@ class OffloadGate(Gate):
 
     def __init__(self, context: Context, region: Region, operation: Operation) -> None:
         super().__init__(context)
-        self.region, self.operation = region, operation
+        self.region = region
+        self.operation = operation
         self.scales = Scales(self.original, operation, self.judge.device)
         self.offers: dict[str, Offer] = {}
         """By the text that holds each."""
@@ -62,7 +64,8 @@ class OffloadGate(Gate):
         return replace(like, text=text, probes=patch.ELSEWHERE)
 
     def _misfit(self, examiner: LaunchAnalyzer) -> str:
-        target, uses = self.context.target, examiner.all_uses([self.operation])
+        target = self.context.target
+        uses = examiner.all_uses([self.operation])
         if not target.fp64_tflops and any(
             op[0] == "fp64" for u in uses for op in u.view.vendor_ops
         ):
@@ -86,13 +89,15 @@ class OffloadGate(Gate):
         if not verdicts[-1].accepted:
             return Weighed(candidate, "verify", f"rejected: {verdicts[-1]}")
         decision = self._decide(candidate.text, examiner)
-        before, after = decision.before, decision.after
+        before = decision.before
+        after = decision.after
         speedup = before.microseconds / after.microseconds if before and after else None
         return Weighed(candidate, "speed" * (not decision.pays), decision.reason, speedup, verdicts)
 
     def conclude(self, weighed: Weighed) -> Outcome:
         self.history.record(self.text, weighed)
-        offer, examiner = self.offers.get(weighed.candidate.text), weighed.examiner
+        offer = self.offers.get(weighed.candidate.text)
+        examiner = weighed.examiner
         try:
             if not offer or not offer.decision or not examiner:
                 return None, Decision(False, weighed.reason)

@@ -35,7 +35,8 @@ def size_of(name: str, form: StepResult) -> str:
 
 def _arrays(arrays: Mapping[str, StepResult], main: str) -> Iterator[str]:
     for name, form in sorted(arrays.items(), key=lambda item: item[0] != main):
-        has_gaps, rows = form.layout == "rows", f"_has_plain_rows({name}.shape, {name}.stride"
+        has_gaps = form.layout == "rows"
+        rows = f"_has_plain_rows({name}.shape, {name}.stride"
         if form.kind == "numpy":
             yield f"_is_plain_array({name}, np.{form.dtype.replace('bool', 'bool_')})"
             yield f"{rows}s, {name}.itemsize)" if has_gaps else f"{name}.flags.c_contiguous"
@@ -59,7 +60,8 @@ def for_host(*, needs_float64: bool) -> list[str]:
 
 
 def _shape(lowered: Lowering, form: StepResult, axes: Collection[int]) -> str:
-    main, own = f"{lowered.main.name}.shape", range(-len(form.shape), 0)
+    main = f"{lowered.main.name}.shape"
+    own = range(-len(form.shape), 0)
     kept = [axis in axes for axis in own]
     if kept and all(kept):
         return main if len(own) == len(lowered.shape) else f"{main}[{own[0]}:]"
@@ -72,7 +74,8 @@ def _shape(lowered: Lowering, form: StepResult, axes: Collection[int]) -> str:
 
 def of_chain(lowered: Lowering) -> Iterator[str]:
     """All but the size."""
-    forms, main = lowered.forms, lowered.main
+    forms = lowered.forms
+    main = lowered.main
     yield from _arrays({step.name: forms[step] for step in lowered.arrays}, main.name)
     yield RANK
     for step in (step for step in lowered.chain.steps if step.op == "input" and step is not main):

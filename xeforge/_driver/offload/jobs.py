@@ -26,7 +26,8 @@ from xeforge._execution.workload.build import Inputs
 from xeforge._execution.workload.describe import dtype_name, on_device
 from xeforge._execution.workload.sampler import HostClock
 
-_SECONDS, _MOST_TIMINGS = 0.05, 25
+_SECONDS = 0.05
+_MOST_TIMINGS = 25
 _READS = ("item", "tolist", "__bool__", "__int__", "__float__")
 _kept: dict[str, Inputs] = {}
 
@@ -78,7 +79,8 @@ def evaluated(
     steps: Sequence[ChainStep], names: dict[str, Any], given: Mapping[str, Any]
 ) -> list[StepResult]:
     """The libraries themselves say how they promote and broadcast."""
-    values, found = dict[ChainStep, Any](), []
+    values = dict[ChainStep, Any]()
+    found = []
     for step in steps:
         scope = {f"_{role}": values[each] for role, each in step.operands.items()}
         if step.op == "input":
@@ -93,7 +95,8 @@ def evaluated(
 
 
 def forms(entry: Entry, call: Call, steps: Sequence[ChainStep]) -> list[StepResult]:
-    names, inputs = vars(program.current().module(entry.module, entry.file)), _inputs(call)
+    names = vars(program.current().module(entry.module, entry.file))
+    inputs = _inputs(call)
     with inputs.modes(0), np.errstate(all="ignore"):
         return evaluated(steps, names, inputs.arguments)
 
@@ -102,7 +105,8 @@ def _microseconds(action: Callable[[], object]) -> float:
     """By the clock on the wall, so that launches and copies count. The first run is not timed."""
 
     def timed() -> float:
-        clock, start = HostClock(), time.perf_counter()
+        clock = HostClock()
+        start = time.perf_counter()
         action()
         if state.interprets:
             return clock.microseconds / 1e6
@@ -139,7 +143,8 @@ class _Meter(TorchFunctionMode, launches.Handler):
         super().__init__()
         self.sent: list[int] = []
         self.fetched: list[int] = []
-        self.launches, self.microseconds = 0, 0.0
+        self.launches = 0
+        self.microseconds = 0.0
 
     def choose(self, kernel: str, declared: list[Config]) -> Config:
         return declared[0]
@@ -148,7 +153,8 @@ class _Meter(TorchFunctionMode, launches.Handler):
         self.launches += 1
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        clock, name = HostClock(), getattr(func, "__name__", "")
+        clock = HostClock()
+        name = getattr(func, "__name__", "")
         result = func(*args, **kwargs or {})
         with torch._C.DisableTorchFunction():
             writes = name in ("copy_", "__setitem__")
@@ -167,7 +173,8 @@ class _Meter(TorchFunctionMode, launches.Handler):
 
 def traffic(entry: Entry, call: Call) -> Traffic:
     """Behind the stand-in. Of a few runs, the one that keeps the host least."""
-    inputs, found = _inputs(call), list[Traffic]()
+    inputs = _inputs(call)
+    found = list[Traffic]()
     while len(found) < 3 and sum(each.host_us for each in found) < 1e6:
         meter = _Meter()
         with launches.handled_by(meter), inputs.modes(0), np.errstate(all="ignore"), meter:

@@ -10,7 +10,8 @@ from xeforge._driver.offload.forms import Untranslatable
 from xeforge._driver.offload.lowering import HALVES, LoweredValue, Lowering, substituted
 from xeforge._edit.editor import LINE_WIDTH
 
-WHOLE_ROW, LONGEST_ROW = 1 << 14, 1 << 25
+WHOLE_ROW = 1 << 14
+LONGEST_ROW = 1 << 25
 """The first fits in registers. The tiles of the second fit in a grid's second axis."""
 LIBRARIES = ("torch", "triton", "tl", "libdevice", "np")
 _OWN = ("n", "rows", "row", "column", "at", "mask", "inside", "start")
@@ -20,7 +21,8 @@ _LONGEST_INLINE = 50
 
 def wrapped(head: str, items: Sequence[str], tail: str = "", indent: int = 0) -> str:
     """A call or a signature, over as many lines as it needs at that indent."""
-    joined, room = ", ".join(items), LINE_WIDTH - indent
+    joined = ", ".join(items)
+    room = LINE_WIDTH - indent
     if len(f"{head}({joined}){tail}") <= room:
         return f"{head}({joined}){tail}"
     inner = joined if len(joined) + 4 <= room else ",\n    ".join(items) + ","
@@ -35,7 +37,8 @@ def _behind(
     values: Sequence[LoweredValue], *, through_reductions: bool = True
 ) -> Iterator[LoweredValue]:
     """Each of them, once for every use."""
-    left, seen = list(values), set()
+    left = list(values)
+    seen = set()
     for value in left:
         yield value
         if value not in seen and (through_reductions or value.role != "reduction"):
@@ -48,7 +51,8 @@ class Kernel:
     """Raises `Untranslatable`."""
 
     def __init__(self, lowered: Lowering) -> None:
-        self._lowered, self._forms = lowered, lowered.forms
+        self._lowered = lowered
+        self._forms = lowered.forms
         self.outputs = [step for step in lowered.chain.outputs if self._forms[step].is_array]
         self._uses = Counter(_behind([lowered.values[step] for step in self.outputs]))
         self.arrays = [step for step in lowered.arrays if lowered.values[step] in self._uses]
@@ -97,7 +101,8 @@ class Kernel:
 
     def _place(self, step: ChainStep, axes: frozenset[int]) -> tuple[str, str]:
         """The addresses, and the mask."""
-        pointer, row = self.pointers[step], self._row_of(axes)
+        pointer = self.pointers[step]
+        row = self._row_of(axes)
         if not axes and step not in self.outputs:
             return pointer, ""
         if step in self.strides and row:
@@ -114,10 +119,8 @@ class Kernel:
         return substituted(f"{pointer} + _0", {"_0": row}), ", mask=row < rows"
 
     def _load(self, step: ChainStep) -> str:
-        (address, mask), dtype = (
-            self._place(step, self._lowered.values[step].axes),
-            self._forms[step].dtype,
-        )
+        (address, mask) = self._place(step, self._lowered.values[step].axes)
+        dtype = self._forms[step].dtype
         widened = ".to(tl.float32)" * (dtype in HALVES) + " != 0" * (dtype == "bool")
         return f"tl.load({address}{mask}{', other=0' * bool(mask)}){widened}"
 
@@ -134,7 +137,8 @@ class Kernel:
         self._ready = ready
 
     def _reduction(self, value: LoweredValue) -> str:
-        how, (operand,) = value.code, value.operands
+        how = value.code
+        (operand,) = value.operands
         first, ready = (self._loop(operand), dict(self._ready)) if self.loops else (0, {})
         masked = f"tl.where(inside, {self._text(operand)}, {_NEUTRAL[how]})"
         if how == "sum" and not self.loops:
@@ -186,7 +190,8 @@ class Kernel:
         first, ready = (self._loop(value), dict(self._ready)) if loops else (0, {})
         if value.code.endswith("float16).to(tl.float32)") and self._uses[value] == 1:
             value = value.operands[0]  # The store rounds it.
-        text, (address, mask) = self._text(value), self._place(step, value.axes)
+        text = self._text(value)
+        (address, mask) = self._place(step, value.axes)
         self._lines.append(f"tl.store({address}, {text}{mask})")
         if loops:
             self._end_loop(first, ready)

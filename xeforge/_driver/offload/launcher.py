@@ -8,7 +8,8 @@ from xeforge._driver.offload.forms import Untranslatable
 from xeforge._driver.offload.kernel import LIBRARIES, Kernel, indented, wrapped
 from xeforge._driver.offload.lowering import Lowering, substituted
 
-_TILE, _WARPS = 2048, 4
+_TILE = 2048
+_WARPS = 4
 """Sixteen elements for each thread, which a longer row keeps to with more warps."""
 _COPIES = {
     "gpu": ("{name}", ""),
@@ -22,12 +23,16 @@ class LauncherWriter:
     """Raises `Untranslatable`."""
 
     def __init__(self, lowered: Lowering, kernel: Kernel) -> None:
-        self._lowered, self._kernel, self._forms = lowered, kernel, lowered.forms
+        self._lowered = lowered
+        self._kernel = kernel
+        self._forms = lowered.forms
         self._taken = {*lowered.chain.parameters, *LIBRARIES}
 
     def _shape_of(self, step: ChainStep) -> str:
-        lowered, shape = self._lowered, self._forms[step].shape
-        main, axes = f"{lowered.main.name}.shape", lowered.values[step].axes
+        lowered = self._lowered
+        shape = self._forms[step].shape
+        main = f"{lowered.main.name}.shape"
+        axes = lowered.values[step].axes
         if axes == lowered.every and shape == lowered.shape:
             return main
         if axes == lowered.every - {-1} and lowered.has_rows:
@@ -45,16 +50,15 @@ class LauncherWriter:
 
     def _tiling(self) -> tuple[list[str], str, list[str]]:
         """The lines before the launch, its grid, and its last arguments."""
-        kernel, main = self._kernel, self._lowered.main.name
+        kernel = self._kernel
+        main = self._lowered.main.name
         n, rows, block, tile = (fresh(name, self._taken) for name in ("n", "rows", "block", "tile"))
         size = guards.size_of(main, self._forms[self._lowered.main])
         if kernel.is_flat:
             last = [n, f"BLOCK={_TILE}", f"num_warps={_WARPS}"]
             return [f"{n} = {size}"], f"(triton.cdiv({n}, {_TILE}),)", last
-        is_whole, width = (
-            self._lowered.has_rows and not kernel.loops,
-            f"triton.next_power_of_2({n})",
-        )
+        is_whole = self._lowered.has_rows and not kernel.loops
+        width = f"triton.next_power_of_2({n})"
         lines = [
             f"{n} = {main}.shape[-1]",
             f"{rows} = {size} // {n}",
@@ -68,8 +72,11 @@ class LauncherWriter:
         return lines, f"(triton.cdiv({rows}, {tile}){across})", last
 
     def write(self, name: str, launched: str) -> str:
-        lowered, kernel, is_there = self._lowered, self._kernel, self._lowered.place == "gpu"
-        (send, fetch), (lines, grid, last) = _COPIES[lowered.place], self._tiling()
+        lowered = self._lowered
+        kernel = self._kernel
+        is_there = self._lowered.place == "gpu"
+        (send, fetch) = _COPIES[lowered.place]
+        (lines, grid, last) = self._tiling()
         device = f"{lowered.main.name}.device" if is_there else fresh("device", self._taken)
         lines += [f"{device} = _offload_device()"] * (not is_there)
         outs = {

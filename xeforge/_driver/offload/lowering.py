@@ -105,12 +105,14 @@ class Lowering:
     """Raises `Untranslatable`."""
 
     def __init__(self, chain: Chain, forms: Mapping[ChainStep, StepResult]) -> None:
-        self.chain, self.forms = chain, forms
+        self.chain = chain
+        self.forms = forms
         self.arrays = [s for s in chain.steps if s.op == "input" and forms[s].is_array]
         if not self.arrays:
             raise Untranslatable("it computes on no array")
         self.main = max(self.arrays, key=lambda s: (forms[s].numel, len(forms[s].shape)))
-        self.shape, self.place = forms[self.main].shape, forms[self.main].kind
+        self.shape = forms[self.main].shape
+        self.place = forms[self.main].kind
         self.every = frozenset(range(-len(self.shape), 0))
         self.values: dict[ChainStep, LoweredValue] = {}
         self.numbers: dict[ChainStep, LoweredValue] = {}
@@ -129,7 +131,8 @@ class Lowering:
                 self.values[step] = self._load(step) if step.op == "input" else self._lower(step)
 
     def _load(self, step: ChainStep) -> LoweredValue:
-        form, own = self.forms[step], range(-len(self.forms[step].shape), 0)
+        form = self.forms[step]
+        own = range(-len(self.forms[step].shape), 0)
         if form.kind != self.place:
             raise Untranslatable(f"`{step.name}` is not where `{self.main.name}` is")
         if form.dtype not in _LOADED:
@@ -226,8 +229,10 @@ class Lowering:
         return self._op(f"_0 {_COMPARISONS.get(step.op, '!=')} _1", *operands, dtype="bool")
 
     def _check_axis(self, step: ChainStep, default: int = -1) -> None:
-        axis, own = self._setting(step.operands.get("axis"), default), step.operands["x"]
-        rank, self.has_rows = len(self.forms[own].shape), True
+        axis = self._setting(step.operands.get("axis"), default)
+        own = step.operands["x"]
+        rank = len(self.forms[own].shape)
+        self.has_rows = True
         axis = axis[0] if isinstance(axis, tuple) and len(axis) == 1 else axis
         if axis not in (-1, rank - 1) or own in self.dropped or -1 not in self.values[own].axes:
             raise Untranslatable(f"its `{step.op}` is not along the last axis")
@@ -257,9 +262,11 @@ class Lowering:
         if shape in self.pinned:
             self.pinned[shape] = f"{self.main.name}.shape[-1:]"
         if step.op == "layer_norm":
-            (spread, x), eps = self._variance(x, 0), 1e-5
+            (spread, x) = self._variance(x, 0)
+            eps = 1e-5
         else:
-            spread, eps = self._mean(self._op("_0 * _0", x)), float(np.finfo(x.dtype).eps)
+            spread = self._mean(self._op("_0 * _0", x))
+            eps = float(np.finfo(x.dtype).eps)
         given = self._optional(step, "eps", x.dtype) or _literal(eps, x.dtype)
         x = self._op("_0 * tl.rsqrt(_1 + _2)", x, spread, given)
         for role, code in (("weight", "_0 * _1"), ("bias", "_0 + _1")):
@@ -267,7 +274,8 @@ class Lowering:
         return x
 
     def _along_rows(self, step: ChainStep, x: LoweredValue) -> LoweredValue:
-        op, operands = step.op, step.operands
+        op = step.op
+        operands = step.operands
         self._check_axis(step, 1 if op == "normalize" else -1)
         if op in ("sum", "max", "min", "amax", "amin"):
             return self._reduce(op[-3:], x)
@@ -310,7 +318,8 @@ class Lowering:
         return self._op("libdevice.pow(_0, _1)", *typed)
 
     def _floats(self, step: ChainStep, dtype: str) -> LoweredValue:
-        op, operands = step.op, step.operands
+        op = step.op
+        operands = step.operands
         self._setting(operands.get("dtype") if op != "type_as" else None)
         x = self._operand(operands["x"], dtype)
         if op in ("max", "min") and self.forms[operands["axis"]].is_array:
@@ -345,7 +354,8 @@ class Lowering:
         return self._along_rows(step, x)
 
     def _lower(self, step: ChainStep) -> LoweredValue:
-        form, operands = self.forms[step], step.operands
+        form = self.forms[step]
+        operands = step.operands
         arrays = [s for s in operands.values() if self.forms[s].is_array]
         if not arrays:
             raise Untranslatable(f"`{step.code}` makes an array")

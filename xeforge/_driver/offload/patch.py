@@ -134,9 +134,11 @@ class FastPath:
 
 def _spanning(module: Module, statements: Sequence[ast.stmt]) -> ast.stmt:
     """One node for them all, and for the comment after the last."""
-    node, last = ast.With([], list(statements)), statements[-1].end_lineno or 0
+    node = ast.With([], list(statements))
+    last = statements[-1].end_lineno or 0
     ast.copy_location(node, statements[0])
-    node.end_lineno, node.end_col_offset = last, len(module.lines[last - 1].rstrip().encode())
+    node.end_lineno = last
+    node.end_col_offset = len(module.lines[last - 1].rstrip().encode())
     return node
 
 
@@ -193,12 +195,15 @@ def patched(regions: Mapping[Region, FastPath | None]) -> str:
     """They are all in one file. One with no fast path is only moved. Raises `Untranslatable`."""
     ordered = sorted(regions, key=lambda region: region.line)
     module = ordered[0].module
-    editor, first = Editor(module), _top(module, ordered[0].function)
-    present, code = bound_by(_imports_before(module, first)), list[str]()
+    editor = Editor(module)
+    first = _top(module, ordered[0].function)
+    present = bound_by(_imports_before(module, first))
+    code = list[str]()
     is_optional = not present.intersection(_FOR_KERNELS)
     added: dict[ast.AST, list[str]] = {first: []}
     for region in ordered:
-        fast, own = regions[region], added.setdefault(_top(module, region.function), [])
+        fast = regions[region]
+        own = added.setdefault(_top(module, region.function), [])
         guard = fast.guard(region, is_optional=is_optional) if fast else ""
         if fast:
             nested = f"if {_FLAG}:\n\n" + "\n".join(indented(["\n\n".join(fast.kernels)]))

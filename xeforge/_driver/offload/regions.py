@@ -38,16 +38,19 @@ def _is_whole(function: ast.FunctionDef, chain: Chain) -> bool:
 
 class RegionSurvey:
     def __init__(self, work: Work, profile: WorkloadProfile) -> None:
-        self._work, self._modules = work, dict[str, Module]()
+        self._work = work
+        self._modules = dict[str, Module]()
         self._stems: dict[str, set[str]] = {}
         self._first_stems: dict[Node, str] = {}
         self._operations = {node for nodes in work.uses.values() for node in nodes}
-        self.on_host, self.on_device = Counter[Node](), Counter[Node]()
+        self.on_host = Counter[Node]()
+        self.on_device = Counter[Node]()
         """Microseconds, by function."""
         for each in profile.spent:
             self.on_host[each.file, each.function] += round(each.python_us)
             self.on_device[each.file, each.function] += round(torch_time(each, work.rig.target))
-        self.host_total, self.device_total = self.on_host.total(), profile.on_device
+        self.host_total = self.on_host.total()
+        self.device_total = profile.on_device
 
     def share(self, node: Node) -> float:
         own = self.on_host[node] + self.on_device[node]
@@ -111,10 +114,8 @@ class RegionSurvey:
             module = self.module(path)
             for name, function in module.functions.items():
                 for chain in () if self.why_left((path, name)) else chains.find(module, function):
-                    stem, stays = (
-                        self._stem(path, name),
-                        "." not in name and _is_whole(function, chain),
-                    )
+                    stem = self._stem(path, name)
+                    stays = "." not in name and _is_whole(function, chain)
                     yield Region(
                         path, module, name, name if stays else f"{stem}_chain", stem, chain
                     )

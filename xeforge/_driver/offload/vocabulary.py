@@ -109,9 +109,11 @@ def _cast(parts: Parts, resolve: Resolve) -> Parts | None:
 
 
 def _call(node: ast.Call, resolve: Resolve) -> tuple[str, Parts] | None:
-    (owner, _, name), given = resolve(node.func).rpartition("."), list(node.args)
+    (owner, _, name) = resolve(node.func).rpartition(".")
+    given = list(node.args)
     if isinstance(node.func, ast.Attribute) and not owner:
-        name, given = node.func.attr, [node.func.value, *given]
+        name = node.func.attr
+        given = [node.func.value, *given]
         if ast.unparse(given[0]) in ("self", "cls") or name == "where":
             return None
     elif (owner not in _LIBRARIES or name in CASTS) and (owner, name) != ("builtins", "abs"):

@@ -21,7 +21,8 @@ def distance(expected: Array, actual: Array) -> float:
     """The largest difference, as a share of the larger of its element and the tensor's RMS."""
     if expected.shape != actual.shape:
         return math.inf
-    wanted, got = expected.astype(np.float64), actual.astype(np.float64)
+    wanted = expected.astype(np.float64)
+    got = actual.astype(np.float64)
     differs = (wanted != got) & ~(np.isnan(wanted) & np.isnan(got))
     if not differs.any():
         return 0.0
@@ -34,7 +35,8 @@ def distance(expected: Array, actual: Array) -> float:
 
 class Fidelity:
     def __init__(self, work: Work) -> None:
-        self._work, self._errors = work, Memo[float]()
+        self._work = work
+        self._errors = Memo[float]()
         self._expected: Outputs = ()
         self._givers: frozenset[str] = frozenset()
         self.limit = work.rig.settings.tolerance.max_error

@@ -67,7 +67,9 @@ def _edits(found: set[Piece]) -> set[tuple[int, int, str]]:
 
 class Catalogue:
     def __init__(self, work: Work, profile: WorkloadProfile, files: Files) -> None:
-        self._work, self._texts, self._stays = work, dict(work.texts), files.stays
+        self._work = work
+        self._texts = dict(work.texts)
+        self._stays = files.stays
         self._outcomes = outcomes = files.outcomes
         self._scales = {op.name: scale_of(op) for op in work.launchers}
         self.menus = [menu for path in outcomes for menu in self._menus(path)]
@@ -82,7 +84,8 @@ class Catalogue:
 
     def _groups(self, path: str, every: set[Piece]) -> Iterator[tuple[set[Piece], set[str]]]:
         """Pieces that edit one function, or serve one operation, with those operations."""
-        outcome, graph = self._outcomes[path], nx.Graph()
+        outcome = self._outcomes[path]
+        graph = nx.Graph()
         known = bound_by(index(outcome.ported).tree.body)
         graph.add_edges_from((piece, (name,)) for piece in every for name in piece.names & known)
         guests = self._stays[path].guests if path in self._stays else ()
@@ -112,7 +115,8 @@ class Catalogue:
         if not outcome.versions:
             return
         split = [set(pieces.split(outcome.ported, each.text)) for each in outcome.versions]
-        exact, found = outcome.versions[0], []
+        exact = outcome.versions[0]
+        found = []
         for own, names in self._groups(path, set[Piece]().union(*split)):
             names |= {
                 s.name for op in self._work.launchers if op.name in names for s in op.stand_ins

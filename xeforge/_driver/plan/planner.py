@@ -27,8 +27,10 @@ _SHARES = (1.0, 0.5, 0.25, 0.0)
 
 class Planner:
     def __init__(self, work: Work, profile: WorkloadProfile, files: Files) -> None:
-        self._work, self._profile = work, profile
-        self._catalogue, self.fidelity = Catalogue(work, profile, files), Fidelity(work)
+        self._work = work
+        self._profile = profile
+        self._catalogue = Catalogue(work, profile, files)
+        self.fidelity = Fidelity(work)
         self._max_memory = math.inf if work.scope.max_memory is None else work.scope.max_memory
         self.planning = Planning()
         self.joined: list[tuple[str, OperationReport]] = []
@@ -36,7 +38,8 @@ class Planner:
 
     def _measured(self, menus: Sequence[Menu]) -> list[Menu]:
         """Each variant that rounds gets the error that it causes by itself."""
-        work, exact = self._work, tuple(menu.best_exact for menu in menus)
+        work = self._work
+        exact = tuple(menu.best_exact for menu in menus)
 
         def alone(place: tuple[int, int]) -> float | None:
             at, number = place
@@ -78,7 +81,9 @@ class Planner:
 
     def _holding(self, menus: Sequence[Menu], count: int) -> list[Plan]:
         """The best few distinct plans that keep the budgets in fact."""
-        limit, found, failed = self.fidelity.limit, list[Plan](), dict[Plan, str]()
+        limit = self.fidelity.limit
+        found = list[Plan]()
+        failed = dict[Plan, str]()
         for share in _SHARES if self.fidelity.measures else _SHARES[:1]:
             with contextlib.suppress(*[InputError] * (share < 1)):
                 budget = math.inf if limit is None else share * limit
@@ -114,17 +119,23 @@ class Planner:
             if label == ORIGINAL and report.rewritten:
                 report.steps = [replace(s, kept=s.kept and s.stage == "port") for s in report.steps]
                 report.changed, report.rewritten, report.after = report.ported, False, report.before
-                report.reason, report.launches = "the plan keeps the original", []
+                report.reason = "the plan keeps the original"
+                report.launches = []
                 report.roofline_after = report.roofline_before
             elif variant.rounds:
                 reason = f"by itself it moves the model's output by {variant.option.error:.2g}"
                 report.steps.append(Step("dtype", f"plan: {label}", report.name, True, reason))
-                report.changed, report.rewritten, report.reason = True, True, ""
+                report.changed = True
+                report.rewritten = True
+                report.reason = ""
                 report.after = self._work.time(variant.times[report.name])
-                report.roofline_after, report.launches = None, []
+                report.roofline_after = None
+                report.launches = []
 
     def run(self) -> Planning:
-        work, planning, catalogue = self._work, self.planning, self._catalogue
+        work = self._work
+        planning = self.planning
+        catalogue = self._catalogue
         if self.fidelity.obstacle:
             work.notes.append(
                 "nothing is rounded, and --max-error is not checked, because the model's output "
@@ -142,19 +153,23 @@ class Planner:
         if any(menu[0].label != ORIGINAL for menu in options):
             del times["original"]  # It does not fit the target.
         best = Whole(plans[0], catalogue.texts(menus, plans[0]), times["plan"])
-        wholes, beside = list[Whole](), catalogue.rest
+        wholes = list[Whole]()
+        beside = catalogue.rest
         if work.scope.agents:
             explorers = Explorers(work, self._profile, catalogue, menus, self.fidelity)
             wholes = explorers.run(plans, self._max_memory)
             best = min([best, *wholes], key=lambda whole: whole.microseconds)
-            times["agents"], beside = best.microseconds, beside + explorers.torch_microseconds
+            times["agents"] = best.microseconds
+            beside = beside + explorers.torch_microseconds
         for rank, whole in enumerate(wholes, 1):
-            time, error = work.time(beside + whole.microseconds), self.fidelity.error(whole.texts)
+            time = work.time(beside + whole.microseconds)
+            error = self.fidelity.error(whole.texts)
             planning.agents.append(Exploration(rank, whole.moves, time, error, whole is best))
         planning.totals = {n: t for n, us in times.items() if (t := work.time(beside + us))}
         for menu, number in zip(menus, best.plan, strict=True):
             self._report(menu, menu.variants[number])
-        work.texts, self.joined = dict(best.texts), best.reports
+        work.texts = dict(best.texts)
+        self.joined = best.reports
         return planning
 
     def finish(self, has_lost_edits: bool) -> None:

@@ -55,7 +55,8 @@ def _impossible(menus: Menus, max_error: float, max_memory: float) -> InputError
 @contextlib.contextmanager
 def _silenced() -> Iterator[None]:
     """HiGHS prints a debugging line now and then, which would end up in the patch."""
-    flush, kept = ctypes.CDLL(None).fflush, os.dup(1)
+    flush = ctypes.CDLL(None).fflush
+    kept = os.dup(1)
     flush(None)
     with open(os.devnull, "wb") as nowhere:
         os.dup2(nowhere.fileno(), 1)
@@ -76,7 +77,8 @@ def best_plans(
         return
     options = [each for menu in menus for each in menu]
     owners = np.repeat(np.arange(len(menus)), list(map(len, menus)))
-    starts, columns = np.searchsorted(owners, np.arange(len(menus))), np.arange(len(options))
+    starts = np.searchsorted(owners, np.arange(len(menus)))
+    columns = np.arange(len(options))
     times = np.array([each.microseconds for each in options])
     times -= np.minimum.reduceat(times, starts)[owners]
     rules = [LinearConstraint(csr_array((np.ones(len(options)), (owners, columns))), 1, 1)]

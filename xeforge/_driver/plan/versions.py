@@ -38,7 +38,8 @@ def _extra_memory(gate: Gate, examiner: LaunchAnalyzer, operation: Operation) ->
 
 def _formats(gate: Gate, allowed: Tolerance) -> list[Pattern]:
     """With no format named, the error budget alone decides."""
-    settings, family = gate.context.settings, gate.context.target.family
+    settings = gate.context.settings
+    family = gate.context.target.family
     return [
         pattern
         for pattern in gate.context.patterns

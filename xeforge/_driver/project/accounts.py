@@ -57,7 +57,8 @@ class Accounts:
 
     def _untouched(self, operation: Operation) -> OperationReport:
         assert self.profile is not None
-        home, time = self.work.home(operation), self.profile.times.get(operation.name)
+        home = self.work.home(operation)
+        time = self.profile.times.get(operation.name)
         share = (
             f"it is no hotspot ({self.profile.share(operation.name):.1%} of the operations' time)"
         )
@@ -95,7 +96,8 @@ class Accounts:
 
     def _placed(self, path: str, home: str, findings: Sequence[Finding]) -> Iterator[Finding | str]:
         """Those made with `path`, at their lines in `home`. The others become notes."""
-        work, stay = self.work, self.stays.get(path)
+        work = self.work
+        stay = self.stays.get(path)
         for each in findings:
             file, line = stay.line_at_home(work, each.line) if stay else (path, each.line)
             if file == home:
@@ -137,29 +139,31 @@ class Accounts:
         return [(op, self._reports_of(op)) for op in self.work.launchers] if self.profile else []
 
     def reports(self) -> list[Report]:
-        work, found = self.work, dict[str, Report]()
+        work = self.work
+        found = dict[str, Report]()
         launchers = {report.name for _, own in self._operations for report in own}
         for path, outcome in self.outcomes.items():
             others = [op for op in outcome.report.operations if op.name not in launchers]
             found[path] = replace(outcome.report, operations=others, model=None)
-            found[path].original, found[path].text = work.source(path).text, work.text(path)
+            found[path].original = work.source(path).text
+            found[path].text = work.text(path)
         homes = [(work.home(operation), own) for operation, own in self._operations]
         homes += [(path, [op]) for path, op in self.added if (path, op.name) in self._edited]
         for home, own in homes:
             if home not in found:
-                rig, version = work.rig, work.recording.process.triton_version
+                rig = work.rig
+                version = work.recording.process.triton_version
                 where = (work.shown(home), rig.target.name, rig.device.name, version)
                 found[home] = Report(*where, work.text(home), [], [], rig.target.triton, [])
-                found[home].original, found[home].ceilings = (
-                    work.source(home).text,
-                    ceilings(rig.target),
-                )
+                found[home].original = work.source(home).text
+                found[home].ceilings = ceilings(rig.target)
             found[home].operations += own
         return list(found.values())
 
     def _advice(self, path: str) -> Iterator[Finding]:
         """What the patterns see in the source alone."""
-        module, target = index(self.work.source(path).text), self.work.rig.target
+        module = index(self.work.source(path).text)
+        target = self.work.rig.target
         for pattern in self._patterns:
             step = f"{pattern.name} on {self.work.shown(path)}"
             with self.work.surviving(step), contextlib.suppress(XeforgeError):
@@ -167,7 +171,8 @@ class Accounts:
 
     @cached_property
     def _patterns(self) -> list[Pattern]:
-        settings, family = self.work.rig.settings, self.work.rig.target.family
+        settings = self.work.rig.settings
+        family = self.work.rig.target.family
         return [
             pattern
             for pattern in library.patterns(settings.patterns)
@@ -177,7 +182,8 @@ class Accounts:
 
     def _errors_left(self, path: str) -> list[Finding]:
         """At their lines in the original."""
-        work, before = self.work, self.work.source(path).text
+        work = self.work
+        before = self.work.source(path).text
         if (after := work.text(path)) == before:
             return list(work.inventory.outlines[path].errors)
         found = porting.static_errors(index(after), work.rig.target)
@@ -228,7 +234,9 @@ class Accounts:
         return "unchanged", reason.removeprefix(f"{node[1]}: ")
 
     def kernels(self) -> list[KernelReport]:
-        work, found, read = self.work, list[KernelReport](), 0
+        work = self.work
+        found = list[KernelReport]()
+        read = 0
         reached = (
             {node for nodes in work.uses.values() for node in nodes} if self.profile else set()
         )
@@ -241,7 +249,8 @@ class Accounts:
             errors = self._errors_left(path) if own else []
             advice = list(self._advice(path)) if is_read and read <= _MOST_READ else []
             for each in own:
-                node, left = (path, each.name), [f for f in errors if f.line in each.lines]
+                node = (path, each.name)
+                left = [f for f in errors if f.line in each.lines]
                 static_ = [f for f in advice if f.line in each.lines and node not in reached]
                 is_verified = node not in self.unverified & self._edited
                 place = (each.name, work.shown(path), each.line)

@@ -12,7 +12,9 @@ from xeforge._core.calls import Call, Named
 from xeforge._driver.project.inventory import Node
 from xeforge._driver.project.work import Work
 
-_MOST_LINES, _MOST_CALLERS, _MOST_DEFINITIONS = 40, 4, 12
+_MOST_LINES = 40
+_MOST_CALLERS = 4
+_MOST_DEFINITIONS = 12
 _SWITCH = re.compile(r"""(?:environ(?:\.get)?|getenv)\s*[(\[]\s*["'](\w+)["']""")
 _PIN = re.compile(
     r"""(?<![\w-])((?:pytorch-)?triton(?:-xpu)?|torch|numpy)\s*([<>=~!]=?[\w.*+]+(?:\s*,\s*[<>=~!]=?[\w.*]+)*)"""

@@ -29,21 +29,24 @@ from xeforge._perf.launch_analyzer import LaunchAnalyzer
 
 def exact_settings(work: Work) -> Settings:
     """Under `--max-error`, rounding is the plan's to decide, for the whole model."""
-    settings, given = work.rig.settings, work.rig.settings.tolerance
+    settings = work.rig.settings
+    given = work.rig.settings.tolerance
     own = Tolerance("fp32" * (not work.rig.target.fp64_tflops))
     return settings if given.max_error is None else replace(settings, tolerance=own)
 
 
 class Files:
     def __init__(self, work: Work, profile: WorkloadProfile) -> None:
-        self._work, self._profile = work, profile
+        self._work = work
+        self._profile = profile
         self.outcomes: dict[str, FileOutcome] = {}
         self.failures: dict[str, str] = {}
         """By file, why its operations could not be worked on."""
         self.resumed = 0
         self._winners: set[str] = set()
         """The patterns that have paid on a hotspot, or were learned from one."""
-        self._budget, self._to_come = work.rig.settings.budget, set(profile.hot)
+        self._budget = work.rig.settings.budget
+        self._to_come = set(profile.hot)
         self._guests = guests.of(work, [op for op in work.launchers if op.name in profile.hot])
         self.stays: dict[str, guests.Stay] = {}
         """By launcher's file, if its outcome is that of a text with other files' kernels."""
@@ -62,7 +65,9 @@ class Files:
     def _surroundings(
         self, path: str, users: list[Operation], hot: list[Operation]
     ) -> Surroundings:
-        work, inventory, unchecked = self._work, self._work.inventory, {}
+        work = self._work
+        inventory = self._work.inventory
+        unchecked = {}
         reached = {node for nodes in work.uses.values() for node in nodes}
         for each in inventory.outlines[path].definitions:
             others = sorted(inventory.users_of([(path, each.name)]) - reached)
@@ -77,7 +82,8 @@ class Files:
         return Surroundings(users, unchecked, work.left_alone(path), briefs=briefs)
 
     def _figures(self, operation: Operation) -> str:
-        time, calls = self._profile.times.get(operation.name), sum(c.count for c in operation.calls)
+        time = self._profile.times.get(operation.name)
+        calls = sum(c.count for c in operation.calls)
         taken = f", {time.basis} {time.microseconds:,.0f} us in all" if time else ""
         share = self._profile.share(operation.name)
         return f"Profile: {calls} calls{taken}, {share:.0%} of the time of all operations"
@@ -121,12 +127,15 @@ class Files:
         return replace(settings, budget=max(0.01, self._budget * min(1.0, share)))
 
     def _stages(self, context: Context, hot: list[Operation]) -> FileOutcome:
-        work, run = self._work, Run(context, self._work.client)
-        gate, tolerance = run.gate, work.rig.settings.tolerance
+        work = self._work
+        run = Run(context, self._work.client)
+        gate = run.gate
+        tolerance = work.rig.settings.tolerance
         try:
             gate.admit_users(index(gate.text).named(gate.kernels()))
             run.port()
-            ported, names = gate.text, {op.name for op in hot}
+            ported = gate.text
+            names = {op.name for op in hot}
             own = [each.operation for each in gate.verifiers if each.operation.name in names]
             shares = {k: self._profile.share(op.name) for op in own for k in gate.launched_by(op)}
             if own:
@@ -197,7 +206,8 @@ class Files:
         return next(hosts, kernel[0])
 
     def _one(self, path: str) -> None:
-        work, involved = self._work, self._involved(path)
+        work = self._work
+        involved = self._involved(path)
         hot = [op for op in involved if op.name in self._profile.hot]
         hot = [op for op in hot if path in map(self._place_of, work.kernels_of(op))]
         stay = guests.Stay.begin(work, path, self._guests[path]) if path in self._guests else None
@@ -215,10 +225,12 @@ class Files:
         if outcome is None:
             return
         if stay:
-            work.texts, self.stays[path] = stay.end(work, outcome.report.text, work.texts), stay
+            work.texts = stay.end(work, outcome.report.text, work.texts)
+            self.stays[path] = stay
         else:
             work.texts[path] = outcome.report.text
-        self.outcomes[path], names = outcome, {op.name for op in hot}
+        self.outcomes[path] = outcome
+        names = {op.name for op in hot}
         self._learn(s for op in outcome.report.operations if op.name in names for s in op.steps)
         self._budget = self._budget and self._budget - outcome.report.seconds["search"]
         done = {op.name for op in outcome.report.operations if op.changed}

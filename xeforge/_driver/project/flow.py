@@ -43,14 +43,16 @@ def _seen_wrong(work: Work, files: Files) -> set[Node]:
 
 def _with_workload(work: Work, command: Sequence[str], report: ProjectReport) -> Accounts:
     work.start(command)
-    settings, scope = work.rig.settings, work.scope
+    settings = work.rig.settings
+    scope = work.scope
     if not work.launchers and not (scope.offload or scope.include_unreached):
         hint = "It must call them, and import them from this folder, not from an installed copy."
         raise WorkloadError(f"the workload launched no kernel of {scope.folder}", hint)
     work.notes += work.recording.notes
     profile = WorkloadProfile(work)
     profile.take()
-    report.hotspots, files = profile.hotspots(), Files(work, profile)
+    report.hotspots = profile.hotspots()
+    files = Files(work, profile)
     wrong = static.across_files(work) if "port" in settings.stages else set()
     files.run()
     if files.resumed:
@@ -99,7 +101,8 @@ def port(
         client_for(settings) as client,
         open_rig("port", settings, progress, default_target) as rig,
     ):
-        work, target = Work(rig, scope, client), rig.target
+        work = Work(rig, scope, client)
+        target = rig.target
         report = ProjectReport(str(scope.folder), target.name, rig.device.name, target.triton)
         if command:
             accounts = _with_workload(work, command, report)
@@ -107,7 +110,8 @@ def port(
             accounts = Accounts(work, unverified=static.unreached(work, set()))
         edits = [(work.source(path), text) for path, text in sorted(work.texts.items())]
         edits = [(source, text) for source, text in edits if text != source.text]
-        report.reports, report.kernels = accounts.reports(), accounts.kernels()
+        report.reports = accounts.reports()
+        report.kernels = accounts.kernels()
         report.changes = [FileChange(source.shown, source.text, text) for source, text in edits]
         unread = work.walk.passed_over | {p: o.problem for p, o in work.outlines if o.problem}
         report.passed_over = {work.shown(path): reason for path, reason in unread.items()}

@@ -32,7 +32,9 @@ class Guest:
 
 def _borrowed(work: Work, host: Module, path: str, name: str) -> dict[str, str] | None:
     """The imports that a kernel needs in the host. None if a name means something else there."""
-    home, taken, found = index(work.text(path)), bound_by(host.tree.body), {}
+    home = index(work.text(path))
+    taken = bound_by(host.tree.body)
+    found = {}
     for each in sorted(loaded(home.kernels[name]) - vars(builtins).keys() - {name}):
         meaning = home.imports.get(each, ".")
         is_absolute = not meaning.startswith(".")
@@ -46,10 +48,13 @@ def _borrowed(work: Work, host: Module, path: str, name: str) -> dict[str, str] 
 
 
 def _guest(work: Work, operation: Operation, node: Node) -> Guest | None:
-    (path, name), file, inventory = node, operation.entry.file, work.inventory
+    (path, name) = node
+    file = operation.entry.file
+    inventory = work.inventory
     if path == file or name in work.left_alone(path) or "." in name:
         return None
-    host, home = index(work.text(file)), index(work.text(path))
+    host = index(work.text(file))
+    home = index(work.text(path))
     launches = (x for op in work.launchers for call in op.calls for x in call.launches)
     users = {each.file for each in launches if (each.defined_in, each.kernel) == node}
     users |= {user for user, _ in inventory.graph.predecessors(node)}
@@ -101,7 +106,8 @@ def _replace(editor: Editor, node: ast.stmt, text: str) -> None:
 
 def _together(module: Module, nodes: Sequence[ast.stmt]) -> str:
     """Top-level statements as new text, each with the comment that ends its last line."""
-    text, end = "", 0
+    text = ""
+    end = 0
     for node in nodes:
         gap = "\n" if first_line(node) == end + 1 else "\n\n\n"
         end = node.end_lineno or 0
@@ -128,7 +134,9 @@ class Stay:
 
     @classmethod
     def begin(cls, work: Work, host: str, guests: Sequence[Guest]) -> Stay:
-        text, imports, kernels = work.text(host), dict[str, str](), []
+        text = work.text(host)
+        imports = dict[str, str]()
+        kernels = []
         for guest in guests:
             home = index(work.text(guest.path))
             own = _borrowed(work, index(text), guest.path, guest.name)
@@ -139,7 +147,8 @@ class Stay:
             text = _respelled(text, guest.spelled, guest.name)
             kernels.append(definition(home, home.kernels[guest.name]))
         added = "\n\n\n".join(["\n".join([_MARK, *imports.values(), "pass"]), *kernels])
-        editor, end = Editor(module := index(text)), len(text.rstrip())
+        editor = Editor(module := index(text))
+        end = len(text.rstrip())
         editor.splice(end, len(text), "")
         editor.insert_at(len(text), f"\n\n\n{added}\n", module.tree.body[0])
         return cls(host, guests, editor.result(), text[end:])
@@ -147,7 +156,8 @@ class Stay:
     def _home(self, result: Module, guest: Guest, text: str) -> str:
         """The guest's own file, with the guest as it now is and with what is new for it."""
         editor = Editor(home := index(text))
-        old, new = home.kernels[guest.name], result.kernels[guest.name]
+        old = home.kernels[guest.name]
+        new = result.kernels[guest.name]
         if definition(home, old) == definition(result, new):
             return text
         known = bound_by(index(self.text).tree.body) | bound_by(home.tree.body)
@@ -163,7 +173,8 @@ class Stay:
     def _host(self, result: Module) -> str:
         """Without the guests. What the edits added for the launchers stays."""
         own = result.text[: result.text.rindex(_MARK)].rstrip() + self.ending
-        editor, names = Editor(host := index(own)), {guest.name for guest in self.guests}
+        editor = Editor(host := index(own))
+        names = {guest.name for guest in self.guests}
         is_new = (bound_by(result.tree.body) - bound_by(index(self.text).tree.body)).issuperset
         late = [
             s
@@ -190,7 +201,8 @@ class Stay:
 
     def end(self, work: Work, text: str, texts: Texts) -> dict[str, str]:
         """These texts, with each part of an edited `text` in the file that it belongs to."""
-        result, found = index(text), dict(texts)
+        result = index(text)
+        found = dict(texts)
         for guest in self.guests:
             found[guest.path] = self._home(result, guest, work.text(guest.path, found))
         return found | {self.host: self._host(result)}

@@ -19,7 +19,9 @@ from xeforge._driver.project.outline import Outline, OutlineEntry
 
 Node = tuple[str, str]
 """A file, and a qualified name in it."""
-_MANY_FILES, _MOST_PROCESSES, _MOST_HOPS = 100, 8, 20
+_MANY_FILES = 100
+_MOST_PROCESSES = 8
+_MOST_HOPS = 20
 
 
 def _outlines(files: Sequence[str], target: Target) -> Iterable[Outline]:
@@ -96,7 +98,8 @@ class Inventory:
 
     def resolve(self, path: str, dotted: str, hops: int = 0) -> Node | None:
         """The definition that a name stands for in a file, through any imports."""
-        own, parts = self.outlines[path], dotted.split(".")
+        own = self.outlines[path]
+        parts = dotted.split(".")
         if hops > _MOST_HOPS or not dotted:
             return None
         if parts[0] in own.imports:
@@ -124,7 +127,8 @@ class Inventory:
     @cached_property
     def roles(self) -> dict[Node, str]:
         """`kernel`, `helper`, `launcher` or `caller`, for each function that is one of those."""
-        launched, found = set[Node]().union(*self.launched.values()), dict[Node, str]()
+        launched = set[Node]().union(*self.launched.values())
+        found = dict[Node, str]()
         for node in self.users_of(self.launched):
             if self.definitions[node].kind == "function":
                 found[node] = "launcher" if node in self.launched else "caller"

@@ -47,7 +47,9 @@ class Outline:
 
 def _uses(nodes: Iterable[ast.AST], owner: str = "") -> frozenset[str]:
     """In a method, `self.f` is written as `Owner.f`."""
-    read, local, left = set(), set(), list(nodes)
+    read = set()
+    local = set()
+    left = list(nodes)
     for node in left:
         if isinstance(node, ast.arg):
             local.add(node.arg)
@@ -70,7 +72,8 @@ def _defined(name: str, kind: str, node: ast.stmt, uses: frozenset[str]) -> Outl
 
 
 def _definitions(module: Module) -> Iterable[OutlineEntry]:
-    jitted, launched = set(module.jitted), dict[ast.AST, set[str]]()
+    jitted = set(module.jitted)
+    launched = dict[ast.AST, set[str]]()
     for site in module.sites:
         path = dotted_path(site.launched)
         if path[-1:] != [site.kernel]:  # It goes through a tuned object.

@@ -32,7 +32,8 @@ def torch_time(spent: Spent, target: Target) -> float:
 
 def leading(times: dict[str, float], share: float) -> list[str]:
     """The fewest that make up that share, longest first."""
-    found, left = [], share * sum(times.values())
+    found = []
+    left = share * sum(times.values())
     for name in sorted(times, key=times.__getitem__, reverse=True):
         if left > 0 or share >= 1:
             found.append(name)
@@ -66,7 +67,9 @@ class WorkloadProfile:
         return total
 
     def _time(self, examiner: LaunchAnalyzer, whole: Operation) -> Time | None:
-        work, operation, target = self.work, trimmed(whole), examiner.target
+        work = self.work
+        operation = trimmed(whole)
+        target = examiner.target
         if target.is_intel_gpu and examiner.variant.obstacle(operation):
             self.troubled.add(operation.name)
         for parts in ([operation], operation.stand_ins):
@@ -126,7 +129,8 @@ class WorkloadProfile:
         return self.microseconds(self.times) + others
 
     def hotspots(self) -> list[Hotspot]:
-        work, target = self.work, self.work.rig.target
+        work = self.work
+        target = self.work.rig.target
         rows = [
             (op.name, op.entry.file, op.entry.function, "operation", self.times.get(op.name))
             for op in work.launchers

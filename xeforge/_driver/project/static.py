@@ -64,7 +64,8 @@ def across_files(work: Work) -> set[Node]:
     Gives the functions with which that gave another result.
     """
     reached = {node for nodes in work.uses.values() for node in nodes}
-    refused, wrong = set[Node](), set[Node]()
+    refused = set[Node]()
+    wrong = set[Node]()
     while texts := _ported(work, lambda node: node not in reached or node in refused, across=True):
         moved = {(path, n) for path, text in texts.items() for n in edited(work.text(path), text)}
         count = len(refused)

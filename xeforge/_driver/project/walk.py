@@ -75,7 +75,8 @@ class Walk:
             self.passed_over[str(folder)] = f"it cannot be read: {error.strerror}"
             return
         for entry in entries:
-            path, is_folder = Path(entry.path), os.path.isdir(entry.path)
+            path = Path(entry.path)
+            is_folder = os.path.isdir(entry.path)
             if not (is_folder or path.suffix == ".py") or _is_ignored(path, rules, is_folder):
                 continue
             if entry.is_symlink():

@@ -47,7 +47,9 @@ class Work:
     recording: Recording
 
     def __init__(self, rig: Session, scope: Scope, client: Client | None) -> None:
-        self.rig, self.scope, self.client = rig, scope, client
+        self.rig = rig
+        self.scope = scope
+        self.client = client
         self.judge = SpeedComparator(rig.device.name if rig.measures else None)
         self.walk = Walk(scope.folder.resolve(), scope.include, scope.exclude)
         files = self.walk.files() if scope.files is None else scope.files
@@ -128,7 +130,8 @@ class Work:
 
     def start(self, command: Sequence[str]) -> None:
         """Callers with code for CUDA are recorded too, since they need a port of their own."""
-        inventory, watched = self.inventory, dict[str, set[str]]()
+        inventory = self.inventory
+        watched = dict[str, set[str]]()
         for (path, name), role in inventory.roles.items():
             lines = inventory.definitions[path, name].lines
             if role == "caller" and any(f.line in lines for f in inventory.outlines[path].errors):
@@ -166,7 +169,8 @@ class Work:
         return {node for place in launches for node in self.inventory.kernel(*place)}
 
     def _used_by(self, operation: Operation) -> set[Node]:
-        inventory, entry = self.inventory, operation.entry
+        inventory = self.inventory
+        entry = operation.entry
         named = inventory.used_by([(entry.file, entry.function)] * (entry.site is None))
         on_host = {node for node in named if inventory.definitions[node].kind != "jit"}
         return on_host | inventory.used_by(self.kernels_of(operation))

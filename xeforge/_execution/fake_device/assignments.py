@@ -34,7 +34,9 @@ def is_inside(inner: Span, outer: Span) -> bool:
 
 def read_by(node: ast.AST) -> tuple[set[str], set[str]]:
     """The variables and the attributes on whose values an expression depends."""
-    names, attributes, left = set[str](), set[str](), [node]
+    names = set[str]()
+    attributes = set[str]()
+    left = [node]
     while left:
         match each := left.pop():
             case ast.Attribute(attr=name) if name in _LAYOUT:
@@ -98,7 +100,8 @@ class Source:
         for holder in holders:
             for block in (getattr(holder, name, None) for name in ("body", "orelse", "finalbody")):
                 for statement in block if isinstance(block, list) else ():
-                    self._parents[statement], self._blocks[statement] = parent, block or []
+                    self._parents[statement] = parent
+                    self._blocks[statement] = block or []
                     if not isinstance(statement, Function | ast.ClassDef):
                         self._collect(statement)
 

@@ -149,7 +149,8 @@ def _constant(value: Any) -> Any:
 
 
 def install(target: Target, available: set[str]) -> None:
-    facts, stream = properties(target), Stream()
+    facts = properties(target)
+    stream = Stream()
     common: dict[str, Any] = {name: _constant(None) for name in _DO_NOTHING}
     common |= {name: _constant(0) for name in _ZERO}
     common |= dict.fromkeys(("device", "device_of", "device_index", "stream"), _Context)
@@ -172,7 +173,8 @@ def install(target: Target, available: set[str]) -> None:
         "current_accelerator": lambda *args, **kwargs: torch.device(state.family),
     }
     for name in (*FAMILIES, "accelerator"):
-        module, present = getattr(torch, name), name in available or name == "accelerator"
+        module = getattr(torch, name)
+        present = name in available or name == "accelerator"
         capability = divmod(target.arch or 80, 10) if name == "cuda" else vars(facts)
         answers = common | {"get_device_capability": _constant(capability)}
         if state.strict and not present:

@@ -58,7 +58,8 @@ def _patch_mode_gaps() -> None:
             if key != "Meta":
                 fn = functools.partial(_in_mode, fn)
             if re.search("CUDA|XPU", key):
-                key, kwargs["allow_override"] = re.sub("CUDA|XPU", "CPU", key), True
+                key = re.sub("CUDA|XPU", "CPU", key)
+                kwargs["allow_override"] = True
         return original(self, op, fn, key, **kwargs)
 
     _wrap(torch.library.Library, "impl", impl)
@@ -162,7 +163,8 @@ def _bench_once(
     return_mode: str = "mean",
 ) -> Any:
     """Stands for `do_bench`: runs the function once, and gives a placeholder for its time."""
-    outer, state.benchmarking = state.benchmarking, True
+    outer = state.benchmarking
+    state.benchmarking = True
     try:
         fn()
     finally:
@@ -179,7 +181,9 @@ def install(target: Target, family: str, benchmark: Function | None = None) -> N
 
     A device that really runs the kernels brings its own `benchmark`.
     """
-    state.installed, state.interprets, state.family = True, benchmark is None, family
+    state.installed = True
+    state.interprets = benchmark is None
+    state.family = family
     device_api.install(target, {target.family, family})
     _patch_mode_gaps()
     _patch_autocast()

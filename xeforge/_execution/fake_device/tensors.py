@@ -76,7 +76,8 @@ def _to(tensor: Any, *args: Any, copy: bool = False, **kwargs: Any) -> Any:
     if isinstance(other, torch.Tensor):
         return _move(tensor, is_on_gpu(other), dtype=other.dtype, copy=copy)
     if isinstance(other, int) or isinstance(kwargs.get("device"), int):
-        args, kwargs = (state.family, *args[1:]), {k: v for k, v in kwargs.items() if k != "device"}
+        args = (state.family, *args[1:])
+        kwargs = {k: v for k, v in kwargs.items() if k != "device"}
     device, dtype, _, layout = torch._C._nn._parse_to(*args, **kwargs)
     if device is None or device.type == "meta":
         moved = tensor.to(*args, **kwargs, copy=copy)
@@ -137,7 +138,8 @@ def _widened(function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
 def _compute(function: Function, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
     if name in _PRODUCTS or name in _AUTOCAST_FP32:
         inputs = list(marks.tensors_in((args, kwargs)))
-        autocast, plain = torch.is_autocast_enabled("cpu"), not {"out", "dtype"} & set(kwargs)
+        autocast = torch.is_autocast_enabled("cpu")
+        plain = not {"out", "dtype"} & set(kwargs)
         if plain and autocast and name in _AUTOCAST_FP32:
             return _widened(function, args, kwargs)
         dtypes = {tensor.dtype for tensor in inputs if tensor.is_floating_point()}
@@ -186,14 +188,16 @@ class StandIn(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        kwargs, name = dict(kwargs or {}), getattr(func, "__name__", "")
+        kwargs = dict(kwargs or {})
+        name = getattr(func, "__name__", "")
         if name == "__get__":
             answer = _PROPERTIES.get(getattr(func.__self__, "__name__", ""))
             if answer is not None and is_on_gpu(args[0]):
                 return answer()
         inputs = list(marks.tensors_in((args, kwargs)))
         if func in _METHODS:
-            result, host = _METHODS[func](*args, **kwargs), False
+            result = _METHODS[func](*args, **kwargs)
+            host = False
         else:
             kwargs.pop("pin_memory", None)
             device = kwargs.get("device")
@@ -205,7 +209,8 @@ class StandIn(TorchFunctionMode):
                 kwargs["device"] = state.backing
             result = _compute(func, name, args, kwargs)
             if device is not None and inputs and result is inputs[0]:  # As `as_tensor` may.
-                result, host = _move(result, not host), False
+                result = _move(result, not host)
+                host = False
         made_up = state.skipped and any(marks.has(tensor, marks.MADE_UP) for tensor in inputs)
         made_up = made_up and name not in _FROM_SHAPE
         if state.skipped and name in _READS:

@@ -108,12 +108,14 @@ class AccessMachine(Machine):
     def _tile(
         self, op: Op, descriptor: Array, starts: tuple[Array, ...], shape: tuple[int, ...]
     ) -> MemoryOp:
-        element, rank = op.operand_types[0].pointee, len(starts)
+        element = op.operand_types[0].pointee
+        rank = len(starts)
         size = formats.stored(element).itemsize
         if (self.active & (starts[-1] * size % 16 != 0)).any():
             raise KernelFault(f"{place(op)} uses a descriptor at an offset not aligned to 16 bytes")
         columns = descriptor.T.reshape(descriptor.shape[1], -1, *[1] * rank)
-        addresses, mask = columns[0], np.ones((1,) * (rank + 1), np.bool_)
+        addresses = columns[0]
+        mask = np.ones((1,) * (rank + 1), np.bool_)
         for axis, (start, width) in enumerate(zip(starts, shape, strict=True)):
             # A gather names each of its rows, where other ops name the first.
             index = (

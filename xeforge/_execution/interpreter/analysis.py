@@ -137,13 +137,16 @@ def _vendor_ops(ops: list[Op]) -> Iterator[tuple[str, str, int]]:
 
 @cache
 def analyse(kernel: Lowered) -> Analysis:
-    ops, edges = list(walk(kernel.body)), _edges(kernel.body)
-    read, written = set(), set()
+    ops = list(walk(kernel.body))
+    edges = _edges(kernel.body)
+    read = set()
+    written = set()
     entry = kernel.body[0]
     for position, (argument, kind) in enumerate(zip(entry.arguments, entry.types, strict=True)):
         if kind.element not in ("ptr", "desc"):
             continue
-        reached, frontier = {argument}, [argument]
+        reached = {argument}
+        frontier = [argument]
         while frontier:
             fresh = set(edges[frontier.pop()]) - reached
             reached |= fresh

@@ -19,7 +19,9 @@ from xeforge._execution.interpreter import external, formats
 from xeforge._execution.interpreter.formats import unsigned
 
 Function = Callable[..., Any]
-_TF32, _RTZ, _PROPAGATE_NAN = 0, 0, 0xFFFF
+_TF32 = 0
+_RTZ = 0
+_PROPAGATE_NAN = 0xFFFF
 
 
 @dataclass(frozen=True)
@@ -150,9 +152,11 @@ def _dot(op: Op, numerics: Numerics) -> Function:
 
     def dot(a: Array, b: Array, accumulator: Array) -> Any:
         if not left.is_float:
-            a, b = a.astype(np.float64), b.astype(np.float64)
+            a = a.astype(np.float64)
+            b = b.astype(np.float64)
         elif lossy and numerics.tf32 and not numerics.exact:
-            a, b = formats.to_tf32(a), formats.to_tf32(b)
+            a = formats.to_tf32(a)
+            b = formats.to_tf32(b)
         product = np.matmul(
             np.ascontiguousarray(expand(a, left.shape)),
             np.ascontiguousarray(expand(b, right.shape)),
@@ -163,7 +167,8 @@ def _dot(op: Op, numerics: Numerics) -> Function:
 
 
 def _histogram(op: Op) -> Function:
-    bins, shape = op.types[0].shape[0], op.operand_types[0].shape
+    bins = op.types[0].shape[0]
+    shape = op.operand_types[0].shape
 
     def histogram(values: Array, mask: Any = True) -> Array:
         hits = (expand(values, shape)[..., None] == np.arange(bins)) & np.asarray(mask)[..., None]
@@ -174,7 +179,8 @@ def _histogram(op: Op) -> Function:
 
 
 def _rearrange(op: Op) -> Function | None:
-    result, inputs = op.types[0], op.operand_types
+    result = op.types[0]
+    inputs = op.operand_types
 
     def whole(values: tuple[Array, ...]) -> list[Array]:
         programs = max(map(len, values))
@@ -236,7 +242,8 @@ def build(op: Op, numerics: Numerics) -> Function:
     """The function from the op's operands to its result, or to a tuple of several."""
     if not op.types:
         raise CannotRun(f"the interpreter does not have {op.name}")
-    result, fit = op.types[0], fitting(op.types[0], numerics)
+    result = op.types[0]
+    fit = fitting(op.types[0], numerics)
     source = op.operand_types[0] if op.operand_types else result
 
     def rounded(function: Function) -> Function:

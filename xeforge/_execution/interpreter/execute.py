@@ -145,7 +145,8 @@ class _Executor(AccessMachine):
             self.launch.observed.races.append(message)
 
     def read(self, access: MemoryOp, other: Array | None) -> Array:
-        launch, dtype = self.launch, formats.bits(access.element)
+        launch = self.launch
+        dtype = formats.bits(access.element)
         first = launch.memory.find(int(access.addresses.flat[0]))
         watched = first is None or launch.shadow(first, dtype) is not None
         shape, mask = self._select(access, whole=watched)
@@ -162,7 +163,8 @@ class _Executor(AccessMachine):
         if access.op.types[0].is_float and self.numerics.exact:
             values = values.astype(np.float64)
             for buffer, which, index in parts if access.element in unrounded.ELEMENTS else ():
-                storage, restore = buffer.storage, launch.observed.unrounded.restore
+                storage = buffer.storage
+                restore = launch.observed.unrounded.restore
                 values[which] = restore(
                     storage.key, storage.size, index, values[which], access.element
                 )
@@ -175,14 +177,16 @@ class _Executor(AccessMachine):
         return np.where(mask, result, fill.astype(values.dtype)) if fill.any() else result
 
     def write(self, access: MemoryOp, value: Array) -> None:
-        launch, dtype = self.launch, formats.bits(access.element)
+        launch = self.launch
+        dtype = formats.bits(access.element)
         shape, mask = self._select(access, whole=True)
         addresses = self._flat(access.addresses, shape, mask)
         value = self._flat(value, shape, mask)
         raw = formats.encode(value, access.element)
         for buffer, which, index in launch.resolve(access.op, "writes", addresses, dtype):
             launch.observed.written.add(buffer.storage.key)
-            data, shadow = buffer.storage.view(dtype), launch.shadow(buffer, dtype)
+            data = buffer.storage.view(dtype)
+            shadow = launch.shadow(buffer, dtype)
             changes = data[index] != raw[which] if shadow else None
             data[index] = raw[which]
             if self.numerics.exact and access.element in unrounded.ELEMENTS:
@@ -196,7 +200,8 @@ class _Executor(AccessMachine):
                 self._race(access, buffer, index, lost, "different values are stored to it at once")
 
     def update(self, access: MemoryOp, kind: str, value: Array, expected: Array | None) -> Array:
-        launch, dtype = self.launch, formats.bits(access.element)
+        launch = self.launch
+        dtype = formats.bits(access.element)
         if kind != "exchange" and kind not in _COMBINE:
             raise CannotRun(f"the interpreter does not have the atomic {kind}")
         shape, mask = self._select(access, whole=True)
@@ -211,7 +216,8 @@ class _Executor(AccessMachine):
             typed = (
                 dtype if kind[0] == "u" or kind == "exchange" else formats.stored(access.element)
             )
-            data, operands = buffer.storage.view(typed), [raw[which].view(typed) for raw in raws]
+            data = buffer.storage.view(typed)
+            operands = [raw[which].view(typed) for raw in raws]
             if looked_at or kind == "exchange":
                 before[which] = _update_in_turn(data, index, kind, operands).view(dtype)
             else:
@@ -236,7 +242,8 @@ def _update_in_turn(data: Array, index: Array, kind: str, operands: list[Array])
     by_turn = order[np.argsort(turn, kind="stable")]
     before = np.empty(len(index), data.dtype)
     for lanes in np.split(by_turn, np.cumsum(np.bincount(turn))[:-1]):
-        old, new = data[index[lanes]], operands[0][lanes]
+        old = data[index[lanes]]
+        new = operands[0][lanes]
         before[lanes] = old
         if kind != "exchange":
             new = _COMBINE[kind](old, new)
@@ -252,7 +259,9 @@ class _Launch:
     def __init__(
         self, kernel: Lowered, grid: tuple[int, int, int], options: Options, observed: Observed
     ) -> None:
-        self.grid, self.options, self.observed = grid, options, observed
+        self.grid = grid
+        self.options = options
+        self.observed = observed
         self.analysis = analyse(kernel)
         self.memory = Memory()
         self.shadows: dict[int, races.ShadowMemory] = {}

@@ -97,7 +97,8 @@ class Machine(ABC):
         return [values[operand] for operand in block.ops[-1].operands]
 
     def run_masked(self, mask: Array, block: Block, arguments: Sequence[Array]) -> list[Array]:
-        outer, self.active = self.active, mask
+        outer = self.active
+        self.active = mask
         try:
             return self.run_block(block, arguments)
         finally:
@@ -119,7 +120,8 @@ class Machine(ABC):
             if block.label not in waiting:
                 continue
             mask, passed = waiting.pop(block.label)
-            operands, last = self.run_masked(mask, block, passed), block.ops[-1]
+            operands = self.run_masked(mask, block, passed)
+            last = block.ops[-1]
             if last.name == "cf.br":
                 jump(last.successors[0], mask, operands)
             elif last.name == "cf.cond_br":
@@ -161,7 +163,8 @@ class Machine(ABC):
         return carried
 
     def loop_while(self, op: Op, *initial: Array) -> list[Array]:
-        carried, mask = list(initial), self.active
+        carried = list(initial)
+        mask = self.active
         results: list[Array] | None = None
         for trips in range(self.while_limit):
             self.note_trips(op, trips)
@@ -185,7 +188,8 @@ class Machine(ABC):
 
     def reducer(self, op: Op) -> np.ufunc | None:
         """NumPy's own reduction, where it rounds no less than the GPU's."""
-        block, element = op.regions[0][0], op.types[0].element
+        block = op.regions[0][0]
+        element = op.types[0].element
         if len(block.ops) != 2 or block.ops[0].operands != block.arguments or element == "i1":
             return None
         name = block.ops[0].name

@@ -61,7 +61,8 @@ class Buffer:
 
 def _storage(tensor: Any) -> Storage:
     storage = tensor.untyped_storage()
-    size, data = storage.nbytes(), None
+    size = storage.nbytes()
+    data = None
     if storage.device.type == "cpu":
         raw = (ctypes.c_uint8 * size).from_address(storage.data_ptr()) if size else b""
         data = np.frombuffer(raw, np.uint8)
@@ -119,7 +120,8 @@ class Memory:
         """Splits flat addresses by buffer: which of them fall in each, and at what elements."""
         if not addresses.size:
             return
-        low, high = int(addresses.min()), int(addresses.max())
+        low = int(addresses.min())
+        high = int(addresses.max())
         if low >> _SLOT_BITS != high >> _SLOT_BITS:
             slots = addresses >> _SLOT_BITS
             for slot in np.unique(slots)[::-1]:

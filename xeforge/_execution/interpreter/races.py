@@ -11,7 +11,9 @@ import numpy as np
 from xeforge._core.calls import Array
 from xeforge._core.outcomes import Hazard
 
-_PROGRAM, _EPOCH, LANES = 32, 22, (1 << 22) - 1
+_PROGRAM = 32
+_EPOCH = 22
+LANES = (1 << 22) - 1
 
 
 def stamps(programs: Array, barriers: Array) -> Array:

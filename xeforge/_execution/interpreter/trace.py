@@ -31,7 +31,9 @@ FREE = (
 )
 """Ops that cost nothing, here or on a GPU."""
 _OPAQUE = ("tt.gather", "tt.histogram", "tt.cat", "tt.elementwise_inline_asm", "tt.dot")
-_SECONDS_PER_OP, _SECONDS_PER_ELEMENT, _SECONDS_PER_ACCESS = 4e-6, 0.8e-9, 8e-9
+_SECONDS_PER_OP = 4e-6
+_SECONDS_PER_ELEMENT = 0.8e-9
+_SECONDS_PER_ACCESS = 8e-9
 _COMPILED_SECONDS = 0.15e-9
 """For one element of an op, or one product of a dot, on two cores."""
 
@@ -63,7 +65,9 @@ class _Tracer(AccessMachine):
         self, grid: tuple[int, int, int], trace: Trace, corner: bool, checked: bool
     ) -> None:
         super().__init__(grid, trace.programs, Numerics())
-        self.trace, self.corner, self.checked = trace, corner, checked
+        self.trace = trace
+        self.corner = corner
+        self.checked = checked
         self.trips: Array = np.ones(len(trace.programs))
         self.inside: Op | None = None
         self.most_trips = trace.most_trips
@@ -96,8 +100,10 @@ class _Tracer(AccessMachine):
         if not mask.any():
             return list(initial)
         self.note_trips(op, int((trips * mask).max()))
-        outer, body = (self.trips, self.inside), op.regions[0][0]
-        self.trips, self.inside = self.trips * trips, op
+        outer = (self.trips, self.inside)
+        body = op.regions[0][0]
+        self.trips = self.trips * trips
+        self.inside = op
         carried = self.iterate(mask, body, [index], list(initial))
         if self.checked:
             # Pointers and offsets are taken to move by the same amount on every trip.
@@ -207,7 +213,8 @@ def estimate_seconds(
     kernel: Lowered, arguments: list[tuple[str, Any]], grid: tuple[int, int, int]
 ) -> float:
     """Roughly how long `execute` would take. It reads no clock, so it is the same in every run."""
-    count, facts = max(0, math.prod(grid)), analyse(kernel)
+    count = max(0, math.prod(grid))
+    facts = analyse(kernel)
     sample = trace(kernel, arguments, grid, spread(count, 16), corner=True)
     batch = 1 if facts.spins else max(1, BATCH_ELEMENTS // facts.largest_tile)
     seconds = 0.0

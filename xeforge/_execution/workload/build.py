@@ -41,7 +41,9 @@ class Inputs:
     def __init__(
         self, call: Call, find: Callable[[Named], Any], allocator: allocation.Allocator
     ) -> None:
-        self.call, self._find, self._allocator = call, find, allocator
+        self.call = call
+        self._find = find
+        self._allocator = allocator
         self._storages: dict[int, torch.Tensor] = {}
         self.tensors: dict[int, tuple[TensorSpec, torch.Tensor]] = {}
         with torch._C.DisableTorchFunction():

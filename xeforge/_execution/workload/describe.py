@@ -26,8 +26,11 @@ from xeforge._execution.fake_device.state import FAMILIES, state
 from xeforge._execution.fake_device.tensors import is_on_gpu
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, slice, type(Ellipsis), Unknown)
-_MAX_DEPTH, _MAX_PARTS = 24, 20_000
-_ALL_FLOATS, _ALL_INDICES, _SAMPLE = 1 << 17, 1 << 22, 1 << 13
+_MAX_DEPTH = 24
+_MAX_PARTS = 20_000
+_ALL_FLOATS = 1 << 17
+_ALL_INDICES = 1 << 22
+_SAMPLE = 1 << 13
 _SIGNED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 

@@ -30,7 +30,8 @@ def shows_refusal(output: str) -> bool:
 
 def identity(failure: str, output: str, texts: Mapping[str, str]) -> str:
     """What two runs that failed alike share: no line number, and no temporary name."""
-    kind, places = failure.partition(":")[0].partition(",")[0], _PLACE.findall(output)
+    kind = failure.partition(":")[0].partition(",")[0]
+    places = _PLACE.findall(output)
     for file, line in reversed(places):
         if not is_installed(file):
             text = texts.get(os.path.realpath(file))

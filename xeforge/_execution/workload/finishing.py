@@ -20,7 +20,8 @@ class Finishing:
     """Follows tensors by the keys of their storages."""
 
     def __init__(self, from_kernels: Set[int], accumulated: Set[int]) -> None:
-        self._from_kernels, self._accumulated = from_kernels, accumulated
+        self._from_kernels = from_kernels
+        self._accumulated = accumulated
         self._reduced: set[int] = set()
         self._ops: list[str] = []
         self._finishing: set[int] = set()

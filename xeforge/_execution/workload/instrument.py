@@ -138,7 +138,8 @@ hooks = RecordingHooks()
 
 
 def for_recording(request: RecordRequest) -> None:
-    codebase, packages = request.codebase, tuple[str, ...]()
+    codebase = request.codebase
+    packages = tuple[str, ...]()
     if request.file:
         root, name = import_root(Path(request.file))
         packages = (f"{root / name.partition('.')[0]}{os.sep}",)

@@ -155,7 +155,8 @@ _problems: dict[tuple[Any, str], str] = {}
 
 
 def _resource_problem(launch: Launch, specialised: Specialised) -> str:
-    target, kernel = _target(), specialised.lower()
+    target = _target()
+    kernel = specialised.lower()
     may_overflow = _shared_bound(kernel, launch) > target.shared_per_block
     if target.family == "cuda":
         shared, columns = specialised.on_chip_memory() if may_overflow else (0, 0)
@@ -205,7 +206,8 @@ def _lacks_allocator(site: _Site) -> bool:
 
 def fit(entry: Entry, call: Call, backing: str) -> Fit:
     """Of a call whose plan has no problem. An autotuner needs only one config that fits."""
-    kernels, missing = [], ""
+    kernels = []
+    missing = ""
     for site in _sites(entry, call, backing):
         site.configs.sort(key=_size)
         first = site.configs[0]

@@ -24,7 +24,8 @@ Transform = Callable[[str, Callable[[], str]], ast.Module | None]
 
 def install(overlay: Mapping[str, str], transform: Transform) -> None:
     """`overlay` gives the text of some files, for Python and for Triton, which reads source too."""
-    get_code, update_cache = SourceFileLoader.get_code, linecache.updatecache
+    get_code = SourceFileLoader.get_code
+    update_cache = linecache.updatecache
 
     def code_for(path: str) -> CodeType | None:
         real = os.path.realpath(path)

@@ -19,7 +19,8 @@ from xeforge._execution.workload.describe import values_of
 from xeforge._execution.workload.events import Eager, OutputEvent
 from xeforge._execution.workload.launch_log import real_path
 
-_MOST, _MOST_ELEMENTS = 64, 1 << 24
+_MOST = 64
+_MOST_ELEMENTS = 1 << 24
 """Tensors, and the elements up to which they are kept whole, at each depth."""
 
 
@@ -27,7 +28,8 @@ class Outputs(threading.local):
     """Of the outermost modules that launch a kernel, and of the functions that do."""
 
     def __init__(self, emit: Callable[[object], None], codebase: Codebase) -> None:
-        self._emit, self._codebase = emit, codebase
+        self._emit = emit
+        self._codebase = codebase
         self._eager: set[str] = set()
         self._open: list[int] = []
         self._counts: Counter[int] = Counter()

@@ -86,7 +86,8 @@ class LoadedProgram:
             getattr(torch, setup.device).set_device(setup.gpu.ordinal)
 
     def _enter_device(self) -> None:
-        setup, strict = self.setup, bool(self.setup.platform)
+        setup = self.setup
+        strict = bool(self.setup.platform)
         entering.enter(
             setup.device, setup.target, setup.process.family, strict=strict, gpu=setup.gpu
         )
@@ -159,7 +160,8 @@ class LoadedProgram:
         return functools.reduce(getattr, filter(None, named.qualname.split(".")), module)
 
     def _launch_alone(self, entry: Entry, arguments: dict[str, Any]) -> Function:
-        module, own = self.module(entry.module, entry.file), entry.file == self.setup.file
+        module = self.module(entry.module, entry.file)
+        own = entry.file == self.setup.file
         text = self.setup.text if own else self.setup.overlay.get(entry.file)
         source = index(text or SourceFile.read(entry.file).text)
         if (site := source.site(entry.function, entry.site)) is None:

@@ -82,7 +82,8 @@ class Workload:
     def _own_command(self) -> list[str]:
         assert self.source is not None
         tree = index(self.source.text).tree
-        names, mode = bound_by(tree.body), []
+        names = bound_by(tree.body)
+        mode = []
         relative = any(isinstance(n, ast.ImportFrom) and n.level for n in ast.walk(tree))
         if "get_inputs" in names and names.intersection(MODEL_CLASSES):
             mode = ["--model"]
@@ -117,7 +118,8 @@ class Workload:
     def _start(self, request: Path, policy: Policy | None) -> str:
         """How the workload failed, or nothing."""
         command = list(self.command) or self._own_command()
-        env, setting = self._environment(request), "XEFORGE_WORKLOAD_TIMEOUT"
+        env = self._environment(request)
+        setting = "XEFORGE_WORKLOAD_TIMEOUT"
         try:
             with logs.filtered(self.log) as output:
                 ended = watch.run(command, env, output, self.seconds, setting, policy)
@@ -129,7 +131,8 @@ class Workload:
         return f"{cause_in(self.log.read_text(errors='replace'))} ({how})".strip()
 
     def _request(self, texts: Mapping[str, str], folder: str) -> bootstrap.RecordRequest:
-        file, codebase = str(self.source.path) if self.source else "", self.codebase
+        file = str(self.source.path) if self.source else ""
+        codebase = self.codebase
         if self.source:
             texts = {file: self.source.text, **texts}
         own = frozenset(name for text in texts.values() for name in index(text).kernels)
@@ -145,7 +148,8 @@ class Workload:
             isolated or self.device == "interpreter" or isolation.strongest() is Means.PYTHON
         )
         with contextlib.ExitStack() as stack:
-            folder, policy = stack.enter_context(scratch.folder()), None
+            folder = stack.enter_context(scratch.folder())
+            policy = None
             found = stack.enter_context(channel.receiving(str(folder)))
             if needs_policy:
                 wanted = isolation.policy(self.env, [folder, *writable], deferred=not isolated)
@@ -196,7 +200,8 @@ class Workload:
 
     def _record_first(self, texts: Texts) -> Recording:
         is_replay = not _REPLAYS.isdisjoint(self.command)
-        run, means = self._run(texts, isolated=is_replay), isolation.strongest()
+        run = self._run(texts, isolated=is_replay)
+        means = isolation.strongest()
         was_cut_short = run.failure == watch.STOPPED or (run.is_refused and not is_replay)
         if means is Means.PYTHON:
             self.precedent.hazard = self._hazard(run)
@@ -234,7 +239,8 @@ class Workload:
 
     def _gather(self, run: _Run, is_excused: bool) -> Recording:
         """`is_excused` says that a failure is no reason to give up what was recorded before it."""
-        found, failure = run.found, run.failure
+        found = run.found
+        failure = run.failure
         operations = events.operations(found)
         skipped = any(isinstance(event, LaunchRecord) for event in found)
         # A codebase's tests may fail here and there, as they did before xeforge came.

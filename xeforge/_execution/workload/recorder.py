@@ -45,11 +45,16 @@ from xeforge._execution.workload.sampler import HostClock, Sampler
 from xeforge._isolation import audit
 from xeforge._isolation import entering as isolation
 
-_LAUNCH_SECONDS, _TOTAL_SECONDS, _SMALL_SECONDS = 3.0, 40.0, 0.05
+_LAUNCH_SECONDS = 3.0
+_TOTAL_SECONDS = 40.0
+_SMALL_SECONDS = 0.05
 """The interpreter's time for one launch; and for all, after which only small ones run."""
 _PER_PROCESS = ("XEFORGE_", "PYTHONPATH", "PYTEST_", "TRITON_INTERPRET", "TMPDIR", "HF_HUB_OFFLINE")
-_MAX_DISTINCT, _MAX_DISTINCT_READ, _MAX_LAUNCHES = 200, 5000, 2000
-_MAX_IDLE, _HOPELESS = 50_000, 50
+_MAX_DISTINCT = 200
+_MAX_DISTINCT_READ = 5000
+_MAX_LAUNCHES = 2000
+_MAX_IDLE = 50_000
+_HOPELESS = 50
 """The inside of a loop is recorded no further. A call with no tensor counts as the second."""
 # The script compares with torch on the CPU, which has no tf32.
 _OPTIONS = Options(Numerics(tf32=False))
@@ -304,8 +309,10 @@ class Recorder(launches.Handler):
             skipped = self._interpret(launch, prepared)
             result = prepared.result()
         else:
-            result, skipped = launch.native(), ""
-        record, alone = record_of(launch, skipped), LaunchLog()
+            result = launch.native()
+            skipped = ""
+        record = record_of(launch, skipped)
+        alone = LaunchLog()
         for log in (alone, *(running.log for running in self._thread.stack)):
             log.add(launch.site, record)
         if seen is not None:

@@ -40,13 +40,16 @@ _COMPARED_ELEMENTS = 1 << 22
 
 class _Replayer(launches.Handler):
     def __init__(self, case: Case, run: Run, allocator: Allocator) -> None:
-        self.run, self.allocator = run, allocator
+        self.run = run
+        self.allocator = allocator
         self.options = Options(
             Numerics(exact=run.exact), not (run.exact or run.nudge), case.undefined, run.notes_reads
         )
-        self.observed, self.log = Observed(), LaunchLog()
+        self.observed = Observed()
+        self.log = LaunchLog()
         self.watcher = TorchWatcher(allocator, self.observed.written, self.observed.accumulated)
-        self.configs, self.seconds = 1, 0.0
+        self.configs = 1
+        self.seconds = 0.0
         self.passes_over = not state.interprets and run.forced is None
         self.coverage = Coverage()
         self.narrowings: dict[str, str] = {}
@@ -145,7 +148,8 @@ def _snapshot(named: dict[str, Any], before: dict[int, Array], written: set[int]
             continue
         with torch._C.DisableTorchFunction():
             raw, step = _bits(tensor)
-            key, initial = tensor.untyped_storage()._cdata, before.get(id(tensor))
+            key = tensor.untyped_storage()._cdata
+            initial = before.get(id(tensor))
         values[path] = TensorResult(
             kind="ndarray" if leaf.is_array else type(tensor).__name__,
             dtype=leaf.dtype,
@@ -164,7 +168,8 @@ def _snapshot(named: dict[str, Any], before: dict[int, Array], written: set[int]
 
 def _gaps(inputs: Inputs, observed: Observed) -> tuple[frozenset[str], str]:
     """The arguments that were only partly touched, and a write between the elements of one."""
-    untouched, fault = set(), ""
+    untouched = set()
+    fault = ""
     specs = inputs.call.tensors()
     for path, spec in specs.items():
         tensor = inputs.tensors[spec.identity][1]
@@ -218,7 +223,9 @@ def _saves_unseen(replayer: _Replayer, inputs: Inputs, result: Any) -> bool:
 
 
 def _replay(entry: Entry, case: Case, replayer: _Replayer) -> Outcome:
-    current, run, allocator = program.current(), replayer.run, replayer.allocator
+    current = program.current()
+    run = replayer.run
+    allocator = replayer.allocator
     size = sum({spec.storage: spec.extent for spec in case.call.tensors().values()}.values())
     if run.device == "interpreter" and not run.dry and size > _ELEMENTS_PER_SECOND * run.seconds:
         raise TooBig("it is too big to interpret")
@@ -254,7 +261,8 @@ def _replay(entry: Entry, case: Case, replayer: _Replayer) -> Outcome:
         untouched, fault = _gaps(inputs, observed)
         if not allocator.guards_intact():
             fault = "it writes out of bounds, into the guard zone of a tensor"
-    seen, branches = replayer.coverage, current.branches | current.imported
+    seen = replayer.coverage
+    branches = current.branches | current.imported
     return Outcome(
         fault=fault,
         values=values,

@@ -41,7 +41,8 @@ def _lay_out(
     spec: TensorSpec, shape: tuple[int, ...], order: list[int], gap: int, step: int = 1
 ) -> TensorSpec:
     """A tensor alone in its storage. `order` lists its axes from the fastest to the slowest."""
-    strides, extent = [0] * len(shape), step
+    strides = [0] * len(shape)
+    extent = step
     for position, axis in enumerate(order):
         if spec.strides[axis] or spec.shape[axis] == 1:
             strides[axis] = extent
@@ -94,7 +95,8 @@ def _indices(
             else rng.integers(total + 1, size=max(0, count - 2))
         )
         return np.concatenate([[0], np.sort(cuts), [total]])[:count].astype(old.dtype)
-    bound, limit = bounds[0], sizes[bounds[0]]
+    bound = bounds[0]
+    limit = sizes[bounds[0]]
     if bound == top:  # Lengths, which may equal their dimension.
         fresh = np.ceil(picked * (limit / bound))
     elif len(np.unique(old)) == len(old) > 8 and (count <= limit or len(old) == bound):
@@ -155,7 +157,8 @@ def resized(call: Call, sizes: Mapping[Place, int], seed: int = 0) -> Call:
 
     def change(path: str, spec: TensorSpec) -> TensorSpec:
         shape = tuple(sizes.get((path, axis), size) for axis, size in enumerate(spec.shape))
-        made, values = _reshaped(spec, shape), spec.values
+        made = _reshaped(spec, shape)
+        values = spec.values
         if spec.is_float or made.numel > 1 << 24:
             return replace(made, values=None if values is None else values.reshape(-1)[: 1 << 13])
         values = _indices(spec, made.numel, became, np.random.default_rng([seed, spec.identity]))

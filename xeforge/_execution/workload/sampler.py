@@ -24,7 +24,8 @@ from xeforge._execution.workload.describe import on_device
 from xeforge._execution.workload.launch_log import real_path
 from xeforge._execution.workload.watchers import TorchMeter
 
-_INTERVAL, _FLUSH_SECONDS = 0.002, 1.0
+_INTERVAL = 0.002
+_FLUSH_SECONDS = 1.0
 _OURS = str(Path(__file__).parents[2])
 _STAND_IN = f"{_OURS}/_execution/fake_device"
 _INNER = re.compile(r"(\.<locals>)?\.<(\w+comp|genexpr|lambda)>")
@@ -40,7 +41,8 @@ class HostClock:
     """Times work on the host, without what other programs on a busy machine add to it."""
 
     def __init__(self) -> None:
-        self._busy, self._wall = time.process_time(), time.perf_counter()
+        self._busy = time.process_time()
+        self._wall = time.perf_counter()
 
     @property
     def microseconds(self) -> float:
@@ -52,7 +54,8 @@ class Sampler(TorchMeter):
 
     def __init__(self, files: Collection[str], emit: Callable[[object], None]) -> None:
         super().__init__()
-        self._files, self._emit = files, emit
+        self._files = files
+        self._emit = emit
         self._totals: dict[tuple[str, str], list[float]] = defaultdict(lambda: [0.0] * 4)
         self._lock = threading.Lock()
 
@@ -77,7 +80,9 @@ class Sampler(TorchMeter):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         began = time.thread_time()
         result = super().__torch_dispatch__(func, types, args, kwargs)
-        seconds, work, self.work = time.thread_time() - began, self.work, []
+        seconds = time.thread_time() - began
+        work = self.work
+        self.work = []
         owner = self._owner(sys._getframe(1), (_STAND_IN,))
         with torch._C.DisableTorchFunction():
             # The stand-in marks a result as the host's only later, so the inputs must tell.
@@ -110,7 +115,8 @@ class Sampler(TorchMeter):
                 return  # The thread has ended.
             owner = self._owner(sys._current_frames().get(thread))
             self._add(owner, 1e6 * (now - last))
-            last, owner = now, None
+            last = now
+            owner = None
             if now - flushed > _FLUSH_SECONDS:
                 self._flush()
                 flushed = now

@@ -17,7 +17,8 @@ from xeforge._core.choices import check_choice, nearest
 from xeforge._core.errors import InputError
 from xeforge._core.specs import SpecCase, SpecInput
 
-_MAX_BYTES, _SHRUNKEN = 1 << 20, 128
+_MAX_BYTES = 1 << 20
+_SHRUNKEN = 128
 _DEFAULTS = ("bench-gpu", "bench-xpu", "ci")
 _FLOATS = ("float16", "bfloat16", "float32", "float64", "float8_e4m3fn", "float8_e5m2")
 _DTYPES = (*_FLOATS, "int8", "uint8", "int16", "int32", "int64", "bool")
@@ -52,7 +53,8 @@ class _Top(BaseModel):
 class _Loader(yaml.SafeLoader):
     def compose_mapping_node(self, anchor: Any) -> Any:
         """PyYAML would keep the last of two like keys, in silence."""
-        node, seen = super().compose_mapping_node(anchor), set()
+        node = super().compose_mapping_node(anchor)
+        seen = set()
         for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
             if key.value in seen and key.value != "<<":
                 raise yaml.MarkedYAMLError(
@@ -115,7 +117,8 @@ def _number(formula: Formula, dims: Mapping[str, Any]) -> float:
 def _input(name: str, given: Any, case: _Case, dims: Mapping[str, Any]) -> SpecInput:
     """A variant's dtype is for the floats, so indices stay indices."""
     own = _checked(_Input, given)
-    dtype, override = _dtype(own.dtype), _dtype(case.dtype)
+    dtype = _dtype(own.dtype)
+    override = _dtype(case.dtype)
     if not (dtype := (override or dtype) if dtype in (None, *_FLOATS) else dtype):
         raise InputError("neither it nor the variant has a dtype")
     sizes = [_number(size, dims) for size in own.shape]
@@ -129,7 +132,8 @@ def _input(name: str, given: Any, case: _Case, dims: Mapping[str, Any]) -> SpecI
 
 class Spec:
     def __init__(self, path: Path) -> None:
-        self.path, raw = path, read_bytes(path, _MAX_BYTES)
+        self.path = path
+        raw = read_bytes(path, _MAX_BYTES)
         try:
             document = yaml.load(raw, _Loader)
         except (yaml.YAMLError, ValueError, RecursionError) as error:
@@ -164,7 +168,9 @@ class Spec:
             yield "" if name == "dim" else name, value
 
     def _case(self, variant: str, given: Any, shrunken: bool) -> SpecCase:
-        case, known, inputs = _checked(_Case, given), self._top.inputs, []
+        case = _checked(_Case, given)
+        known = self._top.inputs
+        inputs = []
         dims = _dims(case.dims, shrunken)
         for name in known if case.params is None else case.params:
             check_choice("input", name, known)

@@ -18,11 +18,13 @@ from xeforge._execution.fake_device.state import state
 from xeforge._execution.workload.script import MODEL_CLASSES, load
 from xeforge._worker.watch import memory_limit
 
-_RTOL, _INTEGERS = 0.01, (0, 10)
+_RTOL = 0.01
+_INTEGERS = (0, 10)
 
 
 def _tensor(given: SpecInput) -> torch.Tensor:
-    dtype, shape = getattr(torch, given.dtype), given.shape
+    dtype = getattr(torch, given.dtype)
+    shape = given.shape
     if not dtype.is_floating_point:
         low, high = given.range or ((0, 2) if dtype is torch.bool else _INTEGERS)
         return torch.randint(int(low), int(high), shape, device=state.family).to(dtype)
@@ -93,7 +95,8 @@ def _flat(value: Any) -> Iterator[torch.Tensor]:
 
 
 def _difference(got: Any, expected: Any, case: SpecCase) -> str:
-    ours, theirs = list(_flat(got)), list(_flat(expected))
+    ours = list(_flat(got))
+    theirs = list(_flat(expected))
     shapes = [[list(each.shape) for each in side] for side in (ours, theirs)]
     if shapes[0] != shapes[1] or not ours:
         return f"its results have the shapes {shapes[0]}, and the reference's {shapes[1]}"
@@ -127,7 +130,8 @@ def _check(module: Any, trusted: Any, case: SpecCase) -> str | None:
 def main() -> None:
     file, cases, *checking = map(Path, sys.argv[1:])
     sys.argv[:] = [str(file)]
-    module, given = load(file), pickle.loads(cases.read_bytes())
+    module = load(file)
+    given = pickle.loads(cases.read_bytes())
     with torch.no_grad():
         if checking:
             trusted = load(checking[0])

@@ -69,7 +69,8 @@ def planted(spec: TensorSpec, value: float, *, nudge: bool) -> Array:
 
 def draw(spec: TensorSpec, fill: str, seed: int, *, first: bool, nudge: bool) -> Array:
     """Values in the tensor's shape. `first` marks the call's main float input."""
-    rng, count = np.random.default_rng([seed, spec.identity]), min(spec.numel, _BLOCK)
+    rng = np.random.default_rng([seed, spec.identity])
+    count = min(spec.numel, _BLOCK)
     if spec.has_all_values and (fill == "recorded" or not spec.is_float):
         assert spec.values is not None
         values = spec.values

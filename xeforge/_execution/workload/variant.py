@@ -77,7 +77,8 @@ class Variant:
     """Each version has workers of its own, so a candidate cannot touch the reference."""
 
     def __init__(self, fleet: Fleet, setup: Setup) -> None:
-        self.fleet, self.setup = fleet, setup
+        self.fleet = fleet
+        self.setup = setup
         self.text = setup.text
         self.deadline = math.inf
         """A job that is still running then is stopped, and raises `OutOfTime`."""
@@ -143,7 +144,8 @@ class Variant:
         return place.host.worker("xeforge._execution.workload.program.open_session", setup)
 
     def _replay(self, entry: Entry, case: Case, run: Run, lane: int) -> Outcome:
-        job, seconds = "xeforge._execution.workload.replay.replay", 60 + 5 * run.seconds
+        job = "xeforge._execution.workload.replay.replay"
+        seconds = 60 + 5 * run.seconds
         where: dict[str, Any] = {"device": run.device, "platform": run.platform, "lane": lane}
         try:
             outcome: Outcome = self.ask(job, entry, case, run, **where, seconds=seconds)

@@ -100,7 +100,8 @@ class TorchWatcher(DispatchMode):
         if func.is_view:
             return result
         with torch._C.DisableTorchFunction():
-            outputs, inputs = list(tensors_in(result)), list(tensors_in((args, kwargs)))
+            outputs = list(tensors_in(result))
+            inputs = list(tensors_in((args, kwargs)))
             self._alive += [tensor.untyped_storage() for tensor in outputs if _key(tensor)]
             if name in _FRESH:
                 # A kernel may be given pinned memory, and could not reach ours in its place.
@@ -176,7 +177,8 @@ class TrickWatcher:
 
     @contextmanager
     def watching(self) -> Iterator[set[str]]:
-        self._seen, self._watching = set(), True
+        self._seen = set()
+        self._watching = True
         try:
             yield self._seen
         finally:

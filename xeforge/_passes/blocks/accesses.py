@@ -22,7 +22,8 @@ def _mask(speller: Speller, layout: Layout, access: BlockAccess, axes: tuple[int
 
     tests = [name("mask", *still)] if (still := layout.still(axes)) else []
     for axis in (axis for axis in axes if axis in layout.moving):
-        index, size = name("offs", axis), layout.sizes[axis]
+        index = name("offs", axis)
+        size = layout.sizes[axis]
         tests += [f"{index} >= 0"] * layout.may_be_negative(axis)
         tests += [f"{index} < {speller.operand(size, '+') if size else name('size', axis)}"]
     return " & ".join(conjunction(tests))
@@ -52,7 +53,8 @@ def _padding(program: Program, speller: Speller, option: ast.expr | None) -> str
 
 def _open_up(editor: Editor, call: ast.Call) -> None:
     """Gives the arguments of a one-line call a line of their own."""
-    start, end = editor.span(call.func)[1], editor.span(call)[1]
+    start = editor.span(call.func)[1]
+    end = editor.span(call)[1]
     if call.lineno == call.end_lineno and editor.module.text[start] == "(":
         outer = editor.newline + editor.indent(call)
         editor.splice(start, start + 1, f"({outer}{editor.unit}")
@@ -60,7 +62,9 @@ def _open_up(editor: Editor, call: ast.Call) -> None:
 
 
 def mask_access(program: Program, speller: Speller, layout: Layout, access: BlockAccess) -> None:
-    editor, call, given = speller.editor, access.form.call, access.form.given
+    editor = speller.editor
+    call = access.form.call
+    given = access.form.given
     keywords = {keyword.arg: keyword for keyword in call.keywords}
     items: dict[str, Node] = {name: keywords.get(name, node) for name, node in given.items()}
     doomed = [items[name] for name in _GONE if name in items]

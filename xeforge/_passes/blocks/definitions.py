@@ -29,7 +29,9 @@ class Definitions:
     def __init__(
         self, speller: Speller, signs: Signs, makes: Mapping[ast.stmt, tuple[Layout, Make]]
     ) -> None:
-        self._speller, self._signs, self._makes = speller, signs, makes
+        self._speller = speller
+        self._signs = signs
+        self._makes = makes
         self.lines: dict[ast.stmt, list[str]] = {}
         self._walk(speller.routine.function.body, {})
 
@@ -37,7 +39,8 @@ class Definitions:
         for statement in statements:
             if statement in self._makes:
                 self.lines[statement] = self._make(*self._makes[statement], indices)
-            before, changed = dict(indices), bound(statement)
+            before = dict(indices)
+            changed = bound(statement)
             for key in [key for key, names in indices.items() if names & changed]:
                 del indices[key]
             for block in (getattr(statement, name, []) for name in ("body", "orelse")):
@@ -47,7 +50,8 @@ class Definitions:
         speller = self._speller
         if make.guard is None:
             return speller.assignment(f"{name} =", terms, operator, make.target.statement)
-        value, test = f" {operator} ".join(terms), speller.text(make.guard.test)
+        value = f" {operator} ".join(terms)
+        test = speller.text(make.guard.test)
         test = f"({test})" if isinstance(make.guard.test, ast.IfExp) else test
         arms = ("None", value) if is_none(make.guard.body) else (value, "None")
         parts = [arms[0], f"if {test}", f"else {arms[1]}"]
@@ -69,7 +73,8 @@ class Definitions:
         return name
 
     def _companion(self, make: Make, companion: Companion, indices: list[str]) -> list[str]:
-        speller, axes = self._speller, [a for a in companion.axes if a < len(make.axes)]
+        speller = self._speller
+        axes = [a for a in companion.axes if a < len(make.axes)]
         if not axes:
             return [UNUSED]
         if companion.kind == "offs":
@@ -85,7 +90,9 @@ class Definitions:
         return conjunction(tests)
 
     def _make(self, layout: Layout, make: Make, known: _Indices) -> list[str]:
-        speller, lines, target = self._speller, list[str](), make.target.name
+        speller = self._speller
+        lines = list[str]()
+        target = make.target.name
         indices = [
             _along(self._index(make, axis, known, lines), position, len(make.axes))
             for position, axis in enumerate(make.axes)
@@ -111,7 +118,8 @@ class Definitions:
 
 def _distance(speller: Speller, layout: Layout, move: Move, axis: int) -> str:
     """In elements, and in 64 bits wherever there is a product."""
-    step, stride = move.steps[axis], layout.strides[axis]
+    step = move.steps[axis]
+    stride = layout.strides[axis]
     if stride is None:
         name = speller.names.companion(layout.web, move.source.id, Companion("stride", (axis,)))
         return name if number(step) == 1 else f"{speller.operand(step, '*')} * {name}"
@@ -121,7 +129,8 @@ def _distance(speller: Speller, layout: Layout, move: Move, axis: int) -> str:
 
 
 def moved(speller: Speller, layout: Layout, move: Move) -> list[str]:
-    names, web = speller.names, layout.web
+    names = speller.names
+    web = layout.web
     axes = [axis for axis, step in enumerate(move.steps) if number(step) != 0]
 
     def update(target: str, source: str, terms: list[str]) -> list[str]:

@@ -24,7 +24,8 @@ class Companion(NamedTuple):
 
 class Layout:
     def __init__(self, web: Web, signs: Mapping[Routine, Signs]) -> None:
-        self.web, self._signs = web, signs
+        self.web = web
+        self._signs = signs
         steps = (pair for move in web.moves for pair in enumerate(move.steps))
         self.moving = {axis for axis, step in steps if number(step) != 0}
         checks = sorted({axes for each in web.accesses for axes in alternatives(each.checked)})
@@ -53,7 +54,8 @@ class Layout:
         routine = web.makes[0].target.routine
         if len(web.routines) > 1 or web.handovers or not is_pure(routine.module, nodes[0]):
             return None
-        names, since = loaded(nodes[0]), _start(_earliest(routine, web))
+        names = loaded(nodes[0])
+        since = _start(_earliest(routine, web))
         assigned = (d for d in routine.definitions.values() if isinstance(d.node, ast.Name))
         is_changed = any(d.name in names and _start(d.node) >= since for d in assigned)
         return None if is_changed else nodes[0]

@@ -24,7 +24,9 @@ class _Function:
     """The edits to one function."""
 
     def __init__(self, editor: Editor, routine: Routine, layouts: Sequence[Layout]) -> None:
-        self.editor, self.routine, self.layouts = editor, routine, layouts
+        self.editor = editor
+        self.routine = routine
+        self.layouts = layouts
         self.speller = Speller(editor, routine, [layout.web for layout in layouts])
 
     def companions(self, layout: Layout, name: str) -> list[str]:
@@ -35,7 +37,9 @@ class _Function:
 
     def _fill_in(self, layout: Layout, each: Definition) -> None:
         """What is handed on needs companions, even in a branch where it is no block pointer."""
-        editor, statement, function = self.editor, each.statement, self.routine.function
+        editor = self.editor
+        statement = each.statement
+        function = self.routine.function
         filler = "None" if is_none(each.value) else UNUSED
         lines = [f"{name} = {filler}" for name in self.companions(layout, each.name)]
         used = {node for _, node in layout.web.uses if node.id == each.name}
@@ -50,7 +54,8 @@ class _Function:
             self._append(statement, "".join(f"; {line}" for line in lines))
 
     def _across_calls(self, layout: Layout) -> None:
-        web, routine = layout.web, self.routine
+        web = layout.web
+        routine = self.routine
         uses = {node for _, node in web.uses}
         for node in (node for own, node in (*web.returned, *web.received) if own is routine):
             texts = ["None" if is_none(node) else UNUSED] * len(layout.companions)
@@ -86,14 +91,17 @@ class _Function:
             self.editor.remove_lines(statement)
 
     def write(self, program: Program, signs: Signs, functions: Mapping[Routine, _Function]) -> None:
-        editor, routine, speller = self.editor, self.routine, self.speller
+        editor = self.editor
+        routine = self.routine
+        speller = self.speller
         makes = {
             make.target.statement: (layout, make)
             for layout in self.layouts
             for make in layout.web.makes
             if make.target.routine is routine
         }
-        lines, discarded = Definitions(speller, signs, makes).lines, []
+        lines = Definitions(speller, signs, makes).lines
+        discarded = []
         for layout in self.layouts:
             web = layout.web
             for move in (each for each in web.moves if each.target.routine is routine):

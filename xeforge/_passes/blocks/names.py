@@ -65,7 +65,8 @@ class Names:
 
     def companion(self, web: Web, name: str, companion: Companion) -> str:
         name = self.pointer(web, name)
-        stem, axes = _POINTER.sub("", name), "".join(map(str, companion.axes))
+        stem = _POINTER.sub("", name)
+        axes = "".join(map(str, companion.axes))
         stem = stem if stem.isidentifier() else name
         if companion.kind != "mask":
             wish = f"{stem}_{companion.kind}{axes}"

@@ -13,7 +13,9 @@ from xeforge._passes.blocks.names import Names
 
 class Speller:
     def __init__(self, editor: Editor, routine: Routine, webs: Sequence[Web]) -> None:
-        self.editor, self.routine, self.names = editor, routine, Names(routine, webs)
+        self.editor = editor
+        self.routine = routine
+        self.names = Names(routine, webs)
         self.changes: dict[ast.AST, str] = {}
         """Small edits, which may lie inside a statement that is written anew."""
         for web in webs:

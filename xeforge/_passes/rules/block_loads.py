@@ -36,7 +36,8 @@ def _reduction(subject: Subject, value: Value) -> Reduction | None:
 
 
 def _moves(subject: Subject, node: ast.AST, loop: ast.For) -> bool:
-    counter, values = loops.variable(subject, loop), subject.values
+    counter = loops.variable(subject, loop)
+    values = subject.values
     return any(values.of.get(each) is counter for each in values.behind(node))
 
 
@@ -57,7 +58,8 @@ def _is_elementwise(subject: Subject, loop: ast.For) -> bool:
 
 def _is_independent(subject: Subject, store: Access, loop: ast.For) -> bool:
     """Whether each trip writes an element of its own, which no other trip reads."""
-    addresses, pointer = Addresses(subject.module, subject.function), store.given["pointer"]
+    addresses = Addresses(subject.module, subject.function)
+    pointer = store.given["pointer"]
     address = addresses.value(pointer, addresses.before[subject.values.statement(store.node)])
     moving = [
         [atom for atom in product if bound(loop) & dict(atom.reads).keys()]
@@ -84,11 +86,13 @@ def _may_overlap(subject: Subject, loop: ast.For) -> bool:
 def _widen(
     subject: Subject, loop: ast.For, bounds: loops.Range, totals: list[Reduction], editor: Editor
 ) -> None:
-    counter, block = ast.unparse(loop.target), str(_BLOCK)
+    counter = ast.unparse(loop.target)
+    block = str(_BLOCK)
     if _may_overlap(subject, loop):
         block = subject.fresh(f"BLOCK_{counter.upper()}")
         add_flag(subject, editor, block, "1", str(_BLOCK))
-    first, inside = subject.fresh(f"{counter}_start"), subject.fresh("in_range")
+    first = subject.fresh(f"{counter}_start")
+    inside = subject.fresh("in_range")
     start, stop = (editor.excerpt(each) if each else "0" for each in (bounds.start, bounds.stop))
     editor.replace(loop.target, first)
     editor.replace(loop.iter, f"range({start}, {stop}, {block})")

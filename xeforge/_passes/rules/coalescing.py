@@ -24,7 +24,8 @@ from xeforge._passes.rules.kernel_edits import (
 )
 from xeforge._passes.subject import Match, Subject
 
-_RUN_BYTES, _LARGEST_TILE = 64, 16384
+_RUN_BYTES = 64
+_LARGEST_TILE = 16384
 _SIDES = (".shape[{}]", ".size({})")
 _PLAIN = {*ELEMENTWISE, "load", "store", "arange", "program_id"}
 _LIFTED = {*_PLAIN, *REDUCTIONS, "num_programs", "zeros", "full", "range", "static_range"}
@@ -57,10 +58,8 @@ def axis_of(subject: Subject, atom: Atom, statement: ast.stmt) -> int | None:
 
 def _adjacent_axis(subject: Subject, access: Access) -> int | None:
     """The axis along which programs take neighbouring elements."""
-    addresses, statement = (
-        Addresses(subject.module, subject.function),
-        subject.values.statement(access.node),
-    )
+    addresses = Addresses(subject.module, subject.function)
+    statement = subject.values.statement(access.node)
     address = addresses.value(access.given["pointer"], addresses.before[statement])
     ones = {name for name, value in subject.occasion.views[0].scalars.items() if value == 1}
     for product, factor in address.number.terms if address else ():
@@ -75,7 +74,10 @@ class _Lanes:
     """Makes one program of several neighbours: each gets a column of every tile."""
 
     def __init__(self, subject: Subject, launcher: Launcher, axis: int, access: Access) -> None:
-        self.subject, self.launcher, self.axis, self.access = subject, launcher, axis, access
+        self.subject = subject
+        self.launcher = launcher
+        self.axis = axis
+        self.access = access
         self.ids = [
             n
             for n in subject.nodes
@@ -101,7 +103,8 @@ class _Lanes:
 
     def _width(self, editor: Editor) -> str:
         """A tile that the launcher computes may be long, and must stay within Triton's limit."""
-        subject, view = self.subject, self.subject.occasion.views[0]
+        subject = self.subject
+        view = self.subject.occasion.views[0]
         element = min(
             (view.tensors[n][2] for n in self.access.roots if n in view.tensors), default=4
         )
@@ -141,7 +144,8 @@ class _Lanes:
                 editor.wrap(start, f"{tl(editor, 'full')}((1, {lanes}), ", f", {kind})")
 
     def edit(self, editor: Editor) -> None:
-        subject, launcher = self.subject, self.launcher
+        subject = self.subject
+        launcher = self.launcher
         lanes, ids, inside = map(subject.fresh, ("LANES", "lanes", "in_grid"))
         sizes = [editor.excerpt(size) for size in launcher.axes]
         added = [(lanes, f": {tl(editor, 'constexpr')} = 1", self._width(editor))]
@@ -186,8 +190,10 @@ def merge_programs(subject: Subject) -> Iterator[Match]:
 
 def _other_size(subject: Subject, total: ast.expr, size: ast.expr) -> str:
     """The name that `size` is multiplied by to give `total`, in the kernel or in its launcher."""
-    values, launcher = subject.values, subject.launcher
-    whole, part = subject.parameter(total), subject.parameter(size)
+    values = subject.values
+    launcher = subject.launcher
+    whole = subject.parameter(total)
+    part = subject.parameter(size)
     for name in subject.parameters:
         match values.resolve(total):
             case ast.BinOp(left, ast.Mult(), right) if part:
@@ -203,7 +209,8 @@ def _other_size(subject: Subject, total: ast.expr, size: ast.expr) -> str:
 
 def _covers(launcher: Launcher, one: str, other: str) -> bool:
     """Whether the grid has a lane for every pair of indices below two of the kernel's sizes."""
-    settings, values = launcher.settings, launcher.values
+    settings = launcher.settings
+    values = launcher.values
     factors = [launcher.arguments[name] for name in (one, other) if name in launcher.arguments]
     written = {ast.unparse(values.resolve(factor)) for factor in factors}
 

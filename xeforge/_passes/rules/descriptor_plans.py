@@ -39,7 +39,9 @@ def recorded(number: Polynomial, view: LaunchView) -> int:
 
 class DescriptorPlanner:
     def __init__(self, editor: Editor, kernel: ast.FunctionDef, view: LaunchView) -> None:
-        self.module, self.kernel, self.view = editor.module, kernel, view
+        self.module = editor.module
+        self.kernel = kernel
+        self.view = view
         self.addresses = Addresses(self.module, kernel)
         decorated = {
             n.value
@@ -92,10 +94,8 @@ class DescriptorPlanner:
         return None
 
     def plan(self, access: TileAccess) -> DescriptorPlan | None:
-        point, element = (
-            self.addresses.before[access.statement],
-            self.view.tensors[access.pointer.text][2],
-        )
+        point = self.addresses.before[access.statement]
+        element = self.view.tensors[access.pointer.text][2]
         for rows, columns in (access.axes, access.axes[::-1]):
             conditions = self._conditions(access, rows, columns)
             _, width, pitch, step, *offsets = (recorded(each, self.view) for each in conditions)
@@ -124,7 +124,8 @@ class DescriptorPlanner:
         return bool(stores)
 
     def plans(self, lines: Sequence[int]) -> Iterator[DescriptorPlan]:
-        flow, builtin = Flow(self.module, self.kernel), self.module.builtin
+        flow = Flow(self.module, self.kernel)
+        builtin = self.module.builtin
         calls = sorted(
             (n for n in ast.walk(self.kernel) if isinstance(n, ast.Call)),
             key=lambda n: (n.lineno, n.col_offset),

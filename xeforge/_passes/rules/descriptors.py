@@ -65,7 +65,8 @@ def _tma_scratch(device):
 
 class _Writer:
     def __init__(self, editor: Editor, planner: DescriptorPlanner, version: str) -> None:
-        self.editor, self.planner = editor, planner
+        self.editor = editor
+        self.planner = planner
         self.flow = Flow(editor.module, planner.kernel)
         self.has_descriptors = vendors.has_descriptors(version)
         self.made: dict[tuple[ast.stmt, str], str] = {}
@@ -88,7 +89,8 @@ class _Writer:
         return base_of(plan.access, self.planner.addresses.before[place], widen)
 
     def _descriptor(self, plan: DescriptorPlan) -> str:
-        rows, columns = plan.rows, plan.columns
+        rows = plan.rows
+        columns = plan.columns
         function = self._tl("make_tensor_descriptor")
         given = (
             f"{self._base(plan, plan.place)}, [{self._size(rows)}, {self._size(columns)}], "
@@ -143,10 +145,8 @@ class _Writer:
                 + "".join(f"    {item},\n" for item in items)
                 + ")"
             )
-        name, at = (
-            self._descriptor(plan),
-            f"[{self._start(plan.rows)}, {self._start(plan.columns)}]",
-        )
+        name = self._descriptor(plan)
+        at = f"[{self._start(plan.rows)}, {self._start(plan.columns)}]"
         return (
             f"{name}.store({at}, {stored})"
             if stored
@@ -197,7 +197,8 @@ def _tests(
     def lookup(atom: Atom) -> str:
         return editor.as_operand(given[atom.text], "*")
 
-    tests, tensors = [], occasion.views[0].tensors
+    tests = []
+    tensors = occasion.views[0].tensors
     for plan in plans:
         pointer = plan.access.pointer.text
         if not {pointer, *(a.text for each in plan.conditions for a in each.atoms)} <= set(given):
@@ -220,7 +221,8 @@ def _all_of(tests: Sequence[str]) -> str:
 
 def _launch_with_scratch(editor: Editor, site: Site, tests: Sequence[str], tensor: str) -> None:
     """Puts the launch under a `with`, so that the allocator is set for nothing else."""
-    module, statement = editor.module, editor.module.statement(site.call)
+    module = editor.module
+    statement = editor.module.statement(site.call)
     flag = Flow(module, site.scope).unused_name("use_tma")
     launch_flags.pass_at(passing := Editor(module), site, {FLAG: flag})
     nesting = Editor(passed := index(passing.result()))
@@ -230,7 +232,8 @@ def _launch_with_scratch(editor: Editor, site: Site, tests: Sequence[str], tenso
     nothing = f"{editor.require('contextlib.nullcontext')}()"
     head = f"{flag} = {_all_of(tests)}\nwith {scratch} if {flag} else {nothing}:"
     nesting.nest(passed.statement(moved.call), passed.statement(moved.call), head)
-    lines, last = split_lines(nesting.result()), statement.end_lineno or 0
+    lines = split_lines(nesting.result())
+    last = statement.end_lineno or 0
     own = lines[statement.lineno - 1 : last + len(lines) - len(module.lines)]
     editor.replace_lines(statement.lineno, last, "".join(own))
 
@@ -267,7 +270,9 @@ def _guard(
     editor: Editor, kernel: ast.FunctionDef, plans: list[DescriptorPlan], occasion: RewriteContext
 ) -> bool:
     """Has the recorded launches ask for the new path. False if none of them can."""
-    module, family, views = editor.module, occasion.target.family, occasion.views
+    module = editor.module
+    family = occasion.target.family
+    views = occasion.views
     guarded = []
     for site in launch_flags.recorded_sites(module, kernel.name, views):
         given = launch_flags.passed(site, kernel, views)

@@ -72,7 +72,8 @@ def _remove(editor: Editor, conversion: ast.expr, inner: ast.expr) -> None:
 
 def _can_choose(flow: Flow, pair: list[ast.expr]) -> bool:
     """Whether lines above the dot can choose its operands' type, and its result keeps its own."""
-    module, statement = flow.module, flow.module.statement(pair[0])
+    module = flow.module
+    statement = flow.module.statement(pair[0])
     nodes = list(ast.walk(statement))
     results = (n.value for n in nodes if isinstance(n, ast.keyword) and n.arg == "out_dtype")
     dots = [node for node in nodes if operands(module, node)]
@@ -95,8 +96,11 @@ def _choose_type(editor: Editor, flow: Flow, pair: list[ast.expr], taken: set[st
         taken.add(name)
         return name
 
-    half, chosen, wide = fresh("half"), fresh("dot_type"), tl(editor, "float32")
-    lines, names = [], []
+    half = fresh("half")
+    chosen = fresh("dot_type")
+    wide = tl(editor, "float32")
+    lines = []
+    names = []
     for operand, wish in zip(pair, ("lhs", "rhs"), strict=True):
         source = _widened(flow, operand) or operand
         if isinstance(source, ast.Name):
@@ -115,7 +119,8 @@ def _choose_type(editor: Editor, flow: Flow, pair: list[ast.expr], taken: set[st
 
 
 def narrow_dot_operands(editor: Editor, occasion: RewriteContext) -> None:
-    done, taken = set[ast.expr](), set[str]()
+    done = set[ast.expr]()
+    taken = set[str]()
     for flow, dot in (each for line in occasion.lines for each in dots_at(editor.module, line)):
         pairs = _linked(flow, dot)
         group = [operand for pair in pairs for operand in pair]

@@ -37,7 +37,8 @@ class Elementwise:
         return [role for role in ("element", "offsets", "mask") if role in self.given.values()]
 
     def as_helper(self, editor: Editor, name: str) -> str:
-        subject, jit = self.subject, editor.require("triton.jit")
+        subject = self.subject
+        jit = editor.require("triton.jit")
         names = {role: self._name(role) for role in self.needs}
         changes = {node: names[role] for node, role in self.given.items()}
         declared = {
@@ -65,12 +66,15 @@ class Elementwise:
 
 def _flat_offsets(subject: Subject, store: Access) -> tuple[str, ast.expr, str, str] | None:
     """The pointer, offsets, count and tile of a masked store to `p + id * tile + arange(tile)`."""
-    values, statement = subject.values, subject.values.statement(store.node)
-    parts, mask = terms(values.resolve(store.given["pointer"])), store.given.get("mask")
+    values = subject.values
+    statement = subject.values.statement(store.node)
+    parts = terms(values.resolve(store.given["pointer"]))
+    mask = store.given.get("mask")
     pointers = [part for part in parts if subject.parameter(part)]
     if len(parts) != 2 or len(pointers) != 1 or mask is None:
         return None
-    offsets, addresses = parts[parts[0] is pointers[0]], Addresses(subject.module, subject.function)
+    offsets = parts[parts[0] is pointers[0]]
+    addresses = Addresses(subject.module, subject.function)
     found = addresses.value(offsets, addresses.before[statement])
     indices = (
         [atom for atom in found.number.atoms if atom.is_index] if found and not found.bounds else []
@@ -108,7 +112,8 @@ def _is_plain_call(subject: Subject, call: ast.Call, depth: int = 0) -> bool:
 
 def read(subject: Subject, source: str) -> Elementwise | None:
     """`source` is the parameter whose elements it is to be a function of."""
-    values, body = subject.values, statements(subject.function)
+    values = subject.values
+    body = statements(subject.function)
     writes = [access for access in subject.effects.accesses if access.writes]
     is_straight = all(isinstance(s, ast.Assign | ast.AnnAssign | ast.AugAssign) for s in body[:-1])
     if (
@@ -119,11 +124,9 @@ def read(subject: Subject, source: str) -> Elementwise | None:
         return None
     if not is_straight or not (flat := _flat_offsets(subject, writes[0])):
         return None
-    (output, offsets, count, tile), mask, result = (
-        flat,
-        writes[0].given["mask"],
-        writes[0].given["value"],
-    )
+    (output, offsets, count, tile) = flat
+    mask = writes[0].given["mask"]
+    result = writes[0].given["value"]
     if (cast := subject.called(result, "cast")) and ast.unparse(
         cast["dtype"]
     ) == f"{output}.dtype.element_ty":
@@ -137,7 +140,9 @@ def read(subject: Subject, source: str) -> Elementwise | None:
         return "offsets" * values.same(node, offsets) or "mask" * values.same(node, mask)
 
     nodes: list[ast.AST] = [result]
-    given, needed, used = dict[ast.AST, str](), set[ast.AST](), set[str]()
+    given = dict[ast.AST, str]()
+    needed = set[ast.AST]()
+    used = set[str]()
     for node in nodes:
         is_read = isinstance(node, ast.expr) and isinstance(
             getattr(node, "ctx", ast.Load()), ast.Load

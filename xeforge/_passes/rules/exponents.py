@@ -16,8 +16,10 @@ from xeforge._passes.rules import loops
 from xeforge._passes.rules.kernel_edits import tl
 from xeforge._passes.subject import Match, Subject
 
-_LOG2_E, _LN_2 = repr(math.log2(math.e)), repr(math.log(2))
-_AS_GOOD_AS_INFINITE, _FAR_FROM_OVERFLOW = 1e9, 1e31
+_LOG2_E = repr(math.log2(math.e))
+_LN_2 = repr(math.log(2))
+_AS_GOOD_AS_INFINITE = 1e9
+_FAR_FROM_OVERFLOW = 1e31
 _BOUNDED = ("log", "log2", "tanh", "sin", "cos", "sigmoid", "erf")
 
 
@@ -82,7 +84,8 @@ class _Group:
     def _scale_of(self, node: ast.expr) -> ast.expr | None:
         if not isinstance(node, ast.BinOp) or not isinstance(node.op, ast.Mult | ast.Div):
             return None
-        types, subject = self.subject.types, self.subject
+        types = self.subject.types
+        subject = self.subject
         sides = [node.right, node.left][: 1 + isinstance(node.op, ast.Mult)]
         scalars = (
             n
@@ -124,7 +127,8 @@ class _Group:
 
     def _follow(self, reader: ast.expr) -> bool:
         """Takes in what a read leads to, if all of that can be converted."""
-        subject, node = self.subject, reader
+        subject = self.subject
+        node = reader
         while node in _parts(subject, above := self._above(node)):
             assert isinstance(above, ast.expr)
             node = above
@@ -148,7 +152,8 @@ class _Group:
 
     def close(self) -> list[ast.Name] | None:
         """The reads that need the old unit back, or None if the group cannot be converted."""
-        values, size = self.subject.values, 0
+        values = self.subject.values
+        size = 0
         while size != (size := len(self.nodes) + len(self.values)):
             for value in list(self.values):
                 if not all(self.add_value(j) for j in value.joins if values.readers(j)):

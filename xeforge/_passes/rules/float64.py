@@ -77,7 +77,8 @@ def _narrow(
         options = [f"({pointer}.dtype.element_ty == {tl(editor, each)})" for each in elements]
         test = options[0] if len(options) == 1 else f"({' | '.join(options)})"
         tests.append(f"({pointer} is None or {test})" if _is_optional(subject, pointer) else test)
-    flag, chosen = subject.fresh("is_narrow"), subject.fresh("float_type")
+    flag = subject.fresh("is_narrow")
+    chosen = subject.fresh("float_type")
     constant = tl(editor, "constexpr")
     line = f"{flag}: {constant} = {' & '.join(tests)}"
     if len(line) + len(editor.indent(subject.function.body[0])) > LINE_WIDTH:

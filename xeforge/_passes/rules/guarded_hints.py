@@ -19,7 +19,8 @@ from xeforge._passes.rules.kernel_edits import at_top, takes_flags
 from xeforge._passes.subject import Match, Subject
 from xeforge._passes.templates import define
 
-_KNOWN_TO_TRITON, _LONG_TILE = 16, 256
+_KNOWN_TO_TRITON = 16
+_LONG_TILE = 256
 _HELPER = '''def _are_multiples(factor, *sizes):
     """Never under torch.compile, which would compile again for each answer."""
     return not torch.compiler.is_compiling() and all(
@@ -32,7 +33,8 @@ Guard = tuple[str, str]
 
 def _is_passed(subject: Subject, name: str) -> bool:
     """Whether each recorded launch can test the argument."""
-    kernel, views = subject.function, subject.occasion.views
+    kernel = subject.function
+    views = subject.occasion.views
     return all(name in launch_flags.passed(site, kernel, views) for site in subject.sites)
 
 
@@ -65,7 +67,8 @@ def _align(subject: Subject, names: Sequence[str], factor: int, editor: Editor) 
 def align_sizes(subject: Subject) -> Iterator[Match]:
     if not takes_flags(subject):
         return
-    scalars, lines = subject.occasion.views[0].scalars, subject.occasion.lines
+    scalars = subject.occasion.views[0].scalars
+    lines = subject.occasion.lines
     narrow = [
         access.node
         for access in subject.effects.accesses
@@ -122,7 +125,8 @@ def _guard(subject: Subject, addresses: Addresses, test: ast.Compare) -> Guard |
         return None
     is_whole = False
     for atom in start.atoms - tile.atoms:
-        own, loop = Polynomial.single(atom), addresses.loops.get(atom)
+        own = Polynomial.single(atom)
+        loop = addresses.loops.get(atom)
         is_whole |= (
             start == own
             and loop is not None
@@ -165,7 +169,8 @@ def drop_masks(subject: Subject) -> Iterator[Match]:
         return
     masks = (access.given["mask"] for access in subject.effects.accesses if "mask" in access.given)
     behind = {n for mask in masks for n in subject.values.behind(mask, through_loads=False)}
-    addresses, found = Addresses(subject.module, subject.function), {}
+    addresses = Addresses(subject.module, subject.function)
+    found = {}
     for node in subject.nodes:
         if isinstance(node, ast.Compare) and node in behind and subject.was_compiled(node):
             is_done = isinstance(getattr(subject.values.parent(node), "op", None), ast.BitOr)

@@ -38,7 +38,8 @@ def _is_invariant(
 
 def _inlined(subject: Subject, editor: Editor, node: ast.expr, loop: ast.For) -> dict[ast.AST, str]:
     """The text that stands for each name which the loop assigns."""
-    values, found = subject.values, dict[ast.AST, str]()
+    values = subject.values
+    found = dict[ast.AST, str]()
     for name in values.names(node):
         if values.varies(name, loop) and (own := values.of[name].expression):
             text = editor.excerpt(own, _inlined(subject, editor, own, loop))
@@ -59,8 +60,10 @@ def _runs_at_all(subject: Subject, editor: Editor, bounds: loops.Range) -> str:
 def _hoist(
     subject: Subject, loop: ast.For, bounds: loops.Range, access: Access, editor: Editor
 ) -> None:
-    values, load = subject.values, access.node
-    statement, name = values.statement(load), ""
+    values = subject.values
+    load = access.node
+    statement = values.statement(load)
+    name = ""
     moved: ast.expr = load
     needs_promise = any(each.writes for each in subject.effects.within(loop))
     match statement, values.made.get(statement):
@@ -69,7 +72,8 @@ def _hoist(
         case ast.Assign([ast.Name()], whole), [value] if _is_invariant(subject, whole, loop, load):
             # The name may go along if the loop is the only place that assigns it.
             if len(subject.flow.bindings[value.name]) == 1 and value.name not in subject.parameters:
-                moved, name = whole, value.name
+                moved = whole
+                name = value.name
     changes = _inlined(subject, editor, moved, loop)
     # A loop that makes no trip loads nothing, so its address may then be out of bounds.
     if guard := _runs_at_all(subject, editor, bounds):
@@ -120,7 +124,8 @@ def _factors(
     subject: Subject, node: ast.expr, loop: ast.For, total: ast.expr, scalar: bool = False
 ) -> Iterator[tuple[ast.BinOp, ast.expr, ast.expr]]:
     """Products in which a sum is linear, each with what stays and the factor that can go."""
-    node, types = loops.only_use(subject, node), subject.types
+    node = loops.only_use(subject, node)
+    types = subject.types
     if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult | ast.Div):
         sides = [(node.left, node.right), (node.right, node.left)]
         for rest, factor in sides[: 1 + isinstance(node.op, ast.Mult)]:

@@ -49,7 +49,10 @@ class _Weight:
         return f"{self.name}, {self.launcher.fresh(f'{self.name}_scale')} = {self.name} if"
 
     def edit(self, editor: Editor) -> None:
-        subject, launcher, name, axis = self.subject, self.launcher, self.name, self.channels
+        subject = self.subject
+        launcher = self.launcher
+        name = self.name
+        axis = self.channels
         text = _STEP.format(
             step=self.step,
             launcher=launcher.function.name,
@@ -62,9 +65,11 @@ class _Weight:
         editor.insert_above(
             first, f"{self.unpacking} isinstance({name}, tuple) else ({name}, None)"
         )
-        scales, channels = subject.fresh("scale_ptr"), subject.fresh("channels")
+        scales = subject.fresh("scale_ptr")
+        channels = subject.fresh("channels")
         launcher.add_arguments(editor, [(scales, "=None", launcher.fresh(f"{name}_scale"))])
-        own, other = self.operands["other"], subject.text(editor, self.operands["input"])
+        own = self.operands["other"]
+        other = subject.text(editor, self.operands["input"])
         if not subject.called(subject.values.resolve(own), "cast"):
             editor.replace(own, f"{subject.text(editor, own)}.to({other}.dtype)")
         start = f"{axis.start.spelled()} + " * bool(axis.start)
@@ -83,10 +88,8 @@ def _frozen(subject: Subject, launcher: Launcher, pointer: str) -> str:
     match node:
         case ast.Call(ast.Attribute(inner, "contiguous")):
             node = launcher.values.resolve(inner)
-    value, calls = (
-        launcher.values.of.get(node),
-        subject.occasion.calls.get(launcher.site.function, ()),
-    )
+    value = launcher.values.of.get(node)
+    calls = subject.occasion.calls.get(launcher.site.function, ())
     if value is None or value.statement is not None or not calls:
         return ""
     for call in calls:
@@ -102,8 +105,10 @@ def _frozen(subject: Subject, launcher: Launcher, pointer: str) -> str:
 def _weight(subject: Subject, launcher: Launcher, loop: ast.For) -> _Weight | None:
     if (found := loops.dot_total(subject, loop)) is None:
         return None
-    (total, operands), view = found, subject.occasion.views[0]
-    node, turns = loops.only_use(subject, operands["other"]), 0
+    (total, operands) = found
+    view = subject.occasion.views[0]
+    node = loops.only_use(subject, operands["other"])
+    turns = 0
     while given := subject.called(node, "trans", "cast"):
         node, turns = (
             loops.only_use(subject, given["input"]),
@@ -118,9 +123,11 @@ def _weight(subject: Subject, launcher: Launcher, loop: ast.For) -> _Weight | No
     )
     if tile is None or tile.offset or not (name := _frozen(subject, launcher, tile.pointer.text)):
         return None
-    channels, strides = tile.axes[(turns + 1) % 2], view.tensors[tile.pointer.text][1]
+    channels = tile.axes[(turns + 1) % 2]
+    strides = view.tensors[tile.pointer.text][1]
     uses = [a for a in subject.effects.accesses if not a.roots or tile.pointer.text in a.roots]
-    stride, versions = recorded(channels.stride, view), addresses.before[loop].versions
+    stride = recorded(channels.stride, view)
+    versions = addresses.before[loop].versions
     is_steady = all(atom.holds_at(versions) for atom in (channels.start + channels.size).atoms)
     if len(uses) != 1 or strides.count(stride) != 1 or not is_steady:
         return None

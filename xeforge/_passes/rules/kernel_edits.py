@@ -28,7 +28,8 @@ def has_own_lines(subject: Subject) -> bool:
 
 def above_comments(editor: Editor, statement: ast.stmt, text: str) -> None:
     """Inserts lines so that a statement keeps the comment above it."""
-    line, lines = statement.lineno, editor.module.lines
+    line = statement.lineno
+    lines = editor.module.lines
     while lines[line - 2].startswith(f"{editor.indent(statement)}#"):
         line -= 1
     editor.insert_above(ast.Pass(lineno=line, col_offset=0), text)

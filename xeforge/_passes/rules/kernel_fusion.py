@@ -32,7 +32,8 @@ class _Fusion:
 
     def _layout(self, made: ast.Assign) -> list[object]:
         """Equal for allocations that differ in no more than their dtype."""
-        launcher, call = self.output.launcher, made.value
+        launcher = self.output.launcher
+        call = made.value
         assert isinstance(call, ast.Call)
         given = [(None, each) for each in call.args] + [(k.arg, k.value) for k in call.keywords]
         keys = [
@@ -44,7 +45,8 @@ class _Fusion:
 
     @property
     def has_same_layout(self) -> bool:
-        launcher, made = self.output.launcher, self.output.made
+        launcher = self.output.launcher
+        made = self.output.made
         call = self.result.value
         assert isinstance(call, ast.Call)
         is_like = (
@@ -58,15 +60,18 @@ class _Fusion:
     @property
     def new_dtype(self) -> ast.expr | None:
         """The result's, unless it is plainly the same as that of the tensor in between."""
-        own, theirs = _dtype(self.result), _dtype(self.output.made)
+        own = _dtype(self.result)
+        theirs = _dtype(self.output.made)
         if own is None or ast.unparse(own) == f"{self.output.name}.dtype":
             return None
         return None if theirs and self.output.launcher.values.same(own, theirs) else own
 
     @property
     def has_usable_dtype(self) -> bool:
-        launcher, made = self.output.launcher, self.output.made
-        theirs, is_like = _dtype(made), self._layout(made) != self._layout(self.result)
+        launcher = self.output.launcher
+        made = self.output.made
+        theirs = _dtype(made)
+        is_like = self._layout(made) != self._layout(self.result)
         if (own := self.new_dtype) is None:
             return is_like or _dtype(self.result) is not None or theirs is None
         # Nothing is lost by skipping float32, and the tensor's dtype must matter to nothing else.
@@ -85,7 +90,9 @@ class _Fusion:
     @property
     def covers_all(self) -> bool:
         """Whether the consumer runs over every element."""
-        launcher, consumer, function = self.output.launcher, self.consumer, self.function
+        launcher = self.output.launcher
+        consumer = self.consumer
+        function = self.function
         sizes = [consumer.in_kernel(size, "cdiv") for size in consumer.axes]
         count = consumer.arguments.get(function.count)
         tiles = f"cdiv({function.count}, {function.tile})"
@@ -99,7 +106,8 @@ class _Fusion:
     @property
     def can_move(self) -> bool:
         """Whether the consumer would do the same at the time of the producer's launch."""
-        launcher, block = self.output.launcher, self.output.launcher.neighbours
+        launcher = self.output.launcher
+        block = self.output.launcher.neighbours
         between = block[block.index(launcher.outer) + 1 : block.index(self.consumer.outer)]
         extras = [self.consumer.arguments.get(name) for name in self.function.parameters]
         made = {getattr(launcher.made_here(name), "value", None) for name in launcher.arguments}
@@ -132,27 +140,29 @@ class _Fusion:
         return f"{subject.text(editor, value)}.to({tl(editor, 'float32')})"
 
     def edit(self, editor: Editor) -> None:
-        output, function, subject = self.output, self.function, self.output.subject
+        output = self.output
+        function = self.function
+        subject = self.output.subject
         helper = subject.fresh(
             f"_{function.subject.function.name.removesuffix('_kernel').strip('_')}"
         )
         editor.define(function.as_helper(editor, helper), subject.function)
         names = {name: subject.fresh(name) for name in function.parameters}
         for store in output.stores:
-            value, mask = store.given["value"], store.given.get("mask")
+            value = store.given["value"]
+            mask = store.given.get("mask")
             supplied = {
                 "element": self._element(editor, value, output.as_stored(editor, store)),
                 "offsets": output.offset_text(editor, output.offsets(store) or []),
                 "mask": editor.excerpt(mask) if mask else "True",
             }
             given = [*(supplied[role] for role in function.needs), *names.values()]
-            result, statement = subject.fresh("result"), subject.values.statement(store.node)
+            result = subject.fresh("result")
+            statement = subject.values.statement(store.node)
             editor.insert_above(statement, f"{result} = {editor.call(helper, given, statement)}")
             editor.replace(value, result)
-        fixed, constant = (
-            constexprs(function.subject.function),
-            f": {tl(editor, 'constexpr')} = None",
-        )
+        fixed = constexprs(function.subject.function)
+        constant = f": {tl(editor, 'constexpr')} = None"
         output.launcher.add_arguments(
             editor,
             [
@@ -173,7 +183,8 @@ class _Fusion:
 
 
 def _fusion(output: StoredOutput) -> _Fusion | None:
-    launcher, module = output.launcher, output.subject.module
+    launcher = output.launcher
+    module = output.subject.module
     later = [
         r
         for r in launcher.data_readers(output.made)

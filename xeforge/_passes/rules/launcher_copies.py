@@ -37,7 +37,8 @@ def find_copies(subject: Subject) -> Iterator[Match]:
         match node:
             case ast.Call(ast.Attribute(owner, "contiguous"), [], []):
                 specs = [each[p] for each in recorded if (p := subject.parameter(owner)) in each]
-                strides, words = _strides_passed(subject, node), {"tensor": ast.unparse(owner)}
+                strides = _strides_passed(subject, node)
+                words = {"tensor": ast.unparse(owner)}
                 if "*" in strides or (specs and len(strides) == len(specs[0].shape)):
                     yield Match(
                         node, words=words | {"reason": "the kernel is given all its strides"}

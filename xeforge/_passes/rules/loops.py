@@ -60,7 +60,8 @@ def results(subject: Subject, loop: ast.For) -> list[Value]:
 
 def update(value: Value) -> ast.expr | None:
     """A carried value's next one, if every trip computes it and nothing else reads either."""
-    following, loop = value.merged[-1], value.statement
+    following = value.merged[-1]
+    loop = value.statement
     is_plain = following.statement in getattr(loop, "body", ()) and not following.readers
     return following.expression if is_plain and len(value.readers) == 1 else None
 

@@ -36,7 +36,8 @@ class _Sum:
 
 def _rival(subject: Subject, running: Value) -> ast.expr | None:
     """What each trip compares with the running maximum."""
-    following, values = running.merged[-1], subject.values
+    following = running.merged[-1]
+    values = subject.values
     if (
         following.statement not in getattr(running.statement, "body", ())
         or not following.expression
@@ -61,7 +62,8 @@ def _rival(subject: Subject, running: Value) -> ast.expr | None:
 
 
 def _maximum(subject: Subject, loop: ast.For) -> _Maximum | None:
-    values, found = subject.values, loops.results(subject, loop)
+    values = subject.values
+    found = loops.results(subject, loop)
     if found != loops.carried(subject, loop) or len(found) != 1:
         return None
     if loops.starts_at(subject, found[0]) != -math.inf or not (rival := _rival(subject, found[0])):
@@ -93,8 +95,10 @@ def _sum(subject: Subject, running: Value, top: ast.Name) -> _Sum | None:
 
 
 def _join(subject: Subject, first: ast.For, top: _Maximum, total: _Sum, editor: Editor) -> None:
-    values, name = subject.values, top.value.name
-    new, shift = subject.fresh(f"new_{name}"), subject.fresh("shift")
+    values = subject.values
+    name = top.value.name
+    new = subject.fresh(f"new_{name}")
+    shift = subject.fresh("shift")
     lowest = f"float({editor.quote('-inf')})"
     operand = subject.called(top.reduction, "max")["input"]
     reduction = editor.excerpt(

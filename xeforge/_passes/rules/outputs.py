@@ -28,8 +28,10 @@ class StoredOutput:
 
     def offsets(self, store: Access) -> list[ast.expr] | None:
         """The terms that a store adds to the tensor's address, if they still hold there."""
-        subject, values = self.subject, self.subject.values
-        left, found = terms(store.given["pointer"]), []
+        subject = self.subject
+        values = self.subject.values
+        left = terms(store.given["pointer"])
+        found = []
         for term in left:
             value = values.of.get(term)
             behind = (
@@ -52,10 +54,8 @@ class StoredOutput:
 
     def as_stored(self, editor: Editor, store: Access) -> str:
         """A store's value, rounded as the tensor would hold it."""
-        cast, text = (
-            f".to({self.parameter}.dtype.element_ty)",
-            self.subject.text(editor, store.given["value"]),
-        )
+        cast = f".to({self.parameter}.dtype.element_ty)"
+        text = self.subject.text(editor, store.given["value"])
         return text.removesuffix(cast) + cast
 
     @property
@@ -66,7 +66,8 @@ class StoredOutput:
 
 
 def outputs(subject: Subject) -> Iterator[StoredOutput]:
-    launcher, accesses = subject.launcher, subject.effects.accesses
+    launcher = subject.launcher
+    accesses = subject.effects.accesses
     if (
         launcher is None
         or not all(access.roots for access in accesses)

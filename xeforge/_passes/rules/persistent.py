@@ -25,7 +25,8 @@ _IDS = ("program_id", "num_programs")
 
 
 def _asks_in_helper(subject: Subject) -> bool:
-    module, own = subject.module, subject.function
+    module = subject.module
+    own = subject.function
     helpers = [
         f for f in module.reachable(module.named({own.name})) if f in module.jitted and f is not own
     ]
@@ -50,7 +51,8 @@ def _loop_over_tiles(subject: Subject, launcher: Launcher, programs: str, editor
         if isinstance(node, ast.Name) and node.id in renamed:
             editor.replace(node, renamed[node.id])
         elif isinstance(node, ast.Call) and (given := subject.called(node, *_IDS)):
-            axis, is_id = int(number(given["axis"]) or 0), subject.name_of(node) == _IDS[0]
+            axis = int(number(given["axis"]) or 0)
+            is_id = subject.name_of(node) == _IDS[0]
             subject.replace(
                 editor, node, [*ids, "0", "0"][axis] if is_id else [*counts, "1", "1"][axis]
             )
@@ -67,7 +69,8 @@ def _loop_over_tiles(subject: Subject, launcher: Launcher, programs: str, editor
 
 
 def make_persistent(subject: Subject) -> Iterator[Match]:
-    launcher, view = subject.launcher, subject.occasion.views[0]
+    launcher = subject.launcher
+    view = subject.occasion.views[0]
     if launcher is None or not launcher.axes or not has_own_lines(subject):
         return
     tensors = (launcher.arguments.get(name) for name in view.tensors)

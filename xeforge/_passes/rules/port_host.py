@@ -71,7 +71,8 @@ def _takes_type(editor: Editor, node: ast.AST) -> bool:
 
 
 def _port_name(editor: Editor, node: ast.expr, tensor: str | None) -> None:
-    module, parent = editor.module, editor.module.parents[node]
+    module = editor.module
+    parent = editor.module.parents[node]
     wrapped = isinstance(parent, ast.Call) and module.dotted(parent.func) == "torch.device"
     if tensor is None or not isinstance(node, ast.Constant) or node.value != "cuda":
         editor.replace(node, _either(editor, node, editor.source(node)))
@@ -100,7 +101,8 @@ def _port(editor: Editor, node: ast.AST, tensor: str | None) -> None:
                 node, f"{editor.source(left)} {'not ' * isinstance(op, ast.NotEq)}in {names}"
             )
         case ast.IfExp(_, body):
-            start, twin = editor.span(node)[0], editor.source(body).replace("cuda", "xpu")
+            start = editor.span(node)[0]
+            twin = editor.source(body).replace("cuda", "xpu")
             editor.splice(
                 start,
                 start,
@@ -139,10 +141,12 @@ def follow_tensors(editor: Editor, occasion: RewriteContext) -> None:
 
 
 def switch_options(editor: Editor, occasion: RewriteContext) -> None:
-    module, nodes = editor.module, _nodes(editor, occasion, "nvidia-option")
+    module = editor.module
+    nodes = _nodes(editor, occasion, "nvidia-option")
     for node in nodes:
         if isinstance(node, ast.keyword):
-            (start, end), opening = editor.span(node), f"**{switches.NVIDIA_ONLY}("
+            (start, end) = editor.span(node)
+            opening = f"**{switches.NVIDIA_ONLY}("
             editor.splice(start, start, opening)
             editor.splice(end, end, ")")
         elif isinstance(node, ast.Constant) and isinstance(table := module.parents[node], ast.Dict):

@@ -80,7 +80,8 @@ def _replace_call(editor: Editor, call: ast.Call) -> None:
     operands = getattr(given["args"], "elts", [])
     if found is None or found.operands != (0,) or len(operands) != 1:
         return
-    (operand,), dtype = operands, given["dtype"]
+    (operand,) = operands
+    dtype = given["dtype"]
     is_compound = editor.operand(operand) != editor.source(operand)
     narrow = found.element != "f32"
     around = _around(editor, found.name, is_compound and not narrow)
@@ -90,14 +91,16 @@ def _replace_call(editor: Editor, call: ast.Call) -> None:
     if found.name == "rcp" and (
         narrow or isinstance(module.parents[call], ast.BinOp | ast.Attribute | ast.Subscript)
     ):
-        before, after = f"({before}", f"{after})"
+        before = f"({before}"
+        after = f"{after})"
     if narrow:
         # Triton's functions take float32 at the least.
         float32 = editor.require("triton.language.float32")
         before += "(" * is_compound
         after = f"{')' * is_compound}.to({float32}){after}.to({editor.source(dtype)})"
     # The operand stays in place, since it may hold assembly of its own.
-    (start, end), (inner_start, inner_end) = editor.span(call), editor.span(operand)
+    (start, end) = editor.span(call)
+    (inner_start, inner_end) = editor.span(operand)
     editor.splice(start, inner_start, before)
     editor.splice(inner_end, end, after)
 

@@ -13,7 +13,8 @@ from xeforge._passes.subject import Match, Subject
 
 
 def _writes_between(subject: Subject, first: Access, second: Access) -> list[Access]:
-    values, accesses = subject.values, subject.effects.accesses
+    values = subject.values
+    accesses = subject.effects.accesses
     between = accesses[accesses.index(first) : accesses.index(second)]
     for loop in set(values.loops(second.node)) - set(values.loops(first.node)):
         between += subject.effects.within(loop)
@@ -22,7 +23,8 @@ def _writes_between(subject: Subject, first: Access, second: Access) -> list[Acc
 
 def _is_still_good(subject: Subject, first: Access, second: Access) -> bool:
     values = subject.values
-    statement, around = values.statement(first.node), list(values.around(second.node))
+    statement = values.statement(first.node)
+    around = list(values.around(second.node))
     if any(isinstance(each, ast.IfExp | ast.BoolOp) for each in values.around(first.node)):
         return False
     if isinstance(statement, ast.While) or not set(values.block(statement)) & set(around):
@@ -38,7 +40,8 @@ def _named(subject: Subject, first: ast.expr, second: ast.expr) -> tuple[ast.exp
     """The part of the second's expression that a name already holds."""
     values = subject.values
     while True:
-        above, beside = values.parent(first), values.parent(second)
+        above = values.parent(first)
+        beside = values.parent(second)
         for value in values.made.get(above, ()):
             if (
                 value.expression is first
@@ -49,7 +52,8 @@ def _named(subject: Subject, first: ast.expr, second: ast.expr) -> tuple[ast.exp
             return None
         if not values.same(above, beside):
             return None
-        first, second = above, beside
+        first = above
+        second = beside
 
 
 def _reuse(subject: Subject, first: Access, later: list[Access], editor: Editor) -> None:

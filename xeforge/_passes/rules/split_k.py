@@ -17,7 +17,9 @@ from xeforge._passes.rules.kernel_edits import above_comments, at_top, tl
 from xeforge._passes.rules.outputs import StoredOutput, outputs
 from xeforge._passes.subject import Match, Subject
 
-_MOST_SPLITS, _SHORTEST, _ELEMENTS_A_CORE = 16, 256, 8192
+_MOST_SPLITS = 16
+_SHORTEST = 256
+_ELEMENTS_A_CORE = 8192
 
 
 @dataclass(frozen=True)
@@ -40,8 +42,10 @@ class _Split:
         return f"{self.output.parameter}.dtype.element_ty"
 
     def _edit_kernel(self, editor: Editor, splits: str, stride: str) -> None:
-        subject, bounds = self.output.subject, self.bounds
-        split, axis = subject.fresh("split"), len(self.output.launcher.axes)
+        subject = self.output.subject
+        bounds = self.bounds
+        split = subject.fresh("split")
+        axis = len(self.output.launcher.axes)
         at_top(
             subject,
             editor,
@@ -55,7 +59,8 @@ class _Split:
             if bounds.start and number(bounds.start) != 0
             else ""
         )
-        first, last = editor.span(bounds.call.args[0])[0], editor.span(bounds.call.args[-1])[1]
+        first = editor.span(bounds.call.args[0])[0]
+        last = editor.span(bounds.call.args[-1])[1]
         editor.splice(
             first, last, f"{start}{split}{step}, {editor.source(bounds.stop)}, {splits}{step}"
         )
@@ -70,15 +75,18 @@ class _Split:
             editor.wrap(value, f"{self.total.name} if {splits} > 1 else ", "")
 
     def edit(self, editor: Editor) -> None:
-        output, launcher, subject = self.output, self.output.launcher, self.output.subject
-        splits, stride = subject.fresh("SPLITS"), subject.fresh("split_stride")
+        output = self.output
+        launcher = self.output.launcher
+        subject = self.output.subject
+        splits = subject.fresh("SPLITS")
+        stride = subject.fresh("split_stride")
         self._edit_kernel(editor, splits, stride)
-        count, parts, name = self.count, launcher.fresh("parts"), output.name
+        count = self.count
+        parts = launcher.fresh("parts")
+        name = output.name
         room = 1 << (subject.occasion.target.cores * _ELEMENTS_A_CORE).bit_length() - 1
-        length, wide = (
-            editor.as_operand(editor.excerpt(self.length)),
-            editor.require("torch.float32"),
-        )
+        length = editor.as_operand(editor.excerpt(self.length))
+        wide = editor.require("torch.float32")
         editor.insert_above(
             launcher.outer,
             "# A small result has too few tiles for the GPU, so its long sum is split.\n"
@@ -101,7 +109,9 @@ class _Split:
 
 def _casts(output: StoredOutput) -> tuple[list[str], ast.expr]:
     """The types that the stored value is converted to, and what it is before that."""
-    subject, node, types = output.subject, output.stores[0].given["value"], []
+    subject = output.subject
+    node = output.stores[0].given["value"]
+    types = []
     while given := subject.called(node := loops.only_use(subject, node), "cast"):
         types.append(ast.unparse(subject.values.resolve(given.get("dtype", node))))
         node = given["input"]
@@ -109,7 +119,8 @@ def _casts(output: StoredOutput) -> tuple[list[str], ast.expr]:
 
 
 def _is_stored_as_it_is(output: StoredOutput, total: Value) -> bool:
-    subject, (types, node) = output.subject, _casts(output)
+    subject = output.subject
+    (types, node) = _casts(output)
     if not all(each.endswith(("element_ty", "float16", "float32")) for each in types):
         return False
     after = loops.afterwards(total)
@@ -134,7 +145,8 @@ def _steps(subject: Subject, loop: ast.For, total: Value) -> dict[str, ast.expr]
 
 
 def _length(output: StoredOutput, bounds: loops.Range) -> ast.expr | None:
-    subject, scalars = output.subject, output.subject.occasion.views[0].scalars
+    subject = output.subject
+    scalars = output.subject.occasion.views[0].scalars
     behind = (n for n in subject.values.behind(bounds.stop) if isinstance(n, ast.expr))
     names = sorted(
         set(map(subject.parameter, behind)) & scalars.keys() & output.launcher.arguments.keys()
@@ -157,7 +169,8 @@ def split_sum(subject: Subject) -> Iterator[Match]:
             found = loops.dot_total(subject, loop) if loop in subject.function.body else None
             if found is None or not _is_stored_as_it_is(output, found[0]):
                 continue
-            steps, length = _steps(subject, loop, found[0]), _length(output, bounds)
+            steps = _steps(subject, loop, found[0])
+            length = _length(output, bounds)
             if steps is not None and length is not None:
                 split = _Split(output, loop, bounds, found[0], steps, length)
                 chosen = f"{split.count} = max(1, min({_MOST_SPLITS},"

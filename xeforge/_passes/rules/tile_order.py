@@ -51,7 +51,8 @@ def _sizes(editor: Editor, flow: Flow, slow: ast.AST, fast: ast.AST) -> _Sizes |
                 and not reordered
                 and (axis := flow.program_axis(flow.resolve(left))) is not None
             ):
-                total, across = f"{count}({axis})", editor.operand(right)
+                total = f"{count}({axis})"
+                across = editor.operand(right)
                 return _Sizes(f"{total} // {across}, {across}", f"{total} % {across} == 0")
     axes = flow.program_axis(slow), flow.program_axis(fast)
     if axes[0] is not None and axes[1] is not None and axes[0] > axes[1]:
@@ -66,7 +67,8 @@ def _named(flow: Flow, node: ast.expr) -> str | None:
 
 
 def _reorder(editor: Editor, flow: Flow, slow: ast.expr, fast: ast.expr, sizes: _Sizes) -> None:
-    body, swizzle = flow.scope.body, editor.require("triton.language.swizzle2d")
+    body = flow.scope.body
+    swizzle = editor.require("triton.language.swizzle2d")
     copies = [
         [
             n
@@ -78,7 +80,8 @@ def _reorder(editor: Editor, flow: Flow, slow: ast.expr, fast: ast.expr, sizes: 
     statements = [editor.module.statement(node) for node in (slow, fast)]
     if any(statement not in body for statement in statements):
         return
-    names, last = [_named(flow, node) for node in (slow, fast)], max(map(body.index, statements))
+    names = [_named(flow, node) for node in (slow, fast)]
+    last = max(map(body.index, statements))
     uses = [use for name in names if name for use in flow.uses(name)]
     if (
         all(names)
@@ -107,7 +110,8 @@ def group_tile_order(editor: Editor, occasion: RewriteContext) -> None:
 
 def _group(editor: Editor, line: int) -> None:
     for flow, (first, second) in itertools.islice(dots_at(editor.module, line), 1):
-        left, right = flow.behind(first), flow.behind(second)
+        left = flow.behind(first)
+        right = flow.behind(second)
         own = [
             [
                 n

@@ -40,21 +40,22 @@ _SHAPES = {"number": "None", "row": "{}.shape[-1:]", "whole": "{}.shape"}
 
 class _Epilogue:
     def __init__(self, output: StoredOutput) -> None:
-        self.output, self.launcher, self.subject = output, output.launcher, output.subject
+        self.output = output
+        self.launcher = output.launcher
+        self.subject = output.subject
         self.translation = torch_ops.Translation(self.subject.module, self._leaf)
         self.operands: dict[str, str] = {}
         """The kind of each of the launcher's parameters that it takes."""
         self.fused: list[tuple[ast.expr, str]] = []
         """Each of the launcher's expressions that it stands for, with the tensor that goes in."""
-        self._current, self._name = self.launcher.values.made[output.made][0], "x"
+        self._current = self.launcher.values.made[output.made][0]
+        self._name = "x"
         self.flag = self.launcher.fresh("fused")
 
     def _kind(self, name: str) -> str:
         """How a parameter was recorded, if always in one way that suits."""
-        calls, views = (
-            self.subject.occasion.calls.get(self.launcher.site.function, ()),
-            self.subject.occasion.views,
-        )
+        calls = self.subject.occasion.calls.get(self.launcher.site.function, ())
+        views = self.subject.occasion.views
         shapes = [view.tensors[self.output.parameter][0] for view in views]
         kinds = set()
         for given in (call.arguments.get(name) for call in calls):
@@ -67,7 +68,8 @@ class _Epilogue:
 
     def _leaf(self, node: ast.expr) -> str:
         if isinstance(node, ast.Subscript) and ast.unparse(node.slice) in ("(None, :)", "None"):
-            views, node = self.subject.occasion.views, node.value
+            views = self.subject.occasion.views
+            node = node.value
             if (
                 any(len(view.tensors[self.output.parameter][0]) < 2 for view in views)
                 or self._kind(ast.unparse(node)) != "row"
@@ -100,7 +102,8 @@ class _Epilogue:
 
     def follow(self) -> bool:
         """Takes in the operations on the output, for as long as nothing else sees their input."""
-        launcher, block = self.launcher, self.launcher.neighbours
+        launcher = self.launcher
+        block = self.launcher.neighbours
         for statement in block[block.index(launcher.outer) + 1 :]:
             readers = [
                 r for r in launcher.reads_of_data(self._current) if r.lineno > launcher.last_line
@@ -123,13 +126,15 @@ class _Epilogue:
 
     @property
     def is_possible(self) -> bool:
-        output, kinds = self.output, set(self.operands.values()) - {"number"}
+        output = self.output
+        kinds = set(self.operands.values()) - {"number"}
         is_placed = all(store.is_plain and output.offsets(store) for store in output.stores)
         return not kinds or (is_placed and output.writes_only_new_tensors)
 
     def _column(self, editor: Editor, store: Access, width: str) -> str:
         """The index in the last dimension. Leaving the row's term out is cheaper than dividing."""
-        output, parts = self.output, self.output.offsets(store) or []
+        output = self.output
+        parts = self.output.offsets(store) or []
 
         def is_row(part: ast.expr) -> bool:
             sides = (
@@ -148,7 +153,8 @@ class _Epilogue:
         return f"({output.offset_text(editor, parts)}) % {width}"
 
     def _helper(self, editor: Editor, name: str) -> str:
-        kinds, wide = set(self.operands.values()), ".to(tl.float32)"
+        kinds = set(self.operands.values())
+        wide = ".to(tl.float32)"
         head = [
             "x",
             *["columns", "width"] * ("row" in kinds),
@@ -179,18 +185,22 @@ class _Epilogue:
         )
 
     def _edit_kernel(self, editor: Editor) -> None:
-        subject, output, kinds = self.subject, self.output, set(self.operands.values())
+        subject = self.subject
+        output = self.output
+        kinds = set(self.operands.values())
         helper = subject.fresh(
             f"_{subject.function.name.removesuffix('_kernel').strip('_')}_epilogue"
         )
         editor.define(self._helper(editor, helper), subject.function)
-        flag, width = subject.fresh("FUSED"), subject.fresh("width")
+        flag = subject.fresh("FUSED")
+        width = subject.fresh("width")
         names = {
             n: subject.fresh(n if kind == "number" else f"{n}_ptr")
             for n, kind in self.operands.items()
         }
         for store in output.stores:
-            value, mask = store.given["value"], store.given.get("mask")
+            value = store.given["value"]
+            mask = store.given.get("mask")
             given = [output.as_stored(editor, store)]
             given += [self._column(editor, store, width), width] if "row" in kinds else []
             if "whole" in kinds:
@@ -219,7 +229,8 @@ class _Epilogue:
         )
 
     def edit(self, editor: Editor) -> None:
-        launcher, name = self.launcher, self.output.name
+        launcher = self.launcher
+        name = self.output.name
         self._edit_kernel(editor)
         define(editor, _GUARD, launcher.function)
         pairs = [

@@ -35,14 +35,16 @@ def operation(module: Module, node: ast.AST) -> tuple[str, list[ast.expr]] | Non
     if not isinstance(node, ast.Call):
         return None
     owner, _, name = module.dotted(node.func).rpartition(".")
-    given, named = list(node.args), {keyword.arg: keyword.value for keyword in node.keywords}
+    given = list(node.args)
+    named = {keyword.arg: keyword.value for keyword in node.keywords}
     if owner not in ("torch", "torch.nn.functional"):
         if (
             not isinstance(node.func, ast.Attribute)
             or owner.partition(".")[0] in module.imports.values()
         ):
             return None
-        name, given = node.func.attr, [node.func.value, *given]
+        name = node.func.attr
+        given = [node.func.value, *given]
     if name == "leaky_relu":
         given += [named.pop("negative_slope", ast.Constant(0.01))] * (len(given) == 1)
         return (_UNARY[name], given) if len(given) == 2 and not named else None

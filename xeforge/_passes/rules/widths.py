@@ -58,7 +58,8 @@ def widen_offsets(subject: Subject) -> Iterator[Match]:
     # Descriptors and block pointers take 32-bit indices, and compute in 64 bits themselves.
     if subject.is_helper or any(subject.name_of(n).startswith("make_") for n in subject.nodes):
         return
-    extents, found = _extents(subject), dict[ast.expr, tuple[ast.expr, str]]()
+    extents = _extents(subject)
+    found = dict[ast.expr, tuple[ast.expr, str]]()
     largest = max((extent for extent, _ in extents.values()), default=0)
     is_near = largest >= NEAR_THE_LIMIT
     large = {n for n, (extent, _) in extents.items() if extent >= min(largest, NEAR_THE_LIMIT)}

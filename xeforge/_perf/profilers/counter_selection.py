@@ -10,8 +10,13 @@ import numpy as np
 from xeforge._core.calls import Array
 from xeforge._perf.profilers.digest import TIME
 
-CHOSEN, LEAST_TRIALS = 5, 8
-_RUNS, _RIVALS, _SHARPNESS, _TWINS, _LEAST_SPREAD = 200, 5, 8, 0.995, 0.03
+CHOSEN = 5
+LEAST_TRIALS = 8
+_RUNS = 200
+_RIVALS = 5
+_SHARPNESS = 8
+_TWINS = 0.995
+_LEAST_SPREAD = 0.03
 _CLOCKS = re.compile(
     r"elapsed|cycles_active|active_cycles|per_second|per_cycle|duration|frequency|clocks|pcsamp|"
     r"throughput|time|\bipc\b|busy|active cycles|bandwidth",
@@ -28,7 +33,8 @@ def _standard(values: Array) -> Array:
 def _pursue(columns: Array, times: Array, random: np.random.Generator) -> Array:
     """One pursuit's coefficients. Each step draws among the counters that fit the rest best."""
     chosen: list[int] = []
-    weights, residual = np.zeros(columns.shape[1]), times
+    weights = np.zeros(columns.shape[1])
+    residual = times
     for _ in range(min(CHOSEN, columns.shape[1])):
         fit = np.abs(columns.T @ residual)
         fit[chosen] = 0
@@ -57,7 +63,8 @@ def explain(trials: Sequence[Mapping[str, float]]) -> list[tuple[str, float]]:
     # Counters that move as one would split their votes, so the plainest name stands for all.
     alike = np.abs(_standard(values).T @ _standard(values)) > _TWINS
     distinct = np.flatnonzero(~np.triu(alike, 1).any(axis=0))
-    random, total = np.random.default_rng(0), np.zeros(len(distinct))
+    random = np.random.default_rng(0)
+    total = np.zeros(len(distinct))
     for _ in range(_RUNS):
         rows = random.permutation(len(trials))[: max(LEAST_TRIALS - 1, len(trials) * 4 // 5)]
         total += _pursue(_standard(values[rows][:, distinct]), _standard(times[rows]), random)

@@ -12,7 +12,10 @@ TIME = "microseconds"
 """The name under which a launch's counters hold its run time."""
 UNPLACED = 0
 """The line of the samples that belong to no line of the file."""
-_LAUNCHES, _COUNTERS, _OFFSETS, _OTHERS = 256, 3000, 1 << 16, 5
+_LAUNCHES = 256
+_COUNTERS = 3000
+_OFFSETS = 1 << 16
+_OTHERS = 5
 _NUMBER = re.compile(r"-?\d[\d.,]*(?:[eE][-+]?\d+)?", re.ASCII)
 _GROUPED = re.compile(r"-?[1-9]\d{0,2}(?:(?:,\d{3})+(?:\.\d*)?|(?:\.\d{3}){2,})")
 
@@ -73,7 +76,8 @@ class Digest:
     """Of the kernels of one file."""
 
     def __init__(self, names: Collection[str], *, trusts_lines: bool = False) -> None:
-        self._names, self.trusts_lines = names, trusts_lines
+        self._names = names
+        self.trusts_lines = trusts_lines
         """Whether the profile is known to be of this version of the file, whatever it quotes."""
         self.kernels: dict[str, KernelDigest] = {}
         self.others: list[str] = []

@@ -84,7 +84,8 @@ def _place(assemblies: Sequence[Path], digest: Digest, source: SourceFile) -> No
 
 def read(paths: Sequence[Path], source: SourceFile) -> Digest:
     """A folder stands for the assembly that Intel's compiler dumped into it."""
-    digest, assemblies = Digest(index(source.text).kernels), list[Path]()
+    digest = Digest(index(source.text).kernels)
+    assemblies = list[Path]()
     for path in paths:
         if path.is_dir() or path.suffix == ".asm":
             assemblies += path.rglob("*.asm") if path.is_dir() else [path]

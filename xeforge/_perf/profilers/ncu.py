@@ -50,8 +50,10 @@ def export(report: Path, folder: Path, last: int | None) -> list[Path]:
             "Where it is, run `ncu -i REPORT --csv --page raw`, and again with "
             "`--page source --print-source cuda,sass`.",
         )
-    common, only = ["--import", report, "--csv"], ["--launch-skip", last] * bool(last)
-    raw, source = folder / "raw.csv", folder / "source.csv"
+    common = ["--import", report, "--csv"]
+    only = ["--launch-skip", last] * bool(last)
+    raw = folder / "raw.csv"
+    source = folder / "source.csv"
     if problem := _run([*common, "--page", "raw"], raw, os.environ):
         raise InputError(f"ncu cannot read {report}: {problem}")
     # A report with no source counters has no such page.

@@ -57,7 +57,8 @@ def _put(counters: dict[str, float], name: str, unit: str, cell: str) -> None:
 
 class _Reader:
     def __init__(self, digest: Digest, source: SourceFile) -> None:
-        self._digest, self._name = digest, source.path.name
+        self._digest = digest
+        self._name = source.path.name
         self._lines = ["".join(line.split()) for line in split_lines(source.text)]
         self._header: Sequence[str] = ()
         self._units: Sequence[str] = ()
@@ -88,7 +89,8 @@ class _Reader:
         row = dict(zip(self._header, cells, strict=False))
         if (launch := f"{row.get('Process ID')} {cells[0]}") != self._launch[0]:
             self._end_launch()
-            self._kernel, self._launch = self._digest.of(row["Kernel Name"], TOOL), (launch, {})
+            self._kernel = self._digest.of(row["Kernel Name"], TOOL)
+            self._launch = (launch, {})
         if self._kernel:
             _put(self._launch[1], row["Metric Name"], row["Metric Unit"], row["Metric Value"])
 
@@ -96,7 +98,8 @@ class _Reader:
         """None if the file reads otherwise there."""
         if self._header[0] != "Line No" or not self._is_own_file:
             return UNPLACED
-        line, text = int(cells[0]), "".join(cells[1].split()).replace('""', '"')
+        line = int(cells[0])
+        text = "".join(cells[1].split()).replace('""', '"')
         own = self._lines[line - 1].replace('""', '"') if 0 < line <= len(self._lines) else None
         if own is not None and (self._digest.trusts_lines or own.startswith(text)):
             return line
@@ -114,11 +117,13 @@ class _Reader:
     def _heading(self, cells: Sequence[str]) -> None:
         self._end_launch()
         if cells[0] in ("File Path", "File Name"):
-            self._is_own_file, self._row = PureWindowsPath(cells[1]).name == self._name, None
+            self._is_own_file = PureWindowsPath(cells[1]).name == self._name
+            self._row = None
         elif cells[0] in ("Function Name", "Kernel Name"):
             self._kernel = self._digest.of(cells[1], TOOL)
         else:
-            self._header, self._units = cells, ()
+            self._header = cells
+            self._units = ()
             places = enumerate(map(reason_of, cells), -len(cells))
             self._reasons = [(place, reason) for place, reason in places if reason]
             by_launch = self._details if "Metric Name" in cells else self._raw

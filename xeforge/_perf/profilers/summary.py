@@ -10,9 +10,11 @@ from xeforge._core.evidence import Finding
 from xeforge._perf.profilers import counter_selection, nsight
 from xeforge._perf.profilers.digest import TIME, UNPLACED, KernelDigest
 
-MOST_BYTES, DOMINANT = 5000, 0.3
+MOST_BYTES = 5000
+DOMINANT = 0.3
 """The limit counts messages, and leaves room below 6 kB for what is printed around them."""
-_OVERHEAD, _LEAST_SHARE = 40, 0.01
+_OVERHEAD = 40
+_LEAST_SHARE = 0.01
 _RUNNING = ("selected", "not_selected", "active")
 REASONS = {
     "long_sb": ("memory", "waiting for a load from global memory, or of a spill"),
@@ -93,7 +95,8 @@ def _stalls(name: str, kernel: KernelDigest, first_line: int) -> Iterator[Findin
 
 
 def _whole(name: str, kernel: KernelDigest, line: int) -> Iterator[Finding]:
-    last, parts = kernel.last, []
+    last = kernel.last
+    parts = []
     for form, names in {"measured {:,.1f} us": (TIME,), **_HEADLINES}.items():
         parts += [form.format(last[each]) for each in names if each in last][:1]
     if parts:
@@ -117,7 +120,8 @@ def findings(kernels: Mapping[str, KernelDigest], module: Module) -> list[Findin
         for part in (_whole, _stalls)
         for finding in part(name, kernel, module.kernels[name].lineno)
     ]
-    kept, size = [], 0
+    kept = []
+    size = 0
     for finding in sorted(found, key=lambda each: -float(each.figures.get("samples", 0.2))):
         size += len(finding.message.encode()) + len(finding.kernel) + _OVERHEAD
         kept += [finding] * (size <= MOST_BYTES)

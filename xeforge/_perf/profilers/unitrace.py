@@ -14,7 +14,8 @@ TOOL = "unitrace"
 HEADS = re.compile(
     r"=== Device #\d+ Metrics|== Kernel Metrics| *Kernel, *(IP\[|GlobalInst|GpuTime)"
 )
-_GPU_TIME, _OFFSET = "GpuTime[ns]", "IP[Address]"
+_GPU_TIME = "GpuTime[ns]"
+_OFFSET = "IP[Address]"
 _AVERAGED = ("[%]", "[MHz]")
 _BOOKKEEPING = re.compile(r"Query|Report|MidQuery|Overrun|StreamMarker|CoreFrequencyChanged")
 
@@ -25,7 +26,8 @@ class _Reader:
         self._header: Sequence[str] = ()
         self._counters: list[tuple[int, str]] = []
         self._kernel: KernelDigest | None = None
-        self._instance, self._rows = "", 0
+        self._instance = ""
+        self._rows = 0
         self._sums: dict[str, float] = {}
 
     def _end_launch(self) -> None:
@@ -38,7 +40,9 @@ class _Reader:
                 else:
                     put(counters, name, total / self._rows if name.endswith(_AVERAGED) else total)
             self._kernel.add_launch(counters)
-        self._instance, self._rows, self._sums = "", 0, {}
+        self._instance = ""
+        self._rows = 0
+        self._sums = {}
 
     def _heading(self, cells: Sequence[str]) -> None:
         self._end_launch()
@@ -61,7 +65,8 @@ class _Reader:
             instance = cells[0] + (cells[1] if self._header[1] == "GlobalInstanceId" else "")
             if instance != self._instance:
                 self._end_launch()
-                self._kernel, self._instance = self._digest.of(cells[0], TOOL), instance
+                self._kernel = self._digest.of(cells[0], TOOL)
+                self._instance = instance
         if self._kernel and self._counters:
             self._rows += 1
             for place, name in self._counters:
@@ -88,7 +93,11 @@ def read(lines: Iterable[str], digest: Digest) -> None:
 
 def read_assembly(lines: Iterable[str], file: str) -> tuple[str, dict[int, int]]:
     """From a dump of Intel's compiler: its kernel, and the line of `file` at each offset."""
-    kernel, found, offset, line, is_own = "", {}, 0, UNPLACED, True
+    kernel = ""
+    found = {}
+    offset = 0
+    line = UNPLACED
+    is_own = True
     for text in lines:
         if text.startswith("//.kernel "):
             kernel = text.removeprefix("//.kernel ").strip()

@@ -12,7 +12,9 @@ from xeforge._core.reports import Ceilings, Report, Roofline, SearchReport, Tria
 
 _LEAST_INTENSITY = 0.1
 """A copy does no arithmetic. Drawn here, its gap to the memory ceiling is still the true one."""
-_MOST_LABELS, _LABEL_HEIGHT, _LETTER_WIDTH = 12, 13, 6.5
+_MOST_LABELS = 12
+_LABEL_HEIGHT = 13
+_LETTER_WIDTH = 6.5
 Spot = tuple[float, float]
 
 
@@ -46,7 +48,8 @@ class ChartAxis:
 
 
 def _decades(values: Sequence[float], start: float, end: float) -> ChartAxis:
-    low, high = math.floor(math.log10(min(values) / 1.2)), math.ceil(math.log10(max(values) * 1.2))
+    low = math.floor(math.log10(min(values) / 1.2))
+    high = math.ceil(math.log10(max(values) * 1.2))
     return ChartAxis(10.0**low, 10.0**high, start, end)
 
 
@@ -119,10 +122,12 @@ def roofs(ceilings: Ceilings | None, points: Sequence[ChartPoint]) -> Roofs | No
     slope = ceilings.bandwidth_gbs / 1e3
     x = _decades([*(i for i, _ in rates), 1, max(names) / slope * 2], 64, 730)
     y = _decades([*(rate for _, rate in rates), max(names), x.low * slope * 1.2], 370, 14)
-    marks, taken = list[Mark](), [((x(i) - 7, y(rate) + 4), 14.0) for i, rate in rates]
+    marks = list[Mark]()
+    taken = [((x(i) - 7, y(rate) + 4), 14.0) for i, rate in rates]
     for point in sorted(points, key=lambda each: -each.time.microseconds if each.time else 0):
         if own := point.rates:
-            at, old = (x(own[0]), y(own[1])), point.before and point.before.rates
+            at = (x(own[0]), y(own[1]))
+            old = point.before and point.before.rates
             label = _label(point.name, at, x.end, taken) if len(marks) < _MOST_LABELS else None
             marks.append(Mark(point, at, (x(old[0]), y(old[1])) if old else None, label))
     compute = [

@@ -11,7 +11,8 @@ from xeforge._analysis.files import hunks, split_lines
 from xeforge._core.evidence import Finding
 from xeforge._core.reports import Explanation, LaunchReport, Report
 
-_NEAR, _LEAST_FOLDED = 6, 8
+_NEAR = 6
+_LEAST_FOLDED = 8
 _KINDS = {"+": "added", "-": "removed", "@": "place"}
 
 

@@ -146,9 +146,11 @@ def after(first: Change, second: Change) -> Change:
 
 def aliases(trial: Trial) -> Iterator[Change]:
     """Each argument that is written, as the same tensor as another."""
-    tensors, written = distinct(trial.case.call), modified(trial.outcome)
+    tensors = distinct(trial.case.call)
+    written = modified(trial.outcome)
     for target, source in itertools.product(sorted(written & tensors.keys()), tensors):
-        one, other = tensors[target], tensors[source]
+        one = tensors[target]
+        other = tensors[source]
         is_alike = (one.shape, one.dtype) == (other.shape, other.dtype)
         if source not in written and is_alike and one.storage != other.storage:
             yield aliased(target, source)
@@ -177,7 +179,8 @@ def _batched(call: Call) -> Call:
     def grow(spec: TensorSpec) -> TensorSpec:
         if spec.shape != first.shape or not spec.is_float or spec.offset:
             return spec
-        strides, values = (spec.extent, *spec.strides), spec.values
+        strides = (spec.extent, *spec.strides)
+        values = spec.values
         grown = replace(spec, shape=(2, *spec.shape), strides=strides, extent=2 * spec.extent)
         return replace(grown, values=None if values is None else values.reshape(-1))
 

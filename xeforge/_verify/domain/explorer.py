@@ -20,9 +20,15 @@ from xeforge._verify.domain.source_facts import SourceFacts
 from xeforge._verify.trials import Trial, alike
 from xeforge._verify.variations import ODD_SIZES, ONES
 
-_QUICK_SECONDS, _EXPLORING_SECONDS, _TUNING_SECONDS = 0.12, 90.0, 30.0
+_QUICK_SECONDS = 0.12
+_EXPLORING_SECONDS = 90.0
+_TUNING_SECONDS = 30.0
 """By the interpreter's estimate: a trial that is worth varying, and all the variations of one."""
-_MOST_ARGUMENTS, _MOST_BASES, _MOST_PAIRS, _MIXTURES, _MOST_UNREAD = 32, 3, 24, 6, 4
+_MOST_ARGUMENTS = 32
+_MOST_BASES = 3
+_MOST_PAIRS = 24
+_MIXTURES = 6
+_MOST_UNREAD = 4
 
 
 @dataclass
@@ -47,7 +53,9 @@ class Explorer:
     def __init__(
         self, original: Original, sized: Sequence[Trial], facts: SourceFacts, *, has_fp64: bool
     ) -> None:
-        self.original, self._sized, self._facts = original, list(sized), facts
+        self.original = original
+        self._sized = list(sized)
+        self._facts = facts
         self._has_fp64 = has_fp64
         self._sizes = SizeSearch(original, self._first_base)
         self._kept: dict[Hashable, list[Trial]] = {}
@@ -75,7 +83,9 @@ class Explorer:
         return scalars.free_arguments(self.original.learned, self._facts)
 
     def _proposals(self) -> Iterator[Ways]:
-        base, facts, call = self._first_base, self._facts, self.original.learned.call
+        base = self._first_base
+        facts = self._facts
+        call = self.original.learned.call
         for path, value in itertools.islice(self.arguments.items(), _MOST_ARGUMENTS):
             yield from scalars.other_values(path, value, facts, call)
             if value is None:
@@ -129,7 +139,8 @@ class Explorer:
 
     def _named_by(self, facts: SourceFacts) -> Iterator[Trial]:
         """The values that only an edit names. Those that are accepted serve later edits too."""
-        found, call = self._accepted, self.original.learned.call
+        found = self._accepted
+        call = self.original.learned.call
         proposals = [*scalars.left_out(call, self._facts, facts)]
         for path, value in self.arguments.items():
             if facts.named_values(path) != self._facts.named_values(path):
@@ -217,7 +228,8 @@ class Explorer:
                     yield replace(base, case=each, outcome=kept, run=run, every_config=True)
 
     def _marked(self, base: Trial) -> Iterator[Trial | None]:
-        facts, leaves = self._facts, self.arguments | dict(base.case.call.leaves())
+        facts = self._facts
+        leaves = self.arguments | dict(base.case.call.leaves())
         own = (path for path in self.arguments if facts.is_compared_with_data(path))
         given = [leaves[path] for path in own if type(leaves.get(path)) is int]
         marks = list(dict.fromkeys([*given, *facts.marks, 0]))
@@ -301,7 +313,8 @@ class Explorer:
 
     def _stages(self, version: SteeredCode, made: list[Trial]) -> Iterator[Iterable[Trial | None]]:
         """Each stage is worked out only when the version has run on the one before."""
-        first, accepted = self._first_base, self._accepted.trials
+        first = self._first_base
+        accepted = self._accepted.trials
         yield self._named_by(version.facts)
         yield self._once("large", self._large)
         yield self._once("degenerate", self._sizes.degenerate)

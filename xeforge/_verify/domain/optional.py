@@ -51,7 +51,8 @@ def _shapes(outcome: Outcome) -> list[Axes]:
 
 
 def _with_tensor(path: str, axes: Axes, dtype: str, case: Case, outcome: Outcome) -> Case:
-    specs, shape = case.call.tensors().values(), _shape(axes, outcome)
+    specs = case.call.tensors().values()
+    shape = _shape(axes, outcome)
     values: Array | None = None
     if _BOUNDARIES.search(name_of(path)):
         values = np.array([0, shape[0] // 3, shape[0]], dtype)
@@ -96,7 +97,8 @@ def _tensors(path: str, base: Trial) -> list[Change]:
 
 
 def given(path: str, facts: SourceFacts, base: Trial) -> Iterator[Ways]:
-    annotation, name = facts.annotation(path), name_of(path)
+    annotation = facts.annotation(path)
+    name = name_of(path)
     if "dtype" in name or "dtype" in annotation:
         for dtype in FLOATS[:-1]:
             yield [setting(Topic.OPTION, path, Named("torch", dtype))]

@@ -12,7 +12,8 @@ from xeforge._verify.sizes import Sizes
 from xeforge._verify.trials import Trial, mishandling
 
 Runner = Callable[[Case, Run], Outcome]
-_QUICK_SECONDS, _LEAST_SECONDS = 0.01, 4.0
+_QUICK_SECONDS = 0.01
+_LEAST_SECONDS = 4.0
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,9 @@ class Original:
     """Keeps each trial, so that a call is run once however many candidates are checked on it."""
 
     def __init__(self, run: Runner, recorded: Trial, learned: Sizes, dropped: list[str]) -> None:
-        self.run, self.recorded, self.learned = run, recorded, learned
+        self.run = run
+        self.recorded = recorded
+        self.learned = learned
         self._dropped = dropped
         self._at: dict[tuple[int, ...], Trial | None] = {}
         self._too_big: dict[tuple[int, ...], float] = {}

@@ -93,7 +93,8 @@ def _with_room(change: Change, path: str, value: int, call: Call) -> Iterator[Ch
     """An offset needs a longer table or cache, so one axis of the tensors of one shape grows."""
 
     def grow(like: str, axis: int, call: Call) -> Call:
-        sizes, tensors = places(call), call.tensors()
+        sizes = places(call)
+        tensors = call.tensors()
         for other, spec in tensors.items():
             if spec.shape == tensors[like].shape:
                 sizes[other, axis] += value

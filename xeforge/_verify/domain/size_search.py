@@ -19,10 +19,12 @@ from xeforge._verify.trials import Trial
 
 _FAR = (1 << 25, 1 << 15, 1 << 11)
 """The sizes at which trips are counted. The first that a version accepts is used."""
-_SHARED_SECONDS, _OWN_SECONDS = 0.5, 6.0
+_SHARED_SECONDS = 0.5
+_OWN_SECONDS = 6.0
 """The longest trial for a loop or a condition of the original, and of the candidate alone."""
 _EDGE_SECONDS = 0.05
-_MOST_STEPS, _MOST_BOUNDS = 24, 4
+_MOST_STEPS = 24
+_MOST_BOUNDS = 4
 _BOUND = "sizes at the bound of a condition"
 REPEATING = "sizes at which loops repeat"
 
@@ -52,7 +54,8 @@ def features(outcome: Outcome) -> set[Hashable]:
 
 class SizeSearch:
     def __init__(self, original: Original, base: Trial) -> None:
-        self._original, self._base = original, base
+        self._original = original
+        self._base = base
         self._knobs = original.learned.knobs
         self._thin = [min(knob.nearest(3 + 2 * (i % 2)), knob.small) for i, knob in self._each()]
         self._own: dict[int, set[int]] = {}

@@ -143,7 +143,8 @@ class SourceFacts:
         self._values[_name(subject)] += values
 
     def _note_mark(self, kernel: ast.FunctionDef, comparison: ast.Compare) -> None:
-        flow, sides = Flow(self._module, kernel), [comparison.left, *comparison.comparators]
+        flow = Flow(self._module, kernel)
+        sides = [comparison.left, *comparison.comparators]
         if any(self._module.builtin(node) == "load" for node in flow.behind(comparison)):
             self._compared.update(map(_name, sides))
             bounds = [value for side in sides for value in self._constants(side)]

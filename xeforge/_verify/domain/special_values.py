@@ -14,7 +14,8 @@ from xeforge._core.outcomes import Case, Outcome, Planted, TensorResult, poison_
 from xeforge._verify import numbers
 from xeforge._verify.domain.changes import FLOATS, MOST_TENSORS, distinct, modified
 
-MINUS_INFINITY, LOWEST = "blocks of -inf", "blocks of finfo.min"
+MINUS_INFINITY = "blocks of -inf"
+LOWEST = "blocks of finfo.min"
 NAN_UNREAD = "NaN in memory that the original never reads"
 _STEPS = 127
 """Eighths of an octave, from 1 to the largest float16."""
@@ -68,7 +69,8 @@ def spreads(outcome: Outcome, spec: TensorSpec) -> bool:
 
 def masked(case: Case, path: str, spec: TensorSpec, axis: int) -> Iterator[Case]:
     """Rows that are masked nearly to their end, for two thirds, from near their start, or whole."""
-    position, size = _along(spec, axis), spec.shape[axis]
+    position = _along(spec, axis)
+    size = spec.shape[axis]
     masks = [position < size - 2, position < size * 2 // 3, position > 1, position >= 0]
     others = [other for other, n in enumerate(spec.shape) if other != axis and n > 2]
     if others:
@@ -132,7 +134,8 @@ def with_nan_unread(case: Case, outcome: Outcome) -> Case:
 
 def ignores_nan(with_nan: Outcome, without: Outcome) -> bool:
     """Whether the two runs gave the same bits, apart from the NaNs that arguments still hold."""
-    first, second = with_nan.tensors, without.tensors
+    first = with_nan.tensors
+    second = without.tensors
     if first.keys() != second.keys() or any(first[p].shape != second[p].shape for p in first):
         return False
     return all(

@@ -12,7 +12,8 @@ from xeforge._verify.sizes import Knob
 
 _TRIPS = 2.3
 """Two whole blocks, and a part of a third."""
-_CHEAP, _LARGEST = 1 << 11, 1 << 24
+_CHEAP = 1 << 11
+_LARGEST = 1 << 24
 _MOST_ESTIMATES = 8
 Counts = Mapping[Hashable, int]
 
@@ -38,7 +39,8 @@ def repeating_sizes(few: Counts, count_at: Callable[[int], Counts], far: int) ->
     for key in count_at(far):
         if key not in few and count_at(far // 2).get(key) == count_at(far)[key]:
             continue  # It is on another path than the small size takes, and does not grow there.
-        start, size = max(1, few.get(key, 1)), far
+        start = max(1, few.get(key, 1))
+        size = far
         # A count may stop growing, as a persistent grid does, so a large answer is tried in turn.
         for _ in range(_MOST_ESTIMATES):
             if (count := count_at(size).get(key, 0)) <= (start if size == far else 4 * start):
@@ -65,7 +67,9 @@ class Aim:
 
 
 def shown(comparison: Comparison) -> Iterator[Aim]:
-    source, left, right = comparison.source, comparison.left, comparison.right
+    source = comparison.source
+    left = comparison.left
+    right = comparison.right
     if comparison.operator == "%":
         yield Aim(source, right, int(bool(right and left % right)))
     else:
@@ -93,7 +97,9 @@ def moves(
     comparison: Comparison, knobs: Sequence[Knob], sizes: Sequence[int]
 ) -> Iterator[tuple[Aim, int, int]]:
     """Each aim, with a knob and a size for it that would reach the aim."""
-    source, left, right = comparison.source, comparison.left, comparison.right
+    source = comparison.source
+    left = comparison.left
+    right = comparison.right
     if comparison.operator == "%":
         for position, factor in _movers(left, knobs, sizes) if right > 1 else ():
             step = math.lcm(right // math.gcd(right, factor), knobs[position].step or 1)

@@ -6,12 +6,12 @@ import pytest
 
 from scripted import KERNEL, LAUNCHER, SOURCE, SQUARED, reply
 from support import HEADER
-from xeforge._analysis.index import Module
+from xeforge._analysis.index import Module, bound_by
 from xeforge._backends import catalogue
 from xeforge._core.calls import Call, Entry, LaunchRecord, Operation
 from xeforge._core.errors import Fault
 from xeforge._core.evidence import Finding
-from xeforge._llm import alignment, guard, ordering, splicing, structure
+from xeforge._llm import alignment, guard, ordering, other_callers, splicing, structure
 from xeforge._llm.reading import Answer
 
 FILE = HEADER + SOURCE
@@ -20,7 +20,7 @@ LAUNCH = LaunchRecord("spread_kernel", "k.py", 0, (1, 1, 1), {}, ())
 
 
 @pytest.fixture
-def edit(tmp_path):
+def edit():
     def edited(text, file=FILE, target="h100", entry="spread", version="3.9"):
         module, blocks = Module(file), list(map(Module, Answer.of(text).code()))
         operation = Operation(entry, Entry("k.py", "k", entry), (Call({}, (LAUNCH,)),))
@@ -29,8 +29,8 @@ def edit(tmp_path):
             guard.check(module, code)
         result = splicing.splice(module, blocks, editable)
         chosen = replace(catalogue.named(target), triton=version)
-        structure.check(module, Module(result), editable, chosen, tmp_path / "k.py")
-        return result
+        public = bound_by(module.tree.body)
+        return other_callers.checked(module, Module(result), public, {entry}, chosen)
 
     return edited
 
@@ -200,11 +200,35 @@ def test_a_fault_is_named_exactly(edit, text, options, check, said):
     assert caught.value.check == check and said in caught.value.reason
 
 
-def test_a_kernels_signature_may_change_only_if_all_its_launches_do(edit):
-    code = KERNEL.replace("n, BLOCK", "n, m, BLOCK") + LAUNCHER.replace(", BLOCK", ", 1, BLOCK")
-    assert "n, m, BLOCK" in edit(reply(code))
-    with pytest.raises(Fault, match="signature of spread_kernel"):
-        edit(reply(code), FILE + "def other(x):\n    spread_kernel[(1,)](x, x, 1, BLOCK=1)\n")
+@pytest.mark.parametrize(
+    ("kernel", "launcher"),
+    [
+        (KERNEL.replace("n, BLOCK", "n, m, BLOCK"), LAUNCHER.replace(", BLOCK", ", 1, BLOCK")),
+        (KERNEL.replace("at, total,", "at, -total,"), LAUNCHER.replace("n out", "n -out")),
+        (KERNEL.replace("total, mask=at < n", "total"), LAUNCHER),
+        (KERNEL.replace("* BLOCK +", "* 1024 +"), LAUNCHER),
+        (KERNEL.replace("at, total,", "at, total.to(tl.float16),"), LAUNCHER),
+    ],
+    ids=["signature", "work moved to the launcher", "mask", "folded setting", "type"],
+)
+def test_an_edit_that_other_launches_could_notice_goes_into_a_copy(edit, kernel, launcher):
+    other = "def other(x):\n    spread_kernel[(1,)](x, x, 1, BLOCK=1)\n"
+    result = edit(reply(kernel + launcher), FILE + other)
+    assert KERNEL in result and other in result
+    for part in (kernel, launcher):
+        assert part.replace("spread_kernel", "spread_kernel_v2") in result
+
+
+def test_an_edited_helper_or_constant_is_copied_with_all_that_leads_to_it(edit):
+    helper = "POWER = tl.constexpr(2.0)\n\n\n@triton.jit\ndef power(x):\n    return x * POWER\n"
+    kernel = KERNEL.replace("2.0 * tl.log(distance)", "power(tl.log(distance))")
+    wrapper = "fast = triton.heuristics({})(spread_kernel)\n"
+    file = HEADER + helper + kernel + wrapper + LAUNCHER.replace("spread_kernel", "fast")
+    result = edit(reply(helper.replace("2.0", "2")), file)
+    assert all(part in result for part in (helper.split("\n\n\n")[1], kernel, wrapper))
+    assert "POWER = tl.constexpr(2.0)" in result and "POWER_v2 = tl.constexpr(2)" in result
+    assert "def power_v2(x):\n    return x * POWER_v2" in result and "power_v2(tl.log" in result
+    assert "fast_v2 = triton.heuristics({})(spread_kernel_v2)" in result and "fast_v2[" in result
 
 
 def test_the_model_orders_the_stages_within_their_dependencies():

@@ -48,6 +48,8 @@ class Briefing:
         sharing = [v.operation for kernel in self.kernels for v in gate.verifiers_of(kernel)]
         self.statements = structure.needed(self.module, sharing, self._file)
         self.editable = structure.editable(self.module, sharing, self._file)
+        entries = [each.entry for each in sharing if each.entry.file == self._file]
+        self.launchers = {each.function for each in entries if each.site is None}
 
     def port_errors(self, examiner: LaunchAnalyzer) -> list[Finding]:
         return porting.own_errors(examiner, [self.operation])

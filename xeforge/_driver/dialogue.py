@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from xeforge._analysis.index import Module, index
+from xeforge._analysis.index import Module, bound_by, index
 from xeforge._core.errors import Fault, PromptTooLong, XeforgeError
 from xeforge._core.evidence import Finding
 from xeforge._driver.briefing import Briefing
 from xeforge._driver.candidates import Candidate, Weighed
 from xeforge._driver.gate import Gate
-from xeforge._llm import alignment, guard, ordering, prompt, splicing, structure
+from xeforge._llm import alignment, guard, ordering, other_callers, prompt, splicing
 from xeforge._llm.reading import Answer
 from xeforge._store.digests import digest
 from xeforge._worker.env_filter import redacted
@@ -114,10 +114,12 @@ class Dialogue:
             raise Fault("structure", f"it cannot be put into the file: {error}") from None
         # Blocks that pass one by one may still give each other a forbidden name.
         guard.check(briefing.module, after)
-        structure.check(
-            briefing.module, after, briefing.editable, context.target, context.source.path
-        )
-        return text
+        original = index(context.source.text)
+        public = {*bound_by(original.tree.body), *original.kernels}
+        # A port replaces code that cannot run. A decorated kernel is verified as it is launched.
+        is_in_place = self.order[0] == "port" or context.around.keeps_launches
+        launchers = () if is_in_place else briefing.launchers
+        return other_callers.checked(briefing.module, after, public, launchers, context.target)
 
     def _weigh(self, candidate: Candidate) -> Weighed:
         weighed = self._gate.weigh(candidate)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
-from pathlib import Path
 
 from xeforge._analysis import portability
 from xeforge._analysis.index import Module, bound, bound_by, defaults, loaded, mentioned, parameters
@@ -15,7 +14,6 @@ from xeforge._core import vendors
 from xeforge._core.calls import Operation
 from xeforge._core.errors import Fault
 from xeforge._core.target import Target
-from xeforge._llm.importers import launched_elsewhere
 
 
 def needed(module: Module, operations: Sequence[Operation], file: str) -> list[ast.stmt]:
@@ -56,9 +54,7 @@ def _signature(function: ast.FunctionDef) -> list[tuple[str, str]]:
     return [(p.arg, given.get(p.arg, "")) for p in (*parameters(function), *starred)]
 
 
-def _signatures(
-    before: Module, after: Module, editable: Collection[ast.stmt], path: Path
-) -> Iterator[str]:
+def _signatures(before: Module, after: Module, private: Collection[str]) -> Iterator[str]:
     for name, old in before.functions.items():
         new = after.functions.get(name, old)
         was = _signature(old)
@@ -66,8 +62,7 @@ def _signatures(
         if now[: len(was)] == was and all(default for _, default in now[len(was) :]):
             continue
         is_inner = "<locals>" in name and old not in before.jitted
-        is_private = old in before.jitted and not _users(before, old, editable)
-        if not is_inner and not (is_private and not launched_elsewhere(path, old.name)):
+        if not is_inner and name not in private:
             yield (
                 f"it changes the signature of {name}, which other code relies on: keep "
                 f"({ast.unparse(old.args)}), and give any new parameter a default"
@@ -129,12 +124,11 @@ def _spellings(before: Module, after: Module, target: Target) -> Iterator[str]:
         yield from (f"for Intel: {message}" for message in now - old)
 
 
-def check(
-    before: Module, after: Module, editable: Collection[ast.stmt], target: Target, path: Path
-) -> None:
+def check(before: Module, after: Module, private: Collection[str], target: Target) -> None:
+    """Raises `Fault`. Only `private` functions, which no other file uses, may change signature."""
     problems = [
         *_unseen(before, after),
-        *_signatures(before, after, editable, path),
+        *_signatures(before, after, private),
         *_restricted(before, after),
         *_spellings(before, after, target),
     ]

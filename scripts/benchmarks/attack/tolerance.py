@@ -84,7 +84,9 @@ class Tolerance:
         limit = torch.finfo(got.dtype).max if self.precision else math.inf
         is_close = (got.double().clamp(-limit, limit) - expected.double()).abs() <= allowed
         wrong = expected.isfinite() & exact.isfinite() & ~is_close
-        return wrong | (expected.isinf() & (exact == expected) & (got != expected))
+        # Which infinities become NaN in a masked product (0 * inf) depends on the tile.
+        is_also_lost = got.isnan() & expected.isnan().any()
+        return wrong | (expected.isinf() & (exact == expected) & (got != expected) & ~is_also_lost)
 
     def difference(self, got: Outcome) -> str:
         """How `got` differs, if it does."""

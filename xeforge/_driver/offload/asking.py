@@ -92,6 +92,7 @@ class _Briefing(Briefing):
 
     def __init__(self, gate: ModelGate) -> None:
         super().__init__(gate, Profiling(gate.context), gate.operation, ())
+        self.launchers = set()
         self.statements = structure.needed(self.module, [gate.operation], gate.region.path)
         self.editable = [self.module.functions[gate.region.name]]
         self.kernels = [gate.region.launcher]

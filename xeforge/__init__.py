@@ -10,26 +10,27 @@ import typing as _typing
 from importlib import import_module as _import
 
 if _typing.TYPE_CHECKING:
+    from xeforge._core.version import __version__
     from xeforge._runtime.bundle import Bundle
     from xeforge._runtime.decorator import optimize
     from xeforge._runtime.notices import TuningWarning
     from xeforge._runtime.whole_model import optimize_module
 
-__version__ = "0.1.0"
 __all__ = ["Bundle", "TuningWarning", "__version__", "optimize", "optimize_module"]
 
 _HOMES = {
-    "Bundle": "bundle",
-    "TuningWarning": "notices",
-    "optimize": "decorator",
-    "optimize_module": "whole_model",
+    "Bundle": "_runtime.bundle",
+    "TuningWarning": "_runtime.notices",
+    "__version__": "_core.version",
+    "optimize": "_runtime.decorator",
+    "optimize_module": "_runtime.whole_model",
 }
 
 
 def __getattr__(name: str) -> object:
     if name not in _HOMES:
         raise AttributeError(f"module 'xeforge' has no attribute {name!r}")
-    globals()[name] = getattr(_import(f"xeforge._runtime.{_HOMES[name]}"), name)
+    globals()[name] = getattr(_import(f"xeforge.{_HOMES[name]}"), name)
     return globals()[name]
 
 

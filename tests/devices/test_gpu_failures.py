@@ -18,7 +18,7 @@ from xeforge._runtime import result_cache
 
 DECORATED = """
 import sys, time, warnings, xeforge
-from xeforge._runtime import shelf
+from xeforge._runtime import result_cache
 
 tuned = xeforge.optimize(stages="tune", budget=60)(scale)
 x = torch.ones(20_000, device="cuda")

@@ -22,7 +22,8 @@ from xeforge._execution.workload.describe import Describer
 from xeforge._runtime import chooser, result_cache
 from xeforge._runtime import guards as evaluation
 from xeforge._store import bundles, saved_calls, sealed
-from xeforge._store.results import Results, file_name
+from xeforge._store.keys import file_name
+from xeforge._store.results import Results
 
 KERNEL = """
 @xeforge.optimize

@@ -23,7 +23,8 @@ from xeforge._edit import withheld
 from xeforge._runtime import result_cache
 from xeforge._store import saved_calls, upgrade
 from xeforge._store.corpus import Corpus
-from xeforge._store.results import Results, storable_kind
+from xeforge._store.keys import storable_kind
+from xeforge._store.results import Results
 from xeforge._store.spreads import spread_of
 
 OLD = Path(__file__).parent / "formats" / "1-with-secrets"

@@ -13,7 +13,6 @@ from typing import Any
 
 import numpy as np
 
-import xeforge
 from xeforge._analysis.index import index
 from xeforge._autotune import shortlist, space, store
 from xeforge._autotune.bench import Bench
@@ -23,6 +22,7 @@ from xeforge._backends import ocloc, toolchain
 from xeforge._core.calls import Config
 from xeforge._core.errors import OutOfTime
 from xeforge._core.reports import SearchReport, TrialReport
+from xeforge._core.version import __version__
 from xeforge._perf.constants import FITTED
 from xeforge._perf.launch_analyzer import LaunchAnalyzer, Use, config_key
 
@@ -86,7 +86,7 @@ def _subject(
             and toolchain.COMPILER.installed
             and (ocloc.version(), target.triton)
         )
-        versions += [xeforge.__version__, FITTED, intel]
+        versions += [__version__, FITTED, intel]
     views = [
         (u.view.tensors, u.view.scalars, u.view.constants, u.weight, str(u.call)) for u in uses
     ]

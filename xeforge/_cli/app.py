@@ -11,7 +11,6 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-import xeforge
 from xeforge._cli import patterns
 from xeforge._cli.corpus import corpus
 from xeforge._cli.doctor import doctor
@@ -23,6 +22,7 @@ from xeforge._cli.setup import setup
 from xeforge._cli.verify import verify
 from xeforge._core import private
 from xeforge._core.errors import DiskFull, Fatal, XeforgeError
+from xeforge._core.version import __version__
 
 
 class _WithWorkload(TyperCommand):
@@ -49,7 +49,7 @@ app.command(short_help="Show what works here, and how to mend the rest.")(doctor
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        print(f"xeforge {xeforge.__version__}")
+        print(f"xeforge {__version__}")
         raise typer.Exit
 
 

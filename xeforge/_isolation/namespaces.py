@@ -11,6 +11,7 @@ import stat
 import struct
 from collections.abc import Iterator, Mapping
 
+from xeforge._core.paths import working_folder
 from xeforge._isolation import linux
 from xeforge._isolation.policy import Policy, is_within
 
@@ -125,15 +126,8 @@ def _opened(stack: contextlib.ExitStack, paths: list[str]) -> dict[str, int]:
     return found
 
 
-def _working_folder() -> str:
-    try:
-        return os.getcwd()
-    except FileNotFoundError:
-        return "/"
-
-
 def _cover_files(policy: Policy) -> None:
-    here = _working_folder()
+    here = working_folder() or "/"
     layers = os.path.join(policy.scratch, "layers")
     with contextlib.ExitStack() as stack:
         lowers = _opened(stack, _to_overlay(here))

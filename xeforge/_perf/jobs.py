@@ -20,6 +20,7 @@ from xeforge._core.errors import DoesNotFit, KernelFault, XeforgeError, describe
 from xeforge._core.evidence import CompileFacts, LaunchView, Profile, TorchWork
 from xeforge._core.launch_plans import grid_problem
 from xeforge._core.outcomes import Case
+from xeforge._core.paths import real_path
 from xeforge._execution import gpu, opencl, timing
 from xeforge._execution.allocation import Allocator
 from xeforge._execution.fake_device.state import state
@@ -28,7 +29,6 @@ from xeforge._execution.interpreter.execute import Observed, Options, check_grid
 from xeforge._execution.interpreter.launch import Prepared, pass_on, tensor_of
 from xeforge._execution.workload import program
 from xeforge._execution.workload.build import Inputs
-from xeforge._execution.workload.launch_log import real_path
 from xeforge._execution.workload.watchers import TorchMeter
 from xeforge._perf.profile import profile
 

@@ -27,12 +27,12 @@ from xeforge._runtime import (
     result_cache,
     snapshot,
 )
-from xeforge._runtime.decorator import Decorated
-from xeforge._runtime.keys import ArgumentOutline
+from xeforge._runtime.keys import Lookup
+from xeforge._runtime.live_source import Decorated
 from xeforge._runtime.notices import Untunable, warn_once
 from xeforge._runtime.places import CallTarget
 from xeforge._store import scratch, state, upgrade
-from xeforge._store.results import storable_kind
+from xeforge._store.keys import storable_kind
 
 MISSING: Any = object()
 _MOST_VERSIONS = 8
@@ -60,18 +60,6 @@ def forget_all() -> None:
     for each in list(_all):
         each.table.clear()
         each._results.clear()
-
-
-@dataclass(frozen=True)
-class Lookup:
-    outline: ArgumentOutline
-    extra: str
-    """More of the key's kind."""
-    is_valid: Callable[[Result], bool]
-    describe: Callable[[snapshot.Snapshot], tuple[dict[str, Any], Any]]
-    """The arguments to save, and for a kernel its `SavedLaunch`."""
-    arguments: Mapping[str, Any]
-    """As the guards read them: whole, and with their defaults."""
 
 
 @dataclass(frozen=True)

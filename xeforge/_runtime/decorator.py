@@ -37,22 +37,13 @@ def _can_trace() -> bool:
     return torch.cuda.is_available() or torch.xpu.is_available()
 
 
-class Decorated:
+class _Wrapping(live_source.Decorated):
+    """Builds what takes the original's place. The first call sets up its launch path."""
+
     def __init__(self, original: Any, options: Mapping[str, Any], frame: FrameType) -> None:
-        function = live_source.function_of(original)
-        if function is None:
-            kind = type(original).__name__
-            raise TypeError(f"xeforge.optimize takes a Triton kernel or a function, not a {kind}")
-        self.original = original
-        self.function = function
-        self.options = options
-        is_method = "." in function.__qualname__.rpartition("<locals>.")[2]
-        self.name = "_".join(function.__qualname__.split(".")[-1 - is_method :])
-        # The file may be edited while the program runs.
-        self.kept = {function.__code__.co_filename: live_source.lines_of(function)}
-        self.outer = {} if frame.f_locals is frame.f_globals else dict(frame.f_locals)
+        super().__init__(original, options, frame)
         self.is_compiling: Callable[[], bool] = _is_compiling
-        self.entry: Callable[..., Any] = self._start
+        self.entry = self._start
         self.path: Any = None
 
     def _start(self, *args: Any, **kwargs: Any) -> Any:
@@ -168,7 +159,10 @@ def optimize(
             return original
         if isinstance(original, staticmethod | classmethod):
             return type(original)(decorate(original.__func__))
-        decorated = Decorated(live_source.undecorated(original), options, frame)
+        decorated = _Wrapping(live_source.undecorated(original), options, frame)
         return decorated.kernel() if wrappers.is_kernel(original) else decorated.launcher()
 
     return decorate if function is None else decorate(function)
+
+
+vars(optimize)[live_source.DECORATOR_MARK] = True

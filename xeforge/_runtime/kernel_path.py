@@ -14,9 +14,9 @@ from xeforge._compat import wrappers
 from xeforge._core.errors import describe
 from xeforge._core.results import GRID_LIMITS, Result, grid_of
 from xeforge._runtime import guards, keys
-from xeforge._runtime.chooser import MISSING, Chooser, Lookup, generate, is_plain
-from xeforge._runtime.decorator import Decorated
-from xeforge._runtime.keys import ArgumentOutline
+from xeforge._runtime.chooser import MISSING, Chooser, generate, is_plain
+from xeforge._runtime.keys import ArgumentOutline, Lookup
+from xeforge._runtime.live_source import Decorated
 from xeforge._runtime.snapshot import Snapshot
 
 Run = Callable[..., Any]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from types import SimpleNamespace
@@ -14,6 +14,7 @@ from typing import Any
 import torch
 import triton.language as tl
 
+from xeforge._core.results import Result
 from xeforge._runtime import live_source, snapshot
 
 _EXACT = (type(None), bool, str, bytes, torch.dtype, tl.dtype, Enum)
@@ -191,3 +192,15 @@ def modes() -> str:
     casts = [d for d in ("cuda", "xpu", "cpu") if torch.is_autocast_enabled(d)]
     found = [str(torch.get_autocast_dtype(device)) for device in casts[:1]]
     return " ".join([*found, *["grad"] * torch.is_grad_enabled()])
+
+
+@dataclass(frozen=True)
+class Lookup:
+    outline: ArgumentOutline
+    extra: str
+    """More of the key's kind."""
+    is_valid: Callable[[Result], bool]
+    describe: Callable[[snapshot.Snapshot], tuple[dict[str, Any], Any]]
+    """The arguments to save, and for a kernel its `SavedLaunch`."""
+    arguments: Mapping[str, Any]
+    """As the guards read them: whole, and with their defaults."""

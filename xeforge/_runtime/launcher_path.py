@@ -14,9 +14,9 @@ import torch
 from xeforge._analysis.index import dotted_path
 from xeforge._core.errors import describe
 from xeforge._runtime import guards, keys, live_source
-from xeforge._runtime.chooser import Chooser, Dispatch, Lookup, generate, is_plain
-from xeforge._runtime.decorator import Decorated
-from xeforge._runtime.keys import ArgumentOutline
+from xeforge._runtime.chooser import Chooser, Dispatch, generate, is_plain
+from xeforge._runtime.keys import ArgumentOutline, Lookup
+from xeforge._runtime.live_source import Decorated
 from xeforge._runtime.notices import Untunable
 
 _TEMPLATE = """

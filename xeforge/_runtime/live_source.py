@@ -8,9 +8,9 @@ import itertools
 import linecache
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache
-from types import CodeType, FunctionType
+from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 from xeforge._analysis.files import split_lines
@@ -19,6 +19,9 @@ from xeforge._edit import withheld
 from xeforge._runtime.notices import Untunable
 
 MARK = "_xeforge_original"
+"""The attribute under which a decorated function keeps its original."""
+DECORATOR_MARK = "_xeforge_is_decorator"
+"""The attribute by which `xeforge.optimize` itself is known, under whatever name."""
 _numbers = itertools.count()
 
 
@@ -41,6 +44,27 @@ def function_of(value: Any) -> FunctionType | None:
 def lines_of(function: FunctionType) -> list[str]:
     linecache.checkcache(function.__code__.co_filename)
     return linecache.getlines(function.__code__.co_filename, function.__globals__)
+
+
+class Decorated:
+    """A function or kernel under `@xeforge.optimize`, as it was when it was defined."""
+
+    entry: Callable[..., Any]
+    """Where its calls go. The launch path replaces this as it learns about them."""
+
+    def __init__(self, original: Any, options: Mapping[str, Any], frame: FrameType) -> None:
+        function = function_of(original)
+        if function is None:
+            kind = type(original).__name__
+            raise TypeError(f"xeforge.optimize takes a Triton kernel or a function, not a {kind}")
+        self.original = original
+        self.function = function
+        self.options = options
+        # A method's name includes its class's.
+        self.name = "_".join(function.__qualname__.rpartition("<locals>.")[2].split(".")[-2:])
+        # The file may be edited while the program runs.
+        self.kept = {function.__code__.co_filename: lines_of(function)}
+        self.outer = {} if frame.f_locals is frame.f_globals else dict(frame.f_locals)
 
 
 def codes_in(code: CodeType) -> Iterator[CodeType]:

@@ -14,8 +14,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-import xeforge
 from xeforge._core.errors import InputError
+from xeforge._core.paths import working_folder
 from xeforge._core.results import Key, Result
 from xeforge._edit import withheld
 from xeforge._runtime import options
@@ -116,17 +116,10 @@ def nearest(name: str, key: Key, aliases: Sequence[str] = ()) -> list[Result]:
 
 def _environment() -> dict[str, str]:
     env = {**os.environ, **withheld.variables(), "XEFORGE_HOME": str(state.folder())}
-    root = str(Path(xeforge.__file__).parents[1])
+    root = str(Path(__file__).parents[2])
     if "-packages" not in root:
         env["PYTHONPATH"] = os.pathsep.join(filter(None, (env.get("PYTHONPATH"), root)))
     return env
-
-
-def _working_folder(otherwise: Path) -> Path:
-    try:
-        return Path.cwd()
-    except FileNotFoundError:
-        return otherwise
 
 
 def _run_tuner(call: Path, key: Key, place: CallTarget, given: Mapping[str, Any]) -> str:
@@ -138,7 +131,7 @@ def _run_tuner(call: Path, key: Key, place: CallTarget, given: Mapping[str, Any]
     with subprocess.Popen(
         [*command, json.dumps(flags), key.target],
         env=_environment(),
-        cwd=_working_folder(call.parent),
+        cwd=working_folder() or call.parent,
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,

@@ -11,12 +11,12 @@ from typing import Any
 from xeforge._analysis import origins
 from xeforge._compat import wrappers
 from xeforge._core.calls import Named, TensorSpec
+from xeforge._core.paths import working_folder
 from xeforge._core.results import Key
 from xeforge._edit import withheld
 from xeforge._execution.workload.describe import AutogradContext, Describer, Unrecordable
 from xeforge._runtime import live_source
-from xeforge._runtime.chooser import Lookup
-from xeforge._runtime.keys import Parts
+from xeforge._runtime.keys import Lookup, Parts
 from xeforge._runtime.notices import Untunable
 from xeforge._runtime.places import CallTarget
 from xeforge._runtime.snapshot import Snapshot, is_importable
@@ -43,10 +43,8 @@ def _check_copy(taken: Snapshot) -> None:
 
 def search_path() -> list[str]:
     """`sys.path` in full paths. Once the working folder has been removed, some lead nowhere."""
-    try:
-        return [os.path.abspath(entry) for entry in sys.path]
-    except FileNotFoundError:
-        return list(filter(os.path.isabs, map(os.fspath, sys.path)))
+    is_there = working_folder()
+    return [os.path.abspath(entry) for entry in sys.path if is_there or os.path.isabs(entry)]
 
 
 def saved_call(

@@ -22,7 +22,6 @@ from typing import Any
 import triton
 import triton.language as tl
 
-import xeforge
 from xeforge._analysis.files import split_lines
 from xeforge._analysis.index import dotted_path, loaded, loaded_by
 from xeforge._analysis.origins import meaning
@@ -166,7 +165,7 @@ class Snapshot:
         def is_ours(decorator: ast.expr) -> bool:
             root, *rest = dotted_path(getattr(decorator, "func", decorator)) or [""]
             found = reduce(lambda each, name: getattr(each, name, None), rest, scope.get(root))
-            return found is xeforge.optimize
+            return getattr(found, live_source.DECORATOR_MARK, None) is True
 
         ours = [n for n, each in enumerate(node.decorator_list) if is_ours(each)]
         kept = node.decorator_list[ours[-1] + 1 :] if ours else node.decorator_list

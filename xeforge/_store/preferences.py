@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from xeforge._core.errors import InputError
+from xeforge._core.paths import working_folder
 
 
 def table() -> tuple[Path, dict[str, Any]]:
-    try:
-        here = Path.cwd()
-    except FileNotFoundError:
-        return Path("pyproject.toml"), {}  # The working folder has been removed.
+    if not (working := working_folder()):
+        return Path("pyproject.toml"), {}
+    here = Path(working)
     path = next(
         (p for folder in (here, *here.parents) if (p := folder / "pyproject.toml").is_file()), None
     )

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import re
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -15,21 +14,9 @@ from xeforge._core.errors import InputError
 from xeforge._core.results import Key, Result
 from xeforge._edit import withheld
 from xeforge._store import damaged, sealed, state
+from xeforge._store.keys import file_name, storable_kind
 
 FORMAT = 2
-_TENSOR = r"\w+\[\d+\](\([\d,+*]*\))?#\d+'?(@host)?"
-_PLAIN = rf"{_TENSOR}|int|int64|float|None|True|False|-?\d{{1,3}}|torch\.\w+"
-_PLAIN_WORD = re.compile(rf"(\w+=({_PLAIN}|\((\d+:({_PLAIN}),?)*\))|grad|torch\.\w+)")
-_OF_A_KERNEL = re.compile(r" grid\[\d\]\([\w,]*\)$")
-
-
-def storable_kind(kind: str) -> str:
-    """A launcher's strings and objects count only by a digest. A kernel needs all that it gets."""
-    words = kind.split(" ")
-    plain = list(filter(_PLAIN_WORD.fullmatch, words))
-    if plain == words or _OF_A_KERNEL.search(kind):
-        return kind
-    return " ".join([*plain, withheld.marker_of(kind)])
 
 
 def _recorded_call(key: Key, home: Path) -> tuple[str, ...]:
@@ -54,10 +41,6 @@ def from_format_1(result: Result, home: Path | None = None) -> Result:
         is_format_1=bool(result.text),
         recorded_call=_recorded_call(result.key, home) if home and result.text else (),
     )
-
-
-def file_name(key: Key) -> str:
-    return f"{key.source}-{sealed.checksum(asdict(key))[:24]}"
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from xeforge._core.calls import Call, Named, ObjectSpec, TensorSpec
 from xeforge._core.errors import InputError
 from xeforge._core.results import Key, Origin
 from xeforge._edit import withheld
-from xeforge._store import damaged, preferences, results, state
+from xeforge._store import damaged, keys, preferences, state
 from xeforge._store.spreads import Spread, spread_of
 
 FORMAT = 2
@@ -116,7 +116,7 @@ def without_strings(saved: SavedCall, withholder: withheld.Withholder) -> SavedC
 def from_format_1(saved: SavedCall) -> tuple[SavedCall, set[withheld.Text]]:
     """Also gives the values that it takes out."""
     withholder = withheld.Withholder(saved.text, [origin.file for origin in saved.origins])
-    key = replace(saved.key, kind=results.storable_kind(saved.key.kind))
+    key = replace(saved.key, kind=keys.storable_kind(saved.key.kind))
     return without_strings(replace(saved, key=key), withholder), withholder.hidden
 
 
@@ -171,7 +171,7 @@ def decode(data: bytes) -> tuple[int, SavedCall]:
 
 
 def path_of(key: Key) -> Path:
-    return state.folder() / "calls" / f"{results.file_name(key)}.npz"
+    return state.folder() / "calls" / f"{keys.file_name(key)}.npz"
 
 
 def paths() -> list[Path]:

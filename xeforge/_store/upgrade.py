@@ -25,6 +25,7 @@ from xeforge._core.results import Result
 from xeforge._edit import withheld
 from xeforge._edit.withheld import Text, Withholder
 from xeforge._store import results, sealed, state
+from xeforge._store.keys import file_name
 
 _FORMAT_1 = re.compile(rb'\{\s*"format": 1,')
 _COPIED_GLOBAL = re.compile(r"^[ +-]?\w+ = (.*'.*)$", re.MULTILINE)
@@ -73,7 +74,7 @@ def _clean_results(folder: Path) -> Iterator[Text]:
             (withholder := Withholder(old.text)).text()
             yield from withholder.hidden
             new = results.from_format_1(old, folder)
-            name = f"{results.file_name(new.key)}.json"
+            name = f"{file_name(new.key)}.json"
             _replace(path, path.with_name(name), sealed.seal(asdict(new), results.FORMAT))
 
 

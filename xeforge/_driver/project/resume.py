@@ -9,10 +9,10 @@ from pathlib import Path
 
 from pydantic import ConfigDict, TypeAdapter
 
-import xeforge
 from xeforge._analysis.writing import write_atomically
 from xeforge._core import private
 from xeforge._core.reports import Report
+from xeforge._core.version import __version__
 from xeforge._driver.plan.versions import Version
 from xeforge._store import state
 from xeforge._store.digests import digest
@@ -37,7 +37,7 @@ def _adapter() -> TypeAdapter[FileOutcome]:
 
 def path_of(*inputs: object) -> Path:
     """It is only a cache, so another release or format simply finds nothing."""
-    return state.folder() / "ports" / f"{digest(FORMAT, xeforge.__version__, inputs)}.json"
+    return state.folder() / "ports" / f"{digest(FORMAT, __version__, inputs)}.json"
 
 
 def load(path: Path) -> FileOutcome | None:

@@ -25,8 +25,8 @@ from xeforge._driver.project.walk import Walk
 from xeforge._driver.session import Session
 from xeforge._driver.summary import labelled
 from xeforge._edit import skips
-from xeforge._execution.workload.bootstrap import Codebase
 from xeforge._execution.workload.record import Workload
+from xeforge._execution.workload.request import Codebase
 from xeforge._execution.workload.variant import Variant
 from xeforge._passes import library
 from xeforge._perf.profilers.digest import Digest

@@ -18,7 +18,7 @@ from xeforge._analysis.index import Module, Scope, own_nodes
 from xeforge._core.errors import InputError
 from xeforge._edit.slicing import DEFINITIONS
 from xeforge._execution.workload import loader
-from xeforge._execution.workload.bootstrap import RecordRequest
+from xeforge._execution.workload.request import RecordRequest
 
 Function = Callable[..., Any]
 _INSTALLED = tuple(

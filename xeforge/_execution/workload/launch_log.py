@@ -2,23 +2,13 @@
 
 from __future__ import annotations
 
-import os
-from functools import cache
-
 import torch
 
 from xeforge._compat.launches import CaughtSite, Launch
 from xeforge._core.calls import LaunchRecord
+from xeforge._core.paths import real_path
 from xeforge._execution.interpreter.launch import tensor_of
 from xeforge._execution.workload.describe import dtype_name
-
-
-@cache
-def real_path(path: str) -> str:
-    try:
-        return os.path.realpath(path)
-    except FileNotFoundError:
-        return path  # It is relative, as `<string>` is, and the working folder has gone.
 
 
 def record_of(launch: Launch, skipped: str = "") -> LaunchRecord:

@@ -13,11 +13,11 @@ import numpy as np
 import torch
 from torch.nn.modules import module as modules
 
+from xeforge._core.paths import real_path
 from xeforge._execution.fake_device.marks import tensors_in
-from xeforge._execution.workload.bootstrap import Codebase
 from xeforge._execution.workload.describe import values_of
 from xeforge._execution.workload.events import Eager, OutputEvent
-from xeforge._execution.workload.launch_log import real_path
+from xeforge._execution.workload.request import Codebase
 
 _MOST = 64
 _MOST_ELEMENTS = 1 << 24

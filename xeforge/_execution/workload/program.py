@@ -22,12 +22,12 @@ from xeforge._analysis.index import Module, index
 from xeforge._compat import launches
 from xeforge._core.calls import BARE_LAUNCH, Call, Entry, Named
 from xeforge._core.errors import ImportFailure, NoRoom, StartError, WorkerError, describe
+from xeforge._core.paths import real_path
 from xeforge._edit.lone_launch import launch_alone
 from xeforge._edit.slicing import drop_workload
 from xeforge._execution import entering, gpu, memory
 from xeforge._execution.fake_device.state import state
 from xeforge._execution.workload import comparisons, instrument, loader
-from xeforge._execution.workload.launch_log import real_path
 from xeforge._execution.workload.variant import Setup
 from xeforge._execution.workload.watchers import TrickWatcher
 from xeforge._worker import logs

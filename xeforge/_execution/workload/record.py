@@ -22,6 +22,7 @@ from xeforge._core.errors import WorkloadError
 from xeforge._core.target import Target
 from xeforge._execution.workload import bootstrap, channel, events
 from xeforge._execution.workload.failures import cause_in, failed_tests, identity, shows_refusal
+from xeforge._execution.workload.request import Codebase, RecordRequest
 from xeforge._execution.workload.reruns import NotRepeatable, Precedent
 from xeforge._execution.workload.script import MODEL_CLASSES
 from xeforge._isolation.policy import Means, Policy
@@ -66,7 +67,7 @@ class Workload:
     log: Path
     seconds: float
     reading: bool = False
-    codebase: bootstrap.Codebase | None = None
+    codebase: Codebase | None = None
     before: Callable[[], None] = lambda: None
     """Clears the GPU of workers, since the workload may need all its memory."""
     precedent: Precedent = field(default_factory=Precedent, compare=False)
@@ -130,16 +131,16 @@ class Workload:
         how = f"exit status {code}" if code > 0 else f"signal {signal.Signals(-code).name}"
         return f"{cause_in(self.log.read_text(errors='replace'))} ({how})".strip()
 
-    def _request(self, texts: Mapping[str, str], folder: str) -> bootstrap.RecordRequest:
+    def _request(self, texts: Mapping[str, str], folder: str) -> RecordRequest:
         file = str(self.source.path) if self.source else ""
         codebase = self.codebase
         if self.source:
             texts = {file: self.source.text, **texts}
         own = frozenset(name for text in texts.values() for name in index(text).kernels)
-        codebase = codebase or bootstrap.Codebase(frozenset(texts), own, (file,))
+        codebase = codebase or Codebase(frozenset(texts), own, (file,))
         codebase = replace(codebase, kernels=codebase.kernels | own)
         given = (self.target, self.device, self._family(), folder, self.reading)
-        return bootstrap.RecordRequest(file, dict(texts), codebase, *given)
+        return RecordRequest(file, dict(texts), codebase, *given)
 
     def _run(self, texts: Texts, *, isolated: bool, writable: Sequence[Path] = ()) -> _Run:
         """One that is not isolated still has a policy if it may need to be held, or watched."""

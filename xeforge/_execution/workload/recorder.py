@@ -27,6 +27,7 @@ from xeforge._compat.launches import Launch
 from xeforge._core import private
 from xeforge._core.calls import BARE_LAUNCH, Call, Entry, Process
 from xeforge._core.errors import CannotRun, InputError, KernelFault, TooBig
+from xeforge._core.paths import real_path, working_folder
 from xeforge._edit.lone_launch import launch_alone
 from xeforge._execution import entering, gpu
 from xeforge._execution.fake_device import dependence, marks
@@ -36,11 +37,11 @@ from xeforge._execution.interpreter.execute import Observed, Options
 from xeforge._execution.interpreter.launch import Prepared, pass_on
 from xeforge._execution.workload import channel, instrument
 from xeforge._execution.workload.admission import Admission
-from xeforge._execution.workload.bootstrap import RecordRequest
 from xeforge._execution.workload.describe import Describer, Unrecordable, module_name
 from xeforge._execution.workload.events import TOO_BIG, Captured, Effect, MadeUpTime, Seen, Unusable
-from xeforge._execution.workload.launch_log import LaunchLog, real_path, record_of
+from xeforge._execution.workload.launch_log import LaunchLog, record_of
 from xeforge._execution.workload.outputs import Outputs
+from xeforge._execution.workload.request import RecordRequest
 from xeforge._execution.workload.sampler import HostClock, Sampler
 from xeforge._isolation import audit
 from xeforge._isolation import entering as isolation
@@ -232,10 +233,7 @@ class Recorder(launches.Handler):
             if frame.f_code.co_name == "<module>":
                 scripts.add(real_path(frame.f_code.co_filename))
             frame = frame.f_back
-        try:
-            folder = os.getcwd()
-        except FileNotFoundError:
-            folder = ""  # It was removed while the workload was in it.
+        folder = working_folder()
         process = Process(
             self._module,
             tuple(os.path.normpath(os.path.join(folder, entry)) for entry in sys.path),

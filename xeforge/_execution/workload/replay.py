@@ -15,6 +15,7 @@ from xeforge._compat.launches import Launch
 from xeforge._core.calls import Array, Config, Entry, Named, TensorSpec, constexprs_of
 from xeforge._core.errors import CannotRun, KernelFault, TooBig, WorkerError, describe
 from xeforge._core.outcomes import Case, Coverage, Outcome, Run, TensorResult, poison_byte
+from xeforge._core.paths import real_path
 from xeforge._execution import gpu
 from xeforge._execution.allocation import Allocator
 from xeforge._execution.fake_device.state import state
@@ -27,7 +28,7 @@ from xeforge._execution.workload import program
 from xeforge._execution.workload.build import Inputs, on_gpu
 from xeforge._execution.workload.describe import Describer, Unrecordable
 from xeforge._execution.workload.exact_torch import ExactTorch
-from xeforge._execution.workload.launch_log import LaunchLog, real_path, record_of
+from xeforge._execution.workload.launch_log import LaunchLog, record_of
 from xeforge._execution.workload.watchers import TorchWatcher
 from xeforge._isolation.meter import meter
 

@@ -18,10 +18,10 @@ from typing import Any
 import torch
 
 from xeforge._core.calls import Spent
+from xeforge._core.paths import real_path
 from xeforge._execution.fake_device.marks import tensors_in
 from xeforge._execution.fake_device.state import state
 from xeforge._execution.workload.describe import on_device
-from xeforge._execution.workload.launch_log import real_path
 from xeforge._execution.workload.watchers import TorchMeter
 
 _INTERVAL = 0.002

@@ -12,9 +12,9 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-import xeforge
 from xeforge._core.project import ProjectReport
 from xeforge._core.reports import Explanation, Report
+from xeforge._core.version import __version__
 from xeforge._report.html import charts, listing
 from xeforge._report.text import plain
 
@@ -58,7 +58,7 @@ def _environment() -> jinja2.Environment:
     environment.globals |= {
         "charts": charts,
         "listing": listing,
-        "version": xeforge.__version__,
+        "version": __version__,
         "style": Markup(style),
         "script": Markup(script),
         "script_hash": base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),

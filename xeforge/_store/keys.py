@@ -1,0 +1,26 @@
+"""How the key of a result or a saved call is written down."""
+
+import re
+from dataclasses import asdict
+
+from xeforge._core.results import Key
+from xeforge._edit import withheld
+from xeforge._store import sealed
+
+_TENSOR = r"\w+\[\d+\](\([\d,+*]*\))?#\d+'?(@host)?"
+_PLAIN = rf"{_TENSOR}|int|int64|float|None|True|False|-?\d{{1,3}}|torch\.\w+"
+_PLAIN_WORD = re.compile(rf"(\w+=({_PLAIN}|\((\d+:({_PLAIN}),?)*\))|grad|torch\.\w+)")
+_OF_A_KERNEL = re.compile(r" grid\[\d\]\([\w,]*\)$")
+
+
+def storable_kind(kind: str) -> str:
+    """A launcher's strings and objects count only by a digest. A kernel needs all that it gets."""
+    words = kind.split(" ")
+    plain = list(filter(_PLAIN_WORD.fullmatch, words))
+    if plain == words or _OF_A_KERNEL.search(kind):
+        return kind
+    return " ".join([*plain, withheld.marker_of(kind)])
+
+
+def file_name(key: Key) -> str:
+    return f"{key.source}-{sealed.checksum(asdict(key))[:24]}"

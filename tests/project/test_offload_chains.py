@@ -11,8 +11,9 @@ import pytest
 from support import ROOT, workload
 from xeforge._analysis.index import Module
 from xeforge._core.calls import Call, Named, ObjectSpec, TensorSpec
-from xeforge._driver.offload import asking, chains, fusing, guards, jobs, patch
-from xeforge._driver.offload.forms import Untranslatable
+from xeforge._driver.offload import asking, fusing, jobs
+from xeforge._passes.offload import chains, guards, patch
+from xeforge._passes.offload.chains import Untranslatable
 
 ZOO = ROOT / "tests/workloads/eager_chains.py"
 HEAD = "import numpy as np\nimport torch.nn.functional as F\n\n\n"

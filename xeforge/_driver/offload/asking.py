@@ -26,16 +26,16 @@ from xeforge._driver.briefing import Briefing
 from xeforge._driver.candidates import Candidate, Weighed
 from xeforge._driver.context import Context
 from xeforge._driver.dialogue import Dialogue
-from xeforge._driver.offload import guards, patch
 from xeforge._driver.offload.costs import Decision, is_on_host
-from xeforge._driver.offload.forms import Untranslatable
 from xeforge._driver.offload.gate import STAGE, OffloadGate, Outcome
-from xeforge._driver.offload.patch import FastPath, Region
 from xeforge._driver.profiling import Profiling
 from xeforge._edit import merging, slicing
 from xeforge._execution.workload import selection
 from xeforge._llm import guard, structure
 from xeforge._llm.prompt import Evidence, Question
+from xeforge._passes.offload import guards, patch
+from xeforge._passes.offload.chains import Untranslatable
+from xeforge._passes.offload.patch import FastPath, Region
 
 if TYPE_CHECKING:
     from xeforge._llm.client import Client

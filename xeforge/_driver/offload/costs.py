@@ -10,7 +10,6 @@ from typing import Any
 
 from xeforge._core.calls import Call, Operation
 from xeforge._core.evidence import Time
-from xeforge._driver.offload.forms import Traffic
 from xeforge._driver.summary import labelled
 from xeforge._perf.launch_analyzer import LaunchAnalyzer
 from xeforge._perf.speed import MEASURED_MARGIN, SpeedComparator, decide
@@ -45,6 +44,17 @@ def copying(sent: tuple[int, ...], fetched: tuple[int, ...]) -> float:
 
 def shown(microseconds: float) -> str:
     return f"{microseconds / 1e3:,.2f} ms" if microseconds >= 1e3 else f"{microseconds:.0f} us"
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """What one call does besides running kernels."""
+
+    sent: tuple[int, ...]
+    fetched: tuple[int, ...]
+    """The bytes of each copy to the GPU, and of each from it."""
+    launches: int
+    host_us: float
 
 
 @dataclass(frozen=True)

@@ -9,17 +9,18 @@ from xeforge._core.calls import Call, Operation, Recording
 from xeforge._core.errors import Fatal, InputError
 from xeforge._core.evidence import Time
 from xeforge._driver.context import Context, Surroundings
-from xeforge._driver.offload import costs, fusing, patch
+from xeforge._driver.offload import costs, fusing
 from xeforge._driver.offload.asking import ModelGate
 from xeforge._driver.offload.costs import Decision, is_on_host, shown
-from xeforge._driver.offload.forms import Untranslatable
 from xeforge._driver.offload.gate import OffloadGate, Outcome
-from xeforge._driver.offload.patch import Region
 from xeforge._driver.offload.regions import RegionSurvey
 from xeforge._driver.operations import trimmed
 from xeforge._driver.project import briefs
 from xeforge._driver.project.by_file import exact_settings
 from xeforge._driver.project.work import Work
+from xeforge._passes.offload import patch
+from xeforge._passes.offload.chains import Untranslatable
+from xeforge._passes.offload.patch import Region
 from xeforge._perf.launch_analyzer import LaunchAnalyzer
 
 _HOT = 0.01

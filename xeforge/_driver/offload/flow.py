@@ -8,17 +8,18 @@ from dataclasses import replace
 
 from xeforge._core.errors import WorkloadError
 from xeforge._core.project import Offload
-from xeforge._driver.offload import asking, patch
+from xeforge._driver.offload import asking
 from xeforge._driver.offload.costs import Decision
 from xeforge._driver.offload.deciding import Recorded
 from xeforge._driver.offload.gate import Outcome
-from xeforge._driver.offload.patch import FastPath, Region
 from xeforge._driver.offload.regions import RegionSurvey
 from xeforge._driver.project.inventory import Node
 from xeforge._driver.project.profile import WorkloadProfile
 from xeforge._driver.project.work import Texts, Work
 from xeforge._edit import changes
 from xeforge._execution.workload import selection
+from xeforge._passes.offload import patch
+from xeforge._passes.offload.patch import FastPath, Region
 
 _ONCE = (
     "the times of offloaded code leave out what a process pays once: importing Triton, starting "

@@ -7,14 +7,14 @@ from dataclasses import replace
 
 from xeforge._core.calls import Call, Operation
 from xeforge._core.errors import WorkerError
-from xeforge._driver.offload import guards
-from xeforge._driver.offload.forms import StepResult, Untranslatable
-from xeforge._driver.offload.kernel import LONGEST_ROW, WHOLE_ROW, Kernel
-from xeforge._driver.offload.launcher import LauncherWriter
-from xeforge._driver.offload.lowering import Lowering
-from xeforge._driver.offload.patch import FastPath, Region
 from xeforge._execution.workload import selection
 from xeforge._execution.workload.variant import Variant
+from xeforge._passes.offload import guards
+from xeforge._passes.offload.chains import StepResult, Untranslatable
+from xeforge._passes.offload.kernel import LONGEST_ROW, WHOLE_ROW, Kernel
+from xeforge._passes.offload.launcher import LauncherWriter
+from xeforge._passes.offload.lowering import Lowering
+from xeforge._passes.offload.patch import FastPath, Region
 
 
 def written(region: Region, forms: list[StepResult]) -> tuple[FastPath, int]:

@@ -9,9 +9,9 @@ from xeforge._driver import checks
 from xeforge._driver.candidates import Candidate, Weighed
 from xeforge._driver.context import Context
 from xeforge._driver.gate import Gate
-from xeforge._driver.offload import patch
 from xeforge._driver.offload.costs import Decision, Scales
-from xeforge._driver.offload.patch import FastPath, Region
+from xeforge._passes.offload import patch
+from xeforge._passes.offload.patch import FastPath, Region
 from xeforge._perf.launch_analyzer import LaunchAnalyzer
 from xeforge._verify.verifier import Verifier
 

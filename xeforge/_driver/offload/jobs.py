@@ -14,9 +14,7 @@ from torch.overrides import TorchFunctionMode
 from xeforge._compat import launches
 from xeforge._core.calls import Call, Config, Entry
 from xeforge._core.outcomes import Case
-from xeforge._driver.offload.chains import ChainStep
-from xeforge._driver.offload.forms import StepResult, Traffic
-from xeforge._driver.offload.patch import HELPERS
+from xeforge._driver.offload.costs import Traffic
 from xeforge._execution import gpu
 from xeforge._execution.allocation import Allocator
 from xeforge._execution.fake_device.marks import tensors_in
@@ -25,6 +23,8 @@ from xeforge._execution.workload import program
 from xeforge._execution.workload.build import Inputs
 from xeforge._execution.workload.describe import dtype_name, on_device
 from xeforge._execution.workload.sampler import HostClock
+from xeforge._passes.offload.chains import ChainStep, StepResult
+from xeforge._passes.offload.patch import HELPERS
 
 _SECONDS = 0.05
 _MOST_TIMINGS = 25

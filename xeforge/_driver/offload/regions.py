@@ -10,13 +10,13 @@ from collections.abc import Iterator
 
 from xeforge._analysis.index import Module, index, mentioned, parameters
 from xeforge._core.evidence import Time
-from xeforge._driver.offload import chains, patch
-from xeforge._driver.offload.chains import Chain
 from xeforge._driver.offload.costs import HOST
-from xeforge._driver.offload.patch import Region
 from xeforge._driver.project.inventory import Node
 from xeforge._driver.project.profile import WorkloadProfile, torch_time
 from xeforge._driver.project.work import Work
+from xeforge._passes.offload import chains, patch
+from xeforge._passes.offload.chains import Chain
+from xeforge._passes.offload.patch import Region
 
 _TEST = re.compile(r"test_.*|.*_test\.py|conftest\.py")
 _COMPILERS = ("torch.jit", "torch.compile", "numba", "jax")

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import ast
+import re
 from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
 
 from xeforge._analysis.effects import Access
+from xeforge._analysis.language import number
 from xeforge._analysis.values import Value
 from xeforge._core.calls import TensorSpec
 from xeforge._core.verdicts import Probe
 from xeforge._edit.editor import Editor
-from xeforge._passes.rules import torch_ops
+from xeforge._passes import torch_ops
 from xeforge._passes.rules.kernel_edits import tl
 from xeforge._passes.rules.outputs import StoredOutput, outputs
 from xeforge._passes.rules.port_kernels import libdevice
@@ -38,14 +42,41 @@ _GUARD = '''def _can_fuse(out, *operands):
 _SHAPES = {"number": "None", "row": "{}.shape[-1:]", "whole": "{}.shape"}
 
 
+def _resolve(subject: Subject, node: ast.AST) -> str:
+    dotted = subject.module.dotted(node)
+    return dotted if dotted.startswith("torch.") else ""
+
+
+def _formula(name: str, arguments: torch_ops.Arguments) -> tuple[str, list[ast.expr]]:
+    """An operation's formula, which is empty unless it is elementwise, and its operands."""
+    formula = torch_ops.OPS[name].formula
+    x = arguments["x"]
+    if name == "leaky_relu":
+        return formula, [x, arguments.get("slope", ast.Constant(torch_ops.LEAKY_RELU_SLOPE))]
+    if "approximate" in arguments:
+        by_option = {"'tanh'": torch_ops.TANH_GELU, "'none'": formula}
+        return by_option.get(ast.unparse(arguments["approximate"]), ""), [x]
+    if name == "pow":
+        return torch_ops.POWERS.get(number(arguments["y"]), ""), [x]
+    return formula, [arguments[role] for role in ("x", "y") if role in arguments]
+
+
+class _Step(NamedTuple):
+    code: str
+    ignores_autocast: bool
+
+
 class _Epilogue:
+    """The operations on one output of a kernel, and the edit that moves them into the kernel."""
+
     def __init__(self, output: StoredOutput) -> None:
         self.output = output
         self.launcher = output.launcher
         self.subject = output.subject
-        self.translation = torch_ops.Translation(self.subject.module, self._leaf)
+        self._resolve = partial(_resolve, self.subject)
+        self.steps: list[_Step] = []
         self.operands: dict[str, str] = {}
-        """The kind of each of the launcher's parameters that it takes."""
+        """The launcher's parameters that it takes, each a `number`, a `row` or a `whole` tensor."""
         self.fused: list[tuple[ast.expr, str]] = []
         """Each of the launcher's expressions that it stands for, with the tensor that goes in."""
         self._current = self.launcher.values.made[output.made][0]
@@ -53,20 +84,24 @@ class _Epilogue:
         self.flag = self.launcher.fresh("fused")
 
     def _kind(self, name: str) -> str:
-        """How a parameter was recorded, if always in one way that suits."""
+        """The kind of operand that a parameter is in every recorded call, or an empty string."""
         calls = self.subject.occasion.calls.get(self.launcher.site.function, ())
         views = self.subject.occasion.views
         shapes = [view.tensors[self.output.parameter][0] for view in views]
         kinds = set()
         for given in (call.arguments.get(name) for call in calls):
-            if isinstance(given, TensorSpec):
-                is_row = any(given.shape == shape[-1:] for shape in shapes)
-                kinds.add("whole" if given.shape in shapes else "row" * is_row)
+            if type(given) in (int, float):
+                kinds.add("number")
+            elif isinstance(given, TensorSpec) and given.shape in shapes:
+                kinds.add("whole")
+            elif isinstance(given, TensorSpec) and any(given.shape == s[-1:] for s in shapes):
+                kinds.add("row")
             else:
-                kinds.add("number" * (type(given) in (int, float)))
+                return ""
         return kinds.pop() if len(kinds) == 1 else ""
 
     def _leaf(self, node: ast.expr) -> str:
+        """The epilogue's name for the output or an operand, or an empty string."""
         if isinstance(node, ast.Subscript) and ast.unparse(node.slice) in ("(None, :)", "None"):
             views = self.subject.occasion.views
             node = node.value
@@ -83,21 +118,41 @@ class _Epilogue:
         self.operands[value.name] = kind
         return f"{value.name}_value" if kind != "number" else f"{value.name}_number"
 
+    def _translate(self, node: ast.expr) -> str:
+        """Adds the steps that compute `node`. Returns its name, or an empty string."""
+        if (literal := number(node)) is not None:
+            return f"({ast.unparse(node)})" if literal < 0 else ast.unparse(node)
+        if (found := torch_ops.operation(node, self._resolve)) is None:
+            return self._leaf(node)
+        formula, operands = _formula(*found)
+        if not formula or not all(names := [self._translate(each) for each in operands]):
+            return ""
+        are_numbers = [
+            number(operand) is not None or name.endswith("_number")
+            for operand, name in zip(operands, names, strict=True)
+        ]
+        if all(are_numbers):  # Python computes `alpha * beta`, and does not round it as torch does.
+            return ""
+        is_reciprocal = found[0] == "div" and are_numbers[0]  # As torch computes `2 / x`.
+        code = re.sub(r"\b_(\d)\b", lambda hole: names[int(hole[1])], formula)
+        self.steps.append(
+            _Step(code, torch_ops.OPS[found[0]].ignores_autocast and not is_reciprocal)
+        )
+        return f"y{len(self.steps)}"
+
     def _largest(self, statement: ast.stmt, readers: Sequence[ast.Name]) -> ast.expr | None:
-        """Translates the largest part of a statement that holds all the reads, and that it can."""
+        """Translates the largest fusable expression in a statement that holds all of `readers`."""
         values = self.launcher.values
         wholes = [whole for whole, update in values.updates.items() if update is statement]
         for node in (*wholes, *ast.walk(statement)):
             if not isinstance(node, ast.expr) or not set(readers) <= set(ast.walk(node)):
                 continue
-            before = list(self.translation.steps), dict(self.operands)
-            if torch_ops.operation(self.subject.module, node) and (
-                name := self.translation.add(node)
-            ):
+            before = list(self.steps), dict(self.operands)
+            if torch_ops.operation(node, self._resolve) and (name := self._translate(node)):
                 self._name = name
                 choices = (ast.IfExp, ast.BoolOp, ast.Lambda, ast.ListComp, ast.GeneratorExp)
                 return None if any(isinstance(n, choices) for n in values.around(node)) else node
-            self.translation.steps, self.operands = before
+            self.steps, self.operands = before
         return None
 
     def follow(self) -> bool:
@@ -112,10 +167,10 @@ class _Epilogue:
                 if launcher.is_bookkeeping(statement):
                     continue
                 break
-            kept = list(self.translation.steps), dict(self.operands)
+            kept = list(self.steps), dict(self.operands)
             is_simple = isinstance(statement, ast.Assign | ast.AugAssign | ast.Return)
             if not is_simple or (node := self._largest(statement, readers)) is None:
-                self.translation.steps, self.operands = kept
+                self.steps, self.operands = kept
                 break
             self.fused.append((node, self._current.name))
             made: list[Value] = [v for v in launcher.values.made[statement] if v.expression is node]
@@ -153,36 +208,31 @@ class _Epilogue:
         return f"({output.offset_text(editor, parts)}) % {width}"
 
     def _helper(self, editor: Editor, name: str) -> str:
+        """The `@triton.jit` function that applies the steps to a tile."""
         kinds = set(self.operands.values())
-        wide = ".to(tl.float32)"
-        head = [
-            "x",
-            *["columns", "width"] * ("row" in kinds),
-            *["offsets", "mask"] * ("whole" in kinds),
-        ]
-        lines = ["kind = x.dtype", f"x = x{wide}"]
+        widen = ".to(tl.float32)"
+        head = ["x"]
+        if "row" in kinds:
+            head += ["columns", "width"]
+        if "whole" in kinds:
+            head += ["offsets", "mask"]
+        lines = ["kind = x.dtype", f"x = x{widen}"]
         for operand, kind in self.operands.items():
             head.append(f"{operand}_number" if kind == "number" else f"{operand}_ptr")
             place = "columns, mask=columns < width" if kind == "row" else "offsets, mask=mask"
-            lines += [f"{operand}_value = tl.load({operand}_ptr + {place}, other=0.0){wide}"] * (
-                kind != "number"
-            )
-        *inner, last = self.translation.steps
-        lines += ["# torch rounds after each operation."] * bool(inner)
-        lines += [
-            f"y{n} = {editor.as_operand(step)}.to(kind){wide}" for n, step in enumerate(inner, 1)
-        ]
-        text = f"@triton.jit\ndef {name}({', '.join(head)}):"
-        text = spelled(
-            editor,
-            text
-            + "".join(f"\n    {n}" for n in [*lines, f"return {editor.as_operand(last)}.to(kind)"]),
-        )
-        return (
-            text.replace(torch_ops.TANH, libdevice(editor, "tanh"))
-            if torch_ops.TANH in text
-            else text
-        )
+            if kind != "number":
+                load = f"tl.load({operand}_ptr + {place}, other=0.0)"
+                lines.append(f"{operand}_value = {load}{widen}")
+        *inner, last = (editor.as_operand(step.code) for step in self.steps)
+        if inner:
+            lines.append("# torch rounds after each operation.")
+        lines += [f"y{n} = {code}.to(kind){widen}" for n, code in enumerate(inner, 1)]
+        lines.append(f"return {last}.to(kind)")
+        text = "\n    ".join([f"@triton.jit\ndef {name}({', '.join(head)}):", *lines])
+        text = spelled(editor, text)
+        if "libdevice." in text:
+            return text.replace("libdevice.", libdevice(editor, ""))
+        return text
 
     def _edit_kernel(self, editor: Editor) -> None:
         subject = self.subject
@@ -202,7 +252,8 @@ class _Epilogue:
             value = store.given["value"]
             mask = store.given.get("mask")
             given = [output.as_stored(editor, store)]
-            given += [self._column(editor, store, width), width] if "row" in kinds else []
+            if "row" in kinds:
+                given += [self._column(editor, store, width), width]
             if "whole" in kinds:
                 given += [
                     output.offset_text(editor, output.offsets(store) or []),
@@ -221,9 +272,8 @@ class _Epilogue:
             editor.insert_above(subject.values.statement(store.node), lines)
             editor.replace(value, stored)
         added = [(new, "=None", f"{old} if {self.flag} else None") for old, new in names.items()]
-        added += [(width, "=0", f"{output.name}.shape[-1] if {self.flag} else 0")] * (
-            "row" in kinds
-        )
+        if "row" in kinds:
+            added.append((width, "=0", f"{output.name}.shape[-1] if {self.flag} else 0"))
         self.launcher.add_arguments(
             editor, [*added, (flag, f": {tl(editor, 'constexpr')} = False", self.flag)]
         )
@@ -242,6 +292,9 @@ class _Epilogue:
             views = self.subject.occasion.views
             rank = min(2, *(len(view.tensors[self.output.parameter][0]) for view in views))
             test += f" and {name}.ndim >= {rank}"
+        if not all(step.ignores_autocast for step in self.steps):
+            autocast = spelled(editor, f"torch.is_autocast_enabled({name}.device.type)")
+            test += f"\n{self.flag} = {self.flag} and not {autocast}"
         editor.insert_above(launcher.outer, f"{self.flag} = {test}")
         for node, tensor in self.fused:
             statement = launcher.values.statement(node)
@@ -262,9 +315,9 @@ def fuse_torch_ops(subject: Subject) -> Iterator[Match]:
         if epilogue.follow() and epilogue.is_possible:
             test = f"{epilogue.flag} = _can_fuse("
             unfused = Probe(test, test.replace("= ", "= False and "))
-            count = len(epilogue.translation.steps)
+            count = len(epilogue.steps)
             words = {
-                "count": f"{count} operation{'s' * (count > 1)}",
+                "count": "1 operation" if count == 1 else f"{count} operations",
                 "tensor": epilogue.output.name,
             }
             yield Match(epilogue.fused[0][0], epilogue.edit, words, [unfused])

@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from xeforge._driver.offload.chains import ChainStep, fresh
-from xeforge._driver.offload.forms import Untranslatable
-from xeforge._driver.offload.lowering import HALVES, LoweredValue, Lowering, substituted
 from xeforge._edit.editor import LINE_WIDTH
+from xeforge._passes.offload.chains import ChainStep, Untranslatable, fresh
+from xeforge._passes.offload.lowering import HALVES, LoweredValue, Lowering, substituted
 
 WHOLE_ROW = 1 << 14
 LONGEST_ROW = 1 << 25

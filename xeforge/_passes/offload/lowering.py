@@ -10,45 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from xeforge._driver.offload.chains import Chain, ChainStep
-from xeforge._driver.offload.forms import StepResult, Untranslatable
-from xeforge._driver.offload.vocabulary import CASTS
+from xeforge._passes.offload.chains import Chain, ChainStep, StepResult, Untranslatable
+from xeforge._passes.torch_ops import CASTS, LEAKY_RELU_SLOPE, OPS, POWERS, TANH_GELU
 
 HALVES = ("float16", "bfloat16")
 _FLOATS = (*HALVES, "float32", "float64")
 _LOADED = (*_FLOATS, "bool", "uint8", "int8", "int16", "int32", "int64")
-_NAN = "propagate_nan=tl.PropagateNan.ALL"
-_GELU = "0.5 * _0 * (1.0 + tl.erf(_0 * 0.7071067811865476))"
-_TANH_GELU = (
-    "0.5 * _0 * (1.0 + libdevice.tanh(0.7978845608028654 * (_0 + 0.044715 * _0 * _0 * _0)))"
-)
-_FORMULAS = {
-    **{n: f"tl.{n}(_0)" for n in ("abs", "sqrt", "rsqrt", "exp", "exp2", "log", "log2")},
-    **{n: f"tl.{n}(_0)" for n in ("sin", "cos", "erf", "sigmoid")},
-    **{n: f"libdevice.{n}(_0)" for n in ("tanh", "expm1", "log1p", "log10")},
-    "add": "_0 + _1",
-    "sub": "_0 - _1",
-    "mul": "_0 * _1",
-    "div": "_0 / _1",
-    # Triton's `-x` is `0 - x`, which loses the sign of a zero.
-    "neg": "-1.0 * _0",
-    "square": "_0 * _0",
-    "reciprocal": "1.0 / _0",
-    "maximum": f"tl.maximum(_0, _1, {_NAN})",
-    "minimum": f"tl.minimum(_0, _1, {_NAN})",
-    "relu": "tl.where(_0 < 0.0, 0.0, _0)",
-    "silu": "_0 * tl.sigmoid(_0)",
-    "mish": "_0 * libdevice.tanh(libdevice.log1p(tl.exp(_0)))",
-}
-_POWERS = {
-    2: "_0 * _0",
-    3: "_0 * _0 * _0",
-    4: "_0 * _0 * (_0 * _0)",
-    -1: "1.0 / _0",
-    -2: "1.0 / (_0 * _0)",
-    0.5: "tl.sqrt(_0)",
-    -0.5: "tl.rsqrt(_0)",
-}
 _COMPARISONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
 _LOGIC = {"logical_and": "_0 & _1", "logical_or": "_0 | _1", "logical_not": "~_0"}
 
@@ -289,7 +256,9 @@ class Lowering:
             return self._norm(step, x)
         if op == "normalize":
             eps = self._optional(step, "eps", x.dtype) or _literal(1e-12, x.dtype)
-            return self._op("_0 / _1", x, self._op(_FORMULAS["maximum"], self._norm(step, x), eps))
+            return self._op(
+                "_0 / _1", x, self._op(OPS["maximum"].formula, self._norm(step, x), eps)
+            )
         if op in ("layer_norm", "rms_norm"):
             return self._layer(step, x)
         top = self._reduce("max", x)
@@ -306,8 +275,8 @@ class Lowering:
 
     def _power(self, step: ChainStep, x: LoweredValue) -> LoweredValue:
         exponent = step.operands["y"]
-        if self._is_constant(exponent) and self.forms[exponent].value in _POWERS:
-            return self._op(_POWERS[self.forms[exponent].value], x)
+        if self._is_constant(exponent) and self.forms[exponent].value in POWERS:
+            return self._op(POWERS[self.forms[exponent].value], x)
         sides = (x, self._operand(exponent, x.dtype))
         typed = [
             self._op(f"tl.full((), _0, tl.{x.dtype})", v)
@@ -323,7 +292,7 @@ class Lowering:
         self._setting(operands.get("dtype") if op != "type_as" else None)
         x = self._operand(operands["x"], dtype)
         if op in ("max", "min") and self.forms[operands["axis"]].is_array:
-            return self._op(_FORMULAS[f"{op}imum"], x, self._operand(operands["axis"], dtype))
+            return self._op(OPS[f"{op}imum"].formula, x, self._operand(operands["axis"], dtype))
         if op in CASTS:
             return x
         if op in ("where", "masked_fill"):
@@ -334,23 +303,23 @@ class Lowering:
         if op.startswith("clamp"):
             for role, how in (("low", "maximum"), ("high", "minimum")):
                 x = (
-                    self._op(_FORMULAS[how], x, by)
+                    self._op(OPS[how].formula, x, by)
                     if (by := self._optional(step, role, dtype))
                     else x
                 )
             return x
         if op == "gelu":
             is_tanh = self._setting(operands.get("approximate")) == "tanh"
-            return self._op(_TANH_GELU if is_tanh else _GELU, x)
+            return self._op(TANH_GELU if is_tanh else OPS[op].formula, x)
         if op == "leaky_relu":
-            slope = self._optional(step, "slope", dtype) or _literal(0.01, dtype)
-            return self._op("tl.where(_0 < 0.0, _0 * _1, _0)", x, slope)
+            slope = self._optional(step, "slope", dtype) or _literal(LEAKY_RELU_SLOPE, dtype)
+            return self._op(OPS[op].formula, x, slope)
         if op == "pow":
             return self._power(step, x)
-        if op in _FORMULAS:
+        if OPS[op].formula:
             sides = [x, *(self._operand(operands[role], dtype) for role in "y" if role in operands)]
             is_operator = op in ("add", "sub", "mul", "div")
-            return self._op(_FORMULAS[op], *(map(_bare, sides) if is_operator else sides))
+            return self._op(OPS[op].formula, *(map(_bare, sides) if is_operator else sides))
         return self._along_rows(step, x)
 
     def _lower(self, step: ChainStep) -> LoweredValue:

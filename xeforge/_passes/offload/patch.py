@@ -11,11 +11,9 @@ from dataclasses import dataclass
 from xeforge._analysis.index import Module, bound_by, loaded, parameters
 from xeforge._analysis.nesting import enclosing
 from xeforge._core.verdicts import Probe
-from xeforge._driver.offload.chains import Chain
-from xeforge._driver.offload.forms import Untranslatable
-from xeforge._driver.offload.kernel import indented, wrapped
-from xeforge._driver.project.inventory import Node
 from xeforge._edit.editor import Editor
+from xeforge._passes.offload.chains import Chain, Untranslatable
+from xeforge._passes.offload.kernel import indented, wrapped
 
 _FLAG = "_HAS_TRITON"
 IMPORTS = {
@@ -83,7 +81,7 @@ class Region:
         return self.module.functions[self.owner]
 
     @property
-    def node(self) -> Node:
+    def node(self) -> tuple[str, str]:
         return self.path, self.owner
 
     @property

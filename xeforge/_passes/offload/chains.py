@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import ast
 import copy
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from xeforge._analysis.index import Module, bound_by, loaded, own_nodes
 from xeforge._analysis.nesting import enclosing
-from xeforge._driver.offload import vocabulary
+from xeforge._core.errors import XeforgeError
+from xeforge._passes import torch_ops
 
 _PURE_CALLS = ("math.", "builtins.len", "builtins.float", "builtins.int", "numpy.float")
 _PURE_METHODS = {
     *("size", "numel", "dim", "view", "reshape", "expand", "expand_as", "unsqueeze", "squeeze"),
     *("transpose", "permute", "flatten", "contiguous", "detach"),
 }
-_VIEWS = (*vocabulary.CASTS, "unsqueeze")
+_VIEWS = (*torch_ops.CASTS, "unsqueeze")
 """These may give their operand's own memory."""
 _NOT_STATEMENTS = (ast.Lambda, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 
@@ -24,7 +27,7 @@ _NOT_STATEMENTS = (ast.Lambda, ast.ListComp, ast.SetComp, ast.DictComp, ast.Gene
 @dataclass(eq=False)
 class ChainStep:
     op: str
-    """A name from the vocabulary, or `input`, `constant` or `dtype`."""
+    """A name in `torch_ops.OPS`, or `input`, `constant` or `dtype`."""
     code: str
     """Python, with each operand written as its role after an underscore."""
     operands: Mapping[str, ChainStep] = field(default_factory=dict)
@@ -54,6 +57,33 @@ class Chain:
     @property
     def parameters(self) -> dict[str, ast.expr]:
         return {step.code: node for node, step in self.inputs.items()}
+
+
+class Untranslatable(XeforgeError):
+    """Why no rule can write a kernel for some code."""
+
+
+@dataclass(frozen=True)
+class StepResult:
+    """What one step of a chain gives."""
+
+    kind: str
+    """An array's place (`numpy`, `torch` on the host, `gpu`), or `number`, `setting`, `other`."""
+    dtype: str = ""
+    shape: tuple[int, ...] = ()
+    layout: str = "contiguous"
+    """Or `rows`, if there are only gaps between its rows, as in a slice of columns; or `other`."""
+    value: Any = None
+    spelling: str = ""
+    """How a guard writes a setting's value."""
+
+    @property
+    def is_array(self) -> bool:
+        return self.kind in ("numpy", "torch", "gpu")
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
 
 
 def fresh(wish: str, taken: set[str]) -> str:
@@ -171,7 +201,7 @@ class _Reader:
         return self._known[key]
 
     def _operation(
-        self, node: ast.expr | ast.AugAssign, op: str, parts: vocabulary.Parts
+        self, node: ast.expr | ast.AugAssign, op: str, parts: torch_ops.Arguments
     ) -> ChainStep:
         ordered = sorted(parts.items(), key=lambda part: (part[1].lineno, part[1].col_offset))
         operands = {role: self.read(part) for role, part in ordered}
@@ -187,7 +217,7 @@ class _Reader:
         match node:
             case ast.Attribute(ast.Name(name) as owner, "dtype") if name in self.values:
                 return self._operation(node, "dtype", {"x": owner})
-        found = vocabulary.operation(node, self._scope.resolve)
+        found = torch_ops.operation(node, self._scope.resolve)
         # A view of what the chain did not compute costs nothing where it is.
         if found and (found[0] != "unsqueeze" or self._computes(found[1]["x"])):
             return self._operation(node, *found)
@@ -195,7 +225,7 @@ class _Reader:
 
     def _computes(self, node: ast.expr) -> bool:
         is_own = isinstance(node, ast.Name) and node.id in self.values
-        return is_own or bool(vocabulary.operation(node, self._scope.resolve))
+        return is_own or bool(torch_ops.operation(node, self._scope.resolve))
 
     def _is_unshared(self, step: ChainStep | None) -> bool:
         """Whether an update in place can be seen under no other name."""
@@ -210,7 +240,7 @@ class _Reader:
             ):
                 step = self.read(value)
             case ast.AugAssign(ast.Name(name)) if self._is_unshared(self.values.get(name)) and (
-                found := vocabulary.operation(statement, self._scope.resolve)
+                found := torch_ops.operation(statement, self._scope.resolve)
             ):
                 step = self._operation(statement, *found)
             case _:
@@ -249,7 +279,7 @@ def _head(scope: _Scope, statement: ast.stmt) -> ast.expr | None:
     """The operation that a statement does first, as `a * b` is in `return self.out(a * b)`."""
     is_simple = isinstance(statement, ast.Return | ast.Assign | ast.Expr)
     node: ast.expr | None = getattr(statement, "value", None) if is_simple else None
-    while node is not None and not vocabulary.operation(node, scope.resolve):
+    while node is not None and not torch_ops.operation(node, scope.resolve):
         match node:
             case ast.Call(function, [first, *_]) if scope.module.dotted(function):
                 node = first
@@ -300,7 +330,7 @@ def _run_at(scope: _Scope, block: Sequence[ast.stmt]) -> Chain | None:
 
 def _within(scope: _Scope, node: ast.AST) -> Iterator[Chain]:
     """In the expressions of one statement."""
-    is_operation = isinstance(node, ast.expr) and vocabulary.operation(node, scope.resolve)
+    is_operation = isinstance(node, ast.expr) and torch_ops.operation(node, scope.resolve)
     if isinstance(node, ast.expr) and is_operation and (chain := _attempt(scope, (), node)):
         yield chain
     elif not isinstance(node, (ast.Assert, ast.JoinedStr, ast.FunctionDef, *_NOT_STATEMENTS)):

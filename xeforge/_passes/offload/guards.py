@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from xeforge._core.calls import Call, Named, TensorSpec
-from xeforge._driver.offload.forms import StepResult
-from xeforge._driver.offload.lowering import Lowering
+from xeforge._passes.offload.chains import StepResult
+from xeforge._passes.offload.lowering import Lowering
 
 _MODULE_STATE = re.compile(r"\._\w*(hook|compiled)")
 RANK = "the rank"

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from xeforge._driver.offload import guards
-from xeforge._driver.offload.chains import ChainStep, fresh
-from xeforge._driver.offload.forms import Untranslatable
-from xeforge._driver.offload.kernel import LIBRARIES, Kernel, indented, wrapped
-from xeforge._driver.offload.lowering import Lowering, substituted
+from xeforge._passes.offload import guards
+from xeforge._passes.offload.chains import ChainStep, Untranslatable, fresh
+from xeforge._passes.offload.kernel import LIBRARIES, Kernel, indented, wrapped
+from xeforge._passes.offload.lowering import Lowering, substituted
 
 _TILE = 2048
 _WARPS = 4

@@ -1,0 +1,204 @@
+"""The one table of torch and NumPy operations: how each is called, and how Triton computes it.
+
+The rule `fuse-torch-ops` and `--offload` both read it, so an elementwise operation that is added
+here with a formula can be fused and offloaded.
+"""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable
+from dataclasses import dataclass
+
+Arguments = dict[str, ast.expr]
+"""An operation's arguments, by role."""
+Resolve = Callable[[ast.AST], str]
+"""Gives the dotted name of something that was imported, or an empty string."""
+
+
+@dataclass(frozen=True)
+class Op:
+    signature: str
+    """The roles of its arguments. `?` marks an optional one, and those after `*` are keywords."""
+    formula: str = ""
+    """For an elementwise operation on floats: Triton, with the operands as `_0` and `_1`."""
+    ignores_autocast: bool = False
+    """Whether its result is known to keep the input's dtype under `torch.autocast`."""
+
+
+def _each(names: str, signature: str, formula: str = "") -> dict[str, Op]:
+    return {name: Op(signature, formula.format(name)) for name in names.split()}
+
+
+_NAN = "propagate_nan=tl.PropagateNan.ALL"
+OPS = {
+    "add": Op("x y", "_0 + _1", ignores_autocast=True),
+    "sub": Op("x y", "_0 - _1", ignores_autocast=True),
+    "mul": Op("x y", "_0 * _1", ignores_autocast=True),
+    "div": Op("x y", "_0 / _1", ignores_autocast=True),
+    # Triton's `-x` is `0 - x`, which loses the sign of a zero.
+    "neg": Op("x", "-1.0 * _0", ignores_autocast=True),
+    "abs": Op("x", "tl.abs(_0)", ignores_autocast=True),
+    "tanh": Op("x", "libdevice.tanh(_0)", ignores_autocast=True),
+    "sigmoid": Op("x", "tl.sigmoid(_0)", ignores_autocast=True),
+    "silu": Op("x", "_0 * tl.sigmoid(_0)", ignores_autocast=True),
+    "relu": Op("x", "tl.where(_0 < 0, 0.0, _0)", ignores_autocast=True),
+    "leaky_relu": Op("x slope?", "tl.where(_0 < 0, _0 * _1, _0)", ignores_autocast=True),
+    "gelu": Op(
+        "x approximate?", "0.5 * _0 * (1 + tl.erf(_0 * 0.7071067811865476))", ignores_autocast=True
+    ),
+    "mish": Op("x", "_0 * libdevice.tanh(libdevice.log1p(tl.exp(_0)))"),
+    "square": Op("x", "_0 * _0"),
+    "reciprocal": Op("x", "1.0 / _0"),
+    **_each("sqrt rsqrt exp exp2 log log2 sin cos erf", "x", "tl.{}(_0)"),
+    **_each("expm1 log1p log10", "x", "libdevice.{}(_0)"),
+    **_each("maximum minimum", "x y", f"tl.{{}}(_0, _1, {_NAN})"),
+    # The rest need more than a formula.
+    **_each("isnan logical_not float double half bfloat16", "x"),
+    **_each("pow lt le gt ge eq ne logical_and logical_or", "x y"),
+    "clamp": Op("x low? high?"),
+    "clamp_min": Op("x low"),
+    "clamp_max": Op("x high"),
+    "where": Op("mask x y"),
+    "masked_fill": Op("x mask y"),
+    **_each("to astype type type_as", "x dtype"),
+    "unsqueeze": Op("x axis"),
+    **_each("sum mean max min amax amin logsumexp", "x axis keep? * dtype?"),
+    **_each("var std", "x axis * correction? keep?"),
+    **_each("softmax log_softmax", "x axis * dtype?"),
+    "norm": Op("x order? axis keep?"),
+    "normalize": Op("x order? axis? eps?"),
+    "layer_norm": Op("x shape weight? bias? eps?"),
+    "rms_norm": Op("x shape weight? eps?"),
+}
+TANH_GELU = "0.5 * _0 * (1 + libdevice.tanh(0.7978845608028654 * (_0 + 0.044715 * _0 * _0 * _0)))"
+LEAKY_RELU_SLOPE = 0.01
+POWERS: dict[float | None, str] = {
+    2: "_0 * _0",
+    3: "_0 * _0 * _0",
+    4: "_0 * _0 * (_0 * _0)",
+    -1: "1.0 / _0",
+    -2: "1.0 / (_0 * _0)",
+    0.5: "tl.sqrt(_0)",
+    -0.5: "tl.rsqrt(_0)",
+}
+"""The formula of `pow`, by its exponent."""
+
+_OPERATORS: dict[type, str] = {
+    ast.Add: "add",
+    ast.Sub: "sub",
+    ast.Mult: "mul",
+    ast.Div: "div",
+    ast.Pow: "pow",
+    ast.BitAnd: "logical_and",
+    ast.BitOr: "logical_or",
+    ast.USub: "neg",
+    ast.Invert: "logical_not",
+    ast.Lt: "lt",
+    ast.LtE: "le",
+    ast.Gt: "gt",
+    ast.GtE: "ge",
+    ast.Eq: "eq",
+    ast.NotEq: "ne",
+}
+_SYNONYMS = {
+    "subtract": "sub",
+    "multiply": "mul",
+    "divide": "div",
+    "true_divide": "div",
+    "power": "pow",
+    "negative": "neg",
+    "absolute": "abs",
+    "expit": "sigmoid",
+    "clip": "clamp",
+    "vector_norm": "norm",
+    "expand_dims": "unsqueeze",
+}
+_KEYWORDS = {
+    "input": "x",
+    "other": "y",
+    "value": "y",
+    "exponent": "y",
+    "dim": "axis",
+    "keepdim": "keep",
+    "keepdims": "keep",
+    "ddof": "correction",
+    "unbiased": "correction",
+    "min": "low",
+    "max": "high",
+    "a_min": "low",
+    "a_max": "high",
+    "negative_slope": "slope",
+    "p": "order",
+    "ord": "order",
+    "normalized_shape": "shape",
+}
+_LIBRARIES = (
+    *("torch", "torch.nn.functional", "torch.special", "torch.linalg"),
+    *("numpy", "numpy.linalg", "scipy.special"),
+)
+CASTS = ("to", "astype", "type", "type_as", "float", "double", "half", "bfloat16")
+
+
+def _bind(op: Op, positional: list[ast.expr], keywords: list[ast.keyword]) -> Arguments | None:
+    """The arguments by role, or None if they do not fit the operation's signature."""
+    roles = op.signature.replace("*", "").split()
+    by_position = op.signature.partition("*")[0].replace("?", "").split()
+    arguments = dict(zip(by_position, positional, strict=False))
+    arguments |= {_KEYWORDS.get(each.arg or "", each.arg or ""): each.value for each in keywords}
+    fits = (
+        len(arguments) == len(positional) + len(keywords)
+        and all(role in arguments for role in roles if not role.endswith("?"))
+        and arguments.keys() <= {role.rstrip("?") for role in roles}
+        and not any(isinstance(each, ast.Starred) for each in positional)
+    )
+    return arguments if fits else None
+
+
+def _call(node: ast.Call, resolve: Resolve) -> tuple[str, Arguments] | None:
+    owner, _, name = resolve(node.func).rpartition(".")
+    positional = list(node.args)
+    if isinstance(node.func, ast.Attribute) and not owner:
+        name = node.func.attr
+        positional.insert(0, node.func.value)
+        if ast.unparse(positional[0]) in ("self", "cls") or name == "where":
+            return None
+    elif (owner not in _LIBRARIES or name in CASTS) and (owner, name) != ("builtins", "abs"):
+        return None
+    name = _SYNONYMS.get(name, name)
+    arguments = _bind(OPS[name], positional, node.keywords) if name in OPS else None
+    if arguments and name == "to":  # It is a cast only if it is given a dtype, and not a device.
+        dtype = arguments["dtype"]
+        if "type" not in ast.unparse(dtype).lower() and not resolve(dtype).startswith("torch."):
+            return None
+    return (name, arguments) if arguments else None
+
+
+def _is_new_axis(index: ast.expr, resolve: Resolve) -> bool:
+    """Whether it is `[:, None]` or `[..., None]`."""
+    if not isinstance(index, ast.Tuple) or len(index.elts) < 2:
+        return False
+    *whole, last = index.elts
+    is_new = ast.unparse(last) == "None" or resolve(last) == "numpy.newaxis"
+    return is_new and all(ast.unparse(each) in (":", "...") for each in whole)
+
+
+def operation(node: ast.AST, resolve: Resolve) -> tuple[str, Arguments] | None:
+    """The name in `OPS` of the operation that `node` applies, if any, and its arguments."""
+    match node:
+        case ast.BinOp(x, op, y) | ast.Compare(x, [op], [y]) if type(op) in _OPERATORS:
+            return _OPERATORS[type(op)], {"x": x, "y": y}
+        case ast.AugAssign(x, op, y) if type(op) in _OPERATORS:
+            return _OPERATORS[type(op)], {"x": x, "y": y}
+        case ast.UnaryOp(op, x) if type(op) in _OPERATORS:
+            return _OPERATORS[type(op)], {"x": x}
+        case ast.Attribute(ast.Call() as x, "values") | ast.Subscript(
+            ast.Call() as x, ast.Constant(0)
+        ):
+            found = _call(x, resolve)
+            return (f"a{found[0]}", found[1]) if found and found[0] in ("max", "min") else None
+        case ast.Subscript(x, index) if _is_new_axis(index, resolve):
+            return "unsqueeze", {"x": x}
+        case ast.Call():
+            return _call(node, resolve)
+    return None

@@ -15,6 +15,7 @@ from xeforge._core.errors import DoesNotFit, Unmeasured, WorkerError
 from xeforge._core.results import Result
 from xeforge._perf.speed import SpeedComparator
 from xeforge._runtime import result_cache
+from xeforge._store import results
 
 DECORATED = """
 import sys, time, warnings, xeforge
@@ -150,8 +151,9 @@ def test_a_stored_result_from_workers_that_never_started_counts_as_a_failure():
     fields = {name: stored[name] for name in stored if name in Result.__annotations__}
     reason = "the original stays: none of 20 configs is measured to beat the original by 2%"
     fields |= {"text": "", "basis": "measured", "reason": reason}
-    assert result_cache.retry_time(Result.of(fields)) < time.time() and Result.of(fields).failed_at
-    assert not Result.of(fields | {"original_us": 50.0}).failed_at
+    result = results.decode(fields)
+    assert result_cache.retry_time(result) < time.time() and result.failed_at
+    assert not results.decode(fields | {"original_us": 50.0}).failed_at
 
 
 @pytest.mark.slow

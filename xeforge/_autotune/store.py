@@ -18,7 +18,7 @@ from optuna.trial import TrialState
 from xeforge._autotune.study import ConfigTrial, Space
 from xeforge._core.calls import Config
 from xeforge._core.errors import XeforgeError
-from xeforge._store import damaged
+from xeforge._store import damaged, layouts
 from xeforge._store.digests import digest
 
 FORMAT = 1
@@ -38,6 +38,9 @@ class StudyKey:
     launches: str
     sizes: Sequence[int]
     """The dimensions of the heaviest launch, by which like shapes are found."""
+
+
+layouts.register(StudyKey, "Subject", "kernel basis on code launches sizes")
 
 
 def _distance(one: Sequence[int], other: Sequence[int]) -> float:

@@ -51,12 +51,6 @@ class Origin:
     digest: str
 
 
-def _timed_nothing(fields: Mapping[str, Any]) -> bool:
-    """Results from before `original_us` say "the original stays" of a GPU whose workers crashed."""
-    on_gpu = fields["basis"] == "measured" and fields["key"]["target"] != "opencl"
-    return on_gpu and not fields["text"] and "original_us" not in fields
-
-
 @dataclass(frozen=True)
 class Result:
     name: str
@@ -91,15 +85,6 @@ class Result:
     recorded_call: Sequence[str] = ()
     """If so, and that call was saved: the guards that only such a call passes."""
 
-    @classmethod
-    def of(cls, fields: Mapping[str, Any]) -> Result:
-        if _timed_nothing(fields):
-            fields = {**fields, "reason": "nothing was timed", "failed_at": 1.0}
-        key = Key(**{**fields["key"], "sizes": tuple(fields["key"]["sizes"])})
-        origins = tuple(Origin(**each) for each in fields["origins"])
-        lists = {name: tuple(fields.get(name, ())) for name in ("guards", "recorded_call")}
-        return cls(**{**fields, "key": key, "origins": origins, **lists})
-
 
 @dataclass(frozen=True)
 class Edit:
@@ -125,9 +110,3 @@ class Patch:
     origins: Sequence[Origin] = ()
     is_format_1: bool = False
     """Whether it was verified only near calls that it does not name, so that it is not applied."""
-
-    @classmethod
-    def of(cls, fields: Mapping[str, Any]) -> Patch:
-        edits = tuple(Edit(**each) for each in fields["edits"])
-        origins = tuple(Origin(**each) for each in fields["origins"])
-        return cls(**{**fields, "edits": edits, "origins": origins})

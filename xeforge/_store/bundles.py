@@ -2,20 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import asdict, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from xeforge._core.errors import InputError
-from xeforge._core.results import Patch, Result
+from xeforge._core.results import Edit, Origin, Patch, Result
 from xeforge._edit import outputs
 from xeforge._edit.withheld import Withholder
-from xeforge._store import sealed
-from xeforge._store.results import from_format_1
+from xeforge._store import layouts, sealed
+from xeforge._store.results import decode, from_format_1
 
 FORMAT = 2
 Contents = tuple[list[Result], list[Patch]]
 _MAX_BYTES = 256 << 20
+
+layouts.register(Edit, "Edit", "module requires after before")
+layouts.register(Patch, "Patch", "name target triton edits origins is_format_1")
+
+
+def _decode_patch(stored: Mapping[str, Any]) -> Patch:
+    edits = tuple(layouts.build(Edit, each) for each in stored["edits"])
+    origins = tuple(layouts.build(Origin, each) for each in stored["origins"])
+    return layouts.build(Patch, {**stored, "edits": edits, "origins": origins})
 
 
 def _patch_from_format_1(patch: Patch) -> Patch:
@@ -35,8 +45,8 @@ def _read(path: Path) -> tuple[Contents, Contents]:
         if path.stat().st_size > _MAX_BYTES:
             raise ValueError(f"it is larger than {_MAX_BYTES >> 20} MiB")
         document = sealed.unseal(data := path.read_bytes(), FORMAT)
-        results = list(map(Result.of, document["results"]))
-        patches = list(map(Patch.of, document["patches"]))
+        results = list(map(decode, document["results"]))
+        patches = list(map(_decode_patch, document["patches"]))
         if sealed.format_of(data) == FORMAT:
             return (results, patches), (results, patches)
         cleaned = list(map(from_format_1, results)), list(map(_patch_from_format_1, patches))
@@ -60,5 +70,5 @@ def holds_values(path: Path) -> bool:
 
 
 def write(path: Path, results: Sequence[Result], patches: Sequence[Patch]) -> None:
-    fields = {"results": list(map(asdict, results)), "patches": list(map(asdict, patches))}
+    fields = layouts.as_json({"results": results, "patches": patches})
     outputs.BUNDLE.write(path, sealed.seal(fields, FORMAT))

@@ -7,13 +7,13 @@ import json
 import sqlite3
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from xeforge._core.attempts import Attempt
+from xeforge._core.attempts import Alignment, Attempt, Citation
 from xeforge._core.errors import InputError
-from xeforge._store import damaged, state
+from xeforge._store import damaged, layouts, state
 
 FORMAT = 1
 _RECENT = 2000
@@ -25,6 +25,15 @@ CREATE TABLE IF NOT EXISTS attempts (
 CREATE INDEX IF NOT EXISTS by_target ON attempts (target, proposer, name, source, kernel, basis);
 PRAGMA user_version = {FORMAT};
 """
+
+layouts.register(Citation, "Citation", "id line landed moved")
+layouts.register(Alignment, "Alignment", "shown cited invented")
+layouts.register(
+    Attempt,
+    "Attempt",
+    "run time source kernel stage proposer name target triton findings edit outcome failed reason "
+    "basis speedup alignment",
+)
 
 
 @dataclass
@@ -80,7 +89,8 @@ class Corpus:
 
     def add(self, attempt: Attempt) -> None:
         keys = ("run", "source", "kernel", "target", "proposer", "name", "basis", "outcome")
-        row = [*(getattr(attempt, key) for key in keys), json.dumps(asdict(attempt))]
+        record = layouts.as_json(attempt)
+        row = [*(record[key] for key in keys), json.dumps(record)]
         self._query(f"INSERT INTO attempts VALUES (NULL{', ?' * len(row)})", row, writes=True)
 
     def withdraw(self, run: str) -> None:

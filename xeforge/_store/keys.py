@@ -1,16 +1,18 @@
 """How the key of a result or a saved call is written down."""
 
 import re
-from dataclasses import asdict
 
-from xeforge._core.results import Key
+from xeforge._core.results import Key, Origin
 from xeforge._edit import withheld
-from xeforge._store import sealed
+from xeforge._store import layouts, sealed
 
 _TENSOR = r"\w+\[\d+\](\([\d,+*]*\))?#\d+'?(@host)?"
 _PLAIN = rf"{_TENSOR}|int|int64|float|None|True|False|-?\d{{1,3}}|torch\.\w+"
 _PLAIN_WORD = re.compile(rf"(\w+=({_PLAIN}|\((\d+:({_PLAIN}),?)*\))|grad|torch\.\w+)")
 _OF_A_KERNEL = re.compile(r" grid\[\d\]\([\w,]*\)$")
+
+layouts.register(Key, "Key", "source allows kind sizes target triton")
+layouts.register(Origin, "Origin", "file name digest")
 
 
 def storable_kind(kind: str) -> str:
@@ -23,4 +25,4 @@ def storable_kind(kind: str) -> str:
 
 
 def file_name(key: Key) -> str:
-    return f"{key.source}-{sealed.checksum(asdict(key))[:24]}"
+    return f"{key.source}-{sealed.checksum(layouts.as_json(key))[:24]}"

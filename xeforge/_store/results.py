@@ -3,20 +3,54 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field, replace
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from xeforge._analysis.writing import write_atomically
 from xeforge._core import private
 from xeforge._core.errors import InputError
-from xeforge._core.results import Key, Result
+from xeforge._core.results import Key, Origin, Result
 from xeforge._edit import withheld
-from xeforge._store import damaged, sealed, state
+from xeforge._store import damaged, layouts, sealed, state
 from xeforge._store.keys import file_name, storable_kind
 
 FORMAT = 2
+FORMAT_1_HEADER = re.compile(rb'\{\s*"format": 1,')
+
+layouts.register(
+    Result,
+    "Result",
+    "name key reason text settings grid shapes ties only_reads basis speedup budget failed_at "
+    "origins original_us is_passing guards is_format_1 recorded_call",
+)
+
+
+def decode(stored: Mapping[str, Any]) -> Result:
+    """A result from its JSON object."""
+    found = dict(stored)
+    on_gpu = found["basis"] == "measured" and found["key"]["target"] != "opencl"
+    if on_gpu and not found["text"] and "original_us" not in found:
+        # Format 1 said "the original stays" even of a GPU whose workers had all crashed.
+        found |= {"reason": "nothing was timed", "failed_at": 1.0}
+    found["key"] = layouts.build(Key, {**found["key"], "sizes": tuple(found["key"]["sizes"])})
+    found["origins"] = tuple(layouts.build(Origin, each) for each in found["origins"])
+    for name in ("guards", "recorded_call"):
+        found[name] = tuple(found.get(name, ()))
+    return layouts.build(Result, found)
+
+
+def encode(result: Result) -> bytes:
+    return sealed.seal(layouts.as_json(result), FORMAT)
+
+
+def has_format_1(path: Path) -> bool:
+    """Reads only the start of a result's file."""
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        return bool(FORMAT_1_HEADER.match(file.read(32)))
+    return False
 
 
 def _recorded_call(key: Key, home: Path) -> tuple[str, ...]:
@@ -45,14 +79,16 @@ def from_format_1(result: Result, home: Path | None = None) -> Result:
 
 @dataclass(frozen=True)
 class Results:
+    """The folder of results."""
+
     folder: Path = field(default_factory=lambda: state.folder() / "results")
     sets_aside: bool = True
     """Whether a damaged file is moved away. Either way it counts as missing."""
 
-    def _read(self, pattern: str) -> Iterator[Result]:
-        for path in sorted(self.folder.glob(f"{pattern}.json")):
+    def _read(self, paths: Iterable[Path]) -> Iterator[Result]:
+        for path in paths:
             try:
-                result = Result.of(sealed.unseal(data := path.read_bytes(), FORMAT))
+                result = decode(sealed.unseal(data := path.read_bytes(), FORMAT))
                 is_old = sealed.format_of(data) == 1
                 yield from_format_1(result, self.folder.parent) if is_old else result
             except (OSError, ValueError, TypeError, KeyError, InputError) as error:
@@ -61,15 +97,19 @@ class Results:
                         damaged.set_aside(path, error)
 
     def get(self, key: Key) -> Result | None:
-        # In a read-only store of format 1, its file may have another name.
-        found = itertools.chain(self._read(file_name(key)), self._read(f"{key.source}-*"))
-        return next((each for each in found if each.key == key), None)
+        paths = [self.folder / f"{file_name(key)}.json"]
+        if withheld.MARKER.search(key.kind) and not paths[0].exists():
+            # Format 1 named the file after the values in its kind. A read-only store still does.
+            paths = list(filter(has_format_1, self._paths(key.source)))
+        return next((each for each in self._read(paths) if each.key == key), None)
+
+    def _paths(self, source: str) -> list[Path]:
+        return sorted(self.folder.glob(f"{source}-*.json"))
 
     def of(self, source: str = "*") -> list[Result]:
-        return list(self._read(f"{source}-*"))
+        return list(self._read(self._paths(source)))
 
     def put(self, result: Result) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
         result = replace(result, reason=private.without_keys(result.reason))
-        data = sealed.seal(asdict(result), FORMAT)
-        write_atomically(self.folder / f"{file_name(result.key)}.json", data)
+        write_atomically(self.folder / f"{file_name(result.key)}.json", encode(result))

@@ -6,7 +6,7 @@ import io
 import json
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from xeforge._core.calls import Call, Named, ObjectSpec, TensorSpec
 from xeforge._core.errors import InputError
 from xeforge._core.results import Key, Origin
 from xeforge._edit import withheld
-from xeforge._store import damaged, keys, preferences, state
+from xeforge._store import damaged, keys, layouts, preferences, state
 from xeforge._store.spreads import Spread, spread_of
 
 FORMAT = 2
@@ -54,8 +54,27 @@ class SavedCall:
     """By identity, the tensors whose values were not kept. Reading makes up others."""
 
 
-_RECORDS: dict[str, Any] = {
-    each.__name__: each
+layouts.register(SavedLaunch, "SavedLaunch", "settings values grid samples positional")
+layouts.register(
+    SavedCall, "SavedCall", "name key shapes text call options sys_path origins launch spreads"
+)
+layouts.register(
+    Call,
+    "Call",
+    "arguments launches count grad_enabled autocast default_dtype callers stack has_allocator "
+    "defaults_to_gpu current_gpu",
+)
+layouts.register(
+    TensorSpec,
+    "TensorSpec",
+    "shape strides offset dtype storage identity extent requires_grad on_device parameter values "
+    "is_array",
+)
+layouts.register(Named, "Named", "module qualname file")
+layouts.register(ObjectSpec, "ObjectSpec", "kind state cls")
+layouts.register(Spread, "Spread", "dtype shape low high is_sorted is_distinct")
+_RECORDS: dict[str, type] = {
+    layouts.tag_of(each): each
     for each in (SavedCall, SavedLaunch, Call, Key, Named, ObjectSpec, Origin, Spread, TensorSpec)
 }
 _SEQUENCES: dict[str, Any] = {each.__name__: each for each in (tuple, list, set, frozenset, bytes)}
@@ -68,8 +87,9 @@ def _encode(value: Any, arrays: dict[str, Any]) -> Any:
     if isinstance(value, np.ndarray | np.generic):
         arrays[name := f"array{len(arrays)}"] = value
         return ["array" if isinstance(value, np.ndarray) else "number", name]
-    if kind in _RECORDS:
-        return [kind, {f.name: _encode(getattr(value, f.name), arrays) for f in fields(value)}]
+    if type(value) in _RECORDS.values():
+        stored = layouts.stored_fields(value).items()
+        return [layouts.tag_of(type(value)), {name: _encode(each, arrays) for name, each in stored}]
     if kind not in (*_SEQUENCES, "dict"):
         raise InputError(f"an argument of type {kind} cannot be saved")
     return [kind, [_encode(each, arrays) for each in (value.items() if kind == "dict" else value)]]
@@ -82,7 +102,8 @@ def _decode(value: Any, arrays: Mapping[str, Any]) -> Any:
     if kind in ("array", "number"):
         return arrays[content] if kind == "array" else arrays[content][()]
     if kind in _RECORDS:
-        return _RECORDS[kind](**{name: _decode(each, arrays) for name, each in content.items()})
+        stored = {name: _decode(each, arrays) for name, each in content.items()}
+        return layouts.build(_RECORDS[kind], stored)
     return {**_SEQUENCES, "dict": dict}[kind](_decode(each, arrays) for each in content)
 
 

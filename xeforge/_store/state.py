@@ -27,6 +27,7 @@ def folder() -> Path:
 
 def mark(path: Path) -> None:
     (path / FORMAT_FILE).write_text(f"{FORMAT}\n")
+    os.utime(path / FORMAT_FILE, (0, 0))  # `upgrade` has yet to check any file.
 
 
 def home() -> Path:

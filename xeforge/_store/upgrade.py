@@ -13,7 +13,6 @@ import sqlite3
 import tomllib
 import zipfile
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import asdict
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -21,13 +20,11 @@ from typing import Any
 from xeforge._analysis.writing import write_atomically
 from xeforge._core import private
 from xeforge._core.errors import InputError
-from xeforge._core.results import Result
 from xeforge._edit import withheld
 from xeforge._edit.withheld import Text, Withholder
 from xeforge._store import results, sealed, state
 from xeforge._store.keys import file_name
 
-_FORMAT_1 = re.compile(rb'\{\s*"format": 1,')
 _COPIED_GLOBAL = re.compile(r"^[ +-]?\w+ = (.*'.*)$", re.MULTILINE)
 """As format 1 wrote one into a function's copy, and as a diff or an LLM then quoted it."""
 _STRING_ARGUMENT = re.compile(r"^ +\w+=(['\"].*['\"]),$", re.MULTILINE)
@@ -35,24 +32,47 @@ _UNREADABLE = (OSError, ValueError, TypeError, KeyError, SyntaxError, InputError
 """A damaged file is set aside by whatever reads it next."""
 
 
-def _old_results(folder: Path) -> Iterator[Path]:
-    for path in folder.glob("results/[!.]*.json"):
-        with contextlib.suppress(OSError), path.open("rb") as file:
-            if _FORMAT_1.match(file.read(32)):
-                yield path
+def _has_format_1(call: Path) -> bool:
+    unreadable = contextlib.suppress(OSError, KeyError, RuntimeError, zipfile.BadZipFile)
+    with unreadable, zipfile.ZipFile(call) as archive, archive.open("call.npy") as file:
+        return bool(results.FORMAT_1_HEADER.search(file.read(160)))
+    return False
 
 
-def _old_calls(folder: Path) -> Iterator[Path]:
-    for path in folder.glob("calls/[!.]*.npz"):
-        unreadable = contextlib.suppress(OSError, KeyError, RuntimeError, zipfile.BadZipFile)
-        with unreadable, zipfile.ZipFile(path) as archive, archive.open("call.npy") as file:
-            if _FORMAT_1.search(file.read(160)):
-                yield path
+def _changed_at(path: Path) -> int:
+    with contextlib.suppress(OSError):
+        return path.stat().st_ctime_ns
+    return 0
+
+
+def _old_results(folder: Path, since: int = 0) -> list[Path]:
+    paths = folder.glob("results/[!.]*.json")
+    return [path for path in paths if _changed_at(path) >= since and results.has_format_1(path)]
+
+
+def _old_calls(folder: Path, since: int = 0) -> list[Path]:
+    paths = folder.glob("calls/[!.]*.npz")
+    return [path for path in paths if _changed_at(path) >= since and _has_format_1(path)]
 
 
 def _is_old(folder: Path) -> bool:
-    is_unmarked = (folder / "logs").is_dir() and not (folder / state.FORMAT_FILE).exists()
-    return is_unmarked or any(_old_results(folder)) or any(_old_calls(folder))
+    """Whether the folder is of format 1, or an older xeforge has written to it since.
+
+    The format file is dated to the last change that was checked, so only newer files are opened.
+    """
+    marker = folder / state.FORMAT_FILE
+    try:
+        checked = marker.stat().st_mtime_ns
+    except OSError:
+        return (folder / "logs").is_dir() or bool(_old_results(folder) or _old_calls(folder))
+    changed = max(_changed_at(folder / "results"), _changed_at(folder / "calls"))
+    if changed <= checked:
+        return False
+    if _old_results(folder, checked) or _old_calls(folder, checked):
+        return True
+    with contextlib.suppress(OSError):
+        os.utime(marker, ns=(changed, changed))
+    return False
 
 
 def _replace(old: Path, new: Path, data: bytes) -> None:
@@ -65,9 +85,9 @@ def _replace(old: Path, new: Path, data: bytes) -> None:
 
 def _clean_results(folder: Path) -> Iterator[Text]:
     """Gives the values that it takes out."""
-    for path in list(_old_results(folder)):
+    for path in _old_results(folder):
         with contextlib.suppress(*_UNREADABLE):
-            old = Result.of(sealed.unseal(path.read_bytes(), 1))
+            old = results.decode(sealed.unseal(path.read_bytes(), 1))
             if old.failed_at:
                 path.unlink()  # Its reason may quote a value, and it would soon have expired.
                 continue
@@ -75,12 +95,12 @@ def _clean_results(folder: Path) -> Iterator[Text]:
             yield from withholder.hidden
             new = results.from_format_1(old, folder)
             name = f"{file_name(new.key)}.json"
-            _replace(path, path.with_name(name), sealed.seal(asdict(new), results.FORMAT))
+            _replace(path, path.with_name(name), results.encode(new))
 
 
 def _clean_calls(folder: Path) -> Iterator[Text]:
     """Likewise. A call that still waits to be tuned keeps its tensors' values."""
-    for path in list(_old_calls(folder)):
+    for path in _old_calls(folder):
         from xeforge._store import saved_calls
 
         with contextlib.suppress(*_UNREADABLE):

@@ -1,0 +1,64 @@
+"""The names under which records are stored.
+
+Users' files hold these, so they are literals: a class or a field may be renamed in Python, and
+nothing on disk changes. `tests/store/test_formats.py` checks them against files of each format.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import fields, is_dataclass
+from typing import Any, TypeVar
+
+from xeforge._core.verdicts import Tolerance
+
+Record = TypeVar("Record")
+_TAGS: dict[type, str] = {}
+_ATTRIBUTES: dict[type, dict[str, str]] = {}
+"""For each class, the attribute behind each stored name."""
+
+
+def register(cls: type, tag: str, names: str) -> None:
+    """Gives a dataclass its stored tag, and a stored name for each of its fields, in order."""
+    _TAGS[cls] = tag
+    _ATTRIBUTES[cls] = dict(zip(names.split(), (each.name for each in fields(cls)), strict=True))
+
+
+def tag_of(cls: type) -> str:
+    return _TAGS[cls]
+
+
+def stored_fields(record: Any) -> dict[str, Any]:
+    return {name: getattr(record, own) for name, own in _ATTRIBUTES[type(record)].items()}
+
+
+def build(cls: type[Record], stored: Mapping[str, Any]) -> Record:
+    """The inverse of `stored_fields`. A field that is missing takes its default."""
+    return cls(**{_ATTRIBUTES[cls][name]: value for name, value in stored.items()})
+
+
+def as_json(value: Any) -> Any:
+    """Like `dataclasses.asdict`, with the stored names."""
+    if is_dataclass(value):
+        value = stored_fields(value)
+    if isinstance(value, Mapping):
+        return {name: as_json(each) for name, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [as_json(each) for each in value]
+    return value
+
+
+def spelled(value: Any) -> str:
+    """Like `repr`, with the stored names, and with a `StrEnum` as its string."""
+    if type(value) in _TAGS:
+        parts = (f"{name}={spelled(each)}" for name, each in stored_fields(value).items())
+        return f"{tag_of(type(value))}({', '.join(parts)})"
+    if isinstance(value, list | tuple):
+        items = ", ".join(map(spelled, value))
+        if isinstance(value, list):
+            return f"[{items}]"
+        return f"({items},)" if len(value) == 1 else f"({items})"
+    return str.__repr__(value) if isinstance(value, str) else repr(value)
+
+
+register(Tolerance, "Tolerance", "precision max_error")

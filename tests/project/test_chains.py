@@ -5,7 +5,7 @@ import pytest
 
 from support import HEADER, SCALE
 from xeforge._analysis.index import index
-from xeforge._driver.agents import boundaries, callers, chains, inlining
+from xeforge._driver.agents import chains, inlining
 
 PRODUCER = """
 @triton.jit
@@ -27,7 +27,7 @@ def found(body):
     def launcher(name):
         return (("m.py", name), module.functions[name]) if name in ("fill", "scale") else None
 
-    return module, list(chains.places("m.py", module, "f", launcher))
+    return module, list(chains.sites("m.py", module, "f", launcher))
 
 
 @pytest.mark.parametrize(
@@ -54,14 +54,14 @@ def test_a_chain_is_found_only_where_nothing_else_sees_or_moves_its_value(body, 
 
 def test_a_caller_gets_the_new_operation_in_place_of_the_steps():
     module, [place] = found("h = fill(x, n=y.n)  # Three.\nreturn scale(h + y).sum")
-    text = callers.redirected(module, [place], {place.chain: "both"}, {})
+    text = chains.redirected(module, [place], {place.chain: "both"}, {})
     assert text.endswith("def f(x, y):\n    # Three.\n    return both(x, y.n, y).sum\n")
 
 
 def drafts(body):
     module, [place] = found(body)
     inlined = inlining.inline(place.chain, "both", module, module)
-    return {move: draft.added()[-1] for move, draft in boundaries.drafts(inlined)}
+    return {move: draft.added()[-1] for move, draft in inlining.drafts(inlined)}
 
 
 def test_inlining_keeps_the_two_launchers_names_apart():

@@ -8,7 +8,7 @@ from benchmarks.plan import brute_force, instance
 from xeforge._core.errors import InputError
 from xeforge._core.project import Option
 from xeforge._driver.plan import solver
-from xeforge._driver.plan.fidelity import distance
+from xeforge._driver.plan.error_budget import distance
 
 
 @pytest.mark.parametrize("seed", range(12))

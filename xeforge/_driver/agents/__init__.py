@@ -1,1 +1,1 @@
-"""Explorers that look across operations, each from a plan of its own."""
+"""`--agents`: searches that start from different plans, and fuse neighbouring operations."""

@@ -1,12 +1,16 @@
-"""Finds where a caller hands one operation's result straight on, to torch or to another."""
+"""Finds chains of operations in a caller, and redirects the caller to a fused replacement.
+
+A chain is a launcher whose result goes straight to torch operations, to another launcher, or both.
+"""
 
 from __future__ import annotations
 
 import ast
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
-from xeforge._analysis.index import Module, loaded, own_nodes, parameters
+from xeforge._analysis.index import Module, bound, loaded, own_nodes, parameters
 from xeforge._analysis.values import Values, values_of
 from xeforge._driver.project.inventory import Node
 from xeforge._edit.editor import Editor
@@ -19,13 +23,13 @@ _CONDITIONAL = (ast.IfExp, ast.BoolOp, ast.Lambda, ast.comprehension, ast.NamedE
 
 @dataclass(frozen=True)
 class OperationChain:
-    """What is computed, wherever that is written."""
+    """What a chain computes. Callers that compute the same thing share one."""
 
     producer: Node
     given: tuple[str, ...]
-    """Those of the producer's parameters that are passed."""
+    """The producer's parameters that the caller passes."""
     tail: str = HOLE
-    """What torch then does, in terms of `HOLE` and the operands."""
+    """The torch operations that follow, with `HOLE` for the producer's result."""
     operands: tuple[str, ...] = ()
     consumer: Node | None = None
     receives: str = ""
@@ -81,20 +85,21 @@ def _is_plain(node: ast.AST) -> bool:
 
 
 def _bound(call: ast.Call, function: ast.FunctionDef) -> Mapping[str, ast.expr] | None:
+    """The arguments by parameter, if it is safe to evaluate them in the parameters' order."""
     names = [each.arg for each in parameters(function)]
-    found = dict(zip(names, call.args, strict=False)) | {
-        k.arg or "": k.value for k in call.keywords
-    }
+    found = dict(zip(names, call.args, strict=False))
+    found |= {keyword.arg or "": keyword.value for keyword in call.keywords}
     is_whole = len(found) == len(call.args) + len(call.keywords) and found.keys() <= set(names)
     if not is_whole or any(isinstance(each, ast.Starred) for each in call.args):
         return None
     ordered = {name: found[name] for name in names if name in found}
-    moved = [each for name, each in found.items() if list(found) != list(ordered)]
-    return ordered if all(_is_plain(each) for each in moved) else None
+    return ordered if list(found) == list(ordered) or all(map(_is_plain, found.values())) else None
 
 
 @dataclass
 class _Follower:
+    """Follows a producer's result through its caller, one torch operation at a time."""
+
     module: Module
     values: Values
     launchers: Launchers
@@ -110,7 +115,7 @@ class _Follower:
         return name
 
     def next_use(self) -> tuple[ast.expr, list[ast.stmt]]:
-        """Where the value goes: through a name, if only the next statement reads that."""
+        """The value's next use, past an assignment that only the next statement reads."""
         statement = self.module.parents[self.at]
         match statement:
             case ast.Assign([ast.Name()]) if statement in self.values.made:
@@ -167,9 +172,10 @@ def _names(function: ast.FunctionDef) -> set[str]:
     return {getattr(n, "id", None) or getattr(n, "arg", None) or "" for n in ast.walk(function)}
 
 
-def _place(path: str, follower: _Follower, call: ast.Call, producer: Node) -> ChainSite | None:
-    found = follower.launchers(ast.unparse(call.func))
-    if not found or (given := _bound(call, found[1])) is None:
+def _site(
+    path: str, follower: _Follower, call: ast.Call, producer: Node, function: ast.FunctionDef
+) -> ChainSite | None:
+    if (given := _bound(call, function)) is None:
         return None
     while follower.step():
         continue
@@ -183,21 +189,65 @@ def _place(path: str, follower: _Follower, call: ast.Call, producer: Node) -> Ch
         others = {name: each for name, each in theirs.items() if each is not value}
         if len(others) < len(theirs) and all(map(_is_plain, others.values())):
             passed = tuple((name, follower.fresh(name)) for name in others)
-            chain = OperationChain(
-                *own, second[0], next(iter(theirs.keys() - others.keys())), passed
-            )
+            (receives,) = theirs.keys() - others.keys()
+            chain = OperationChain(*own, second[0], receives, passed)
             arguments += others.values()
             return ChainSite(chain, path, call.func, outer, arguments, follower.absorbed + absorbed)
-    place = ChainSite(
-        OperationChain(*own), path, call.func, follower.at, arguments, follower.absorbed
-    )
-    return place if follower.tail != HOLE else None
+    if follower.tail == HOLE:
+        return None
+    chain = OperationChain(*own)
+    return ChainSite(chain, path, call.func, follower.at, arguments, follower.absorbed)
 
 
-def places(path: str, module: Module, function: str, launchers: Launchers) -> Iterator[ChainSite]:
-    """They may overlap, where one's consumer is another's producer."""
+def sites(path: str, module: Module, function: str, launchers: Launchers) -> Iterator[ChainSite]:
+    """The chains in a function. They overlap where one's consumer is another's producer."""
     values = values_of(module, scope := module.functions[function])
     for call in (node for node in own_nodes(scope) if isinstance(node, ast.Call)):
         if found := launchers(ast.unparse(call.func)):
             follower = _Follower(module, values, launchers, _names(found[1]), call)
-            yield from filter(None, [_place(path, follower, call, found[0])])
+            if site := _site(path, follower, call, *found):
+                yield site
+
+
+def _importing(module: Module, name: str) -> ast.ImportFrom | None:
+    found = (s for s in module.tree.body if isinstance(s, ast.ImportFrom) and name in bound(s))
+    return next(found, None)
+
+
+def can_redirect(module: Module, site: ChainSite) -> bool:
+    """Whether the caller can import the new function in the way that it imports the producer."""
+    is_local = site.path == site.chain.producer[0]
+    name = getattr(site.callee, "id", "")
+    return is_local or not name or _importing(module, name) is not None
+
+
+def redirected(
+    module: Module,
+    sites: Sequence[ChainSite],
+    names: Mapping[OperationChain, str],
+    homes: Mapping[OperationChain, str],
+) -> str:
+    """The caller's new text. `homes` has the modules of functions that need a new import."""
+    editor = Editor(module)
+    imports = dict[ast.ImportFrom, list[str]]()
+    for site in sites:
+        name = spelled = names[site.chain]
+        if site.path == site.chain.producer[0]:
+            pass
+        elif home := homes.get(site.chain):
+            editor.add_import(f"from {home} import {name}")
+        elif isinstance(site.callee, ast.Attribute):
+            spelled = f"{editor.source(site.callee.value)}.{name}"
+        elif statement := _importing(module, ast.unparse(site.callee)):
+            imports.setdefault(statement, []).append(name)
+        arguments = list(map(editor.excerpt, site.arguments))
+        editor.replace(site.whole, editor.call(spelled, arguments, site.whole))
+        for absorbed in site.absorbed:
+            editor.remove_lines(absorbed)
+    for statement, added in imports.items():
+        last: Any = statement.names[-1]
+        has_own_lines = last.lineno > statement.lineno and editor.source(statement).endswith(")")
+        joint = f",{editor.newline}{editor.indent(last)}" if has_own_lines else ", "
+        end = editor.span(last)[1]
+        editor.splice(end, end, "".join(joint + name for name in sorted(set(added))))
+    return editor.result()

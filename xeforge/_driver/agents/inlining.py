@@ -1,4 +1,7 @@
-"""Writes a chain as one launcher with a kernel of its own, so that rules can see all of it."""
+"""Drafts one launcher for a chain, with a copy of the producer's kernel, for the rules to fuse.
+
+Further drafts make the producer store the dtype or the layout that the rest of the chain wants.
+"""
 
 from __future__ import annotations
 
@@ -7,10 +10,19 @@ import builtins
 import re
 import textwrap
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from xeforge._analysis import tuned_objects
-from xeforge._analysis.index import Module, bound, bound_by, defaults, index, loaded, parameters
+from xeforge._analysis.index import (
+    Module,
+    bound,
+    bound_by,
+    defaults,
+    index,
+    loaded,
+    loaded_by,
+    parameters,
+)
 from xeforge._driver.agents.chains import HOLE, OperationChain
 from xeforge._edit.definitions import definition, importing, needed
 from xeforge._edit.editor import Editor
@@ -18,7 +30,7 @@ from xeforge._edit.editor import Editor
 _LEAVES = (ast.Return, ast.Yield, ast.YieldFrom, ast.Global, ast.Nonlocal)
 
 
-def can_inline(module: Module, name: str) -> bool:
+def _can_inline(module: Module, name: str) -> bool:
     function = module.functions.get(name)
     if function is None or function not in module.tree.body or function.decorator_list:
         return False
@@ -35,12 +47,12 @@ def can_inline(module: Module, name: str) -> bool:
 
 
 def tidied(text: str) -> str:
-    """A fusion leaves the consumer's result as another name for the producer's."""
+    """Turns a final `y = x` and `return y`, which fusion leaves behind, into `return x`."""
     return re.sub(r"\n    (\w+) = (\w+)\n    return \1\Z", r"\n    return \2", text)
 
 
 def with_definitions(text: str, after: str, added: Sequence[str]) -> str:
-    """They follow the function `after` and all that it needs. Imports go with the others."""
+    """Adds statements below the function `after` and its dependencies, and imports at the top."""
     editor = Editor(module := index(text))
     known = {ast.unparse(statement) for statement in module.tree.body}
     imports = [each for each in added if each.startswith(("import ", "from "))]
@@ -63,7 +75,7 @@ def _body(
         if isinstance(node, ast.Name | ast.arg)
         if (old := node.id if isinstance(node, ast.Name) else node.arg) in names
     }
-    *body, last = function.body[ast.get_docstring(function) is not None :]
+    *body, last = function.body if ast.get_docstring(function) is None else function.body[1:]
     assert isinstance(last, ast.Return) and last.value is not None
     unpassed = ((name, value) for name, value in defaults(function).items() if name not in passed)
     lines = [f"{names.get(name, name)} = {ast.unparse(value)}" for name, value in unpassed]
@@ -78,7 +90,7 @@ def _body(
 
 @dataclass(frozen=True)
 class Inlined:
-    """The parts of the one launcher, in the order in which they run."""
+    """A draft of the launcher, as its parts in the order in which they run."""
 
     name: str
     chain: OperationChain
@@ -105,14 +117,12 @@ class Inlined:
         return [*self.definitions, f"def {self.name}({', '.join(self.chain.parameters)}):\n{body}"]
 
 
-def _brought(home: Module, other: Module, function: str) -> list[str] | None:
-    """What another file's launcher needs, as new statements. None if names would clash."""
+def _dependencies(home: Module, other: Module, function: str) -> list[str] | None:
+    """The statements that another file's launcher needs. None if names would clash."""
     found = []
     taken = bound_by(home.tree.body)
     statements = [s for s in needed(other, [function]) if function not in bound(s)]
-    wanted = (
-        loaded(other.functions[function]).union(*map(loaded, statements)) - vars(builtins).keys()
-    )
+    wanted = loaded_by([other.functions[function], *statements]) - vars(builtins).keys()
     for statement in statements:
         if not isinstance(statement, ast.Import | ast.ImportFrom):
             if bound(statement) & taken or not isinstance(statement, ast.FunctionDef | ast.Assign):
@@ -153,20 +163,20 @@ def inline(chain: OperationChain, name: str, home: Module, other: Module) -> Inl
     second = chain.consumer[1] if chain.consumer else ""
     kernels = [site.kernel for site in home.sites if site.function == first]
     kernel = home.kernels.get(kernels[-1]) if kernels else None
-    if kernel not in home.tree.body or not can_inline(home, first):
+    if kernel is None or kernel not in home.tree.body or not _can_inline(home, first):
         return None
-    assert kernel is not None
     definitions, copied = _copies(home, kernel, f"{name}_kernel")
-    definitions += ["import torch"] * ("torch." in chain.tail and "torch" not in home.imports)
+    if "torch." in chain.tail and "torch" not in home.imports:
+        definitions.append("import torch")
     producer, produced = _body(home, first, chain.given, copied)
     if not second:
         return Inlined(name, chain, definitions, producer, produced, chain.tail)
-    if not can_inline(other, second):
+    if not _can_inline(other, second):
         return None
-    brought = [] if other is home else _brought(home, other, second)
+    dependencies = [] if other is home else _dependencies(home, other, second)
     taken = {*_locals(home.functions[first]), *chain.parameters}
     function = other.functions[second]
-    if brought is None or taken & loaded(function):
+    if dependencies is None or taken & loaded(function):
         return None
     names = dict(chain.passed)
     taken = taken | loaded(home.functions[first])
@@ -180,4 +190,72 @@ def inline(chain: OperationChain, name: str, home: Module, other: Module) -> Inl
     consumer, returned = _body(other, second, {chain.receives, *dict(chain.passed)}, names)
     received = names.get(chain.receives, chain.receives)
     parts = (producer, produced, chain.tail, received, consumer, returned)
-    return Inlined(name, chain, [*brought, *definitions], *parts)
+    return Inlined(name, chain, [*dependencies, *definitions], *parts)
+
+
+_METHODS = {"half": "torch.float16", "bfloat16": "torch.bfloat16", "float": "torch.float32"}
+_CAST = re.compile(rf"{HOLE}\.(?:(half|bfloat16|float)\(\)|to\((?:dtype=)?(torch\.b?float\d+)\))")
+_TRANSPOSED = re.compile(
+    rf"{HOLE}\.(t\(\)|m?T|transpose\((0, 1|1, 0|-1, -2|-2, -1)\)|permute\(1, 0\))\.contiguous\(\)"
+)
+_VIEW = re.compile(r"(\w+)(\.(?:view|reshape)\(.*\))")
+
+
+def _allocation(draft: Inlined) -> tuple[int, str, ast.Call] | None:
+    """The statement that makes the producer's result: its position, its name and its call."""
+    name = view[1] if (view := _VIEW.fullmatch(draft.produced)) else draft.produced
+    for number, line in enumerate(draft.producer):
+        match ast.parse(line).body:
+            case [ast.Assign([ast.Name(made)], ast.Call(ast.Attribute(_, how)) as call)]:
+                if made == name and how in ("empty", "empty_like", "new_empty"):
+                    return number, name, call
+    return None
+
+
+def _allocating(draft: Inlined, number: int, line: str) -> Inlined:
+    return replace(draft, producer=[*draft.producer[:number], line, *draft.producer[number + 1 :]])
+
+
+def _casts(draft: Inlined) -> Iterator[tuple[str, Inlined]]:
+    if not (cast := _CAST.search(draft.tail)):
+        return
+    dtype = cast[2] or _METHODS[cast[1]]
+    uncast = replace(draft, tail=_CAST.sub(HOLE, draft.tail))
+    # A narrowing is never dropped, since its rounding may be meant.
+    if dtype == "torch.float32" and draft.consumer:
+        yield "drops the cast", uncast
+    if found := _allocation(draft):
+        number, name, call = found
+        call.keywords = [each for each in call.keywords if each.arg != "dtype"]
+        call.keywords.append(ast.keyword("dtype", ast.Name(dtype)))
+        line = f"{name} = {ast.unparse(call)}"
+        yield "stores the wanted dtype", _allocating(uncast, number, line)
+
+
+def _layouts(draft: Inlined) -> Iterator[tuple[str, Inlined]]:
+    if draft.consumer and draft.tail.endswith(".contiguous()"):
+        yield "reads through strides", replace(draft, tail=draft.tail.removesuffix(".contiguous()"))
+    if _TRANSPOSED.search(draft.tail) and (found := _allocation(draft)):
+        number, name, call = found
+        sizes = getattr(call.args[0], "elts", call.args) if call.args else []
+        if len(sizes) == 2:
+            sizes.reverse()
+            line = f"{name} = {ast.unparse(call)}.t()"
+            yield "stores the wanted layout", _allocating(draft, number, line)
+
+
+def _unviewed(draft: Inlined) -> Inlined:
+    """A consumer that maps elements can take the producer's tensor before it is reshaped."""
+    view = _VIEW.fullmatch(draft.produced)
+    if not view or draft.tail != HOLE or not draft.returned.isidentifier():
+        return draft
+    return replace(draft, produced=view[1], returned=draft.returned + view[2])
+
+
+def drafts(draft: Inlined) -> list[tuple[str, Inlined]]:
+    """Unverified variants of a draft, each with the name of the change that it makes, if any."""
+    if draft.tail == HOLE:
+        copy = f"{draft.received} = {draft.received}.contiguous()"
+        draft = replace(draft, consumer=[line for line in draft.consumer if line != copy])
+    plain = [draft] if _unviewed(draft) == draft else [_unviewed(draft), draft]
+    return [*_casts(draft), *_layouts(draft), *(("", each) for each in plain)]

@@ -1,4 +1,4 @@
-"""Tries to make one operation of a chain, through the same gate as any other rewrite."""
+"""Fuses a chain into one new operation, which is verified and timed like any other rewrite."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from xeforge._analysis.index import Module, bound, bound_by, index
 from xeforge._core.calls import Operation
 from xeforge._core.reports import OperationReport
-from xeforge._driver.agents import boundaries, callers, chains, inlining
+from xeforge._driver.agents import chains, inlining
 from xeforge._driver.agents.chains import ChainSite, OperationChain
 from xeforge._driver.candidates import Candidate
 from xeforge._driver.context import Context, Surroundings
@@ -31,7 +31,9 @@ _STAGES = ("discovery", "dtype", "fusion", "memory")
 
 
 @dataclass(frozen=True)
-class Joined:
+class JoinedChain:
+    """A chain that became one faster operation."""
+
     name: str
     added: Sequence[str]
     """The new top-level statements of the producer's file."""
@@ -42,46 +44,46 @@ class Joined:
 
 
 class Joiner:
-    """All agents share one, so that no chain is verified twice on the same kernels."""
+    """Finds and fuses chains. The agents share one, so that no chain is verified twice."""
 
     def __init__(self, work: Work) -> None:
         self._work = work
-        self._results = Memo[Joined | None]()
+        self._results = Memo[JoinedChain | None]()
         self._launchers = {(op.entry.file, op.entry.function) for op in work.launchers}
         ran = {node for op in work.launchers for call in op.calls for node in call.stack}
-        self._callers = sorted(node for node in ran if self._is_open(node))
+        self._callers = sorted(node for node in ran if self._is_editable(node))
         self._names: dict[str, list[OperationChain]] = {}
         """The chains that would have each name."""
         settings = exact_settings(work)
         self._settings = replace(settings, stages=tuple(s for s in settings.stages if s in _STAGES))
         self._fusions = [p for p in library.patterns(settings.patterns) if p.stage == "fusion"]
 
-    def _is_open(self, node: Node) -> bool:
+    def _is_editable(self, node: Node) -> bool:
         known = node in self._work.inventory.definitions
         return known and bool(node[1]) and node[1] not in self._work.left_alone(node[0])
 
     def _module(self, path: str, texts: Texts) -> Module:
         return index(self._work.text(path, texts))
 
-    def places(self, texts: Texts) -> list[ChainSite]:
-        """Their nodes belong to the modules that `index` has for these texts."""
+    def sites(self, texts: Texts) -> list[ChainSite]:
+        """Every chain in the callers that ran, as they read in `texts`."""
         found: list[ChainSite] = []
         for path, function in self._callers:
 
             def launcher(name: str, path: str = path) -> tuple[Node, ast.FunctionDef] | None:
                 node = self._work.inventory.resolve(path, name)
-                if node is None or node not in self._launchers or not self._is_open(node):
+                if node is None or node not in self._launchers or not self._is_editable(node):
                     return None
                 definition = self._module(node[0], texts).functions.get(node[1])
                 return (node, definition) if definition and "." not in node[1] else None
 
             if function in (module := self._module(path, texts)).functions:
-                own = chains.places(path, module, function, launcher)
-                found += [place for place in own if callers.can_redirect(module, place)]
+                own = chains.sites(path, module, function, launcher)
+                found += [site for site in own if chains.can_redirect(module, site)]
         return found
 
     def name(self, chain: OperationChain, texts: Texts) -> str:
-        """After its parts, as in `linear_silu`."""
+        """An unused name made of the chain's parts, such as `linear_silu`."""
         words = re.findall(r"(\w+)\(|\.(m?T)\b|\s([-+*/])\s", chain.tail)
         signs = {"+": "add", "-": "sub", "*": "mul", "/": "div"}
         parts = [signs.get("".join(word), "".join(word).lower()) for word in words]
@@ -90,18 +92,20 @@ class Joiner:
         files = {chain.producer[0], *(path for path, _ in self._callers)}
         taken = set[str]().union(*(bound_by(self._module(f, texts).tree.body) for f in files))
         others = self._names.setdefault(name, [])
-        others += [chain] * (chain not in others)
-        name += f"_{others.index(chain) + 1}" * bool(others.index(chain))
+        if chain not in others:
+            others.append(chain)
+        if chain != others[0]:
+            name += f"_{others.index(chain) + 1}"
         while {name, f"{name}_kernel"} & taken:
             name += "_fused"
         return name
 
-    def _home(self, place: ChainSite) -> str:
+    def _home(self, site: ChainSite) -> str:
         """The producer's module, if the caller has the producer only by way of another."""
-        path = place.chain.producer[0]
+        path = site.chain.producer[0]
         inventory = self._work.inventory
-        written = inventory.outlines[place.path].imports
-        root, _, rest = ast.unparse(place.callee).partition(".")
+        written = inventory.outlines[site.path].imports
+        root, _, rest = ast.unparse(site.callee).partition(".")
         owner = ".".join(filter(None, [written.get(root, root), rest])).rpartition(".")[0]
         if owner.rpartition(".")[2] == os.path.basename(path).removesuffix(".py"):
             return ""
@@ -110,29 +114,27 @@ class Joiner:
     def applied(
         self, texts: Texts, made: Mapping[OperationChain, tuple[str, Sequence[str]]]
     ) -> Texts:
-        """`made` has each chain's name and statements, the most wanted first."""
+        """The texts with the chains replaced. `made` has their names and code, best first."""
         found = dict(texts)
         used = set[object]()
         chosen = list[ChainSite]()
-        for place in sorted(
-            (each for each in self.places(texts) if each.chain in made),
-            key=lambda each: list(made).index(each.chain),
-        ):
-            if not place.nodes & used:
-                chosen.append(place)
-                used |= place.nodes
+        sites = (each for each in self.sites(texts) if each.chain in made)
+        for site in sorted(sites, key=lambda each: list(made).index(each.chain)):
+            if not site.nodes & used:
+                chosen.append(site)
+                used |= site.nodes
         names = {chain: name for chain, (name, _) in made.items()}
-        for path in {place.path for place in chosen}:
-            own = [place for place in chosen if place.path == path]
-            homes = {place.chain: self._home(place) for place in own}
-            found[path] = callers.redirected(self._module(path, texts), own, names, homes)
-        for chain in dict.fromkeys(place.chain for place in chosen):
+        for path in {site.path for site in chosen}:
+            own = [site for site in chosen if site.path == path]
+            homes = {site.chain: self._home(site) for site in own}
+            found[path] = chains.redirected(self._module(path, texts), own, names, homes)
+        for chain in dict.fromkeys(site.chain for site in chosen):
             path, producer = chain.producer
             text = self._work.text(path, found)
             found[path] = inlining.with_definitions(text, producer, made[chain][1])
         return found
 
-    def _plain(self, chain: OperationChain, name: str) -> list[str]:
+    def _reference(self, chain: OperationChain, name: str) -> list[str]:
         """The chain as it was, in a function of its own: the reference."""
         lines = [f"def {name}({', '.join(chain.parameters)}):", "    import torch"]
         if chain.consumer and chain.consumer[0] != chain.producer[0]:
@@ -147,20 +149,19 @@ class Joiner:
     def _drafts(
         self, chain: OperationChain, name: str, texts: Texts
     ) -> Iterator[tuple[str, list[str]]]:
-        """Those that a move, a rule or a model could make something of."""
+        """The drafts that are a change in themselves, or that a rule or an LLM might fuse."""
         path, producer = chain.producer
-        home, other = (
-            self._module(n[0], texts) for n in (chain.producer, chain.consumer or chain.producer)
-        )
+        home = self._module(path, texts)
+        other = self._module(chain.consumer[0], texts) if chain.consumer else home
         inlined = inlining.inline(chain, name, home, other)
-        for move, draft in boundaries.drafts(inlined) if inlined else ():
+        for move, draft in inlining.drafts(inlined) if inlined else ():
             text = inlining.with_definitions(self._work.text(path, texts), producer, draft.added())
             # Whether torch's operands can be fused shows only in their recorded shapes.
             is_hopeful = move or chain.operands or self._work.client
             if is_hopeful or self._may_fuse(text, f"{name}_kernel"):
                 yield move, draft.added()
 
-    def _improved(self, context: Context, name: str, move: str, text: str) -> Joined | None:
+    def _improved(self, context: Context, name: str, move: str, text: str) -> JoinedChain | None:
         with contextlib.closing((run := Run(context, self._work.client)).gate) as gate:
             if not gate.verifiers:
                 return None
@@ -188,18 +189,12 @@ class Joiner:
         own = (s for s in needed(result, [name]) if not bound(s) <= known)
         before = report.before.microseconds
         scale = scale_of(context.recording.operations[0])
-        # Their lines are those of a text that nobody will see.
-        report.findings, report.verdict = (
-            [],
-            report.verdict and replace(report.verdict, never_ran=()),
-        )
-        figures = scale * (before - report.after.microseconds), scale * max(0, before - in_kernels)
-        return Joined(
-            name,
-            [inlining.tidied(definition(result, each)) for each in own],
-            report,
-            *figures,
-        )
+        # These cite lines of a draft that the user never sees.
+        report.findings = []
+        report.verdict = report.verdict and replace(report.verdict, never_ran=())
+        added = [inlining.tidied(definition(result, each)) for each in own]
+        saved = scale * (before - report.after.microseconds)
+        return JoinedChain(name, added, report, saved, scale * max(0, before - in_kernels))
 
     def _around(self, chain: OperationChain, operation: Operation) -> Surroundings:
         work = self._work
@@ -209,33 +204,30 @@ class Joiner:
         told = brief(work, chain.producer[0], used, operation.calls, aim) if work.client else []
         return Surroundings(briefs={operation.name: told})
 
-    def _join(self, chain: OperationChain, texts: Texts) -> Joined | None:
+    def _join(self, chain: OperationChain, texts: Texts) -> JoinedChain | None:
         work = self._work
         path = chain.producer[0]
         name = self.name(chain, texts)
         if not (drafts := list(self._drafts(chain, name, texts))):
             return None
         work.rig.progress(f"agents: recording {chain}")
-        plain = self.applied(texts, {chain: (name, self._plain(chain, name))})
+        plain = self.applied(texts, {chain: (name, self._reference(chain, name))})
         recording = work.run(plain, watched=[(path, name)])
-        found = (
-            op for op in recording.operations if (op.entry.file, op.entry.function) == (path, name)
-        )
-        if (operation := next(found, None)) is None:
+        recorded = {(op.entry.file, op.entry.function): op for op in reversed(recording.operations)}
+        if (operation := recorded.get((path, name))) is None:
             return None
         recording = replace(recording, operations=(replace(operation, is_launcher=True),))
         for move, added in drafts:
             text = self.applied(texts, {chain: (name, added)})[path]
             with work.context(path, recording, plain) as context:
-                own = replace(
-                    context, settings=self._settings, around=self._around(chain, operation)
-                )
+                around = self._around(chain, operation)
+                own = replace(context, settings=self._settings, around=around)
                 if joined := self._improved(own, name, move, text):
                     return joined
         return None
 
-    def join(self, chain: OperationChain, texts: Texts) -> Joined | None:
-        def attempt() -> Joined | None:
+    def join(self, chain: OperationChain, texts: Texts) -> JoinedChain | None:
+        def attempt() -> JoinedChain | None:
             with self._work.surviving(f"joining {chain}"):
                 return self._join(chain, texts)
             return None

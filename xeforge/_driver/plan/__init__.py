@@ -1,1 +1,1 @@
-"""Chooses one variant of each operation, for the whole model."""
+"""The plan: one variant of each operation, chosen for the least time within the budgets."""

@@ -1,10 +1,10 @@
-"""Turns each file's versions into independent choices, and a plan back into source."""
+"""Splits each file's versions into independent choices, and turns a plan back into source."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import networkx as nx
 
@@ -12,7 +12,7 @@ from xeforge._analysis.index import bound_by, index
 from xeforge._core.project import Option
 from xeforge._core.reports import OperationReport
 from xeforge._driver.plan.solver import Plan
-from xeforge._driver.plan.versions import EXACT, Version
+from xeforge._driver.plan.versions import EXACT, FileVersion
 from xeforge._driver.project.by_file import Files
 from xeforge._driver.project.profile import WorkloadProfile, scale_of
 from xeforge._driver.project.work import Texts, Work
@@ -24,10 +24,12 @@ ORIGINAL = "original"
 
 @dataclass(frozen=True)
 class PlanOption:
+    """An option as the solver sees it, with the edits that it stands for."""
+
     option: Option
     pieces: frozenset[Piece]
     times: Mapping[str, float]
-    """By operation, for the calls that its report stands on."""
+    """Microseconds by operation, for the calls that its report covers."""
 
     @property
     def rounds(self) -> bool:
@@ -35,7 +37,7 @@ class PlanOption:
 
 
 @dataclass(frozen=True)
-class Menu:
+class OptionGroup:
     """The variants of operations that share edited code, so that they change together."""
 
     path: str
@@ -52,38 +54,35 @@ class Menu:
 
     @property
     def best_exact(self) -> int:
-        return min(
-            range(len(self.variants)),
-            key=lambda n: (self.variants[n].rounds, self.variants[n].option.microseconds),
-        )
-
-    def only(self, positions: Sequence[int]) -> Menu:
-        return replace(self, variants=[self.variants[number] for number in positions])
+        """The position of the fastest variant that adds no rounding."""
+        costs = [(variant.rounds, variant.option.microseconds) for variant in self.variants]
+        return costs.index(min(costs))
 
 
 def _edits(found: set[Piece]) -> set[tuple[int, int, str]]:
     return {(first, last, text) for piece in found for first, last, _, text in piece.changes}
 
 
-class Catalogue:
+class PlanSpace:
+    """Every choice that a plan must make, and the source that results from a plan."""
+
     def __init__(self, work: Work, profile: WorkloadProfile, files: Files) -> None:
         self._work = work
         self._texts = dict(work.texts)
         self._stays = files.stays
         self._outcomes = outcomes = files.outcomes
         self._scales = {op.name: scale_of(op) for op in work.launchers}
-        self.menus = [menu for path in outcomes for menu in self._menus(path)]
-        """Each has its quickest variant that does not round, and every other that has a time."""
-        planned = {report.name for menu in self.menus for report in menu.reports}
+        self.groups = [group for path in outcomes for group in self._groups_of(path)]
+        planned = {report.name for group in self.groups for report in group.reports}
         times = {name: time.microseconds for name, time in profile.times.items()}
         for report in (op for each in outcomes.values() for op in each.report.operations):
             if report.after and report.name in times:
                 times[report.name] = report.after.microseconds * self._scales[report.name]
-        self.rest = sum(time for name, time in times.items() if name not in planned)
-        """The microseconds of the operations that have no choice."""
+        self.fixed_microseconds = sum(time for name, time in times.items() if name not in planned)
+        """The time of the operations for which there is nothing to choose."""
 
-    def _groups(self, path: str, every: set[Piece]) -> Iterator[tuple[set[Piece], set[str]]]:
-        """Pieces that edit one function, or serve one operation, with those operations."""
+    def _connected(self, path: str, every: set[Piece]) -> Iterator[tuple[set[Piece], set[str]]]:
+        """Sets of pieces that share a function or an operation, each with its operations."""
         outcome = self._outcomes[path]
         graph = nx.Graph()
         known = bound_by(index(outcome.ported).tree.body)
@@ -103,30 +102,29 @@ class Catalogue:
             yield part & every, {each for each in part if isinstance(each, str)}
 
     def _variant(
-        self, label: str, own: set[Piece], times: Mapping[str, float], version: Version | None
+        self, label: str, own: set[Piece], times: Mapping[str, float], version: FileVersion | None
     ) -> PlanOption:
         total = sum(time * self._scales.get(name, 1) for name, time in times.items())
         memory = sum(version.memory.get(name, 0) for name in times) if version else 0
         # Further digits are noise, which must not buy a variant with a larger error.
         return PlanOption(Option(label, float(f"{total:.3g}"), 0.0, memory), frozenset(own), times)
 
-    def _menus(self, path: str) -> Iterator[Menu]:
+    def _groups_of(self, path: str) -> Iterator[OptionGroup]:
         outcome = self._outcomes[path]
         if not outcome.versions:
             return
         split = [set(pieces.split(outcome.ported, each.text)) for each in outcome.versions]
         exact = outcome.versions[0]
         found = []
-        for own, names in self._groups(path, set[Piece]().union(*split)):
-            names |= {
-                s.name for op in self._work.launchers if op.name in names for s in op.stand_ins
-            }
+        for own, names in self._connected(path, set[Piece]().union(*split)):
+            launchers = [op for op in self._work.launchers if op.name in names]
+            names |= {each.name for op in launchers for each in op.stand_ins}
             reports = [op for op in outcome.report.operations if op.name in names and op.after]
             before = {op.name: op.before.microseconds if op.before else math.inf for op in reports}
             after = {op.name: op.after.microseconds for op in reports if op.after}
-            variants = [self._variant(ORIGINAL, set(), before, None)] * bool(
-                reports or not own & split[0]
-            )
+            variants = []
+            if reports or not own & split[0]:
+                variants.append(self._variant(ORIGINAL, set(), before, None))
             if own & split[0]:
                 variants.append(self._variant(EXACT, own & split[0], after, exact))
             for version, parts in zip(outcome.versions[1:], split[1:], strict=True):
@@ -134,15 +132,14 @@ class Catalogue:
                     gains = {n: time / exact.times[n] for n, time in version.times.items()}
                     times = {name: time * gains.get(name, 1) for name, time in after.items()}
                     variants.append(self._variant(version.label, own & parts, times, version))
-            found.append(
-                Menu(path, reports, [d for d in variants if d.option.microseconds < math.inf])
-            )
-        yield from sorted(found, key=lambda menu: menu.name)
+            timed = [each for each in variants if each.option.microseconds < math.inf]
+            found.append(OptionGroup(path, reports, timed))
+        yield from sorted(found, key=lambda group: group.name)
 
-    def texts(self, menus: Sequence[Menu], plan: Plan) -> Texts:
+    def texts(self, groups: Sequence[OptionGroup], plan: Plan) -> Texts:
         chosen: dict[str, list[Piece]] = {}
-        for menu, number in zip(menus, plan, strict=True):
-            chosen.setdefault(menu.path, []).extend(menu.variants[number].pieces)
+        for group, number in zip(groups, plan, strict=True):
+            chosen.setdefault(group.path, []).extend(group.variants[number].pieces)
         made = {
             path: pieces.joined(self._outcomes[path].ported, own) for path, own in chosen.items()
         }

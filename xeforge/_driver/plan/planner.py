@@ -1,8 +1,7 @@
-"""Finds the best plans that hold on the model's real output, and settles on the best whole."""
+"""Solves for the fastest plans, checks them on the real output, and keeps the best."""
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -11,10 +10,10 @@ from dataclasses import replace
 from xeforge._core.errors import InputError
 from xeforge._core.project import Choice, Exploration, Planning
 from xeforge._core.reports import OperationReport, Step
-from xeforge._driver.agents.explorers import Explorers, Whole
+from xeforge._driver.agents.explorers import Agents, Solution
 from xeforge._driver.plan import solver
-from xeforge._driver.plan.fidelity import Fidelity
-from xeforge._driver.plan.options import ORIGINAL, Catalogue, Menu, PlanOption
+from xeforge._driver.plan.error_budget import ErrorBudget
+from xeforge._driver.plan.options import ORIGINAL, OptionGroup, PlanOption, PlanSpace
 from xeforge._driver.plan.solver import Plan
 from xeforge._driver.project.by_file import Files
 from xeforge._driver.project.profile import WorkloadProfile
@@ -22,161 +21,166 @@ from xeforge._driver.project.work import Work
 
 _TRIES = 3
 _SHARES = (1.0, 0.5, 0.25, 0.0)
-"""Of the error budget. The estimate gets less of it each time that its plans fail in fact."""
+"""The share of the error budget that the solver gets, lowered each time that its plans fail."""
 
 
 class Planner:
+    """Chooses a variant of each operation, within `--max-error` and `--max-memory`."""
+
     def __init__(self, work: Work, profile: WorkloadProfile, files: Files) -> None:
         self._work = work
         self._profile = profile
-        self._catalogue = Catalogue(work, profile, files)
-        self.fidelity = Fidelity(work)
+        self._space = PlanSpace(work, profile, files)
+        self.error_budget = ErrorBudget(work)
         self._max_memory = math.inf if work.scope.max_memory is None else work.scope.max_memory
         self.planning = Planning()
         self.joined: list[tuple[str, OperationReport]] = []
         """The operations that agents made, each with its file."""
 
-    def _measured(self, menus: Sequence[Menu]) -> list[Menu]:
-        """Each variant that rounds gets the error that it causes by itself."""
+    def _with_errors(self, groups: Sequence[OptionGroup]) -> list[OptionGroup]:
+        """Gives each rounding variant the error that it causes alone, or drops it."""
         work = self._work
-        exact = tuple(menu.best_exact for menu in menus)
+        exact = tuple(group.best_exact for group in groups)
 
         def alone(place: tuple[int, int]) -> float | None:
             at, number = place
-            label = menus[at].variants[number].option.label
-            work.rig.progress(f"plan: measuring the error of {menus[at].name} in {label}")
+            label = groups[at].variants[number].option.label
+            work.rig.progress(f"plan: measuring the error of {groups[at].name} in {label}")
             plan = (*exact[:at], number, *exact[at + 1 :])
-            return self.fidelity.estimate(self._catalogue.texts(menus, plan))
+            return self.error_budget.estimate(self._space.texts(groups, plan))
 
         places = [
             (at, number)
-            for at, menu in enumerate(menus)
-            for number, variant in enumerate(menu.variants)
-            if variant.rounds and self.fidelity.measures
+            for at, group in enumerate(groups)
+            for number, variant in enumerate(group.variants)
+            if variant.rounds and self.error_budget.is_measured
         ]
         errors = dict(zip(places, work.side_by_side(alone, places), strict=True))
 
         def variants(at: int) -> Iterator[PlanOption]:
-            for number, variant in enumerate(menus[at].variants):
+            for number, variant in enumerate(groups[at].variants):
                 error = errors.get((at, number)) if variant.rounds else 0.0
                 if error is not None and math.isfinite(error):
                     yield replace(variant, option=replace(variant.option, error=error))
 
-        return [replace(menu, variants=list(variants(at))) for at, menu in enumerate(menus)]
+        return [replace(group, variants=list(variants(at))) for at, group in enumerate(groups)]
 
-    def _ranked(self, menus: Sequence[Menu], max_error: float, count: int) -> Iterator[Plan]:
-        """A dominated variant is used only if there are too few plans without."""
-        kept = [solver.undominated(menu.options) for menu in menus]
-        fewer = [menu.only(own).options for menu, own in zip(menus, kept, strict=True)]
-        plans = solver.best_plans(fewer, max_error, self._max_memory)
-        first = (tuple(own[n] for own, n in zip(kept, plan, strict=True)) for plan in plans)
-        rest = solver.best_plans([menu.options for menu in menus], max_error, self._max_memory)
-        seen: set[Plan] = set()
-        for plan in itertools.chain(first, rest):
-            if plan not in seen:
-                seen.add(plan)
-                yield plan
-            if len(seen) == count:
-                return
+    def _ranked(self, groups: Sequence[OptionGroup], max_error: float) -> Iterator[Plan]:
+        """Plans within the estimated budgets, fastest first. Dominated variants come last."""
+        options = [group.options for group in groups]
+        kept = list(map(solver.undominated, options))
+        fewer = [[each[n] for n in own] for each, own in zip(options, kept, strict=True)]
+        seen = set()
+        for plan in solver.best_plans(fewer, max_error, self._max_memory):
+            plan = tuple(own[n] for own, n in zip(kept, plan, strict=True))
+            seen.add(plan)
+            yield plan
+        rest = solver.best_plans(options, max_error, self._max_memory)
+        yield from (plan for plan in rest if plan not in seen)
 
-    def _holding(self, menus: Sequence[Menu], count: int) -> list[Plan]:
-        """The best few distinct plans that keep the budgets in fact."""
-        limit = self.fidelity.limit
+    def _checked_plans(self, groups: Sequence[OptionGroup], count: int) -> list[Plan]:
+        """Up to `count` plans whose measured error is within the budget, or else the original."""
+        budget = self.error_budget
         found = list[Plan]()
-        failed = dict[Plan, str]()
-        for share in _SHARES if self.fidelity.measures else _SHARES[:1]:
-            with contextlib.suppress(*[InputError] * (share < 1)):
-                budget = math.inf if limit is None else share * limit
-                for plan in self._ranked(menus, budget, count + _TRIES - 1):
-                    if plan in found or plan in failed:
+        tried = set[Plan]()
+        violation = ""
+        for share in _SHARES if budget.is_measured else _SHARES[:1]:
+            max_error = math.inf if budget.limit is None else share * budget.limit
+            try:
+                for plan in itertools.islice(self._ranked(groups, max_error), count + _TRIES - 1):
+                    if plan in tried:
                         continue
-                    if self.fidelity.measures:
+                    tried.add(plan)
+                    if budget.is_measured:
                         self._work.rig.progress("plan: checking a plan on the model's output")
-                    if breach := self.fidelity.breach(self._catalogue.texts(menus, plan)):
-                        failed[plan] = breach
-                    else:
+                        self.planning.checked += 1
+                    if not (violation := budget.violation(self._space.texts(groups, plan))):
                         found.append(plan)
-                    self.planning.checked += self.fidelity.measures
                     if len(found) == count:
                         return found
-        originals = [n for m in menus for n, o in enumerate(m.options) if o.label == ORIGINAL]
-        if found or len(originals) < len(menus):
-            return found or self._refuse(list(failed.values())[-1])
-        breach = self.fidelity.breach(self._catalogue.texts(menus, tuple(originals)))
-        return self._refuse(breach) if breach else [tuple(originals)]
+            except InputError:
+                if share == 1:  # Only the user's own budget must have a solution.
+                    raise
+        if found:
+            return found
+        original = tuple(n for g in groups for n, o in enumerate(g.options) if o.label == ORIGINAL)
+        if len(original) == len(groups):
+            violation = budget.violation(self._space.texts(groups, original))
+        if violation:
+            raise InputError(
+                f"--max-error cannot be met: with no rounding added, {violation}",
+                "Either the port alone causes that, or the workload's output differs between runs.",
+            )
+        return [original]
 
-    def _refuse(self, breach: str) -> list[Plan]:
-        raise InputError(
-            f"--max-error cannot be met: with no rounding added, {breach}",
-            "The port alone does that, or the workload gives another output each time.",
-        )
-
-    def _report(self, menu: Menu, variant: PlanOption) -> None:
-        """Brings the operations' own reports in line with the choice."""
+    def _report(self, group: OptionGroup, variant: PlanOption) -> None:
+        """Updates the operations' reports to show the chosen variant."""
         label = variant.option.label
-        self.planning.choices.append(Choice(menu.name, variant.option, menu.options))
-        for report in menu.reports:
+        self.planning.choices.append(Choice(group.name, variant.option, group.options))
+        for report in group.reports:
             if label == ORIGINAL and report.rewritten:
                 report.steps = [replace(s, kept=s.kept and s.stage == "port") for s in report.steps]
-                report.changed, report.rewritten, report.after = report.ported, False, report.before
+                report.changed = report.ported
+                report.rewritten = False
+                report.after = report.before
                 report.reason = "the plan keeps the original"
                 report.launches = []
                 report.roofline_after = report.roofline_before
             elif variant.rounds:
                 reason = f"by itself it moves the model's output by {variant.option.error:.2g}"
                 report.steps.append(Step("dtype", f"plan: {label}", report.name, True, reason))
-                report.changed = True
-                report.rewritten = True
+                report.changed = report.rewritten = True
                 report.reason = ""
                 report.after = self._work.time(variant.times[report.name])
                 report.roofline_after = None
                 report.launches = []
 
     def run(self) -> Planning:
+        """Puts the best plan's edits in the project, and returns the report of the choice."""
         work = self._work
         planning = self.planning
-        catalogue = self._catalogue
-        if self.fidelity.obstacle:
+        space = self._space
+        if self.error_budget.problem:
             work.notes.append(
                 "nothing is rounded, and --max-error is not checked, because the model's output "
-                f"cannot be compared: {self.fidelity.obstacle}"
+                f"cannot be compared: {self.error_budget.problem}"
             )
-        menus = self._measured(catalogue.menus)
-        options = [menu.options for menu in menus]
-        plans = self._holding(menus, max(1, work.scope.agents))
+        groups = self._with_errors(space.groups)
+        options = [group.options for group in groups]
+        plans = self._checked_plans(groups, max(1, work.scope.agents))
         plans.sort(key=lambda plan: solver.totals(options, plan).microseconds)
         times = {
-            "original": sum(menu[0].microseconds for menu in options),
-            "each alone": sum(min(o.microseconds for o in m.options) for m in catalogue.menus),
+            "original": sum(group[0].microseconds for group in options),
+            "each alone": sum(min(o.microseconds for o in m.options) for m in space.groups),
             "plan": solver.totals(options, plans[0]).microseconds,
         }
-        if any(menu[0].label != ORIGINAL for menu in options):
+        if any(group[0].label != ORIGINAL for group in options):
             del times["original"]  # It does not fit the target.
-        best = Whole(plans[0], catalogue.texts(menus, plans[0]), times["plan"])
-        wholes = list[Whole]()
-        beside = catalogue.rest
+        best = Solution(plans[0], space.texts(groups, plans[0]), times["plan"])
+        solutions = list[Solution]()
+        other_us = space.fixed_microseconds
         if work.scope.agents:
-            explorers = Explorers(work, self._profile, catalogue, menus, self.fidelity)
-            wholes = explorers.run(plans, self._max_memory)
-            best = min([best, *wholes], key=lambda whole: whole.microseconds)
+            agents = Agents(work, self._profile, space, groups, self.error_budget)
+            solutions = agents.run(plans, self._max_memory)
+            best = min([best, *solutions], key=lambda solution: solution.microseconds)
             times["agents"] = best.microseconds
-            beside = beside + explorers.torch_microseconds
-        for rank, whole in enumerate(wholes, 1):
-            time = work.time(beside + whole.microseconds)
-            error = self.fidelity.error(whole.texts)
-            planning.agents.append(Exploration(rank, whole.moves, time, error, whole is best))
-        planning.totals = {n: t for n, us in times.items() if (t := work.time(beside + us))}
-        for menu, number in zip(menus, best.plan, strict=True):
-            self._report(menu, menu.variants[number])
+            other_us += agents.torch_microseconds
+        for rank, solution in enumerate(solutions, 1):
+            time = work.time(other_us + solution.microseconds)
+            error = self.error_budget.error(solution.texts)
+            planning.agents.append(Exploration(rank, solution.moves, time, error, solution is best))
+        planning.totals = {n: t for n, us in times.items() if (t := work.time(other_us + us))}
+        for group, number in zip(groups, best.plan, strict=True):
+            self._report(group, group.variants[number])
         work.texts = dict(best.texts)
         self.joined = best.reports
         return planning
 
     def finish(self, has_lost_edits: bool) -> None:
-        """Measures the patch as it stands in the end, since later steps may have changed it."""
-        if breach := self.fidelity.breach(self._work.texts):
-            raise InputError(f"--max-error cannot be met: with the whole patch, {breach}")
-        self.planning.error = self.fidelity.error(self._work.texts)
+        """Measures the error of the final patch, which later steps may have changed."""
+        if violation := self.error_budget.violation(self._work.texts):
+            raise InputError(f"--max-error cannot be met: with the whole patch, {violation}")
+        self.planning.error = self.error_budget.error(self._work.texts)
         if has_lost_edits:
             self.planning.totals.pop("plan", None)
             self.planning.totals.pop("agents", None)

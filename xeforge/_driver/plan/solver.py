@@ -17,11 +17,11 @@ from xeforge._core.project import Option
 
 Plan = tuple[int, ...]
 """For each operation, the position of its chosen option."""
-Menus = Sequence[Sequence[Option]]
+Groups = Sequence[Sequence[Option]]
 
 
 def undominated(options: Sequence[Option]) -> list[int]:
-    """The positions of those that no other beats. Of equals, the first."""
+    """The positions of the options on the Pareto front. Of equal options, only the first."""
     costs = [(each.microseconds, each.error, each.memory) for each in options]
     return [
         number
@@ -33,16 +33,16 @@ def undominated(options: Sequence[Option]) -> list[int]:
     ]
 
 
-def totals(menus: Menus, plan: Plan) -> Option:
-    """Roundings are taken to be independent, so their errors add as squares."""
-    chosen = [menu[number] for menu, number in zip(menus, plan, strict=True)]
+def totals(groups: Groups, plan: Plan) -> Option:
+    """A plan's time, error and memory. Errors are taken as independent, and add in quadrature."""
+    chosen = [group[number] for group, number in zip(groups, plan, strict=True)]
     error = math.hypot(*(each.error for each in chosen))
     return Option("", sum(o.microseconds for o in chosen), error, sum(o.memory for o in chosen))
 
 
-def _impossible(menus: Menus, max_error: float, max_memory: float) -> InputError:
-    error = math.hypot(*(min(each.error for each in menu) for menu in menus))
-    memory = sum(min(each.memory for each in menu) for menu in menus)
+def _impossible(groups: Groups, max_error: float, max_memory: float) -> InputError:
+    error = math.hypot(*(min(each.error for each in group) for group in groups))
+    memory = sum(min(each.memory for each in group) for group in groups)
     if error > max_error:
         return InputError(f"--max-error {max_error:g} cannot be met: the least is {error:.2g}")
     if memory > max_memory:
@@ -69,19 +69,19 @@ def _silenced() -> Iterator[None]:
 
 
 def best_plans(
-    menus: Menus, max_error: float = math.inf, max_memory: float = math.inf
+    groups: Groups, max_error: float = math.inf, max_memory: float = math.inf
 ) -> Iterator[Plan]:
-    """All that keep the budgets, quickest first. If there is none, it says which is at fault."""
-    if not menus:
+    """Every plan within the budgets, fastest first. Raises `InputError` if there is none."""
+    if not groups:
         yield ()
         return
-    options = [each for menu in menus for each in menu]
-    owners = np.repeat(np.arange(len(menus)), list(map(len, menus)))
-    starts = np.searchsorted(owners, np.arange(len(menus)))
+    options = [each for group in groups for each in group]
+    owners = np.repeat(np.arange(len(groups)), list(map(len, groups)))
+    starts = np.searchsorted(owners, np.arange(len(groups)))
     columns = np.arange(len(options))
     times = np.array([each.microseconds for each in options])
     times -= np.minimum.reduceat(times, starts)[owners]
-    rules = [LinearConstraint(csr_array((np.ones(len(options)), (owners, columns))), 1, 1)]
+    constraints = [LinearConstraint(csr_array((np.ones(len(options)), (owners, columns))), 1, 1)]
     allowed = np.array([each.error <= max_error and each.memory <= max_memory for each in options])
     for costs, limit in (
         ([each.error**2 for each in options], max_error**2),
@@ -89,13 +89,15 @@ def best_plans(
     ):
         # The solver's tolerances are absolute, so each budget is scaled to the same size.
         if 0 < limit < math.inf:
-            rules.append(LinearConstraint(np.where(allowed, costs, 0) * (1e3 / limit), ub=1e3))
+            constraints.append(
+                LinearConstraint(np.where(allowed, costs, 0) * (1e3 / limit), ub=1e3)
+            )
     is_first = True
     while True:
         with _silenced():
             found = milp(
                 times * (1e3 / (times.max() or 1)),
-                constraints=rules,
+                constraints=constraints,
                 integrality=np.ones(len(options)),
                 bounds=Bounds(0, allowed.astype(float)),
                 options={"mip_rel_gap": 0},
@@ -103,10 +105,10 @@ def best_plans(
         if found.x is None:
             break
         picks = np.round(found.x)
-        rules.append(LinearConstraint(picks, ub=len(menus) - 1))
+        constraints.append(LinearConstraint(picks, ub=len(groups) - 1))
         plan = tuple((np.flatnonzero(picks) - starts).tolist())
-        if (spent := totals(menus, plan)).error <= max_error and spent.memory <= max_memory:
+        if (spent := totals(groups, plan)).error <= max_error and spent.memory <= max_memory:
             is_first = False
             yield plan
     if is_first:
-        raise _impossible(menus, max_error, max_memory)
+        raise _impossible(groups, max_error, max_memory)

@@ -16,8 +16,8 @@ from xeforge._perf.launch_analyzer import LaunchAnalyzer
 
 
 @dataclass(frozen=True)
-class Version:
-    """The whole file, with some of its operations verified in another form."""
+class FileVersion:
+    """A file's text after a verified edit, with the time and memory of its operations."""
 
     label: str
     """The format that it rounds to, or `exact` for one that rounds no more than the original."""
@@ -37,7 +37,7 @@ def _extra_memory(gate: Gate, examiner: LaunchAnalyzer, operation: Operation) ->
 
 
 def _formats(gate: Gate, allowed: Tolerance) -> list[Pattern]:
-    """With no format named, the error budget alone decides."""
+    """The patterns that lower precision: all of them, unless `--precision` names a format."""
     settings = gate.context.settings
     family = gate.context.target.family
     return [
@@ -49,7 +49,7 @@ def _formats(gate: Gate, allowed: Tolerance) -> list[Pattern]:
 
 
 def _proposal(gate: Gate, pattern: Pattern, operation: Operation) -> Proposal:
-    """For all the operation's kernels, as far as each can be read after the last was edited."""
+    """Applies the pattern to each of the operation's kernels in turn."""
     found = Proposal(gate.text)
     for kernel in (k for k in gate.kernels() if k in gate.launched_by(operation)):
         with gate.current.variant.with_text(found.text) as variant:
@@ -61,9 +61,11 @@ def _proposal(gate: Gate, pattern: Pattern, operation: Operation) -> Proposal:
     return found
 
 
-def _rounded(gate: Gate, pattern: Pattern, operation: Operation, now: Version) -> Version | None:
+def _rounded(
+    gate: Gate, pattern: Pattern, operation: Operation, now: FileVersion
+) -> FileVersion | None:
     proposal = _proposal(gate, pattern, operation)
-    # One that pays only once its callers prepare their weights gains this workload nothing.
+    # An edit that needs its callers to prepare their weights gains nothing in this workload.
     if proposal.text == gate.text or any(probe.prepares for probe in proposal.probes):
         return None
     gate.context.progress(f"{pattern.stage}: weighing {pattern.name} on {operation.name}")
@@ -85,34 +87,33 @@ def _rounded(gate: Gate, pattern: Pattern, operation: Operation, now: Version) -
         memory = {op.name: _extra_memory(gate, weighed.examiner, op) for op in reached}
     reason = f"{weighed.reason}; it is left to the plan"
     gate.add_step(replace(weighed.step, kept=False, reason=reason), [operation])
-    return Version(pattern.precision, proposal.text, times, memory)
+    return FileVersion(pattern.precision, proposal.text, times, memory)
 
 
 def of_file(
     gate: Gate, operations: Sequence[Operation], allowed: Tolerance | None
-) -> Iterator[Version]:
-    """The gate's own, and with `allowed`, one for each operation and format that pays."""
+) -> Iterator[FileVersion]:
+    """The current version, and one for each operation and allowed format that is faster."""
     every = [verifier.operation for verifier in gate.verifiers]
     times = {
         op.name: sum(call.count * gate.judge.time(gate.current, op, call) for call in op.calls)
         for op in every
     }
     changed = [op for op in every if gate.reports[op.name].changed]
-    now = Version(
+    now = FileVersion(
         EXACT, gate.text, times, {op.name: _extra_memory(gate, gate.current, op) for op in changed}
     )
     yield now
     seen = set()
     for operation in operations:
         for pattern in _formats(gate, allowed) if allowed else ():
+            if (pattern.name, operation.kernels) in seen:
+                continue
             try:
-                found = (
-                    None
-                    if (pattern.name, operation.kernels) in seen
-                    else _rounded(gate, pattern, operation, now)
-                )
+                found = _rounded(gate, pattern, operation, now)
             except XeforgeError as error:
                 gate.reports[operation.name].notes.append(f"{pattern.name} failed: {error}")
                 continue
             seen.add((pattern.name, operation.kernels))
-            yield from filter(None, [found])
+            if found:
+                yield found

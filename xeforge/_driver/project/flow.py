@@ -67,7 +67,7 @@ def _with_workload(work: Work, command: Sequence[str], report: ProjectReport) ->
         from xeforge._driver.offload.flow import Offloader
 
         report.offloads = Offloader(
-            work, profile, planner.fidelity.breach if planner else lambda _: ""
+            work, profile, planner.error_budget.violation if planner else lambda _: ""
         ).run()
     accounts = Accounts(work, profile, files.outcomes, files.failures, files.stays)
     if scope.include_unreached and "port" in settings.stages:

@@ -13,7 +13,7 @@ from xeforge._analysis.writing import write_atomically
 from xeforge._core import private
 from xeforge._core.reports import Report
 from xeforge._core.version import __version__
-from xeforge._driver.plan.versions import Version
+from xeforge._driver.plan.versions import FileVersion
 from xeforge._store import state
 from xeforge._store.digests import digest
 
@@ -27,7 +27,7 @@ class FileOutcome:
     report: Report
     ported: str
     """The text once it is right for the target, before any edit for speed."""
-    versions: list[Version] = field(default_factory=list)
+    versions: list[FileVersion] = field(default_factory=list)
 
 
 @cache

@@ -1,4 +1,4 @@
-"""Measures how far a set of edits moves the model's real output."""
+"""Measures how far edits move the output of the user's model, against `--max-error`."""
 
 from __future__ import annotations
 
@@ -13,8 +13,6 @@ from xeforge._core.errors import WorkloadError
 from xeforge._driver.project import resume
 from xeforge._driver.project.memo import Memo
 from xeforge._driver.project.work import Texts, Work
-
-Outputs = Sequence[Array | None]
 
 
 def distance(expected: Array, actual: Array) -> float:
@@ -33,26 +31,25 @@ def distance(expected: Array, actual: Array) -> float:
     return float(shares.max()) if np.isfinite(shares).all() else math.inf
 
 
-class Fidelity:
+class ErrorBudget:
+    """Runs the workload with edits, and compares its outputs with those of the original."""
+
     def __init__(self, work: Work) -> None:
         self._work = work
         self._errors = Memo[float]()
-        self._expected: Outputs = ()
+        self._expected: Sequence[Array | None] = ()
         self._givers: frozenset[str] = frozenset()
         self.limit = work.rig.settings.tolerance.max_error
-        self.obstacle = "" if self.limit is None else self._start()
+        self.problem = "" if self.limit is None else self._run_original()
         """Why the output cannot be compared, if it cannot."""
 
-    def _outputs(self, texts: Texts) -> Outputs:
-        return self._work.run(texts, "outputs", givers=self._givers).outputs
-
-    def _start(self) -> str:
+    def _run_original(self) -> str:
         self._work.rig.progress("plan: running the original, for the model's output")
         try:
             if self._work.scope.offload:
-                # Offloading changes which code launches, so that cannot say what is an output.
+                # Offloading adds launchers, so take the original's as the sources of outputs.
                 self._givers = self._work.run({}, "outputs").givers
-            self._expected = self._outputs({})
+            self._expected = self._work.run({}, "outputs", givers=self._givers).outputs
         except WorkloadError as error:
             return error.message
         if any(each is None for each in self._expected):
@@ -60,12 +57,12 @@ class Fidelity:
         return "" if self._expected else "no module or launcher returned a tensor"
 
     @property
-    def measures(self) -> bool:
-        return self.limit is not None and not self.obstacle
+    def is_measured(self) -> bool:
+        return self.limit is not None and not self.problem
 
     def _measure(self, texts: Texts) -> float:
         try:
-            outputs = self._outputs(texts)
+            outputs = self._work.run(texts, "outputs", givers=self._givers).outputs
         except WorkloadError:
             return math.inf
         if len(outputs) != len(self._expected):
@@ -73,16 +70,18 @@ class Fidelity:
         pairs = zip(self._expected, outputs, strict=True)
         return max(math.inf if a is None or b is None else distance(a, b) for a, b in pairs)
 
+    def _edited(self, texts: Texts) -> list[tuple[str, str]]:
+        return sorted((p, text) for p, text in texts.items() if text != self._work.source(p).text)
+
     def error(self, texts: Texts) -> float | None:
-        """None where there is no budget, or no output to hold to it."""
-        own = {path: text for path, text in texts.items() if text != self._work.source(path).text}
-        key = tuple(sorted(own.items()))
-        return self._errors.get(key, lambda: self._measure(own)) if self.measures else None
+        """The error with these edits. None if there is no budget, or no output to compare."""
+        key = tuple(self._edited(texts))
+        return self._errors.get(key, lambda: self._measure(dict(key))) if self.is_measured else None
 
     def estimate(self, texts: Texts) -> float | None:
-        """As `error`, or as an earlier run found it. It may guide a choice, not check one."""
+        """Like `error`, but may come from an earlier run: good for ranking, not for checking."""
         work = self._work
-        files = sorted((p, text) for p, text in texts.items() if text != work.source(p).text)
+        files = self._edited(texts)
         seen = [each.ravel()[:256].tolist() for each in self._expected if each is not None]
         stored = resume.path_of("error", files, seen, work.rig.target.name, work.workload.device)
         with contextlib.suppress(OSError, ValueError):
@@ -91,7 +90,8 @@ class Fidelity:
             resume.keep(stored, repr(error).encode())
         return error
 
-    def breach(self, texts: Texts) -> str:
+    def violation(self, texts: Texts) -> str:
+        """How these edits exceed the budget, or an empty string."""
         error = self.error(texts)
         if error is None or self.limit is None or error <= self.limit:
             return ""

@@ -11,8 +11,8 @@ import pytest
 from support import ROOT, workload
 from xeforge._analysis.index import Module
 from xeforge._core.calls import Call, Named, ObjectSpec, TensorSpec
-from xeforge._driver.offload import asking, fusing, jobs
-from xeforge._passes.offload import chains, guards, patch
+from xeforge._driver.offload import asking, jobs
+from xeforge._passes.offload import chains, guards, launcher, patch
 from xeforge._passes.offload.chains import Untranslatable
 
 ZOO = ROOT / "tests/workloads/eager_chains.py"
@@ -105,10 +105,10 @@ def fast_paths(name, make, length, place="torch"):
 
         def catch(*given, region=region, moved=names[region.name]):
             named = dict(zip(region.arguments, given, strict=True))
-            forms = jobs.evaluated(region.chain.steps, names, named)
-            forms = [replace(form, kind=place) if form.kind == "torch" else form for form in forms]
-            fast, rank = fusing.written(region, forms)
-            found[region.name] = fusing.with_ranks(fast, {rank})
+            infos = jobs.evaluated(region.chain.steps, names, named)
+            infos = [replace(info, kind=place) if info.kind == "torch" else info for info in infos]
+            fast, rank = launcher.fast_path_for(region, infos)
+            found[region.name] = launcher.with_ranks(fast, {rank})
             return moved(*given)
 
         names[region.name] = catch

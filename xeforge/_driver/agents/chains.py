@@ -172,10 +172,9 @@ def _names(function: ast.FunctionDef) -> set[str]:
     return {getattr(n, "id", None) or getattr(n, "arg", None) or "" for n in ast.walk(function)}
 
 
-def _site(
-    path: str, follower: _Follower, call: ast.Call, producer: Node, function: ast.FunctionDef
-) -> ChainSite | None:
-    if (given := _bound(call, function)) is None:
+def _site(path: str, follower: _Follower, call: ast.Call, producer: Node) -> ChainSite | None:
+    found = follower.launchers(ast.unparse(call.func))
+    if not found or (given := _bound(call, found[1])) is None:
         return None
     while follower.step():
         continue
@@ -205,7 +204,7 @@ def sites(path: str, module: Module, function: str, launchers: Launchers) -> Ite
     for call in (node for node in own_nodes(scope) if isinstance(node, ast.Call)):
         if found := launchers(ast.unparse(call.func)):
             follower = _Follower(module, values, launchers, _names(found[1]), call)
-            if site := _site(path, follower, call, *found):
+            if site := _site(path, follower, call, found[0]):
                 yield site
 
 

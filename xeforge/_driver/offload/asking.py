@@ -143,7 +143,7 @@ class ModelGate(OffloadGate):
         if is_on_host(call) or any("_offload_device" in text for _, text in found):
             wide = any(each.dtype == "float64" for each in call.tensors().values())
             conditions += guards.for_host(needs_float64=wide)
-        size = guards.size_of(guards.spelled(main), guards.form_of(spec))
+        size = guards.size_of(guards.spelled(main), guards.info_of(spec))
         kernels, launchers = ([t for needs, t in found if needs is side] for side in (True, False))
         fast = FastPath(conditions, main, size, kernels, launchers)
         if clashes := fast.names & {*self._taken, *patch.HELPERS}:

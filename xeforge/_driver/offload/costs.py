@@ -1,4 +1,4 @@
-"""Whether the GPU pays for a region, with its copies and launches, and from what size on."""
+"""Decides whether offloading a region pays, counting copies and launches, and from what size."""
 
 from __future__ import annotations
 
@@ -22,14 +22,14 @@ LAUNCH_US = 20.0
 """Round figures for a GPU that is not there: pageable memory over PCIe, and Triton's launcher."""
 ASSUMED = f"{SEND_GBS:g} GB/s to the GPU, {FETCH_GBS:g} GB/s back and {COPY_US:g} us each"
 HOST = "this host"
-_STAND_IN_US = 1000.0
-"""So much of a launcher's time on the host may be the stand-in's, for each launch."""
+_FAKE_DEVICE_US = 1000.0
+"""The host time that the fake device may add to each launch."""
 _PREDICTED_MARGIN = 0.2
 """Wider than for a rewrite, since the two sides have no error in common."""
 _ROUNDS = 7
 _SMALLER = 3
 _STEP = 4
-_JOBS = "xeforge._driver.offload.jobs."
+JOBS = "xeforge._driver.offload.jobs."
 _SECONDS = 600.0
 
 
@@ -58,7 +58,7 @@ class Traffic:
 
 
 @dataclass(frozen=True)
-class Figures:
+class CallTimes:
     """Microseconds for one call."""
 
     call: Call
@@ -72,23 +72,25 @@ class Figures:
 
 @dataclass(frozen=True)
 class Decision:
+    """Whether a region is offloaded, and why. Its times are totals over the calls."""
+
     pays: bool
     reason: str
     before: Time | None = None
     after: Time | None = None
     transfer_us: float = 0.0
-    """These three are for all the calls that it is about."""
     least: int = 1
+    """The fewest elements for which it pays."""
 
     @property
     def gain(self) -> float:
-        before = self.before
-        after = self.after
-        return before.microseconds - after.microseconds if before and after else 0.0
+        if self.before and self.after:
+            return self.before.microseconds - self.after.microseconds
+        return 0.0
 
 
-class Scales:
-    """Weighs versions of one operation against the original. Raises `XeforgeError`."""
+class OffloadTimer:
+    """Times fast paths against the original: measured if there is a device, or else predicted."""
 
     def __init__(self, original: LaunchAnalyzer, operation: Operation, device: str | None) -> None:
         self._original = original
@@ -96,79 +98,79 @@ class Scales:
         self._device = device
         self._target = original.target
         self._host_times: dict[str, float] = {}
-        self._pace = 1.0
+        self._scale = 1.0
         """A worker has one thread, so the workload itself may have been quicker by this much."""
 
     def _ask(self, side: LaunchAnalyzer, job: str, *args: Any, device: str = "interpreter") -> Any:
         variant = side.variant
         where: dict[str, Any] = {"device": device, "platform": variant.platform(self._operation)}
         if device == "interpreter":  # Lane 0 is on this host, where the workload ran.
-            return variant.ask(_JOBS + job, *args, **where, seconds=_SECONDS)
+            return variant.ask(JOBS + job, *args, **where, seconds=_SECONDS)
         return variant.fleet.stations.run(
-            lambda lane: variant.ask(_JOBS + job, *args, **where, lane=lane, seconds=_SECONDS),
+            lambda lane: variant.ask(JOBS + job, *args, **where, lane=lane, seconds=_SECONDS),
             first=True,
         )
 
     def _wall(self, side: LaunchAnalyzer, call: Call, device: str = "interpreter") -> float:
         return float(self._ask(side, "time_call", self._operation.entry, call, device=device))
 
-    def _traffic(self, side: LaunchAnalyzer, call: Call) -> Traffic:
-        found: Traffic = self._ask(side, "traffic", self._operation.entry, call)
-        return found
-
-    def _fair(self, call: Call, microseconds: float) -> float:
+    def _host_scale(self, call: Call, microseconds: float) -> float:
         """The factor that brings a worker's time for the original down to the workload's own."""
         if call.outline in self._operation.host_us and (is_on_host(call) or self._target.is_cpu):
-            self._pace = min(1.0, self._operation.host_us[call.outline] / microseconds)
-        return self._pace
+            self._scale = min(1.0, self._operation.host_us[call.outline] / microseconds)
+        return self._scale
 
-    def on_host(self, call: Call) -> float:
+    def _host_time(self, call: Call) -> float:
         if call.outline not in self._host_times:
             microseconds = self._wall(self._original, call)
-            self._host_times[call.outline] = microseconds * self._fair(call, microseconds)
+            self._host_times[call.outline] = microseconds * self._host_scale(call, microseconds)
         return self._host_times[call.outline]
 
-    def _predicted(self, after: LaunchAnalyzer, call: Call, size: int, traffic: Traffic) -> Figures:
-        judge = SpeedComparator(None)
+    def _predicted(
+        self, after: LaunchAnalyzer, call: Call, size: int, traffic: Traffic
+    ) -> CallTimes:
+        comparator = SpeedComparator(None)
         launches = LAUNCH_US * traffic.launches
         if is_on_host(call):
-            before = self.on_host(call)
+            before = self._host_time(call)
         else:
-            own = self._traffic(self._original, call)
-            before = judge.time(self._original, self._operation, call)
+            own = self._ask(self._original, "traffic", self._operation.entry, call)
+            before = comparator.time(self._original, self._operation, call)
             before += copying(own.sent, own.fetched)
         copies = copying(traffic.sent, traffic.fetched)
-        left = max(0.0, traffic.host_us - _STAND_IN_US * traffic.launches)
-        device = judge.time(after, self._operation, call)
+        left = max(0.0, traffic.host_us - _FAKE_DEVICE_US * traffic.launches)
+        device = comparator.time(after, self._operation, call)
         host = launches + left
         # Unless it waits for a copy, the host runs ahead of the GPU.
         total = device + host + copies if copies else max(device, host)
         pays = decide([(call, [(before, total)])], _PREDICTED_MARGIN, "predicted")[0]
-        return Figures(call, size, before, total, copies, launches, pays)
+        return CallTimes(call, size, before, total, copies, launches, pays)
 
-    def _measured(self, after: LaunchAnalyzer, call: Call, size: int, traffic: Traffic) -> Figures:
-        assert self._device is not None
+    def _measured(
+        self, after: LaunchAnalyzer, call: Call, size: int, traffic: Traffic
+    ) -> CallTimes:
         device = self._device
+        assert device is not None
         rounds = []
         for number in range(_ROUNDS):
-            order = -1 if number % 2 else 1
-            times = [self._wall(side, call, device) for side in (self._original, after)[::order]]
-            rounds.append(times[::order])
+            sides = (after, self._original) if number % 2 else (self._original, after)
+            times = [self._wall(side, call, device) for side in sides]
+            rounds.append(times[::-1] if number % 2 else times)
         before, total = (statistics.median(each) for each in zip(*rounds, strict=True))
-        fair = self._fair(call, before)
-        pays = decide([(call, [(a * fair, b) for a, b in rounds])], MEASURED_MARGIN, "measured")[0]
+        scale = self._host_scale(call, before)
+        pays = decide([(call, [(a * scale, b) for a, b in rounds])], MEASURED_MARGIN, "measured")[0]
         sizes = (traffic.sent, traffic.fetched)
         copies = self._ask(after, "time_copies", *sizes, device=device) if any(sizes) else 0.0
-        return Figures(call, size, before * fair, total, min(copies, total), 0.0, pays)
+        return CallTimes(call, size, before * scale, total, min(copies, total), 0.0, pays)
 
-    def _figures(self, after: LaunchAnalyzer, call: Call, main: str) -> Figures | None:
-        """Nothing for a call that keeps the original path."""
-        if not (traffic := self._traffic(after, call)).launches:
+    def _time_call(self, after: LaunchAnalyzer, call: Call, main: str) -> CallTimes | None:
+        """None for a call that keeps the original path."""
+        if not (traffic := self._ask(after, "traffic", self._operation.entry, call)).launches:
             return None
-        weigh = self._measured if self._device else self._predicted
-        return weigh(after, call, call.tensors()[main].numel, traffic)
+        time = self._measured if self._device else self._predicted
+        return time(after, call, call.tensors()[main].numel, traffic)
 
-    def _times(self, found: list[Figures]) -> tuple[Time | None, Time | None, float]:
+    def _times(self, found: list[CallTimes]) -> tuple[Time | None, Time | None, float]:
         basis = "measured" if self._device else "predicted"
         before, after, copies = (
             sum(each.call.count * getattr(each, part) for each in found)
@@ -178,51 +180,48 @@ class Scales:
         was = Time(before, "measured", HOST) if is_on_host(found[0].call) else was
         return was, labelled(self._target, after, basis), copies
 
-    def _told(self, own: Figures) -> str:
+    def _explain(self, own: CallTimes) -> str:
         before, after, _ = self._times([own])
         assert before is not None
         if after is None:
             return f"it does not fit the {self._target.name}"
-        parts = [f"{shown(own.copies)} of copies"] * bool(own.copies)
+        parts = [f"{shown(own.copies)} of copies"] if own.copies else []
         if not self._device:
             parts = [f"{part} at an assumed {ASSUMED}" for part in parts]
             parts.append(f"an assumed {shown(own.launches)} to launch")
-        return (
+        text = (
             f"a call on {own.size:,} elements takes {shown(own.before)} ({before.basis}, "
             f"{before.on}), and as a kernel {shown(own.after)} ({after.basis}, {after.on})"
-            + f", with {', and '.join(parts)}"
-            * bool(parts)
         )
+        return f"{text}, with {', and '.join(parts)}" if parts else text
 
     def decide(self, after: LaunchAnalyzer, main: str) -> Decision:
-        """It is kept for the largest calls, down to the first for which it does not pay."""
+        """Times the calls from the largest down, until one does not gain."""
         calls = (call for call in self._operation.calls if main in call.tensors())
-        found: list[Figures] = []
+        found: list[CallTimes] = []
         for call in sorted(calls, key=lambda call: -call.tensors()[main].numel):
-            found += filter(None, [self._figures(after, call, main)])
+            found += filter(None, [self._time_call(after, call, main)])
             if found and not found[-1].pays:
                 break
         if not found:
             return Decision(False, "no recorded call would launch a kernel")
         lost = 0 if found[-1].pays else found[-1].size
         if not (won := [each for each in found if each.size > lost]):
-            reason = f"it does not pay: {self._told(found[-1])}"
+            reason = f"it does not pay: {self._explain(found[-1])}"
             return Decision(False, reason, *self._times(found[-1:]))
-        return Decision(True, self._told(won[0]), *self._times(won), won[-1].size)
+        return Decision(True, self._explain(won[0]), *self._times(won), won[-1].size)
 
     def with_least(
         self, decision: Decision, after: LaunchAnalyzer, main: str, sizes: Sizes
     ) -> Decision:
-        """Goes on below the recorded sizes, as far as it is shown to pay."""
-        known = (
-            call.tensors()[main].numel for call in self._operation.calls if main in call.tensors()
-        )
+        """Lowers the least size below the recorded ones, for as long as the kernel still gains."""
+        known = (c.tensors()[main].numel for c in self._operation.calls if main in c.tensors())
         least = decision.least
         floor = max([least // _STEP**_SMALLER - 1, *(size for size in known if size < least)])
         for call in _smaller(sizes):
             size = call.tensors()[main].numel if main in call.tensors() else 0
             if size < least:
-                found = self._figures(after, call, main) if size > floor else None
+                found = self._time_call(after, call, main) if size > floor else None
                 if not found or not found.pays:
                     break
                 least = size
@@ -231,7 +230,7 @@ class Scales:
 
 
 def _smaller(sizes: Sizes) -> Iterator[Call]:
-    """Fewer rows go before shorter ones."""
+    """Ever smaller calls: first with fewer rows, and then with shorter ones."""
     values = [knob.recorded for knob in sizes.knobs]
     while shrinking := [n for n, value in enumerate(values) if value >= _STEP]:
         values[shrinking[0]] = math.ceil(values[shrinking[0]] / _STEP)

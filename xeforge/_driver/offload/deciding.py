@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 from xeforge._core import dtypes
 from xeforge._core.calls import Call, Operation, Recording
 from xeforge._core.errors import Fatal, InputError
 from xeforge._core.evidence import Time
 from xeforge._driver.context import Context, Surroundings
-from xeforge._driver.offload import costs, fusing
+from xeforge._driver.offload import costs
 from xeforge._driver.offload.asking import ModelGate
 from xeforge._driver.offload.costs import Decision, is_on_host, shown
 from xeforge._driver.offload.gate import OffloadGate, Outcome
@@ -18,7 +19,7 @@ from xeforge._driver.operations import trimmed
 from xeforge._driver.project import briefs
 from xeforge._driver.project.by_file import exact_settings
 from xeforge._driver.project.work import Work
-from xeforge._passes.offload import patch
+from xeforge._passes.offload import launcher, patch
 from xeforge._passes.offload.chains import Untranslatable
 from xeforge._passes.offload.patch import Region
 from xeforge._perf.launch_analyzer import LaunchAnalyzer
@@ -98,7 +99,8 @@ class Recorded:
 
     def _by_rule(self, operation: Operation, context: Context) -> Outcome:
         try:
-            fast = fusing.fused(self.region, operation, context.original)
+            describe = partial(context.original.ask, costs.JOBS + "describe", operation.entry)
+            fast = launcher.fast_path(self.region, operation.calls, context.target, describe)
             gate = OffloadGate(context, self.region, operation)
             if gate.refusal:
                 return None, Decision(False, gate.refusal)

@@ -1,4 +1,4 @@
-"""The flow of `--offload`: chains by rule, then other hot code by the model, then the budget."""
+"""The flow of `--offload`: chains by rule, other hot code by the LLM, then the error budget."""
 
 from __future__ import annotations
 
@@ -32,9 +32,11 @@ _MOST_LISTED = 64
 
 
 class Offloader:
-    def __init__(self, work: Work, profile: WorkloadProfile, holds: Callable[[Texts], str]) -> None:
+    """Offloads what pays. `check` says how a set of edits exceeds the error budget."""
+
+    def __init__(self, work: Work, profile: WorkloadProfile, check: Callable[[Texts], str]) -> None:
         self._work = work
-        self._holds = holds
+        self._violation = check
         self._survey = RegionSurvey(work, profile)
         self._kept: dict[Region, FastPath] = {}
         self._decisions: dict[Region, Decision] = {}
@@ -47,7 +49,7 @@ class Offloader:
         }
 
     def _record(self, regions: Sequence[Region]) -> list[Recorded]:
-        """Those that were called with arrays, and launched nothing."""
+        """Records the regions that are called with arrays and launch no kernel."""
         if not regions:
             return []
         work = self._work
@@ -68,7 +70,8 @@ class Offloader:
 
     def _note(self, region: Region, outcome: Outcome) -> None:
         fast, self._decisions[region] = outcome
-        self._kept |= {region: fast} if fast else {}
+        if fast:
+            self._kept[region] = fast
 
     def _chains(self) -> None:
         recorded = self._record(list(self._survey.chains()))
@@ -77,7 +80,7 @@ class Offloader:
             self._note(each.region, each.decide(is_outranked=rank >= _MOST_CHAINS))
 
     def _is_settled(self, node: Node) -> bool:
-        """Whether the decisions about its chains say all that there is to say."""
+        """Whether a function's chains cover it, so that it need not be offloaded as a whole."""
         own = {region: each for region, each in self._decisions.items() if region.node == node}
         if not own or any(each.pays for each in own.values()):
             return bool(own)
@@ -107,7 +110,7 @@ class Offloader:
             if not reason and client and len(wanted) < _MOST_FUNCTIONS:
                 wanted.append(survey.whole(node))
             else:
-                asks = "hotter code had the model" if client else "no model is named (--model)"
+                asks = "the LLM got hotter code" if client else "no model is named (--model)"
                 self._leave(node, reason or f"no rule can translate all of it, and {asks}")
         for each in self._record(wanted):
             earlier = (fast for r, fast in self._kept.items() if r.path == each.region.path)
@@ -118,21 +121,21 @@ class Offloader:
             self._leave(region.node, reason)
 
     def _within_budget(self) -> None:
-        """If they break the model's error budget together, those that gain most come first."""
-        if not self._kept or not self._holds(self._texts(self._kept)):
+        """If the fast paths together exceed the error budget, keeps those that gain most."""
+        if not self._kept or not self._violation(self._texts(self._kept)):
             return
         offered = self._kept
         self._kept = {}
         for region in sorted(offered, key=lambda region: -self._decisions[region].gain):
-            if breach := self._holds(self._texts(self._kept | {region: offered[region]})):
-                reason = f"it would pay, but with it {breach}"
+            if violation := self._violation(self._texts(self._kept | {region: offered[region]})):
+                reason = f"it would pay, but with it {violation}"
                 own = self._decisions[region]
                 self._decisions[region] = replace(own, pays=False, reason=reason)
             else:
                 self._kept[region] = offered[region]
 
     def _report(self, region: Region, own: Decision) -> Offload:
-        """At its line in the original."""
+        """The report's entry for a region, at its line in the original file."""
         work = self._work
         text = region.module.text
         line = changes.origins(work.source(region.path).text, text)[region.line]
@@ -145,7 +148,9 @@ class Offloader:
         self._functions()
         self._within_budget()
         self._work.texts = self._texts(self._kept)
-        self._work.notes += [_ONCE] * bool(self._kept)
+        if self._kept:
+            self._work.notes.append(_ONCE)
         found = [*(self._report(*pair) for pair in self._decisions.items()), *self._others]
-        self._work.notes += ["the profile shows no hot code to offload"] * (not found)
+        if not found:
+            self._work.notes.append("the profile shows no hot code to offload")
         return sorted(found, key=lambda each: (not each.offloaded, each.file, each.line))

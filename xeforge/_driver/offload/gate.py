@@ -9,7 +9,7 @@ from xeforge._driver import checks
 from xeforge._driver.candidates import Candidate, Weighed
 from xeforge._driver.context import Context
 from xeforge._driver.gate import Gate
-from xeforge._driver.offload.costs import Decision, Scales
+from xeforge._driver.offload.costs import Decision, OffloadTimer
 from xeforge._passes.offload import patch
 from xeforge._passes.offload.patch import FastPath, Region
 from xeforge._perf.launch_analyzer import LaunchAnalyzer
@@ -39,7 +39,7 @@ class OffloadGate(Gate):
         super().__init__(context)
         self.region = region
         self.operation = operation
-        self.scales = Scales(self.original, operation, self.judge.device)
+        self.scales = OffloadTimer(self.original, operation, self.judge.device)
         self.offers: dict[str, Offer] = {}
         """By the text that holds each."""
 

@@ -23,21 +23,21 @@ from xeforge._execution.workload import program
 from xeforge._execution.workload.build import Inputs
 from xeforge._execution.workload.describe import dtype_name, on_device
 from xeforge._execution.workload.sampler import HostClock
-from xeforge._passes.offload.chains import ChainStep, StepResult
+from xeforge._passes.offload.chains import ChainStep, StepInfo
 from xeforge._passes.offload.patch import HELPERS
 
 _SECONDS = 0.05
 _MOST_TIMINGS = 25
 _READS = ("item", "tolist", "__bool__", "__int__", "__float__")
-_kept: dict[str, Inputs] = {}
+_last_inputs: dict[str, Inputs] = {}
 
 
 def _inputs(call: Call) -> Inputs:
-    if repr(call) not in _kept:
-        _kept.clear()
-        _kept[repr(call)] = Inputs(call, program.current().find, Allocator())
-        _kept[repr(call)].fill(Case.recorded(call))
-    return _kept[repr(call)]
+    if repr(call) not in _last_inputs:
+        _last_inputs.clear()
+        _last_inputs[repr(call)] = Inputs(call, program.current().find, Allocator())
+        _last_inputs[repr(call)].fill(Case.recorded(call))
+    return _last_inputs[repr(call)]
 
 
 def _layout(is_contiguous: bool, shape: Sequence[int], strides: Sequence[int], step: int) -> str:
@@ -48,37 +48,35 @@ def _layout(is_contiguous: bool, shape: Sequence[int], strides: Sequence[int], s
     return "rows" if names["_has_plain_rows"](shape, strides, step) else "other"
 
 
-def _form(value: Any) -> StepResult:
+def _info(value: Any) -> StepInfo:
     if isinstance(value, torch.Tensor):
         place = "gpu" if on_device(value) else "torch"
         layout = _layout(value.is_contiguous(), value.shape, value.stride(), 1)
-        return StepResult(place, dtype_name(value.dtype), tuple(value.shape), layout)
+        return StepInfo(place, dtype_name(value.dtype), tuple(value.shape), layout)
     if type(value) is np.ndarray:
         layout = _layout(value.flags.c_contiguous, value.shape, value.strides, value.itemsize)
-        return StepResult("numpy", value.dtype.name, value.shape, layout)
+        return StepInfo("numpy", value.dtype.name, value.shape, layout)
     if isinstance(value, np.integer | np.floating):
-        return StepResult("number", f"np.{value.dtype.name}", value=value.item())
+        return StepInfo("number", f"np.{value.dtype.name}", value=value.item())
     if type(value) in (int, float):
-        return StepResult("number", type(value).__name__, value=value)
+        return StepInfo("number", type(value).__name__, value=value)
     if isinstance(value, torch.dtype):
-        return StepResult("setting", value=str(value), spelling=str(value))
-    if isinstance(value, np.dtype) or (
-        isinstance(value, type) and issubclass(value, np.generic | float)
-    ):
-        return StepResult(
-            "setting", value=np.dtype(value).name, spelling=f"np.{np.dtype(value).name}"
-        )
+        return StepInfo("setting", value=str(value), spelling=str(value))
+    is_scalar_type = isinstance(value, type) and issubclass(value, np.generic | float)
+    if is_scalar_type or isinstance(value, np.dtype):
+        name = np.dtype(value).name
+        return StepInfo("setting", value=name, spelling=f"np.{name}")
     if value is None or type(value) in (bool, str):
-        return StepResult("setting", value=value, spelling=repr(value))
+        return StepInfo("setting", value=value, spelling=repr(value))
     if isinstance(value, tuple | list) and all(type(each) is int for each in value):
-        return StepResult("setting", value=tuple(value), spelling=repr(tuple(value)))
-    return StepResult("other", type(value).__name__)
+        return StepInfo("setting", value=tuple(value), spelling=repr(tuple(value)))
+    return StepInfo("other", type(value).__name__)
 
 
 def evaluated(
     steps: Sequence[ChainStep], names: dict[str, Any], given: Mapping[str, Any]
-) -> list[StepResult]:
-    """The libraries themselves say how they promote and broadcast."""
+) -> list[StepInfo]:
+    """Runs the steps, so that torch and NumPy themselves decide promotion and broadcasting."""
     values = dict[ChainStep, Any]()
     found = []
     for step in steps:
@@ -90,11 +88,11 @@ def evaluated(
             values[step] = scope["_x"]
         else:
             values[step] = eval(step.code, names, scope)
-        found.append(_form(values[step]))
+        found.append(_info(values[step]))
     return found
 
 
-def forms(entry: Entry, call: Call, steps: Sequence[ChainStep]) -> list[StepResult]:
+def describe(entry: Entry, call: Call, steps: Sequence[ChainStep]) -> list[StepInfo]:
     names = vars(program.current().module(entry.module, entry.file))
     inputs = _inputs(call)
     with inputs.modes(0), np.errstate(all="ignore"):
@@ -102,7 +100,7 @@ def forms(entry: Entry, call: Call, steps: Sequence[ChainStep]) -> list[StepResu
 
 
 def _microseconds(action: Callable[[], object]) -> float:
-    """By the clock on the wall, so that launches and copies count. The first run is not timed."""
+    """The best wall-clock time, so that launches and copies count, after a warm-up run."""
 
     def timed() -> float:
         clock = HostClock()
@@ -123,14 +121,14 @@ def _microseconds(action: Callable[[], object]) -> float:
 
 def time_call(entry: Entry, call: Call) -> float:
     inputs = _inputs(call)
-    # Host code alone needs no stand-in, which would slow each of its torch ops.
+    # Host code alone needs no fake device, which would slow each of its torch ops.
     plain = torch._C.DisableTorchFunction if state.interprets else contextlib.nullcontext
     with launches.uncaught(), inputs.modes(0), np.errstate(all="ignore"), plain():
         return _microseconds(lambda: program.current().call(entry, inputs.arguments))
 
 
 def time_copies(sent: Sequence[int], fetched: Sequence[int]) -> float:
-    """Of so many bytes each, from and to ordinary memory of the host."""
+    """Times copies of these sizes in bytes, to and from pageable host memory."""
     ours = [torch.ones(size, dtype=torch.uint8) for size in sent]
     theirs = [torch.ones(size, dtype=torch.uint8, device=state.family) for size in fetched]
     return _microseconds(lambda: [*(t.to(state.family) for t in ours), *(t.cpu() for t in theirs)])
@@ -159,7 +157,8 @@ class _Meter(TorchFunctionMode, launches.Handler):
         with torch._C.DisableTorchFunction():
             writes = name in ("copy_", "__setitem__")
             outputs = list(tensors_in(args[0] if writes else result))
-            given = [each for each in args[writes:] if isinstance(each, torch.Tensor | np.ndarray)]
+            sources = args[1:] if writes else args
+            given = [each for each in sources if isinstance(each, torch.Tensor | np.ndarray)]
             here = [a for a in given if isinstance(a, np.ndarray) or not on_device(a)]
             is_there = any(map(on_device, outputs))
             if is_there:
@@ -172,7 +171,7 @@ class _Meter(TorchFunctionMode, launches.Handler):
 
 
 def traffic(entry: Entry, call: Call) -> Traffic:
-    """Behind the stand-in. Of a few runs, the one that keeps the host least."""
+    """A call's copies and launches on the fake device, from the fastest of a few runs."""
     inputs = _inputs(call)
     found = list[Traffic]()
     while len(found) < 3 and sum(each.host_us for each in found) < 1e6:

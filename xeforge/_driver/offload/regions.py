@@ -24,19 +24,19 @@ _COMPILERS = ("torch.jit", "torch.compile", "numba", "jax")
 
 def _is_whole(function: ast.FunctionDef, chain: Chain) -> bool:
     """Whether the function holds the chain and nothing else, so that nothing need move."""
-    *before, last = function.body[ast.get_docstring(function) is not None :]
+    *before, last = function.body if ast.get_docstring(function) is None else function.body[1:]
     returned = last.value if isinstance(last, ast.Return) else None
     named = ast.unparse(returned).strip("()") if returned and not chain.result else None
     gives = returned is chain.result or named == ", ".join(step.name for step in chain.outputs)
     is_plain = not (function.decorator_list or function.args.vararg or function.args.kwarg)
     takes = {p.arg for p in parameters(function)} == set(chain.parameters)
     is_named = all(isinstance(node, ast.Name) for node in chain.inputs)
-    return (
-        bool(returned) and gives and is_plain and takes and is_named and before == chain.statements
-    )
+    return all([returned, gives, is_plain, takes, is_named, before == chain.statements])
 
 
 class RegionSurvey:
+    """The time that each function takes, and the regions in them that might be offloaded."""
+
     def __init__(self, work: Work, profile: WorkloadProfile) -> None:
         self._work = work
         self._modules = dict[str, Module]()
@@ -63,7 +63,7 @@ class RegionSurvey:
         return Time(self.on_device[node], "predicted", self._work.rig.target.name)
 
     def module(self, path: str) -> Module:
-        """As it stands before anything is offloaded."""
+        """A file as it is before any offloading."""
         if path not in self._modules:
             self._modules[path] = index(self._work.text(path))
         return self._modules[path]
@@ -81,14 +81,10 @@ class RegionSurvey:
             return "it is part of an operation"
         if sum(name == other for other, _ in module.definitions) > 1:
             return "it is defined twice"
-        if any(
-            module.decorator_name(each).startswith(_COMPILERS) for each in function.decorator_list
-        ):
+        if any(module.decorator_name(d).startswith(_COMPILERS) for d in function.decorator_list):
             return "another compiler has it"
-        is_done = name in patch.HELPERS or any(
-            re.fullmatch(r"_\w+_on_gpu", n) for n in mentioned(function)
-        )
-        return "it has a fast path already" * is_done
+        calls_launcher = any(re.fullmatch(r"_\w+_on_gpu", n) for n in mentioned(function))
+        return "it has a fast path already" if calls_launcher or name in patch.HELPERS else ""
 
     def _stem(self, path: str, name: str) -> str:
         if path not in self._stems:
@@ -102,12 +98,12 @@ class RegionSurvey:
         return stem
 
     def whole(self, node: Node) -> Region:
-        """Only for a function none of whose chains is kept, so their stem is free."""
+        """A whole function as a region. None of its chains was kept, so it reuses their stem."""
         stem = self._first_stems.get(node) or self._stem(*node)
         return Region(node[0], self.module(node[0]), node[1], node[1], stem)
 
     def chains(self) -> Iterator[Region]:
-        """A quick function may never be sampled, so all that are near the sampled ones count."""
+        """The chains in every file that the profile saw, or that profiled code uses."""
         ran = self.on_host.keys() | self.on_device.keys()
         near = self._work.inventory.used_by(ran) | ran
         for path in sorted({path for path, _ in near if not self._work.why_closed(path)}):
@@ -116,6 +112,5 @@ class RegionSurvey:
                 for chain in () if self.why_left((path, name)) else chains.find(module, function):
                     stem = self._stem(path, name)
                     stays = "." not in name and _is_whole(function, chain)
-                    yield Region(
-                        path, module, name, name if stays else f"{stem}_chain", stem, chain
-                    )
+                    moved_to = name if stays else f"{stem}_chain"
+                    yield Region(path, module, name, moved_to, stem, chain)

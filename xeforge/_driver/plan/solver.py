@@ -89,9 +89,8 @@ def best_plans(
     ):
         # The solver's tolerances are absolute, so each budget is scaled to the same size.
         if 0 < limit < math.inf:
-            constraints.append(
-                LinearConstraint(np.where(allowed, costs, 0) * (1e3 / limit), ub=1e3)
-            )
+            scaled = np.where(allowed, costs, 0) * (1e3 / limit)
+            constraints.append(LinearConstraint(scaled, ub=1e3))
     is_first = True
     while True:
         with _silenced():

@@ -64,6 +64,7 @@ def _proposal(gate: Gate, pattern: Pattern, operation: Operation) -> Proposal:
 def _rounded(
     gate: Gate, pattern: Pattern, operation: Operation, now: FileVersion
 ) -> FileVersion | None:
+    """The file with one operation in a narrower format, if that is verified and faster."""
     proposal = _proposal(gate, pattern, operation)
     # An edit that needs its callers to prepare their weights gains nothing in this workload.
     if proposal.text == gate.text or any(probe.prepares for probe in proposal.probes):

@@ -1,9 +1,14 @@
-"""Finds, by reading alone, the runs of statements and the expressions that one kernel might do."""
+"""Finds chains in a function's source: runs of array operations that one kernel might compute.
+
+Nothing runs here. Dtypes and shapes come later, as a `StepInfo` for each step of a recorded call.
+"""
 
 from __future__ import annotations
 
 import ast
+import contextlib
 import copy
+import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -26,6 +31,8 @@ _NOT_STATEMENTS = (ast.Lambda, ast.ListComp, ast.SetComp, ast.DictComp, ast.Gene
 
 @dataclass(eq=False)
 class ChainStep:
+    """One operation of a chain, or one of its inputs."""
+
     op: str
     """A name in `torch_ops.OPS`, or `input`, `constant` or `dtype`."""
     code: str
@@ -41,6 +48,8 @@ class ChainStep:
 
 @dataclass(frozen=True, eq=False)
 class Chain:
+    """Code that can move into a function of its own, as a graph of steps."""
+
     statements: Sequence[ast.stmt]
     """Assignments, each on lines of its own."""
     result: ast.expr | None
@@ -60,12 +69,12 @@ class Chain:
 
 
 class Untranslatable(XeforgeError):
-    """Why no rule can write a kernel for some code."""
+    """No kernel can be written for some code. The message says why."""
 
 
 @dataclass(frozen=True)
-class StepResult:
-    """What one step of a chain gives."""
+class StepInfo:
+    """The type, shape and layout of the value that a step gives in a recorded call."""
 
     kind: str
     """An array's place (`numpy`, `torch` on the host, `gpu`), or `number`, `setting`, `other`."""
@@ -87,7 +96,8 @@ class StepResult:
 
 
 def fresh(wish: str, taken: set[str]) -> str:
-    name = next(n for i in range(1, len(taken) + 2) if (n := wish + str(i) * (i > 1)) not in taken)
+    names = itertools.chain([wish], (f"{wish}{number}" for number in itertools.count(2)))
+    name = next(each for each in names if each not in taken)
     taken.add(name)
     return name
 
@@ -97,6 +107,8 @@ class _Blocked(Exception):
 
 
 class _Scope:
+    """What the names in one function refer to."""
+
     def __init__(self, module: Module, function: ast.FunctionDef) -> None:
         self.module = module
         self.function = function
@@ -115,7 +127,7 @@ class _Scope:
         }
 
     def resolve(self, node: ast.AST) -> str:
-        """A new top-level function must find the same thing under that name."""
+        """The dotted name of an import or builtin, if it means the same at the top level."""
         dotted = self.module.dotted(node)
         root = dotted and ast.unparse(node).partition(".")[0]
         if root in self._local:
@@ -156,7 +168,7 @@ class _Scope:
 
 
 class _Reader:
-    """Reads statements in the order that Python runs them."""
+    """Builds a chain from statements, in the order in which Python evaluates them."""
 
     def __init__(self, scope: _Scope) -> None:
         self._scope = scope
@@ -174,16 +186,16 @@ class _Reader:
         self.steps.append(step)
         return step
 
-    def _wish(self, node: ast.expr) -> str:
+    def _suggested_name(self, node: ast.expr) -> str:
         match node:
             case (
                 ast.Attribute(_, name) | ast.Name(name) | ast.Subscript(_, ast.Constant(str(name)))
             ):
                 return name.strip("_") if name.strip("_").isidentifier() else "value"
             case ast.Call(inner):
-                return f"{self._wish(inner)}_out"
+                return f"{self._suggested_name(inner)}_out"
             case ast.Subscript(inner):
-                return self._wish(inner)
+                return self._suggested_name(inner)
         return "value"
 
     def _input(self, node: ast.expr) -> ChainStep:
@@ -194,15 +206,18 @@ class _Reader:
             raise _Blocked
         key = text if isinstance(node, ast.Name) else f"{text} after {len(self._calls)} calls"
         if key not in self._known or not is_pure:
-            name = text if isinstance(node, ast.Name) else fresh(self._wish(node), self._taken)
+            name = (
+                text
+                if isinstance(node, ast.Name)
+                else fresh(self._suggested_name(node), self._taken)
+            )
             self._known[key] = self._add(ChainStep("input", name, name=name))
-            self._calls |= set() if is_pure else {self._known[key]}
+            if not is_pure:
+                self._calls.add(self._known[key])
         self.inputs[node] = self._known[key]
         return self._known[key]
 
-    def _operation(
-        self, node: ast.expr | ast.AugAssign, op: str, parts: torch_ops.Arguments
-    ) -> ChainStep:
+    def _operation(self, node: ast.AST, op: str, parts: torch_ops.Arguments) -> ChainStep:
         ordered = sorted(parts.items(), key=lambda part: (part[1].lineno, part[1].col_offset))
         operands = {role: self.read(part) for role, part in ordered}
         self._has_read |= any(s.op == "input" and s not in self._calls for s in operands.values())
@@ -247,35 +262,31 @@ class _Reader:
                 raise _Blocked
         if not step.operands or step not in self.steps[count:] or name in self._scope.shared:
             raise _Blocked
-        step.name, self.values[name] = name, step
+        step.name = name
+        self.values[name] = step
         self.statements.append(statement)
 
     def chain(self, result: ast.expr | None = None) -> Chain | None:
         outputs = [self.read(result)] if result else []
         inside = [*self.statements, *filter(None, [result])]
         live = [s for name, s in self.values.items() if self._scope.is_live(name, self, inside)]
-        if (result and live) or sum(bool(step.operands) for step in self.steps) < 2:
+        if (result and live) or len([s for s in self.steps if s.operands]) < 2:
             return None
         return Chain(self.statements, result, self.inputs, self.steps, outputs or live)
 
 
-def _read(scope: _Scope, run: Sequence[ast.stmt], result: ast.expr | None = None) -> Chain | None:
-    """Raises `_Blocked`."""
-    reader = _Reader(scope)
-    for statement in run:
-        reader.assign(statement)
-    return reader.chain(result)
-
-
 def _attempt(scope: _Scope, run: Sequence[ast.stmt], result: ast.expr | None) -> Chain | None:
+    reader = _Reader(scope)
     try:
-        chain = _read(scope, run, result)
+        for statement in run:
+            reader.assign(statement)
+        chain = reader.chain(result)
     except _Blocked:
         return None
     return chain if chain and chain.outputs else None
 
 
-def _head(scope: _Scope, statement: ast.stmt) -> ast.expr | None:
+def _first_operation(scope: _Scope, statement: ast.stmt) -> ast.expr | None:
     """The operation that a statement does first, as `a * b` is in `return self.out(a * b)`."""
     is_simple = isinstance(statement, ast.Return | ast.Assign | ast.Expr)
     node: ast.expr | None = getattr(statement, "value", None) if is_simple else None
@@ -298,13 +309,9 @@ def _has_own_lines(module: Module, node: ast.stmt) -> bool:
 
 def _longest(scope: _Scope, block: Sequence[ast.stmt]) -> list[ast.stmt]:
     reader = _Reader(scope)
-    try:
-        for statement in block:
-            if not _has_own_lines(scope.module, statement):
-                break
+    with contextlib.suppress(_Blocked):
+        for statement in itertools.takewhile(lambda s: _has_own_lines(scope.module, s), block):
             reader.assign(statement)
-    except _Blocked:
-        pass
     return reader.statements
 
 
@@ -319,7 +326,7 @@ def _are_linked(before: Sequence[ast.AST], after: Sequence[ast.AST], scope: _Sco
 def _run_at(scope: _Scope, block: Sequence[ast.stmt]) -> Chain | None:
     """The chain that begins with the block's first statement."""
     run = _longest(scope, block)
-    head = _head(scope, block[len(run)]) if 0 < len(run) < len(block) else None
+    head = _first_operation(scope, block[len(run)]) if 0 < len(run) < len(block) else None
     parts: list[ast.AST] = [*run, *filter(None, [head])]
     cuts = (n for n in range(1, len(parts)) if not _are_linked(parts[:n], parts[n:], scope))
     if cut := next(cuts, 0):
@@ -329,8 +336,8 @@ def _run_at(scope: _Scope, block: Sequence[ast.stmt]) -> Chain | None:
 
 
 def _within(scope: _Scope, node: ast.AST) -> Iterator[Chain]:
-    """In the expressions of one statement."""
-    is_operation = isinstance(node, ast.expr) and torch_ops.operation(node, scope.resolve)
+    """The chains within the expressions of one statement."""
+    is_operation = torch_ops.operation(node, scope.resolve)
     if isinstance(node, ast.expr) and is_operation and (chain := _attempt(scope, (), node)):
         yield chain
     elif not isinstance(node, (ast.Assert, ast.JoinedStr, ast.FunctionDef, *_NOT_STATEMENTS)):
@@ -350,7 +357,7 @@ def find(module: Module, function: ast.FunctionDef) -> Iterator[Chain]:
             while isinstance(block, list) and at < len(block):
                 if chain := _run_at(scope, block[at:]):
                     yield chain
-                    at += len(chain.statements) + (chain.result is not None)
+                    at += len(chain.statements) + (1 if chain.result else 0)
                 else:
                     yield from _within(scope, block[at])
                     at += 1

@@ -9,19 +9,18 @@ from typing import Any
 import numpy as np
 
 from xeforge._core.calls import Call, Named, TensorSpec
-from xeforge._passes.offload.chains import StepResult
+from xeforge._passes.offload.chains import StepInfo
 from xeforge._passes.offload.lowering import Lowering
 
 _MODULE_STATE = re.compile(r"\._\w*(hook|compiled)")
 RANK = "the rank"
-"""Holds the place of a condition that several calls decide."""
+"""A placeholder for the rank check, which depends on all the recorded calls."""
 _HAS_FLOAT64 = '(_offload_device() == "cuda" or torch.xpu.get_device_properties(0).has_fp64)'
 
 
-def form_of(spec: TensorSpec) -> StepResult:
-    return StepResult(
-        "numpy" if spec.is_array else "gpu" if spec.on_device else "torch", spec.dtype, spec.shape
-    )
+def info_of(spec: TensorSpec) -> StepInfo:
+    place = "gpu" if spec.on_device else "torch"
+    return StepInfo("numpy" if spec.is_array else place, spec.dtype, spec.shape)
 
 
 def spelled(path: str) -> str:
@@ -29,24 +28,24 @@ def spelled(path: str) -> str:
     return re.sub(r"\._(?:parameters|buffers|modules)\['([^\W\d]\w*)'\]", r".\1", path)
 
 
-def size_of(name: str, form: StepResult) -> str:
-    return f"{name}.size" if form.kind == "numpy" else f"{name}.numel()"
+def size_of(name: str, info: StepInfo) -> str:
+    return f"{name}.size" if info.kind == "numpy" else f"{name}.numel()"
 
 
-def _arrays(arrays: Mapping[str, StepResult], main: str) -> Iterator[str]:
-    for name, form in sorted(arrays.items(), key=lambda item: item[0] != main):
-        has_gaps = form.layout == "rows"
+def _arrays(arrays: Mapping[str, StepInfo], main: str) -> Iterator[str]:
+    for name, info in sorted(arrays.items(), key=lambda item: item[0] != main):
+        has_gaps = info.layout == "rows"
         rows = f"_has_plain_rows({name}.shape, {name}.stride"
-        if form.kind == "numpy":
-            yield f"_is_plain_array({name}, np.{form.dtype.replace('bool', 'bool_')})"
+        if info.kind == "numpy":
+            yield f"_is_plain_array({name}, np.{info.dtype.replace('bool', 'bool_')})"
             yield f"{rows}s, {name}.itemsize)" if has_gaps else f"{name}.flags.c_contiguous"
             continue
-        yield f"_is_plain_tensor({name}, torch.{form.dtype})"
+        yield f"_is_plain_tensor({name}, torch.{info.dtype})"
         yield f"{rows}())" if has_gaps else f"{name}.is_contiguous()"
-        if name != main and form.kind == arrays[main].kind == "gpu":
+        if name != main and info.kind == arrays[main].kind == "gpu":
             yield f"{name}.device == {main}.device"
         else:
-            yield f"{'not ' * (form.kind == 'gpu')}{name}.is_cpu"
+            yield f"not {name}.is_cpu" if info.kind == "gpu" else f"{name}.is_cpu"
 
 
 def _equal(name: str, value: str) -> str:
@@ -56,39 +55,38 @@ def _equal(name: str, value: str) -> str:
 
 
 def for_host(*, needs_float64: bool) -> list[str]:
-    return ["_offload_device()", *[_HAS_FLOAT64] * needs_float64]
+    return ["_offload_device()", _HAS_FLOAT64] if needs_float64 else ["_offload_device()"]
 
 
-def _shape(lowered: Lowering, form: StepResult, axes: Collection[int]) -> str:
+def _shape(lowered: Lowering, info: StepInfo, axes: Collection[int]) -> str:
     main = f"{lowered.main.name}.shape"
-    own = range(-len(form.shape), 0)
+    own = range(-len(info.shape), 0)
     kept = [axis in axes for axis in own]
     if kept and all(kept):
         return main if len(own) == len(lowered.shape) else f"{main}[{own[0]}:]"
     if len(own) == len(lowered.shape) > 1 and all(kept[:-1]):
         return f"(*{main}[:-1], 1)"
-    return (
-        f"({', '.join(f'{main}[{a}]' if a in axes else '1' for a in own)}{',' * (len(own) == 1)})"
-    )
+    sizes = ", ".join(f"{main}[{axis}]" if axis in axes else "1" for axis in own)
+    return f"({sizes},)" if len(own) == 1 else f"({sizes})"
 
 
 def of_chain(lowered: Lowering) -> Iterator[str]:
-    """All but the size."""
-    forms = lowered.forms
+    """The conditions for a chain's kernel, apart from the number of elements."""
+    infos = lowered.infos
     main = lowered.main
-    yield from _arrays({step.name: forms[step] for step in lowered.arrays}, main.name)
+    yield from _arrays({step.name: infos[step] for step in lowered.arrays}, main.name)
     yield RANK
     for step in (step for step in lowered.chain.steps if step.op == "input" and step is not main):
-        if forms[step].is_array:
-            yield f"{step.name}.shape == {_shape(lowered, forms[step], lowered.values[step].axes)}"
-        elif step in lowered.pinned or forms[step].kind == "setting":
-            yield _equal(step.name, lowered.pinned.get(step, forms[step].spelling))
+        if infos[step].is_array:
+            yield f"{step.name}.shape == {_shape(lowered, infos[step], lowered.values[step].axes)}"
+        elif step in lowered.pinned or infos[step].kind == "setting":
+            yield _equal(step.name, lowered.pinned.get(step, infos[step].spelling))
         else:
-            yield f"type({step.name}) is {forms[step].dtype}"
+            yield f"type({step.name}) is {infos[step].dtype}"
 
 
 def _pin(name: str, leaf: Any) -> str:
-    """Holds an argument to its value, if the verifier never varies it."""
+    """A check that an argument has its recorded value, if the verifier never varies it."""
     if isinstance(leaf, Named) and name.endswith(".__class__"):
         return f'type({name.removesuffix(".__class__")}).__qualname__ == "{leaf.qualname}"'
     if isinstance(leaf, Named) and leaf.module == "torch":
@@ -105,7 +103,7 @@ def _pin(name: str, leaf: Any) -> str:
 
 
 def pins_of(call: Call, mentioned: Collection[str]) -> dict[str, str]:
-    """By argument. Of an object's attributes, only those count that the code mentions."""
+    """Checks of fixed values, by argument, and by attribute that the code mentions."""
     found = {}
     for path, leaf in call.leaves():
         name = spelled(path)
@@ -117,14 +115,14 @@ def pins_of(call: Call, mentioned: Collection[str]) -> dict[str, str]:
 
 
 def of_call(call: Call, main: str, mentioned: Collection[str]) -> Iterator[str]:
-    """For code that no rule has read. The verifier has varied all that is left open."""
-    arrays = {spelled(path): form_of(spec) for path, spec in call.tensors().items()}
+    """The conditions for an LLM's kernel. They fix all that the verifier did not vary."""
+    arrays = {spelled(path): info_of(spec) for path, spec in call.tensors().items()}
     yield from _arrays(arrays, spelled(main))
-    yield from (f"{name}.ndim == {len(form.shape)}" for name, form in arrays.items())
+    yield from (f"{name}.ndim == {len(info.shape)}" for name, info in arrays.items())
     # Sizes that were equal may only have been varied together, and one of 1 may be broadcast.
     first: dict[int, tuple[str, int]] = {}
-    for name, form in arrays.items():
-        for axis, size in enumerate(form.shape):
+    for name, info in arrays.items():
+        for axis, size in enumerate(info.shape):
             other, its = first.setdefault(size, (name, axis))
             if other != name:
                 yield f"{name}.shape[{axis}] == {other}.shape[{its}]"

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from xeforge._passes.offload.chains import Chain, ChainStep, StepResult, Untranslatable
+from xeforge._passes.offload.chains import Chain, ChainStep, StepInfo, Untranslatable
 from xeforge._passes.torch_ops import CASTS, LEAKY_RELU_SLOPE, OPS, POWERS, TANH_GELU
 
 HALVES = ("float16", "bfloat16")
@@ -21,21 +21,23 @@ _LOGIC = {"logical_and": "_0 & _1", "logical_or": "_0 | _1", "logical_not": "~_0
 
 
 @dataclass(eq=False)
-class LoweredValue:
+class TileExpr:
+    """A node in the graph of what the kernel computes for one tile."""
+
     code: str
     """Triton, with the operands as `_0`, `_1`. A reduction has `sum`, `max` or `min`."""
-    operands: tuple[LoweredValue, ...]
+    operands: tuple[TileExpr, ...]
     dtype: str
-    """As the kernel holds it: so never a half."""
+    """In the kernel, where 16-bit floats are widened to float32."""
     axes: frozenset[int] = frozenset()
-    """Those of the largest input along which it varies, counted from the end."""
+    """The axes of the largest input along which it varies, counted from the end."""
     role: str = "step"
     """Or `array`, `number`, `literal` or `reduction`."""
     name: str = ""
 
 
 def substituted(code: str, names: Mapping[str, str]) -> str:
-    """With brackets only where they are needed."""
+    """Replaces names in an expression, with parentheses only where they are needed."""
 
     class Filler(ast.NodeTransformer):
         def visit_Name(self, node: ast.Name) -> ast.AST:
@@ -44,90 +46,90 @@ def substituted(code: str, names: Mapping[str, str]) -> str:
     return ast.unparse(Filler().visit(ast.parse(code, mode="eval")))
 
 
-def _named(value: LoweredValue, name: str) -> LoweredValue:
+def _named(value: TileExpr, name: str) -> TileExpr:
     value.name = value.name or name
     return value
 
 
-def _working(dtype: str) -> str:
+def _compute_dtype(dtype: str) -> str:
     return "float32" if dtype in HALVES else dtype
 
 
-def _literal(number: float, dtype: str) -> LoweredValue:
+def _literal(number: float, dtype: str) -> TileExpr:
     code = repr(number) if dtype not in _FLOATS else repr(float(number))
     code = code if math.isfinite(number) else f"float({code!r})"
     with np.errstate(over="ignore"):
         if dtype == "float64" and math.isfinite(number) and float(np.float32(number)) != number:
             code = f"tl.full((), {code}, tl.float64)"  # A bare literal may be taken as float32.
-    return LoweredValue(code, (), dtype, role="literal")
+    return TileExpr(code, (), dtype, role="literal")
 
 
-def _bare(value: LoweredValue) -> LoweredValue:
+def _bare(value: TileExpr) -> TileExpr:
     """Beside an arithmetic operator, a literal takes the other side's type with no loss."""
     is_full = value.role == "literal" and value.code.startswith("tl.full")
     return replace(value, code=value.code.split(", ")[1]) if is_full else value
 
 
 class Lowering:
-    """Raises `Untranslatable`."""
+    """A chain as `TileExpr`s, for the dtypes and shapes of one call. Raises `Untranslatable`."""
 
-    def __init__(self, chain: Chain, forms: Mapping[ChainStep, StepResult]) -> None:
+    def __init__(self, chain: Chain, infos: Mapping[ChainStep, StepInfo]) -> None:
         self.chain = chain
-        self.forms = forms
-        self.arrays = [s for s in chain.steps if s.op == "input" and forms[s].is_array]
+        self.infos = infos
+        self.arrays = [s for s in chain.steps if s.op == "input" and infos[s].is_array]
         if not self.arrays:
             raise Untranslatable("it computes on no array")
-        self.main = max(self.arrays, key=lambda s: (forms[s].numel, len(forms[s].shape)))
-        self.shape = forms[self.main].shape
-        self.place = forms[self.main].kind
-        self.every = frozenset(range(-len(self.shape), 0))
-        self.values: dict[ChainStep, LoweredValue] = {}
-        self.numbers: dict[ChainStep, LoweredValue] = {}
-        """What the host computes, and the kernel is given."""
+        self.main = max(self.arrays, key=lambda s: (infos[s].numel, len(infos[s].shape)))
+        self.shape = infos[self.main].shape
+        self.place = infos[self.main].kind
+        self.all_axes = frozenset(range(-len(self.shape), 0))
+        self.values: dict[ChainStep, TileExpr] = {}
+        self.numbers: dict[ChainStep, TileExpr] = {}
+        """The scalars that the host computes and passes to the kernel."""
         self.pinned: dict[ChainStep, str] = {}
-        """The inputs that the kernel holds for one value only, each with that value."""
+        """The inputs on whose value the kernel is specialized, each with that value."""
         self.dropped: set[ChainStep] = set()
-        """The steps that lack the last axis."""
+        """The steps whose last axis a reduction has dropped."""
         self.has_rows = False
-        self._made: dict[object, LoweredValue] = {}
+        self._made: dict[object, TileExpr] = {}
         for step in chain.steps:
-            form = forms[step]
-            if form.kind == "other":
-                raise Untranslatable(f"`{step.name or step.op}` is a {form.dtype}")
-            if form.is_array:
+            info = infos[step]
+            if info.kind == "other":
+                raise Untranslatable(f"`{step.name or step.op}` is a {info.dtype}")
+            if info.is_array:
                 self.values[step] = self._load(step) if step.op == "input" else self._lower(step)
 
-    def _load(self, step: ChainStep) -> LoweredValue:
-        form = self.forms[step]
-        own = range(-len(self.forms[step].shape), 0)
-        if form.kind != self.place:
+    def _load(self, step: ChainStep) -> TileExpr:
+        info = self.infos[step]
+        own = range(-len(info.shape), 0)
+        if info.kind != self.place:
             raise Untranslatable(f"`{step.name}` is not where `{self.main.name}` is")
-        if form.dtype not in _LOADED:
-            raise Untranslatable(f"`{step.name}` is {form.dtype}")
-        if form.layout == "other":
+        if info.dtype not in _LOADED:
+            raise Untranslatable(f"`{step.name}` is {info.dtype}")
+        if info.layout == "other":
             raise Untranslatable(f"`{step.name}` is not contiguous, nor a slice of columns")
-        if any(a not in self.every or form.shape[a] not in (1, self.shape[a]) for a in own):
+        if any(a not in self.all_axes or info.shape[a] not in (1, self.shape[a]) for a in own):
             raise Untranslatable(f"`{step.name}` does not broadcast to `{self.main.name}`")
-        axes = frozenset(axis for axis in own if form.shape[axis] == self.shape[axis])
-        axes = axes if form.numel > 1 or step is self.main else frozenset()
-        return LoweredValue(step.name, (), _working(form.dtype), axes, "array", step.name)
+        axes = frozenset(axis for axis in own if info.shape[axis] == self.shape[axis])
+        axes = axes if info.numel > 1 or step is self.main else frozenset()
+        return TileExpr(step.name, (), _compute_dtype(info.dtype), axes, "array", step.name)
 
-    def _once(self, value: LoweredValue) -> LoweredValue:
-        """A mean and a variance share their first sum."""
+    def _shared(self, value: TileExpr) -> TileExpr:
+        """Common subexpression elimination: a mean and a variance share their first sum."""
         parts = tuple(each.code if each.role == "literal" else each for each in value.operands)
         return self._made.setdefault((value.code, parts), value)
 
-    def _op(self, code: str, *operands: LoweredValue, dtype: str = "") -> LoweredValue:
+    def _op(self, code: str, *operands: TileExpr, dtype: str = "") -> TileExpr:
         axes = frozenset[int]().union(*(each.axes for each in operands))
-        return self._once(LoweredValue(code, operands, dtype or operands[-1].dtype, axes))
+        return self._shared(TileExpr(code, operands, dtype or operands[-1].dtype, axes))
 
-    def _as(self, value: LoweredValue, dtype: str) -> LoweredValue:
+    def _as(self, value: TileExpr, dtype: str) -> TileExpr:
         return value if value.dtype == dtype else self._op(f"_0.to(tl.{dtype})", value, dtype=dtype)
 
-    def _reduce(self, how: str, value: LoweredValue) -> LoweredValue:
-        return self._once(LoweredValue(how, (value,), value.dtype, value.axes - {-1}, "reduction"))
+    def _reduce(self, how: str, value: TileExpr) -> TileExpr:
+        return self._shared(TileExpr(how, (value,), value.dtype, value.axes - {-1}, "reduction"))
 
-    def _mean(self, value: LoweredValue, correction: int = 0) -> LoweredValue:
+    def _mean(self, value: TileExpr, correction: int = 0) -> TileExpr:
         count = f"(n - {correction})" if correction else "n"
         return self._op(f"_0 / {count}", self._reduce("sum", value))
 
@@ -138,76 +140,71 @@ class Lowering:
         """A value that shapes the kernel, so that the guard must hold it fixed."""
         if step is None:
             return default
-        form = self.forms[step]
-        if form.is_array or not (step.op in ("input", "dtype") or self._is_constant(step)):
+        info = self.infos[step]
+        if info.is_array or not (step.op in ("input", "dtype") or self._is_constant(step)):
             raise Untranslatable("a setting of one of its operations is computed")
         if step.op == "input":
-            self.pinned[step] = form.spelling or repr(form.value)
-        return form.value
+            self.pinned[step] = info.spelling or repr(info.value)
+        return info.value
 
-    def _operand(self, step: ChainStep, dtype: str) -> LoweredValue:
-        form = self.forms[step]
-        if form.is_array:
+    def _operand(self, step: ChainStep, dtype: str) -> TileExpr:
+        info = self.infos[step]
+        if info.is_array:
             return self._as(self.values[step], dtype)
-        if form.kind != "number" or not (dtype in _FLOATS or self._is_constant(step)):
+        if info.kind != "number" or not (dtype in _FLOATS or self._is_constant(step)):
             raise Untranslatable(f"`{step.name or step.code}` is no float or array")
         if self._is_constant(step):
-            return _literal(form.value, dtype)
-        wide = (
-            "float64"
-            if any(f.is_array and f.dtype == "float64" for f in self.forms.values())
-            else "float32"
-        )
-        given = LoweredValue(
-            step.name or "factor", (), wide, role="number", name=step.name or "factor"
-        )
+            return _literal(info.value, dtype)
+        name = step.name or "factor"
+        has_doubles = any(f.is_array and f.dtype == "float64" for f in self.infos.values())
+        wide = "float64" if has_doubles else "float32"
+        given = TileExpr(name, (), wide, role="number", name=name)
         return self._as(self.numbers.setdefault(step, given), dtype)
 
-    def _optional(self, step: ChainStep, role: str, dtype: str) -> LoweredValue | None:
+    def _optional(self, step: ChainStep, role: str, dtype: str) -> TileExpr | None:
         given = step.operands.get(role)
-        if given is None or (self.forms[given].kind == "setting" and self._setting(given) is None):
+        if given is None or (self.infos[given].kind == "setting" and self._setting(given) is None):
             return None
         return self._operand(given, dtype)
 
-    def _mask(self, step: ChainStep) -> LoweredValue:
-        if self.forms[step].dtype != "bool":
+    def _mask(self, step: ChainStep) -> TileExpr:
+        if self.infos[step].dtype != "bool":
             raise Untranslatable("a condition in it is not boolean")
         return self.values[step]
 
-    def _comparison(self, step: ChainStep) -> LoweredValue:
+    def _comparison(self, step: ChainStep) -> TileExpr:
         sides = [step.operands["x"], step.operands.get("y", step.operands["x"])]
-        dtypes = {self.forms[s].dtype for s in sides if self.forms[s].is_array}
-        numbers = [s for s in sides if not self.forms[s].is_array]
+        dtypes = {self.infos[s].dtype for s in sides if self.infos[s].is_array}
         dtype = dtypes.pop()
-        for each in numbers:
-            form = self.forms[each]
+        is_mixed = bool(dtypes)
+        for each in (s for s in sides if not self.infos[s].is_array):
+            info = self.infos[each]
             if dtype in _FLOATS[2:]:
-                is_safe = form.dtype in ("int", "float", f"np.{dtype}")
-            else:  # The library would convert it first, which these few survive.
+                is_safe = info.dtype in ("int", "float", f"np.{dtype}")
+            else:  # The library casts the number to this dtype, so it must be exact in it.
                 step_size = 1 if dtype not in _FLOATS else 16
-                is_small = (
-                    form.kind == "number" and (0 if "u" in dtype else -16) <= form.value <= 16
-                )
-                is_safe = self._is_constant(each) and is_small and form.value * step_size % 1 == 0
-            dtypes |= set() if is_safe else {"another"}
-        if dtypes:
+                least = 0 if "u" in dtype else -16
+                is_small = info.kind == "number" and least <= info.value <= 16
+                is_safe = self._is_constant(each) and is_small and info.value * step_size % 1 == 0
+            is_mixed |= not is_safe
+        if is_mixed:
             raise Untranslatable("it compares values of different types")
-        operands = (self._operand(each, _working(dtype)) for each in sides)
+        operands = (self._operand(each, _compute_dtype(dtype)) for each in sides)
         return self._op(f"_0 {_COMPARISONS.get(step.op, '!=')} _1", *operands, dtype="bool")
 
     def _check_axis(self, step: ChainStep, default: int = -1) -> None:
         axis = self._setting(step.operands.get("axis"), default)
         own = step.operands["x"]
-        rank = len(self.forms[own].shape)
+        rank = len(self.infos[own].shape)
         self.has_rows = True
         axis = axis[0] if isinstance(axis, tuple) and len(axis) == 1 else axis
         if axis not in (-1, rank - 1) or own in self.dropped or -1 not in self.values[own].axes:
             raise Untranslatable(f"its `{step.op}` is not along the last axis")
         self._setting(step.operands.get("keep"))
-        if len(self.forms[step].shape) < rank:
+        if len(self.infos[step].shape) < rank:
             self.dropped.add(step)
 
-    def _norm(self, step: ChainStep, x: LoweredValue) -> LoweredValue:
+    def _norm(self, step: ChainStep, x: TileExpr) -> TileExpr:
         order = self._setting(step.operands.get("order"), 2)
         if order not in (1, 2, None, "fro"):
             raise Untranslatable(f"it takes a norm of order {order}")
@@ -215,21 +212,21 @@ class Lowering:
             return self._reduce("sum", self._op("tl.abs(_0)", x))
         return self._op("tl.sqrt(_0)", self._reduce("sum", self._op("_0 * _0", x)))
 
-    def _variance(self, x: LoweredValue, correction: Any) -> tuple[LoweredValue, LoweredValue]:
-        """Also gives the distances from the mean."""
+    def _variance(self, x: TileExpr, correction: Any) -> tuple[TileExpr, TileExpr]:
+        """The variance, and the deviations from the mean."""
         if correction not in (0, 1):
             raise Untranslatable(f"its variance has a correction of {correction}")
         centred = _named(self._op("_0 - _1", x, _named(self._mean(x), "mean")), "centred")
         return self._mean(self._op("_0 * _0", centred), int(correction)), centred
 
-    def _layer(self, step: ChainStep, x: LoweredValue) -> LoweredValue:
+    def _layer_norm(self, step: ChainStep, x: TileExpr) -> TileExpr:
         shape = step.operands["shape"]
         if len(self._setting(shape) or ()) != 1:
             raise Untranslatable(f"its `{step.op}` is not along the last axis")
         if shape in self.pinned:
             self.pinned[shape] = f"{self.main.name}.shape[-1:]"
         if step.op == "layer_norm":
-            (spread, x) = self._variance(x, 0)
+            spread, x = self._variance(x, 0)
             eps = 1e-5
         else:
             spread = self._mean(self._op("_0 * _0", x))
@@ -237,30 +234,29 @@ class Lowering:
         given = self._optional(step, "eps", x.dtype) or _literal(eps, x.dtype)
         x = self._op("_0 * tl.rsqrt(_1 + _2)", x, spread, given)
         for role, code in (("weight", "_0 * _1"), ("bias", "_0 + _1")):
-            x = self._op(code, x, own) if (own := self._optional(step, role, x.dtype)) else x
+            if operand := self._optional(step, role, x.dtype):
+                x = self._op(code, x, operand)
         return x
 
-    def _along_rows(self, step: ChainStep, x: LoweredValue) -> LoweredValue:
+    def _along_rows(self, step: ChainStep, x: TileExpr) -> TileExpr:
         op = step.op
-        operands = step.operands
         self._check_axis(step, 1 if op == "normalize" else -1)
         if op in ("sum", "max", "min", "amax", "amin"):
             return self._reduce(op[-3:], x)
         if op == "mean":
             return self._mean(x)
         if op in ("var", "std"):
-            correction = self._setting(operands.get("correction"), self.place != "numpy")
+            correction = self._setting(step.operands.get("correction"), self.place != "numpy")
             variance = self._variance(x, correction)[0]
             return variance if op == "var" else self._op("tl.sqrt(_0)", variance)
         if op == "norm":
             return self._norm(step, x)
         if op == "normalize":
             eps = self._optional(step, "eps", x.dtype) or _literal(1e-12, x.dtype)
-            return self._op(
-                "_0 / _1", x, self._op(OPS["maximum"].formula, self._norm(step, x), eps)
-            )
+            norm = self._op(OPS["maximum"].formula, self._norm(step, x), eps)
+            return self._op("_0 / _1", x, norm)
         if op in ("layer_norm", "rms_norm"):
-            return self._layer(step, x)
+            return self._layer_norm(step, x)
         top = self._reduce("max", x)
         if op == "logsumexp":
             top = self._op("tl.where(tl.abs(_0) == float('inf'), 0.0, _0)", top)
@@ -273,40 +269,35 @@ class Lowering:
             return self._op("_0 + _1", top, logarithm)
         return self._op("_0 - _1", shifted, logarithm)
 
-    def _power(self, step: ChainStep, x: LoweredValue) -> LoweredValue:
+    def _power(self, step: ChainStep, x: TileExpr) -> TileExpr:
         exponent = step.operands["y"]
-        if self._is_constant(exponent) and self.forms[exponent].value in POWERS:
-            return self._op(POWERS[self.forms[exponent].value], x)
-        sides = (x, self._operand(exponent, x.dtype))
-        typed = [
-            self._op(f"tl.full((), _0, tl.{x.dtype})", v)
-            if v.role == "literal" and "full" not in v.code
-            else v
-            for v in sides
-        ]
-        return self._op("libdevice.pow(_0, _1)", *typed)
+        if self._is_constant(exponent) and self.infos[exponent].value in POWERS:
+            return self._op(POWERS[self.infos[exponent].value], x)
+        sides = [x, self._operand(exponent, x.dtype)]
+        for number, side in enumerate(sides):
+            if side.role == "literal" and "full" not in side.code:
+                sides[number] = self._op(f"tl.full((), _0, tl.{x.dtype})", side)
+        return self._op("libdevice.pow(_0, _1)", *sides)
 
-    def _floats(self, step: ChainStep, dtype: str) -> LoweredValue:
+    def _float_op(self, step: ChainStep, dtype: str) -> TileExpr:
         op = step.op
         operands = step.operands
         self._setting(operands.get("dtype") if op != "type_as" else None)
         x = self._operand(operands["x"], dtype)
-        if op in ("max", "min") and self.forms[operands["axis"]].is_array:
+        if op in ("max", "min") and self.infos[operands["axis"]].is_array:
             return self._op(OPS[f"{op}imum"].formula, x, self._operand(operands["axis"], dtype))
         if op in CASTS:
             return x
         if op in ("where", "masked_fill"):
-            arms = (x, self._operand(operands["y"], dtype))[:: 1 if op == "where" else -1]
+            y = self._operand(operands["y"], dtype)
+            arms = (x, y) if op == "where" else (y, x)
             chosen = self._op("tl.where(_0, _1, _2)", self._mask(operands["mask"]), *arms)
             is_bare = dtype == "float64" and all(arm.role == "literal" for arm in arms)
             return self._op("_0.to(tl.float64)", chosen) if is_bare else chosen
         if op.startswith("clamp"):
             for role, how in (("low", "maximum"), ("high", "minimum")):
-                x = (
-                    self._op(OPS[how].formula, x, by)
-                    if (by := self._optional(step, role, dtype))
-                    else x
-                )
+                if bound := self._optional(step, role, dtype):
+                    x = self._op(OPS[how].formula, x, bound)
             return x
         if op == "gelu":
             is_tanh = self._setting(operands.get("approximate")) == "tanh"
@@ -317,35 +308,35 @@ class Lowering:
         if op == "pow":
             return self._power(step, x)
         if OPS[op].formula:
-            sides = [x, *(self._operand(operands[role], dtype) for role in "y" if role in operands)]
+            sides = [x, self._operand(operands["y"], dtype)] if "y" in operands else [x]
             is_operator = op in ("add", "sub", "mul", "div")
             return self._op(OPS[op].formula, *(map(_bare, sides) if is_operator else sides))
         return self._along_rows(step, x)
 
-    def _lower(self, step: ChainStep) -> LoweredValue:
-        form = self.forms[step]
+    def _lower(self, step: ChainStep) -> TileExpr:
+        info = self.infos[step]
         operands = step.operands
-        arrays = [s for s in operands.values() if self.forms[s].is_array]
+        arrays = [s for s in operands.values() if self.infos[s].is_array]
         if not arrays:
             raise Untranslatable(f"`{step.code}` makes an array")
         if step.op == "unsqueeze":
             self._setting(operands.get("axis"))
-            if arrays[0] not in self.dropped or form.shape != (*self.forms[arrays[0]].shape, 1):
+            if arrays[0] not in self.dropped or info.shape != (*self.infos[arrays[0]].shape, 1):
                 raise Untranslatable("it adds an axis that no reduction had dropped")
             return self.values[arrays[0]]
         if self.dropped.intersection(arrays):
-            if any(s not in self.dropped and self.forms[s].shape for s in arrays):
+            if any(s not in self.dropped and self.infos[s].shape for s in arrays):
                 raise Untranslatable("it broadcasts the result of a reduction along another axis")
             self.dropped.add(step)
         if step.op in _COMPARISONS or step.op == "isnan":
             value = self._comparison(step)
         elif step.op in _LOGIC:
             value = self._op(_LOGIC[step.op], *map(self._mask, operands.values()))
-        elif form.dtype in _FLOATS:
-            value = self._floats(step, _working(form.dtype))
+        elif info.dtype in _FLOATS:
+            value = self._float_op(step, _compute_dtype(info.dtype))
         else:
-            raise Untranslatable(f"its `{step.op}` gives {form.dtype}")
+            raise Untranslatable(f"its `{step.op}` gives {info.dtype}")
         is_exact = step.op in ("relu", "abs", "neg", "amax", "amin") or step.op in CASTS
-        if form.dtype in HALVES and not (is_exact and self.forms[arrays[0]].dtype == form.dtype):
-            value = self._op(f"_0.to(tl.{form.dtype}).to(tl.float32)", value)
+        if info.dtype in HALVES and not (is_exact and self.infos[arrays[0]].dtype == info.dtype):
+            value = self._op(f"_0.to(tl.{info.dtype}).to(tl.float32)", value)
         return _named(value, step.name)

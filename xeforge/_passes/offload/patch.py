@@ -59,19 +59,19 @@ ELSEWHERE = (
     Probe(f"{_FLAG} = True", f"{_FLAG} = False"),
     Probe("if getattr(torch, name).is_available())", "if False)"),
 )
-"""As on a machine with no Triton, and on one with no GPU."""
+"""Edits with which the verifier simulates a machine with no Triton, and one with no GPU."""
 
 
 @dataclass(frozen=True, eq=False)
 class Region:
-    """A chain, or else a whole function."""
+    """The code to offload: a chain, or else a whole function."""
 
     path: str
     module: Module
     owner: str
     """The function that it is in."""
     name: str
-    """The function that holds nothing else. If that is its owner, nothing is moved."""
+    """The function that it is moved into, or its owner if it need not move."""
     stem: str
     """What the names of new functions begin with."""
     chain: Chain | None = None
@@ -102,6 +102,8 @@ class Region:
 
 @dataclass(frozen=True)
 class FastPath:
+    """New kernels and their launchers, and the conditions under which calls take them."""
+
     conditions: Sequence[str]
     main: str
     """The argument whose size decides whether the GPU pays."""
@@ -111,7 +113,7 @@ class FastPath:
     launchers: Sequence[str]
     least: int = 1
     most: int | None = None
-    """A power of two."""
+    """The range of sizes. `most` is a power of two."""
 
     @property
     def names(self) -> set[str]:
@@ -123,11 +125,10 @@ class FastPath:
             size = f"{self.least:_} <= {self.size} <= 2**{self.most.bit_length() - 1}"
         # Asking for the GPU costs most, so that goes last.
         tests = sorted([*self.conditions, size], key=lambda test: "_offload_device" in test)
-        first, *rest = [_FLAG] * is_optional + tests
+        first, *rest = [_FLAG, *tests] if is_optional else tests
         call = wrapped(f"return {region.launcher}", region.arguments, indent=8)
-        return "\n".join(
-            ["if (", *indented([first, *(f"and {t}" for t in rest)]), "):", *indented([call])]
-        )
+        condition = indented([first, *(f"and {test}" for test in rest)])
+        return "\n".join(["if (", *condition, "):", *indented([call])])
 
 
 def _spanning(module: Module, statements: Sequence[ast.stmt]) -> ast.stmt:
@@ -165,7 +166,7 @@ def _top(module: Module, node: ast.AST) -> ast.AST:
 
 
 def _imports_before(module: Module, node: ast.AST) -> list[ast.stmt]:
-    """Those that are sure to have run, and are not behind a `try` or an `if`."""
+    """The unconditional top-level imports above a statement."""
     earlier = itertools.takewhile(lambda each: each is not node, module.tree.body)
     return [each for each in earlier if isinstance(each, ast.Import | ast.ImportFrom)]
 
@@ -186,11 +187,11 @@ def _preamble(module: Module, code: str, present: set[str], is_optional: bool) -
     plain = "\n".join(IMPORTS[name][1] for name in lacking if name not in tried)
     attempt = ["try:", *indented([IMPORTS[name][1] for name in tried]), "except ImportError:"]
     attempt += [f"    {_FLAG} = False", "else:", f"    {_FLAG} = True"]
-    return ["\n\n".join(filter(None, [plain, "\n".join(attempt) * bool(tried)])), *helpers]
+    return ["\n\n".join(filter(None, [plain, "\n".join(attempt) if tried else ""])), *helpers]
 
 
 def patched(regions: Mapping[Region, FastPath | None]) -> str:
-    """They are all in one file. One with no fast path is only moved. Raises `Untranslatable`."""
+    """One file's new text. A region with no fast path is only moved. Raises `Untranslatable`."""
     ordered = sorted(regions, key=lambda region: region.line)
     module = ordered[0].module
     editor = Editor(module)
@@ -206,24 +207,22 @@ def patched(regions: Mapping[Region, FastPath | None]) -> str:
         if fast:
             nested = f"if {_FLAG}:\n\n" + "\n".join(indented(["\n\n".join(fast.kernels)]))
             own += [*([nested] if is_optional else fast.kernels), *fast.launchers]
-            code += [
-                *fast.kernels,
-                *fast.launchers,
-                re.sub(r"\n    return .*", " pass", guard, flags=re.S),
-            ]
+            condition = re.sub(r"\n    return .*", " pass", guard, flags=re.S)
+            code += [*fast.kernels, *fast.launchers, condition]
         if region.chain and region.name != region.owner:
             own.append(_extract(editor, region, region.chain, guard))
         elif guard:
             body = region.function.body
-            opening = body[ast.get_docstring(region.function) is not None and len(body) > 1]
+            has_docstring = ast.get_docstring(region.function) is not None
+            opening = body[1] if has_docstring and len(body) > 1 else body[0]
             if opening.lineno == region.function.lineno:
                 raise Untranslatable("it is written on one line")
             editor.insert_above(opening, guard)
     imports, *helpers = _preamble(module, "\n".join(code), present, is_optional)
     last = _imports_before(module, first)[-1:]
     if imports and last:
-        editor.insert_below(last[0], "\n" * imports.startswith("try") + imports)
-    added[first][:0] = [imports] * bool(imports and not last) + helpers
+        editor.insert_below(last[0], f"\n{imports}" if imports.startswith("try") else imports)
+    added[first][:0] = [imports, *helpers] if imports and not last else helpers
     for place, texts in added.items():
         if texts:
             editor.define("\n\n\n".join(texts), place)

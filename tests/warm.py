@@ -92,7 +92,7 @@ class Workloads:
         job = ("warm._workload", words[1], words[2:], dict(env), os.getcwd(), str(log), policy)
         with contextlib.suppress(WorkerError), contextlib.closing(self._pool.worker()) as worker:
             return watch.Ended(worker.call(*job, seconds=seconds))
-        if policy and os.path.exists(policy.stopped):
+        if policy and os.path.exists(policy.stop_marker):
             return watch.Ended(None, watch.STOPPED)
         raise AssertionError("a test whose workload hangs or crashes must be marked `cold`")
 

@@ -120,7 +120,8 @@ def test_nothing_of_the_users_changes(machine, mode, home, monkeypatch):
         service.listen()
         service.setblocking(False)
         before = contents(home)
-        ended, output = isolated(machine, home, "entering.hold()", MISCHIEF, mode=mode, port=port)
+        code = ("entering.confine()", MISCHIEF)
+        ended, output = isolated(machine, home, *code, mode=mode, port=port)
         with pytest.raises(BlockingIOError):
             service.accept()
     can_go_on = mode == "isolated" or "only" not in machine
@@ -191,7 +192,7 @@ def test_a_running_tree_is_held_with_what_it_has_open(machine, home):
     go = threading.Event()
     thread = threading.Thread(target=lambda: go.wait() and native("../outside/kept"))
     thread.start()
-    entering.hold()
+    entering.confine()
     go.set()
     thread.join()
     waiting.communicate(b"go\\n")
@@ -215,7 +216,7 @@ def test_a_running_tree_is_held_with_what_it_has_open(machine, home):
     ],
 )
 def test_a_tree_that_cannot_be_held_is_stopped(home, opening):
-    program = f"{opening}\nentering.hold()\nprint('went on')"
+    program = f"{opening}\nentering.confine()\nprint('went on')"
     ended, output = isolated("no namespaces", home, program, mode="deferred")
     assert "stopped" in ended and not output
     assert (home / "work/kept").read_text() == "the user's"
@@ -229,7 +230,7 @@ def test_the_way_that_it_ended_is_passed_on(machine, home, ending, status):
 
 def test_with_no_means_writes_are_seen_and_printing_is_not(home):
     program = """
-    watch = entering.audit.watch()
+    watch = entering.audit.monitor()
     for action in (
         lambda: print("only output", file=sys.stderr),
         lambda: native("new"),

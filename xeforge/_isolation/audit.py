@@ -1,18 +1,19 @@
-"""What Python itself can see of writes and connections, where the kernel is no help."""
+"""Isolation by Python's audit hooks, for what the kernel cannot block on this machine."""
 
 from __future__ import annotations
 
 import contextlib
 import errno
+import io
 import os
 import socket
 import sys
+import threading
 from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
 from xeforge._isolation import network
-from xeforge._isolation.meter import meter
 from xeforge._isolation.overlay import WRITING
 from xeforge._isolation.policy import Means, Policy, current
 
@@ -40,7 +41,54 @@ _COMPILERS = ("xeforge", "triton", "torch", "ctypes", "platform")
 _EVENTS = frozenset({*_PATHS, *_SENDING, *_STARTING})
 
 
-def _changed(event: str, arguments: tuple[Any, ...]) -> Iterator[str]:
+def _bytes_written() -> int:
+    """The bytes that this process and its past children have written, to anything."""
+    with contextlib.suppress(OSError), open("/proc/self/io", "rb") as file:
+        return int(file.read().split()[3])
+    return 0
+
+
+class WriteMeter:
+    """Counts the bytes that this process writes, except what it prints, or writes while paused."""
+
+    def __init__(self) -> None:
+        self._thread = threading.local()
+        self._excluded = 0
+        sys.dont_write_bytecode = True
+        for stream in {sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__}:
+            buffer = getattr(stream, "buffer", None)
+            raw = getattr(buffer, "raw", buffer)
+            if isinstance(raw, io.FileIO):
+                vars(raw)["write"] = self.paused()(raw.write)
+
+    def total(self) -> int:
+        return _bytes_written() - self._excluded
+
+    @property
+    def is_paused(self) -> bool:
+        return getattr(self._thread, "is_paused", False)
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Leaves xeforge's own writes out of the count."""
+        if self.is_paused:
+            yield
+            return
+        before = _bytes_written()
+        self._thread.is_paused = True
+        try:
+            yield
+        finally:
+            self._thread.is_paused = False
+            self._excluded += _bytes_written() - before
+
+
+@cache
+def meter() -> WriteMeter:
+    return WriteMeter()
+
+
+def _changed_paths(event: str, arguments: tuple[Any, ...]) -> Iterator[str]:
     if event == "open" and (isinstance(arguments[0], int) or not arguments[2] & WRITING):
         return
     for at, folder_at in _PATHS[event]:
@@ -48,8 +96,8 @@ def _changed(event: str, arguments: tuple[Any, ...]) -> Iterator[str]:
         folder = -1 if folder_at is None else arguments[folder_at]
         path = f"/proc/self/fd/{path}" if isinstance(path, int) else os.fsdecode(path)
         path = os.path.join(f"/proc/self/fd/{folder}", path) if folder >= 0 else path
-        is_idle = event == "os.mkdir" and os.path.lexists(path)
-        if not is_idle and path != ":memory:":
+        is_no_op = event == "os.mkdir" and os.path.lexists(path)
+        if not is_no_op and path != ":memory:":
             yield os.path.realpath(path)
             if event != "open":
                 above, name = os.path.split(path.rstrip("/"))
@@ -65,7 +113,7 @@ def _is_outside(connection: socket.socket, address: Any) -> bool:
     return not network.is_own_port(root, *address[:2])
 
 
-def _starter() -> str:
+def _calling_package() -> str:
     """The package that is starting a program."""
     frame: Any = sys._getframe()
     while frame and frame.f_globals.get("__name__") in (__name__, "subprocess", "os"):
@@ -74,13 +122,13 @@ def _starter() -> str:
 
 
 def _effect(policy: Policy, event: str, arguments: tuple[Any, ...]) -> str:
-    """What an event does that the policy does not allow."""
+    """What an event does that the policy forbids. Empty if it is allowed."""
     if event in _SENDING:
         return "reaches the network" if _is_outside(*arguments) else ""
     if event in _STARTING:
-        is_held = policy.means is Means.LANDLOCK
-        return "" if is_held or _starter() in _COMPILERS else "starts a program"
-    paths = (path for path in _changed(event, arguments) if not path.startswith("/dev/shm/"))
+        is_confined = policy.means is Means.LANDLOCK
+        return "" if is_confined or _calling_package() in _COMPILERS else "starts a program"
+    paths = (path for path in _changed_paths(event, arguments) if not path.startswith("/dev/shm/"))
     return next((f"writes to {path}" for path in paths if not policy.allows(path)), "")
 
 
@@ -100,7 +148,7 @@ def _guard_torch_save() -> None:
 
 @cache
 def guard() -> None:
-    """Refuses whatever of Python's this process's policy forbids and its means would let by."""
+    """Makes Python refuse what the policy forbids, unless the kernel already redirects it."""
     policy = current()
     if policy is None or policy.deferred or policy.means.redirects:
         return
@@ -117,12 +165,12 @@ def guard() -> None:
     sys.addaudithook(hook)
 
 
-class Watch:
-    """Notices what a free process does that could not be kept from happening again in a replay."""
+class EffectMonitor:
+    """Records the side effects of an unconfined process, which a replay would repeat."""
 
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
-        self._written = meter().total()
+        self._bytes_written = meter().total()
         self._effects: list[str] = []
         sys.addaudithook(self._hook)
 
@@ -132,23 +180,23 @@ class Watch:
             self._effects.append(effect)
 
     def mark(self) -> int:
-        before = self._written
-        self._written = meter().total()
-        if self._written > before:
+        before = self._bytes_written
+        self._bytes_written = meter().total()
+        if self._bytes_written > before:
             self._effects.append("writes to a file")
         return len(self._effects)
 
     def since(self, mark: int) -> str:
-        """The first thing that it has done since a mark."""
+        """The first side effect since `mark` gave that number. Empty if there was none."""
         return self._effects[mark] if self.mark() > mark else ""
 
 
 @cache
-def watch() -> Watch | None:
-    """This process's, if the kernel has no means to hold a replay of it."""
+def monitor() -> EffectMonitor | None:
+    """This process's monitor. There is one only where the kernel cannot isolate a replay."""
     policy = current()
-    return Watch(policy) if policy and policy.means is Means.PYTHON else None
+    return EffectMonitor(policy) if policy and policy.means is Means.PYTHON else None
 
 
-def unwatched() -> contextlib.AbstractContextManager[None]:
-    return meter().paused() if watch() else contextlib.nullcontext()
+def unmonitored() -> contextlib.AbstractContextManager[None]:
+    return meter().paused() if monitor() else contextlib.nullcontext()

@@ -1,7 +1,8 @@
-"""Puts this process, or a command, under a policy."""
+"""Confines this process, or a command, to a policy."""
 
 from __future__ import annotations
 
+import contextlib
 import os
 import resource
 import signal
@@ -14,7 +15,7 @@ from xeforge._isolation import audit, landlock, namespaces, supervisor
 from xeforge._isolation.policy import VARIABLE, Means, Policy, current
 
 
-def use_scratch(policy: Policy) -> None:
+def _use_scratch(policy: Policy) -> None:
     """Sends temporary files to the policy's folder, and keeps Hugging Face to its cache."""
     os.environ["TMPDIR"] = tempfile.tempdir = policy.temporary
     os.environ["HF_HUB_OFFLINE"] = "1"
@@ -33,67 +34,63 @@ def enter(policy: Policy) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     if policy.means is Means.NAMESPACES:
         namespaces.enter(policy)
-    # Under a supervisor, it closes the gap between the check of a path and the use of it.
-    if policy.means is Means.LANDLOCK or (policy.means is Means.SECCOMP and landlock.is_there()):
+    # Under a supervisor, Landlock closes the gap between the check of a path and the use of it.
+    is_backup = policy.means is Means.SECCOMP and landlock.is_available()
+    if policy.means is Means.LANDLOCK or is_backup:
         landlock.restrict((policy.scratch, *policy.writable), tcp=policy.means is Means.LANDLOCK)
-    use_scratch(policy)
+    _use_scratch(policy)
 
 
 def enter_here(policy: Policy) -> None:
-    """For a process that goes on to run the user's code itself."""
+    """Enters the policy in a process that goes on to run the user's code without an `exec`."""
     enter(policy)
     audit.guard()
 
 
 def begin_process() -> None:
-    """For each Python process that a command under a policy starts."""
-    if is_held():
-        hold()
+    """Runs at the start of each Python process that is under a policy."""
+    if is_confined():
+        confine()
     audit.guard()
-    audit.watch()
+    audit.monitor()
 
 
 def wait_to_be_killed() -> None:
     threading.Event().wait()
 
 
-def hold() -> None:
-    """Ends the freedom of a deferred policy, for all of its processes.
-
-    If they cannot be held, it has them stopped, and does not return.
-    """
+def confine() -> None:
+    """Confines all the processes of a deferred policy. If it cannot, it waits to be killed."""
     policy = current()
     if policy is None:
         return
     if policy.deferred and policy.means is not Means.SECCOMP:
         _stop(policy)
     try:
-        os.mkdir(policy.held)
-    except FileExistsError:
-        pass
+        with contextlib.suppress(FileExistsError):
+            os.mkdir(policy.confined_marker)
     except OSError:
         _stop(policy)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    use_scratch(policy)
+    _use_scratch(policy)
 
 
 def _stop(policy: Policy) -> None:
-    os.makedirs(policy.stopped, exist_ok=True)
+    os.makedirs(policy.stop_marker, exist_ok=True)
     wait_to_be_killed()
 
 
-def is_held() -> bool:
-    """Whether any process of this policy has called `hold`."""
+def is_confined() -> bool:
+    """Whether any process of this policy has called `confine`."""
     policy = current()
-    return policy is not None and os.path.exists(policy.held)
+    return policy is not None and os.path.exists(policy.confined_marker)
 
 
 def main(policy: str, *command: str) -> None:
+    """Runs a command under an encoded policy."""
     enter(Policy.decode(policy))
-    for number in (
-        signal.SIGPIPE,
-        signal.SIGXFSZ,
-    ):  # Python ignores them, and exec would keep that.
+    # Python ignores these signals, and exec would keep them ignored.
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
     try:
         os.execvp(command[0], command)

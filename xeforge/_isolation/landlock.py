@@ -1,4 +1,4 @@
-"""Has the kernel refuse a process's writes outside some folders."""
+"""Isolation by Landlock: the kernel refuses writes outside some folders. See landlock(7)."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _CHANGE_FOLDER = sum(1 << bit for bit in range(4, 14))
 _CONNECT_TCP = 1 << 1
 _FIRST_WITH_TCP = 4
 _LEAST_VERSION = 3
-"""Of Linux 6.2. Earlier ones let any file be truncated, and the first breaks Triton's cache."""
+"""The ABI of Linux 6.2. Earlier ones let any file be truncated, and ABI 1 breaks Triton's cache."""
 _VERSION_FLAG = 1
 _PATH_BENEATH = 1
 
@@ -28,12 +28,12 @@ def _version() -> int:
         return 0
 
 
-def is_there() -> bool:
+def is_available() -> bool:
     return _version() >= _LEAST_VERSION
 
 
 def restrict(writable: Iterable[str], *, tcp: bool) -> None:
-    """Holds for this thread, and all that it starts. With `tcp`, connections are refused too."""
+    """Applies to this thread and all that it starts. With `tcp`, connections are refused too."""
     on_files = _WRITE_FILE | _TRUNCATE
     handled = struct.pack("Q", on_files | _CHANGE_FOLDER)
     if tcp and _version() >= _FIRST_WITH_TCP:

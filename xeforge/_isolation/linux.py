@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import errno
 import os
+import signal
 
 AT_FDCWD = -100
 _PR_SET_PDEATHSIG = 1
@@ -78,4 +79,4 @@ def adopt_orphans() -> None:
 
 
 def die_with_parent() -> None:
-    _prctl(_PR_SET_PDEATHSIG, 9)
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

@@ -1,4 +1,4 @@
-"""Gives a process a copy-on-write view of every file system, and a network of its own."""
+"""Isolation by namespaces: a copy-on-write view of every file system, and a private network."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import socket
 import stat
 import struct
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 
 from xeforge._core.paths import working_folder
 from xeforge._isolation import linux
@@ -31,20 +32,15 @@ _SYSTEM = ("/proc", "/sys", "/dev", "/usr", "/etc", "/boot", "/snap", "/lost+fou
 _MOST_OVERLAYS = 100
 
 
-def _write(path: str, text: str) -> None:
-    with open(path, "w") as file:
-        file.write(text)
-
-
 def _unshare() -> None:
     """Root needs no user namespace, and in one would lose other users' files and GPU counters."""
     user = os.geteuid()
     group = os.getegid()
     linux.syscall("unshare", _NEWNS | _NEWNET | (_NEWUSER if user else 0))
     if user:
-        _write("/proc/self/setgroups", "deny")
-        _write("/proc/self/uid_map", f"{user} {user} 1")
-        _write("/proc/self/gid_map", f"{group} {group} 1")
+        Path("/proc/self/setgroups").write_text("deny")
+        Path("/proc/self/uid_map").write_text(f"{user} {user} 1")
+        Path("/proc/self/gid_map").write_text(f"{group} {group} 1")
     linux.syscall("mount", None, "/", None, _MS_REC | _MS_PRIVATE, None)
 
 
@@ -72,11 +68,9 @@ def _trees(folder: str, mounts: Mapping[str, str]) -> Iterator[str]:
     """The largest folders with no mount inside, since an overlay would hide one.
 
     What lies directly in the folders above them stays read-only. That does not stop a connection
-    to a socket there, such as Docker's, so those are covered.
+    to a socket there, such as Docker's, so /dev/null is mounted over those.
     """
-    inside = [
-        point for point in mounts if point != folder and is_within(point, [folder.rstrip("/")])
-    ]
+    inside = [each for each in mounts if each != folder and is_within(each, [folder.rstrip("/")])]
     if mounts.get(folder) == "autofs" and not inside:
         return  # Looking into it would mount it.
     if not inside:
@@ -98,12 +92,13 @@ def _overlay(path: str, lower: int, layers: int, name: str) -> None:
     os.mkdir(work)
     os.chmod(upper, stat.S_IMODE(os.fstat(lower).st_mode) | stat.S_IRWXU)
     options = f"lowerdir=/proc/self/fd/{lower},upperdir={upper},workdir={work}"
-    linux.syscall(
-        "mount", "overlay", path, "overlay", 0, options + ",userxattr" if os.geteuid() else options
-    )
+    if os.geteuid():
+        options += ",userxattr"
+    linux.syscall("mount", "overlay", path, "overlay", 0, options)
 
 
 def _to_overlay(here: str) -> list[str]:
+    """The folders to overlay, with the working, home and temporary folders first."""
     mounts = _mounts()
     trees = [*_trees("/", mounts), "/dev/shm"]
     wanted = (here, os.path.realpath(os.path.expanduser("~")), "/tmp", "/dev/shm")
@@ -126,7 +121,7 @@ def _opened(stack: contextlib.ExitStack, paths: list[str]) -> dict[str, int]:
     return found
 
 
-def _cover_files(policy: Policy) -> None:
+def _overlay_files(policy: Policy) -> None:
     here = working_folder() or "/"
     layers = os.path.join(policy.scratch, "layers")
     with contextlib.ExitStack() as stack:
@@ -153,7 +148,7 @@ def enter(policy: Policy) -> None:
     """The process must have one thread. Raises `OSError` where namespaces are forbidden."""
     os.makedirs(os.path.join(policy.scratch, "layers"), exist_ok=True)
     _unshare()
-    _cover_files(policy)
+    _overlay_files(policy)
     with socket.socket() as any_socket:
         fcntl.ioctl(any_socket, _SIOCSIFFLAGS, struct.pack("16sh22x", b"lo", _IFF_UP))
     if os.geteuid():

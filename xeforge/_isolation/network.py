@@ -1,4 +1,4 @@
-"""Tells the sockets of a process tree from those of everyone else."""
+"""Tells the sockets of a process tree, which it may connect to, from everyone else's."""
 
 from __future__ import annotations
 
@@ -12,11 +12,11 @@ from typing import Any
 from xeforge._isolation.policy import is_within
 
 _SERVICES = ("/run/nvidia-persistenced", "/run/systemd/userdb", "/var/lib/sss/pipes")
-"""The GPU's driver, and the list of users."""
+"""Sockets that any process may use: the GPU driver's, and those that look up users."""
 
 
-def connections(root: int, kind: str) -> Iterator[Any]:
-    """Those of a process and its descendants, as psutil gives them."""
+def _connections(root: int, kind: str) -> Iterator[Any]:
+    """The sockets of a process and its descendants, as psutil lists them."""
     import psutil
 
     top = psutil.Process(root)
@@ -39,7 +39,7 @@ def _is_local(host: str) -> bool:
 
 def is_own_port(root: int, host: str, port: int) -> bool:
     return _is_local(host) and any(
-        each.laddr and each.laddr.port == port for each in connections(root, "inet")
+        each.laddr and each.laddr.port == port for each in _connections(root, "inet")
     )
 
 
@@ -47,4 +47,4 @@ def is_own_path(root: int, path: str) -> bool:
     """For a Unix socket, by the name that it was bound to. An abstract one starts with a null."""
     if not path.startswith("\0") and is_within(os.path.realpath(path), _SERVICES):
         return True
-    return any(each.laddr == path.replace("\0", "@") for each in connections(root, "unix"))
+    return any(each.laddr == path.replace("\0", "@") for each in _connections(root, "unix"))

@@ -1,4 +1,4 @@
-"""What an isolated process may change, and the means by which it is held to that."""
+"""What an isolated process may change, and the mechanism that enforces it."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ VARIABLE = "XEFORGE_ISOLATED"
 
 
 class Means(enum.StrEnum):
-    """From the strongest to the weakest."""
+    """The mechanisms of isolation, from the strongest to the weakest."""
 
     NAMESPACES = "namespaces"
     SECCOMP = "seccomp"
@@ -28,21 +28,24 @@ class Means(enum.StrEnum):
 
 @dataclass(frozen=True)
 class Policy:
+    """The isolation of one process tree. It travels to each process in an environment variable."""
+
     means: Means
     scratch: str
     """The real path of a folder of the process's own, which is removed after it."""
     writable: tuple[str, ...] = ()
     """The real paths of what else it may change."""
     deferred: bool = False
-    """Whether the process is free until it makes the folder `held`."""
+    """Whether the processes run unconfined until one of them calls `confine`."""
 
     @property
-    def held(self) -> str:
-        return os.path.join(self.scratch, "held")
+    def confined_marker(self) -> str:
+        """A folder whose creation confines a deferred policy's processes."""
+        return os.path.join(self.scratch, "confined")
 
     @property
-    def stopped(self) -> str:
-        """Made by a process that could not be held, and waits to be killed."""
+    def stop_marker(self) -> str:
+        """A folder made by a process that could not be confined, and waits to be killed."""
         return os.path.join(self.scratch, "stopped")
 
     @property
@@ -50,7 +53,7 @@ class Policy:
         return os.path.join(self.scratch, "tmp")
 
     def allows(self, path: str) -> bool:
-        """`path` has no symbolic link in it."""
+        """Whether the file may be changed. `path` must have no symbolic link in it."""
         if is_within(path, ("/dev", "/proc")):
             return not is_within(path, ("/dev/shm", "/proc/sys"))
         return is_within(path, (self.scratch, *self.writable))
@@ -61,8 +64,7 @@ class Policy:
     @classmethod
     def decode(cls, text: str) -> Policy:
         given = json.loads(text)
-        writable = tuple(given["writable"])
-        return cls(Means(given["means"]), given["scratch"], writable, given["deferred"])
+        return cls(**given | {"means": Means(given["means"]), "writable": tuple(given["writable"])})
 
 
 def is_within(path: str, folders: Iterable[str]) -> bool:

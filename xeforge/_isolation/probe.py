@@ -1,13 +1,13 @@
-"""Finds out which means of isolation work on this machine, by trying each."""
+"""Finds out which mechanisms of isolation work on this machine, by trying each."""
 
 from __future__ import annotations
 
-import contextlib
 import os
 import shutil
 import signal
 import socket
 import tempfile
+from pathlib import Path
 
 from xeforge._isolation import entering, landlock
 from xeforge._isolation.policy import Means, Policy
@@ -17,7 +17,7 @@ _SECONDS = 20
 
 
 def _misbehave(policy: Policy, folder: str, port: int) -> None:
-    """Raises unless the process is held, and can still do what a worker must."""
+    """Tries to connect and to change `folder`. Raises if a worker could not work under it."""
     os.chdir(os.path.dirname(folder))
     entering.enter(policy)
     with socket.socket() as client:
@@ -25,11 +25,14 @@ def _misbehave(policy: Policy, folder: str, port: int) -> None:
             raise OSError("it reaches the network")
     with tempfile.TemporaryDirectory() as own:
         os.rename(tempfile.mkstemp()[1], os.path.join(own, "moved"))
-    with contextlib.suppress(*(() if policy.means.redirects else (PermissionError,))):
+    try:
         shutil.rmtree(folder)
         os.mkdir(folder)
         with open(os.path.join(folder, "file"), "x") as file:
             file.write("changed")
+    except PermissionError:
+        if policy.means.redirects:
+            raise
 
 
 def _works(means: Means, top: str, server: socket.socket) -> bool:
@@ -37,8 +40,8 @@ def _works(means: Means, top: str, server: socket.socket) -> bool:
     folder = os.path.join(top, f"{means}-outside", "folder")
     os.mkdir(scratch)
     os.makedirs(folder)
-    with open(os.path.join(folder, "file"), "w") as file:
-        file.write(_TEXT)
+    file = Path(folder, "file")
+    file.write_text(_TEXT)
     if not (child := os.fork()):
         try:
             signal.alarm(_SECONDS)
@@ -48,16 +51,13 @@ def _works(means: Means, top: str, server: socket.socket) -> bool:
             os._exit(0)
         finally:
             os._exit(1)
-    if os.waitpid(child, 0)[1]:
-        return False
-    with open(os.path.join(folder, "file")) as file:
-        return file.read() == _TEXT
+    return not os.waitpid(child, 0)[1] and file.read_text() == _TEXT
 
 
 def main(top: str) -> None:
-    """Prints their names. `top` is an empty folder."""
+    """Prints the name of each that works. `top` is an empty folder."""
     with socket.create_server(("127.0.0.1", 0)) as server:
         for means in (Means.NAMESPACES, Means.SECCOMP, Means.LANDLOCK):
-            is_possible = means is not Means.LANDLOCK or landlock.is_there()
+            is_possible = means is not Means.LANDLOCK or landlock.is_available()
             if is_possible and _works(means, top, server):
                 print(means, flush=True)

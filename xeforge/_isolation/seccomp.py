@@ -13,6 +13,7 @@ import os
 import struct
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 
 from xeforge._isolation import linux
 
@@ -45,6 +46,8 @@ _PATH_MAX = 4096
 
 @dataclass(frozen=True)
 class Rule:
+    """What a filter does with one system call."""
+
     action: int
     argument: int | None = None
     """If given, the rule holds only when this argument has one of `bits` set."""
@@ -70,9 +73,9 @@ def _instructions(rule: Rule) -> list[tuple[int, int, int, int]]:
 
 
 def install(rules: Mapping[str, Rule]) -> int:
-    """Filters this thread and all that it starts. Gives the listener, if a rule notifies."""
+    """Filters this thread and all that it starts. Returns the listener, if a rule notifies."""
     absent = (_RETURN, 0, 0, _ERRNO | errno.ENOSYS)
-    # The other numberings of system calls that the machine has would get past every rule.
+    # The 32-bit and x32 ABIs number their calls differently, and would get past every rule.
     program = [(_LOAD, 0, 0, _ARCH_AT), (_IF_EQUAL, 1, 0, linux.AUDIT_ARCH), absent]
     program += [(_LOAD, 0, 0, _NUMBER_AT), (_IF_AT_LEAST, 0, 1, _X32), absent]
     for name in rules.keys() & linux.NUMBERS.keys():
@@ -82,21 +85,20 @@ def install(rules: Mapping[str, Rule]) -> int:
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *each) for each in program))
     linux.forgo_new_privileges()
     header = struct.pack("HP", len(program), ctypes.addressof(code))
+    add_filter = partial(linux.syscall, "seccomp", _SET_MODE_FILTER)
     if all(rule.action != NOTIFY for rule in rules.values()):
-        return linux.syscall("seccomp", _SET_MODE_FILTER, 0, header)
+        return add_filter(0, header)
     try:  # From Linux 5.19, a signal does not interrupt a call that is being answered.
-        listener = linux.syscall(
-            "seccomp", _SET_MODE_FILTER, _NEW_LISTENER | _WAIT_KILLABLE, header
-        )
+        listener = add_filter(_NEW_LISTENER | _WAIT_KILLABLE, header)
     except OSError:
-        listener = linux.syscall("seccomp", _SET_MODE_FILTER, _NEW_LISTENER, header)
+        listener = add_filter(_NEW_LISTENER, header)
     with contextlib.suppress(OSError):  # From 6.6, the two take turns on one core, which is faster.
         fcntl.ioctl(listener, _SET_FLAGS, _SYNC_WAKE_UP)
     return listener
 
 
 class Syscall:
-    """A system call, whose thread waits for the answer. Making one waits for the next call."""
+    """A system call whose thread waits for a response. The constructor waits for the next one."""
 
     def __init__(self, listener: int) -> None:
         buffer = bytearray(_NOTIFICATION.size)
@@ -111,11 +113,8 @@ class Syscall:
         return ctypes.c_int(self.arguments[position]).value
 
     def read(self, address: int, size: int) -> bytes:
-        memory = os.open(f"/proc/{self.thread}/mem", os.O_RDONLY)
-        try:
-            return os.pread(memory, size, address)
-        finally:
-            os.close(memory)
+        with open(f"/proc/{self.thread}/mem", "rb", buffering=0) as memory:
+            return os.pread(memory.fileno(), size, address)
 
     def write(self, address: int, data: bytes) -> None:
         with open(f"/proc/{self.thread}/mem", "r+b", buffering=0) as memory:
@@ -125,13 +124,13 @@ class Syscall:
         address = self.arguments[position]
         return os.fsdecode(self.read(address, _PATH_MAX).partition(b"\0")[0]) if address else ""
 
-    def give(self, descriptor: int, *, inheritable: bool, replacing: int | None = None) -> int:
-        """Copies a descriptor into the caller's process, and gives its number there."""
+    def add_fd(self, descriptor: int, *, inheritable: bool, replacing: int | None = None) -> int:
+        """Copies a descriptor into the caller's process, and returns its number there."""
         place = (0, descriptor, 0) if replacing is None else (_SET_FD, descriptor, replacing)
         request = struct.pack("Q4I", self._id, *place, 0 if inheritable else os.O_CLOEXEC)
         return int(fcntl.ioctl(self._listener, _ADD_FD, bytearray(request)))
 
-    def answer(self, result: int | None) -> None:
+    def respond(self, result: int | None) -> None:
         """A negative result is an error number. With None, the kernel makes the call itself."""
         fields = (0, 0, _CONTINUE) if result is None else (max(result, 0), min(result, 0), 0)
         fcntl.ioctl(self._listener, _SEND, struct.pack("QqiI", self._id, *fields))

@@ -10,6 +10,7 @@ import os
 import re
 import socket
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from xeforge._core.errors import InputError, XeforgeError
@@ -27,17 +28,19 @@ _numbers = itertools.count()
 
 
 class _Actor:
+    """Runs on a node of the cluster, and passes each job to a local worker there."""
+
     def __init__(
-        self, preload: Sequence[str], environ: Mapping[str, str], curtain: EnvFilter
+        self, preload: Sequence[str], environ: Mapping[str, str], env_filter: EnvFilter
     ) -> None:
         # Ray ends an actor by killing it, so the next run on its node removes the folder.
         self._resources = contextlib.ExitStack()
         folder = self._resources.enter_context(scratch.folder())
-        self._pool = Pool(preload, curtain({**os.environ, **environ}), folder / "workers.log")
+        self._pool = Pool(preload, env_filter({**os.environ, **environ}), folder / "workers.log")
         self._workers: dict[int, Worker] = {}
 
     def ready(self, needs_kernel: bool) -> None:
-        """What writes is left out of replays only where the recording's machine cannot isolate."""
+        """Raises if the recording counted on the kernel's isolation, and this node has none."""
         if needs_kernel and isolation.strongest() is Means.PYTHON:
             raise XeforgeError("this node cannot isolate a worker")
 
@@ -56,21 +59,23 @@ class _Actor:
             worker.close()
 
 
+@dataclass(frozen=True, eq=False)
 class RemoteHost:
-    def __init__(self, ray: Any, actor: Any) -> None:
-        self.ray = ray
-        self.actor = actor
+    """An `_Actor`, as the main process sees it."""
+
+    ray: Any
+    actor: Any
 
     def worker(self, *setup: Any) -> _RemoteWorker:
-        return _RemoteWorker(self, setup)
+        return _RemoteWorker(self.ray, self.actor, setup, next(_numbers))
 
 
+@dataclass(frozen=True, eq=False)
 class _RemoteWorker:
-    def __init__(self, host: RemoteHost, setup: tuple[Any, ...]) -> None:
-        self._ray = host.ray
-        self._actor = host.actor
-        self._number = next(_numbers)
-        self._setup = setup
+    _ray: Any
+    _actor: Any
+    _setup: tuple[Any, ...]
+    _number: int
 
     def call(self, job: str, *args: Any, seconds: float = 120.0) -> Any:
         try:
@@ -109,7 +114,7 @@ def hosts(
     address: str,
     preload: Sequence[str],
     environ: Mapping[str, str],
-    curtain: EnvFilter,
+    env_filter: EnvFilter,
     with_gpus: bool,
 ) -> Iterator[tuple[list[RemoteHost], list[RemoteHost]]]:
     """One host for each of the cluster's free CPUs, and one for each free GPU."""
@@ -117,14 +122,12 @@ def hosts(
 
     def start(resource: str, **needs: int) -> list[RemoteHost]:
         count = min(_MAX_ACTORS, int(ray.available_resources().get(resource, 0)))
-        actors = [
-            ray.remote(_Actor).options(**needs).remote(preload, environ, curtain)
-            for _ in range(count)
-        ]
-        answers = [
-            actor.ready.remote(isolation.strongest() is not Means.PYTHON) for actor in actors
-        ]
-        ray.wait(answers, num_returns=len(answers), timeout=_START_SECONDS) if answers else None
+        remote = ray.remote(_Actor).options(**needs).remote
+        actors = [remote(preload, environ, env_filter) for _ in range(count)]
+        needs_kernel = isolation.strongest() is not Means.PYTHON
+        answers = [actor.ready.remote(needs_kernel) for actor in actors]
+        if answers:
+            ray.wait(answers, num_returns=len(answers), timeout=_START_SECONDS)
         started = []
         for actor, answer in zip(actors, answers, strict=True):
             with contextlib.suppress(ray.exceptions.RayError):

@@ -1,4 +1,4 @@
-"""Keeps keys out of the processes that run a model's code, and out of all that is written down."""
+"""Keeps API keys from the processes that run an LLM's code, and out of all that is stored."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ _SHORTEST = 8
 
 
 def redacted(text: str) -> str:
+    """The text with the LLM's key and password, and anything shaped like a key, blanked out."""
     key = os.environ.get(KEY, "").strip()
     logins = _LOGIN.findall(os.environ.get("OPENAI_BASE_URL", ""))
     for secret in (key, *(login[:-1].partition(":")[2] for login in logins)):
@@ -31,7 +32,7 @@ class EnvFilter:
     """Which variables a child process may see."""
 
     strict: bool = False
-    """Whether to hide all that look like secrets, and not only the model's own."""
+    """Whether to hide all that look like secrets, and not only the LLM client's."""
     kept: tuple[str, ...] = ()
 
     def hides(self, name: str, value: str) -> bool:

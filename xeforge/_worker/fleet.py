@@ -1,4 +1,4 @@
-"""Where jobs may run: lanes for work that runs side by side, and stations for timing."""
+"""Schedules jobs on workers, here or on a cluster: many at once on CPUs, one at a time on a GPU."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _MAX_LOCAL_LANES = 8
 WORKERS_ON_A_GPU = 2
 """Each has a context of some hundred MiB. A comparison takes turns between two."""
 _WORKERS_IN_A_CLUSTER = 8
-"""There the searches of several kernels share each GPU."""
+"""On a cluster, the searches of several kernels share each GPU."""
 
 
 class Lost(Exception):
@@ -26,24 +26,30 @@ class Lost(Exception):
 
 
 class Runner(Protocol):
+    """A worker, local or remote."""
+
     def call(self, job: str, *args: Any, seconds: float = ...) -> Any: ...
 
     def close(self) -> None: ...
 
 
 class Host(Protocol):
+    """What starts workers: the local `Pool`, or a node of a cluster."""
+
     def worker(self, *setup: Any) -> Runner: ...
 
 
 @dataclass(frozen=True)
 class Place:
+    """Where one job can run at a time: on a host, and perhaps on one of its GPUs."""
+
     host: Host
     gpu: Selection | None = None
     _residents: list[Runner] = field(default_factory=list, compare=False, repr=False)
     """The workers that may hold memory on its GPU, the last to be used last."""
 
     def make_room_for(self, worker: Runner, most: int) -> None:
-        """Ends those that have been idle longest. They start again if they are asked anything."""
+        """Closes the workers that have been idle longest. Each restarts on its next job."""
         others = [each for each in self._residents if each is not worker]
         while len(others) >= most:
             others.pop(0).close()
@@ -60,7 +66,7 @@ class Place:
 def in_threads(
     count: int, function: Callable[[Item], Result], items: Iterable[Item]
 ) -> list[Result]:
-    """After an error or Ctrl-C, it waits for no other call."""
+    """Maps the function over the items. After an error or Ctrl-C, it waits for no other call."""
     executor = ThreadPoolExecutor(count)
     try:
         return list(executor.map(function, items))
@@ -69,7 +75,7 @@ def in_threads(
 
 
 class Places:
-    """Each runs one job at a time. The first is on this machine, so it is never lost."""
+    """Hands out free places. The first is on this machine, so it is never lost."""
 
     def __init__(self, places: Iterable[Place]) -> None:
         self.all = list(places)
@@ -112,12 +118,14 @@ class Places:
 
 @dataclass(frozen=True)
 class Fleet:
+    """The places of a run: `lanes` for work on CPUs, and `stations` for work on the device."""
+
     lanes: Places
     stations: Places
     """One for each GPU, all of one kind."""
     is_cluster: bool = False
     failures: list[str] = field(default_factory=list)
-    """What its workers could not start or time, though a result rested on it."""
+    """Workers that could not start and timings that failed, where a result depended on them."""
 
     @classmethod
     def local(cls, host: Host) -> Fleet:

@@ -1,4 +1,4 @@
-"""The process that workers are forked from, as its parent sees it."""
+"""The fork server: the process that workers are forked from, as xeforge's main process sees it."""
 
 from __future__ import annotations
 
@@ -13,21 +13,22 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from xeforge._worker import serve
-from xeforge._worker.watch import Child
+from xeforge._worker.watch import ChildProcess
 
 _EXIT_SECONDS = 5.0
+_MOST_REUSABLE = 3
 
 
-class Forker:
-    """It has imported `preload`, and runs no user code. If it is killed, it is started again."""
+class ForkServer:
+    """A process that has imported `preload` and runs no user code. It is restarted if killed."""
 
     def __init__(self, preload: Sequence[str], env: Mapping[str, str], log: Path) -> None:
         self.preload = tuple(preload)
         self.env = dict(env)
-        self.wanted: frozenset[str] = frozenset()
+        self.late_imports: frozenset[str] = frozenset()
         """The modules that workers have had to import for themselves."""
         self._lock = threading.Lock()
-        self._users = 1
+        self._references = 1
         self._start(log)
 
     def _start(self, log: Path) -> None:
@@ -35,7 +36,7 @@ class Forker:
         with theirs:
             # -P keeps the working folder, where the user may have a `random.py`, off the path.
             command = [sys.executable, "-P", "-m", serve.__name__, str(theirs.fileno())]
-            self._child = Child([*command, *self.preload], self.env, log, [theirs.fileno()])
+            self._child = ChildProcess([*command, *self.preload], self.env, log, [theirs.fileno()])
 
     def _stop(self) -> None:
         self._control.close()
@@ -44,10 +45,10 @@ class Forker:
     def fork(self, log: Path) -> Connection:
         ours, theirs = socket.socketpair()
         with ours, theirs, log.open("ab") as output, self._lock:
-            if self._users and self._child.status(0) is not None:
+            if self._references and self._child.status(0) is not None:
                 self._stop()
                 self._start(log)
-            request = " ".join([serve.FORK, *self.wanted]).encode()
+            request = " ".join([serve.FORK, *self.late_imports]).encode()
             socket.send_fds(self._control, [request], [theirs.fileno(), output.fileno()])
             return Connection(ours.detach())
 
@@ -61,46 +62,49 @@ class Forker:
                 answer = b""
                 self._control.send(f"{serve.STATUS} {pid}".encode())
                 answer = self._control.recv(64)
-        if not answer and self._users:
-            self._child.stop()  # The forker itself is gone, and took its workers with it.
+        if not answer and self._references:
+            self._child.stop()  # The server itself is gone, and took its workers with it.
         return answer in (b"", b"%d" % -signal.SIGKILL, b"%d" % -signal.SIGTERM)
 
-    def share(self) -> Forker:
+    def share(self) -> ForkServer:
         with self._lock:
-            self._users += 1
+            self._references += 1
         return self
 
     def release(self) -> None:
         with self._lock:
-            self._users -= 1
-            if not self._users:
+            self._references -= 1
+            if not self._references:
                 self._stop()
 
 
-_kept: list[list[Forker]] = []
-_KEPT = 3
+_reusable: list[ForkServer] | None = None
+"""Inside `reused`, the servers that are kept running, from the least recently used on."""
 
 
-def forker(preload: Sequence[str], env: Mapping[str, str], log: Path) -> Forker:
-    """Its user must release it."""
-    if not _kept:
-        return Forker(preload, env, log)
-    kept = _kept[0]
-    like = [each for each in kept if (each.preload, each.env) == (tuple(preload), dict(env))]
-    found = like[0] if like else Forker(preload, env, log)
-    kept[:] = [*(each for each in kept if each is not found), found]
-    if len(kept) > _KEPT:
-        kept.pop(0).release()
-    return found.share()
+def acquire(preload: Sequence[str], env: Mapping[str, str], log: Path) -> ForkServer:
+    """A server with these modules and this environment. The caller must `release` it."""
+    if _reusable is None:
+        return ForkServer(preload, env, log)
+    like = [each for each in _reusable if (each.preload, each.env) == (tuple(preload), dict(env))]
+    server = like[0] if like else ForkServer(preload, env, log)
+    _reusable[:] = [*(each for each in _reusable if each is not server), server]
+    if len(_reusable) > _MOST_REUSABLE:
+        _reusable.pop(0).release()
+    return server.share()
 
 
 @contextlib.contextmanager
 def reused() -> Iterator[None]:
     """Within it, pools that are alike fork from one process, so torch is imported once for all."""
-    _kept.append(kept := list[Forker]())
+    global _reusable
+    if _reusable is not None:
+        yield
+        return
+    _reusable = []
     try:
         yield
     finally:
-        _kept.pop()
-        for each in kept:
-            each.release()
+        while _reusable:
+            _reusable.pop().release()
+        _reusable = None

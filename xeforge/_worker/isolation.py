@@ -1,4 +1,4 @@
-"""The parent's side of isolation: which means this machine has, and a policy for each child."""
+"""The main process's side of isolation: which mechanisms work here, and each child's policy."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ import psutil
 
 from xeforge import _isolation
 from xeforge._core.errors import InputError
+from xeforge._core.paths import working_folder
 from xeforge._isolation.policy import Means, Policy, is_within
 from xeforge._store import scratch
 
@@ -43,13 +44,13 @@ def _working() -> frozenset[str]:
 
 
 def available() -> list[Means]:
-    """Those that work here, from the strongest on."""
+    """The mechanisms that work here and that the setting allows, from the strongest on."""
     ranked = list(Means)
     named = os.environ.get(SETTING) or Means.NAMESPACES
     if named not in ranked[:-1]:
         raise InputError(f"{SETTING} is {named!r}", f"It takes {', '.join(ranked[:-1])}.")
     found = [means for means in ranked[ranked.index(Means(named)) :] if means in _working()]
-    # The setting chooses among the kernel's means. It does not switch them all off.
+    # The setting chooses among the kernel's mechanisms. It does not switch them all off.
     return found if len(found) > 1 else [means for means in ranked if means in _working()]
 
 
@@ -58,8 +59,9 @@ def strongest() -> Means:
 
 
 def _caches(env: Mapping[str, str]) -> list[str]:
-    """One that was set to a folder of general use is no exception."""
-    general = [os.path.realpath(p) for p in (".", os.path.expanduser("~"), tempfile.gettempdir())]
+    """The cache folders that a child may write to, but none that holds the user's own files."""
+    homes = (working_folder(), os.path.expanduser("~"), tempfile.gettempdir())
+    general = [os.path.realpath(each) for each in homes if each]
     named = {name: env.get(name) or os.path.expanduser(usual) for name, usual in _CACHES.items()}
     with contextlib.suppress(OSError):
         os.makedirs(named["TRITON_CACHE_DIR"], exist_ok=True)
@@ -71,8 +73,8 @@ def _caches(env: Mapping[str, str]) -> list[str]:
 def policy(
     env: Mapping[str, str], writable: Sequence[Path] = (), *, deferred: bool = False
 ) -> Iterator[Policy]:
-    """For a child with this environment. Its scratch folder lasts as long as the block."""
-    # Only a supervisor can take hold of processes that are already running.
+    """A policy for a child with this environment. Its scratch folder lasts as long as the block."""
+    # Only a supervisor can confine processes that are already running.
     means = Means.SECCOMP if deferred and Means.SECCOMP in available() else strongest()
     with scratch.folder() as folder:
         yield Policy(
@@ -81,4 +83,5 @@ def policy(
 
 
 def wrapped(command: Sequence[str], under: Policy) -> list[str]:
+    """The command line that runs `command` under a policy."""
     return _launch("entering", under.encode(), *command)

@@ -33,7 +33,7 @@ def _blank(log: Path) -> None:
 
 @contextlib.contextmanager
 def log_folder(parent: Path, name: str) -> Iterator[Path]:
-    """For one run's logs. They are blanked as it ends, or else removed by the next run."""
+    """A folder for one run's logs. They are blanked as it ends, or removed by the next run."""
     scratch.sweep(parent)
     path = Path(tempfile.mkdtemp(dir=parent, prefix=f"{name}-"))
     with scratch.in_use(path):
@@ -59,6 +59,7 @@ def blank_output() -> None:
 
 
 def _copy(pipe: int, ending: threading.Event, log: Path) -> None:
+    """Appends what comes through the pipe to the log, without the environment's values."""
     poll = select.poll()
     rest = b""
     poll.register(pipe, select.POLLIN)

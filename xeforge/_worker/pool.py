@@ -1,4 +1,4 @@
-"""The parent's side: workers that are cheap to start, and are killed when they pass a limit."""
+"""Local workers, which are cheap to start, and are killed when they pass a limit."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import signal
 import threading
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -16,8 +17,7 @@ import psutil
 
 from xeforge._core.errors import Aborted, StartError, WorkerError
 from xeforge._isolation.policy import Policy
-from xeforge._worker import isolation
-from xeforge._worker.forker import forker
+from xeforge._worker import forker, isolation
 from xeforge._worker.watch import check_room, memory_limit
 
 _START_SECONDS = 300.0
@@ -34,8 +34,9 @@ class Pool:
         self._lock = threading.Lock()
         self._workers: list[Worker] = []
         self.log = log
+        self.hint = f"See {log}"
         self.is_closed = False
-        self.forker = forker(preload, env, log)
+        self.server = forker.acquire(preload, env, log)
 
     def worker(
         self, *setup: Any, memory: int | None = None, isolated: bool | None = None
@@ -55,7 +56,7 @@ class Pool:
             if self.is_closed:
                 raise WorkerError("its pool is closed")
             self._workers.append(worker)
-            return self.forker.fork(self.log)
+            return self.server.fork(self.log)
 
     def close(self) -> None:
         with self._lock:
@@ -64,20 +65,22 @@ class Pool:
         for worker in self._workers:
             worker.close()
         if not was_closed:
-            self.forker.release()
+            self.server.release()
 
 
+@dataclass(eq=False)
 class Worker:
-    def __init__(self, pool: Pool, setup: tuple[Any, ...], memory: int, isolated: bool) -> None:
-        self._pool = pool
-        self._setup = setup
-        self._memory = memory
-        self._connection: Connection | None = None
-        self._isolated = isolated
-        self._scratch = contextlib.ExitStack()
-        self._pid = 0
-        self._leader = 0
-        """The forker's child, which leads the process group: the worker, or its supervisor."""
+    """Runs jobs, named by dotted paths, in a process that is started when it is first needed."""
+
+    _pool: Pool
+    _setup: tuple[Any, ...]
+    _memory: int
+    _isolated: bool
+    _connection: Connection | None = None
+    _scratch: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
+    _pid: int = 0
+    _leader: int = 0
+    """The fork server's child, which leads the process group: the worker, or its supervisor."""
 
     @property
     def running(self) -> bool:
@@ -93,14 +96,14 @@ class Worker:
                 return self._call(job, *args, seconds=seconds)
             return self._call(job, *args, seconds=seconds)
         finally:
-            check_room(self._pool.log, self._pool.forker.env)
+            check_room(self._pool.log, self._pool.server.env)
 
     def _call(self, job: str, *args: Any, seconds: float) -> Any:
         if self._connection is None:
             self._start()
         self._send((job, args))
         succeeded, result, imported = self._receive(seconds)
-        self._pool.forker.wanted |= set(imported)
+        self._pool.server.late_imports |= set(imported)
         if not succeeded:
             raise result
         return result
@@ -114,7 +117,7 @@ class Worker:
     def _policy(self) -> Policy | None:
         if not self._isolated:
             return None
-        return self._scratch.enter_context(isolation.policy(self._pool.forker.env))
+        return self._scratch.enter_context(isolation.policy(self._pool.server.env))
 
     def _start(self) -> None:
         try:
@@ -124,13 +127,11 @@ class Worker:
                 self._send(self._policy())
                 self._pid = self._receive(_START_SECONDS)
             except Aborted as error:
-                raise StartError(error.message, f"See {self._pool.log}") from None
+                raise StartError(error.message, self._pool.hint) from None
             if self._setup:
                 self._call(*self._setup, seconds=_START_SECONDS)
         except OSError as error:
-            raise StartError(
-                f"a worker could not start ({error})", f"See {self._pool.log}"
-            ) from None
+            raise StartError(f"a worker could not start ({error})", self._pool.hint) from None
         except BaseException:
             self.close()
             raise
@@ -147,11 +148,12 @@ class Worker:
                     raise Aborted(f"it used more than {self._memory >> 20:,} MiB of memory")
             return connection.recv()
         except (EOFError, OSError, psutil.Error):
-            pid, is_ours = self._leader, self._connection is None or self._pool.is_closed
+            pid = self._leader
+            was_closed = self._connection is None or self._pool.is_closed
             self.close()
-            if not is_ours and self._pool.forker.was_killed(pid):
+            if not was_closed and self._pool.server.was_killed(pid):
                 raise _Killed("its process was killed", "The machine may lack memory.") from None
-            raise Aborted("its process crashed", f"See {self._pool.log}") from None
+            raise Aborted("its process crashed", self._pool.hint) from None
         except BaseException:
             self.close()
             raise

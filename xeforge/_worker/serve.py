@@ -1,9 +1,8 @@
-"""The child's side: import the heavy modules once, then fork a worker for each socket received."""
+"""The fork server's program: it imports the heavy modules once, then forks each worker."""
 
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import gc
 import importlib
 import os
@@ -16,11 +15,10 @@ from multiprocessing.connection import Connection
 from typing import NoReturn
 
 from xeforge._core.errors import StartError, WorkerError, XeforgeError, describe
-from xeforge._isolation import entering
+from xeforge._isolation import entering, linux
 
 FORK = "fork"
 STATUS = "status"
-_PR_SET_PDEATHSIG = 1
 _ON_DEMAND = ("ml_dtypes", "torch.fx.experimental.symbolic_shapes")
 """Slow to import, and not always needed. Once one worker has needed one, later ones inherit it."""
 
@@ -40,14 +38,15 @@ def _function(job: str) -> Callable[..., object]:
 
 
 def _serve(connection: Connection, log: int) -> NoReturn:
+    """A worker's life: it enters the policy that it is sent, and then runs one job at a time."""
     try:
         os.setpgid(0, 0)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         os.dup2(log, 1)
         os.dup2(log, 2)
         # A job stuck in native code would never notice that its socket has closed.
-        with contextlib.suppress(AttributeError, OSError):
-            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        with contextlib.suppress(OSError):
+            linux.die_with_parent()
         connection.send(os.getpid())
         if policy := connection.recv():
             entering.enter_here(policy)
@@ -87,11 +86,11 @@ def _reap(statuses: dict[int, int]) -> None:
 
 def main() -> None:
     control = socket.socket(fileno=int(sys.argv[1]))
-    statuses = dict[int, int]()
+    statuses: dict[int, int] = {}
     _import(sys.argv[2:])
     signal.signal(signal.SIGCHLD, lambda *_: _reap(statuses))
     while (message := socket.recv_fds(control, 4096, 2))[0]:
-        (kind, *words) = message[0].decode().split()
+        kind, *words = message[0].decode().split()
         descriptors = message[1]
         if kind == STATUS:
             control.send(str(statuses.pop(int(words[0]), "running")).encode())

@@ -49,7 +49,7 @@ def _wait(command: int, woken: int) -> int:
                 return -signal.SIGKILL
 
 
-def _tell(number: int) -> None:
+def _report(number: int) -> None:
     with contextlib.suppress(OSError):
         os.write(0, b"%d\n" % number)
 
@@ -70,10 +70,10 @@ def main() -> None:
             setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),
         )
     except OSError as error:
-        return _tell(error.errno or 1)
+        return _report(error.errno or 1)
     try:
-        _tell(0)
-        _tell(_wait(command, woken))
+        _report(0)
+        _report(_wait(command, woken))
     finally:
         _end_all()
 

@@ -1,4 +1,4 @@
-"""Time and memory limits for a child process and all that it starts, none of which outlives it."""
+"""Runs a command within time and memory limits. Nothing that it starts outlives it."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from xeforge._isolation.policy import Policy
 from xeforge._worker import isolation
 
 STOPPED = "it was stopped where it would have gone on with made-up values"
-_KEEPER = str(Path(__file__).with_name("subreaper.py"))
+_SUBREAPER = str(Path(__file__).with_name("subreaper.py"))
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _STOP_SECONDS = 30.0
 _LEAST_ROOM = 16 << 20
@@ -40,29 +40,28 @@ def memory_limit() -> int:
 
 
 def check_room(log: Path, env: Mapping[str, str]) -> None:
-    """For the folders that children write to. A compiler says only that it failed."""
+    """Raises if a folder that children write to is full, which a compiler would not report."""
     for folder in (log.parent, env.get("TRITON_CACHE_DIR") or log.parent, tempfile.gettempdir()):
         with contextlib.suppress(OSError):
             disk = os.statvfs(folder)
             blocks = disk.f_bavail if os.geteuid() else disk.f_bfree
-            # Some file systems give no figures.
-            if (disk.f_blocks and blocks * disk.f_frsize < _LEAST_ROOM) or (
-                disk.f_files and not disk.f_ffree
-            ):
+            # Some file systems report totals of zero, and so no figures at all.
+            lacks_bytes = disk.f_blocks and blocks * disk.f_frsize < _LEAST_ROOM
+            if lacks_bytes or (disk.f_files and not disk.f_ffree):
                 raise DiskFull(f"the disk of {folder} has less than {_LEAST_ROOM >> 20} MiB free")
 
 
-class Child:
-    """A command under a keeper, which ends it even if this process is killed outright."""
+class ChildProcess:
+    """A command under `subreaper.py`, which ends it even if this process is killed outright."""
 
     def __init__(
         self, command: Sequence[str], env: Mapping[str, str], log: Path, fds: Sequence[int] = ()
     ) -> None:
         check_room(log, env)
-        self._line, theirs = socket.socketpair()
+        self._socket, theirs = socket.socketpair()
         with theirs, log.open("ab") as output:
-            self._keeper = subprocess.Popen(
-                [sys.executable, "-I", "-S", _KEEPER, *command],
+            self._subreaper = subprocess.Popen(
+                [sys.executable, "-I", "-S", _SUBREAPER, *command],
                 env=dict(env),
                 pass_fds=fds,
                 stdin=theirs.fileno(),
@@ -70,44 +69,45 @@ class Child:
                 stderr=output,
                 start_new_session=True,
             )
-        if number := self._hear():
+        if number := self._read_status():
             self.stop()
             raise OSError(abs(number), os.strerror(abs(number)))
 
-    def _hear(self) -> int:
-        with self._line.makefile("rb", buffering=0) as lines:
+    def _read_status(self) -> int:
+        with self._socket.makefile("rb", buffering=0) as lines:
             return int(lines.readline() or -signal.SIGKILL)
 
     def status(self, seconds: float) -> int | None:
         """How it ended, as `Popen.returncode` has it, if it does so within that time."""
-        if self._line.fileno() < 0:
+        if self._socket.fileno() < 0:
             return -signal.SIGKILL
         poll = select.poll()
-        poll.register(self._line, select.POLLIN)
-        return self._hear() if poll.poll(seconds * 1000) else None
+        poll.register(self._socket, select.POLLIN)
+        return self._read_status() if poll.poll(seconds * 1000) else None
 
     def memory(self) -> int:
-        """Forked children share pages, so a sum would count those many times."""
+        """The bytes that its largest process holds. A sum would count shared pages many times."""
         sizes = [0]
         with contextlib.suppress(psutil.Error):
-            for member in psutil.Process(self._keeper.pid).children(recursive=True):
+            for member in psutil.Process(self._subreaper.pid).children(recursive=True):
                 with contextlib.suppress(psutil.Error):
                     sizes.append(member.memory_info().rss)
         return max(sizes)
 
     def stop(self) -> None:
-        self._line.close()
-        self._keeper.terminate()
+        self._socket.close()
+        self._subreaper.terminate()
         # A process that is stuck in a driver dies only when it returns.
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self._keeper.wait(_STOP_SECONDS)
+            self._subreaper.wait(_STOP_SECONDS)
 
 
 @dataclass(frozen=True)
 class Ended:
+    """How a command ended: with an exit status, or by passing a limit."""
+
     status: int | None
     passed: str = ""
-    """The limit that it passed, if it has no status."""
 
 
 def _check_runnable(program: str, env: Mapping[str, str]) -> None:
@@ -129,18 +129,18 @@ def run(
     if policy:
         _check_runnable(command[0], env)
         command = isolation.wrapped(command, policy)
-    child = Child(command, env, log)
+    child = ChildProcess(command, env, log)
     deadline = time.monotonic() + seconds
     limit = memory_limit()
     try:
         while (status := child.status(0.5)) is None:
-            if policy and os.path.exists(policy.stopped):
+            if policy and os.path.exists(policy.stop_marker):
                 return Ended(None, STOPPED)
             check_room(log, env)
             if child.memory() > limit:
                 return Ended(None, f"it used more than {limit >> 30} GiB of memory")
             if time.monotonic() > deadline:
-                remedy = f" ({setting} sets the limit)" * bool(setting)
+                remedy = f" ({setting} sets the limit)" if setting else ""
                 return Ended(None, f"it did not finish within {seconds:.0f} s{remedy}")
         check_room(log, env)
         return Ended(status)

@@ -75,7 +75,7 @@ def _report_effects(folder: str) -> None:
     from xeforge._execution.workload import channel, events
     from xeforge._isolation import audit
 
-    if (watch := audit.watch()) and (what := watch.since(0)):
+    if (monitor := audit.monitor()) and (what := monitor.since(0)):
         channel.send(folder, events.Effect(what))
 
 

@@ -34,7 +34,7 @@ class PrivateValues:
 
 def send(folder: str, event: object) -> None:
     """Writes at once, because a process of the workload may end without running any hook."""
-    with audit.unwatched():
+    with audit.unmonitored():
         _send(folder, pickle.dumps(event))
 
 

@@ -160,13 +160,13 @@ class Workload:
             for text in request.texts.values():
                 private.note_source(text)
             failure = self._start(path, policy)
-            was_held = policy is not None and os.path.exists(policy.held)
+            was_confined = policy is not None and os.path.exists(policy.confined_marker)
         _note_private(found)
         failure = private.blanked(failure)
         output = self.log.read_text(errors="replace") if failure else ""
         tests = failed_tests(output)
         failures = tests or ([identity(failure, output, request.texts)] if failure else [])
-        is_refused = (isolated or was_held) and shows_refusal(output)
+        is_refused = (isolated or was_confined) and shows_refusal(output)
         return _Run(found, failure, frozenset(failures), bool(tests), is_refused)
 
     def record(self, texts: Texts | None = None) -> Recording:

@@ -84,7 +84,7 @@ class Recorder(launches.Handler):
         """The calls of each watched function that launched nothing."""
         self._seconds = 0.0
         self._has_timed = False
-        self._watch = audit.watch()
+        self._monitor = audit.monitor()
         self._process: Process | None = None
         self._module = ""
         self._ordinal = 0
@@ -109,7 +109,7 @@ class Recorder(launches.Handler):
         if not self._has_timed:
             self._has_timed = True
             self._emit(MadeUpTime())
-            isolation.hold()
+            isolation.confine()
 
     def _emit(self, event: object) -> None:
         channel.send(self._request.folder, event)
@@ -169,14 +169,14 @@ class Recorder(launches.Handler):
         except (Unrecordable, TypeError) as error:
             seen = Unusable(name, str(error))
         self._thread.stack.append(running)
-        mark = self._watch.mark() if self._watch else 0
+        mark = self._monitor.mark() if self._monitor else 0
         try:
             clock = HostClock()
             result = function(*args, **kwargs)
             microseconds = clock.microseconds
         finally:
             self._thread.stack.pop()
-            if self._watch and (what := self._watch.since(mark)):
+            if self._monitor and (what := self._monitor.since(mark)):
                 self._emit(Effect(what, entry))
         if self._outputs:
             depth = len(self._thread.stack)
@@ -286,9 +286,9 @@ class Recorder(launches.Handler):
         return None
 
     def launch(self, launch: Launch) -> Any:
-        if not state.skipped and isolation.is_held():
-            isolation.hold()  # Another process has made values up, so this one is held too.
-        with audit.unwatched():
+        if not state.skipped and isolation.is_confined():
+            isolation.confine()  # Another process has made values up, so confine this one.
+        with audit.unmonitored():
             return self._launch(launch)
 
     def _launch(self, launch: Launch) -> Any:
@@ -320,7 +320,7 @@ class Recorder(launches.Handler):
         if skipped:
             self._emit(record)
             if not state.skipped:
-                isolation.hold()
+                isolation.confine()
             state.skipped = True
             _make_up(prepared)
         return result
@@ -333,7 +333,7 @@ class Recorder(launches.Handler):
         )
 
     def warm_up(self, launch: Launch) -> Any:
-        with audit.unwatched():
+        with audit.unmonitored():
             return pass_on(launch, self._request.target)
 
 

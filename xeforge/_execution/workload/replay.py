@@ -30,7 +30,7 @@ from xeforge._execution.workload.describe import Describer, Unrecordable
 from xeforge._execution.workload.exact_torch import ExactTorch
 from xeforge._execution.workload.launch_log import LaunchLog, record_of
 from xeforge._execution.workload.watchers import TorchWatcher
-from xeforge._isolation.meter import meter
+from xeforge._isolation.audit import meter
 
 _ELEMENTS_PER_SECOND = 1e7
 _TRIALS = 6

@@ -1,1 +1,1 @@
-"""The language model as a proposer: what it is asked, and what is made of its reply."""
+"""The LLM as a proposer: the prompt, the client, and turning a reply into a checked edit."""

@@ -1,4 +1,4 @@
-"""How far a model's edit agrees with the evidence that it was shown."""
+"""Checks an LLM's citations: whether its edit touches the findings that it names, and helps."""
 
 from __future__ import annotations
 
@@ -18,12 +18,12 @@ _BETTER = {
     **dict.fromkeys(("bytes", "shared_bytes", "spill_bytes", "samples", "microseconds"), -1),
     **dict.fromkeys(("share", "bits", "rate"), 1),
 }
-"""The way in which each figure improves."""
+"""1 for a figure that should rise, and -1 for one that should fall."""
 _NOTICEABLE = 0.02
 
 
 def cited(answer: Answer, shown: Mapping[str, Finding]) -> tuple[list[Finding], list[str]]:
-    """The findings that it names, by label or by id, and the names that belong to none."""
+    """The findings that a reply cites, by label or by id, and the citations that match none."""
     names = answer.citations
     real = {*shown, *(finding.id for finding in shown.values())}
     words = {*names, *re.findall(r"\bF\d+\b|\b[a-z]+(?:-[a-z]+)+\b|(?<=`)\w+(?=`)", answer.prose)}
@@ -48,8 +48,7 @@ def _lines(module: Module, line: int) -> set[int]:
         sites = (site.call for site in module.sites if site.kernel == function.name)
         return set(span(function)).union(*map(span, sites))
     behind = values_of(module, function).behind(statement, through_loads=False)
-    placed = [node for node in behind if isinstance(node, ast.stmt | ast.expr)]
-    return {n for each in placed for n in span(each)}
+    return {n for node in behind if isinstance(node, ast.stmt | ast.expr) for n in span(node)}
 
 
 def _moved(finding: Finding, now: Sequence[Finding]) -> str:
@@ -73,10 +72,11 @@ def align(
     now: Sequence[Finding],
     unrepeatable: Sequence[Finding],
 ) -> Alignment:
-    """`now` are the findings after the edit. Imported ones cannot be taken again."""
-    (before, after) = versions
-    (found, invented) = cited(answer, shown)
-    kept, origins = (f(before.text, after.text) for f in (changes.survivors, changes.origins))
+    """`now` has the findings after the edit. `unrepeatable` ones came from an imported profile."""
+    before, after = versions
+    found, invented = cited(answer, shown)
+    kept = changes.survivors(before.text, after.text)
+    origins = changes.origins(before.text, after.text)
     touched = set(range(1, len(before.lines) + 1)) - kept.keys()
     touched |= {origins[line] for line in origins.keys() - kept.values()}
     citations = []

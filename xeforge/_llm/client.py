@@ -1,4 +1,4 @@
-"""Talks to any server that the `openai` client can, within a cap on tokens."""
+"""The client for an OpenAI-compatible server, with stored replies and a cap on tokens."""
 
 from __future__ import annotations
 
@@ -27,13 +27,13 @@ Messages = Sequence[Mapping[str, str]]
 _ADDRESS = "OPENAI_BASE_URL"
 _SERVER = "server"
 _RETRIES = 3
-_GREETING_SECONDS = 15.0
+_CHECK_SECONDS = 15.0
 _LEAST_REPLY = 256
 _LONGEST_REPLY = 1 << 20
 _LONGEST_BODY = 32 << 20
-_TEMPERATURES = (0.2, 0.8)
-"""For the first candidate, and for those that are to differ from it."""
-_LIMITS = ("max_tokens", "max_completion_tokens", "")
+_FIRST_TEMPERATURE = 0.2
+_LATER_TEMPERATURE = 0.8  # Later samples should differ from the first.
+_LIMIT_NAMES = ("max_tokens", "max_completion_tokens", "")
 _TOO_LONG = re.compile(r"context[ _](length|window|size)|too long|too many tokens", re.IGNORECASE)
 _NO_MODEL = re.compile(
     r"model_not_found|(invalid|unknown|no such) model|model\b.*\b(not found|not exist|not valid)",
@@ -48,20 +48,20 @@ class Reply:
     is_refusal: bool = False
 
 
-def _said(error: Exception) -> str:
-    """A server may echo the key that it was given."""
+def _message(error: Exception) -> str:
+    """A server's error as one line, without the API key, which a server may echo."""
     body = getattr(error, "body", None)
     message = body.get("message") or body.get("detail") if isinstance(body, dict) else body
     status = f"HTTP {error.status_code}: " if isinstance(error, openai.APIStatusError) else ""
     return status + " ".join(redacted(str(message or error)).split())[:300].rstrip(".")
 
 
-class _Endless(openai.OpenAIError):
+class _TooLong(openai.OpenAIError):
     pass
 
 
 def _limit_body(response: Any, seconds: float) -> None:
-    """The client's own timeout is for each read, so a server could go on for ever."""
+    """Limits a response's size and duration. The library's own timeout is only for each read."""
     chunks = response.iter_bytes
     deadline = time.monotonic() + seconds
 
@@ -69,16 +69,16 @@ def _limit_body(response: Any, seconds: float) -> None:
         size = 0
         for chunk in chunks(*args):
             if (size := size + len(chunk)) > _LONGEST_BODY:
-                raise _Endless(f"its answer is larger than the limit of {_LONGEST_BODY >> 20} MiB")
+                raise _TooLong(f"its answer is larger than the limit of {_LONGEST_BODY >> 20} MiB")
             if time.monotonic() > deadline:
-                raise _Endless(f"its answer did not end within {seconds:g} s")
+                raise _TooLong(f"its answer did not end within {seconds:g} s")
             yield chunk
 
     response.iter_bytes = limited
 
 
 def _reply(response: Any) -> Reply:
-    """Servers leave out fields, and the client does not check them."""
+    """Reads a chat completion. Servers leave out fields, and the library does not check them."""
     choice = (getattr(response, "choices", None) or [None])[0]
     message = getattr(choice, "message", None)
     ending = getattr(choice, "finish_reason", None)
@@ -95,6 +95,8 @@ def _reply(response: Any) -> Reply:
 
 
 class Client:
+    """Asks one LLM. It answers from stored replies where it can, and counts the tokens spent."""
+
     def __init__(self, settings: ModelSettings, folder: Path) -> None:
         key, address = (os.environ.get(name, "").strip() for name in (KEY, _ADDRESS))
         if not key and not address:
@@ -115,30 +117,30 @@ class Client:
                 ),
             )
         except Exception as error:
-            raise InputError(f"{_ADDRESS} cannot be used: {_said(error)}") from None
+            raise InputError(f"{_ADDRESS} cannot be used: {_message(error)}") from None
         parts = urlsplit(str(self._api.base_url))
         self.address = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path.rstrip('/')}"
         self.settings = settings
         self.usage = Usage(settings.name)
         self.shrinks = 0
-        """How often the budgets have been halved, for the model's context to hold them."""
+        """How often the token budgets have been halved to fit the LLM's context."""
         self._replies = Replies(folder, self.address, settings.name)
         self._has_answered = False
         self._takes_temperature = True
-        self._limit = _LIMITS[0]
+        self._limit_name = _LIMIT_NAMES[0]
 
     @classmethod
     @contextlib.contextmanager
     def opened(cls, settings: ModelSettings) -> Iterator[Client]:
         client = cls(settings, state.home() / "replies")
         with client._api:
-            client._greet()
+            client._check_server()
             yield client
 
-    def _mistake(self, error: openai.APIStatusError) -> InputError | None:
-        """The user's own, if the server's answer points to one."""
+    def _user_error(self, error: openai.APIStatusError) -> InputError | None:
+        """An error for the user, if the response points to a wrong key, name or address."""
         name = self.settings.name
-        said = _said(error)
+        said = _message(error)
         if error.status_code in (401, 403):
             return InputError(f"{self.address} refuses the key ({said})", f"Check {KEY}.")
         if error.status_code == 404 or (error.status_code < 500 and _NO_MODEL.search(said)):
@@ -147,31 +149,31 @@ class Client:
         return None
 
     def _listed(self) -> list[str]:
-        """Not every server has a list, and a restricted key may not read it."""
-        quick = self._api.with_options(timeout=_GREETING_SECONDS, max_retries=0)
+        """The server's models. Empty if it has no list, or the key may not read it."""
+        quick = self._api.with_options(timeout=_CHECK_SECONDS, max_retries=0)
         try:
             return [str(each.id) for each in quick.models.list().data]
         except openai.APIStatusError as error:
-            is_scoped = re.search("scope|permission", _said(error), re.IGNORECASE)
-            if error.status_code == 401 and not is_scoped and (mistake := self._mistake(error)):
+            is_scoped = re.search("scope|permission", _message(error), re.IGNORECASE)
+            if error.status_code == 401 and not is_scoped and (mistake := self._user_error(error)):
                 raise mistake from None
         except openai.APIConnectionError as error:
             if "Connect" in type(error.__cause__).__name__:
-                cause = _said(Exception(error.__cause__))
+                cause = _message(Exception(error.__cause__))
                 hint = f"Check {_ADDRESS}, and that the server runs."
                 raise InputError(f"cannot reach {self.address}: {cause}", hint) from None
         except (openai.OpenAIError, AttributeError, TypeError, ValueError):
             pass
         return []
 
-    def _greet(self) -> None:
-        """Fails now on a wrong address, key or name. A server that once answered is spared."""
+    def _check_server(self) -> None:
+        """Fails early on a wrong address, key or name, unless this server has answered before."""
         if self._replies.get(_SERVER) is not None:
             return
         # A server may answer to names that it does not list, so only a request can tell.
         if (listed := self._listed()) and self.settings.name not in listed:
             try:
-                self._request([{"role": "user", "content": "Say OK."}], 16, _TEMPERATURES[0])
+                self._request([{"role": "user", "content": "Say OK."}], 16, _FIRST_TEMPERATURE)
             except InputError as error:
                 names = redacted(" ".join(sorted(listed)[:20]))
                 raise InputError(error.message, f"{error.hint} It lists: {names}") from None
@@ -180,16 +182,18 @@ class Client:
 
     def _adapt(self, said: str) -> bool:
         """Leaves out a parameter that the server may have refused, if there is one left."""
-        names_limit = bool(self._limit) and self._limit in said
+        names_limit = bool(self._limit_name) and self._limit_name in said
         if self._takes_temperature and ("temperature" in said or not names_limit):
             self._takes_temperature = False
-        elif self._limit:
-            self._limit = _LIMITS[_LIMITS.index(self._limit) + 1] if names_limit else ""
+        elif self._limit_name:
+            self._limit_name = (
+                _LIMIT_NAMES[_LIMIT_NAMES.index(self._limit_name) + 1] if names_limit else ""
+            )
         else:
             return False
         return True
 
-    def _count(self, response: Any, messages: Messages, reply: Reply) -> None:
+    def _count_tokens(self, response: Any, messages: Messages, reply: Reply) -> None:
         given = getattr(response, "usage", None)
         prompt, own = (getattr(given, f"{part}_tokens", None) for part in ("prompt", "completion"))
         estimate = sum(tokens(message["content"]) for message in messages)
@@ -199,18 +203,19 @@ class Client:
     def _request(self, messages: Messages, limit: int, temperature: float) -> Reply:
         while True:
             options: dict[str, Any] = {"messages": messages, "model": self.settings.name}
-            options |= {self._limit: limit} if self._limit else {}
+            options |= {self._limit_name: limit} if self._limit_name else {}
             options |= {"temperature": temperature} if self._takes_temperature else {}
             try:
                 response = self._api.chat.completions.create(**options)
                 break
             except openai.APIStatusError as error:
-                said, is_refused = _said(error), error.status_code in (400, 413, 422)
+                said = _message(error)
+                is_refused = error.status_code in (400, 413, 422)
                 if is_refused and (error.status_code == 413 or _TOO_LONG.search(said)):
                     raise PromptTooLong(said) from None
                 if is_refused and error.code in ("content_filter", "invalid_prompt"):
                     return Reply(said, is_refusal=True)
-                if (mistake := self._mistake(error)) and not self._has_answered:
+                if (mistake := self._user_error(error)) and not self._has_answered:
                     raise mistake from None
                 if not is_refused or not self._adapt(f"{said} {error.param}"):
                     raise Unavailable(f"the server failed ({said})") from None
@@ -218,19 +223,21 @@ class Client:
                 waits = f"{_RETRIES + 1} waits of {self.settings.timeout:g} s"
                 raise Unavailable(f"the server timed out, after {waits}") from None
             except (openai.OpenAIError, ValueError) as error:
-                if endless := [e for e in (error, error.__cause__) if isinstance(e, _Endless)]:
-                    raise Unavailable(f"the server failed: {endless[0]}") from None
-                raise Unavailable(f"the server went away ({_said(error)})") from None
+                for each in (error, error.__cause__):
+                    if isinstance(each, _TooLong):
+                        raise Unavailable(f"the server failed: {each}") from None
+                raise Unavailable(f"the server went away ({_message(error)})") from None
         if not hasattr(response, "choices"):
             raise Unavailable("the server's answer is not a chat completion")
         if not self._has_answered:
             self._replies.put(_SERVER, {})
-        self._has_answered, self.usage.requests = True, self.usage.requests + 1
-        self._count(response, messages, reply := _reply(response))
+        self._has_answered = True
+        self.usage.requests += 1
+        self._count_tokens(response, messages, reply := _reply(response))
         return reply
 
     def ask(self, key: str, messages: Messages, sample: int, limit: int) -> Reply:
-        """`key` names the question. Once the server is gone, only stored replies are given."""
+        """The stored reply for `key`, or else a new one. Raises `Unavailable`."""
         stored = self._replies.get(key) or {}
         if stored.keys() == asdict(Reply("")).keys() and isinstance(stored["text"], str):
             self.usage.cached += 1
@@ -241,12 +248,13 @@ class Client:
             self.usage.stopped = f"another request could pass the cap of {cap:,} tokens"
         if self.usage.stopped:
             raise Unavailable(self.usage.stopped)
+        temperature = _LATER_TEMPERATURE if sample else _FIRST_TEMPERATURE
         try:
-            reply = self._request(messages, min(limit, left), _TEMPERATURES[bool(sample)])
+            reply = self._request(messages, min(limit, left), temperature)
         except Unavailable as error:
             self.usage.stopped = error.message
             raise
-        # One that only the cap cut short would be whole under a higher cap.
+        # A reply that the token cap cut off is not stored: a higher cap would complete it.
         if not (reply.is_cut_off and left < limit):
             self._replies.put(key, asdict(reply))
         return reply

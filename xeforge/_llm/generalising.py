@@ -1,10 +1,11 @@
-"""Finds the local rewrites in an edit to a kernel, and states each with holes for its operands."""
+"""Turns an edit to a kernel into templates: local rewrites with holes for their operands."""
 
 from __future__ import annotations
 
 import ast
 import builtins
 import difflib
+import itertools
 import string
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
@@ -24,17 +25,17 @@ _DEEPEST = 4
 
 
 class _NotLocal(Exception):
-    pass
+    """The edit cannot be stated as a template."""
 
 
 def _head(statement: ast.stmt) -> ast.expr | None:
-    """What a statement computes, leaving out any that it holds."""
+    """A statement's own expression, apart from those in its body."""
     found = (getattr(statement, name, None) for name in ("iter", "test", "value"))
     return next(filter(None, found), None)
 
 
 def _copy(node: ast.AST, change: Callable[[ast.AST], ast.AST | None]) -> ast.AST:
-    """A new tree, in which `change` may give what stands for a part."""
+    """A copy of a tree, with each node replaced by what `change` gives for it, if anything."""
     if (changed := change(node)) is not None:
         return changed
 
@@ -47,7 +48,7 @@ def _copy(node: ast.AST, change: Callable[[ast.AST], ast.AST | None]) -> ast.AST
 
 
 def _library_name(module: Module, node: ast.AST) -> ast.AST | None:
-    """As a pattern writes it, however the file imports it."""
+    """A name from torch or Triton as a pattern spells it, however the file imports it."""
     root = ast.unparse(node).partition(".")[0] if isinstance(node, ast.Name | ast.Attribute) else ""
     if root not in module.imports:
         return None
@@ -60,6 +61,8 @@ def _library_name(module: Module, node: ast.AST) -> ast.AST | None:
 
 @dataclass
 class _Side:
+    """The function before or after the edit, whose local names can be expanded in place."""
+
     subject: Subject
     inlined: set[Value] = field(default_factory=set)
     origins: dict[ast.AST, ast.AST] = field(default_factory=dict)
@@ -74,15 +77,15 @@ class _Side:
         """What the statements give to unchanged code. Their other values are to be inlined."""
         values = self.subject.values
         found = dict[str, ast.expr | None]()
+        unnamed = itertools.count()
         for statement in hunk:
             if not isinstance(statement, ast.Assign | ast.AugAssign | ast.AnnAssign):
-                found[str(sum(name.isdigit() for name in found))] = _head(statement)
+                found[str(next(unnamed))] = _head(statement)
                 continue
             for value in values.made[statement]:
-                reads = values.readers(value)
-                if any(
-                    values.of[n] is not value or values.statement(n) not in changed for n in reads
-                ):
+                uses = values.readers(value)
+                stays = (values.of[n] is value and values.statement(n) in changed for n in uses)
+                if not all(stays):
                     found[value.name] = value.expression
                 elif value.expression:
                     self.inlined.add(value)
@@ -93,9 +96,8 @@ class _Side:
         return bool(value and (value.statement or value.name in self.subject.parameters))
 
     def locals_in(self, node: ast.AST) -> dict[str, Value]:
-        found = (
-            self.subject.values.of[self.origins[n]] for n in ast.walk(node) if self.is_local(n)
-        )
+        of = self.subject.values.of
+        found = (of[self.origins[n]] for n in ast.walk(node) if self.is_local(n))
         return {value.name: value for value in found}
 
     def expand(self, node: ast.AST) -> ast.AST:
@@ -110,7 +112,7 @@ class _Side:
         return made
 
     def inline(self, tree: ast.AST, names: Collection[str]) -> bool:
-        """Whether any of these names in the tree can give way to what was assigned to it."""
+        """Marks these names for expansion. Returns whether any was new, and reads no memory."""
         found = (value for name, value in self.locals_in(tree).items() if name in names)
         reads = self.subject.values.may_read_memory
         fresh = {v for v in found if v.expression and not reads(v.expression)} - self.inlined
@@ -153,12 +155,13 @@ def _conditions(side: _Side, holes: dict[str, ast.AST]) -> Iterator[str]:
             yield f"is_float(${name})"
         elif (element := types.element(node)) and not element.startswith("*"):
             yield f'has_type(${name}, "{element}")'
-        if isinstance(node, ast.Name) and all(each.constant for each in types.of(node)):
-            yield from [f"is_constant(${name})"] * (not types.is_float(node))
+        is_constant = isinstance(node, ast.Name) and all(each.constant for each in types.of(node))
+        if is_constant and not types.is_float(node):
+            yield f"is_constant(${name})"
 
 
 def _form(ours: _Side, old: ast.AST, theirs: _Side, new: ast.AST) -> Form | set[str]:
-    """Or else the names that the new code reads and the old does not."""
+    """The template from `old` to `new`, or else the names that only the new code reads."""
     # If the new code is a part of the old, that part's own shape may be why the rest could go.
     shared = {_key(node) for node in ast.walk(new) if node is not new}
     called = {node.func for node in ast.walk(old) if isinstance(node, ast.Call)}
@@ -241,11 +244,9 @@ def _definitions(module: Module, forms: list[Form]) -> str:
 def generalise(old: Subject, new: Subject) -> tuple[list[Form], str]:
     """The forms of an edit to one function, and their definitions. They are yet to be verified."""
     ours = _Side(old)
-    theirs = _Side(new)
-    forms = list[Form]()
     try:
-        for pair in list(_pairs(ours, theirs)):
-            forms += filter(None, [_generalised(ours, *pair)])
+        pairs = list(_pairs(ours, _Side(new)))
+        forms = [form for pair in pairs if (form := _generalised(ours, *pair))]
         return list(dict.fromkeys(forms)), _definitions(new.module, forms)
     except (_NotLocal, RecursionError):
         return [], ""

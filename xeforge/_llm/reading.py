@@ -1,4 +1,4 @@
-"""Takes a reply apart: its code, the findings that it cites, and the order that it asks for."""
+"""Parses an LLM's reply: its code, the findings that it cites, and the stage order it wants."""
 
 from __future__ import annotations
 
@@ -34,17 +34,18 @@ def _labelled(prose: str, labels: str) -> Iterator[str]:
 
 @dataclass(frozen=True)
 class Answer:
+    """A reply, split into prose and fenced code."""
+
     prose: str
     blocks: tuple[CodeBlock, ...]
 
     @classmethod
     def of(cls, text: str) -> Answer:
-        """A reasoning model's thoughts may hold drafts, which are not its answer."""
+        """Leaves out a reasoning model's `<think>` section, which may hold drafts."""
         text = text.rpartition("</think>")[2].partition("<think>")[0]
         prose = []
         blocks = []
-        fence = ""
-        language = ""
+        fence = language = ""
         inside = list[str]()
         for line in re.split(r"\r\n|\r|\n", text):
             found = _FENCE.fullmatch(line)
@@ -59,7 +60,8 @@ class Answer:
                 fence = ""
             else:
                 inside.append(line)
-        blocks += [CodeBlock(language, "\n".join(inside), False)] * bool(fence)
+        if fence:
+            blocks.append(CodeBlock(language, "\n".join(inside), False))
         return cls("\n".join(prose).strip(), tuple(blocks))
 
     @property
@@ -91,9 +93,8 @@ class Answer:
                 found.append(_checked(text + "\n"))
         if not found:
             what = "a diff" if any(b.language in ("diff", "patch") for b in self.blocks) else "none"
-            raise Fault(
-                "reply", f"it needs a fenced Python block of whole functions, and has {what}"
-            )
+            reason = f"it needs a fenced Python block of whole functions, and has {what}"
+            raise Fault("reply", reason)
         return found
 
 

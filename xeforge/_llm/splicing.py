@@ -1,4 +1,4 @@
-"""Lays a reply's definitions over the file. All else in the file stays byte for byte as it was."""
+"""Applies a reply's definitions to a file, and leaves the rest of it byte for byte as it was."""
 
 from __future__ import annotations
 
@@ -25,6 +25,8 @@ def _meaning(node: ast.AST) -> str:
 
 
 class _Splicer:
+    """Collects what a reply replaces, adds and imports."""
+
     def __init__(self, module: Module, editable: Collection[ast.stmt]) -> None:
         self._module = module
         self._editable = editable
@@ -34,7 +36,7 @@ class _Splicer:
         self.left_out: list[str] = []
 
     def _counterpart(self, name: str, node: ast.stmt) -> ast.stmt | None:
-        """A method or an inner function may come by itself."""
+        """The definition that `node` replaces. A method or inner function may come unnested."""
         module = self._module
         if not isinstance(node, ast.FunctionDef):
             return next((s for s in reversed(module.tree.body) if bound(s) & bound(node)), None)
@@ -65,7 +67,7 @@ class _Splicer:
                 raise Fault("structure", f"it imports {name}, a name that the file uses otherwise")
 
     def read(self, code: Module) -> None:
-        """Statements that only run something are no part of the operation, and are passed over."""
+        """Takes a block's imports and definitions, and ignores its other statements."""
         for node in (each for each in code.tree.body if not is_main_block(each)):
             if isinstance(node, ast.Import | ast.ImportFrom):
                 self._import(node, code)
@@ -78,7 +80,7 @@ class _Splicer:
                 self._take(code, node.name, node)
 
     def _needed(self) -> Iterator[tuple[Module, ast.stmt]]:
-        """The new definitions that the changed code reads, at any remove."""
+        """The new definitions that the changed code uses, directly or not."""
         nodes = [node for _, node in self._replaced.values()]
         for node in nodes:
             found = (new for _, new in self._added.values() if bound(new) & mentioned(node))
@@ -86,7 +88,6 @@ class _Splicer:
         return (pair for pair in self._added.values() if pair[1] in nodes)
 
     def result(self) -> str:
-        module = self._module
         editor = Editor(self._module)
         needed = list(self._needed())
         if self._added and not self._replaced:
@@ -96,7 +97,7 @@ class _Splicer:
                 "the functions that you change",
             )
         for old, (code, new) in self._replaced.items():
-            text = merging.merged(module, old, code, new, editor.unit, editor.newline)
+            text = merging.merged(self._module, old, code, new, editor.unit, editor.newline)
             editor.replace_lines(merging.first_line(old), old.end_lineno or 0, text)
         used = loaded_by(node for _, node in (*self._replaced.values(), *needed))
         for statement in (text for name, text in self._imports.items() if name in used):
@@ -111,7 +112,7 @@ class _Splicer:
 
 
 def splice(module: Module, blocks: Sequence[Module], editable: Collection[ast.stmt]) -> str:
-    """A later block's definition goes in place of an earlier one's. Raises `Fault`."""
+    """The file's new text. Of two definitions of a name, the later wins. Raises `Fault`."""
     splicer = _Splicer(module, editable)
     for code in blocks:
         splicer.read(code)

@@ -1,1 +1,1 @@
-"""What a run found, for the terminal and as JSON."""
+"""What a run found: for the terminal, as JSON and as a web page."""

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 
 from xeforge._core.reports import ConfigReport, Explained, Explanation, LaunchReport
-from xeforge._report.terminal import finding_line
+from xeforge._report.terminal import finding_line, recorded
 
 _MAX_LAUNCHES = 20
 
@@ -17,7 +17,7 @@ def _headline(operation: Explained) -> Iterator[str]:
     if time is None:
         yield f"{operation.name}: {operation.reason or 'it does not fit the target'}"
         return
-    calls = f"{operation.calls} recorded call{'s' * (operation.calls > 1)}"
+    calls = recorded(operation.calls)
     yield f"{operation.name}: {time.microseconds:,.1f} us over {calls}, {time.source}"
     if roofline is not None:
         rates = (
@@ -35,19 +35,18 @@ def _row(config: ConfigReport) -> list[str]:
     facts = config.facts
     settings = " ".join(f"{k}={v}" for k, v in config.config.items())
     known = facts is not None and facts.registers > 0
-    problem = (
-        f"{facts.problem}{f' [{facts.compiler}]' * facts.other_version}"
-        if facts and facts.problem
-        else ""
-    )
-    remarks = [problem, "pruned by its author" * config.pruned]
+    remarks = []
+    if facts and facts.problem:
+        remarks.append(facts.problem + (f" [{facts.compiler}]" if facts.other_version else ""))
+    if config.pruned:
+        remarks.append("pruned by its author")
     return [
         settings or "(defaults)",
         "yes" if config.fits else "no",
         str(facts.registers) if facts and known else "-",
         f"{facts.spill_bytes:,}" if facts and known else "-",
         f"{config.time.microseconds:,.1f}" if config.time else "-",
-        "; ".join(filter(None, remarks)),
+        "; ".join(remarks),
     ]
 
 

@@ -15,7 +15,7 @@ from xeforge._store.corpus import Tally
 def _needs(pattern: Pattern) -> str:
     if pattern.precision:
         return f"--precision {pattern.precision}"
-    return "--precision or --max-error" * pattern.loses_precision
+    return "--precision or --max-error" if pattern.loses_precision else ""
 
 
 def _table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
@@ -27,8 +27,8 @@ def _table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
 def listed(patterns: Sequence[Pattern], files: Mapping[str, Path]) -> Iterator[str]:
     rows = [("name", "stage", "targets", "kind", "title")]
     for each in patterns:
-        whose = "learned" if each.learned else "your own" * (files[each.name].parent != BUNDLED)
-        notes = [_needs(each), whose]
+        whose = "" if files[each.name].parent == BUNDLED else "your own"
+        notes = [_needs(each), "learned" if each.learned else whose]
         title = each.title + "".join(f" ({note})" for note in notes if note)
         rows.append((each.name, each.stage, ",".join(each.targets), each.kind, title))
     return _table(rows)
@@ -55,12 +55,10 @@ def shown(pattern: Pattern, file: Path) -> Iterator[str]:
     }
     yield f"{pattern.name}: {pattern.title}"
     yield from (f"  {name}: {value}" for name, value in facts.items() if value)
-    forms = [
-        form.match
-        + f"  ->  {form.replace}" * bool(form.replace)
-        + "".join(f"\n  if {t}" for t in form.when)
-        for form in pattern.forms
-    ]
+    forms = []
+    for form in pattern.forms:
+        forms.append(f"{form.match}  ->  {form.replace}" if form.replace else form.match)
+        forms += [f"  if {condition}" for condition in form.when]
     parts = {
         "why": pattern.why,
         "limits": pattern.limits,

@@ -12,14 +12,11 @@ from xeforge._report import json_report, terminal
 from xeforge._report.terminal import say
 
 _STATUSES = ("changed", "unchanged", "not reached", "failed")
-_MOST_ROWS = 25
-"""Of a list that may have thousands. The JSON and the page have them all."""
+_MOST_ROWS = 25  # Of a list that may have thousands. The JSON and the page have them all.
 
 
 def _shown(time: Time | None) -> str:
-    if time is None:
-        return "no time"
-    return f"{time.microseconds:,.1f} us, {time.source}"
+    return f"{time.microseconds:,.1f} us, {time.source}" if time else "no time"
 
 
 def _section(title: str, rows: list[str], *, whole: bool = False) -> None:
@@ -46,7 +43,7 @@ def _planning(planning: Planning) -> None:
         rows.append(f"the measured error of the model's output is {planning.error:.2g}")
     _section("the plan", rows, whole=True)
     rows = [
-        f"from plan {each.plan}{' (won)' * each.won}: {_shown(each.time)}; "
+        f"from plan {each.plan}{' (won)' if each.won else ''}: {_shown(each.time)}; "
         + ("; ".join(each.moves) or "it found nothing")
         for each in planning.agents
     ]
@@ -80,19 +77,17 @@ def summarise(report: ProjectReport) -> None:
     _section("offload", rows, whole=True)
     kernels = report.kernels
     _section("failed", [_kernel(each) for each in kernels if each.status == "failed"])
-    _section("changed, and not verified", [_kernel(each) for each in kernels if not each.verified])
+    unverified = [_kernel(each) for each in kernels if not each.verified]
+    _section("changed, and not verified", unverified)
     unreached = (each for each in kernels if each.status == "not reached")
     _section("not reached", list(map(_kernel, sorted(unreached, key=lambda k: not k.findings))))
     _section("passed over", [f"{file}: {why}" for file, why in report.passed_over.items()])
     counts = Counter(k.status for k in kernels)
-    unverified = sum(not k.verified for k in kernels)
-    say(
-        f"\n{len(kernels):,} kernels and helpers: "
-        + ", ".join(f"{counts[status]:,} {status}" for status in _STATUSES)
-        + f"; {unverified:,} of the changed are not verified" * bool(unverified)
-        + f". Files in the patch: {len(report.changes):,}",
-        "bold",
-    )
+    tally = ", ".join(f"{counts[status]:,} {status}" for status in _STATUSES)
+    if unverified:
+        tally += f"; {len(unverified):,} of the changed are not verified"
+    files = f"Files in the patch: {len(report.changes):,}"
+    say(f"\n{len(kernels):,} kernels and helpers: {tally}. {files}", "bold")
     if report.model:
         terminal.show_usage(report.model)
     terminal.show_notes(report.notes)

@@ -1,9 +1,10 @@
-"""Progress and summaries, on standard error. The user's text is never read as markup."""
+"""Reports as text. Progress and summaries go to standard error, and results to standard output."""
 
 from __future__ import annotations
 
 import itertools
 import os
+import re
 import sys
 from collections.abc import Iterable, Sequence
 
@@ -14,20 +15,24 @@ from xeforge._core.errors import XeforgeError
 from xeforge._core.evidence import Finding
 from xeforge._core.reports import Check, OperationReport, Report
 from xeforge._core.verdicts import Status, Verdict
-from xeforge._report.text import plain
+from xeforge._worker.env_filter import redacted
 
 _STYLES = {
     Status.EQUIVALENT: "bold green",
     Status.DIFFERENT: "bold red",
     Status.UNKNOWN: "bold yellow",
 }
+_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def plain(text: str) -> str:
+    """Makes text safe to show: no API key, terminal escape or bidirectional override."""
+    return _UNSAFE.sub("?", redacted(text))
 
 
 def say(text: str, style: str = "") -> None:
-    text = plain(text)
-    Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True).print(
-        text, style=style
-    )
+    console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+    console.print(plain(text), style=style)
 
 
 def output(lines: Iterable[str]) -> None:
@@ -39,7 +44,7 @@ def output(lines: Iterable[str]) -> None:
 
 
 def patch(diff: bytes, encoding: str = "utf-8") -> None:
-    """A pipe or a file gets the very bytes. A terminal gets text that it cannot take for orders."""
+    """Writes a diff: the exact bytes to a pipe or a file, and escaped text to a terminal."""
     if sys.stdout.isatty():
         output(line.decode(encoding, "replace") for line in diff.splitlines())
     else:
@@ -59,11 +64,9 @@ def error(problem: XeforgeError) -> None:
 
 def _coverage(verdict: Verdict) -> None:
     if verdict.accepted:
+        line = f"  verified on {len(verdict.checked)} inputs ({', '.join(verdict.devices)})"
         dropped = f"; {len(verdict.dropped)} more dropped, which the original refuses or mishandles"
-        say(
-            f"  verified on {len(verdict.checked)} inputs ({', '.join(verdict.devices)})"
-            f"{dropped * bool(verdict.dropped)}"
-        )
+        say(line + dropped if verdict.dropped else line)
         if verdict.error is not None:
             say(f"  largest error: {verdict.error:.2g}")
         if not verdict.other_sizes:
@@ -75,15 +78,18 @@ def _coverage(verdict: Verdict) -> None:
         say(f"  warning: {warning}", "yellow")
 
 
+def recorded(calls: int) -> str:
+    return f"{calls} recorded calls" if calls > 1 else f"{calls} recorded call"
+
+
 def headline(operation: OperationReport) -> str:
     before = operation.before
     after = operation.after
     if operation.declined:
         return f"declined: {operation.reason}"
     if operation.failed and (operation.after is None or not operation.changed):
-        return (
-            f"{'changed, but then failed' if operation.changed else 'failed'}: {operation.reason}"
-        )
+        outcome = "changed, but then failed" if operation.changed else "failed"
+        return f"{outcome}: {operation.reason}"
     if operation.ported and not operation.rewritten:
         is_whole = all(finding.severity != "error" for finding in operation.findings)
         return "ported" if is_whole else "partly ported, and not right for the target yet"
@@ -95,14 +101,14 @@ def headline(operation: OperationReport) -> str:
         return f"no improvement found: {operation.reason}"
     if before is None:
         return f"now fits the target ({after.microseconds:,.1f} us, {after.source})"
-    calls = f"{operation.calls} recorded call{'s' * (operation.calls > 1)}"
-    times = f"{before.microseconds:,.1f} us -> {after.microseconds:,.1f} us over {calls}"
-    return f"{'ported, then ' * operation.ported}{operation.speedup:.2f}x, {after.source} ({times})"
+    times = f"{before.microseconds:,.1f} us -> {after.microseconds:,.1f} us"
+    gain = f"{operation.speedup:.2f}x, {after.source} ({times} over {recorded(operation.calls)})"
+    return f"ported, then {gain}" if operation.ported else gain
 
 
 def finding_line(file: str, finding: Finding) -> str:
-    kind = "error: " * (finding.severity == "error")
-    origin = f" [{finding.origin}]" * finding.other_version
+    kind = "error: " if finding.severity == "error" else ""
+    origin = f" [{finding.origin}]" if finding.other_version else ""
     return f"  {file}:{finding.line}  {finding.id}  {kind}{finding.message}{origin}"
 
 
@@ -136,16 +142,12 @@ def show_usage(usage: Usage) -> None:
 def optimized(report: Report) -> None:
     file = os.path.basename(report.file)
     for operation in report.operations:
-        say(
-            f"\n{operation.name}: {headline(operation)}",
-            "bold green" if operation.changed else "bold",
-        )
+        style = "bold green" if operation.changed else "bold"
+        say(f"\n{operation.name}: {headline(operation)}", style)
         _findings(file, operation.findings)
         for step in operation.steps if operation.changed else ():
-            say(
-                f"  {'kept' if step.kept else 'dropped'} {step.stage}/{step.name} "
-                f"on {step.kernel}: {step.reason}"
-            )
+            outcome = "kept" if step.kept else "dropped"
+            say(f"  {outcome} {step.stage}/{step.name} on {step.kernel}: {step.reason}")
             if step.alignment:
                 _alignment(step.alignment)
         for kernel, pinned in operation.pinned.items():
@@ -168,10 +170,8 @@ def optimized(report: Report) -> None:
 def verified(verdicts: Sequence[Verdict], notes: Sequence[str]) -> None:
     for verdict in verdicts:
         word = "cannot tell" if verdict.status is Status.UNKNOWN else verdict.status.value
-        say(
-            f"{verdict.operation}: {word}{f': {verdict.reason}' * bool(verdict.reason)}",
-            _STYLES[verdict.status],
-        )
+        reason = f": {verdict.reason}" if verdict.reason else ""
+        say(f"{verdict.operation}: {word}{reason}", _STYLES[verdict.status])
         if verdict.input:
             say(f"  input: {verdict.input}")
         _coverage(verdict)
@@ -181,12 +181,12 @@ def verified(verdicts: Sequence[Verdict], notes: Sequence[str]) -> None:
 
 
 def checked(checks: Sequence[Check], failed: str = "gap") -> None:
-    """It is the command's result, so it goes to standard output."""
+    """The result of `doctor` or `patterns check`, on standard output."""
     for section, own in itertools.groupby(checks, lambda check: check.section):
         lines = [f"{section}:"]
         for check in own:
-            lines.append(
-                f"  {'ok ' if check.ok else failed} {check.name:<15} {check.state}".rstrip()
-            )
-            lines += [f"{'':<22}to mend: {check.remedy}"] * bool(check.remedy)
+            mark = "ok " if check.ok else failed
+            lines.append(f"  {mark} {check.name:<15} {check.state}".rstrip())
+            if check.remedy:
+                lines.append(f"{'':<22}to mend: {check.remedy}")
         output(lines)

@@ -16,7 +16,7 @@ from xeforge._core.project import ProjectReport
 from xeforge._core.reports import Explanation, Report
 from xeforge._core.version import __version__
 from xeforge._report.html import charts, listing
-from xeforge._report.text import plain
+from xeforge._report.terminal import plain
 
 
 def _shown(value: Any) -> Any:
@@ -33,7 +33,8 @@ def _prose(text: str) -> Markup:
 
 def _microseconds(value: float) -> str:
     scale, unit = (1e6, "s") if value >= 1e6 else (1e3, "ms") if value >= 1e3 else (1, "µs")
-    return f"{value / scale:,.{1 + (value / scale < 10)}f}\u00a0{unit}"
+    digits = 2 if value / scale < 10 else 1
+    return f"{value / scale:,.{digits}f}\u00a0{unit}"
 
 
 def _settings(config: dict[str, Any]) -> str:
@@ -71,8 +72,7 @@ def _page(template: str, **values: Any) -> bytes:
 
 
 def optimized(report: Report) -> bytes:
-    points = charts.points_of([report])
-    return _page("optimize.html", report=report, points=points)
+    return _page("optimize.html", report=report, points=charts.points_of([report]))
 
 
 def explained(explanation: Explanation) -> bytes:

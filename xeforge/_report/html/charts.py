@@ -1,4 +1,4 @@
-"""Where the marks of the roofline and of a search's progress go, in the units of their SVG."""
+"""Lays out the roofline chart and a search's progress chart, in the coordinates of their SVG."""
 
 from __future__ import annotations
 
@@ -39,9 +39,7 @@ class ChartAxis:
         powers = range(math.floor(math.log10(self.low)), math.ceil(math.log10(self.high)) + 1)
         for digits in ((1,), (1, 2, 5), (1, 1.5, 2, 3, 4, 5, 6, 8)):
             values = [digit * 10.0**power for power in powers for digit in digits]
-            values = [
-                value for value in values if self.low <= value * (1 + 1e-9) <= self.high * 1.001
-            ]
+            values = [v for v in values if self.low <= v * (1 + 1e-9) <= self.high * 1.001]
             if len(values) >= 3:
                 break
         return [(self(value), f"{value:,.10g}") for value in values]
@@ -87,7 +85,7 @@ class Mark:
 
 
 @dataclass(frozen=True)
-class Roofs:
+class RooflineChart:
     x: ChartAxis
     y: ChartAxis
     memory: tuple[Spot, Spot]
@@ -109,8 +107,8 @@ def _label(name: str, at: Spot, right: float, taken: list[tuple[Spot, float]]) -
     return None
 
 
-def roofs(ceilings: Ceilings | None, points: Sequence[ChartPoint]) -> Roofs | None:
-    """The longest operations get a label."""
+def roofs(ceilings: Ceilings | None, points: Sequence[ChartPoint]) -> RooflineChart | None:
+    """The roofline chart, in which the operations that take longest get a label."""
     every = [each for point in points for each in (point, point.before) if each]
     rates = [each.rates for each in every if each.rates]
     if ceilings is None or not rates:
@@ -134,11 +132,11 @@ def roofs(ceilings: Ceilings | None, points: Sequence[ChartPoint]) -> Roofs | No
         (f"{', '.join(own)}: {peak:,.0f} TFLOPS", (x(max(x.low, peak / slope)), y(peak)))
         for peak, own in sorted(names.items())
     ]
-    return Roofs(x, y, ((x.start, y(x.low * slope)), compute[-1][1]), compute, marks)
+    return RooflineChart(x, y, ((x.start, y(x.low * slope)), compute[-1][1]), compute, marks)
 
 
 @dataclass(frozen=True)
-class Progress:
+class ProgressChart:
     x: ChartAxis
     y: ChartAxis
     trials: Sequence[tuple[Spot, TrialReport]]
@@ -146,7 +144,7 @@ class Progress:
     """The corners of the line that follows the best so far."""
 
 
-def progress(search: SearchReport) -> Progress | None:
+def progress(search: SearchReport) -> ProgressChart | None:
     timed = [(n, t, t.microseconds) for n, t in enumerate(search.trials, 1) if t.microseconds]
     if not timed:
         return None
@@ -159,4 +157,4 @@ def progress(search: SearchReport) -> Progress | None:
         if time < least:
             best += [(x(number), y(least)), (x(number), y(least := time))]
     spots = [((x(number), y(time)), trial) for number, trial, time in timed]
-    return Progress(x, y, spots, [*best, (x.end, y(least))])
+    return ProgressChart(x, y, spots, [*best, (x.end, y(least))])

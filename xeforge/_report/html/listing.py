@@ -1,4 +1,4 @@
-"""Source and diffs, line by line."""
+"""Prepares source code, with its findings, and diffs for the page."""
 
 from __future__ import annotations
 

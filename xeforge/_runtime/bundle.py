@@ -1,4 +1,4 @@
-"""`xeforge.Bundle`."""
+"""`xeforge.Bundle`: tuned code that can be saved, shipped and applied in another process."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class Bundle:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Bundle:
-        """One that is missing or damaged gets a warning, and is empty."""
+        """Reads a bundle. If the file is missing or damaged, it warns and returns an empty one."""
         try:
             return cls._of(*bundles.read(Path(path)))
         except InputError as error:

@@ -1,9 +1,9 @@
-"""Evaluates a stored result's guards: once on the slow path, and inline on the fast one."""
+"""The guards of a stored result: evaluated once on the slow path, and inline on the fast one."""
 
 from __future__ import annotations
 
 import ast
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cache
 from numbers import Number
 from types import CodeType
@@ -12,10 +12,12 @@ from typing import Any
 import torch
 import triton
 
-from xeforge._analysis.index import loaded
+from xeforge._analysis import tile_independence
+from xeforge._analysis.index import index, loaded
 from xeforge._core import overlaps
-from xeforge._core.results import Result
+from xeforge._core.results import GRID_LIMITS, Key, Result
 from xeforge._edit import withheld
+from xeforge._runtime.keys import ArgumentOutline
 
 _PREFIX = "_xf_"
 _MOST_DEPTH = 4
@@ -54,6 +56,7 @@ NAMES: Mapping[str, Any] = {
 
 
 def of(result: Result) -> list[str]:
+    """A result's guards, as Python expressions over the arguments."""
     return [*result.guards, *(" == ".join(equal) for equal in result.ties)]
 
 
@@ -70,7 +73,7 @@ def _holds(guard: str, arguments: Mapping[str, Any]) -> bool:
 
 
 def first_failing(guards: Iterable[str], arguments: Mapping[str, Any]) -> str:
-    """As it is shown to the user. Empty if they all hold."""
+    """The first guard that does not hold, as the user is shown it. Empty if they all hold."""
     failing = (guard for guard in guards if not _holds(guard, arguments))
     return next(failing, "").replace(_PREFIX, "")
 
@@ -93,3 +96,35 @@ def inlined(guards: Iterable[str], keyed: Collection[str]) -> tuple[str, list[st
         for variable, guard in zip(variables, needed, strict=True)
     )
     return statements, variables
+
+
+def _changes_only_a_free_tile(result: Result, original: str) -> bool:
+    match result.grid:
+        case [[[str(size), str(tile), True]]]:
+            tuned = index(result.text)
+            if tile_independence.has_same_kernels(index(original), tuned):
+                return tile_independence.holds(tuned, result.name, size, tile, result.settings)
+    return False
+
+
+def for_format_1(
+    result: Result, key: Key, outline: ArgumentOutline, original: str, *, is_kernel: bool
+) -> list[Sequence[str]]:
+    """Lists of guards for a result of format 1. It serves a call for which one list holds.
+
+    Such a result was verified at many sizes, but not with other scalars, other overlaps or the
+    largest grids.
+    """
+    if is_kernel and result.grid is None:
+        return [[]]  # It has changed only launch options, such as `num_warps`.
+    found = [result.recorded_call] if result.recorded_call else []
+    if outline.shares_memory:
+        return found
+    if is_kernel and _changes_only_a_free_tile(result, original):
+        return [[]]
+    # A launch past a limit raises. The original can follow it only if no argument was written.
+    is_small = all(tensor.numel() <= min(GRID_LIMITS) for tensor in outline.tensors)
+    is_near = all(a == b for a, b in zip(result.key.sizes, key.sizes, strict=False))
+    if is_near and (is_kernel or is_small or result.only_reads):
+        found.append([f"not _xf_holds_numbers({name})" for name in sorted(outline.inexact)])
+    return found

@@ -14,7 +14,7 @@ import torch
 from xeforge._analysis.index import dotted_path
 from xeforge._core.errors import describe
 from xeforge._runtime import guards, keys, live_source
-from xeforge._runtime.chooser import Chooser, Dispatch, generate, is_plain
+from xeforge._runtime.chooser import Dispatch, Dispatcher, generate, is_plain, type_of
 from xeforge._runtime.keys import ArgumentOutline, Lookup
 from xeforge._runtime.live_source import Decorated
 from xeforge._runtime.notices import Untunable
@@ -30,7 +30,7 @@ def _attributes(decorated: Decorated) -> dict[str, set[tuple[str, ...]]]:
     """By name, the chains of attributes that the function reads. An empty one is the object."""
     found: dict[str, set[tuple[str, ...]]] = {}
     with contextlib.suppress(Untunable):
-        tree = ast.parse(live_source.of_function(decorated.original, decorated.kept))
+        tree = ast.parse(live_source.of_function(decorated.original, decorated.file_lines))
         inner = {node.value for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
         for node in (node for node in ast.walk(tree) if node not in inner):
             if path := dotted_path(node):
@@ -38,17 +38,19 @@ def _attributes(decorated: Decorated) -> dict[str, set[tuple[str, ...]]]:
     return found
 
 
-class _Named(str):
+class _Source(str):
+    """Text that a printed signature shows without quotes."""
+
     __repr__ = str.__str__
 
 
-class LauncherPath(Chooser):
+class LauncherPath(Dispatcher):
+    """Dispatches calls of a launcher, by a key function that is generated from `_TEMPLATE`."""
+
     def __init__(self, decorated: Decorated) -> None:
         super().__init__(decorated)
         self._signature = inspect.signature(self.original)
         self._paths = _attributes(decorated)
-        self._types: dict[str, type | None] = {}
-        self._made: Any = None
         self._version = 0
         self.key: Callable[..., Any] = lambda *args, **kwargs: None
         if any(("saved_tensors",) in paths for paths in self._paths.values()):
@@ -57,6 +59,7 @@ class LauncherPath(Chooser):
             self.give_up("it reads `saved_tensors`: decorate the function that it hands them to")
 
     def _key_of(self, name: str) -> str:
+        """The expression for an argument's part of the exact key."""
         kind = self._types[name]
         if kind is torch.Tensor:
             layout = f"{name}.is_contiguous() or {name}.stride()"
@@ -68,25 +71,23 @@ class LauncherPath(Chooser):
         return f"_xf_exactly(_xf_parts({name}, _xf_paths.get({name!r}, ())), _xf_storages)"
 
     def _regenerate(self) -> None:
-        rebinding, names = self.rebinding()
-        keyed = [
-            n for n, kind in self._types.items() if kind is torch.Tensor or self._key_of(n) == n
-        ]
+        rebinding, names = self.rebinding_test()
+        keyed = [n for n, t in self._types.items() if t is torch.Tensor or self._key_of(n) == n]
         statements, outcomes = guards.inlined(self.guards, keyed)
         key = keys.exact_key(self._types, [*map(self._key_of, self._types), *outcomes])
         state = key, statements, rebinding, list(map(id, names.values()))
-        if state == self._made:
+        if state == self._generated_from:
             return
         own = self._signature.parameters
         bare = [
             p.replace(
                 annotation=p.empty,
-                default=p.empty if p.default is p.empty else _Named(f"_xf_own[{name!r}].default"),
+                default=p.empty if p.default is p.empty else _Source(f"_xf_own[{name!r}].default"),
             )
             for name, p in own.items()
         ]
-        self._version = self._version + 1
-        self._made = state
+        self._version += 1
+        self._generated_from = state
         source = _TEMPLATE.format(
             signature=inspect.Signature(bare),
             guards=statements,
@@ -99,14 +100,12 @@ class LauncherPath(Chooser):
         names |= {"_xf_grad": torch.is_grad_enabled, "_xf_casts": torch._C._is_any_autocast_enabled}
         self.key = generate(source, names)
 
-    def _recover(
-        self, answer: Dispatch, error: Exception, args: Any, kwargs: dict[str, Any]
-    ) -> Any:
-        if not (answer.result and answer.result.only_reads):
+    def _recover(self, dispatch: Dispatch, error: Exception, args: Any, kwargs: Any) -> Any:
+        if not (dispatch.result and dispatch.result.only_reads):
             self.give_up(f"its tuned version failed: {describe(error)}")
             raise error  # It may have changed an argument, so it cannot be run again.
         # If this raises too, the fault is the caller's.
-        value = answer.running(self.original)(*args, **kwargs)
+        value = dispatch.running(self.original)(*args, **kwargs)
         self.give_up(f"its tuned version fails: {describe(error)}")
         return value
 
@@ -120,18 +119,19 @@ class LauncherPath(Chooser):
         given = {n: keys.parts_of(v, self._paths.get(n, ())) for n, v in bound.arguments.items()}
         if not is_plain(given):
             return self.original, None
-        outline = ArgumentOutline(given, on_host=self.stands_in(given))
-        # With no tensor that needs one, it is all the same whether gradients are on.
+        outline = ArgumentOutline(given, on_host=self.is_on_host(given))
+        # With no tensor that needs one, it does not matter whether gradients are on.
         needs_grad = any(tensor.requires_grad for tensor in outline.tensors)
         extra = keys.modes() if needs_grad else keys.modes().removesuffix("grad").strip()
-        question = Lookup(outline, extra, lambda _: True, lambda _: (given, None), bound.arguments)
-        answer = self.answer(question)
-        run = answer.running(answer.function), answer.result and partial(self._recover, answer)
+        lookup = Lookup(outline, extra, lambda _: True, lambda _: (given, None), bound.arguments)
+        dispatch = self.dispatch(lookup)
+        recover = partial(self._recover, dispatch) if dispatch.result else None
+        run = dispatch.running(dispatch.function), recover
         with self.lock:
             for name, value in bound.arguments.items():
-                kind = torch.Tensor if isinstance(value, torch.Tensor) else type(value)
+                kind = type_of(value)
                 self._types[name] = kind if self._types.get(name, kind) is kind else None
             self._regenerate()
-            if answer.lasts and (key := self.key(*args, **kwargs)) is not None:
+            if dispatch.is_cacheable and (key := self.key(*args, **kwargs)) is not None:
                 self.remember(key, run)
         return run

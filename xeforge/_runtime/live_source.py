@@ -18,6 +18,7 @@ from xeforge._compat import wrappers
 from xeforge._edit import withheld
 from xeforge._runtime.notices import Untunable
 
+FileLines = Mapping[str, list[str]]
 MARK = "_xeforge_original"
 """The attribute under which a decorated function keeps its original."""
 DECORATOR_MARK = "_xeforge_is_decorator"
@@ -63,7 +64,7 @@ class Decorated:
         # A method's name includes its class's.
         self.name = "_".join(function.__qualname__.rpartition("<locals>.")[2].split(".")[-2:])
         # The file may be edited while the program runs.
-        self.kept = {function.__code__.co_filename: lines_of(function)}
+        self.file_lines = {function.__code__.co_filename: lines_of(function)}
         self.outer = {} if frame.f_locals is frame.f_globals else dict(frame.f_locals)
 
 
@@ -93,17 +94,17 @@ def _is_current(function: FunctionType, lines: list[str]) -> bool:
     return not is_of_file or code in _codes_of("".join(lines), code.co_filename)
 
 
-def of_function(value: Any, kept: Mapping[str, list[str]]) -> str:
-    """`kept` has the lines of the files that were read as they were imported."""
+def of_function(value: Any, file_lines: FileLines) -> str:
+    """The source of a function or kernel. `file_lines` has files as they were when imported."""
     function = function_of(value)
     assert function is not None
     if wrappers.is_kernel(value) and (text := wrappers.source_of(value)):
         return _dedented(split_lines(text))
     code = function.__code__
-    lines = kept.get(code.co_filename) or lines_of(function)
+    lines = file_lines.get(code.co_filename) or lines_of(function)
     if len(lines) < code.co_firstlineno or function.__name__ == "<lambda>":
         raise Untunable(f"the source of {function.__qualname__} cannot be found")
-    if code.co_filename not in kept and not _is_current(function, lines):
+    if code.co_filename not in file_lines and not _is_current(function, lines):
         raise Untunable(f"{code.co_filename} has changed since it was imported")
     return _dedented(inspect.getblock(lines[code.co_firstlineno - 1 :]))
 

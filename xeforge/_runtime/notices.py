@@ -12,7 +12,7 @@ class TuningWarning(UserWarning):
 
 
 class Untunable(Exception):
-    """Its message says why."""
+    """A call cannot be tuned, so the original runs. The message says why."""
 
 
 _OURS = "xeforge."
@@ -20,12 +20,12 @@ _given: dict[object, object] = {}
 
 
 def warn_once(subject: object, message: str) -> None:
+    """Warns once for each subject, at the user's own line."""
     # `setdefault` is one step, so of several threads only one finds its own mark.
     if _given.setdefault(subject, mark := object()) is mark:
-        frames = enumerate(traceback.walk_stack(sys._getframe()), 1)
-        outside = (
-            n for n, (f, _) in frames if not f.f_globals.get("__name__", "").startswith(_OURS)
-        )
+        stack = traceback.walk_stack(sys._getframe())
+        modules = (frame.f_globals.get("__name__", "") for frame, _ in stack)
+        outside = (depth for depth, name in enumerate(modules, 1) if not name.startswith(_OURS))
         warnings.warn(f"xeforge: {message}", TuningWarning, stacklevel=next(outside, 1))
 
 

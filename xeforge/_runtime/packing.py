@@ -33,6 +33,7 @@ from xeforge._runtime import live_source, patching, snapshot
 from xeforge._runtime.notices import Untunable
 from xeforge._runtime.places import CallTarget
 from xeforge._runtime.rehearsal import Rehearsal
+from xeforge._runtime.saving import search_path
 from xeforge._runtime.snapshot import LIBRARIES, Snapshot, is_importable
 
 _SCRIPT = "xeforge_script"
@@ -49,7 +50,7 @@ def _home_of(value: Any) -> str:
     return (code.__module__ or "") if code else ""
 
 
-def _is_of_script(value: Any) -> bool:
+def _is_in_script(value: Any) -> bool:
     """Whether a worker cannot get it by an import."""
     home = _home_of(value)
     if home not in sys.modules or _package(home) in LIBRARIES:
@@ -59,6 +60,8 @@ def _is_of_script(value: Any) -> bool:
 
 
 class Packed:
+    """A live model written to a folder: its pickle, and the source of what its script defines."""
+
     def __init__(self, folder: Path, rehearsal: Rehearsal) -> None:
         self._folder = folder
         self._rehearsal = rehearsal
@@ -71,7 +74,7 @@ class Packed:
         if not isinstance(value, type) and (function is None or hasattr(value, "__self__")):
             return NotImplemented
         name = (function or value).__name__
-        if _is_of_script(value):
+        if _is_in_script(value):
             value = live_source.undecorated(value)
             while self._script.objects.get(name, value) is not value:
                 name += "_"
@@ -81,7 +84,7 @@ class Packed:
         return (saved_model.find, (_home_of(value), name)) if is_kernel else NotImplemented
 
     def save(self, model: torch.nn.Module, inputs: tuple[Any, Any]) -> None:
-        """The pickle is for this run's workers, and is deleted with the folder."""
+        """Pickles the model for this run's workers. The pickle is deleted with the folder."""
         reference = self._reference
 
         # Only the pickler that is written in Python lets a string be replaced.
@@ -108,14 +111,15 @@ class Packed:
 
     @cached_property
     def _home(self) -> Any:
-        homes = Counter(map(_home_of, filter(_is_of_script, self._script.objects.values())))
+        """The module that holds most of the script's definitions."""
+        homes = Counter(map(_home_of, filter(_is_in_script, self._script.objects.values())))
         return sys.modules[max(homes, key=lambda name: (not is_importable(name), homes[name]))]
 
     def _add_other_users(self) -> None:
         """A kernel's other launchers limit how it may change, though the model never calls them."""
         names = self._rehearsal.names
         for name, value in list(vars(self._home).items()):
-            if name in self._script.objects or not _is_of_script(value):
+            if name in self._script.objects or not _is_in_script(value):
                 continue
             own = live_source.methods_of(value) if isinstance(value, type) else [value]
             codes = [f.__code__ for f in map(live_source.function_of, own) if f]
@@ -125,7 +129,7 @@ class Packed:
                     Snapshot("", copies=False, objects=dict(self._script.objects)).bind(name, value)
                     self._script.bind(name, value)
 
-    def _is_reachable(self, name: str) -> bool:
+    def _can_find(self, name: str) -> bool:
         """Whether a patch can find a definition again."""
         found = live_source.undecorated(vars(self._home).get(name))
         return found is self._script.objects.get(name) and _home_of(found) == self._home.__name__
@@ -134,19 +138,19 @@ class Packed:
         text = withheld.Withholder(self._script.text, dict(self._script.places)).text()
         lines = split_lines(text)
         for node in reversed(index(text).tree.body):
-            if isinstance(node, ast.FunctionDef | ast.ClassDef):
-                mark = ["# xeforge: skip\n"] * (not self._is_reachable(node.name))
-                lines[first_line(node) - 1 : first_line(node) - 1] = mark
+            if isinstance(node, ast.FunctionDef | ast.ClassDef) and not self._can_find(node.name):
+                lines.insert(first_line(node) - 1, "# xeforge: skip\n")
         return "".join(lines)
 
     def command(self, place: CallTarget, backward: bool) -> list[str]:
+        """The command that runs the saved model, as the workload."""
         here = "cpu" if place.index is None else place.device
-        cast = dtype_name(torch.get_autocast_dtype(here)) * torch.is_autocast_enabled(here)
+        is_casting = torch.is_autocast_enabled(here)
         facts = {
-            "sys_path": [str(self._folder), *map(os.path.abspath, sys.path)],
+            "sys_path": [str(self._folder), *search_path()],
             "family": place.target.family,
             "index": place.index,
-            "autocast": cast,
+            "autocast": dtype_name(torch.get_autocast_dtype(here)) if is_casting else "",
             "backward": backward,
         }
         given = (str(self._folder / "model.pt"), json.dumps(facts))
@@ -162,14 +166,15 @@ class Packed:
             file = getattr(module, "__dict__", {}).get("__file__") or ""
             is_used = name in self._rehearsal.modules or _package(name) in wanted
             is_code = file.endswith(".py") and os.path.isfile(file) and is_importable(name)
-            if is_code and _package(name) not in LIBRARIES:
-                path = os.path.realpath(file)
-                found |= {path: module} if is_used or not is_installed(path) else {}
+            is_candidate = is_code and _package(name) not in LIBRARIES
+            if is_candidate and (is_used or not is_installed(os.path.realpath(file))):
+                found[os.path.realpath(file)] = module
         return found
 
     @property
     def files(self) -> list[Path]:
-        return [*map(Path, sorted(self._modules)), *[self._path] * self._path.exists()]
+        script = [self._path] if self._path.exists() else []
+        return [*map(Path, sorted(self._modules)), *script]
 
     def _relied_on(self) -> Iterator[str]:
         """The files of the kernels, of their helpers and of the code that leads to them."""
@@ -178,7 +183,7 @@ class Packed:
         yield from (p for p, m in self._modules.items() if m.__name__ in self._rehearsal.modules)
 
     def edits(self, texts: Mapping[str, str]) -> tuple[Sequence[Edit], Sequence[Origin]]:
-        """From the new text of each file that has changed."""
+        """The edits of a bundle, from the new text of each file that has changed."""
         paths = sorted({*texts, *self._relied_on()} & self._modules.keys())
         found = [
             Edit(self._modules[p].__name__, {"": origins.digest(p)}, texts.get(p, ""))
@@ -189,7 +194,7 @@ class Packed:
             before = SourceFile.read(self._path).text
             names = {name.partition(".")[0] for name in index(before).functions}
             requires = {
-                n: patching.digest(self._home, n) for n in sorted(names) if self._is_reachable(n)
+                n: patching.digest(self._home, n) for n in sorted(names) if self._can_find(n)
             }
             found.append(Edit(module_name(vars(self._home)), requires, after, before))
             places += self._script.places

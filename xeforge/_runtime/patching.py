@@ -1,6 +1,6 @@
-"""Puts a patch into the modules of a running process. No file changes.
+"""Applies a bundle's patch to the modules of a running process. No file changes.
 
-Functions get new code and kernels a new content, so that whoever holds one has the new version.
+Functions and kernels are changed in place, so whoever holds a reference gets the new version.
 """
 
 from __future__ import annotations
@@ -39,14 +39,14 @@ _applied: list[Patch] = []
 
 
 def digest(module: ModuleType, name: str) -> str:
-    """Of one of a module's definitions, or with no name of its file."""
+    """The digest of one of a module's definitions, or with no name, of its file."""
     if not name:
         return origins.digest(getattr(module, "__file__", None) or "")
     return snapshot.survey(vars(module)[name]).digest if name in vars(module) else ""
 
 
 def _module_for(edit: Edit) -> ModuleType:
-    """A script is never imported. Its definitions may be in another script by now."""
+    """The module that an edit fits. A script is never imported, and may have a new name."""
     found = [importlib.import_module(edit.module)] if "" in edit.requires else []
     found = found or [sys.modules[n] for n in (edit.module, "__main__") if n in sys.modules]
     stale = [[n for n, own in edit.requires.items() if digest(m, n) != own] for m in found]
@@ -55,8 +55,8 @@ def _module_for(edit: Edit) -> ModuleType:
     return found[stale.index([])]
 
 
-def _frame(module: Module, statement: ast.stmt) -> ast.stmt:
-    """Without the bodies of plain functions, which running the statement does not run."""
+def _outline(module: Module, statement: ast.stmt) -> ast.stmt:
+    """The statement without the bodies of plain functions, which running it does not run."""
     jitted = {each.lineno for each in module.jitted}
     frame = copy.deepcopy(statement)
     for node in ast.walk(frame):
@@ -67,7 +67,7 @@ def _frame(module: Module, statement: ast.stmt) -> ast.stmt:
 
 def _reads(module: Module, statement: ast.stmt) -> set[str]:
     """The names that running it reads."""
-    frame = _frame(module, statement)
+    frame = _outline(module, statement)
     for node in ast.walk(frame):
         if isinstance(node, ast.FunctionDef):
             node.body = []
@@ -83,72 +83,72 @@ def _named(space: Mapping[str, Any], name: str) -> FunctionType | None:
 
 
 def _replace_kernel(old: Any, new: Any) -> None:
-    """Its names get the new one too, since torch's compiler looks into a kernel."""
+    """Changes the kernel in place, and rebinds its names, since `torch.compile` looks into it."""
     wrappers.become(old, new)
     for space in [getattr(module, "__dict__", {}) for module in list(sys.modules.values())]:
         for name in [name for name, value in list(space.items()) if value is old]:
             space[name] = new
 
 
-class _Target:
-    """One module, and the edit for it."""
+class _ModulePatch:
+    """One module's edit. Statements that changed are run again, and functions get new code."""
 
     def __init__(self, edit: Edit) -> None:
         self.module = _module_for(edit)
         self.is_file = "" in edit.requires
         self.space = vars(self.module)
-        self.was = dict(vars(self.module))
+        self.original = dict(vars(self.module))
         before = SourceFile.read(self.space["__file__"]).text if self.is_file else edit.before
         self.old = index(before)
         self.new = index(edit.after or before)
         self.file = live_source.register(self.new.text)
         tree = withheld.restoring(ast.parse(self.new.text))
         self.code = compile(tree, self.file, "exec", dont_inherit=True)
-        known = {(o, origins.meaning(_frame(self.old, s))) for o, s in self._statements(self.old)}
+        old = self._statements(self.old)
+        known = {(owner, origins.meaning(_outline(self.old, each))) for owner, each in old}
         self.statements = list(self._statements(self.new))
         self.due = {
             statement
             for owner, statement in self.statements
-            if (owner, origins.meaning(_frame(self.new, statement))) not in known
+            if (owner, origins.meaning(_outline(self.new, statement))) not in known
             # A script's copy has imports that the script itself does without.
-            or (isinstance(statement, ast.Import) and not bound(statement) <= self.was.keys())
+            or (isinstance(statement, ast.Import) and not bound(statement) <= self.original.keys())
         }
 
     def _statements(self, module: Module) -> Iterator[tuple[str, ast.stmt]]:
-        """Each with its class, if that exists already. Its instances must stay its instances."""
+        """Each statement with its class, if that exists already: a class is patched in place."""
         for statement in module.tree.body:
-            if isinstance(statement, ast.ClassDef) and statement.name in self.was:
+            if isinstance(statement, ast.ClassDef) and statement.name in self.original:
                 yield from ((statement.name, each) for each in statement.body)
             else:
                 yield "", statement
 
-    def _moved(self, moved: set[str]) -> set[str]:
-        """The names that get new values, while whatever was made of them holds the old."""
+    def _renewed(self, renewed: set[str]) -> set[str]:
+        """The names that get new values, so that what was built from them must be rebuilt."""
         found = {n for n, meaning in self.old.imports.items() if self.new.imports.get(n) != meaning}
         for owner, statement in self.statements:
             if isinstance(statement, ast.ImportFrom):
-                found |= bound_by(each for each in statement.names if each.name in moved)
+                found |= bound_by(each for each in statement.names if each.name in renewed)
             elif statement in self.due and not owner and not isinstance(statement, ast.Import):
-                is_kernel = any(
-                    each is statement and each.decorator_list for each in self.new.jitted
-                )
-                found |= set() if is_kernel else bound(statement)
-        return found & self.was.keys()
+                kernels = [each for each in self.new.jitted if each.decorator_list]
+                if statement not in kernels:
+                    found |= bound(statement)
+        return found & self.original.keys()
 
-    def spread(self, moved: set[str]) -> bool:
-        """Adds to `moved`, and makes due what depends on it. Says whether either has grown."""
-        size = len(moved) + len(self.due)
-        moved |= self._moved(moved)
+    def propagate(self, renewed: set[str]) -> bool:
+        """Adds to `renewed`, and marks what reads those names as due. True if either has grown."""
+        size = len(renewed) + len(self.due)
+        renewed |= self._renewed(renewed)
         plain = [(o, s) for o, s in self.statements if not isinstance(s, ast.Import)]
         rebound = {(o, name) for o, s in plain if s in self.due for name in bound(s)}
-        for owner, statement in plain if moved or self.due else ():
+        for owner, statement in plain if renewed or self.due else ():
             binds = {(owner, name) for name in bound(statement)}
-            if binds & rebound or _reads(self.new, statement) & moved:
+            if binds & rebound or _reads(self.new, statement) & renewed:
                 self.due.add(statement)
-        return len(moved) + len(self.due) > size
+        return len(renewed) + len(self.due) > size
 
     def run(self) -> list[Step]:
-        """Runs the statements that are due, and gives the steps that are left."""
+        """Runs the statements that are due, and returns the steps that cannot be undone."""
         steps: list[Step] = []
         flags = self.code.co_flags & __future__.annotations.compiler_flag
         for owner, statement in self.statements:
@@ -161,9 +161,9 @@ class _Target:
                 members: dict[str, Any] = {}
                 code = compile(tree, self.file, "exec", flags, dont_inherit=True)
                 exec(code, self.space, members if owner else self.space)
-                steps += [partial(setattr, self.was[owner], n, v) for n, v in members.items()]
+                steps += [partial(setattr, self.original[owner], n, v) for n, v in members.items()]
         own = bound_by(self.old.tree.body)
-        for name, old in self.was.items():
+        for name, old in self.original.items():
             if (new := self.space[name]) is old or name.startswith("__"):
                 continue
             if name not in own:
@@ -172,9 +172,9 @@ class _Target:
                 steps.append(partial(_replace_kernel, old, new))
         return steps
 
-    def _living(self, name: str, node: ast.FunctionDef, others: Sequence[Any]) -> list[Any]:
+    def _live_functions(self, name: str, node: ast.FunctionDef, others: Sequence[Any]) -> list[Any]:
         """The functions that a `def` has made. Wrappers and closures hide some from their name."""
-        found = [*filter(None, [_named(self.was, name)]), *(others if self.is_file else ())]
+        found = [*filter(None, [_named(self.original, name)]), *(others if self.is_file else ())]
         return [
             each
             for each in found
@@ -190,14 +190,15 @@ class _Target:
             function.__kwdefaults__ = fresh.__kwdefaults__
 
     def swaps(self, functions: Sequence[FunctionType]) -> Iterator[Step]:
+        """The steps that give existing functions their new code."""
         codes = {(c.co_qualname, c.co_firstlineno): c for c in live_source.codes_in(self.code)}
         for name in self.old.functions.keys() & self.new.functions.keys():
             both = ([n for own, n in m.definitions if own == name] for m in (self.old, self.new))
             for old, new in zip(*both, strict=False):
-                living = self._living(name, old, functions) if code_of(old) != code_of(new) else ()
-                if new in self.new.jitted and "<locals>" not in name:
+                is_global_kernel = new in self.new.jitted and "<locals>" not in name
+                if is_global_kernel or code_of(old) == code_of(new):
                     continue
-                for function in living:
+                for function in self._live_functions(name, old, functions):
                     code = codes[name, first_line(new)]
                     is_alike = code.co_freevars == function.__code__.co_freevars
                     if new in self.new.jitted or not is_alike:
@@ -205,9 +206,9 @@ class _Target:
                     yield partial(self._swap, function, code)
 
     def undo(self) -> None:
-        for name in self.space.keys() - self.was.keys():
+        for name in self.space.keys() - self.original.keys():
             del self.space[name]
-        self.space.update(self.was)
+        self.space.update(self.original)
 
     def kernels(self) -> Iterator[Any]:
         owners = [self.module, *filter(inspect.isclass, self.space.values())]
@@ -215,8 +216,8 @@ class _Target:
         return (each for each in members if wrappers.is_kernel(each))
 
 
-def _run_in_order(targets: Sequence[_Target]) -> list[Step]:
-    """One may import a name that is new in another."""
+def _run_in_order(targets: Sequence[_ModulePatch]) -> list[Step]:
+    """Runs the patches in an order that works, since one may import a name new in another."""
     for first in targets[:-1]:
         try:
             steps = first.run()
@@ -224,14 +225,15 @@ def _run_in_order(targets: Sequence[_Target]) -> list[Step]:
             first.undo()
             continue
         return steps + _run_in_order([each for each in targets if each is not first])
-    return targets[-1].run() + _run_in_order(targets[:-1]) if targets else []
+    return (targets[-1].run() + _run_in_order(targets[:-1])) if targets else []
 
 
 def _apply(patch: Patch) -> None:
-    targets = [_Target(edit) for edit in patch.edits]
-    moved: set[str] = set()
-    while sum(each.spread(moved) for each in targets):
-        pass
+    targets = [_ModulePatch(edit) for edit in patch.edits]
+    renewed: set[str] = set()
+    is_growing = True
+    while is_growing:
+        is_growing = any(each.propagate(renewed) for each in targets)
     functions = [each for each in gc.get_objects() if type(each) is FunctionType]
     with contextlib.ExitStack() as on_failure:
         for each in targets:
@@ -245,43 +247,43 @@ def _apply(patch: Patch) -> None:
         wrappers.forget_compiled(kernel)
 
 
-def _mismatch(patches: Sequence[Patch], here: Mapping[str, str]) -> str:
+def _fitting(patches: Sequence[Patch], where: places.CallTarget) -> Patch:
+    """The last of a model's patches that is for this target and this Triton."""
+    here = where.target.name
+    fitting = [
+        patch
+        for target in (*where.aliases, here)
+        for patch in patches
+        if (patch.target, patch.triton) == (target, wrappers.VERSION)
+    ]
+    if current := [patch for patch in fitting if not patch.is_format_1]:
+        return current[-1]
+    if fitting:
+        raise Untunable(_FORMAT_1)
     targets = sorted({each.target for each in patches})
-    if here["target"] not in targets:
-        return f"it is for {', '.join(targets)}, and this is {here['target']}"
-    versions = sorted({each.triton for each in patches if each.target == here["target"]})
-    return f"it is for Triton {', '.join(versions)}, and this is {here['triton']}"
+    problem = f"it is for {', '.join(targets)}, and this is {here}"
+    if versions := sorted({each.triton for each in patches if each.target == here}):
+        problem = f"it is for Triton {', '.join(versions)}, and this is {wrappers.VERSION}"
+    if where.index is not None and places.has_unlike_gpus(where.device):
+        problem += " (it goes by the current GPU, so make the model's current first)"
+    raise Untunable(problem)
 
 
 def apply(patches: Sequence[Patch]) -> None:
-    """Those for this machine. One that does not fit gets a warning, and changes nothing."""
+    """Applies the patches for this machine. One that does not fit warns, and changes nothing."""
     try:
         # With no GPU, this also gives the model's kernels somewhere to run.
-        place = places.of((), options.gathered({}), [each.target for each in patches])
+        where = places.of((), options.gathered({}), [each.target for each in patches])
     except Untunable as error:
         warn_once(error.args, f"the bundle is not used, since {error}")
         return
-    here = {"target": place.target.name, "triton": wrappers.VERSION}
     for name in dict.fromkeys(each.name for each in patches):
-        own = [each for each in patches if each.name == name]
         try:
-            fitting = [
-                patch
-                for target in (*place.aliases, here["target"])
-                for patch in own
-                if (patch.target, patch.triton) == (target, here["triton"])
-            ]
-            if not fitting:
-                several = place.index is not None and places.has_unlike_gpus(place.device)
-                hint = " (it goes by the current GPU, so make the model's current first)"
-                raise Untunable(_mismatch(own, here) + (hint if several else ""))
-            if not (fitting := [patch for patch in fitting if not patch.is_format_1]):
-                raise Untunable(_FORMAT_1)
-            if all(each.edits != fitting[-1].edits for each in _applied):
-                _apply(fitting[-1])
-                _applied.append(fitting[-1])
+            patch = _fitting([each for each in patches if each.name == name], where)
+            if all(each.edits != patch.edits for each in _applied):
+                _apply(patch)
+                _applied.append(patch)
         except Exception as error:
             cause = str(error) if isinstance(error, Untunable) else describe(error)
-            warn_once(
-                (name, cause), f"{name} runs as it was, and not as its bundle has it: {cause}"
-            )
+            message = f"{name} runs as it was, and not as its bundle has it: {cause}"
+            warn_once((name, cause), message)

@@ -1,4 +1,4 @@
-"""Runs a copy of a model once in this process, to see which Triton operations it has."""
+"""Runs a copy of the user's model once in this process, to see which Triton operations it has."""
 
 from __future__ import annotations
 
@@ -22,18 +22,21 @@ _DECORATED = (vars(decorator), vars(kernel_path))
 
 @dataclass
 class Rehearsal:
+    """What one run of the model launched."""
+
     saved: list[Path] = field(default_factory=list)
     """The calls of decorated functions."""
     kernels: dict[int, Any] = field(default_factory=dict)
-    """Those that were launched outside any."""
+    """The kernels that were launched outside any decorated function."""
     modules: set[str] = field(default_factory=set)
-    """Of the code that led to those launches."""
+    """The modules of the code that led to those launches."""
 
     @property
     def names(self) -> set[str]:
         return {kernel.fn.__name__ for kernel in self.kernels.values()}
 
     def watch(self, frame: FrameType, event: str, argument: object) -> None:
+        """A `sys.setprofile` hook, which sees each call of a kernel's `run`."""
         if event != "call" or frame.f_code.co_name != "run":
             return
         if not wrappers.is_kernel(kernel := frame.f_locals.get("self")):
@@ -50,7 +53,7 @@ class Rehearsal:
 
 
 def _copied(model: torch.nn.Module, inputs: Any) -> Any:
-    """The copy has buffers and gradients of its own, and shares the memory of the weights."""
+    """Copies the model and its inputs. Only the weights' memory is shared with the original."""
     shared: dict[int, Any] = {
         id(each): torch.nn.Parameter(each.detach(), each.requires_grad)
         for each in model.parameters()
@@ -71,19 +74,19 @@ def rehearse(
     backward: bool,
     folder: Path,
 ) -> Rehearsal:
-    """The calls of decorated functions are saved in `folder`, with their tensors' values."""
+    """Runs the copy. The calls of decorated functions are saved in `folder`."""
     found = Rehearsal()
     profiler = sys.getprofile()
     model, (args, kwargs) = _copied(model, (args, kwargs))
     chooser.forget_all()
     # The backward pass must run in this thread to be seen.
     with torch.autograd.set_multithreading_enabled(False):
-        chooser.collecting.saved = found.saved
-        chooser.collecting.folder = folder
+        chooser.collector.saved = found.saved
+        chooser.collector.folder = folder
         sys.setprofile(found.watch)
         try:
             saved_model.run(model, args, kwargs, backward)
         finally:
             sys.setprofile(profiler)
-            chooser.collecting.saved = None
+            chooser.collector.saved = None
     return found

@@ -1,4 +1,4 @@
-"""Finds the result for a key: in the bundles, in the store, or by having it made."""
+"""Finds the result for a key: in the bundles, in the store, or by starting a process to tune."""
 
 from __future__ import annotations
 
@@ -24,12 +24,13 @@ from xeforge._runtime.places import CallTarget
 from xeforge._store import bundles, damaged, state, upgrade
 from xeforge._store.results import Results
 
+Options = Mapping[str, Any]
 _RETRY_SECONDS = 3600
-"""A failure may have been the moment's, as for lack of memory."""
+"""A failure may be temporary, as a lack of memory is."""
 _STARTED = time.time()
 _log = logging.getLogger(__name__)
 applied: list[Result] = []
-"""Those of bundles that the program has applied itself."""
+"""The results of the bundles whose `apply` the program has called."""
 
 
 @cache
@@ -50,7 +51,7 @@ def bundled_targets() -> list[str]:
 
 
 def _store() -> Results | None:
-    """Where a bundle is deployed, what runs does not depend on what else the machine holds."""
+    """The local store. A frozen process with a bundle has none: it runs only what was shipped."""
     is_frozen = options.mode() == "frozen"
     if is_frozen and options.bundle_paths():
         return None
@@ -82,7 +83,7 @@ def _get(key: Key) -> Result | None:
 
 
 def retry_time(failure: Result) -> float:
-    """Ranks that were running at the time wait too, so that each does not repeat the failure."""
+    """When to tune again. Other ranks that were running wait too, so as not to repeat it."""
     failed_at = failure.failed_at or 0.0
     return failed_at if failure.is_passing and failed_at < _STARTED else failed_at + _RETRY_SECONDS
 
@@ -95,7 +96,7 @@ def exact(key: Key, aliases: Sequence[str] = ()) -> Result | None:
 
 
 def nearest(name: str, key: Key, aliases: Sequence[str] = ()) -> list[Result]:
-    """Those that differ in no more than their sizes, from the nearest on."""
+    """The results whose keys differ from this one only in their sizes, nearest first."""
     stored = store.of(key.source) if (store := _store()) else []
     found = [
         each
@@ -122,11 +123,11 @@ def _environment() -> dict[str, str]:
     return env
 
 
-def _run_tuner(call: Path, key: Key, place: CallTarget, given: Mapping[str, Any]) -> str:
-    """Gives the last that it said. The process has its own time limit, and ends with this one."""
-    named = "" if place.index is not None or place.target.is_cpu else place.target.name
-    flags = {**given, "target": named, "device": place.device, "triton_version": key.triton}
-    flags |= {"gpu": place.index, "verbose": _log.isEnabledFor(logging.DEBUG)}
+def _run_tuner(call: Path, key: Key, where: CallTarget, given: Options) -> str:
+    """Returns the process's last line. It has its own time limit, and ends with this one."""
+    named = "" if where.index is not None or where.target.is_cpu else where.target.name
+    flags = {**given, "target": named, "device": where.device, "triton_version": key.triton}
+    flags |= {"gpu": where.index, "verbose": _log.isEnabledFor(logging.DEBUG)}
     command = [sys.executable, "-P", "-m", "xeforge._driver.tuning", str(call)]
     with subprocess.Popen(
         [*command, json.dumps(flags), key.target],
@@ -150,37 +151,32 @@ def _run_tuner(call: Path, key: Key, place: CallTarget, given: Mapping[str, Any]
     return output.rpartition("\n")[2] or f"its process ended with status {process.returncode}"
 
 
-def _shortage(place: CallTarget, argument_bytes: int) -> str:
-    """The program's own model is on the GPU, and the workers must fit beside it."""
-    if place.index is None:
+def _shortage(where: CallTarget, argument_bytes: int) -> str:
+    """Why the workers do not fit on the GPU beside the user's model. Empty if they do."""
+    if where.index is None:
         return ""
     from xeforge._execution import gpu, memory
 
-    return gpu.shortage(place.device, place.index, memory.for_tuning(argument_bytes))
+    return gpu.shortage(where.device, where.index, memory.for_tuning(argument_bytes))
 
 
 def tuned(
-    name: str,
-    key: Key,
-    place: CallTarget,
-    given: Mapping[str, Any],
-    save: Callable[[], Path],
-    argument_bytes: int,
+    name: str, key: Key, where: CallTarget, given: Options, save: Callable[[], Path], size: int
 ) -> Result:
-    """One process tunes at a time, since two would disturb each other's timings."""
+    """Tunes a call with `size` bytes of tensors. One process tunes at a time, for true timings."""
     from filelock import FileLock
 
     with FileLock(state.home() / "tuning.lock"):
         if found := exact(key):
             return found
-        if shortage := _shortage(place, argument_bytes):
+        if shortage := _shortage(where, size):
             return Result(name, key, shortage, failed_at=time.time())
         call = save()
         began = time.monotonic()
         say(f"tuning {name} for {key.target}, once for arguments like these")
-        said = _run_tuner(call, key, place, given)
+        last_line = _run_tuner(call, key, where, given)
         if (found := exact(key)) is None:
-            raise Untunable(said)
+            raise Untunable(last_line)
     if not found.failed_at:
         say(f"{name}: {found.reason} ({time.monotonic() - began:.0f} s)")
     return found

@@ -24,6 +24,7 @@ from xeforge._store.saved_calls import SavedCall, without_strings
 
 
 def _describable(value: Any) -> Any:
+    """The value, with each `Parts` turned into an object that a worker can rebuild."""
     if not isinstance(value, Parts):
         return value
     found = AutogradContext()
@@ -32,10 +33,10 @@ def _describable(value: Any) -> Any:
     return found
 
 
-def _check_copy(taken: Snapshot) -> None:
+def _check_copy(snapshot: Snapshot) -> None:
     """A decorator's arguments are evaluated again in the copy, and may have changed since."""
-    tuned = {n: c for n, each in taken.objects.items() if (c := wrappers.configs_of(each))}
-    copy = live_source.load(taken.text, {}) if tuned else {}
+    tuned = {n: c for n, each in snapshot.objects.items() if (c := wrappers.configs_of(each))}
+    copy = live_source.load(snapshot.text, {}) if tuned else {}
     for name, configs in tuned.items():
         if wrappers.configs_of(copy[name]) != configs:
             raise Untunable(f"what gave {name} its configs has changed since")
@@ -49,23 +50,26 @@ def search_path() -> list[str]:
 
 def saved_call(
     name: str,
-    taken: Snapshot,
+    snapshot: Snapshot,
     key: Key,
-    question: Lookup,
-    place: CallTarget,
+    lookup: Lookup,
+    where: CallTarget,
     options: Mapping[str, Any],
 ) -> SavedCall:
-    def placed(path: str, leaf: Any) -> Any:
+    """The call with its function's source, ready to be stored and tuned."""
+
+    def portable(path: str, leaf: Any) -> Any:
+        """With no GPU, the call is saved as if its tensors and devices had been on one."""
         if isinstance(leaf, Named) and leaf.file:
             script = getattr(sys.modules["__main__"], "__file__", None) or ""
             if leaf.file == os.path.realpath(script) or not is_importable(leaf.module):
-                raise Untunable(f"`{path}` is of the script, which a worker must not run")
-        if place.index is None and isinstance(leaf, TensorSpec) and not leaf.is_array:
+                raise Untunable(f"`{path}` is defined in the script, which a worker must not run")
+        if where.index is None and isinstance(leaf, TensorSpec) and not leaf.is_array:
             return replace(leaf, on_device=True)
-        return False if place.index is None and path.endswith(".host") else leaf
+        return False if where.index is None and path.endswith(".host") else leaf
 
-    _check_copy(taken)
-    (arguments, launch) = question.describe(taken)
+    _check_copy(snapshot)
+    arguments, launch = lookup.describe(snapshot)
     describer = Describer()
     try:
         call = describer.call({n: _describable(value) for n, value in arguments.items()})
@@ -74,12 +78,14 @@ def saved_call(
     saved = SavedCall(
         name,
         key,
-        question.outline.shapes,
-        taken.text,
-        describer.with_values(call).map(placed),
-        {n: v for n, v in options.items() if place.index is None or n not in ("target", "device")},
+        lookup.outline.shapes,
+        snapshot.text,
+        describer.with_values(call).map(portable),
+        {n: v for n, v in options.items() if where.index is None or n not in ("target", "device")},
         search_path(),
-        origins.of(taken.places, {file: "".join(lines) for file, lines in taken.kept.items()}),
+        origins.of(
+            snapshot.places, {file: "".join(lines) for file, lines in snapshot.file_lines.items()}
+        ),
         launch,
     )
-    return without_strings(saved, withheld.Withholder(saved.text, dict(taken.places)))
+    return without_strings(saved, withheld.Withholder(saved.text, dict(snapshot.places)))

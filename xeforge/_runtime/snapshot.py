@@ -1,6 +1,6 @@
 """Writes a function out as a module of its own, with all that it uses and nothing else.
 
-A worker loads that, and so never runs the user's script or notebook.
+A worker loads that module, and so never runs the user's script or notebook.
 """
 
 from __future__ import annotations
@@ -28,6 +28,7 @@ from xeforge._analysis.origins import meaning
 from xeforge._compat import wrappers
 from xeforge._edit import withheld
 from xeforge._runtime import live_source
+from xeforge._runtime.live_source import FileLines
 from xeforge._runtime.notices import Untunable
 
 LIBRARIES = {"torch", "triton", "numpy", "xeforge", *sys.stdlib_module_names} - {"__main__"}
@@ -35,7 +36,7 @@ _READS = ("get", "items", "keys", "values", "index", "copy")
 
 
 def is_importable(module: str) -> bool:
-    """Not the script, nor a module whose own top level is what is running."""
+    """Whether a worker may import it: not the script, nor a module that is still importing."""
     spec = getattr(sys.modules.get(module), "__spec__", None)
     is_main = module in ("__main__", "__mp_main__")
     return not is_main and spec is not None and not getattr(spec, "_initializing", False)
@@ -54,11 +55,17 @@ def _is_changed_in(tree: ast.AST, name: str) -> bool:
     )
 
 
+def _bound_in(container: Any, name: str) -> Any:
+    return container.get(name, object()) if isinstance(container, dict) else container.cell_contents
+
+
 @dataclass
 class Snapshot:
+    """The source of a self-contained module, built up by binding names to live objects."""
+
     home: str
-    """The module of the function that it is of."""
-    kept: Mapping[str, list[str]] = field(default_factory=dict)
+    """The module that defines the function."""
+    file_lines: FileLines = field(default_factory=dict)
     outer: Mapping[str, Any] = field(default_factory=dict)
     """The local names around its definition."""
     copies: bool = True
@@ -69,12 +76,13 @@ class Snapshot:
     objects: dict[str, Any] = field(default_factory=dict)
     live: dict[str, Any] = field(default_factory=dict)
     """The objects that a copy must share with the original."""
-    guards: list[tuple[Any, str, Any]] = field(default_factory=list)
+    bindings: list[tuple[Any, str, Any]] = field(default_factory=list)
     """Each is a namespace or a cell, a name, and the object that it must go on holding."""
     places: list[tuple[str, str]] = field(default_factory=list)
+    """The file and the name of each definition that it depends on."""
     _imports: list[str] = field(default_factory=list)
     _statements: list[str] = field(default_factory=list)
-    _facts: list[str] = field(default_factory=list)
+    _digest_parts: list[str] = field(default_factory=list)
     _seen: set[int] = field(default_factory=set)
 
     @property
@@ -84,9 +92,17 @@ class Snapshot:
 
     @property
     def digest(self) -> str:
-        return hashlib.sha256("\n".join(sorted(set(self._facts))).encode()).hexdigest()[:24]
+        return hashlib.sha256("\n".join(sorted(set(self._digest_parts))).encode()).hexdigest()[:24]
 
-    def spell(self, value: Any) -> str:
+    def is_stale(self) -> bool:
+        """Whether a global or a closure's variable that it uses has been bound anew."""
+        return any(_bound_in(each, name) is not value for each, name, value in self.bindings)
+
+    def _import(self, statement: str, own: str, name: str) -> None:
+        self._imports.append(statement if name == own else f"{statement} as {name}")
+        self._digest_parts.append(f"{name}:{own}")
+
+    def to_source(self, value: Any) -> str:
         """The source of a plain value. Raises `Untunable` for any other."""
         kind = type(value)
         torch = sys.modules.get("torch")
@@ -97,12 +113,13 @@ class Snapshot:
         if value is None or kind in (bool, int, float, str, bytes):
             return repr(value)
         if kind is dict:
-            return f"{{{', '.join(f'{self.spell(k)}: {self.spell(v)}' for k, v in value.items())}}}"
+            pairs = (f"{self.to_source(k)}: {self.to_source(v)}" for k, v in value.items())
+            return "{" + ", ".join(pairs) + "}"
         if kind in (tuple, list):
-            items = "".join(f"{self.spell(each)}, " for each in value)
+            items = "".join(f"{self.to_source(each)}, " for each in value)
             return f"({items.rstrip()})" if kind is tuple else f"[{items.rstrip(', ')}]"
         if kind in (set, frozenset):
-            return f"{kind.__name__}([{', '.join(sorted(map(self.spell, value)))}])"
+            return f"{kind.__name__}([{', '.join(sorted(map(self.to_source, value)))}])"
         if torch and kind in (torch.dtype, torch.device):
             self.bind("torch", torch)
             return str(value) if kind is torch.dtype else f'torch.device("{value.type}")'
@@ -111,13 +128,13 @@ class Snapshot:
             return f"logging.getLogger({value.name!r})"
         if kind in (tl.constexpr, tl.dtype):
             self.bind("triton", triton)
-            inner = self.spell(value.value if kind is tl.constexpr else value.name)
+            inner = self.to_source(value.value if kind is tl.constexpr else value.name)
             return f"triton.language.{kind.__name__}({inner})"
         if kind is triton.Config and value.pre_hook is None:
             self.bind("triton", triton)
             given = {k: v for k, v in value.all_kwargs().items() if k not in value.kwargs}
             options = "".join(f", {name}={each!r}" for name, each in given.items())
-            return f"triton.Config({self.spell(value.kwargs)}{options})"
+            return f"triton.Config({self.to_source(value.kwargs)}{options})"
         raise Untunable(f"a {kind.__name__} cannot be handed to another process")
 
     def _is_library(self, module: str, value: Any) -> bool:
@@ -125,38 +142,39 @@ class Snapshot:
         is_other = package != self.home.partition(".")[0] and _is_installed(module)
         return package in LIBRARIES or (is_other and not wrappers.is_kernel(value))
 
-    def _note(self, label: str, value: Any) -> None:
-        """Puts something that is only imported into the digest."""
+    def _add_to_digest(self, label: str, value: Any) -> None:
+        """Makes the digest depend on something that is imported, and not copied."""
         value = live_source.undecorated(value)
         function = live_source.function_of(value)
         if function is None:
             with contextlib.suppress(Untunable):
-                self._facts.append(f"{label}={Snapshot('').spell(value)}")
+                self._digest_parts.append(f"{label}={Snapshot('').to_source(value)}")
         elif id(value) not in self._seen and not self._is_library(function.__module__, value):
             self._seen.add(id(value))
             other = Snapshot(function.__module__, copies=False, is_lenient=True, _seen=self._seen)
             with contextlib.suppress(Untunable):
                 other.bind(function.__name__, value)
-            self._facts += other._facts
+            self._digest_parts += other._digest_parts
             self.places += other.places
-            self.guards += other.guards
+            self.bindings += other.bindings
 
-    def _follow(self, path: list[str], value: Any) -> None:
-        """Through `package.module.name`."""
+    def _follow_attributes(self, path: list[str], value: Any) -> None:
+        """Tracks what the code reaches through `package.module.name`."""
         for name in path[1:]:
             if not isinstance(value, ModuleType) or self._is_library(value.__name__, None):
                 return
             owner = value
             value = getattr(value, name, None)
             if isinstance(value, ModuleType):
-                self._imports += [f"import {value.__name__}"] * (path[0] in sys.modules)
+                if path[0] in sys.modules:
+                    self._imports.append(f"import {value.__name__}")
             elif name in vars(owner):
-                self._note(".".join(path), value)
-                self.guards.append((vars(owner), name, value))
+                self._add_to_digest(".".join(path), value)
+                self.bindings.append((vars(owner), name, value))
                 self.places.append((getattr(owner, "__file__", None) or "", name))
 
     def _without_decorators(self, text: str, value: Any, scope: Mapping[str, Any]) -> str:
-        """Keeps those that made this very object."""
+        """The definition with only those decorators that made this very object."""
         node = ast.parse(text).body[0]
         lines = split_lines(text)
         if not isinstance(node, ast.FunctionDef):
@@ -184,7 +202,7 @@ class Snapshot:
         return "".join(lines[(kept[0] if kept else node).lineno - 1 :])
 
     def _scope(self, functions: list[FunctionType], module: str) -> Iterator[tuple[Any, Any]]:
-        """Namespaces, each with what a guard looks in. The last has the highest rank."""
+        """Namespaces, each with the container that holds its names. Later ones win."""
         space = functions[0].__globals__ if functions else vars(sys.modules[module])
         yield space, space
         if functions and "<locals>" in functions[0].__qualname__:
@@ -196,11 +214,12 @@ class Snapshot:
                     yield {name: cell.cell_contents}, cell
 
     def _copy(self, name: str, value: Any, function: FunctionType | None) -> None:
+        """Adds the source of a function or a class, and binds all that it uses."""
         functions = [function] if function else live_source.methods_of(value)
         spaces = list(self._scope(functions, (function or value).__module__))
         scope = {key: each for space, _ in spaces for key, each in space.items()}
         if function:
-            text = live_source.of_function(value, self.kept)
+            text = live_source.of_function(value, self.file_lines)
             text = self._without_decorators(text, value, scope)
         else:
             text = live_source.of_class(value)
@@ -213,19 +232,21 @@ class Snapshot:
         if functions and functions[0].__code__.co_flags & __future__.annotations.compiler_flag:
             self._imports.append("from __future__ import annotations")
         self.places.append((file, (function or value).__qualname__))
-        self._facts.append(meaning(node))
-        self._facts += [f"{name}:{wrappers.configs_of(value)}"] * wrappers.is_kernel(value)
+        self._digest_parts.append(meaning(node))
+        if wrappers.is_kernel(value):
+            self._digest_parts.append(f"{name}:{wrappers.configs_of(value)}")
         in_body = loaded_by(node.body)
         for used in sorted(loaded(node) | loaded_by(filter(None, [getattr(node, "returns", 0)]))):
             if used in scope and used not in ("__class__", "__name__"):
-                holder = next(each for space, each in reversed(spaces) if used in space)
-                owner = scope.get("__name__", "") if holder is spaces[0][1] else ""
+                container = next(each for space, each in reversed(spaces) if used in space)
+                owner = scope.get("__name__", "") if container is spaces[0][1] else ""
                 self.bind(used, scope[used], owner, _is_changed_in(node, used))
-                self.places += [(file, used)] * bool(owner)
-                if used in in_body and holder and not isinstance(scope[used], ModuleType):
-                    self.guards.append((holder, used, scope[used]))
+                if owner:
+                    self.places.append((file, used))
+                if used in in_body and container and not isinstance(scope[used], ModuleType):
+                    self.bindings.append((container, used, scope[used]))
         for path in filter(None, map(dotted_path, ast.walk(node))):
-            self._follow(path, scope.get(path[0]))
+            self._follow_attributes(path, scope.get(path[0]))
         self._statements.append(text)
 
     def _bind_code(self, name: str, value: Any, function: FunctionType | None) -> None:
@@ -237,21 +258,22 @@ class Snapshot:
         holds_code = function is not None or "_SingleLevelFunction" in bases
         is_wanted = holds_code and (self.copies or module == self.home)
         if is_found and (self._is_library(module, value) or not is_wanted):
-            self._imports.append(f"from {module} import {own}" + f" as {name}" * (name != own))
-            self._facts.append(f"{name}:{own}")
-            self._note(name, value)
+            self._import(f"from {module} import {own}", own, name)
+            self._add_to_digest(name, value)
         elif module.partition(".")[0] in LIBRARIES:
             raise Untunable(f"{own} cannot be imported")
         else:
             self._copy(name, value, function)
-            self.live |= {} if holds_code else {name: value}
+            if not holds_code:
+                self.live[name] = value
 
     def _bind_value(self, name: str, value: Any, owner: str, is_changed: bool) -> None:
         is_shared = True
         try:
-            text = self.spell(type(value)() if is_changed and not value else value)
+            text = self.to_source(type(value)() if is_changed and not value else value)
             self._statements.append(f"{name} = {text}\n")
-            self._facts += [f"{name}={text}"] * (not is_changed)
+            if not is_changed:
+                self._digest_parts.append(f"{name}={text}")
             is_shared = isinstance(value, list | dict | set) or "torch.device" in text
         except (Untunable, TypeError, RuntimeError) as error:
             if is_changed and type(value) in (list, dict, set):
@@ -260,10 +282,11 @@ class Snapshot:
                 self._imports.append(f"from {owner} import {name}")
             elif not self.is_lenient:
                 raise Untunable(f"it reads the global `{name}`, and {error}") from None
-        self.live |= {name: value} if is_shared else {}
+        if is_shared:
+            self.live[name] = value
 
     def bind(self, name: str, value: Any, owner: str = "", is_changed: bool = False) -> None:
-        """`owner` is the module whose global it is."""
+        """Makes the module define `name` as `value`. `owner` is the module whose global it is."""
         value = live_source.undecorated(value)
         if name in self.objects:
             old = self.objects[name]
@@ -276,8 +299,7 @@ class Snapshot:
         if isinstance(value, ModuleType):
             if not is_importable(own := value.__name__) and own.partition(".")[0] not in LIBRARIES:
                 raise Untunable(f"it uses the module {own}, which a worker must not run")
-            self._imports.append(f"import {own}" + f" as {name}" * (name != own))
-            self._facts.append(f"{name}:{own}")
+            self._import(f"import {own}", own, name)
         elif function or isinstance(value, type) or type(value) is type(len):
             self._bind_code(name, value, function)
         else:
@@ -285,26 +307,27 @@ class Snapshot:
 
 
 def take(
-    value: Any, name: str, kept: Mapping[str, list[str]], outer: Mapping[str, Any]
+    value: Any, name: str, file_lines: FileLines, outer: Mapping[str, Any], *, copies: bool = True
 ) -> Snapshot:
-    """Copies other modules' kernels and launchers too, unless that proves impossible."""
+    """A function's snapshot. It copies other modules' kernels and launchers too, if it can."""
     function = live_source.function_of(value)
     assert function is not None
-    for copies in (True, False):
-        found = Snapshot(function.__module__, kept, outer, copies)
-        with contextlib.suppress(*[Untunable] * copies):
-            found.objects[name] = value
-            found._copy(name, value, function)
-            break
+    found = Snapshot(function.__module__, file_lines, outer, copies, objects={name: value})
+    try:
+        found._copy(name, value, function)
+    except Untunable:
+        if not copies:
+            raise
+        return take(value, name, file_lines, outer, copies=False)
     return found
 
 
 def survey(value: Any) -> Snapshot:
-    """Of a function, kernel or class that is not to be copied: only its digest and its places."""
+    """A snapshot of a function, kernel or class, of which only the digest and places count."""
     value = live_source.undecorated(value)
     own = live_source.function_of(value) or value
     found = Snapshot(own.__module__ or "", copies=False, is_lenient=True)
-    found._facts.append(own.__qualname__)
+    found._digest_parts.append(own.__qualname__)
     with contextlib.suppress(Untunable):
         found.bind(own.__name__ if own.__name__.isidentifier() else "unnamed", value)
     return found

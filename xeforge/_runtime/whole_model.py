@@ -1,4 +1,4 @@
-"""`xeforge.optimize_module`."""
+"""`xeforge.optimize_module`, which tunes every Triton operation of the user's model."""
 
 from __future__ import annotations
 

@@ -17,10 +17,13 @@ UPDATES = ("tt.atomic_rmw", "tt.atomic_cas", "tt.descriptor_reduce")
 _MOVES = ("tt.splat", "tt.broadcast", "tt.expand_dims", "tt.trans", "tt.reshape")
 _ARITHMETIC = ("arith.addf", "arith.subf", "arith.mulf", "arith.divf", "math.fma")
 _COMPUTES = (*_ARITHMETIC, "arith.extf", "tt.fp_to_fp", "tt.dot", "tt.reduce")
+_BATCH_ELEMENTS = 1 << 17
 
 
 @dataclass(frozen=True)
 class Analysis:
+    """What `analyse` finds in one specialisation of a kernel."""
+
     read: frozenset[int]
     """The positions of the arguments through which the kernel may read."""
     written: frozenset[int]
@@ -35,6 +38,11 @@ class Analysis:
     """The ways in which it computes in less than float32, each with an op that does."""
     vendor_ops: frozenset[tuple[str, str, int]]
     """What not every GPU has: `fp64` or `PTX`, with its file and line."""
+
+    @property
+    def batch_size(self) -> int:
+        """How many programs run together: as many as keep their largest tiles in cache."""
+        return 1 if self.spins else max(1, _BATCH_ELEMENTS // self.largest_tile)
 
 
 def _blocks(blocks: list[Block]) -> Iterator[Block]:
@@ -52,11 +60,11 @@ def _flows(op: Op) -> Iterator[tuple[int, int]]:
         yield from ((source, result) for source in op.operands for result in op.results)
         return
     # Control flow hands values on by position, counted from the end.
-    givers = [op.operands] + [b.ops[-1].operands for r in op.regions for b in r if b.ops]
-    takers = [op.results] + [region[0].arguments for region in op.regions if region]
-    for giver in givers:
-        for taker in takers:
-            yield from zip(reversed(giver), reversed(taker), strict=False)
+    sources = [op.operands] + [b.ops[-1].operands for r in op.regions for b in r if b.ops]
+    targets = [op.results] + [region[0].arguments for region in op.regions if region]
+    for passed in sources:
+        for received in targets:
+            yield from zip(reversed(passed), reversed(received), strict=False)
 
 
 def _edges(body: list[Block]) -> dict[int, list[int]]:
@@ -76,55 +84,55 @@ def _polls(op: Op) -> bool:
     return op.name.startswith("tt.atomic") or op.attributes.get("isVolatile") == "true"
 
 
-def origin(value: int, makers: dict[int, Op]) -> Op | None:
+def origin(value: int, producers: dict[int, Op]) -> Op | None:
     """The op that computed a value, looking through those that only move it about."""
-    op = makers.get(value)
+    op = producers.get(value)
     while op is not None and op.name in _MOVES:
-        op = makers.get(op.operands[0])
+        op = producers.get(op.operands[0])
     return op
 
 
-def widened_from(value: int, makers: dict[int, Op]) -> str:
+def widened_from(value: int, producers: dict[int, Op]) -> str:
     """The type that a value was converted up from, if it was."""
-    op = origin(value, makers)
+    op = origin(value, producers)
     if op is None or op.name not in ("arith.extf", "tt.fp_to_fp"):
         return ""
     before, after = (formats.stored(t.element).itemsize for t in (op.operand_types[0], op.types[0]))
     return op.operand_types[0].element if before < after else ""
 
 
-def _rounds(op: Op, makers: dict[int, Op]) -> bool:
+def _rounds(op: Op, producers: dict[int, Op]) -> bool:
     """Whether the op's result is a computed value that has lost bits to a narrow type."""
     narrow = op.types[0].element
-    if not formats.is_narrow(narrow) or widened_from(op.results[0], makers):
+    if not formats.is_narrow(narrow) or widened_from(op.results[0], producers):
         return False
     if op.name not in ("arith.truncf", "tt.fp_to_fp"):
         return op.name in _ARITHMETIC
-    source = origin(op.operands[0], makers)
+    source = origin(op.operands[0], producers)
     is_computed = source is not None and source.name != "arith.constant"
-    return is_computed and widened_from(op.operands[0], makers) != narrow
+    return is_computed and widened_from(op.operands[0], producers) != narrow
 
 
 def _narrowings(ops: list[Op]) -> Iterator[tuple[str, Op]]:
-    """Rounding on the way to memory is not among them: the result's dtype asks for that."""
-    makers = {result: op for op in ops for result in op.results}
+    """Each way in which the ops lose precision, but for rounding a result as it is stored."""
+    producers = {result: op for op in ops for result in op.results}
     for op in ops:
         if op.name == "tt.dot" and op.operand_types[0].element == "f32":
-            exact = all(widened_from(operand, makers) for operand in op.operands[:2])
+            exact = all(widened_from(operand, producers) for operand in op.operands[:2])
             if op.number("inputPrecision", 2) == 0 and not exact:
                 yield "multiplies in tf32", op
         summing = [op] if op.name == "tt.dot" else []
         if op.name in ("tt.reduce", "tt.scan", "scf.for"):
-            carried = (origin(value, makers) for value in op.regions[0][0].ops[-1].operands)
-            summing = [maker for maker in carried if maker and maker.name == "arith.addf"]
+            carried = (origin(value, producers) for value in op.regions[0][0].ops[-1].operands)
+            summing = [each for each in carried if each and each.name == "arith.addf"]
         for adder in summing:
             if formats.is_narrow(element := adder.types[0].element):
                 yield f"accumulates in {formats.NAMES[element]}", adder
-        inputs = (origin(operand, makers) for operand in op.operands if op.name in _COMPUTES)
-        for maker in inputs:
-            if maker is not None and _rounds(maker, makers):
+        inputs = (origin(operand, producers) for operand in op.operands if op.name in _COMPUTES)
+        for producer in inputs:
+            if producer is not None and _rounds(producer, producers):
                 what = "an operand of tl.dot" if op.name == "tt.dot" else "an intermediate value"
-                yield f"rounds {what} to {formats.NAMES[maker.types[0].element]}", maker
+                yield f"rounds {what} to {formats.NAMES[producer.types[0].element]}", producer
 
 
 def _vendor_ops(ops: list[Op]) -> Iterator[tuple[str, str, int]]:

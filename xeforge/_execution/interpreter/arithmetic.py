@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,8 @@ _PROPAGATE_NAN = 0xFFFF
 
 @dataclass(frozen=True)
 class Numerics:
+    """How precisely floats are computed."""
+
     exact: bool = False
     """Compute every float in float64, and round only on the way to memory."""
     tf32: bool = True
@@ -157,10 +160,9 @@ def _dot(op: Op, numerics: Numerics) -> Function:
         elif lossy and numerics.tf32 and not numerics.exact:
             a = formats.to_tf32(a)
             b = formats.to_tf32(b)
-        product = np.matmul(
-            np.ascontiguousarray(expand(a, left.shape)),
-            np.ascontiguousarray(expand(b, right.shape)),
-        )
+        a = np.ascontiguousarray(expand(a, left.shape))
+        b = np.ascontiguousarray(expand(b, right.shape))
+        product = np.matmul(a, b)
         return accumulator + (product if left.is_float else product.astype(accumulator.dtype))
 
     return dot
@@ -178,19 +180,18 @@ def _histogram(op: Op) -> Function:
     return histogram
 
 
-def _rearrange(op: Op) -> Function | None:
+def _rearrange(op: Op) -> Function:
     result = op.types[0]
     inputs = op.operand_types
+    ones = (1,) * len(result.shape)
 
     def whole(values: tuple[Array, ...]) -> list[Array]:
         programs = max(map(len, values))
-        return [
-            np.broadcast_to(v, (programs, *t.shape)) for v, t in zip(values, inputs, strict=True)
-        ]
+        pairs = zip(values, inputs, strict=True)
+        return [np.broadcast_to(value, (programs, *kind.shape)) for value, kind in pairs]
 
     match op.name:
         case "tt.splat":
-            ones = (1,) * len(result.shape)
             return lambda x: x.reshape(len(x), *ones)
         case "tt.expand_dims":
             index = (slice(None),) * (op.number("axis") + 1) + (None,)
@@ -199,9 +200,8 @@ def _rearrange(op: Op) -> Function | None:
             order = (0, *(axis + 1 for axis in op.numbers("order")))
             return lambda x: x.transpose(order)
         case "tt.reshape":
-            flat = (1,) * len(result.shape)
             return lambda x: (
-                x.reshape(len(x), *flat)
+                x.reshape(len(x), *ones)
                 if x.size == len(x)
                 else expand(x, inputs[0].shape).reshape(len(x), *result.shape)
             )
@@ -219,7 +219,7 @@ def _rearrange(op: Op) -> Function | None:
             )
         case "tt.histogram":
             return _histogram(op)
-    return None
+    raise CannotRun(f"the interpreter does not have {op.name}")
 
 
 def _select(condition: Array, x: Array, y: Array) -> Array:
@@ -231,7 +231,7 @@ def _constant(value: Array, result: Type) -> Function:
     return lambda: shaped
 
 
-def fitting(result: Type, numerics: Numerics) -> Callable[[Array], Array]:
+def rounding_to(result: Type, numerics: Numerics) -> Callable[[Array], Array]:
     """Rounds a computed value to its type."""
     if result.is_float and numerics.exact:
         return lambda x: x.astype(np.float64, copy=False)
@@ -243,7 +243,7 @@ def build(op: Op, numerics: Numerics) -> Function:
     if not op.types:
         raise CannotRun(f"the interpreter does not have {op.name}")
     result = op.types[0]
-    fit = fitting(op.types[0], numerics)
+    fit = rounding_to(result, numerics)
     source = op.operand_types[0] if op.operand_types else result
 
     def rounded(function: Function) -> Function:
@@ -281,9 +281,8 @@ def build(op: Op, numerics: Numerics) -> Function:
         case "arith.bitcast" | "tt.bitcast":
             if source.element == result.element:
                 return np.asarray
-            return rounded(
-                lambda x: formats.decode(formats.encode(x, source.element), result.element)
-            )
+            encode = partial(formats.encode, element=source.element)
+            return rounded(lambda x: formats.decode(encode(x), result.element))
         case "tt.fp_to_fp":
             if op.number("rounding", 1) == _RTZ and not numerics.exact:
                 return lambda x: formats.round_toward_zero(x, result.element)
@@ -301,9 +300,5 @@ def build(op: Op, numerics: Numerics) -> Function:
                 # It orders one launch after another, which they already are here.
                 return _constant(fit(np.zeros(1)), result)
             elements = {kind.element for kind in (*op.types, *op.operand_types)}
-            function = external.assembly(op.text("asm_string"), elements)
-            return rounded(function)
-    rearrangement = _rearrange(op)
-    if rearrangement is None:
-        raise CannotRun(f"the interpreter does not have {op.name}")
-    return rearrangement
+            return rounded(external.assembly(op.text("asm_string"), elements))
+    return _rearrange(op)

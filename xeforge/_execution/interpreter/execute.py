@@ -13,15 +13,13 @@ from xeforge._core.calls import Array
 from xeforge._core.errors import CannotRun, KernelFault
 from xeforge._core.launch_plans import grid_problem
 from xeforge._core.outcomes import Hazard
-from xeforge._execution.interpreter import arithmetic, formats, races, unrounded
-from xeforge._execution.interpreter.accesses import AccessMachine, MemoryOp
-from xeforge._execution.interpreter.analysis import analyse
+from xeforge._execution.interpreter import arithmetic, formats, races
+from xeforge._execution.interpreter.accesses import AccessMachine, Mask, MemoryOp, Shape
+from xeforge._execution.interpreter.analysis import Analysis, analyse
 from xeforge._execution.interpreter.arithmetic import Numerics
-from xeforge._execution.interpreter.memory import Buffer, Memory, place
-from xeforge._execution.interpreter.unrounded import Unrounded
+from xeforge._execution.interpreter.machine import Grid
+from xeforge._execution.interpreter.memory import Arguments, Buffer, Memory, Unrounded, place
 
-BATCH_ELEMENTS = 1 << 17
-"""Programs run together until their largest tiles hold this many elements, to stay in cache."""
 _SPIN_LIMIT = 2000
 _COMBINE: dict[str, Any] = {
     "add": np.add,
@@ -37,6 +35,8 @@ _COMBINE: dict[str, Any] = {
 
 @dataclass(frozen=True)
 class Options:
+    """How a launch is to be run, and what is to be checked."""
+
     numerics: Numerics = field(default_factory=Numerics)
     watch: bool = False
     """Look for races and false hints, and note the elements that are touched."""
@@ -64,6 +64,8 @@ class Observed:
 
 
 class _Executor(AccessMachine):
+    """Runs one batch of programs on real memory."""
+
     def __init__(self, launch: _Launch, programs: Array) -> None:
         super().__init__(launch.grid, programs, launch.options.numerics)
         self.launch = launch
@@ -81,9 +83,8 @@ class _Executor(AccessMachine):
 
     def endless(self, op: Op, values: list[Array]) -> list[Array]:
         if self.launch.analysis.spins:
-            raise CannotRun(
-                f"programs wait on one another at {place(op)}, so they must run at once"
-            )
+            problem = f"programs wait on one another at {place(op)}, so they must run at once"
+            raise CannotRun(problem)
         return super().endless(op, values)
 
     def _false_hint(self, op: Op, wrong: Array, claim: str) -> None:
@@ -111,7 +112,7 @@ class _Executor(AccessMachine):
                 inside = np.arange(lanes.shape[-1]) % run != 0
                 self._false_hint(op, starts & inside, f"{run} contiguous values")
 
-    def _select(self, access: MemoryOp, whole: bool) -> tuple[tuple[int, ...], Array | None]:
+    def _select(self, access: MemoryOp, whole: bool) -> tuple[Shape, Mask]:
         """The shape over which an access varies, and the lanes that take part if not all do."""
         mask = access.mask
         if not self.active.all():
@@ -123,84 +124,81 @@ class _Executor(AccessMachine):
         shape = np.broadcast_shapes(shape, mask.shape)
         return shape, np.broadcast_to(mask, shape)
 
-    def _flat(self, value: Array, shape: tuple[int, ...], mask: Array | None) -> Array:
+    def _flat(self, value: Array, shape: Shape, mask: Mask) -> Array:
         whole = np.broadcast_to(value, shape)
         return whole.reshape(-1) if mask is None else whole[mask]
 
-    def _stamps(self, access: MemoryOp, mask: Array | None) -> tuple[Array, Array]:
+    def _stamps(self, access: MemoryOp, mask: Mask, which: Array | slice) -> tuple[Array, Array]:
+        """For some lanes: their stamps, and whether their programs have synchronized."""
         column = (-1, *[1] * len(access.shape))
         lanes = np.arange(math.prod(access.shape)).reshape(access.shape) + hash(access.shape)
         stamps = races.stamps(self.programs, self.barriers).reshape(column) | lanes & races.LANES
         shape = (len(self.programs), *access.shape)
-        return self._flat(stamps, shape, mask), self._flat(
-            self.ordered.reshape(column), shape, mask
-        )
+        ordered = self.ordered.reshape(column)
+        return self._flat(stamps, shape, mask)[which], self._flat(ordered, shape, mask)[which]
 
-    def _race(
-        self, access: MemoryOp, buffer: Buffer, index: Array, racing: Array, what: str
-    ) -> None:
+    def _race(self, op: Op, buffer: Buffer, index: Array, racing: Array, what: str) -> None:
         if racing.any():
             element = int(index[racing][0]) - buffer.start // buffer.storage.item_size
-            message = f"{place(access.op)} races on element {element} of `{buffer.name}`: {what}"
+            message = f"{place(op)} races on element {element} of `{buffer.name}`: {what}"
             self.launch.observed.races.append(message)
 
     def read(self, access: MemoryOp, other: Array | None) -> Array:
-        launch = self.launch
+        op = access.op
         dtype = formats.bits(access.element)
-        first = launch.memory.find(int(access.addresses.flat[0]))
-        watched = first is None or launch.shadow(first, dtype) is not None
+        first = self.launch.memory.find(int(access.addresses.flat[0]))
+        watched = first is None or self.launch.shadow(first, dtype) is not None
         shape, mask = self._select(access, whole=watched)
         addresses = self._flat(access.addresses, shape, mask)
         raw = np.empty(len(addresses), dtype)
-        parts = launch.resolve(access.op, "reads", addresses, dtype)
+        parts = self.launch.resolve(op, "reads", addresses, dtype)
         for buffer, which, index in parts:
             raw[which] = buffer.storage.view(dtype).take(index)
-            if watched and (shadow := launch.shadow(buffer, dtype)):
-                stamp, ordered = (part[which] for part in self._stamps(access, mask))
-                racing = shadow.on_read(index, stamp, place(access.op)) & ~ordered
-                self._race(access, buffer, index, racing, "it reads what another program writes")
+            if watched and (shadow := self.launch.shadow(buffer, dtype)):
+                stamp, ordered = self._stamps(access, mask, which)
+                racing = shadow.on_read(index, stamp, place(op)) & ~ordered
+                self._race(op, buffer, index, racing, "it reads what another program writes")
         values = formats.decode(raw, access.element)
-        if access.op.types[0].is_float and self.numerics.exact:
+        if op.types[0].is_float and self.numerics.exact:
             values = values.astype(np.float64)
-            for buffer, which, index in parts if access.element in unrounded.ELEMENTS else ():
-                storage = buffer.storage
-                restore = launch.observed.unrounded.restore
-                values[which] = restore(
-                    storage.key, storage.size, index, values[which], access.element
-                )
+            if access.element in Unrounded.ELEMENTS:
+                restore = self.launch.observed.unrounded.restore
+                for buffer, which, index in parts:
+                    values[which] = restore(buffer.storage, index, values[which], access.element)
         if mask is None:
             return values.reshape(shape)
-        junk = launch.options.undefined
-        fill = np.array(junk if values.dtype.kind == "f" else junk != 0) if other is None else other
+        if other is None:
+            undefined = self.launch.options.undefined
+            other = np.array(undefined if values.dtype.kind == "f" else undefined != 0)
         result = np.zeros(shape, values.dtype)
         result[mask] = values
-        return np.where(mask, result, fill.astype(values.dtype)) if fill.any() else result
+        return np.where(mask, result, other.astype(values.dtype)) if other.any() else result
 
     def write(self, access: MemoryOp, value: Array) -> None:
-        launch = self.launch
+        op = access.op
         dtype = formats.bits(access.element)
         shape, mask = self._select(access, whole=True)
         addresses = self._flat(access.addresses, shape, mask)
         value = self._flat(value, shape, mask)
         raw = formats.encode(value, access.element)
-        for buffer, which, index in launch.resolve(access.op, "writes", addresses, dtype):
-            launch.observed.written.add(buffer.storage.key)
+        for buffer, which, index in self.launch.resolve(op, "writes", addresses, dtype):
+            self.launch.observed.written.add(buffer.storage.key)
             data = buffer.storage.view(dtype)
-            shadow = launch.shadow(buffer, dtype)
+            shadow = self.launch.shadow(buffer, dtype)
             changes = data[index] != raw[which] if shadow else None
             data[index] = raw[which]
-            if self.numerics.exact and access.element in unrounded.ELEMENTS:
-                exact = launch.observed.unrounded.of(buffer.storage.key, buffer.storage.size)
+            if self.numerics.exact and access.element in Unrounded.ELEMENTS:
+                exact = self.launch.observed.unrounded.of(buffer.storage.key, buffer.storage.size)
                 exact[index] = value[which]
             if shadow and changes is not None:
-                stamp, ordered = (part[which] for part in self._stamps(access, mask))
-                racing = shadow.on_write(index, stamp, changes, place(access.op)) & ~ordered
-                self._race(access, buffer, index, racing, "it writes what another program uses")
+                stamp, ordered = self._stamps(access, mask, which)
+                racing = shadow.on_write(index, stamp, changes, place(op)) & ~ordered
+                self._race(op, buffer, index, racing, "it writes what another program uses")
                 lost = data[index] != raw[which]
-                self._race(access, buffer, index, lost, "different values are stored to it at once")
+                self._race(op, buffer, index, lost, "different values are stored to it at once")
 
     def update(self, access: MemoryOp, kind: str, value: Array, expected: Array | None) -> Array:
-        launch = self.launch
+        op = access.op
         dtype = formats.bits(access.element)
         if kind != "exchange" and kind not in _COMBINE:
             raise CannotRun(f"the interpreter does not have the atomic {kind}")
@@ -208,27 +206,24 @@ class _Executor(AccessMachine):
         addresses = self._flat(access.addresses, shape, mask)
         given = [v for v in (value, expected) if v is not None]
         raws = [formats.encode(self._flat(v, shape, mask), access.element) for v in given]
-        looked_at = bool(launch.analysis.used.intersection(access.op.results))
+        is_result_used = bool(self.launch.analysis.used.intersection(op.results))
         before = np.zeros(len(addresses), dtype)
-        for buffer, which, index in launch.resolve(access.op, "updates", addresses, dtype):
-            launch.observed.written.add(buffer.storage.key)
-            launch.observed.accumulated.add(buffer.storage.key)
-            typed = (
-                dtype if kind[0] == "u" or kind == "exchange" else formats.stored(access.element)
-            )
+        for buffer, which, index in self.launch.resolve(op, "updates", addresses, dtype):
+            self.launch.observed.written.add(buffer.storage.key)
+            self.launch.observed.accumulated.add(buffer.storage.key)
+            is_bitwise = kind in ("umax", "umin", "exchange")
+            typed = dtype if is_bitwise else formats.stored(access.element)
             data = buffer.storage.view(typed)
             operands = [raw[which].view(typed) for raw in raws]
-            if looked_at or kind == "exchange":
+            if is_result_used or kind == "exchange":
                 before[which] = _update_in_turn(data, index, kind, operands).view(dtype)
             else:
                 _COMBINE[kind].at(data, index, operands[0])
-            if shadow := launch.shadow(buffer, dtype):
-                stamp, ordered = (part[which] for part in self._stamps(access, mask))
-                racing = shadow.on_update(index, stamp, place(access.op)) & ~ordered
-                self._race(
-                    access, buffer, index, racing, "another program uses it without an atomic"
-                )
-        if looked_at:
+            if shadow := self.launch.shadow(buffer, dtype):
+                stamp, ordered = self._stamps(access, mask, which)
+                racing = shadow.on_update(index, stamp, place(op)) & ~ordered
+                self._race(op, buffer, index, racing, "another program uses it without an atomic")
+        if is_result_used:
             self.ordered = self.ordered | self.active
         result = np.zeros(shape, dtype)
         result[np.ones(shape, np.bool_) if mask is None else mask] = before
@@ -253,18 +248,16 @@ def _update_in_turn(data: Array, index: Array, kind: str, operands: list[Array])
     return before
 
 
+@dataclass
 class _Launch:
     """What the batches of one launch share."""
 
-    def __init__(
-        self, kernel: Lowered, grid: tuple[int, int, int], options: Options, observed: Observed
-    ) -> None:
-        self.grid = grid
-        self.options = options
-        self.observed = observed
-        self.analysis = analyse(kernel)
-        self.memory = Memory()
-        self.shadows: dict[int, races.ShadowMemory] = {}
+    grid: Grid
+    options: Options
+    observed: Observed
+    analysis: Analysis
+    memory: Memory = field(default_factory=Memory)
+    shadows: dict[int, races.ShadowMemory] = field(default_factory=dict)
 
     def watch_written(self) -> None:
         for buffer in self.memory.buffers:
@@ -303,30 +296,25 @@ def _order(count: int, spins: bool, options: Options) -> Array:
     return programs[::-1] if options.numerics.exact and not spins else programs
 
 
-def check_grid(grid: tuple[int, int, int]) -> None:
+def check_grid(grid: Grid) -> None:
     if problem := grid_problem(grid):
         raise KernelFault(problem)
 
 
 def execute(
-    kernel: Lowered,
-    arguments: list[tuple[str, Any]],
-    grid: tuple[int, int, int],
-    options: Options,
-    observed: Observed,
+    kernel: Lowered, arguments: Arguments, grid: Grid, options: Options, observed: Observed
 ) -> None:
     """Runs every program. Raises `KernelFault` at an access that a GPU would not allow."""
     check_grid(grid)
-    launch = _Launch(kernel, grid, options, observed)
+    launch = _Launch(grid, options, observed, analyse(kernel))
     with np.errstate(all="ignore"):
         values = launch.memory.bind(arguments, kernel.body[0].types, options.numerics)
         if any(storage.data is None for storage in launch.memory.storages.values()):
             raise CannotRun("the interpreter cannot reach memory on a GPU")
         if options.watch:
             launch.watch_written()
-        spins = launch.analysis.spins
-        programs = _order(math.prod(grid), spins, options)
-        batch = 1 if spins else max(1, BATCH_ELEMENTS // launch.analysis.largest_tile)
+        programs = _order(math.prod(grid), launch.analysis.spins, options)
+        batch = launch.analysis.batch_size
         for start in range(0, len(programs), batch):
             _Executor(launch, programs[start : start + batch]).run(kernel.body, values)
             del observed.races[1:], observed.false_hints[1:]

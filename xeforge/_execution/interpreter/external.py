@@ -39,7 +39,8 @@ def _bit_length(x: Array) -> Any:
 
 
 def _reverse_bits(x: Array) -> Any:
-    x, top = formats.unsigned(x), 8 * x.itemsize - 1
+    x = formats.unsigned(x)
+    top = 8 * x.itemsize - 1
     return sum(((x >> shift) & 1) << (top - shift) for shift in range(top + 1))
 
 
@@ -126,10 +127,8 @@ def libdevice(symbol: str, element: str) -> Function:
     """The function behind a symbol such as `__nv_fast_expf`. The caller rounds its result."""
     name = symbol.removeprefix("__nv_").removeprefix("__imf_").removeprefix("fast_")
     if "_as_" in name:
-        narrow = formats.stored(element).itemsize == 4
-        return lambda x: (x.astype(np.float32) if narrow and x.itemsize == 8 else x).view(
-            formats.stored(element)
-        )
+        to = formats.stored(element)
+        return lambda x: (x.astype(np.float32) if x.itemsize > to.itemsize == 4 else x).view(to)
     if match := re.fullmatch(r"(?:float|double)2(u?)(?:int|ll)_r(.)", name):
         dtype = formats.bits(element) if match[1] else formats.stored(element)
         rounding = _ROUNDINGS[match[2]]
@@ -150,9 +149,8 @@ def assembly(text: str, elements: set[str]) -> Function:
     """The function behind one float instruction, whose operands and result have these types."""
     found = ptx.instruction(text)
     if found is None or found.name not in _FUNCTIONS or found.name == "copysign":
-        raise CannotRun(
-            f"the interpreter cannot run the inline assembly {' '.join(text.split())!r}"
-        )
+        shown = " ".join(text.split())
+        raise CannotRun(f"the interpreter cannot run the inline assembly {shown!r}")
     if elements != {found.element}:
         raise CannotRun(f"inline assembly for {found.element} is given values of another type")
     function = _in_float64(_FUNCTIONS[found.name])

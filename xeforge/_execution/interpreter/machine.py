@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any
 
 import numpy as np
 
@@ -15,6 +13,7 @@ from xeforge._core.errors import CannotRun
 from xeforge._execution.interpreter import arithmetic, formats
 from xeforge._execution.interpreter.arithmetic import Numerics, expand
 
+Grid = tuple[int, int, int]
 _REDUCERS: dict[str, np.ufunc] = {
     "arith.addf": np.add,
     "arith.addi": np.add,
@@ -26,21 +25,21 @@ _REDUCERS: dict[str, np.ufunc] = {
 _IGNORED = ("tt.print", "tt.assert")
 _HINTS = ("tt.divisibility", "tt.contiguity")
 
-_built = cache(arithmetic.build)
+_function_of = cache(arithmetic.build)
 
 
 def _merge(mask: Array, new: Sequence[Array], old: Sequence[Array]) -> list[Array]:
-    return [
-        np.where(mask.reshape(-1, *[1] * (a.ndim - 1)), a, b) for a, b in zip(new, old, strict=True)
-    ]
+    """The new values for the programs in the mask, and the old for the others."""
+    pairs = zip(new, old, strict=True)
+    return [np.where(mask.reshape(-1, *[1] * (a.ndim - 1)), a, b) for a, b in pairs]
 
 
-class Machine(ABC):
-    """Runs everything but memory ops, which a subclass gives their meaning."""
+class Machine:
+    """Runs all the ops of a batch of programs, except the memory ops, which subclasses add."""
 
     while_limit = 1 << 18
 
-    def __init__(self, grid: tuple[int, int, int], programs: Array, numerics: Numerics) -> None:
+    def __init__(self, grid: Grid, programs: Array, numerics: Numerics) -> None:
         self.grid = grid
         self.programs = programs
         self.numerics = numerics
@@ -48,7 +47,7 @@ class Machine(ABC):
         self.values: dict[int, Array] = {}
         self.lines: set[Where] = set()
         self.most_trips: dict[Where, int] = {}
-        self.special: dict[str, Callable[..., Any]] = {
+        self.handlers: dict[str, Callable[..., Sequence[Array]]] = {
             "scf.for": self.loop,
             "scf.if": self.branch,
             "scf.while": self.loop_while,
@@ -61,31 +60,29 @@ class Machine(ABC):
             "ttg.barrier": self.barrier,
             "llvm.intr.assume": self.assume,
         }
-        self.special |= dict.fromkeys(_IGNORED, lambda *_: [])
+        self.handlers |= dict.fromkeys(_IGNORED, lambda *_: [])
 
-    @abstractmethod
-    def barrier(self, op: Op) -> list[Array]: ...
+    def barrier(self, op: Op) -> list[Array]:
+        return []
 
-    @abstractmethod
-    def assume(self, op: Op, condition: Array) -> list[Array]: ...
+    def assume(self, op: Op, condition: Array) -> list[Array]:
+        return []
 
-    @abstractmethod
-    def check_hint(self, op: Op, value: Array) -> None: ...
+    def check_hint(self, op: Op, value: Array) -> None:
+        """Sees each value that has a hint, such as `tl.multiple_of`, for a subclass to check."""
 
     def program_id(self, op: Op) -> list[Array]:
         ids = np.unravel_index(self.programs, self.grid, order="F")
         return [ids[op.number("axis")].astype(np.int32)]
 
     def step(self, op: Op, operands: list[Array]) -> Sequence[Array]:
-        special = self.special.get(op.name)
-        if special is not None:
-            results: Sequence[Array] = special(op, *operands)
-            return results
-        computed = _built(op, self.numerics)(*operands)
+        if (handler := self.handlers.get(op.name)) is not None:
+            return handler(op, *operands)
+        computed = _function_of(op, self.numerics)(*operands)
         return computed if type(computed) is tuple else (computed,)
 
     def run_block(self, block: Block, arguments: Sequence[Array]) -> list[Array]:
-        """Runs up to the block's last op, and gives that op's operands."""
+        """Runs up to the block's last op, and returns that op's operands."""
         values = self.values
         values.update(zip(block.arguments, arguments, strict=True))
         self.lines |= block.lines
@@ -141,10 +138,8 @@ class Machine(ABC):
                 results = values if results is None else _merge(mask, values, results)
         return results or []
 
-    def iterate(
-        self, mask: Array, body: Block, index: list[Array], carried: list[Array]
-    ) -> list[Array]:
-        values = self.run_masked(mask, body, index + carried)
+    def iterate(self, mask: Array, body: Block, index: Array, carried: list[Array]) -> list[Array]:
+        values = self.run_masked(mask, body, [index, *carried])
         return values if np.array_equal(mask, self.active) else _merge(mask, values, carried)
 
     def note_trips(self, op: Op, trips: int) -> None:
@@ -156,7 +151,7 @@ class Machine(ABC):
         if (self.active & (step <= 0) & (index < stop)).any():
             raise CannotRun(f"the loop at line {op.where[1]} never ends")
         while (mask := self.active & (index < stop)).any():
-            carried = self.iterate(mask, op.regions[0][0], [index], carried)
+            carried = self.iterate(mask, op.regions[0][0], index, carried)
             index = np.where(index < stop, index + step, index) if len(stop) > 1 else index + step
             trips += 1
         self.note_trips(op, trips)
@@ -180,7 +175,7 @@ class Machine(ABC):
         raise CannotRun(f"the loop at line {op.where[1]} does not end")
 
     def combine(self, op: Op, left: list[Array], right: list[Array]) -> list[Array]:
-        """Applies a reduction's function, with each element standing as a program."""
+        """Applies a reduction's function to pairs of elements, as if each pair were a program."""
         shape = left[0].shape
         flat = [value.reshape(-1) for value in left + right]
         results = self.run_masked(np.ones(len(flat[0]), np.bool_), op.regions[0][0], flat)
@@ -213,12 +208,9 @@ class Machine(ABC):
         values = [np.array(value[..., ::direction]) for value in self.lanes_last(op, operands)]
         reach = 1
         while reach < values[0].shape[-1]:
-            merged = self.combine(
-                op, [v[..., :-reach] for v in values], [v[..., reach:] for v in values]
-            )
-            values = [
-                np.concatenate([value[..., :reach], tail], axis=-1)
-                for value, tail in zip(values, merged, strict=True)
-            ]
+            earlier = [value[..., :-reach] for value in values]
+            merged = self.combine(op, earlier, [value[..., reach:] for value in values])
+            pairs = zip(values, merged, strict=True)
+            values = [np.concatenate([value[..., :reach], tail], -1) for value, tail in pairs]
             reach *= 2
         return [np.moveaxis(v[..., ::direction], -1, op.number("axis") + 1) for v in values]

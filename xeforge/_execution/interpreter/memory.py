@@ -1,6 +1,6 @@
 """The memory that a launch can reach, at made-up addresses that lie far apart.
 
-So an address names the argument that it came from, and no overrun lands in another tensor.
+So an address identifies the argument that it came from, and no overrun lands in another tensor.
 """
 
 from __future__ import annotations
@@ -16,8 +16,11 @@ import numpy as np
 from xeforge._compat.ir import Op, Type
 from xeforge._core.calls import Array
 from xeforge._core.errors import CannotRun, KernelFault
-from xeforge._execution.interpreter import arithmetic, formats
+from xeforge._execution.interpreter import formats
+from xeforge._execution.interpreter.arithmetic import Numerics, rounding_to
 
+Arguments = list[tuple[str, Any]]
+"""A kernel's run-time arguments, with their names."""
 _SLOT_BITS = 44
 _FIRST_SLOT = 16
 """Real addresses have 47 bits, so a lower slot means a pointer that came from the host."""
@@ -28,11 +31,14 @@ LARGEST = "_xeforge_largest"
 
 
 def place(op: Op) -> str:
+    """Where an op is in the source, as `file.py:line`."""
     return f"{os.path.basename(op.where[0])}:{op.where[1]}"
 
 
 @dataclass(eq=False)
 class Storage:
+    """The memory behind one or more tensors."""
+
     key: int
     """The same for all tensors that share it."""
     size: int
@@ -49,6 +55,8 @@ class Storage:
 
 @dataclass(eq=False)
 class Buffer:
+    """A tensor argument, and the range of addresses at which it sees its storage."""
+
     name: str
     position: int
     storage: Storage
@@ -70,6 +78,8 @@ def _storage(tensor: Any) -> Storage:
 
 
 class Memory:
+    """The address space of one launch."""
+
     def __init__(self) -> None:
         self.buffers: list[Buffer] = []
         self.storages: dict[int, Storage] = {}
@@ -84,9 +94,7 @@ class Memory:
         self.buffers.append(Buffer(name, position, storage, base, start, tensor))
         return int(base + start)
 
-    def bind(
-        self, arguments: list[tuple[str, Any]], types: list[Type], numerics: arithmetic.Numerics
-    ) -> list[Array]:
+    def bind(self, arguments: Arguments, types: list[Type], numerics: Numerics) -> list[Array]:
         """The values of a kernel's arguments."""
         values = []
         for position, ((name, value), kind) in enumerate(zip(arguments, types, strict=True)):
@@ -100,7 +108,7 @@ class Memory:
                 scalar = np.array([value])
                 if not (numerics.exact and kind.is_float):  # A launch rounds a Python float.
                     scalar = formats.round_to(scalar, kind.element)
-                values.append(arithmetic.fitting(kind, numerics)(scalar))
+                values.append(rounding_to(kind, numerics)(scalar))
         return values
 
     def find(self, address: int) -> Buffer | None:
@@ -146,3 +154,30 @@ class Memory:
         if low % size:
             raise KernelFault(f"{place(op)} {verb} `{buffer.name}` at a misaligned address")
         yield buffer, slice(None), (addresses - buffer.base) >> (size.bit_length() - 1)
+
+
+class Unrounded:
+    """For the exact run: the float64 values behind the 16-bit floats in memory.
+
+    A value that one step hands to the next then loses nothing, so rounding into a scratch buffer
+    counts as the operation's own error.
+    """
+
+    ELEMENTS = ("f16", "bf16")
+    """Rounding to float32 is within any tolerance, and rounding to fp8 is intended."""
+
+    def __init__(self) -> None:
+        self._values: dict[int, Array] = {}
+
+    def of(self, key: int, size: int) -> Array:
+        """For a storage of `size` bytes. NaN stands for a value that is not known."""
+        if key not in self._values or len(self._values[key]) != size // 2:
+            self._values[key] = np.full(size // 2, np.nan)
+        return self._values[key]
+
+    def restore(self, storage: Storage, index: Array, stored: Array, element: str) -> Array:
+        """What was read from memory, with more bits wherever nothing else has written since."""
+        if storage.key not in self._values:
+            return stored
+        exact = self.of(storage.key, storage.size)[index]
+        return np.where(formats.round_to(exact, element) == stored, exact, stored)

@@ -1,6 +1,6 @@
 """Follows a launch's addresses on sample programs, without its data, at any size.
 
-Floats are never computed, and a loop's body runs once and stands for all its trips.
+Floats are never computed, and a loop's body runs once for all its trips.
 """
 
 from __future__ import annotations
@@ -8,7 +8,6 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
@@ -18,17 +17,11 @@ from xeforge._execution.interpreter import formats
 from xeforge._execution.interpreter.accesses import AccessMachine, MemoryOp
 from xeforge._execution.interpreter.analysis import analyse
 from xeforge._execution.interpreter.arithmetic import Numerics
-from xeforge._execution.interpreter.execute import BATCH_ELEMENTS
-from xeforge._execution.interpreter.memory import Memory
+from xeforge._execution.interpreter.machine import Grid
+from xeforge._execution.interpreter.memory import Arguments, Memory
 
-FREE = (
-    "tt.splat",
-    "tt.broadcast",
-    "tt.expand_dims",
-    "arith.constant",
-    "arith.bitcast",
-    "ub.poison",
-)
+_MOVES = ("tt.splat", "tt.broadcast", "tt.expand_dims")
+FREE = (*_MOVES, "arith.constant", "arith.bitcast", "ub.poison")
 """Ops that cost nothing, here or on a GPU."""
 _OPAQUE = ("tt.gather", "tt.histogram", "tt.cat", "tt.elementwise_inline_asm", "tt.dot")
 _SECONDS_PER_OP = 4e-6
@@ -40,6 +33,8 @@ _COMPILED_SECONDS = 0.15e-9
 
 @dataclass
 class Trace:
+    """What a sample of a launch's programs would do."""
+
     memory: Memory
     programs: Array
     runs: dict[Op, Array] = field(default_factory=dict)
@@ -59,11 +54,11 @@ def _extrapolate(first: Array, second: Array, steps: Array) -> Array:
 
 
 class _Tracer(AccessMachine):
+    """Counts ops and collects accesses. Every float, and most loaded values, are taken to be 1."""
+
     while_limit = 64
 
-    def __init__(
-        self, grid: tuple[int, int, int], trace: Trace, corner: bool, checked: bool
-    ) -> None:
+    def __init__(self, grid: Grid, trace: Trace, corner: bool, checked: bool) -> None:
         super().__init__(grid, trace.programs, Numerics())
         self.trace = trace
         self.corner = corner
@@ -87,9 +82,8 @@ class _Tracer(AccessMachine):
         return super().step(op, operands)
 
     def _ones(self, element: str, rank: int) -> Array:
-        return np.ones(
-            (1,) * (rank + 1), np.float32 if element[0] in "fb" else formats.stored(element)
-        )
+        dtype = np.float32 if element[0] in "fb" else formats.stored(element)
+        return np.ones((1,) * (rank + 1), dtype)
 
     def lanes(self, count: int) -> Array:
         return np.arange(1 if self.corner else count)
@@ -104,28 +98,19 @@ class _Tracer(AccessMachine):
         body = op.regions[0][0]
         self.trips = self.trips * trips
         self.inside = op
-        carried = self.iterate(mask, body, [index], list(initial))
+        carried = self.iterate(mask, body, index, list(initial))
         if self.checked:
             # Pointers and offsets are taken to move by the same amount on every trip.
             last = [
                 _extrapolate(first, second, trips - 1)
                 for first, second in zip((index, *initial), (index + step, *carried), strict=True)
             ]
-            carried = self.iterate(mask, body, last[:1], last[1:])
+            carried = self.iterate(mask, body, last[0], last[1:])
         self.trips, self.inside = outer
         return carried
 
     def endless(self, op: Op, values: list[Array]) -> list[Array]:
         return values
-
-    def barrier(self, op: Op) -> list[Array]:
-        return []
-
-    def assume(self, op: Op, condition: Array) -> list[Array]:
-        return []
-
-    def check_hint(self, op: Op, value: Array) -> None:
-        """Hints are checked where the kernel really runs."""
 
     def _note(self, access: MemoryOp, verb: str) -> None:
         self.trace.accesses.setdefault(access.op, (access, self.active))
@@ -148,11 +133,9 @@ class _Tracer(AccessMachine):
             return np.full(ones.shape, buffer.storage.largest).astype(ones.dtype)
         index = (access.addresses - buffer.base) // dtype.itemsize
         values = formats.decode(buffer.storage.view(dtype).take(index, mode="clip"), access.element)
-        return (
-            values
-            if access.mask is None
-            else np.where(access.mask, values, 0 if other is None else other).astype(values.dtype)
-        )
+        if access.mask is None:
+            return values
+        return np.where(access.mask, values, 0 if other is None else other).astype(values.dtype)
 
     def write(self, access: MemoryOp, value: Array) -> None:
         self._note(access, "writes")
@@ -173,14 +156,14 @@ def spread(count: int, samples: int) -> Array:
 
 def trace(
     kernel: Lowered,
-    arguments: list[tuple[str, Any]],
-    grid: tuple[int, int, int],
+    arguments: Arguments,
+    grid: Grid,
     programs: Array,
     *,
     corner: bool = False,
     checked: bool = False,
 ) -> Trace:
-    """With `corner`, follows one lane of each tile.
+    """Follows these programs. With `corner`, it follows only the first lane of each tile.
 
     With `checked`, also takes each loop's last trip, and raises `KernelFault` out of bounds.
     """
@@ -196,9 +179,7 @@ def elements(op: Op) -> int:
     return max((math.prod(kind.shape) for kind in op.types + op.operand_types), default=1)
 
 
-def estimate_compiled_seconds(
-    kernel: Lowered, arguments: list[tuple[str, Any]], grid: tuple[int, int, int]
-) -> float:
+def estimate_compiled_seconds(kernel: Lowered, arguments: Arguments, grid: Grid) -> float:
     """Roughly how long the `opencl` device would take."""
     count = max(0, math.prod(grid))
     sample = trace(kernel, arguments, grid, spread(count, 16), corner=True)
@@ -209,19 +190,14 @@ def estimate_compiled_seconds(
     return float(count * work * _COMPILED_SECONDS)
 
 
-def estimate_seconds(
-    kernel: Lowered, arguments: list[tuple[str, Any]], grid: tuple[int, int, int]
-) -> float:
+def estimate_seconds(kernel: Lowered, arguments: Arguments, grid: Grid) -> float:
     """Roughly how long `execute` would take. It reads no clock, so it is the same in every run."""
     count = max(0, math.prod(grid))
-    facts = analyse(kernel)
     sample = trace(kernel, arguments, grid, spread(count, 16), corner=True)
-    batch = 1 if facts.spins else max(1, BATCH_ELEMENTS // facts.largest_tile)
+    batches = math.ceil(count / analyse(kernel).batch_size)
     seconds = 0.0
     for op, runs in sample.runs.items():
         each = _SECONDS_PER_ACCESS if op in sample.accesses else _SECONDS_PER_ELEMENT
         steps = 8 if op in sample.accesses else 1
-        seconds += runs.max() * (
-            count * elements(op) * each + math.ceil(count / batch) * steps * _SECONDS_PER_OP
-        )
+        seconds += runs.max() * (count * elements(op) * each + batches * steps * _SECONDS_PER_OP)
     return float(seconds)

@@ -9,7 +9,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 from xeforge._execution.fake_device.marks import tensors_in
-from xeforge._execution.interpreter.unrounded import Unrounded
+from xeforge._execution.interpreter.memory import Unrounded
 from xeforge._execution.workload.watchers import DispatchMode, computes_nothing
 
 _NARROW = (torch.float16, torch.bfloat16)

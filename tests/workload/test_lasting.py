@@ -10,7 +10,7 @@ import pytest
 from support import SCALE, workload, write, xeforge
 from xeforge._core.calls import Call, TensorSpec
 from xeforge._execution.workload import channel
-from xeforge._execution.workload.admission import Admission
+from xeforge._execution.workload.recorder import CallFilter
 
 X = 'x = torch.ones(4096, device="cuda")\n'
 GONE = {
@@ -52,7 +52,7 @@ def test_past_the_cap_the_heavy_call_is_tuned_and_the_report_names_the_cap(tmp_p
 
 
 def _admitted(calls, cap=10):
-    admission, found = Admission(cap), []
+    admission, found = CallFilter(cap), []
     for size, dtype in calls:
         key = f"{size} {dtype}".encode()
         call = Call({"x": TensorSpec((size,), (1,), 0, dtype, 0, 0, size)})

@@ -1,1 +1,1 @@
-"""Where kernels run: an attached GPU, or the CPU behind a stand-in for one."""
+"""Where kernels run: on an attached GPU, or on the CPU behind a fake device."""

@@ -1,8 +1,8 @@
-"""What the stand-in knows about a tensor. Marks live on the storage, so views share them."""
+"""What the fake device knows about a tensor. Marks live on the storage, so views share them."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -23,6 +23,10 @@ def _storage(tensor: torch.Tensor) -> Any:
 
 def has(tensor: torch.Tensor, mark: str) -> bool:
     return bool(getattr(_storage(tensor), mark, False))
+
+
+def any_made_up(tensors: Iterable[torch.Tensor]) -> bool:
+    return any(has(tensor, MADE_UP) for tensor in tensors)
 
 
 def put(tensor: torch.Tensor, mark: str) -> None:

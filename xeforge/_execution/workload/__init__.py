@@ -1,1 +1,5 @@
-"""Running the user's code, recording its calls, and replaying calls like them."""
+"""Runs the user's code, records its calls, and replays them.
+
+`record` starts the workload, in whose processes `bootstrap` installs the `recorder`. A `variant`
+then loads the code into workers (`program`), where `replay` makes each call again.
+"""

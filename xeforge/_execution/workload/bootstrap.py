@@ -17,7 +17,7 @@ _TRIGGERS = ("torch", "triton")
 
 
 class _AfterImport:
-    """Calls `action` as soon as torch or Triton has been imported."""
+    """An import hook that calls `action` as soon as torch or Triton has been imported."""
 
     def __init__(self, action: Any) -> None:
         self._action = action
@@ -26,7 +26,7 @@ class _AfterImport:
         if name not in _TRIGGERS:
             return None
         sys.meta_path.remove(self)
-        # Scripts set this to run on a CPU. Here that is the stand-in's job.
+        # Scripts set this to run on a CPU. The fake device does that here.
         os.environ.pop("TRITON_INTERPRET", None)
         spec = importlib.util.find_spec(name)
         if spec is not None and spec.loader is not None:
@@ -58,7 +58,7 @@ def _rerun_as_module() -> None:
 
 
 def _report_private(folder: str) -> None:
-    """As the process ends, so that whatever it has printed can be blanked out of its log."""
+    """Sends the process's private strings as it ends, so that its log can be blanked."""
     from xeforge._core import private
     from xeforge._execution.workload import channel, instrument
 
@@ -80,6 +80,7 @@ def _report_effects(folder: str) -> None:
 
 
 def start() -> None:
+    """Installs the recording hooks, if this process belongs to a workload."""
     if VARIABLE not in os.environ:
         return
     _rerun_as_module()

@@ -10,7 +10,7 @@ from xeforge._core.outcomes import Comparison
 from xeforge._execution.workload import loader
 
 T = TypeVar("T")
-_MOST = 200
+_MAX_COMPARISONS = 200
 _EQUALITIES = (ast.Eq, ast.NotEq, ast.In, ast.NotIn)
 
 
@@ -22,7 +22,7 @@ def _noted(source: str, operators: list[str], operands: list[ast.expr]) -> list[
     ]
 
 
-class _Marker(ast.NodeVisitor):
+class _Instrumenter(ast.NodeVisitor):
     def __init__(self, module: Module) -> None:
         self._module = module
 
@@ -55,7 +55,7 @@ class _Marker(ast.NodeVisitor):
 
 def mark(module: Module) -> None:
     """Makes each comparison outside the kernels report its operands."""
-    _Marker(module).visit(module.tree)
+    _Instrumenter(module).visit(module.tree)
 
 
 def _pairs(left: Any, right: Any) -> list[tuple[Any, Any]]:
@@ -67,7 +67,7 @@ def _pairs(left: Any, right: Any) -> list[tuple[Any, Any]]:
 
 
 class ComparisonLog:
-    """What the marked code reports to."""
+    """Collects the comparisons that the instrumented code makes during one call."""
 
     def __init__(self) -> None:
         self._previous: dict[str, Any] = {}
@@ -80,7 +80,7 @@ class ComparisonLog:
         return tuple(self._found)
 
     def note(self, source: str, operator: str, value: T) -> T:
-        if operator and len(self._found) < _MOST:
+        if operator and len(self._found) < _MAX_COMPARISONS:
             for left, right in _pairs(self._previous.get(source), value):
                 if type(left) is int and type(right) is int:
                     self._found[Comparison(source, operator, left, right)] = None

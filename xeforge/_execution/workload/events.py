@@ -1,4 +1,4 @@
-"""What the processes of a workload write down, and how that becomes a list of operations."""
+"""The events that a workload's processes report, and how they become a list of operations."""
 
 from __future__ import annotations
 
@@ -29,6 +29,8 @@ class Seen:
 
 @dataclass(frozen=True)
 class OutputEvent:
+    """One tensor that a function or a module of the user's model returned."""
+
     depth: int
     """How many recorded functions are around the one that gave it. -1 for a module's."""
     giver: str
@@ -44,6 +46,8 @@ class Eager:
 
 @dataclass(frozen=True)
 class Unusable:
+    """A function or a kernel whose call could not be recorded."""
+
     name: str
     reason: str
     is_kernel: bool = False
@@ -51,7 +55,7 @@ class Unusable:
 
 @dataclass(frozen=True)
 class Effect:
-    """Something that nothing on this machine could keep from happening again."""
+    """A side effect that a replay would repeat, since this machine cannot isolate one."""
 
     what: str
     entry: Entry | None = None
@@ -67,23 +71,23 @@ class Captured:
 
 @dataclass(frozen=True)
 class MadeUpTime:
-    """The workload asked the stand-in how long something took on the GPU."""
+    """The workload asked the fake device how long something took on the GPU."""
 
 
-def _calls(sightings: list[Seen]) -> tuple[Call, ...]:
-    counts = Counter(seen.key for seen in sightings)
-    first = {seen.key: seen.call for seen in reversed(sightings) if seen.call is not None}
+def _calls(seen_calls: list[Seen]) -> tuple[Call, ...]:
+    counts = Counter(seen.key for seen in seen_calls)
+    first = {seen.key: seen.call for seen in reversed(seen_calls) if seen.call is not None}
     return tuple(replace(first[key], count=count) for key, count in counts.items() if key in first)
 
 
-def _quickest(sightings: list[Seen]) -> dict[str, float]:
-    timed = sorted(sightings, key=lambda seen: -seen.microseconds)
+def _quickest(seen_calls: list[Seen]) -> dict[str, float]:
+    timed = sorted(seen_calls, key=lambda seen: -seen.microseconds)
     least = {seen.key: seen.microseconds for seen in timed if seen.microseconds < math.inf}
-    return {s.call.outline: least[s.key] for s in sightings if s.call and s.key in least}
+    return {s.call.outline: least[s.key] for s in seen_calls if s.call and s.key in least}
 
 
 def cap_notes(events: list[object]) -> list[str]:
-    """For each function, and each launch outside any, that passed the cap on distinct calls."""
+    """A note for each function, or launch outside any, that passed the cap on distinct calls."""
     every = [e for e in events if isinstance(e, Seen) and (e.entry.site is None or not e.callers)]
     notes = []
     for entry, cap in {seen.entry: seen.cap for seen in every if seen.cap}.items():
@@ -97,13 +101,13 @@ def cap_notes(events: list[object]) -> list[str]:
 
 
 def operations(events: list[object]) -> list[Operation]:
-    """Each launch belongs to the innermost function around it that can be called again."""
-    sightings: dict[Entry, list[Seen]] = defaultdict(list)
+    """Groups the events. A launch belongs to the innermost replayable function around it."""
+    seen_calls: dict[Entry, list[Seen]] = defaultdict(list)
     effects = {e.entry: e.what for e in events if isinstance(e, Effect) and e.entry}
     for event in events:
         if isinstance(event, Seen) and event.entry not in effects:
-            sightings[event.entry].append(event)
-    functions = {entry for entry in sightings if entry.site is None}
+            seen_calls[event.entry].append(event)
+    functions = {entry for entry in seen_calls if entry.site is None}
     reasons = {e.name: e.reason for e in events if isinstance(e, Unusable) and not e.is_kernel}
     for entry, what in effects.items():
         reasons[entry.function] = f"it {what}, and nothing on this machine can isolate a replay"
@@ -114,8 +118,8 @@ def operations(events: list[object]) -> list[Operation]:
         unique = name if taken[name] == 1 else f"{name}#{taken[name]}"
         return Operation(unique, entry, _calls(seen), host_us=_quickest(seen))
 
-    stand_ins: dict[Entry | None, list[Operation]] = defaultdict(list)
-    for entry, all_seen in sightings.items():
+    lone_launches: dict[Entry | None, list[Operation]] = defaultdict(list)
+    for entry, all_seen in seen_calls.items():
         by_owner: dict[Entry | None, list[Seen]] = defaultdict(list)
         known = {seen.key: seen.call for seen in all_seen if seen.call is not None}
         for seen in all_seen if entry.site is not None else ():
@@ -127,20 +131,21 @@ def operations(events: list[object]) -> list[Operation]:
                 if not owner and (reason := reasons.get(entry.function)):
                     note = f"one launch stands in for {entry.function}, because {reason}"
                     alone = replace(alone, notes=(note,))
-                stand_ins[owner].append(alone)
+                lone_launches[owner].append(alone)
     found = [
         replace(
             operation(entry.function, entry, seen),
-            is_launcher=entry in stand_ins,
-            stand_ins=tuple(stand_ins.get(entry, ())),
+            is_launcher=entry in lone_launches,
+            stand_ins=tuple(lone_launches.get(entry, ())),
         )
-        for entry, seen in sightings.items()
+        for entry, seen in seen_calls.items()
         if entry.site is None
     ]
-    return found + stand_ins.get(None, [])
+    return found + lone_launches.get(None, [])
 
 
 def spent(events: list[object]) -> tuple[Spent, ...]:
+    """The time and the work of each function, summed over all processes."""
     parts: dict[tuple[str, str], list[tuple[Any, ...]]] = defaultdict(list)
     for each in (event for event in events if isinstance(event, Spent)):
         parts[each.file, each.function].append(astuple(each)[2:])

@@ -12,6 +12,7 @@ from xeforge._execution.workload.instrument import is_installed
 
 _FAILED_TEST = re.compile(r"^(?:FAILED|ERROR|FAIL:|ERROR:) (\S+::\S+|\S+\.py|\w+ \([\w.]+\))", re.M)
 _PLACE = re.compile(r'File "([^"<]+)", line (\d+)')
+_EXCEPTION = re.compile(r"(E +)?[\w.]*(Error|Exception)\b")
 _REFUSAL = re.compile(
     "Network is unreachable|Connection refused|name resolution|Name or service not known|"
     "Permission denied|Read-only file system|isolation refuses|[Oo]ffline|"
@@ -24,12 +25,12 @@ def failed_tests(output: str) -> list[str]:
 
 
 def shows_refusal(output: str) -> bool:
-    """Whether it has an error of a kind that isolation causes."""
+    """Whether the output has an error of a kind that isolation causes."""
     return bool(_REFUSAL.search(output))
 
 
 def identity(failure: str, output: str, texts: Mapping[str, str]) -> str:
-    """What two runs that failed alike share: no line number, and no temporary name."""
+    """Describes a failure without line numbers or temporary names, to compare it with another."""
     kind = failure.partition(":")[0].partition(",")[0]
     places = _PLACE.findall(output)
     for file, line in reversed(places):
@@ -46,16 +47,14 @@ def cause_in(output: str) -> str:
     # Triton's bindings list the objects that were never collected, as the process ends.
     output = output.partition("nanobind: leaked")[0]
     lines = [line for line in output.splitlines() if line.strip(" ^")]
-    raised = [
-        i for i, line in enumerate(lines) if re.match(r"(E +)?[\w.]*(Error|Exception)\b", line)
-    ]
+    raised = [number for number, line in enumerate(lines) if _EXCEPTION.match(line)]
     if not raised:
         return lines[-1].strip()[:300] if lines else ""
     cause = lines[raised[-1]].removeprefix("E ").strip()
     if cause.startswith("triton.compiler"):
         # Triton lists the source after the error's name, and marks the place before the reason.
         reasons = re.findall(r"^ *\^\n(.+)", output, re.MULTILINE)
-        cause = f"a kernel does not compile: {(reasons or lines)[0 if reasons else -1].strip()}"
+        cause = f"a kernel does not compile: {(reasons[0] if reasons else lines[-1]).strip()}"
     places = _PLACE.findall("\n".join(lines[: raised[-1]]))
     mine = [(file, line) for file, line in places if not is_installed(file)]
     return cause[:300] + (f", at {os.path.basename(mine[-1][0])}:{mine[-1][1]}" if mine else "")

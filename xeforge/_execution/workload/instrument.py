@@ -1,4 +1,4 @@
-"""The changes made to the user's code as it is compiled. Line numbers stay as they are."""
+"""Instruments the user's code as it is compiled. Line numbers stay as they are."""
 
 from __future__ import annotations
 
@@ -28,6 +28,7 @@ _INSTALLED = tuple(
 
 
 def is_installed(path: str) -> bool:
+    """Whether a file belongs to Python, to xeforge or to an installed package."""
     return path.startswith(_INSTALLED) or f"-packages{os.sep}" in path
 
 
@@ -50,12 +51,9 @@ def mark_branches(module: Module, path: str) -> None:
                     value = getattr(node, field)
                     report = loader.hook_call(value, "ran", path, value.lineno, arm)
                     setattr(node, field, ast.BoolOp(ast.Or(), [report, value]))
-            elif node is function or not isinstance(
-                node, ast.FunctionDef | ast.ClassDef | ast.expr
-            ):
-                for block in filter(
-                    None, (getattr(node, field, []) for field in ("body", "orelse"))
-                ):
+            elif node is function or not isinstance(node, ast.FunctionDef | ast.ClassDef):
+                blocks = (getattr(node, field, None) for field in ("body", "orelse"))
+                for block in (each for each in blocks if each and isinstance(each, list)):
                     report = loader.hook_call(block[0], "ran", path, block[0].lineno, "")
                     block.insert(0, ast.copy_location(ast.Expr(report), block[0]))
 
@@ -77,8 +75,8 @@ def _mark_asserts(module: Module) -> None:
                 node.test = _checked(node.test)
 
 
-class Refusals:
-    """Passes over an error that the system raised, or one that followed from such an error."""
+class IgnoreSystemErrors:
+    """Suppresses an error from the operating system, or one that such an error caused."""
 
     def __enter__(self) -> None:
         pass
@@ -89,7 +87,7 @@ class Refusals:
         return error is not None
 
 
-def mark_set_up(module: Module, recorded: Module) -> None:
+def mark_setup(module: Module, recorded: Module) -> None:
     """Lets a replay get past top-level statements that fail only because they are run again.
 
     They passed in the workload. Now their folder exists, or their write or download is refused.
@@ -102,7 +100,7 @@ def mark_set_up(module: Module, recorded: Module) -> None:
                 mark(statement.body)
                 mark(statement.orelse)
             elif _may_be_refused(statement) and ast.dump(statement) in known:
-                item = ast.withitem(loader.hook_call(statement, "refusals"))
+                item = ast.withitem(loader.hook_call(statement, "ignore_system_errors"))
                 block[position] = ast.copy_location(ast.With([item], [statement]), statement)
 
     mark(module.tree.body)
@@ -138,8 +136,9 @@ hooks = RecordingHooks()
 
 
 def for_recording(request: RecordRequest) -> None:
+    """Instruments each of the user's files that is imported from now on."""
     codebase = request.codebase
-    packages = tuple[str, ...]()
+    packages: tuple[str, ...] = ()
     if request.file:
         root, name = import_root(Path(request.file))
         packages = (f"{root / name.partition('.')[0]}{os.sep}",)
@@ -149,7 +148,8 @@ def for_recording(request: RecordRequest) -> None:
             return None
         try:
             text = read()
-            is_edited, watched = path in request.texts, codebase.watched.get(path, frozenset())
+            is_edited = path in request.texts
+            watched = codebase.watched.get(path, frozenset())
             launches = is_edited or not codebase.kernels.isdisjoint(re.findall(r"\w+", text))
             is_script = not os.path.exists(os.path.join(os.path.dirname(path), "__init__.py"))
             is_main = path == os.path.realpath(sys.argv[0])

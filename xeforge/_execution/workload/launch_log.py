@@ -31,7 +31,7 @@ def record_of(launch: Launch, skipped: str = "") -> LaunchRecord:
 
 
 class LaunchLog:
-    """Of a tuner's many launches at one site, only the last counts."""
+    """The launches of one call. Of an autotuner's many launches at a site, it keeps the last."""
 
     def __init__(self) -> None:
         self.records: list[LaunchRecord] = []
@@ -42,6 +42,8 @@ class LaunchLog:
     def add(self, site: CaughtSite, record: LaunchRecord) -> None:
         if site is self._last:
             self.records.pop()
-        self.trials = self.trials + 1 if site is self._last else 1
+        else:
+            self.trials = 0
+        self.trials += 1
         self._last = site
         self.records.append(record)

@@ -1,9 +1,10 @@
-"""Compiles the user's files from changed text and changed trees, with no edit on disk."""
+"""Makes Python compile the user's files from edited text and trees, with no change on disk."""
 
 from __future__ import annotations
 
 import ast
 import builtins
+import functools
 import importlib
 import importlib.util
 import linecache
@@ -23,7 +24,7 @@ Transform = Callable[[str, Callable[[], str]], ast.Module | None]
 
 
 def install(overlay: Mapping[str, str], transform: Transform) -> None:
-    """`overlay` gives the text of some files, for Python and for Triton, which reads source too."""
+    """Hooks into imports. `overlay` replaces files' text, also for Triton, which reads source."""
     get_code = SourceFileLoader.get_code
     update_cache = linecache.updatecache
 
@@ -66,9 +67,15 @@ def expose(hooks: object) -> None:
 
 
 def hook_call(at: ast.AST, method: str, *values: Any) -> ast.Call:
+    """A call of one of the hooks' methods, for instrumented code."""
     function = ast.Attribute(ast.Name("__xeforge__", ast.Load()), method, ast.Load())
     args = [value if isinstance(value, ast.expr) else ast.Constant(value) for value in values]
     return ast.copy_location(ast.Call(function, args, []), at)
+
+
+def find(module: ModuleType, qualname: str) -> Any:
+    """What a dotted name means in a module. An empty one means the module."""
+    return functools.reduce(getattr, filter(None, qualname.split(".")), module)
 
 
 def load(name: str, path: str) -> ModuleType:

@@ -10,7 +10,7 @@ import itertools
 import os
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -33,6 +33,7 @@ from xeforge._execution.workload.watchers import TrickWatcher
 from xeforge._worker import logs
 
 Function = Callable[..., Any]
+Arguments = dict[str, Any]
 
 
 class _NoLaunches(launches.Handler):
@@ -43,11 +44,20 @@ class _NoLaunches(launches.Handler):
 
 
 def raised_at(error: BaseException, path: str) -> str:
+    """Where in a file the error was raised, as ` at file.py:line`. Empty if it was elsewhere."""
     frames = [f for f in traceback.extract_tb(error.__traceback__) if real_path(f.filename) == path]
     return f" at {os.path.basename(path)}:{frames[-1].lineno}" if frames else ""
 
 
 class LoadedProgram:
+    """One version of the user's file, imported in this worker without running its workload.
+
+    It is also the object that instrumented code calls: `function`, `ran`, `operand` and
+    `ignore_system_errors`.
+    """
+
+    ignore_system_errors = instrument.IgnoreSystemErrors
+
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
         self.branches: set[tuple[str, int, str]] = set()
@@ -66,7 +76,9 @@ class LoadedProgram:
         if setup.path != setup.file:
             sys.path.insert(0, str(import_root(Path(setup.path))[0]))
         try:
-            self._enter_device()
+            given = (setup.device, setup.target, process.family)
+            entering.enter(*given, strict=bool(setup.platform), gpu=setup.gpu)
+            launches.install(_NoLaunches())
             self.tricks = TrickWatcher()
         except Exception as error:
             traceback.print_exc()
@@ -85,16 +97,8 @@ class LoadedProgram:
         if setup.gpu is not None:  # The import may have chosen another.
             getattr(torch, setup.device).set_device(setup.gpu.ordinal)
 
-    def _enter_device(self) -> None:
-        setup = self.setup
-        strict = bool(self.setup.platform)
-        entering.enter(
-            setup.device, setup.target, setup.process.family, strict=strict, gpu=setup.gpu
-        )
-        launches.install(_NoLaunches())
-
     def require_memory(self, call: Call) -> None:
-        """On a GPU, which other programs may be using, a call starts only if it has room."""
+        """Raises unless the GPU, which other programs may be using, has room for the call."""
         needed = 0 if state.installed else memory.for_call(call.storage_bytes())
         if needed and (shortage := gpu.shortage(state.family, state.ordinal, needed)):
             raise NoRoom(shortage)
@@ -105,9 +109,6 @@ class LoadedProgram:
             return function
 
         return register
-
-    def refusals(self) -> instrument.Refusals:
-        return instrument.Refusals()
 
     def ran(self, path: str, line: int, arm: str) -> None:
         self.branches.add((path, line, arm))
@@ -123,7 +124,7 @@ class LoadedProgram:
         known = index(setup.recorded_text) if path == setup.path else module
         if recorded_as in setup.process.scripts or module.runs_at_top_level():
             drop_workload(module, set(index(setup.text).kernels), wanted | setup.names, known)
-        instrument.mark_set_up(module, known)
+        instrument.mark_setup(module, known)
         instrument.mark_functions(module, path, wanted)
         if path == setup.path:
             if setup.device == "interpreter":
@@ -133,13 +134,10 @@ class LoadedProgram:
 
     def _load_own(self) -> None:
         setup = self.setup
-        package, dot, _ = setup.process.module.rpartition(".")
-        renamed = Path(setup.path).name != Path(setup.file).name
-        name = (
-            package + dot + Path(setup.path).stem.replace(".", "_")
-            if renamed
-            else setup.process.module
-        )
+        name = setup.process.module
+        if Path(setup.path).name != Path(setup.file).name:
+            package, dot, _ = name.rpartition(".")
+            name = package + dot + Path(setup.path).stem.replace(".", "_")
         module = self._modules[setup.file] = loader.load(name, setup.path)
         if setup.path != setup.file:
             # Launchers in other files import the original's name.
@@ -156,10 +154,9 @@ class LoadedProgram:
         return self._modules[file]
 
     def find(self, named: Named) -> Any:
-        module = self.module(named.module, named.file)
-        return functools.reduce(getattr, filter(None, named.qualname.split(".")), module)
+        return loader.find(self.module(named.module, named.file), named.qualname)
 
-    def _launch_alone(self, entry: Entry, arguments: dict[str, Any]) -> Function:
+    def _launch_alone(self, entry: Entry, arguments: Arguments) -> Function:
         module = self.module(entry.module, entry.file)
         own = entry.file == self.setup.file
         text = self.setup.text if own else self.setup.overlay.get(entry.file)
@@ -170,8 +167,8 @@ class LoadedProgram:
         code = compile(tree, str(module.__file__), "exec", dont_inherit=True)
         return functools.partial(exec, code, vars(module) | arguments)
 
-    def bind(self, entry: Entry, arguments: dict[str, Any]) -> Callable[[], Any]:
-        """The call, made ready so that it costs the host no more than it costs the user's."""
+    def bind(self, entry: Entry, arguments: Arguments) -> Callable[[], Any]:
+        """The call, bound so that making it costs the host no more than in the workload."""
         if entry.site == BARE_LAUNCH:
             kernel = launches.bare(self.find(Named(entry.module, entry.function, entry.file)))
             given = {name: value for name, value in arguments.items() if name != "grid"}
@@ -185,16 +182,15 @@ class LoadedProgram:
         self.module(entry.module, entry.file)
         path = self.setup.path if entry.file == self.setup.file else entry.file
         if (function := self._functions.get((path, entry.function))) is None:
-            raise WorkerError(
-                f"importing {os.path.basename(path)} does not define {entry.function}"
-            )
+            file = os.path.basename(path)
+            raise WorkerError(f"importing {file} does not define {entry.function}")
         if entry in self.setup.parameters and not self.setup.is_original:
             recorded = index(self.setup.recorded_text).functions.get(entry.function)
             if recorded and _variadic(recorded.args) != _variadic_of(function):
                 return _bound_as_called(function, recorded.args, arguments)
         return _bound_by_names(function, self.setup.parameters.get(entry, ()), arguments)
 
-    def call(self, entry: Entry, arguments: dict[str, Any]) -> Any:
+    def call(self, entry: Entry, arguments: Arguments) -> Any:
         return self.bind(entry, arguments)()
 
 
@@ -204,15 +200,11 @@ def _variadic(parameters: ast.arguments) -> list[str]:
 
 def _variadic_of(function: Function) -> list[str]:
     parameters = inspect.signature(function).parameters.values()
-    return [
-        each.name for each in parameters if each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
-    ]
+    return [p.name for p in parameters if p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
 
 
-def _bound_as_called(
-    function: Function, recorded: ast.arguments, arguments: dict[str, Any]
-) -> Function:
-    """Where one side takes `*args` or `**kwargs`, and the other spells its parameters out."""
+def _bound_as_called(function: Function, recorded: ast.arguments, arguments: Arguments) -> Function:
+    """Binds where one version takes `*args` or `**kwargs`, and the other names its parameters."""
     named = dict(arguments)
     extra = named.pop(recorded.vararg.arg, ()) if recorded.vararg else ()
     keywords = named.pop(recorded.kwarg.arg, {}) if recorded.kwarg else {}
@@ -221,9 +213,7 @@ def _bound_as_called(
     return functools.partial(function, *leading, *extra, **named, **keywords)
 
 
-def _bound_by_names(
-    function: Function, recorded: tuple[str, ...], arguments: dict[str, Any]
-) -> Function:
+def _bound_by_names(function: Function, recorded: Sequence[str], arguments: Arguments) -> Function:
     """A candidate may rename a parameter, so the recorded names are matched by position."""
     signature = inspect.signature(function)
     names = list(signature.parameters)
@@ -235,14 +225,14 @@ def _bound_by_names(
     return functools.partial(function, *bound.args, **bound.kwargs)
 
 
-_sessions: list[LoadedProgram] = []
+_loaded: list[LoadedProgram] = []
 
 
 def open_session(setup: Setup) -> None:
     """The first job of every worker that replays."""
     logs.blank_output()
-    _sessions.append(LoadedProgram(setup))
+    _loaded.append(LoadedProgram(setup))
 
 
 def current() -> LoadedProgram:
-    return _sessions[-1]
+    return _loaded[-1]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import builtins
 import contextlib
 import hashlib
+import heapq
 import inspect
 import multiprocessing
 import os
@@ -12,7 +13,7 @@ import sys
 import threading
 import traceback
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache
 from types import FrameType, ModuleType
@@ -25,7 +26,7 @@ from xeforge._analysis.index import Module, index
 from xeforge._compat import frontend, launches, wrappers
 from xeforge._compat.launches import Launch
 from xeforge._core import private
-from xeforge._core.calls import BARE_LAUNCH, Call, Entry, Process
+from xeforge._core.calls import BARE_LAUNCH, Call, Entry, Process, TensorSpec
 from xeforge._core.errors import CannotRun, InputError, KernelFault, TooBig
 from xeforge._core.paths import real_path, working_folder
 from xeforge._edit.lone_launch import launch_alone
@@ -36,7 +37,6 @@ from xeforge._execution.interpreter.arithmetic import Numerics
 from xeforge._execution.interpreter.execute import Observed, Options
 from xeforge._execution.interpreter.launch import Prepared, pass_on
 from xeforge._execution.workload import channel, instrument
-from xeforge._execution.workload.admission import Admission
 from xeforge._execution.workload.describe import Describer, Unrecordable, module_name
 from xeforge._execution.workload.events import TOO_BIG, Captured, Effect, MadeUpTime, Seen, Unusable
 from xeforge._execution.workload.launch_log import LaunchLog, record_of
@@ -49,38 +49,93 @@ from xeforge._isolation import entering as isolation
 _LAUNCH_SECONDS = 3.0
 _TOTAL_SECONDS = 40.0
 _SMALL_SECONDS = 0.05
-"""The interpreter's time for one launch; and for all, after which only small ones run."""
+"""The interpreter's limits: for one launch, for all, and for each launch once that is spent."""
 _PER_PROCESS = ("XEFORGE_", "PYTHONPATH", "PYTEST_", "TRITON_INTERPRET", "TMPDIR", "HF_HUB_OFFLINE")
 _MAX_DISTINCT = 200
 _MAX_DISTINCT_READ = 5000
 _MAX_LAUNCHES = 2000
 _MAX_IDLE = 50_000
-_HOPELESS = 50
-"""The inside of a loop is recorded no further. A call with no tensor counts as the second."""
+_UNUSABLE_CALL_COST = 50
+"""A function is watched for `_MAX_IDLE` calls with no launch. An unrecordable one counts as 50."""
 # The script compares with torch on the CPU, which has no tf32.
 _OPTIONS = Options(Numerics(tf32=False))
+_HEAVIER = 2
+"""Past the cap, a call must outweigh a kept one by this factor, so a growing size adds few."""
+
+
+def _kind(call: Call) -> tuple[object, ...]:
+    """Its dtypes, ranks and flags."""
+    return tuple(
+        (leaf.dtype, len(leaf.shape)) if isinstance(leaf, TensorSpec) else leaf
+        for _, leaf in call.leaves()
+        if isinstance(leaf, TensorSpec | bool | None)
+    )
+
+
+class CallFilter:
+    """Decides which of a function's distinct calls are recorded, once there are too many.
+
+    Up to the cap it takes every call. Past it, it takes the heavy ones and the first of each new
+    kind.
+    """
+
+    def __init__(self, cap: int) -> None:
+        self.cap = cap
+        self.recorded: set[bytes] = set()
+        self._heaviest: list[int] = []
+        """A heap of the `cap` largest weights, each as it was when its call was recorded."""
+        self._kinds: set[tuple[object, ...]] = set()
+        self._counts: Counter[bytes] = Counter()
+
+    @property
+    def is_full(self) -> bool:
+        return len(self.recorded) >= self.cap
+
+    def _weight(self, key: bytes, call: Call) -> int:
+        return self._counts[key] * max(spec.numel for spec in call.tensors().values())
+
+    def wants(self, key: bytes, call: Call) -> bool:
+        """Counts one more use of the call, and says whether it is now to be recorded."""
+        if key in self.recorded:
+            return False
+        self._counts[key] += 1
+        if not self.is_full or self._weight(key, call) > _HEAVIER * self._heaviest[0]:
+            return True
+        return len(self._kinds) < self.cap and _kind(call) not in self._kinds
+
+    def add(self, key: bytes, call: Call) -> None:
+        push = heapq.heappushpop if self.is_full else heapq.heappush
+        push(self._heaviest, self._weight(key, call))
+        self._kinds.add(_kind(call))
+        self.recorded.add(key)
 
 
 @dataclass
-class _Running:
+class _ActiveCall:
     entry: Entry
     log: LaunchLog = field(default_factory=LaunchLog)
 
 
-class _Thread(threading.local):
+class _ThreadState(threading.local):
     def __init__(self) -> None:
-        self.stack: list[_Running] = []
+        self.stack: list[_ActiveCall] = []
         self.site: launches.CaughtSite | None = None
         self.tuned: launches.CaughtSite | None = None
 
 
 class Recorder(launches.Handler):
+    """Sees every launch and every instrumented call in this process, and reports them.
+
+    With no GPU it runs each launch on the interpreter. One that is too big is skipped, and its
+    outputs are made up, so the process is confined from then on.
+    """
+
     def __init__(self, request: RecordRequest) -> None:
         self._request = request
-        self._thread = _Thread()
-        self._known: dict[Entry, Admission] = {}
+        self._thread = _ThreadState()
+        self._filters: dict[Entry, CallFilter] = {}
         self._private: frozenset[str] = frozenset()
-        self._idle: Counter[tuple[str, str]] = Counter()
+        self._idle_calls: Counter[tuple[str, str]] = Counter()
         """The calls of each watched function that launched nothing."""
         self._seconds = 0.0
         self._has_timed = False
@@ -90,9 +145,8 @@ class Recorder(launches.Handler):
         self._ordinal = 0
         self._codebase = request.codebase
         self._imported: tuple[int, dict[str, str]] = 0, {}
-        self._outputs: Outputs | None = None
-        if self._codebase.wants == "outputs":
-            self._outputs = Outputs(self._emit, self._codebase)
+        wants_outputs = self._codebase.wants == "outputs"
+        self._outputs = Outputs(self._emit, self._codebase) if wants_outputs else None
 
     def start(self) -> None:
         state.before_timing = self._make_up_time
@@ -123,6 +177,7 @@ class Recorder(launches.Handler):
             self._emit(channel.PrivateValues(new))
 
     def _begin(self, entry: Entry, arguments: Mapping[str, Any]) -> Seen:
+        """Describes a call. Its tensors' values are read only if it is to be recorded."""
         describer = Describer()
         call = describer.call(arguments)
         if not describer.tensors:
@@ -130,12 +185,14 @@ class Recorder(launches.Handler):
         if (device := describer.gpu()) is not None:
             self._ordinal = device.index
         key = hashlib.sha1(repr(call).encode()).digest()
-        if is_first := entry not in self._known:
+        if is_first := entry not in self._filters:
             cap = _MAX_DISTINCT_READ if self._request.reading else _MAX_DISTINCT
-            self._known[entry] = Admission(cap)
-        known = self._known[entry]
-        passed_cap = known.cap if known.is_full and key not in known.recorded else 0
-        if fresh := known.wants(key, call):
+            self._filters[entry] = CallFilter(cap)
+        call_filter = self._filters[entry]
+        passed_cap = (
+            call_filter.cap if call_filter.is_full and key not in call_filter.recorded else 0
+        )
+        if fresh := call_filter.wants(key, call):
             self._report_private(arguments, is_first)
         callers = tuple(running.entry for running in self._thread.stack)
         call = replace(describer.with_values(call), stack=self._stack()) if fresh else call
@@ -146,20 +203,18 @@ class Recorder(launches.Handler):
         places = ((real_path(code.co_filename), code.co_qualname) for code in codes)
         return tuple(place for place in places if place[0] in self._codebase.files)
 
-    def _finish(self, seen: Seen, log: LaunchLog) -> None:
-        call: Call | None = None
-        if seen.call is not None:
-            self._known[seen.entry].add(seen.key, seen.call)
+    def _finish(self, seen: Seen | Unusable, log: LaunchLog) -> None:
+        if isinstance(seen, Seen) and (call := seen.call) is not None:
+            self._filters[seen.entry].add(seen.key, call)
             callers = tuple(entry.function for entry in seen.callers)
-            call = replace(seen.call, launches=tuple(log.records), callers=callers)
-        self._emit(replace(seen, call=call))
+            seen = replace(seen, call=replace(call, launches=tuple(log.records), callers=callers))
+        self._emit(seen)
 
-    def call(
-        self, path: str, name: str, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]
-    ) -> Any:
-        if self._idle[path, name] > _MAX_IDLE:
+    def call(self, path: str, name: str, function: Any, args: Any, kwargs: Any) -> Any:
+        """Makes a call of an instrumented function, and records it with its launches."""
+        if self._idle_calls[path, name] > _MAX_IDLE:
             return function(*args, **kwargs)
-        running = _Running(entry := Entry(path, module_name(function.__globals__), name))
+        running = _ActiveCall(entry := Entry(path, module_name(function.__globals__), name))
         seen: Seen | Unusable
         try:
             bound = inspect.signature(function).bind(*args, **kwargs)
@@ -184,23 +239,21 @@ class Recorder(launches.Handler):
         if len(running.log.records) > _MAX_LAUNCHES:
             self._emit(Unusable(name, f"it makes over {_MAX_LAUNCHES} launches"))
         elif running.log.records:
-            self._emit(seen) if isinstance(seen, Unusable) else self._finish(seen, running.log)
+            self._finish(seen, running.log)
         elif name in self._codebase.watched.get(path, ()) and not multiprocessing.parent_process():
-            is_hopeless = isinstance(seen, Unusable) and entry not in self._known
-            self._idle[path, name] += _HOPELESS if is_hopeless else 1
+            is_unusable = isinstance(seen, Unusable) and entry not in self._filters
+            self._idle_calls[path, name] += _UNUSABLE_CALL_COST if is_unusable else 1
             if isinstance(seen, Seen):
                 if seen.call:
                     self._note_process(sys._getframe())
                 self._finish(replace(seen, microseconds=microseconds), running.log)
         return result
 
-    def _index(self, path: str) -> Module | None:
-        return index(self._request.texts[path]) if path in self._request.texts else _read(path)
-
     def _begin_site(self, launch: Launch) -> Seen | Unusable:
+        """Describes a launch, so that it can be replayed without its function."""
         frame = launch.site.frame
         path = real_path(frame.f_code.co_filename)
-        module = self._index(path)
+        module = index(self._request.texts[path]) if path in self._request.texts else _read(path)
         site = module.site_at(frame.f_lineno) if module else None
         if module and site and launch.site.again:
             scope = {**frame.f_globals, **frame.f_locals}
@@ -225,6 +278,7 @@ class Recorder(launches.Handler):
         return self._imported[1]
 
     def _note_process(self, frame: FrameType | None, *namespaces: Mapping[str, Any]) -> None:
+        """Reports this process's folder, paths and environment, whenever they have changed."""
         scripts = set(self._process.scripts if self._process else ())
         for namespace in namespaces:
             if real_path(namespace.get("__file__", "")) == self._request.file:
@@ -239,11 +293,7 @@ class Recorder(launches.Handler):
             tuple(os.path.normpath(os.path.join(folder, entry)) for entry in sys.path),
             tuple(sys.argv),
             folder,
-            {
-                name: value
-                for name, value in os.environ.items()
-                if not name.startswith(_PER_PROCESS)
-            },
+            {name: v for name, v in os.environ.items() if not name.startswith(_PER_PROCESS)},
             state.family,
             frontend.VERSION,
             frozenset(scripts),
@@ -255,29 +305,29 @@ class Recorder(launches.Handler):
             self._emit(process)
 
     def _interpret(self, launch: Launch, prepared: Prepared) -> str:
-        """Why the launch was not run, if it was not."""
-        hurry = state.benchmarking or (self._seconds > _TOTAL_SECONDS and not self._outputs)
-        if self._request.reading and not hurry:
+        """Runs the launch on the interpreter. Returns why it did not, if it did not."""
+        only_if_small = state.benchmarking or (self._seconds > _TOTAL_SECONDS and not self._outputs)
+        if self._request.reading and not only_if_small:
             # Integers may be indices or counts, which shape the launches that follow.
-            hurry = all(tensor.is_floating_point() for tensor in prepared.written().values())
+            only_if_small = all(
+                tensor.is_floating_point() for tensor in prepared.written().values()
+            )
         try:
             seconds = prepared.seconds()
-            if seconds > (_SMALL_SECONDS if hurry else _LAUNCH_SECONDS):
+            if seconds > (_SMALL_SECONDS if only_if_small else _LAUNCH_SECONDS):
                 raise TooBig(TOO_BIG)
             self._seconds += seconds
             prepared.run(Options() if self._outputs else _OPTIONS, Observed())
         except (CannotRun, KernelFault) as error:
             # On a GPU an overrun often goes unnoticed, so it must not end the workload here either.
             return error.message
-        if state.skipped and any(
-            marks.has(tensor, marks.MADE_UP) for tensor in marks.tensors_in(launch.arguments)
-        ):
+        if state.skipped and marks.any_made_up(marks.tensors_in(launch.arguments)):
             for tensor in prepared.written().values():
                 marks.put(tensor, marks.MADE_UP)
         return ""
 
-    def _trial(self, launch: Launch) -> Any:
-        """With no GPU all trials take as long, so the first config that compiles is chosen."""
+    def _autotune_trial(self, launch: Launch) -> Any:
+        """With no GPU all trials take the same time, so the first config that compiles wins."""
         if not state.interprets:
             return launch.native()
         if launch.site is not self._thread.tuned:
@@ -293,7 +343,7 @@ class Recorder(launches.Handler):
 
     def _launch(self, launch: Launch) -> Any:
         if launch.site.benchmarking:
-            return self._trial(launch)
+            return self._autotune_trial(launch)
         site_file = real_path(launch.site.frame.f_code.co_filename)
         ours = bool(self._codebase.files & {launch.file, site_file}) or self._uses_ours(launch)
         if self._outputs:
@@ -316,7 +366,7 @@ class Recorder(launches.Handler):
         if seen is not None:
             frame = launch.site.frame
             self._note_process(frame, launch.kernel.fn.__globals__, frame.f_globals)
-            self._emit(seen) if isinstance(seen, Unusable) else self._finish(seen, alone)
+            self._finish(seen, alone)
         if skipped:
             self._emit(record)
             if not state.skipped:
@@ -346,6 +396,7 @@ def _read(path: str) -> Module | None:
 
 
 def _comes_with_module(frame: FrameType, name: str) -> bool:
+    """Whether importing the frame's module is enough to define the name."""
     value = frame.f_globals.get(name)
     local = name in frame.f_locals and frame.f_locals[name] is not value
     is_code = isinstance(value, ModuleType) or inspect.isroutine(value) or wrappers.is_kernel(value)

@@ -12,6 +12,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Codebase:
+    """The code whose calls and launches are to be recorded."""
+
     files: frozenset[str]
     kernels: frozenset[str]
     launching: tuple[str, ...]
@@ -19,13 +21,15 @@ class Codebase:
     watched: Mapping[str, frozenset[str]] = field(default_factory=dict)
     """By file, more functions to record, whether or not they launch."""
     wants: str = "calls"
-    """Or also a `profile`, or the defaults of `eager` code too, or only the model's `outputs`."""
+    """Or `profile` (also where time goes), `eager` (also default arguments), or `outputs` alone."""
     givers: frozenset[str] = frozenset()
-    """If there are any, the outputs are theirs alone, whether or not they launch."""
+    """The functions and modules whose outputs to keep. If empty, those that launch a kernel."""
 
 
 @dataclass(frozen=True)
 class RecordRequest:
+    """All that a process of the workload needs in order to record. It is read from a pickle."""
+
     file: str
     """Empty for a whole codebase."""
     texts: Mapping[str, str]

@@ -48,13 +48,8 @@ def _lay_out(
             strides[axis] = extent
             extent *= max(1, shape[axis])
             extent += gap if position == 0 and len(order) > 1 else 0
-    return replace(
-        spec,
-        shape=shape,
-        strides=tuple(strides),
-        offset=0,
-        extent=extent if math.prod(shape) else 0,
-    )
+    extent = extent if math.prod(shape) else 0
+    return replace(spec, shape=shape, strides=tuple(strides), offset=0, extent=extent)
 
 
 def _order(spec: TensorSpec) -> list[int]:
@@ -63,19 +58,19 @@ def _order(spec: TensorSpec) -> list[int]:
 
 
 def _reshaped(spec: TensorSpec, shape: tuple[int, ...]) -> TensorSpec:
+    """The tensor in a new shape, with the same order of axes, and gaps if it had any."""
     order = _order(spec)
     step = next((spec.strides[a] for a in order if spec.strides[a] and spec.shape[a] > 1), 1)
     dense = _lay_out(spec, spec.shape, order, 0, step)
-    gaps = any(
-        a != b for a, b, n in zip(dense.strides, spec.strides, spec.shape, strict=True) if n > 1
-    )
+    axes = zip(dense.strides, spec.strides, spec.shape, strict=True)
+    gaps = any(expected != stride for expected, stride, size in axes if size > 1)
     return _lay_out(spec, shape, order, _PADDING if gaps else 0, min(step, 3))
 
 
 def _indices(
     spec: TensorSpec, count: int, sizes: Mapping[int, int], rng: np.random.Generator
 ) -> Array | None:
-    """`sizes` maps each recorded size to what it has become."""
+    """New values for an integer tensor. `sizes` maps each recorded size to its new one."""
     if spec.values is None or not spec.values.size:
         return None
     old = spec.values.reshape(-1)
@@ -89,11 +84,10 @@ def _indices(
         # Offsets that cut a dimension into pieces, as `cu_seqlens` does.
         total = sizes[top]
         roomy = (np.diff(old) > 0).all() and total >= count - 1 and count > 2
-        cuts = (
-            1 + rng.choice(total - 1, count - 2, replace=False)
-            if roomy
-            else rng.integers(total + 1, size=max(0, count - 2))
-        )
+        if roomy:
+            cuts = 1 + rng.choice(total - 1, count - 2, replace=False)
+        else:
+            cuts = rng.integers(total + 1, size=max(0, count - 2))
         return np.concatenate([[0], np.sort(cuts), [total]])[:count].astype(old.dtype)
     bound = bounds[0]
     limit = sizes[bounds[0]]
@@ -102,9 +96,8 @@ def _indices(
     elif len(np.unique(old)) == len(old) > 8 and (count <= limit or len(old) == bound):
         fresh = np.resize(rng.choice(limit, min(count, limit), replace=False), count)
     else:
-        fresh = np.minimum(
-            np.floor((picked + rng.random(count) * (picked > 0)) * (limit / bound)), limit - 1
-        )
+        jittered = picked + np.where(picked > 0, rng.random(count), 0)
+        fresh = np.minimum(np.floor(jittered * (limit / bound)), limit - 1)
     fresh = np.where(picked < 0, picked, fresh).astype(old.dtype)
     if (old < 0).any() and count > 2:
         fresh[1] = old.min()  # Such as `ignore_index`, which has a branch of its own.
@@ -112,9 +105,10 @@ def _indices(
 
 
 def _rebuild(
-    call: Call, change: Callable[[str, TensorSpec], TensorSpec], scalars: Mapping[str, int]
+    call: Call, change: Callable[[str, TensorSpec], TensorSpec], sizes: Mapping[Place, int]
 ) -> Call:
     """Applies `change` to each tensor. Scalars that equalled a stride or a count go along."""
+    scalars = {path: size for (path, axis), size in sizes.items() if axis == SCALAR}
     old = call.tensors()
     views: dict[tuple[Any, ...], TensorSpec] = {}
     objects: dict[tuple[Any, ...], int] = {}
@@ -164,7 +158,7 @@ def resized(call: Call, sizes: Mapping[Place, int], seed: int = 0) -> Call:
         values = _indices(spec, made.numel, became, np.random.default_rng([seed, spec.identity]))
         return replace(made, values=None if values is None else values.reshape(shape))
 
-    return _rebuild(call, change, {path: n for (path, axis), n in sizes.items() if axis == SCALAR})
+    return _rebuild(call, change, sizes)
 
 
 def restrided(call: Call, layout: str, only: str = "") -> Call:
@@ -186,6 +180,4 @@ def restrided(call: Call, layout: str, only: str = "") -> Call:
         # Each tensor gets its own padding, so that one's stride cannot serve for another.
         return _lay_out(spec, spec.shape, order, _PADDING * (1 + spec.storage))
 
-    return _rebuild(
-        call, change, {path: n for (path, axis), n in places(call).items() if axis == SCALAR}
-    )
+    return _rebuild(call, change, places(call))

@@ -27,7 +27,7 @@ from xeforge._execution.workload.watchers import TorchMeter
 _INTERVAL = 0.002
 _FLUSH_SECONDS = 1.0
 _OURS = str(Path(__file__).parents[2])
-_STAND_IN = f"{_OURS}/_execution/fake_device"
+_FAKE_DEVICE = f"{_OURS}/_execution/fake_device"
 _INNER = re.compile(r"(\.<locals>)?\.<(\w+comp|genexpr|lambda)>")
 _PRODUCTS = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1}
 """Each with the position of its left operand."""
@@ -50,7 +50,7 @@ class HostClock:
 
 
 class Sampler(TorchMeter):
-    """Each moment and each op belongs to the innermost function of the codebase."""
+    """A profiler that charges time and torch's ops to the codebase's innermost function."""
 
     def __init__(self, files: Collection[str], emit: Callable[[object], None]) -> None:
         super().__init__()
@@ -59,12 +59,13 @@ class Sampler(TorchMeter):
         self._totals: dict[tuple[str, str], list[float]] = defaultdict(lambda: [0.0] * 4)
         self._lock = threading.Lock()
 
-    def _owner(self, frame: FrameType | None, passes: tuple[str, ...] = ()) -> FrameType | None:
+    def _owner(self, frame: FrameType | None, through: tuple[str, ...] = ()) -> FrameType | None:
+        """The innermost frame of the codebase. None if the time is xeforge's or Triton's."""
         while frame is not None:
             file = frame.f_code.co_filename
             if real_path(file) in self._files:
                 return frame
-            if _is_overhead(file) and not file.startswith(passes):
+            if _is_overhead(file) and not file.startswith(through):
                 return None
             frame = frame.f_back
         return None
@@ -83,9 +84,9 @@ class Sampler(TorchMeter):
         seconds = time.thread_time() - began
         work = self.work
         self.work = []
-        owner = self._owner(sys._getframe(1), (_STAND_IN,))
+        owner = self._owner(sys._getframe(1), (_FAKE_DEVICE,))
         with torch._C.DisableTorchFunction():
-            # The stand-in marks a result as the host's only later, so the inputs must tell.
+            # The fake device marks a result as the host's only later, so the inputs must tell.
             inputs = list(tensors_in((args, kwargs))) if work and state.installed else []
             is_on_host = self.ran_on_host or (bool(inputs) and not any(map(on_device, inputs)))
         for each in () if is_on_host else work:
@@ -105,7 +106,7 @@ class Sampler(TorchMeter):
             self._emit(each)
 
     def _sample(self, thread: int, clock: int) -> None:
-        """By the thread's own clock, which stops while it waits for a file or for a core."""
+        """Samples by the thread's CPU clock, which stops while it waits for a file or a core."""
         last = flushed = time.clock_gettime(clock)
         while True:
             time.sleep(_INTERVAL)

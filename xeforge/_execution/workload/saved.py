@@ -1,8 +1,7 @@
-"""The workload of a saved call: `-m ... CALL FILE FUNCTION ORDINAL`."""
+"""The workload of a decorated function's saved call: `-m ... CALL FILE FUNCTION ORDINAL`."""
 
 from __future__ import annotations
 
-import functools
 import importlib
 import inspect
 import sys
@@ -22,8 +21,7 @@ from xeforge._store import saved_calls
 
 
 def _find(named: Named) -> Any:
-    module = importlib.import_module(named.module)
-    return functools.reduce(getattr, filter(None, named.qualname.split(".")), module)
+    return loader.find(importlib.import_module(named.module), named.qualname)
 
 
 def _restored(value: withheld.Text) -> withheld.Text:

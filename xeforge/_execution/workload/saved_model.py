@@ -14,6 +14,7 @@ from xeforge._execution.fake_device.marks import tensors_in
 
 
 def find(module: str, name: str) -> Any:
+    """How the pickle refers to code that pickle itself cannot name."""
     return getattr(importlib.import_module(module), name)
 
 
@@ -30,7 +31,7 @@ def main(file: str, facts: str) -> None:
     sys.path[:1] = given["sys_path"]
     if given["index"]:
         getattr(torch, given["family"]).set_device(given["index"])
-    # Behind the stand-in, tensors that are loaded this way count as being on the GPU.
+    # On the fake device, tensors that are loaded this way count as being on the GPU.
     with torch._C.DisableTorchFunction():
         model, args, kwargs = torch.load(file, weights_only=False)
     dtype = getattr(torch, given["autocast"]) if given["autocast"] else None

@@ -10,17 +10,15 @@ from xeforge._execution.workload.variant import Variant
 
 
 def _outline(launch: LaunchRecord, tuned: tuple[str, ...]) -> tuple[object, ...]:
-    """A tuner may choose otherwise this time, which also moves the grid and any heuristics."""
+    """What a replay's launch must share with the recorded one. An autotuner may choose anew."""
     if tuned or launch.fixed_by:
-        return (
-            launch.kernel,
-            launch.tensors,
-            {k: v for k, v in launch.constants.items() if isinstance(v, str)},
-        )
+        strings = {name: each for name, each in launch.constants.items() if isinstance(each, str)}
+        return launch.kernel, launch.tensors, strings
     return launch.kernel, launch.tensors, launch.constants, launch.grid
 
 
 def _mismatch(original: Variant, operation: Operation, call: Call) -> str:
+    """How the call's replay differs from its recording. Empty if it does not."""
     for launch in call.launches:
         if "raw address" in launch.skipped:
             return launch.skipped
@@ -56,10 +54,9 @@ def representative(calls: tuple[Call, ...], kinds: list[object], limit: int) -> 
 
 
 def replayable(original: Variant, operation: Operation) -> tuple[list[Operation], str]:
-    """The operation, or else its launches standing in, or else the reason to decline it."""
-    reason = next(
-        filter(None, (_mismatch(original, operation, call) for call in operation.calls)), ""
-    )
+    """The operation if it replays, or else its launches one by one, or else why neither does."""
+    mismatches = (_mismatch(original, operation, call) for call in operation.calls)
+    reason = next(filter(None, mismatches), "")
     if not reason:
         return [operation], ""
     note = f"one launch stands in for {operation.name}, because {reason}"

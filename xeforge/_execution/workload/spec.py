@@ -25,7 +25,7 @@ _DTYPES = (*_FLOATS, "int8", "uint8", "int16", "int32", "int64", "bool")
 _ALIASES = {"fp16": "float16", "half": "float16", "bf16": "bfloat16", "fp32": "float32"}
 _ALIASES |= {"float": "float32", "fp64": "float64", "double": "float64", "long": "int64"}
 Formula = int | float | str
-Share = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Tolerance = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Part = TypeVar("Part", bound=BaseModel)
 
 
@@ -40,8 +40,8 @@ class _Case(BaseModel):
     dtype: str | None = None
     dims: dict[str, StrictBool | Formula | list[Formula] | None] = {}
     flop: Formula | None = None
-    rtol: Share | None = None
-    atol: Share | None = None
+    rtol: Tolerance | None = None
+    atol: Tolerance | None = None
 
 
 class _Top(BaseModel):
@@ -52,14 +52,13 @@ class _Top(BaseModel):
 
 class _Loader(yaml.SafeLoader):
     def compose_mapping_node(self, anchor: Any) -> Any:
-        """PyYAML would keep the last of two like keys, in silence."""
+        """Refuses a duplicate key, of which PyYAML would silently keep the last."""
         node = super().compose_mapping_node(anchor)
         seen = set()
         for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
             if key.value in seen and key.value != "<<":
-                raise yaml.MarkedYAMLError(
-                    None, None, f"{key.value} is there twice", key.start_mark
-                )
+                problem = f"{key.value} is there twice"
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
             seen.add(key.value)
         return node
 
@@ -73,7 +72,7 @@ def _within(place: object) -> Iterator[None]:
 
 
 def _checked(kind: type[Part], given: Any) -> Part:
-    """Other tools have keys of their own, so only one that looks like a slip is refused."""
+    """Other tools have keys of their own, so only one that looks like a typo is refused."""
     if not isinstance(given, dict):
         raise InputError(f"it must be a mapping, and is {reprlib.repr(given)}")
     for key in map(str, given):
@@ -85,8 +84,8 @@ def _checked(kind: type[Part], given: Any) -> Part:
         first = error.errors()[0]
         if first["type"] == "missing":
             raise InputError(f"it lacks {first['loc'][0]}") from None
-        value, why = reprlib.repr(first["input"]), first["msg"].lower()
-        raise InputError(f"{first['loc'][0]} cannot have {value}: {why}") from None
+        value = reprlib.repr(first["input"])
+        raise InputError(f"{first['loc'][0]} cannot have {value}: {first['msg'].lower()}") from None
 
 
 def _dtype(name: str | None) -> str | None:
@@ -119,7 +118,9 @@ def _input(name: str, given: Any, case: _Case, dims: Mapping[str, Any]) -> SpecI
     own = _checked(_Input, given)
     dtype = _dtype(own.dtype)
     override = _dtype(case.dtype)
-    if not (dtype := (override or dtype) if dtype in (None, *_FLOATS) else dtype):
+    if override and dtype in (None, *_FLOATS):
+        dtype = override
+    if not dtype:
         raise InputError("neither it nor the variant has a dtype")
     sizes = [_number(size, dims) for size in own.shape]
     if any(size < 0 or size % 1 for size in sizes):
@@ -131,13 +132,16 @@ def _input(name: str, given: Any, case: _Case, dims: Mapping[str, Any]) -> SpecI
 
 
 class Spec:
+    """A spec file. Its variants are checked only when their cases are asked for."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         raw = read_bytes(path, _MAX_BYTES)
         try:
             document = yaml.load(raw, _Loader)
         except (yaml.YAMLError, ValueError, RecursionError) as error:
-            mark, cause = getattr(error, "problem_mark", None), getattr(error, "problem", error)
+            mark = getattr(error, "problem_mark", None)
+            cause = getattr(error, "problem", error)
             place = f"{path}:{mark.line + 1}" if mark else path
             raise InputError(f"{place}: not YAML: {str(cause).splitlines()[0]}") from None
         with _within(path):

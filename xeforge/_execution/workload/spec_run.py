@@ -28,9 +28,8 @@ def _tensor(given: SpecInput) -> torch.Tensor:
     if not dtype.is_floating_point:
         low, high = given.range or ((0, 2) if dtype is torch.bool else _INTEGERS)
         return torch.randint(int(low), int(high), shape, device=state.family).to(dtype)
-    drawn = torch.empty(
-        shape, dtype=dtype if dtype.itemsize > 1 else torch.half, device=state.family
-    )
+    drawn_as = dtype if dtype.itemsize > 1 else torch.half
+    drawn = torch.empty(shape, dtype=drawn_as, device=state.family)
     return (drawn.uniform_(*given.range) if given.range else drawn.normal_()).to(dtype)
 
 
@@ -57,11 +56,9 @@ def _construct(module: Any, build: Any, case: SpecCase) -> Any:
     named = {name: value for name, value in case.inits if name and (name in taken or is_open)}
     values = [value for name, value in case.inits if name not in named]
     free = [name for name in taken if name not in named]
-    return (
-        build(*values, **named)
-        if is_open
-        else build(**dict(zip(free, values, strict=False)), **named)
-    )
+    if is_open:
+        return build(*values, **named)
+    return build(**dict(zip(free, values, strict=False)), **named)
 
 
 def _model(module: Any, case: SpecCase) -> Any:
@@ -76,7 +73,7 @@ def _model(module: Any, case: SpecCase) -> Any:
 
 
 def _share_weights(model: Any, reference: Any) -> None:
-    """By name, or else in order. Failing both, the like seed has to do."""
+    """Copies the model's weights by name, or else in order. Otherwise the same seed must do."""
     own, theirs = (getattr(each, "state_dict", dict[str, Any])() for each in (model, reference))
     shapes = [[getattr(value, "shape", None) for value in each.values()] for each in (own, theirs)]
     if own.keys() != theirs.keys() and shapes[0] == shapes[1]:
@@ -117,9 +114,11 @@ def _difference(got: Any, expected: Any, case: SpecCase) -> str:
 def _check(module: Any, trusted: Any, case: SpecCase) -> str | None:
     """How the results differ, or None if a launch was too big to run."""
     try:
-        model, reference = _model(module, case), _model(trusted, case)
+        model = _model(module, case)
+        reference = _model(trusted, case)
         _share_weights(model, reference)
-        inputs, state.skipped = _inputs(model, case), False
+        inputs = _inputs(model, case)
+        state.skipped = False
         copies = [each.clone() if isinstance(each, torch.Tensor) else each for each in inputs]
         got = model(*inputs)
         return None if state.skipped else _difference(got, reference(*copies), case)
@@ -136,7 +135,8 @@ def main() -> None:
         if checking:
             trusted = load(checking[0])
             checking[1].write_bytes(pickle.dumps([_check(module, trusted, c) for c in given]))
-        for case in () if checking else given:
+            return
+        for case in given:
             model = _model(module, case)
             model(*_inputs(model, case))
 

@@ -50,17 +50,16 @@ FILLS: dict[str, Callable[[Array, np.random.Generator], Array]] = {
     "one NaN": lambda x, rng: np.where(np.arange(len(x)) == len(x) // 2, np.nan, x),
 }
 _FIRST_ONLY = ("far below zero", "minus infinity", "infinity", "one NaN")
+_NUDGES = {"float64": 2.0**-40, "float32": 2.0**-16, "float16": 2.0**-9, "bfloat16": 2.0**-6}
 
 
 def nudge_size(dtype: str) -> float:
-    """The relative change by which a nudge moves a value of this type."""
-    return {"float64": 2.0**-40, "float32": 2.0**-16, "float16": 2.0**-9, "bfloat16": 2.0**-6}.get(
-        dtype, 2.0**-3
-    )
+    """The relative amount by which a value is perturbed, to see how sensitive a result is."""
+    return _NUDGES.get(dtype, 2.0**-3)
 
 
 def planted(spec: TensorSpec, value: float, *, nudge: bool) -> Array:
-    """A nudge only shrinks it, since it may be the largest of its type."""
+    """A value to put at chosen elements. A nudge only shrinks it: it may be its type's largest."""
     if not (nudge and spec.is_float):
         return np.asarray(value)
     steps = np.random.default_rng(spec.identity).integers(2, size=spec.shape)
@@ -75,9 +74,8 @@ def draw(spec: TensorSpec, fill: str, seed: int, *, first: bool, nudge: bool) ->
         assert spec.values is not None
         values = spec.values
     elif not spec.is_float:
-        values = (
-            np.zeros(count, np.int64) if spec.values is None else rng.choice(spec.values, count)
-        )
+        known = spec.values
+        values = np.zeros(count, np.int64) if known is None else rng.choice(known, count)
     else:
         values = _fresh(spec, count, rng)
         if count and (first or fill not in _FIRST_ONLY):

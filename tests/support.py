@@ -15,7 +15,8 @@ import pytest
 import warm
 from xeforge._analysis.files import SourceFile
 from xeforge._analysis.index import index, parameters
-from xeforge._backends import catalogue, ocloc, toolchain
+from xeforge._backends import catalogue
+from xeforge._backends.intel import ocloc, toolchain
 from xeforge._core.evidence import Finding, LaunchView
 from xeforge._core.settings import Settings
 from xeforge._driver.context import open_context

@@ -20,8 +20,7 @@ import triton.language as tl
 
 import xeforge
 from benchmarks import decorator_start
-from xeforge._backends import catalogue, nvidia
-from xeforge._compat import driver
+from xeforge._backends import backend_for, catalogue
 from xeforge._driver import deployment
 from xeforge._runtime import live_source
 from xeforge._store.results import Results
@@ -132,7 +131,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         os.environ.setdefault("XEFORGE_HOME", folder)
         target = catalogue.named("h100")
-        driver.install(target, lambda: "cpu", nvidia.resources, lambda *_, **__: [1.0] * 3)
+        backend_for(target).install_fake_driver(lambda: "cpu", lambda *_, **__: [1.0] * 3)
         rows = {name: _microseconds(calls, rounds) for name, calls in _cases()}
         print("| launch | as written, us | tuned and bare, us | decorated | `triton.autotune` |")
         print("| --- | --- | --- | --- | --- |")

@@ -12,8 +12,8 @@ from scipy.optimize import least_squares
 
 from benchmarks import tables
 from xeforge._core.target import Target
-from xeforge._perf import constants, cost, ranking, resources
-from xeforge._perf.work import Work
+from xeforge._core.work import Resources, Work
+from xeforge._perf import constants, cost, ranking
 
 _BOUNDS = {f.name: f.metadata["bounds"] for f in fields(constants.Constants) if f.metadata}
 _LEVEL, _PULL = 1.0, 0.01
@@ -24,7 +24,7 @@ _LEVEL, _PULL = 1.0, 0.01
 class Rows:
     target: Target
     work: Work
-    used: resources.Resources
+    used: Resources
     us: np.ndarray
     problem: np.ndarray
 
@@ -70,7 +70,7 @@ def gather(matmul: tables.Matmul, problems: list[tables.Problem], compiles) -> R
             parts.append(
                 (
                     work,
-                    resources.Resources.join(used),
+                    Resources.join(used),
                     problem.us[positions],
                     np.full(len(work), number),
                 )
@@ -79,7 +79,7 @@ def gather(matmul: tables.Matmul, problems: list[tables.Problem], compiles) -> R
     return Rows(
         examiner.target,
         Work.join(works),
-        resources.Resources.join(used),
+        Resources.join(used),
         *map(np.concatenate, others),
     )
 

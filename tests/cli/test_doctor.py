@@ -4,7 +4,8 @@ import sys
 import pytest
 
 from support import xeforge
-from xeforge._backends import catalogue, toolchain
+from xeforge._backends import catalogue
+from xeforge._backends.intel import toolchain
 from xeforge._core.errors import InputError
 from xeforge._worker import isolation
 

@@ -1,10 +1,14 @@
 """The path for an attached GPU: on a real one if there is one, and always on a simulated one."""
 
+import importlib
+from importlib import metadata
+
 import pytest
 import torch
 
 import simulator
 from support import SCALE, write, xeforge
+from xeforge._backends import GPUS
 from xeforge._execution import gpu, timing
 from xeforge._execution.allocation import Allocator
 
@@ -49,10 +53,10 @@ def test_intels_extension_is_imported_only_beside_its_own_torch(
     monkeypatch, torch_version, extension, imported
 ):
     names = []
-    monkeypatch.setattr(gpu.metadata, "version", lambda name: extension)
+    monkeypatch.setattr(metadata, "version", lambda name: extension)
     monkeypatch.setattr(gpu.torch, "__version__", torch_version)
-    monkeypatch.setattr(gpu.importlib, "import_module", names.append)
-    gpu.enable_intel()
+    monkeypatch.setattr(importlib, "import_module", names.append)
+    GPUS["xpu"].prepare_torch()
     assert names == ["intel_extension_for_pytorch"] * imported
 
 

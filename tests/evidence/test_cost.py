@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 
 from benchmarks import bundled, tables
-from xeforge._backends import catalogue
+from xeforge._backends import backend_for, catalogue
+from xeforge._backends.base import LaunchEvidence
 from xeforge._core.evidence import CompileFacts
 from xeforge._execution.workload.resize import places, resized
-from xeforge._perf import constants, cost, nvidia_findings, ranking, resources
+from xeforge._perf import constants, cost, ranking
 from xeforge._perf.launch_analyzer import LaunchAnalyzer
 from xeforge._perf.work import traced
 
@@ -41,7 +42,7 @@ def test_no_prediction_beats_the_roofline(profile):
     work = traced(profile)
     for target in map(catalogue.named, catalogue.names()):
         peak = target.matrix_tflops.get("tf32", target.vector_tflops)
-        (time,) = cost.predict(work, resources.estimated(work, [{}], target), target)
+        (time,) = cost.predict(work, backend_for(target).estimate_resources(work, [{}]), target)
         assert 2 * 4096**3 / peak / 1e6 < time < math.inf
 
 
@@ -50,7 +51,7 @@ def test_spills_tails_and_misfits_cost_time(profile):
 
     def time(facts=clean, **changes):
         work = traced(replace(profile, **changes))
-        return cost.predict(work, resources.compiled(work, {}, facts, H100), H100)[0]
+        return cost.predict(work, backend_for(H100).compiled_resources(work, {}, facts), H100)[0]
 
     assert time(replace(clean, spill_bytes=1000)) > 1.3 * time()
     assert time(programs=133) > 1.5 * time(programs=132)
@@ -80,19 +81,27 @@ def test_every_fitted_constant_is_within_its_bounds():
 
 def test_an_intel_gpu_with_block_loads_but_no_matrix_units_is_predicted(profile):
     target, work = replace(catalogue.named("b580"), matrix_tflops={}), traced(profile)
-    assert 0 < cost.predict(work, resources.estimated(work, [{}], target), target)[0] < math.inf
+    assert (
+        0
+        < cost.predict(work, backend_for(target).estimate_resources(work, [{}]), target)[0]
+        < math.inf
+    )
 
 
 def test_compute_capability_12_has_tma_but_no_warp_groups(profile):
     work, config = traced(profile), {"num_warps": 2}
     for arch, has_groups in ((90, True), (120, False)):
         target = replace(H100, arch=arch)
-        assert resources.by_warp_groups(work, np.array([4]), target).all() == has_groups
-        found = {each.id for each in nvidia_findings.about(profile, config, "k", target)}
+        backend = backend_for(target)
+        assert work.suits_warp_groups(np.array([4]), target).all()
+        assert backend.has_warp_groups == has_groups
+        found = {
+            each.id for each in backend.findings(LaunchEvidence("k", 1, config, profile, work))
+        }
         assert "no-tma" in found and ("no-warp-groups" in found) == has_groups
 
 
 def test_stages_take_no_shared_memory_without_asynchronous_copies(profile):
     configs = [{"num_stages": 2}, {"num_stages": 5}]
-    used = resources.estimated(traced(profile), configs, catalogue.named("t4"))
+    used = backend_for(catalogue.named("t4")).estimate_resources(traced(profile), configs)
     assert not used.ahead.any() and used.shared_bytes[0] == used.shared_bytes[1]

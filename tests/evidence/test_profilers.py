@@ -11,9 +11,11 @@ from scripted import SOURCE
 from support import write, xeforge
 from xeforge._analysis.files import SourceFile
 from xeforge._analysis.index import index
+from xeforge._backends import GPUS
+from xeforge._backends.nvidia import ncu
+from xeforge._backends.profiler import TIME, Digest, number
 from xeforge._core.errors import InputError
-from xeforge._perf.profilers import counter_selection, files, ncu, summary
-from xeforge._perf.profilers.digest import TIME, Digest, number
+from xeforge._perf.profilers import counter_selection, files, summary
 
 LOAD, SUM = 10, 14
 NSIGHT = f"""\
@@ -207,7 +209,7 @@ def test_the_real_ncu_prints_its_own_sample_report_as_it_is_read_here(tmp_path):
     installed = Path(ncu.find() or pytest.skip("ncu is not installed")).resolve().parent
     report = next(installed.rglob("addConstDouble3.ncu-rep"), None) or pytest.skip("no samples")
     source = SourceFile.read(write(tmp_path / "k.py", SOURCE))
-    files.read_report(report, digest := Digest({"addConstDouble3"}), source)
+    GPUS["cuda"].profiler().read_report(report, digest := Digest({"addConstDouble3"}), source)
     kernel = digest.kernels["addConstDouble3"]
     samples = sum(each.total() for each in kernel.lines.values())
     assert samples == kernel.last["smsp__pcsamp_sample_count"] and 10 < kernel.last[TIME] < 1000

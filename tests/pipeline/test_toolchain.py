@@ -10,8 +10,7 @@ import triton
 import triton.language as tl
 
 from support import ROOT, SCALE, needs_ocloc, needs_toolchain, workload, write, xeforge
-from xeforge._backends import catalogue, intel
-from xeforge._compat.frontend import Specialised
+from xeforge._backends import backend_for, catalogue
 
 pytestmark = needs_toolchain
 
@@ -29,7 +28,8 @@ def product(a, b, c, n, M: tl.constexpr, N: tl.constexpr):
 def facts(target, tile, **options):
     x, chosen = torch.zeros(512, 512, dtype=torch.float16), catalogue.named(target)
     arguments = {"a": x, "b": x, "c": x, "n": 512, "M": tile, "N": tile}
-    return intel.compile_facts(Specialised(product, arguments, options, chosen), chosen)
+    backend = backend_for(chosen)
+    return backend.compile_facts(backend.specialise(product, arguments, options))
 
 
 @needs_ocloc

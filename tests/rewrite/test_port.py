@@ -1,8 +1,8 @@
 import pytest
 
 from support import HEADER, propose
-from xeforge._analysis import portability
 from xeforge._analysis.index import index
+from xeforge._backends.intel import portability
 
 
 def kernel(expression):

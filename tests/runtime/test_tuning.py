@@ -87,7 +87,7 @@ def test_a_budget_that_allows_no_trial_is_a_failure_to_try_again(tmp_path):
 
 @needs_toolchain
 def test_an_atomic_kernel_is_measured_and_launched_on_opencl(define, pipeline, spy, monkeypatch):
-    from xeforge._execution import opencl
+    from xeforge._backends.cpu import opencl
 
     monkeypatch.setenv("XEFORGE_DEVICE", "opencl")
     launched, run = [], opencl.run

@@ -3,7 +3,8 @@ import torch
 import triton
 import triton.language as tl
 
-from xeforge._backends import catalogue, nvidia
+from xeforge._backends import backend_for, catalogue
+from xeforge._backends.nvidia.performance import has_async_copies
 
 
 def test_every_target_names_its_sources():
@@ -23,9 +24,9 @@ def square(a_ptr, out_ptr, n, T: tl.constexpr):
 
 def facts(target, n=256, tile=64, **options):
     a = torch.empty(256, 256, dtype=torch.float16)
-    return nvidia.compile_facts(
-        square, {"a_ptr": a, "out_ptr": a, "n": n, "T": tile}, options, catalogue.named(target)
-    )
+    backend = backend_for(catalogue.named(target))
+    arguments = {"a_ptr": a, "out_ptr": a, "n": n, "T": tile}
+    return backend.compile_facts(backend.specialise(square, arguments, options))
 
 
 @pytest.mark.versions
@@ -43,14 +44,14 @@ def test_each_architecture_gets_its_own_matrix_instruction(target, instruction):
     found = facts(target)
     assert found.fits and found.matrix_instructions[0].startswith(instruction)
     assert found.pipelined and found.registers > 16 and found.shared_bytes >= 16384
-    assert catalogue.named(target).has_warp_groups == (instruction != "mma.sync")
+    assert backend_for(catalogue.named(target)).has_warp_groups == (instruction != "mma.sync")
 
 
 @pytest.mark.versions
 def test_triton_neither_pipelines_nor_uses_matrix_units_on_a_t4():
     found, target = facts("t4", tile=32), catalogue.named("t4")
     assert found.fits and not found.matrix_instructions and not found.pipelined
-    assert not target.matrix_tflops and not target.has_async_copies
+    assert not target.matrix_tflops and not has_async_copies(target)
 
 
 @pytest.mark.versions

@@ -18,7 +18,6 @@ from xeforge._autotune import shortlist, space, store
 from xeforge._autotune.bench import Bench
 from xeforge._autotune.screen import Screen
 from xeforge._autotune.study import ConfigTrial, Effort, Search
-from xeforge._backends import ocloc, toolchain
 from xeforge._core.calls import Config
 from xeforge._core.errors import OutOfTime
 from xeforge._core.reports import SearchReport, TrialReport
@@ -81,12 +80,7 @@ def _subject(
     ]
     versions: list[object] = [variant.setup.process.triton_version]
     if device is None:
-        intel = (
-            target.is_intel_gpu
-            and toolchain.COMPILER.installed
-            and (ocloc.version(), target.triton)
-        )
-        versions += [__version__, FITTED, intel]
+        versions += [__version__, FITTED, examiner.backend.compiler_version()]
     views = [
         (u.view.tensors, u.view.scalars, u.view.constants, u.weight, str(u.call)) for u in uses
     ]

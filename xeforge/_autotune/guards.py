@@ -117,20 +117,21 @@ def _constants(
 
 
 def like(
-    site: LaunchSite, freedom: Freedom, view: LaunchView, *, is_tight: bool, on_intel: bool
+    site: LaunchSite, freedom: Freedom, view: LaunchView, *, is_tight: bool, only_on: str
 ) -> Guard | None:
     """Tests that hold for a launch and larger ones like it. None if they cannot be written.
 
     `is_tight` says that wider tensors or other constexprs might not fit in shared memory.
+    `only_on` is a device type, if the tensors must be on it.
     """
     dtypes = _dtypes(site, freedom, view, is_tight)
     constants = _constants(site, freedom, view, is_tight)
     if dtypes is None or constants is None:
         return None
-    if on_intel:
-        # What suits Intel's GPU may not fit NVIDIA's.
+    if only_on:
+        # What suits this vendor's GPU may not fit another's.
         tensors = (test.partition(".element_size")[0] for test in dtypes if "element_size" in test)
-        constants = [f"{tensor}.is_xpu" for tensor in tensors][:1] + constants
+        constants = [f"{tensor}.is_{only_on}" for tensor in tensors][:1] + constants
     lengths = keys.sizes(view)
     sizes = [
         f"{_operand(node)} >= {1 << lengths[name].bit_length() - 2}"

@@ -129,9 +129,8 @@ class Output:
         view = self._views[position]
         target = self._examiner.target
         is_tight = shared_bytes * _ROOMY > target.shared_per_block
-        guard = guards.like(
-            site, self._freedom, view, is_tight=is_tight, on_intel=target.is_intel_gpu
-        )
+        only_on = target.family if self._examiner.backend.needs_port else ""
+        guard = guards.like(site, self._freedom, view, is_tight=is_tight, only_on=only_on)
         if guard and self._divide and not self._divide.is_large(view):
             return replace(guard, sizes=(*guard.sizes, self._divide.test(site, "<")))
         return guard

@@ -8,11 +8,11 @@ import re
 import tokenize
 from functools import cache
 
+from xeforge._analysis.dependencies import needed_by
 from xeforge._analysis.flow import Flow
 from xeforge._analysis.index import Module, bound_by, constexprs, loaded
-from xeforge._analysis.portability import needed_by
+from xeforge._backends import GPUS
 from xeforge._core.calls import LAUNCH_OPTIONS
-from xeforge._edit import switches
 from xeforge._edit.slicing import changed
 
 _WARNING = re.compile(
@@ -57,7 +57,7 @@ def _is_choice(node: ast.AST) -> bool:
 
 def on_configs(module: Module, autotune: ast.Call) -> str:
     """Why an autotuner's own list of configs must stay as it is, if it must."""
-    ours = [statement for statement in module.tree.body if switches.is_switch(module, statement)]
+    ours = [s for s in module.tree.body if any(gpu.is_switch(module, s) for gpu in GPUS.values())]
     flow = Flow(module, module.tree)
     for name in bound_by(ours):
         del flow.bindings[name]

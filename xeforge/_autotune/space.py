@@ -13,15 +13,11 @@ import numpy as np
 from xeforge._autotune.study import Space
 from xeforge._autotune.tunables import Freedom
 from xeforge._core.calls import Config
-from xeforge._core.vendors import has_large_registers
 from xeforge._perf import ranking
 from xeforge._perf.launch_analyzer import LaunchAnalyzer, Use
 
 _MAX_TILE = 1 << 16
 _MAX_CONFIGS = 20_000
-_QUICK_CODE = 4000
-_QUICK_ON_CPU = 600
-"""A kernel of so many instructions takes twice as long to try as a tiny one."""
 
 
 def _powers(low: int, high: int) -> list[int]:
@@ -31,21 +27,18 @@ def _powers(low: int, high: int) -> list[int]:
 def choices(freedom: Freedom, examiner: LaunchAnalyzer, use: Use) -> dict[str, list[Any]]:
     """They do not depend on the original's values, so a second run searches the same space."""
     profile = examiner.profile(use, freedom.original)
-    target = examiner.target
+    backend = examiner.backend
     dots = profile.dots if profile else ()
     tiles = _powers(16, 256) if dots else _powers(1, 8192 if len(freedom.tiles) < 3 else 256)
     found: dict[str, list[Any]] = dict.fromkeys(freedom.tiles, tiles)
     if "num_warps" in freedom.free:
-        found["num_warps"] = _powers(4 if target.is_intel_gpu else 1, 32)
-        if dots and target.family == "cuda":
-            found["num_warps"] = _powers(2, 16)
-    if "num_stages" in freedom.free and any(dot.in_loop for dot in dots):
-        if target.has_async_copies:
-            found["num_stages"] = [2, 3, 4, 5]
-        elif target.block_io:
-            found["num_stages"] = [1, 2, 3, 4]
+        found["num_warps"] = backend.warp_counts(bool(dots))
+    is_pipelined = backend.stage_counts() and any(dot.in_loop for dot in dots)
+    if "num_stages" in freedom.free and is_pipelined:
+        found["num_stages"] = backend.stage_counts()
     if freedom.large_registers:
-        found["grf_mode"] = [freedom.carried.get("grf_mode"), freedom.large_registers]
+        mode = backend.register_option
+        found[mode] = [freedom.carried.get(mode), freedom.large_registers]
     return found
 
 
@@ -84,11 +77,11 @@ def ranked(
     rough = np.array([f.microseconds for f in found])
     pressure = np.max([f.pressure for f in found], 0)
     kept = np.isfinite(rough).all(0)
-    if len(axes.get("grf_mode", ())) > 1:
+    backend = examiner.backend
+    if len(axes.get(backend.register_option, ())) > 1:
         # Large registers halve a core's threads, so they are tried only where they may help.
-        large = np.array([has_large_registers(config) for config in configs])
+        large = np.array([backend.has_large_registers(config) for config in configs])
         kept &= np.where(large, pressure > 0.6, pressure < 1.1)
-    on_cpu = examiner.target.is_cpu
-    efforts = 1 + (found[0].code[kept] / (_QUICK_ON_CPU if on_cpu else _QUICK_CODE)) ** 1.2
+    efforts = 1 + (found[0].code[kept] / backend.quick_code) ** 1.2
     weights = np.array([use.weight for use in uses], float)
     return Space(axes, list(itertools.compress(configs, kept)), rough[:, kept], weights, efforts)

@@ -10,10 +10,11 @@ from xeforge._analysis import factories, tuned_objects
 from xeforge._analysis.index import Module, constexprs, loaded
 from xeforge._autotune import restrictions, tiles
 from xeforge._autotune.launch_sites import LaunchSite
-from xeforge._core import vendors
-from xeforge._core.calls import Config
+from xeforge._backends import GPUS, backend_for
+from xeforge._backends.base import Backend
+from xeforge._core.calls import DEFAULT_WARPS, Config
+from xeforge._core.evidence import LaunchView
 from xeforge._core.target import Target
-from xeforge._edit import switches
 from xeforge._perf.launch_analyzer import Use
 
 OPTIONS = ("num_warps", "num_stages")
@@ -37,7 +38,7 @@ class Freedom:
     blocked: str = ""
     """Why nothing can be tuned."""
     large_registers: str = ""
-    """Intel's `grf_mode` for them, if new configs may ask for it."""
+    """The backend's register mode for them, if new configs may ask for it."""
 
     outer: int = 0
     """How many of its decorators, from the top, are xeforge's own or `staticmethod`."""
@@ -98,7 +99,11 @@ def _wrapping_problem(module: Module, freedom: Freedom, uses: Sequence[Use]) -> 
 
 
 def _keywords(call: ast.Call) -> list[ast.keyword]:
-    return [inner for keyword in call.keywords for inner in switches.switched(keyword)]
+    found = []
+    for keyword in call.keywords:
+        inner = [each for gpu in GPUS.values() for each in gpu.switched_options(keyword)]
+        found += inner or [keyword]
+    return found
 
 
 def _launch_problem(site: LaunchSite) -> str:
@@ -157,9 +162,22 @@ def _why_pinned(site: LaunchSite, name: str, is_tile: bool, follows: bool) -> st
     return ""
 
 
-def _from_sites(module: Module, freedom: Freedom, family: str) -> None:
+def _free_register_mode(freedom: Freedom, backend: Backend, views: Sequence[LaunchView]) -> None:
+    if not backend.large_register_mode():
+        return
+    mode = backend.register_option
+    is_tuned = any(mode in config for view in views for config in view.declared)
+    if not is_tuned and any(mode in view.constants for view in views):
+        freedom.pinned[mode] = "the launch chooses it"
+        return
+    freedom.large_registers = backend.large_register_mode()
+    if backend.has_large_registers(freedom.carried):
+        del freedom.carried[mode]
+
+
+def _from_sites(module: Module, freedom: Freedom, backend: Backend) -> None:
     kernel = freedom.kernel
-    usual = {"num_warps": vendors.DEFAULT_WARPS, "num_stages": vendors.default_stages(family)}
+    usual = {"num_warps": DEFAULT_WARPS, "num_stages": backend.default_stages}
     names = [name for name in constexprs(kernel) if name not in freedom.supplied]
     stepping = tiles.shaping(module, kernel) & tiles.looping(module, kernel)
     for name in [*names, *OPTIONS]:
@@ -246,16 +264,7 @@ def analyse(
         freedom.blocked = restricted(module, freedom.autotune)
         _from_list(module, freedom, uses[0].view.declared)
     elif not freedom.blocked:
-        _from_sites(module, freedom, target.family)
+        _from_sites(module, freedom, backend_for(target))
     _pin_untried(freedom, untried or {})
-    views = [use.view for use in uses if target.is_intel_gpu]
-    passes_mode = any("grf_mode" in view.constants for view in views) and not any(
-        "grf_mode" in config for view in views for config in view.declared
-    )
-    if target.is_intel_gpu and passes_mode:
-        freedom.pinned["grf_mode"] = "the launch chooses it"
-    elif target.is_intel_gpu:
-        freedom.large_registers = vendors.grf_mode("256", target.triton)
-        if vendors.has_large_registers(freedom.carried):
-            del freedom.carried["grf_mode"]
+    _free_register_mode(freedom, backend_for(target), [use.view for use in uses])
     return freedom

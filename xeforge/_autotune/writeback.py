@@ -16,9 +16,8 @@ from xeforge._autotune import grids
 from xeforge._autotune.launch_sites import LaunchSite
 from xeforge._autotune.restrictions import configs_argument
 from xeforge._autotune.tunables import Freedom
+from xeforge._backends import GPUS
 from xeforge._core.calls import LAUNCH_OPTIONS, Config
-from xeforge._core.vendors import has_large_registers
-from xeforge._edit import switches
 from xeforge._edit.cleanup import drop_dead
 from xeforge._edit.editor import LINE_WIDTH, Editor, Node
 
@@ -47,14 +46,15 @@ def _literal(editor: Editor, value: object) -> str:
 
 
 def _register_mode(editor: Editor, freedom: Freedom, config: Config) -> list[str]:
-    if not has_large_registers(config):
-        return []
-    return [switches.large_registers(editor, config["grf_mode"], freedom.kernel)]
+    asked = (gpu for gpu in GPUS.values() if gpu.has_large_registers(config))
+    return [gpu.write_large_registers(editor, config, freedom.kernel) for gpu in asked]
 
 
 def _is_written_plainly(name: str, config: Config) -> bool:
     """Any register mode but the large one is the author's own, so it needs no switch."""
-    return name != "grf_mode" or not has_large_registers(config)
+    return not any(
+        name == gpu.register_option and gpu.has_large_registers(config) for gpu in GPUS.values()
+    )
 
 
 def _config(

@@ -8,20 +8,14 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
-from xeforge._backends import architectures
-from xeforge._backends.architectures import Architecture, has_words
+from xeforge._backends import GPUS, ORIGIN
+from xeforge._backends.base import Architecture, has_words
 from xeforge._core.choices import check_choice
 from xeforge._core.target import Target
 
-_FILES: dict[str, dict[str, Any]] = {
-    "nvidia.toml": {"family": "cuda", "registers_per_core": 65536},
-    "intel.toml": {"family": "xpu", "arch": 0},
-}
 _SIZES = ("cores", "clock_ghz", "memory_gib", "bandwidth_gbs", "l2_mib")
 _RATES = ("vector_tflops", "matrix_tflops", "fp64_tflops")
 _LIMITS = ("shared_per_block", "shared_per_core", "warps_per_core", "blocks_per_core")
-_NEED_OCLOC = ("matrix_tflops", "block_io")
-"""Without libocloc, torch says of any Intel GPU that it has neither."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +36,8 @@ class _Entry:
     def is_exactly(self, facts: Mapping[str, Any]) -> bool:
         """Whether the listed figures are this GPU's own."""
         product = facts["product"]
-        has_name = product.removeprefix("NVIDIA ") == self.target.product.removeprefix("NVIDIA ")
+        vendor = f"{GPUS[self.target.family].vendor} "
+        has_name = product.removeprefix(vendor) == self.target.product.removeprefix(vendor)
         has_id = any(has_words(product, each) for each in self.pci_ids)
         return (has_name or has_id) and facts.get("cores") in (None, self.target.cores)
 
@@ -50,13 +45,11 @@ class _Entry:
 @cache
 def _entries() -> dict[str, _Entry]:
     entries = {}
-    for file, common in _FILES.items():
-        for name, facts in architectures.read_data(file).items():
+    for family, backend in GPUS.items():
+        for name, facts in backend.cards().items():
             facts |= {field: tuple(v) for field, v in facts.items() if isinstance(v, list)}
             recognition = facts.pop("matches"), facts.pop("serves", ""), facts.pop("pci_ids", ())
-            if common["family"] == "cuda":
-                facts |= architectures.nvidia(facts["arch"]).limits
-            entries[name] = _Entry(Target(name=name, **common, **facts), *recognition)
+            entries[name] = _Entry(Target(name=name, family=family, **facts), *recognition)
     return entries
 
 
@@ -67,32 +60,6 @@ def names() -> list[str]:
 def named(name: str) -> Target:
     check_choice("target", name.lower(), names())
     return _entries()[name.lower()].target
-
-
-def cpu(facts: Mapping[str, Any] | None = None) -> Target:
-    """The `opencl` device as a target. Its rates are round figures, which only order a search."""
-    base = Target(
-        name="opencl",
-        product="a CPU (OpenCL)",
-        family="xpu",
-        arch=0,
-        cores=1,
-        clock_ghz=3.0,
-        memory_gib=16,
-        bandwidth_gbs=20,
-        l2_mib=16,
-        shared_per_block=1 << 18,
-        shared_per_core=1 << 18,
-        registers_per_core=131072,
-        warps_per_core=64,
-        blocks_per_core=1,
-        vector_tflops=0.0,
-        matrix_tflops={},
-        fp64_tflops=0.0,
-        sub_groups=(16, 32),
-    )
-    target = replace(base, **facts or {})
-    return replace(target, vector_tflops=0.05 * target.cores, fp64_tflops=0.025 * target.cores)
 
 
 def _name_of(product: str) -> str:
@@ -114,7 +81,7 @@ def _scaled(card: Target, facts: Mapping[str, Any]) -> Target:
 
 
 def _unlisted(facts: Mapping[str, Any], architecture: Architecture, is_known: bool) -> Target:
-    kin = _scaled(named(architecture.kin_of(facts["product"])), facts)
+    kin = _scaled(named(architecture.kin), facts)
     limits: Mapping[str, Any] = architecture.limits
     ratio = architecture.fp64_ratio
     guessed = () if is_known else _LIMITS
@@ -136,11 +103,14 @@ def attached(facts: Mapping[str, Any]) -> Target:
     what the device does not say is an estimate, and is named in `unconfirmed`.
     """
     # A driver gives zero for a size that it does not know.
-    facts = {field: value for field, value in facts.items() if value or field not in _SIZES}
-    architecture, is_known = architectures.of(facts)
+    facts = {
+        field: value for field, value in facts.items() if value or field not in _SIZES + _LIMITS
+    }
+    backend = GPUS[facts["family"]]
+    architecture, is_known = backend.architecture_of(facts)
     entry = next((each for each in _entries().values() if each.covers(facts)), None)
     if entry or is_known:
-        facts = {field: value for field, value in facts.items() if field not in _NEED_OCLOC}
+        facts = {f: value for f, value in facts.items() if f not in backend.unreliable_facts}
     if entry is None:
         base = _unlisted(facts, architecture, is_known)
     elif entry.is_exactly(facts):
@@ -150,8 +120,7 @@ def attached(facts: Mapping[str, Any]) -> Target:
     target = replace(base, **facts)
     known = set(facts)
     known.update(field for field in _RATES if not getattr(target, field))  # It has no such units.
-    if has_words(target.product, "MIG"):
-        known.discard("bandwidth_gbs")  # The bus that it reports may be the whole card's.
+    known -= backend.doubtful_facts(target.product)
     return replace(target, unconfirmed=tuple(f for f in base.unconfirmed if f not in known))
 
 
@@ -164,6 +133,6 @@ def aliases(target: Target) -> tuple[str, ...]:
     return tuple(name for name in (_name_of(target.product), *serving) if name != target.name)
 
 
-def nvidia_twin(target: Target) -> Target:
-    """The GPU on which a result for Intel is shown to work as it did."""
-    return replace(named("h100"), cores=target.cores, triton=target.triton)
+def origin_twin(target: Target) -> Target:
+    """The GPU on which a ported result is shown to work as it did."""
+    return replace(named(ORIGIN.default_target), cores=target.cores, triton=target.triton)

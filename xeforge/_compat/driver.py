@@ -12,7 +12,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import _allocation
 from triton.runtime.errors import OutOfResources
 
-from xeforge._compat import frontend
+from xeforge._compat.frontend import TritonTarget
 from xeforge._core.target import Target
 
 __all__ = ["OutOfResources", "testing"]
@@ -29,7 +29,7 @@ class _Utils:
             "max_shared_mem": target.shared_per_block,
             "max_num_regs": target.registers_per_core,
             "multiprocessor_count": target.cores,
-            "warpSize": 32,
+            "warpSize": target.warp_size,
             "sm_clock_rate": int(target.clock_ghz * 1e6),
             # Code multiplies these two, so any pair with the right product will do.
             "mem_clock_rate": int(target.bandwidth_gbs * 1e6 / 1024),
@@ -48,16 +48,16 @@ class _Utils:
 
 
 class _Driver:
-    def __init__(self, target: Target, family: Callable[[], str], utils: _Utils) -> None:
+    def __init__(
+        self, target: Target, gpu: TritonTarget, family: Callable[[], str], utils: _Utils
+    ) -> None:
+        self._gpu = GPUTarget(*gpu)
         self._target = target
         self._family = family
         self.utils = utils
 
     def get_current_target(self) -> Any:
-        if self._target.family == "cuda":
-            return frontend.nvidia_target(self._target)
-        facts = {"name": self._target.product, "has_fp64": self._target.fp64_tflops > 0}
-        return GPUTarget("xpu", facts, 32)
+        return self._gpu
 
     def get_current_device(self) -> int:
         return 0
@@ -126,9 +126,10 @@ def provide_allocator(device: torch.device) -> None:
 
 def install(
     target: Target,
+    gpu: TritonTarget,
     family: Callable[[], str],
     resources: Callable[[bytes], tuple[int, int]],
     benchmark: Callable[..., Any],
 ) -> None:
-    triton.runtime.driver.set_active(_Driver(target, family, _Utils(target, resources)))
+    triton.runtime.driver.set_active(_Driver(target, gpu, family, _Utils(target, resources)))
     testing.do_bench = testing.do_bench_cudagraph = benchmark

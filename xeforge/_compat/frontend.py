@@ -4,16 +4,12 @@ from __future__ import annotations
 
 import ast
 import os
-import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
-from functools import cache
 from typing import Any
 
 import triton
 from triton._C.libtriton import ir as mlir
-from triton._C.libtriton import passes
-from triton.backends import backends
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.compiler.code_generator import CodeGenerator
@@ -21,14 +17,14 @@ from triton.runtime.jit import create_function_from_signature
 
 from xeforge._compat import block_pointers, fingerprint, ir, wrappers
 from xeforge._compat.ir import Lowered
+from xeforge._core.calls import DEFAULT_WARPS
 from xeforge._core.evidence import ValueType
-from xeforge._core.shipment import Spirv, builtins_in
-from xeforge._core.target import Target
-from xeforge._core.vendors import INTEL_OPTIONS
 
 VERSION: str = triton.__version__
 HAS_BLOCK_POINTERS = wrappers.has_block_pointers()
 
+TritonTarget = tuple[str, Any, int]
+"""The fields of Triton's `GPUTarget`: a backend, an architecture and a warp's width."""
 _LIBRARY = os.path.dirname(triton.__file__) + os.sep
 
 
@@ -83,40 +79,6 @@ fingerprint.keep_in_cache()
 _patch_code_generator()
 
 
-def nvidia_target(target: Target) -> Any:
-    # The IR is the same for every vendor, so NVIDIA's front end also serves Intel's GPUs.
-    return GPUTarget("cuda", target.arch or 90, 32)
-
-
-def cuobjdump() -> str:
-    return str(triton.knobs.nvidia.cuobjdump.path)
-
-
-@cache
-def _intel_options() -> frozenset[str]:
-    """Those that NVIDIA's front end would refuse. An installed Intel backend may know of more."""
-    if "intel" not in backends:
-        return INTEL_OPTIONS
-    intel, nvidia = (
-        sys.modules[backends[name].compiler.__module__] for name in ("intel", "nvidia")
-    )
-    own = intel.XPUOptions.__dataclass_fields__.keys() - nvidia.CUDAOptions.__dataclass_fields__
-    return INTEL_OPTIONS.union(own)
-
-
-def compile_for_intel(
-    kernel: Any, arguments: Mapping[str, Any], options: Mapping[str, Any], target: Target
-) -> Spirv:
-    """With the user's own Triton, for the attached GPU, which it does not touch."""
-    compiled = Specialised(kernel, arguments, options, target, on_intel=True).compile()
-    facts = compiled.metadata
-    code = compiled.asm
-    width = getattr(facts, "threads_per_warp", None) or facts.warp_size
-    return Spirv(
-        facts.name, code["spv"], facts.num_warps, width, facts.shared, builtins_in(code["llir"])
-    )
-
-
 @contextmanager
 def _collecting() -> Iterator[Lowered]:
     _lowering.append(Lowered())
@@ -127,50 +89,58 @@ def _collecting() -> Iterator[Lowered]:
 
 
 class Specialised:
-    """A kernel with its arguments, specialised exactly as a launch on `target` would be."""
+    """A kernel with its arguments, specialised exactly as a launch on `target` would be.
+
+    The `ignored` options are those that the backend of `target` would refuse.
+    """
 
     def __init__(
         self,
         kernel: Any,
         arguments: Mapping[str, Any],
         options: Mapping[str, Any],
-        target: Target,
-        *,
-        on_intel: bool = False,
+        target: TritonTarget,
+        ignored: Collection[str] = (),
     ) -> None:
-        """With `on_intel`, the backend is Intel's own. Otherwise NVIDIA's serves any target."""
-        self._kernel = kernel
-        self._target = (
-            GPUTarget("xpu", target.driver_facts, 32) if on_intel else nvidia_target(target)
-        )
+        self.kernel = kernel
+        self.arguments = arguments
+        self.target = GPUTarget(*target)
         states = kernel.__dict__.setdefault("_xeforge", {})
-        self._state = states.setdefault("intel" if on_intel else self._target, {})
+        self._state = states.setdefault(repr(target), {})
         if not self._state:
-            backend = make_backend(self._target)
+            backend = make_backend(self.target)
             binder = create_function_from_signature(kernel.signature, kernel.params, backend)
             self._state.update(backend=backend, binder=binder, elsewhere={})
         self.options = dict(options)
         self.compiled_elsewhere: dict[str, Any] = self._state["elsewhere"]
         """By `key`, for another compiler to keep what it made of this kernel."""
-        foreign = _intel_options() if target.family == "xpu" and not on_intel else frozenset()
-        self._options = {name: value for name, value in options.items() if name not in foreign}
+        self._options = {name: value for name, value in options.items() if name not in ignored}
         self._bound, self._kinds, _ = self._state["binder"](**arguments)
+
+    @property
+    def backend(self) -> Any:
+        """Triton's own backend for the target."""
+        return self._state["backend"]
+
+    @property
+    def num_warps(self) -> int:
+        return int(self.options.get("num_warps") or DEFAULT_WARPS)
 
     def key(self) -> str:
         return repr((self._kinds, self.options))
 
     def source(self, **extra: Any) -> tuple[Any, Any]:
         """Triton's `ASTSource`, and the backend's options."""
-        given = {"debug": bool(self._kernel.debug), **self._options, **extra}
-        options, signature, constexprs, attributes = self._kernel._pack_args(
-            self._state["backend"], given, self._bound, self._kinds, given
+        given = {"debug": bool(self.kernel.debug), **self._options, **extra}
+        options, signature, constexprs, attributes = self.kernel._pack_args(
+            self.backend, given, self._bound, self._kinds, given
         )
-        return ASTSource(self._kernel, signature, constexprs, attributes), options
+        return ASTSource(self.kernel, signature, constexprs, attributes), options
 
     def compile(self) -> Any:
         """Triton's `CompiledKernel`."""
         source, options = self.source()
-        return triton.compile(source, target=self._target, options=options.__dict__)
+        return triton.compile(source, target=self.target, options=options.__dict__)
 
     def lower(self) -> Lowered:
         # Alignment changes the machine code only, and the warp count only where it is asked for.
@@ -178,49 +148,25 @@ class Specialised:
             kind if kind[0] == "constexpr" or isinstance(kind[0], tuple) else kind[0]
             for kind in self._kinds
         ]
-        asks = "num_warps(" in self._kernel.src or "num_threads(" in self._kernel.src
+        asks = "num_warps(" in self.kernel.src or "num_threads(" in self.kernel.src
         key = repr((kinds, sorted(self._options), asks and self._options.get("num_warps")))
         if key not in self._state:
             self._state[key] = self._lower()
         lowered: Lowered = self._state[key]
         return lowered
 
-    def _module(self, source: Any, options: Any, context: Any) -> Any:
-        backend = self._state["backend"]
+    def make_ir(self, source: Any, options: Any, context: Any) -> Any:
+        backend = self.backend
         mlir.load_dialects(context)
         backend.load_dialects(context)
         functions = backend.get_codegen_implementation(options)
-        return source.make_ir(self._target, options, functions, backend.get_module_map(), context)
-
-    def on_chip_memory(self) -> tuple[int, int]:
-        """On NVIDIA: the bytes of shared memory, and the columns of tensor memory.
-
-        It stops before LLVM and ptxas, which take minutes over a kernel that is far too large.
-        """
-        from triton._C.libtriton import nvidia
-        from triton.backends.nvidia.compiler import get_ptx_version_from_options
-
-        source, options = self.source()
-        backend = self._state["backend"]
-        context = mlir.context()
-        arch = self._target.arch
-        module = backend.make_ttir(self._module(source, options, context), {}, options, arch)
-        module = backend.make_ttgir(module, {}, options, arch)
-        manager = mlir.pass_manager(context)
-        passes.ttgpuir.add_combine_tensor_select_and_if(manager)
-        passes.convert.add_scf_to_cf(manager)
-        ptx_version = get_ptx_version_from_options(options, arch)
-        nvidia.passes.ttgpuir.add_allocate_shared_memory_nv(manager, arch, ptx_version)
-        nvidia.passes.ttnvgpuir.add_allocate_tensor_memory(manager)
-        manager.run(module, "allocate")
-        shared, columns = map(module.get_int_attr, ("ttg.shared", "ttg.tensor_memory_size"))
-        return shared or 0, columns or 0
+        return source.make_ir(self.target, options, functions, backend.get_module_map(), context)
 
     def _lower(self) -> Lowered:
         source, options = self.source(sanitize_overflow=False)
         context = mlir.context()
         with _collecting() as lowered:
-            module = self._module(source, options, context)
+            module = self.make_ir(source, options, context)
         # MLIR prints an invalid module in its generic form, which is the same in every version.
         # An attribute without a dialect prefix makes it invalid.
         module.set_attr("generic", mlir.builder(context).get_bool_attr(True))

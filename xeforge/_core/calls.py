@@ -16,6 +16,7 @@ Array = np.ndarray[Any, Any]
 Config = Mapping[str, Any]
 """Constexprs and launch options by name, as in `{"BLOCK": 64, "num_warps": 4}`."""
 LAUNCH_OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg")
+DEFAULT_WARPS = 4
 
 
 def constexprs_of(config: Config) -> dict[str, Any]:

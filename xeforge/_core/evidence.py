@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from xeforge._core.calls import Config
 
+Figures = Mapping[str, float | str]
 SECTOR = 32
 """The bytes that memory moves at a time."""
 
@@ -37,6 +38,13 @@ class CompileFacts:
     @property
     def fits(self) -> bool:
         return not self.problem
+
+    def finding(
+        self, id: str, line: int, message: str, kernel: str, figures: Figures | None = None
+    ) -> Finding:
+        """A finding whose evidence is from this compiler."""
+        found = Finding(id, line, message, self.compiler, kernel, figures or {})
+        return replace(found, other_version=self.other_version)
 
 
 @dataclass(frozen=True)
@@ -183,7 +191,7 @@ class Finding:
     origin: str
     """Where the evidence came from."""
     kernel: str = ""
-    figures: Mapping[str, float | str] = field(default_factory=dict)
+    figures: Figures = field(default_factory=dict)
     severity: str = "advice"
     """Or `error`, for what keeps the result from being right on the target, or `ported`."""
     other_version: bool = False

@@ -6,12 +6,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-SELECTORS = {
-    "cuda": ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"),
-    "xpu": ("ZE_AFFINITY_MASK", "ONEAPI_DEVICE_SELECTOR", "ZE_FLAT_DEVICE_HIERARCHY"),
-}
-"""The variables that decide which GPUs a process sees, and in what order."""
-
 
 @dataclass(frozen=True)
 class Selection:
@@ -21,10 +15,6 @@ class Selection:
     ordinal: int = 0
     identity: str = ""
     """The GPU that this is meant to give, if that is to be checked."""
-
-    @classmethod
-    def of(cls, family: str, environ: Mapping[str, str], ordinal: int = 0) -> Selection:
-        return cls({name: environ[name] for name in SELECTORS[family] if name in environ}, ordinal)
 
 
 @dataclass(frozen=True)

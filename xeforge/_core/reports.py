@@ -210,3 +210,9 @@ class Check:
     ok: bool
     state: str
     remedy: str = ""
+
+    @classmethod
+    def installed(cls, name: str, state: str, remedy: str, ok: bool = True) -> Check:
+        """For a package or a tool, which is missing if it has no `state`."""
+        ok = ok and bool(state)
+        return cls("installed", name, ok, state or "missing", "" if ok else remedy)

@@ -6,11 +6,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from xeforge._core.vendors import CURRENT_TRITON, release
+from xeforge._core.triton_versions import CURRENT_TRITON, release
+
+CPU = "opencl"
+"""The name of the CPU, both as a target and as a device."""
 
 
 @dataclass(frozen=True)
 class Target:
+    """The facts about a GPU. `backend_for` gives the behaviour that goes with them."""
+
     name: str
     product: str
     family: str
@@ -27,6 +32,8 @@ class Target:
     shared_per_core: int
     registers_per_core: int
     """32-bit registers."""
+    warp_size: int
+    """The threads of a warp, as Triton counts them."""
     warps_per_core: int
     blocks_per_core: int
     vector_tflops: float
@@ -51,28 +58,9 @@ class Target:
 
     @property
     def is_cpu(self) -> bool:
-        return self.family == "xpu" and not self.is_intel_gpu
-
-    @property
-    def is_intel_gpu(self) -> bool:
-        """False for the `opencl` device, which shares the family because it shares the compiler."""
-        return bool(self.architectures)
+        return self.name == CPU
 
     @property
     def has_block_pointers(self) -> bool:
         """Intel's main branch lost them while it still called itself 3.8."""
         return release(self.triton) < (3, 9) if self.block_pointers is None else self.block_pointers
-
-    @property
-    def has_async_copies(self) -> bool:
-        """Whether it has NVIDIA's `cp.async`, without which Triton pipelines no loads."""
-        return self.arch >= 80
-
-    @property
-    def has_tma(self) -> bool:
-        return self.arch >= 90
-
-    @property
-    def has_warp_groups(self) -> bool:
-        """Whether it has `wgmma` or `tcgen05`. Compute capability 12 has only `mma.sync`."""
-        return 90 <= self.arch < 120

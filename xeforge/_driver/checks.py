@@ -16,9 +16,9 @@ _CLEAR_GAIN = 1.15
 
 
 def loss(current: LaunchAnalyzer, candidate: LaunchAnalyzer, operation: Operation) -> str:
-    """How a candidate fails on Intel, or with its compiler, if the current source does not."""
+    """How a candidate fails on the target or with its compiler, if the current source does not."""
     if current.variant.platform(operation) and not candidate.variant.platform(operation):
-        return f"on Intel, {candidate.variant.obstacle(operation)}"
+        return f"on {candidate.backend.vendor}, {candidate.variant.obstacle(operation)}"
     before, after = (
         next(filter(None, map(side.without_compiler, side.all_uses([operation]))), "")
         for side in (current, candidate)

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from xeforge._analysis.files import SourceFile
 from xeforge._analysis.index import Module, index, parameters
+from xeforge._backends import backend_for
 from xeforge._core.calls import Operation
 from xeforge._core.errors import XeforgeError
 from xeforge._core.verdicts import Status, Verdict
@@ -102,7 +103,7 @@ def _verdict(
     verifier.is_lenient = True
     verdict = verifier.check(candidate)
     verdict = replace(verdict, warnings=(*verdict.warnings, *_autotune_faults(context, verifier)))
-    if verdict.accepted and context.target.is_intel_gpu:
+    if verdict.accepted and backend_for(context.target).needs_port:
         found = porting.own_errors(LaunchAnalyzer(candidate), [operation])
         warnings = (
             f"line {f.line} is not right for the {context.target.name}: {f.message}" for f in found

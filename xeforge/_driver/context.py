@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 
 from xeforge._analysis.files import SourceFile
 from xeforge._analysis.index import index, parameters
+from xeforge._backends.profiler import Digest
 from xeforge._core.calls import Named, Operation, Recording
 from xeforge._core.errors import InputError
 from xeforge._core.reports import Failure
@@ -20,7 +21,6 @@ from xeforge._execution.workload.variant import Setup, Variant
 from xeforge._passes import library
 from xeforge._passes.pattern import Pattern
 from xeforge._perf.profilers import files as profiles
-from xeforge._perf.profilers.digest import Digest
 from xeforge._verify.on_device import Device
 
 

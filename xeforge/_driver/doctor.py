@@ -9,8 +9,9 @@ import sys
 from collections.abc import Iterator, Sequence
 from importlib import metadata
 
-from xeforge._backends import catalogue, ocloc, toolchain
-from xeforge._core import vendors
+from xeforge._backends import GPUS, ORIGIN, TRITON_PACKAGES, backend_for, catalogue
+from xeforge._backends.cpu.backend import CpuBackend
+from xeforge._core import triton_versions
 from xeforge._core.errors import XeforgeError
 from xeforge._core.reports import Check
 from xeforge._core.target import Target
@@ -21,9 +22,7 @@ from xeforge._worker import isolation
 from xeforge._worker.pool import Pool
 
 _PROBE = "xeforge._execution.probe."
-_SETUP = toolchain.SETUP
-_TRITONS = ("triton", "triton-xpu", "pytorch-triton-xpu", "pytorch-triton")
-_GET_TRITON = "pip install 'triton>=3.6,<3.10' (with an Intel GPU: the one that its torch brings)"
+_GET_TRITON = "pip install 'triton>=3.6,<3.10' (or the one that your GPU's build of torch brings)"
 _HELD_BY = {
     Means.NAMESPACES: "writes go to a private copy, and there is no network",
     Means.SECCOMP: "writes go to a scratch folder, and connections are refused",
@@ -49,30 +48,21 @@ def _failure(pool: Pool, job: str, *args: object) -> str:
 
 
 def _installed() -> Iterator[Check]:
-    def check(name: str, state: str, remedy: str, ok: bool = True) -> Check:
-        ok = ok and bool(state)
-        return Check("installed", name, ok, state or "missing", "" if ok else remedy)
-
+    check = Check.installed
     torch = _version("torch")
-    triton = _version(*_TRITONS)
+    triton = _version(*TRITON_PACKAGES)
     yield check("python", f"{sys.version.split()[0]} ({sys.executable})", "")
     yield check("torch", torch, "pip install torch (the build for your GPU)")
     yield check(
         "triton",
         triton,
         _GET_TRITON,
-        (3, 6) <= vendors.release(triton) <= vendors.release(vendors.CURRENT_TRITON),
+        (3, 6)
+        <= triton_versions.release(triton)
+        <= triton_versions.release(triton_versions.CURRENT_TRITON),
     )
-    if ipex := _version("intel-extension-for-pytorch"):
-        matches = vendors.same_release(ipex, torch)
-        state = ipex if matches else f"{ipex}, which is for another torch and is not imported"
-        yield check("ipex", state, "pip uninstall intel-extension-for-pytorch", matches)
-    for name, part in (
-        ("Intel's Triton", toolchain.COMPILER),
-        ("OpenCL runtime", toolchain.RUNTIME),
-    ):
-        yield check(name, str(part.folder) * part.installed, toolchain.unsupported() or _SETUP)
-    yield check("ocloc", ocloc.version(), toolchain.GET_OCLOC)
+    for backend in GPUS.values():
+        yield from backend.toolchain_checks(torch)
 
 
 def _isolation() -> Iterator[Check]:
@@ -97,14 +87,14 @@ def _isolation() -> Iterator[Check]:
 
 
 def _devices(pool: Pool, gpu: Target | None) -> Iterator[Check]:
-    problem = _failure(pool, "run", "interpreter", catalogue.named("h100"))
+    problem = _failure(pool, "run", "interpreter", catalogue.named(ORIGIN.default_target))
     yield Check(
         "devices", "interpreter", not problem, problem or "verifies", _GET_TRITON * bool(problem)
     )
     try:
         cpu = machine.opencl_cpu(pool)
         problem = _failure(pool, "run", "opencl", cpu)
-        remedy = f"delete {toolchain.root()}, then {_SETUP}" * bool(problem)
+        remedy = CpuBackend.repair_hint() if problem else ""
         yield Check(
             "devices",
             "opencl",
@@ -114,7 +104,8 @@ def _devices(pool: Pool, gpu: Target | None) -> Iterator[Check]:
         )
     except XeforgeError as error:
         yield Check("devices", "opencl", False, error.message, error.hint)
-    for family, vendor in (("cuda", "NVIDIA"), ("xpu", "Intel")):
+    for family, backend in GPUS.items():
+        vendor = backend.vendor
         remedy = f"with an {vendor} GPU: install its driver, and torch's {family} build"
         if gpu is None or gpu.family != family:
             yield Check("devices", family, False, f"torch sees no {vendor} GPU", remedy)
@@ -130,24 +121,13 @@ def _target(pool: Pool, target: Target, gpus: Sequence[Target]) -> Check:
 
     if any(gpu.name == target.name for gpu in gpus):
         return check("attached: measured")
-    if target.is_intel_gpu and not toolchain.COMPILER.installed:
-        return check("predicted, from hardware facts alone", toolchain.unsupported() or _SETUP)
+    backend = backend_for(target)
+    if backend.missing_compiler():
+        return check("predicted, from hardware facts alone", backend.toolchain_remedy())
     if problem := _failure(pool, "compile_for", target):
-        return check(
-            f"its compiler fails: {problem}", _SETUP if target.is_intel_gpu else _GET_TRITON
-        )
-    if not target.is_intel_gpu:
-        return check("predicted, with NVIDIA's compiler")
-    state = f"predicted, with Intel's Triton {toolchain.TRITON}"
-    device = ocloc.device_for(target)
-    if not device:
-        return check(f"{state}, but with no registers or spills", toolchain.GET_OCLOC)
-    if device != (own := target.architectures[0]):
-        return check(
-            f"{state} and ocloc for {device}, in place of {own}",
-            f"install an ocloc that knows {own}",
-        )
-    return check(f"{state} and ocloc for {device}")
+        return check(f"its compiler fails: {problem}", backend.toolchain_remedy() or _GET_TRITON)
+    state, remedy = backend.compiler_status()
+    return check(f"predicted, {state}", remedy)
 
 
 def examine() -> list[Check]:

@@ -8,10 +8,11 @@ from dataclasses import replace
 
 from xeforge._analysis.files import SourceFile, hunks
 from xeforge._analysis.index import index
-from xeforge._backends import catalogue, toolchain
+from xeforge._backends import GPUS, backend_for, catalogue
 from xeforge._core.errors import XeforgeError
 from xeforge._core.reports import Check
 from xeforge._core.settings import Settings
+from xeforge._core.target import Target
 from xeforge._core.verdicts import Tolerance
 from xeforge._driver import diagnosis, port
 from xeforge._driver.context import Context, open_context
@@ -24,7 +25,10 @@ from xeforge._perf.launch_analyzer import LaunchAnalyzer
 from xeforge._store import scratch
 
 HEADER = "import torch\nimport triton\nimport triton.language as tl\n"
-_TARGETS = {"cuda": "h100", "xpu": "max1550"}
+
+
+def _default_target(family: str) -> Target:
+    return catalogue.named(GPUS[family].default_target)
 
 
 def source_of(example: str, run: str = "") -> str:
@@ -83,9 +87,7 @@ class Example:
     def compile_problem(self, text: str, family: str) -> str:
         original = self.context.original
         target = (
-            self.context.target
-            if self.context.target.family == family
-            else catalogue.named(_TARGETS[family])
+            self.context.target if self.context.target.family == family else _default_target(family)
         )
         with Variant(original.fleet, replace(original.setup, text=text, target=target)) as variant:
             examiner = LaunchAnalyzer(variant)
@@ -123,7 +125,7 @@ def _problems(example: Example) -> Iterator[tuple[str, str]]:
         yield "rewrite", _difference(expected, after.text) * (after.text != expected)
     yield "verified", example.rejection(after)
     for family in pattern.targets:
-        if family == "cuda" or toolchain.COMPILER.installed:
+        if not backend_for(_default_target(family)).missing_compiler():
             yield f"compiles, {family}", example.compile_problem(after.text, family)
     if has_finding:
         yield "mended", f"`after` still has {pattern.finding}" * example.has_finding(after.text)
@@ -134,7 +136,7 @@ def _problems(example: Example) -> Iterator[tuple[str, str]]:
 
 def _settings(pattern: Pattern) -> Settings:
     precision = pattern.precision or "fp32" * pattern.loses_precision
-    target = pattern.example_target or _TARGETS[pattern.targets[0]]
+    target = pattern.example_target or GPUS[pattern.targets[0]].default_target
     return Settings(target, "interpreter", tolerance=Tolerance(precision))
 
 
@@ -159,5 +161,7 @@ def check(pattern: Pattern) -> Iterator[Check]:
             yield from example.checks()
     except XeforgeError as error:
         yield Check(pattern.name, "example", False, error.message)
-    if "xpu" in pattern.targets and not toolchain.COMPILER.installed:
-        yield Check(pattern.name, "compiles, xpu", True, "not tried", toolchain.remedy())
+    for family in pattern.targets:
+        if backend_for(_default_target(family)).missing_compiler():
+            remedy = GPUS[family].toolchain_remedy()
+            yield Check(pattern.name, f"compiles, {family}", True, "not tried", remedy)

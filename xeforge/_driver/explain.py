@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 
 from xeforge._analysis.index import index
+from xeforge._backends import backend_for
 from xeforge._core.calls import Config, Operation
 from xeforge._core.errors import XeforgeError
 from xeforge._core.evidence import Finding
@@ -163,7 +164,7 @@ def explain(context: Context) -> Explanation:
                 )
             )
     notes = [*context.recording.notes, *profiling.notes]
-    if context.target.is_intel_gpu and not context.measures:
+    if backend_for(context.target).needs_port and not context.measures:
         notes += summary.compiler_notes(examiner, operations)
     if not context.measures:
         notes.append("the cost model is validated on matmul only")

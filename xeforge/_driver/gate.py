@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
-from xeforge._analysis import portability
+from xeforge._analysis import dependencies
 from xeforge._analysis.index import index
 from xeforge._core.calls import Operation
 from xeforge._core.errors import Unmeasured, XeforgeError
@@ -148,7 +148,7 @@ class Gate:
     def protected_lines(self) -> set[int]:
         """Those of the original that may not be edited."""
         module = index(self.context.source.text)
-        return portability.lines_of(f for n, f in module.definitions if n in self._left_alone)
+        return dependencies.lines_of(f for n, f in module.definitions if n in self._left_alone)
 
     def prohibition(self, text: str, *, by_search: bool = False) -> str:
         """Why an edit may not be made, however right it is."""

@@ -9,17 +9,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from xeforge._backends import catalogue, toolchain
+from xeforge._backends import GPUS, backend_for, catalogue
+from xeforge._backends.cpu.backend import CpuBackend
+from xeforge._backends.cpu.target import cpu_target
 from xeforge._core.errors import Fatal, InputError, UnsupportedGpu, WorkerError
-from xeforge._core.gpus import SELECTORS, Selection, VisibleGpu
+from xeforge._core.gpus import Selection, VisibleGpu
 from xeforge._core.settings import Settings
 from xeforge._core.target import Target
-from xeforge._core.vendors import same_release
+from xeforge._core.triton_versions import same_release
 from xeforge._verify.on_device import Device
 from xeforge._worker.fleet import Fleet, Host, Lost, Place, Places
 from xeforge._worker.pool import Pool
 
-_GPU_NODES = ("/dev/nvidia*", "/dev/dri/render*", "/dev/dxg")
+_GPU_NODES = {nodes for backend in GPUS.values() for nodes in backend.device_files}
 
 
 def _ask(host: Host, job: str, *args: Any) -> Any:
@@ -48,7 +50,7 @@ class Hardware:
 
     @property
     def is_on_gpu(self) -> bool:
-        return self.device.name in SELECTORS
+        return self.device.name in GPUS
 
 
 def _like(host: Host, gpus: Sequence[VisibleGpu], target: Target) -> dict[str, Place]:
@@ -58,7 +60,8 @@ def _like(host: Host, gpus: Sequence[VisibleGpu], target: Target) -> dict[str, P
 
 
 def _calibrated(pool: Pool, target: Target, selection: Selection) -> Target:
-    if target.family == "cuda" and not {"bandwidth_gbs", "matrix_tflops"} & {*target.unconfirmed}:
+    has_estimates = {"bandwidth_gbs", "matrix_tflops"} & {*target.unconfirmed}
+    if not has_estimates and not backend_for(target).needs_driver_facts:
         return target
     try:
         found: Target = _ask(pool, "xeforge._execution.calibration.calibrated", target, selection)
@@ -74,7 +77,7 @@ def follow(
     pool = machine.pool
     family = machine.device.name
     gpus = machine.gpus
-    if used.variables != Selection.of(family, os.environ).variables:
+    if used.variables != GPUS[family].selection(os.environ).variables:
         gpus = _visible(pool, (family, used))
     if used.ordinal >= len(gpus):
         raise InputError(f"the workload's own {dict(used.variables)} hides every {family} GPU")
@@ -114,21 +117,19 @@ def fleet(pool: Pool, cpus: Sequence[Host], is_cluster: bool) -> Fleet:
 
 
 def opencl_cpu(pool: Pool) -> Target:
-    if not toolchain.has_opencl():
-        hint = toolchain.unsupported() or f"Run `{toolchain.SETUP}`."
-        raise InputError("the opencl device is not installed", hint)
+    CpuBackend.require_runtime()
     try:
-        return catalogue.cpu(_ask(pool, "xeforge._execution.opencl.attached"))
+        return cpu_target(_ask(pool, "xeforge._backends.cpu.opencl.attached"))
     except WorkerError as error:
-        hint = f"Delete {toolchain.RUNTIME.folder}, and run `{toolchain.SETUP}`."
+        hint = CpuBackend.repair_hint()
         raise InputError(f"the opencl device does not start: {error}", hint) from None
 
 
 def _unattached(target: Target, device: str | None, pool: Pool) -> Device:
-    """For Intel, the CPU is a second check even if it was not asked for."""
+    """Where it shares the target's compiler, the CPU is a second check, even if not asked for."""
     if device not in (None, "interpreter", "opencl", target.family):
         raise InputError(f"the {target.name} is not a {device} GPU", "Leave out --device.")
-    if device is None and target.is_intel_gpu:
+    if device is None and target.family == CpuBackend.family:
         with contextlib.suppress(InputError):
             opencl_cpu(pool)
             return Device("opencl", thorough=False)
@@ -136,12 +137,12 @@ def _unattached(target: Target, device: str | None, pool: Pool) -> Device:
 
 
 def _gpus(pool: Pool, device: str | None, can_predict: bool) -> list[VisibleGpu]:
-    if device not in SELECTORS and not any(glob.glob(nodes) for nodes in _GPU_NODES):
+    if device not in GPUS and not any(glob.glob(nodes) for nodes in _GPU_NODES):
         return []
     try:
         return _visible(pool)
     except UnsupportedGpu:
-        if device in SELECTORS or not can_predict:
+        if device in GPUS or not can_predict:
             raise
         return []
 
@@ -150,10 +151,9 @@ def _choose(settings: Settings, pool: Pool, default: str | None) -> Hardware:
     named = catalogue.named(settings.target) if settings.target else None
     device = settings.device
     if device == "opencl":
-        if named and not named.is_intel_gpu:
-            message = (
-                f"the opencl device runs Intel's compiler, which says nothing of the {named.name}"
-            )
+        if named and named.family != CpuBackend.family:
+            compiler = f"{CpuBackend.vendor}'s compiler"
+            message = f"the opencl device runs {compiler}, which says nothing of the {named.name}"
             raise InputError(message, "Leave out --device.")
         cpu = opencl_cpu(pool)
         return Hardware(pool, named or cpu, Device(device), named is None)

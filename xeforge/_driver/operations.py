@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from xeforge._analysis import portability
+from xeforge._analysis import dependencies
 from xeforge._analysis.index import index
+from xeforge._backends import backend_for
 from xeforge._core.calls import Call, Operation
 from xeforge._core.errors import WorkerError
 from xeforge._core.outcomes import Case, Run
@@ -44,19 +45,19 @@ def refreshed(variant: Variant, operation: Operation) -> Operation:
 
 
 def to_optimize(context: Context) -> list[Operation]:
-    """The launchers, and for Intel their callers in the file that have CUDA code of their own."""
+    """The launchers, and for a port their callers in the file that have CUDA code of their own."""
     recorded = context.recording.operations
     module = index(context.source.text)
     chosen = [operation for operation in recorded if operation.is_launcher]
-    if context.target.is_intel_gpu and "port" in context.settings.stages:
-        lines = {obstacle.line for obstacle in portability.obstacles(module)}
+    if backend_for(context.target).needs_port and "port" in context.settings.stages:
+        lines = {obstacle.line for obstacle in backend_for(context.target).obstacles(module)}
         callers = [
             op
             for op in recorded
             if not op.is_launcher and op.entry.file == str(context.source.path)
         ]
         for operation in (*chosen, *sorted(callers, key=lambda op: -len(op.calls[0].callers))):
-            own = portability.lines_of(portability.needed_by(module, [operation.entry.function]))
+            own = dependencies.lines_of(dependencies.needed_by(module, [operation.entry.function]))
             chosen += [operation] * (not operation.is_launcher and bool(own & lines))
             lines -= own
     return chosen

@@ -7,9 +7,10 @@ import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from xeforge._analysis import portability
+from xeforge._analysis import dependencies
 from xeforge._analysis.blocks.forms import MAKE
 from xeforge._analysis.index import index
+from xeforge._backends import backend_for
 from xeforge._core.calls import Operation
 from xeforge._core.errors import XeforgeError
 from xeforge._core.evidence import Finding
@@ -227,12 +228,13 @@ def report(gate: Gate, notes: list[str]) -> list[Finding]:
     context = gate.context
     operations = [*_operations(gate), *gate.declined]
     before = porting.errors(gate.original, operations)
-    if context.target.family != "xpu" and not before:
+    needs_kernel_port = backend_for(context.target).needs_kernel_port
+    if not needs_kernel_port and not before:
         return []
     module = index(context.source.text)
     origin = changes.origins(context.source.text, gate.text)
     remaining = porting.errors(gate.current, operations)
-    remaining += _does_not_compile(gate) if context.target.family == "xpu" else ()
+    remaining += _does_not_compile(gate) if needs_kernel_port else ()
     placed = [replace(f, line=origin[f.line]) for f in remaining]
     explained = {(f.line, f.id): f for f in _explained(gate, placed)}
     left = {(f.line, f.id): f for f in placed}
@@ -249,7 +251,7 @@ def report(gate: Gate, notes: list[str]) -> list[Finding]:
     launching = [
         site.function for site in module.sites if site.function and site.kernel in module.kernels
     ]
-    product = portability.lines_of(portability.needed_by(module, [*launching, *module.kernels]))
+    product = dependencies.lines_of(dependencies.needed_by(module, [*launching, *module.kernels]))
     if lines := sorted(
         {f.line for f in unclaimed if f.line not in product and f.id == "cuda-device"}
     ):

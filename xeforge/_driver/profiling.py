@@ -1,4 +1,4 @@
-"""Profilers' findings about an operation: from the user's files, or from a run of `ncu`."""
+"""Profilers' findings about an operation: from the user's files, or from a run of the target's."""
 
 from __future__ import annotations
 
@@ -7,6 +7,8 @@ from dataclasses import replace
 
 from xeforge._analysis.index import index
 from xeforge._autotune import restrictions
+from xeforge._backends import GPUS
+from xeforge._backends.profiler import Digest
 from xeforge._core.calls import Config, Operation
 from xeforge._core.errors import XeforgeError
 from xeforge._core.evidence import Finding
@@ -15,8 +17,7 @@ from xeforge._driver.session import curtain_for
 from xeforge._edit import changes
 from xeforge._execution.workload import selection
 from xeforge._perf.launch_analyzer import LaunchAnalyzer, Use
-from xeforge._perf.profilers import files, ncu, summary
-from xeforge._perf.profilers.digest import Digest
+from xeforge._perf.profilers import summary
 from xeforge._perf.profilers.replay import ProfileRequest
 from xeforge._store import scratch
 
@@ -39,8 +40,8 @@ class Profiling:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._found: dict[tuple[str, str], list[Finding]] = {}
-        on_nvidia = context.measures and context.target.family == "cuda"
-        self._runs = on_nvidia and context.settings.ncu and bool(ncu.find())
+        self._profiler = GPUS[context.target.family].profiler()
+        self._runs = context.measures and context.settings.ncu and self._profiler.can_run()
         self.notes = [
             f"the profile of {name} is of another version of the file, so some samples have no line"
             for name, kernel in context.profile.kernels.items()
@@ -67,9 +68,10 @@ class Profiling:
     def _collect(self, examiner: LaunchAnalyzer, use: Use, digest: Digest) -> None:
         context = self._context
         variant = examiner.variant
-        context.progress(f"profiling {use.view.kernel} with ncu")
+        context.progress(f"profiling {use.view.kernel} with {self._profiler.command}")
         variant.fleet.vacate()
-        setup = replace(variant.setup, device="cuda", gpu=variant.fleet.place("cuda", 0).gpu)
+        family = context.target.family
+        setup = replace(variant.setup, device=family, gpu=variant.fleet.place(family, 0).gpu)
         # The request is a file, so the workload's environment goes beside it.
         process = setup.process
         setup = replace(setup, process=replace(process, environ={}))
@@ -78,9 +80,11 @@ class Profiling:
         )
         with scratch.folder() as folder:
             env = curtain_for(context.settings)({**context.workload.env, **process.environ})
-            report = ncu.collect(request, use.view.kernel, folder, env)
+            report = self._profiler.run(request.command(folder), use.view.kernel, folder, env)
             last = int((folder / "count").read_text()) - 1
-            files.read_report(report, digest, replace(context.source, text=variant.text), last)
+            self._profiler.read_report(
+                report, digest, replace(context.source, text=variant.text), last
+            )
 
     def _measured(self, examiner: LaunchAnalyzer, operation: Operation) -> list[Finding]:
         module = index(examiner.variant.text)
@@ -104,5 +108,5 @@ class Profiling:
                 return self._measured(examiner, operation)
         except (XeforgeError, OSError) as error:
             self._runs = False
-            self.notes.append(f"Nsight Compute gave no evidence: {error}")
+            self.notes.append(f"{self._profiler.name} gave no evidence: {error}")
         return self.imported(operation, examiner.variant.text)

@@ -13,10 +13,9 @@ from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 
-from xeforge._analysis import portability
 from xeforge._analysis.files import SourceFile
 from xeforge._analysis.index import index
-from xeforge._backends import catalogue
+from xeforge._backends import BACKENDS, GPUS, PORTED_DEVICES, catalogue
 from xeforge._core.calls import Recording
 from xeforge._core.decoration import WORKER
 from xeforge._core.errors import DiskFull, Fatal, InputError, WorkloadError, XeforgeError
@@ -107,9 +106,9 @@ class Session:
     def _record(self, workload: Workload) -> tuple[Workload, Recording]:
         """Code for CUDA is recorded behind the stand-in, which gives it its meaning."""
         device = workload.device
-        if device in ("opencl", "xpu"):
-            found = (o for text in workload.launching for o in portability.obstacles(index(text)))
-            if any(each.id in portability.IN_KERNELS or device == "xpu" for each in found):
+        if device in PORTED_DEVICES:
+            backend = BACKENDS[device](self.target)
+            if any(backend.obstacles(index(text)) for text in workload.launching):
                 workload = replace(workload, device="interpreter")
         # The workload may yet choose another of the machine's GPUs.
         is_open = len(self.machine.gpus) > 1 and self.measures and not self.settings.target
@@ -118,7 +117,7 @@ class Session:
         try:
             return workload, workload.record()
         except WorkloadError as error:
-            if workload.device not in ("opencl", "xpu"):
+            if workload.device not in PORTED_DEVICES:
                 raise
             note = f"on the {device} device {error.message}, so it was recorded on the interpreter"
             workload, recording = self._record(replace(workload, device="interpreter"))
@@ -139,7 +138,7 @@ class Session:
         if self.machine.is_on_gpu:
             environ = recording.process.environ or self.env  # It may have launched nothing.
             rig = self._following(
-                Selection.of(self.device.name, environ, recording.process.ordinal)
+                GPUS[self.device.name].selection(environ, recording.process.ordinal)
             )
         lanes = len(rig.fleet.lanes.all)
         stations = len(rig.fleet.stations.all)

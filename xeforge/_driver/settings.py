@@ -14,7 +14,7 @@ from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, ValidationEr
 from xeforge._core.choices import check_choice, nearest
 from xeforge._core.errors import InputError
 from xeforge._core.settings import DEVICES, STAGES, ModelSettings, Settings
-from xeforge._core.vendors import release
+from xeforge._core.triton_versions import release
 from xeforge._core.verdicts import PRECISIONS, Tolerance
 from xeforge._store import preferences
 

@@ -8,8 +8,7 @@ from dataclasses import replace
 
 from xeforge._analysis.files import hunks
 from xeforge._analysis.index import index
-from xeforge._backends import ocloc, toolchain
-from xeforge._core import vendors
+from xeforge._backends import backend_for
 from xeforge._core.calls import Operation
 from xeforge._core.errors import Unmeasured, XeforgeError
 from xeforge._core.evidence import Time
@@ -146,31 +145,13 @@ def _complete(gate: Gate, operation: Operation, report: OperationReport) -> None
 
 
 def compiler_notes(examiner: LaunchAnalyzer, operations: Sequence[Operation]) -> list[str]:
-    """What the evidence about an Intel GPU that is not attached rests on, and what it lacked."""
-    target = examiner.target
-    if not toolchain.COMPILER.installed:
-        return [
-            f"no compiler for the {target.name} was used, so its limits and times come from the "
-            f"hardware facts alone ({toolchain.remedy()})"
-        ]
+    """What the evidence about a GPU that is not attached rests on, and what it lacked."""
+    if examiner.backend.missing_compiler():
+        return examiner.backend.compiler_notes()
     uses = examiner.all_uses(operations)
     lacking = {use.view.kernel: examiner.without_compiler(use) for use in uses}
     notes = [f"{kernel} has no compiler evidence: {why}" for kernel, why in lacking.items() if why]
-    if not vendors.same_release(toolchain.TRITON, target.triton):
-        notes.append(
-            f"compiler evidence is from Intel's Triton {toolchain.TRITON}, and the result is "
-            f"written for Triton {target.triton}"
-        )
-    if not (device := ocloc.device_for(target)):
-        notes.append(
-            f"registers and spills are estimates, for lack of ocloc ({toolchain.GET_OCLOC})"
-        )
-    elif device != target.architectures[0]:
-        notes.append(
-            f"ocloc {ocloc.version()} does not know {target.architectures[0]}, so registers and "
-            f"spills are those for {device}"
-        )
-    return notes
+    return notes + examiner.backend.compiler_notes()
 
 
 def report(gate: Gate, profiling: Profiling, notes: list[str]) -> Report:
@@ -182,7 +163,7 @@ def report(gate: Gate, profiling: Profiling, notes: list[str]) -> Report:
     notes = [*context.recording.notes, *notes, *profiling.notes]
     notes += [f"{gate.history.trouble}, so this run is not in it"] * bool(gate.history.trouble)
     findings = port.report(gate, notes)
-    if context.target.is_intel_gpu and not context.measures:
+    if backend_for(context.target).needs_port and not context.measures:
         notes += compiler_notes(gate.current, [verifier.operation for verifier in gate.verifiers])
     if context.device.name == "opencl" and context.measures:
         notes.append("these are times on a CPU, and say nothing about any GPU")

@@ -19,7 +19,8 @@ from typing import Any
 from xeforge._analysis import tuned_objects
 from xeforge._analysis.files import SourceFile
 from xeforge._analysis.index import Module, constexprs, index
-from xeforge._core import vendors
+from xeforge._core import triton_versions
+from xeforge._core.calls import DEFAULT_WARPS
 from xeforge._core.errors import InputError, XeforgeError
 from xeforge._core.reports import OperationReport, Report
 from xeforge._core.results import Result
@@ -83,8 +84,7 @@ def _for_kernel(result: Result, lone: LoneKernel, gate: Gate) -> Result:
     after = index(gate.text)
     settings = {} if use.view.tuned else lone.settings(dict(use.view.constants))
     # Triton spends time in each launch on every option that it is given.
-    family = gate.context.target.family
-    usual = {"num_warps": vendors.DEFAULT_WARPS, "num_stages": vendors.default_stages(family)}
+    usual = {"num_warps": DEFAULT_WARPS, "num_stages": gate.current.backend.default_stages}
     settings = {n: v for n, v in settings.items() if lone.gives(n) or (n, v) not in usual.items()}
     before = gate.original.uses_of(result.name, [use.operation])[0].view.constants
     if moved := [name for name in lone.pinned if use.view.constants[name] != before[name]]:
@@ -146,7 +146,7 @@ def tune(path: Path, settings: Settings, progress: Progress) -> tuple[Result, Re
         context = stack.enter_context(open_context(source, command, settings, progress))
         run = Run(replace(context, around=Surroundings(keeps_launches=bool(lone))), client)
         report = run.optimize()
-        version = ".".join(map(str, vendors.release(context.target.triton)))
+        version = ".".join(map(str, triton_versions.release(context.target.triton)))
         key = replace(saved.key, target=context.target.name, triton=version)
         blank = Result(saved.name, key, "", budget=settings.budget or 0, origins=saved.origins)
         result = _result(blank, saved, run.gate, report)

@@ -9,6 +9,7 @@ from functools import partial
 
 import torch
 
+from xeforge._backends import backend_for
 from xeforge._backends.cache import cached
 from xeforge._compat import driver
 from xeforge._core.gpus import Selection
@@ -51,7 +52,7 @@ def _fp16_tflops(family: str) -> float:
 
 
 def calibrated(target: Target, selection: Selection) -> Target:
-    """With measured rates in place of estimates, and with what Intel's compiler needs to know.
+    """With measured rates in place of estimates, and with what the target's compiler needs to know.
 
     A rate is measured once for each product, and kept beside Triton's cache.
     """
@@ -72,7 +73,7 @@ def calibrated(target: Target, selection: Selection) -> Target:
         scale = measured(_fp16_tflops) / target.matrix_tflops["fp16"]
         rates = {kind: rate * scale for kind, rate in target.matrix_tflops.items()}
         target = replace(target, matrix_tflops=rates)
-    if family == "xpu":
+    if backend_for(target).needs_driver_facts:
         enter()
         target = replace(target, driver_facts=driver.current_architecture())
     left = (name for name in target.unconfirmed if name not in ("bandwidth_gbs", "matrix_tflops"))

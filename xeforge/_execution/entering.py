@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from functools import partial
 
+from xeforge._backends import FAMILIES, GPUS
+from xeforge._backends.cpu import opencl
 from xeforge._compat import launches
 from xeforge._core.gpus import Selection
 from xeforge._core.target import Target
-from xeforge._execution import opencl
 from xeforge._execution.fake_device import install
-from xeforge._execution.fake_device.state import FAMILIES, state
-from xeforge._execution.gpu import enable_intel, select
+from xeforge._execution.fake_device.state import state
+from xeforge._execution.gpu import select
 
 
 def enter(
@@ -22,7 +23,7 @@ def enter(
     """
     if device in FAMILIES:
         state.family = device
-        enable_intel()
+        GPUS[device].prepare_torch()
         if gpu is not None:
             state.ordinal = gpu.ordinal
             select(device, gpu)

@@ -8,12 +8,10 @@ import torch
 import triton
 import triton.language as tl
 
-from xeforge._backends import intel, nvidia
+from xeforge._backends import FAMILIES, backend_for
 from xeforge._compat import launches
-from xeforge._compat.frontend import Specialised
 from xeforge._core.target import Target
 from xeforge._execution import entering, timing
-from xeforge._execution.fake_device.state import FAMILIES
 from xeforge._execution.interpreter.execute import Observed, Options
 from xeforge._execution.interpreter.launch import Prepared
 
@@ -40,6 +38,5 @@ def run(device: str, target: Target) -> str:
 
 def compile_for(target: Target) -> str:
     arguments = {"out": torch.zeros(64, dtype=torch.int32)}
-    if target.is_intel_gpu:
-        return intel.compile_facts(Specialised(_count, arguments, {}, target), target).problem
-    return nvidia.compile_facts(_count, arguments, {}, target).problem
+    backend = backend_for(target)
+    return backend.compile_facts(backend.specialise(_count, arguments, {})).problem

@@ -199,11 +199,11 @@ def time_calls(
     return [one_round() for _ in range(min(count, max(3, affordable)))]
 
 
-def profile_call(call: Action, changed: Sequence[torch.Tensor]) -> None:
-    """Runs it once to compile, and once in sight of NVIDIA's profiler. `changed` is put back."""
+def profile_call(call: Action, changed: Sequence[torch.Tensor], capture: Callable[[], Any]) -> None:
+    """Runs it once to compile, and once in a profiler's `capture`. `changed` is put back."""
     restore = _restoring(changed)
-    for sight in (contextlib.nullcontext, torch.cuda.profiler.profile):
+    for sight in (contextlib.nullcontext, capture):
         with sight():
             call()
-            gpu.synchronize("cuda")
+            gpu.synchronize(state.family)
         restore()

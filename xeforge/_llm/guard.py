@@ -12,6 +12,7 @@ import sys
 from collections.abc import Iterator
 
 from xeforge._analysis.index import Module, bound_by, is_main_block, loaded
+from xeforge._backends import FAMILIES
 from xeforge._core.errors import Fault
 
 _FREE = ("torch", "triton", "math")
@@ -24,17 +25,18 @@ _BUILTINS = {
     *("classmethod", "property", "hasattr", "__name__", "__doc__"),
     *(name for name in dir(builtins) if name.endswith("Error")),
 }
+_GPUS = "|".join(FAMILIES)
 _PARTS = re.compile(
     r"triton(\.(language(\..+)?|jit|autotune|heuristics|Config|cdiv|next_power_of_2|set_allocator"
     r"|tools(\.tensor_descriptor(\..+)?)?|runtime\.driver\.active\.(get_\w+|utils\.get_\w+)))?"
     r"|torch(\.\w+|\.nn\.(functional\.\w+|Module|Parameter|functional)|\.autograd\.Function"
-    r"|\.(cuda|xpu)\.(is_available|current_device|device|get_device_\w+)|\.(amp|linalg|special)\.\w+)?"
+    rf"|\.({_GPUS})\.(is_available|current_device|device|get_device_\w+)|\.(amp|linalg|special)\.\w+)?"
     r"|math(\.\w+)?"
 )
 """Their other parts build, load or run code, reach the network, or change global settings."""
 _BARRED = re.compile(
     r"torch\.(compile|set_\w+|use_\w+|\w*seed|load|save|hub|utils|ops|classes|jit|distributed"
-    r"|serialization|package|export|onnx|library|backends|cuda|xpu|fx|profiler|testing)$"
+    rf"|serialization|package|export|onnx|library|backends|{_GPUS}|fx|profiler|testing)$"
 )
 _HARMLESS = ("math", "random", "select", "copy", "trace", "signal", "array", "types", "numbers")
 _ATTRIBUTES = (set(sys.stdlib_module_names) - set(_HARMLESS)) | {

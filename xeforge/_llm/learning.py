@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from xeforge._analysis.index import index
 from xeforge._analysis.nesting import enclosing
+from xeforge._backends import GPUS
 from xeforge._core import private
 from xeforge._core.calls import Call, Operation, TensorSpec
 from xeforge._core.errors import InputError
@@ -95,7 +96,7 @@ class Lesson:
             name=f"learned-{digest(before, after)[:8]}",
             title=title or f"An edit to {self.operation.name}",
             stage=self.stage,
-            targets=(self.target.family,),  # type: ignore[arg-type]
+            targets=(self.target.family,),
             finding=self.finding or "learned",
             loses_precision=self.is_lossy,
             why=why or "The model gave no reason.",
@@ -127,14 +128,17 @@ class Lesson:
             return None
         name = f"learned-{digest([(f.match, f.replace) for f in forms], self.is_lossy)[:8]}"
         written = " ".join([*(form.replace for form in forms), definitions])
-        is_portable = not re.search(r"inline_asm|\.(cuda|intel|xpu)\b", written)
+        vendors = "|".join(f"{gpu.family}|{gpu.vendor.lower()}" for gpu in GPUS.values())
+        is_portable = not re.search(rf"inline_asm|\.({vendors})\b", written)
         family = self.target.family
         advice = self.advice()
         fields = advice.model_dump() | {
             "name": name,
             "finding": name,
             "message": f"a model found a faster way to write this ({advice.title})",
-            "targets": (family, *{"cuda", "xpu"} - {family}) if is_portable else (family,),
+            "targets": (family, *(other for other in GPUS if other != family))
+            if is_portable
+            else (family,),
             "forms": forms,
             "definitions": definitions + "\n" * bool(definitions),
         }

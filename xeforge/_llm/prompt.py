@@ -11,7 +11,8 @@ from typing import Any
 
 from xeforge._analysis.files import hunks
 from xeforge._analysis.index import Module
-from xeforge._core import vendors
+from xeforge._backends import backend_for
+from xeforge._core import triton_versions
 from xeforge._core.calls import Call
 from xeforge._core.evidence import Finding
 from xeforge._core.target import Target
@@ -136,7 +137,7 @@ def _target(target: Target) -> str:
     lines = [f"## Target\n{target.product}, with Triton {target.triton}."]
     if not target.has_block_pointers:
         lines.append("That version has no tl.make_block_ptr.")
-    if not vendors.has_descriptors(target.triton):
+    if not triton_versions.has_descriptors(target.triton):
         lines.append("That version has no tensor descriptors.")
     return " ".join(lines)
 
@@ -152,14 +153,7 @@ def _facts(target: Target) -> Iterator[str]:
         f"- TFLOPS: vector {target.vector_tflops:g}, float64 {target.fp64_tflops:g}, "
         f"matrix units {matrix or 'none'}"
     )
-    if target.is_intel_gpu:
-        yield "- Intel: no PTX and no CUDA-only libdevice" + (
-            "; descriptors that feed tl.dot get 2-D block loads" * target.block_io
-        )
-    elif target.family == "cuda":
-        yield f"- compute capability {target.arch / 10:.1f}" + (
-            "; descriptors use TMA, and need triton.set_allocator" * (target.arch >= 90)
-        )
+    yield from (f"- {fact}" for fact in backend_for(target).prompt_facts())
 
 
 def _call(call: Call) -> str:

@@ -6,11 +6,12 @@ import ast
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 
-from xeforge._analysis import portability
+from xeforge._analysis import dependencies
 from xeforge._analysis.index import Module, bound, bound_by, defaults, loaded, mentioned, parameters
 from xeforge._analysis.nesting import enclosing
 from xeforge._autotune import restrictions
-from xeforge._core import vendors
+from xeforge._backends import GPUS
+from xeforge._core import triton_versions
 from xeforge._core.calls import Operation
 from xeforge._core.errors import Fault
 from xeforge._core.target import Target
@@ -20,7 +21,7 @@ def needed(module: Module, operations: Sequence[Operation], file: str) -> list[a
     """The operations' functions and the globals that they read, in the order of the file."""
     roots = [name for each in operations for name in module.named(each.kernels)]
     roots += [each.entry.function for each in operations if each.entry.file == file]
-    found = portability.needed_by(module, roots)
+    found = dependencies.needed_by(module, roots)
     outer = (n for n in found if not set(found) & set(enclosing(module, n)))
     return sorted(outer, key=lambda node: node.lineno)
 
@@ -114,14 +115,15 @@ def _spellings(before: Module, after: Module, target: Target) -> Iterator[str]:
     version = target.triton
     if new["make_block_ptr"] and not target.has_block_pointers:
         yield f"Triton {version} has no tl.make_block_ptr"
-    if new["make_tensor_descriptor"] and not vendors.has_descriptors(version):
+    if new["make_tensor_descriptor"] and not triton_versions.has_descriptors(version):
         yield f"Triton {version} has no tl.make_tensor_descriptor"
     allocates = any("set_allocator" in mentioned(f) for _, f in after.definitions)
-    if new["make_tensor_descriptor"] and target.family == "cuda" and not allocates:
-        yield "on NVIDIA, the launcher must call triton.set_allocator before it uses a descriptor"
-    if target.family == "xpu":
-        old, now = (Counter(o.message for o in portability.obstacles(m)) for m in (before, after))
-        yield from (f"for Intel: {message}" for message in now - old)
+    backend = GPUS[target.family](target)
+    if new["make_tensor_descriptor"] and backend.descriptors_need_scratch and not allocates:
+        remedy = "the launcher must call triton.set_allocator before it uses a descriptor"
+        yield f"on {backend.vendor}, {remedy}"
+    old, now = (Counter(o.message for o in backend.obstacles(m)) for m in (before, after))
+    yield from (f"for {backend.vendor}: {message}" for message in now - old)
 
 
 def check(before: Module, after: Module, private: Collection[str], target: Target) -> None:

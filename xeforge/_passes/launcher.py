@@ -10,10 +10,19 @@ from xeforge._analysis.allocations import VIEWS, allocation
 from xeforge._analysis.index import Module, Site, bound_by, constexprs, parameters
 from xeforge._analysis.values import Value, values_of
 from xeforge._autotune.launch_sites import LaunchSite
+from xeforge._backends import FAMILIES
 from xeforge._edit.editor import Editor, Node
 
 _NUMBERS = ("stride", "size", "numel", "dim", "element_size", "next_power_of_2", "cdiv", "len")
-_METADATA = (*_NUMBERS, "shape", "dtype", "device", "ndim", "is_contiguous", "is_cuda", "is_xpu")
+_METADATA = (
+    *_NUMBERS,
+    "shape",
+    "dtype",
+    "device",
+    "ndim",
+    "is_contiguous",
+    *(f"is_{family}" for family in FAMILIES),
+)
 
 
 class Launcher:

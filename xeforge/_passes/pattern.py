@@ -13,6 +13,7 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from xeforge._analysis.files import parse
 from xeforge._analysis.index import Module, index
+from xeforge._backends import FAMILIES
 from xeforge._core.errors import InputError
 from xeforge._core.evidence import Finding
 from xeforge._core.settings import STAGES
@@ -74,7 +75,7 @@ class Pattern(_Table):
     format: Annotated[int, Field(ge=1, le=FORMAT)] = 1
     title: str
     stage: Literal[STAGES]  # type: ignore[valid-type]
-    targets: Annotated[tuple[Literal["cuda", "xpu"], ...], Field(min_length=1)]
+    targets: Annotated[tuple[Literal[FAMILIES], ...], Field(min_length=1)]  # type: ignore[valid-type]
     finding: str
     message: str = ""
     """That of its finding, if the pattern finds its own cases in the source."""

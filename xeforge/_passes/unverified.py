@@ -7,14 +7,16 @@ import contextlib
 import re
 from collections.abc import Callable, Mapping
 
-from xeforge._analysis import portability
+from xeforge._analysis import dependencies
 from xeforge._analysis.blocks.effects import is_pure
 from xeforge._analysis.blocks.forms import MAKE
 from xeforge._analysis.blocks.routines import Resolver
 from xeforge._analysis.blocks.webs import Web
 from xeforge._analysis.files import parse
 from xeforge._analysis.index import Module
-from xeforge._core import vendors
+from xeforge._backends import backend_for
+from xeforge._backends.intel import portability
+from xeforge._backends.nvidia.backend import OPTIONS as NVIDIA_OPTIONS
 from xeforge._core.errors import XeforgeError
 from xeforge._core.target import Target
 from xeforge._edit.block_survey import Survey, survey
@@ -31,7 +33,7 @@ _RULES = {
     "nvidia-option": port_host.switch_options,
     "grf-spelling": port_host.respell_grf_mode,
 }
-_MAY_NEED_RULES = re.compile("|".join(["libdevice", "grf_mode", *vendors.NVIDIA_OPTIONS]))
+_MAY_NEED_RULES = re.compile("|".join(["libdevice", "grf_mode", *NVIDIA_OPTIONS]))
 
 
 def _block_pointers(
@@ -64,11 +66,11 @@ def _block_pointers(
 
 
 def _approximates(module: Module, node: ast.AST) -> bool:
-    return module.dotted(node).rpartition(".")[2] in vendors.NOT_IN_INTEL_LIBDEVICE
+    return module.dotted(node).rpartition(".")[2] in portability.NOT_IN_INTEL_LIBDEVICE
 
 
 def _left(path: str, module: Module, leave: Leave) -> set[int]:
-    return portability.lines_of(f for name, f in module.definitions if leave(path, name))
+    return dependencies.lines_of(f for name, f in module.definitions if leave(path, name))
 
 
 def _without_surplus(path: str, text: str, leave: Leave) -> str:
@@ -114,6 +116,6 @@ def port_statically(
         with contextlib.suppress(*_FAILURES):
             if lacks_block_pointers(target) and "jit" in ported[path]:
                 ported[path] = _without_surplus(path, ported[path], leave)
-            if target.is_intel_gpu and _MAY_NEED_RULES.search(ported[path]):
+            if backend_for(target).needs_port and _MAY_NEED_RULES.search(ported[path]):
                 ported[path] = _for_intel(path, ported[path], target, leave)
     return {path: text for path, text in ported.items() if text != texts[path]}

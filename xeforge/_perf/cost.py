@@ -7,11 +7,11 @@ from __future__ import annotations
 
 import numpy as np
 
+from xeforge._backends import backend_for
 from xeforge._core.calls import Array
 from xeforge._core.target import Target
+from xeforge._core.work import OPERAND_BYTES, OPERANDS, TOGETHER, Resources, Work
 from xeforge._perf.constants import FITTED, Constants
-from xeforge._perf.resources import Resources, by_warp_groups, on_matrix_units, operand_rows
-from xeforge._perf.work import OPERAND_BYTES, OPERANDS, TOGETHER, Work
 
 _SCHEDULERS = 4
 _SHUFFLES = 10
@@ -68,13 +68,17 @@ def _overlapped(power: float, *times: Array | float) -> Array:
     return np.asarray(sum(time**power for time in times) ** (1 / power))
 
 
+def _by_warp_groups(work: Work, used: Resources, target: Target) -> Array:
+    return work.suits_warp_groups(used.warps, target) & backend_for(target).has_warp_groups
+
+
 def _dot_cycles(work: Work, used: Resources, target: Target, c: Constants) -> tuple[Array, Array]:
     """The cycles of a core's arithmetic units, and of its shared memory, for a program's dots."""
     per_cycle = 1e3 / target.cores / target.clock_ghz
     warps = used.warps
-    matrix = on_matrix_units(work, target)
-    grouped = by_warp_groups(work, warps, target)
-    usual = c.legacy_efficiency if target.has_warp_groups else c.matrix_efficiency
+    matrix = work.on_matrix_units(target)
+    grouped = _by_warp_groups(work, used, target)
+    usual = c.legacy_efficiency if backend_for(target).has_warp_groups else c.matrix_efficiency
     efficiency = np.where(
         grouped, c.grouped_efficiency, np.where(matrix, usual, c.vector_efficiency)
     )
@@ -86,8 +90,8 @@ def _dot_cycles(work: Work, used: Resources, target: Target, c: Constants) -> tu
     group_rows = bands * (64 * np.maximum(1, warps / 4 / bands) + work.n) * c.grouped_reads
     # Without matrix units, a warp that reads along the summed axis meets conflicts between banks.
     along = (work.feeds_dot & ~work.across).sum(0) / np.maximum(work.feeds_dot.sum(0), 1)
-    scalar_rows = operand_rows(work, warps) * c.vector_reads + work.m * work.n * c.vector_rereads
-    rows = np.where(matrix, operand_rows(work, warps), scalar_rows * (1 + c.conflicts * along))
+    scalar_rows = work.operand_rows(warps) * c.vector_reads + work.m * work.n * c.vector_rereads
+    rows = np.where(matrix, work.operand_rows(warps), scalar_rows * (1 + c.conflicts * along))
     read = np.where(grouped, group_rows, rows) * work.k * size
     staged = work.runs * work.tile_bytes * work.feeds_dot
     # Only 16-bit operands can be transposed on the way from shared memory.
@@ -108,14 +112,14 @@ def _vector_cycles(work: Work, used: Resources, target: Target, c: Constants) ->
     doubles = work.doubles * target.vector_tflops / max(target.fp64_tflops, 1e-3)
     requests = (work.runs * work.tile_bytes / used.load_bytes * ~work.described).sum(0)
     overhead = c.trip_instructions * work.trips + work.instructions * c.op_instructions
-    overhead = 32 * used.warps * (overhead + _SHUFFLES * work.reductions)
+    overhead = used.threads(target) * (overhead + _SHUFFLES * work.reductions)
     plain = work.floats + doubles + c.request_instructions * requests + overhead
     return np.asarray(np.maximum(plain, _SPECIAL_COST * work.specials) / lanes)
 
 
-def _spill_traffic(work: Work, used: Resources, c: Constants) -> Array:
+def _spill_traffic(work: Work, used: Resources, target: Target, c: Constants) -> Array:
     return np.asarray(
-        c.spill_moves * used.spill_bytes * 32 * used.warps * np.maximum(1, work.trips)
+        c.spill_moves * used.spill_bytes * used.threads(target) * np.maximum(1, work.trips)
     )
 
 
@@ -124,7 +128,9 @@ def _program_cycles(
 ) -> tuple[Array, Array, Array]:
     """A program's busy cycles, its cycles with the core to itself, and its bytes from L2."""
     warps = used.warps
-    spilled = _spill_traffic(work, used, c)
+    threads = used.threads(target)
+    backend = backend_for(target)
+    spilled = _spill_traffic(work, used, target, c)
     matrix, shared = _dot_cycles(work, used, target, c)
     vector = _vector_cycles(work, used, target, c)
     # Short runs waste part of each request, beyond the sectors that they waste.
@@ -144,21 +150,21 @@ def _program_cycles(
     pipelined = used.ahead.any(0)
     transfers = work.runs * work.sector_bytes * waste / c.port_bytes_per_cycle
     # A warp group holds one more stage while it multiplies.
-    spare = used.stages - 2 - c.grouped_stages * by_warp_groups(work, warps, target).any(0)
+    spare = used.stages - 2 - c.grouped_stages * _by_warp_groups(work, used, target).any(0)
     depth = 1 + c.stage_depth * np.maximum(spare, 0)
     fetching = pipelined * work.trips / depth * latency + (transfers * used.ahead).sum(0)
     # With two stages, the next tile is asked for only once the last has been used.
     hidden = np.where(used.stages > 2, c.latency_overlap, c.two_stage_overlap)
-    in_flight = ((work.runs * work.useful_bytes * ~used.ahead).sum(0) + spilled) / (32 * warps)
+    in_flight = ((work.runs * work.useful_bytes * ~used.ahead).sum(0) + spilled) / threads
     round_trips = np.maximum(
         direct.any(0) * work.trips * c.direct_wait, in_flight / c.bytes_in_flight
     )
     # Before its first trip, a loop asks for the tiles of all its other stages.
     early = (work.useful_bytes * used.ahead).sum(0) * np.minimum(used.stages - 1, work.trips)
-    # NVIDIA's copies need no register to wait in, so most of that wait is hidden.
-    exposed = c.filling_stages if target.family == "cuda" else 1
-    round_trips += exposed * early / (32 * warps * c.bytes_in_flight)
-    round_trips += (work.waits * ~(work.described & (target.family != "cuda"))).sum(0)
+    # Most of that wait is hidden where the copies need no register to wait in.
+    exposed = c.filling_stages if backend.copies_skip_registers else 1
+    round_trips += exposed * early / (threads * c.bytes_in_flight)
+    round_trips += (work.waits * ~(work.described & (not backend.descriptors_need_scratch))).sum(0)
     ends = (outside & work.loads).any(0) * 1.0 + (outside & ~work.loads).any(0) + pipelined
     alone = (
         (working**hidden + fetching**hidden) ** (1 / hidden)
@@ -182,7 +188,7 @@ def _contended_updates(work: Work) -> Array:
 
 def _on_cpu(work: Work, used: Resources, target: Target) -> Array:
     """A core runs a program's threads in turn, so few of them cost nothing, and many cost a lot."""
-    threads = 32 * used.warps
+    threads = used.threads(target)
     # A thread reads the rows and columns of its own square of the result, as far as registers go.
     own = np.clip(work.m * work.n / threads, 1, _CPU_ACCUMULATORS)
     reads = (work.dot_runs * work.m * work.n * work.k * 2 / np.sqrt(own)).sum(0)
@@ -222,8 +228,8 @@ def predict(work: Work, used: Resources, target: Target, c: Constants = FITTED) 
     cycles = _overlapped(c.l2_overlap, cycles, fabric)
 
     # Spills are written through to memory once they crowd L2.
-    crowding = used.spill_bytes * 32 * used.warps * together / (target.l2_mib * 2**20)
-    once += np.minimum(1, crowding) * _spill_traffic(work, used, c) * work.programs
+    crowding = used.spill_bytes * used.threads(target) * together / (target.l2_mib * 2**20)
+    once += np.minimum(1, crowding) * _spill_traffic(work, used, target, c) * work.programs
     cycles_per_us = target.clock_ghz * 1e3
     bytes_per_us = target.bandwidth_gbs * c.dram_efficiency * 1e3
     time = c.launch_us + _overlapped(

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 from xeforge._analysis.index import index
+from xeforge._backends.base import LaunchEvidence
 from xeforge._core.evidence import CompileFacts, Finding, Profile
 from xeforge._core.target import Target
-from xeforge._perf import cost, intel_findings, nvidia_findings
+from xeforge._core.work import Resources, Work
+from xeforge._perf import cost
 from xeforge._perf.launch_analyzer import LaunchAnalyzer, Use
-from xeforge._perf.resources import Resources
-from xeforge._perf.work import Work, traced
+from xeforge._perf.work import traced
 
 _TRACE = "access trace"
 _REFETCHED = 1.1
@@ -99,19 +99,15 @@ def _from_accesses(profile: Profile, facts: CompileFacts | None, kernel: str) ->
             and (bits := facts.load_bits.get(use.line, 128)) < 64
         ):
             message = f"`{use.argument}` is loaded {bits} bits at a time, where 128 are possible"
-            finding = Finding(
-                "narrow-load", use.line, message, facts.compiler, kernel, {"bits": bits}
-            )
-            yield replace(finding, other_version=facts.other_version)
+            yield facts.finding("narrow-load", use.line, message, kernel, {"bits": bits})
 
 
 def _from_compiler(facts: CompileFacts, kernel: str, line: int) -> Iterator[Finding]:
-    found = Finding("", line, "", facts.compiler, kernel, other_version=facts.other_version)
     if not facts.fits:
-        yield replace(found, id="does-not-fit", message=facts.problem)
+        yield facts.finding("does-not-fit", line, facts.problem, kernel)
     elif spilled := facts.spill_bytes:
         message = f"each thread has {facts.registers} registers and spills {spilled:,} bytes"
-        yield replace(found, id="spills", message=message, figures={"bytes": spilled})
+        yield facts.finding("spills", line, message, kernel, {"bytes": spilled})
 
 
 def _from_use(examiner: LaunchAnalyzer, use: Use) -> Iterator[Finding]:
@@ -136,13 +132,10 @@ def _from_use(examiner: LaunchAnalyzer, use: Use) -> Iterator[Finding]:
         yield from _from_order(profile, work, used, kernel, examiner.target)
         yield from _from_grid(profile, used, kernel, examiner.target)
         yield from _from_accesses(profile, facts, kernel)
-        if examiner.target.family == "cuda":
-            yield from nvidia_findings.about(profile, options, kernel, examiner.target)
-        elif examiner.target.is_intel_gpu:
-            where = (kernel, definition.lineno)
-            yield from intel_findings.about(
-                profile, options, facts, trusted is not None, where, examiner.target
-            )
+        launch = LaunchEvidence(
+            kernel, definition.lineno, options, profile, work, facts, trusted is not None
+        )
+        yield from examiner.backend.findings(launch)
 
 
 def diagnose(examiner: LaunchAnalyzer, uses: Sequence[Use]) -> list[Finding]:

@@ -11,9 +11,8 @@ from typing import Any
 
 import torch
 
-from xeforge._backends import intel, nvidia
+from xeforge._backends import GPUS, backend_for
 from xeforge._compat import driver, launches
-from xeforge._compat.frontend import Specialised
 from xeforge._compat.launches import Launch
 from xeforge._core.calls import Call, Config, Entry
 from xeforge._core.errors import DoesNotFit, KernelFault, XeforgeError, describe
@@ -21,7 +20,7 @@ from xeforge._core.evidence import CompileFacts, LaunchView, Profile, TorchWork
 from xeforge._core.launch_plans import grid_problem
 from xeforge._core.outcomes import Case
 from xeforge._core.paths import real_path
-from xeforge._execution import gpu, opencl, timing
+from xeforge._execution import gpu, timing
 from xeforge._execution.allocation import Allocator
 from xeforge._execution.fake_device.state import state
 from xeforge._execution.interpreter.analysis import analyse
@@ -190,21 +189,13 @@ def count_programs(entry: Entry, call: Call, position: int, configs: list[Config
 
 def compile_launch(entry: Entry, call: Call, position: int, config: Config) -> CompileFacts:
     launch = _launch(entry, call, position, config)
-    setup = program.current().setup
+    backend = backend_for(program.current().setup.target)
     if problem := grid_problem(launch.grid):
         return CompileFacts("the launch's grid", problem)
-    given = (launch.kernel, launch.arguments, launch.options, setup.target)
     with torch._C.DisableTorchFunction():
-        specialised = Specialised(*given)
+        specialised = backend.specialise(launch.kernel, launch.arguments, launch.options)
         if (key := (launch.kernel.fn, specialised.key())) not in _compiled:
-            if setup.target.family == "cuda":
-                _compiled[key] = nvidia.compile_facts(*given)
-            elif setup.target.driver_facts:
-                _compiled[key] = intel.attached_facts(*given)
-            elif setup.target.is_intel_gpu:
-                _compiled[key] = intel.compile_facts(specialised, setup.target)
-            else:
-                _compiled[key] = opencl.compile_facts(specialised)
+            _compiled[key] = backend.compile_facts(specialised)
     return _compiled[key]
 
 
@@ -268,6 +259,6 @@ def launch_for_profiler(
         run = partial(launches.with_options, launch, options) if options else launch.native
         may_fail = contextlib.suppress(*[Exception] * (number < len(trials)))
         with may_fail, launches.uncaught():
-            timing.profile_call(run, _changed([launch]))
+            timing.profile_call(run, _changed([launch]), GPUS[state.family].profiler().capture)
             count += 1
     return count

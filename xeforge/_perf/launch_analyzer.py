@@ -9,25 +9,21 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from xeforge._backends import toolchain
-from xeforge._core import vendors
+from xeforge._backends import backend_for
 from xeforge._core.calls import LAUNCH_OPTIONS, Call, Config, Operation, constexprs_of
 from xeforge._core.errors import DoesNotFit, NoRoom, Unmeasured, XeforgeError
 from xeforge._core.evidence import CompileFacts, LaunchView, Profile
+from xeforge._core.work import Resources, Work
 from xeforge._execution.workload.variant import Variant
-from xeforge._perf import cost, resources
-from xeforge._perf.resources import Resources
-from xeforge._perf.work import Work, traced
+from xeforge._perf import cost
+from xeforge._perf.work import traced
 from xeforge._worker.fleet import Lost
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 _JOBS = "xeforge._perf.jobs."
-_COMPILE_SECONDS = 90.0
 _TIMING_SECONDS = 600.0
 _CONTENDERS = 8
-_INTEL_SECONDS = 200.0
-"""Three compilers run in turn, each with a limit of its own."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,7 +57,7 @@ class LaunchAnalyzer:
         self.target = variant.setup.target
         self._answers: dict[tuple[Any, ...], Any] = {}
         self._uses: dict[int, tuple[Call, list[Use]]] = {}
-        self._on_intel = variant.setup.attached and self.target.is_intel_gpu
+        self.backend = backend_for(self.target)
 
     def each(self, function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
         return self.variant.fleet.lanes.each(function, items)
@@ -69,7 +65,7 @@ class LaunchAnalyzer:
     def _ask(self, job: str, operation: Operation, *args: Any) -> Any:
         where: dict[str, Any] = {
             "platform": self.variant.platform(operation),
-            "seconds": _COMPILE_SECONDS if self.target.family == "cuda" else _INTEL_SECONDS,
+            "seconds": self.backend.compile_seconds,
         }
         return self.variant.fleet.lanes.run(
             lambda lane: self.variant.ask(_JOBS + job, operation.entry, *args, **where, lane=lane)
@@ -134,12 +130,12 @@ class LaunchAnalyzer:
 
     def without_compiler(self, use: Use) -> str:
         """Why there are no compiler facts about a launch, if there are none."""
-        if not self.target.is_intel_gpu:
+        if not self.backend.needs_port:
             return ""
-        if self._on_intel:
+        if self.variant.setup.attached:
             return self.variant.obstacle(use.operation)
-        if not toolchain.COMPILER.installed:
-            return "Intel's compiler is not installed"
+        if missing := self.backend.missing_compiler():
+            return missing
         # An old compiler that fails on the kernel as it stands says nothing against it.
         for config in use.view.declared[:_CONTENDERS]:
             facts = self._compiled(use, config)
@@ -151,7 +147,7 @@ class LaunchAnalyzer:
         return None if self.without_compiler(use) else self._compiled(use, config)
 
     def trusted_facts(self, use: Use, config: Config) -> CompileFacts | None:
-        """Leaves out what Intel's old compiler does that the user's is known not to."""
+        """Leaves out what an old compiler does that the user's is known not to."""
         if not self.is_outdated(use):
             return self.facts(use, config)
         # A new config must still fit with it, since no other compiler can show that it fits.
@@ -159,17 +155,17 @@ class LaunchAnalyzer:
         return None if facts is None or facts.fits else facts
 
     def is_outdated(self, use: Use) -> bool:
-        """Intel's 3.3 stages pointer tiles in local memory, which its current compiler does not."""
-        old = not vendors.same_release(toolchain.TRITON, self.target.triton)
-        if not old or not self.target.block_io or self._on_intel:
+        """Whether the offline compiler builds this launch otherwise than the user's would."""
+        if self.variant.setup.attached or not self.backend.has_old_compiler:
             return False
         profile = self.profile(use, use.view.declared[0])
         return profile is not None and profile.has_pointer_operands
 
     def all_options(self, use: Use, configs: Sequence[Config]) -> list[Config]:
         """All that the launch is given, with each config in place of its autotuner's choice."""
-        tuned = any("grf_mode" in declared for declared in use.view.declared)
-        others = {k: v for k, v in use.view.constants.items() if k != "grf_mode" or not tuned}
+        mode = self.backend.register_option
+        tuned = any(mode in declared for declared in use.view.declared)
+        others = {k: v for k, v in use.view.constants.items() if k != mode or not tuned}
         return [
             others | {k: v for k, v in config.items() if v is not None}
             if config
@@ -186,8 +182,8 @@ class LaunchAnalyzer:
         facts = self.trusted_facts(use, config) if compiled else None
         options = self.options(use, config)
         if facts is None:
-            return resources.estimated(work, [options], self.target)
-        return resources.compiled(work, options, facts, self.target)
+            return self.backend.estimate_resources(work, [options])
+        return self.backend.compiled_resources(work, options, facts)
 
     def predict(self, use: Use, config: Config, *, compiled: bool = True) -> float:
         """Microseconds. Without `compiled` it is some fifty times quicker, and rougher."""

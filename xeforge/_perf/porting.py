@@ -1,4 +1,4 @@
-"""Findings about what keeps a file from being right on Intel, or on the user's Triton."""
+"""Findings about what keeps a file from being right on its target, or on the user's Triton."""
 
 from __future__ import annotations
 
@@ -8,10 +8,10 @@ import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from xeforge._analysis import portability
+from xeforge._analysis import dependencies
 from xeforge._analysis.blocks import forms
 from xeforge._analysis.index import Module, index, own_nodes
-from xeforge._core import vendors
+from xeforge._backends import backend_for
 from xeforge._core.calls import Operation
 from xeforge._core.errors import XeforgeError
 from xeforge._core.evidence import Finding
@@ -32,7 +32,7 @@ def lines_of(module: Module, operation: Operation, file: str) -> set[int]:
     """The lines that an operation may depend on."""
     roots = [*module.named(operation.kernels), *operation.helpers]
     roots += [operation.entry.function] * (operation.entry.file == file)
-    return portability.lines_of(portability.needed_by(module, roots))
+    return dependencies.lines_of(dependencies.needed_by(module, roots))
 
 
 def lacks_block_pointers(target: Target) -> bool:
@@ -72,32 +72,21 @@ def surplus_values(module: Module) -> Iterator[tuple[ast.Tuple, list[ast.expr]]]
 
 def _spellings(module: Module, target: Target) -> Iterator[Finding]:
     version = target.triton
-    if target.is_intel_gpu and "grf_mode" in module.text:
-        for mode in portability.misspelled_grf_modes(module.tree, version):
-            message = (
-                f"Triton {version} spells this mode {vendors.grf_mode(str(mode.value), version)!r}"
-            )
-            yield _error("grf-spelling", mode.lineno, message)
+    for each in backend_for(target).misspellings(module):
+        yield _error(each.id, each.line, each.message)
     if lacks_block_pointers(target) and _BLOCK_WORDS.search(module.text):
         yield from _block_pointers(module, version)
     for whole, _ in surplus_values(module) if lacks_block_pointers(target) else ():
         message = f"Triton {version} refuses more values than there are names to take them"
         yield _error("surplus-values", whole.lineno, message)
-    if target.is_intel_gpu and not vendors.has_descriptors(version):
-        for node in (node for kernel in module.jitted for node in ast.walk(kernel)):
-            if isinstance(node, ast.Call) and module.builtin(node) == "make_tensor_descriptor":
-                message = f"Triton {version} has no tl.make_tensor_descriptor"
-                yield _error(NOT_IN_VERSION, node.lineno, message)
 
 
 def _as_read(module: Module, target: Target, working: Collection[int] = ()) -> list[Finding]:
     """A test for CUDA is taken to be meant on the `working` lines."""
     return [
         _error(each.id, each.line, each.message)
-        for each in (portability.obstacles(module) if target.family == "xpu" else ())
+        for each in backend_for(target).obstacles(module)
         if not (each.may_be_meant and each.line in working)
-        # The opencl device has the stand-in's tensors, which answer to any name.
-        if target.is_intel_gpu or each.id in portability.IN_KERNELS
     ] + list(_spellings(module, target))
 
 
@@ -131,9 +120,8 @@ def _as_compiled(examiner: LaunchAnalyzer, operation: Operation) -> Iterator[Fin
     """What only the IR shows: float64, and assembly behind a test or in another file."""
     target = examiner.target
     variant = examiner.variant
-    messages = {
-        "PTX": ("inline-ptx", "PTX assembly can give wrong results on Intel, with no error")
-    }
+    wrong = f"PTX assembly can give wrong results on {examiner.backend.vendor}, with no error"
+    messages = {"PTX": ("inline-ptx", wrong)}
     if not target.fp64_tflops:
         messages["fp64"] = (
             "fp64",
@@ -156,7 +144,7 @@ def _as_run(examiner: LaunchAnalyzer, operation: Operation) -> Finding:
     place = re.search(rf"{re.escape(os.path.basename(variant.setup.path))}:(\d+)$", reason)
     function = index(variant.text).functions.get(operation.entry.function)
     line = int(place[1]) if place else function.lineno if function else 1
-    return _error("not-portable", line, f"with only an Intel GPU: {reason}", "a replay")
+    return _error("not-portable", line, examiner.backend.fails_alone(reason), "a replay")
 
 
 def errors(examiner: LaunchAnalyzer, operations: Sequence[Operation]) -> list[Finding]:
@@ -164,10 +152,10 @@ def errors(examiner: LaunchAnalyzer, operations: Sequence[Operation]) -> list[Fi
     variant = examiner.variant
     target = examiner.target
     module = index(variant.text)
-    if target.family != "xpu":
+    if not examiner.backend.needs_kernel_port:
         return static_errors(module, target)
     own = {op.name: lines_of(module, op, variant.setup.file) for op in operations}
-    failing = [op for op in operations if target.is_intel_gpu and not variant.platform(op)]
+    failing = [op for op in operations if examiner.backend.needs_port and not variant.platform(op)]
     working = {line for op in operations if op not in failing for line in own[op.name]}
     working -= {line for op in failing for line in own[op.name]}
     found = _as_read(module, target, working)

@@ -11,9 +11,9 @@ import numpy as np
 
 from xeforge._core.calls import Array, Config, constexprs_of
 from xeforge._core.errors import OutOfTime
-from xeforge._perf import cost, resources, work
+from xeforge._core.work import Resources, Work
+from xeforge._perf import cost, work
 from xeforge._perf.launch_analyzer import LaunchAnalyzer, Use, config_key
-from xeforge._perf.work import Work
 
 _LEAST_TILE = 16
 """Smaller tiles are not the base of a scaling, since `tl.dot` and sectors treat them otherwise."""
@@ -93,7 +93,7 @@ class Rough:
 
     microseconds: Array
     pressure: Array
-    """On Intel: its `register_pressure`."""
+    """Its backend's `register_pressure`."""
     code: Array
     """About how many instructions it compiles to."""
 
@@ -105,13 +105,12 @@ def rough(examiner: LaunchAnalyzer, use: Use, configs: Sequence[Config]) -> Roug
     with contextlib.suppress(OutOfTime):
         for positions, found in works(examiner, use, configs):
             given = [options[position] for position in positions]
-            used = resources.estimated(found, given, target)
+            used = examiner.backend.estimate_resources(found, given)
             predicted = cost.predict(found, used, target)
             result.microseconds[positions] = np.where(found.programs > 0, predicted, np.inf)
-            products = found.m * found.n * found.k * ~resources.on_matrix_units(found, target)
-            result.code[positions] = (found.unrolled + products.sum(0)) / (32 * used.warps)
-            if target.is_intel_gpu:
-                result.pressure[positions] = resources.register_pressure(found, given, target)
+            products = found.m * found.n * found.k * ~found.on_matrix_units(target)
+            result.code[positions] = (found.unrolled + products.sum(0)) / used.threads(target)
+            result.pressure[positions] = examiner.backend.register_pressure(found, given)
     return result
 
 
@@ -123,5 +122,5 @@ def compiled(
     examiner.each(lambda config: examiner.trusted_facts(use, config), configs)
     for positions, found in works(examiner, use, configs, exact=exact):
         used = [examiner.resources(use, configs[p], found[[i]]) for i, p in enumerate(positions)]
-        times[positions] = cost.predict(found, resources.Resources.join(used), examiner.target)
+        times[positions] = cost.predict(found, Resources.join(used), examiner.target)
     return times

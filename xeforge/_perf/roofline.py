@@ -11,9 +11,9 @@ import numpy as np
 from xeforge._core.evidence import Profile
 from xeforge._core.reports import Ceilings, Roofline
 from xeforge._core.target import Target
+from xeforge._core.work import Work
 from xeforge._perf import cost
-from xeforge._perf.resources import on_matrix_units
-from xeforge._perf.work import Work, traced
+from xeforge._perf.work import traced
 
 
 def roofline(launches: Sequence[tuple[int, Work]], microseconds: float, target: Target) -> Roofline:
@@ -21,7 +21,7 @@ def roofline(launches: Sequence[tuple[int, Work]], microseconds: float, target: 
     flops = moved = matrix_us = vector_us = 0.0
     for count, work in launches:
         programs = count * float(work.programs[0])
-        on_matrix = on_matrix_units(work, target)
+        on_matrix = work.on_matrix_units(target)
         products = programs * 2 * work.m * work.n * work.k * work.dot_runs
         product_us = products / cost.rates(work, target) / 1e6
         singles, doubles = (programs * float(each[0]) for each in (work.floats, work.doubles))

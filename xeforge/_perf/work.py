@@ -1,85 +1,15 @@
-"""The work of many configs of one launch, as arrays: from a trace of each, or scaled from a few."""
+"""Makes the `Work` of a launch: from a trace of one config, or scaled from a few to many."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
 from xeforge._core.calls import Array
 from xeforge._core.evidence import SECTOR, Profile
-
-OPERANDS = ("fp8", "int8", "fp16", "bf16", "tf32", "fp32", "fp64")
-OPERAND_BYTES = np.array([1, 1, 2, 2, 4, 4, 8])
-TOGETHER = 2.0 ** np.arange(12)
-"""The numbers of programs for which `distinct` is known."""
-
-
-@dataclass(frozen=True)
-class ByConfig:
-    """Arrays whose last axis is the config."""
-
-    def __getitem__(self, positions: Any) -> Self:
-        return type(self)(**{name: array[..., positions] for name, array in vars(self).items()})
-
-    @classmethod
-    def join(cls, parts: Sequence[Self]) -> Self:
-        """They must have as many accesses and dots as one another."""
-        names = (field.name for field in fields(cls))
-        return cls(**{n: np.concatenate([getattr(part, n) for part in parts], -1) for n in names})
-
-
-@dataclass(frozen=True)
-class Work(ByConfig):
-    """Figures are for the average program."""
-
-    programs: Array
-    imbalance: Array
-    floats: Array
-    """Element operations, as are the next two."""
-    specials: Array
-    doubles: Array
-    instructions: Array
-    """Ops that every thread runs, however small the tile."""
-    reductions: Array
-    trips: Array
-    live_words: Array
-    """The 32-bit words of the largest tiles that a program holds at once."""
-    unrolled: Array
-    """The elements of all its ops, however often each runs. The compiler unrolls them."""
-    # One row for each access to memory. `MemoryUse` explains them.
-    line: Array
-    buffer: Array
-    """Rows that have the same number move one argument's data in one direction."""
-    loads: Array
-    atomic: Array
-    in_loop: Array
-    feeds_dot: Array
-    described: Array
-    aligned: Array
-    across: Array
-    waits: Array
-    element_bytes: Array
-    buffer_bytes: Array
-    runs: Array
-    tile_bytes: Array
-    useful_bytes: Array
-    sector_bytes: Array
-    run_bytes: Array
-    distinct: Array
-    """Its first axis follows `TOGETHER`."""
-    # One row for each dot.
-    operand: Array
-    """A position in `OPERANDS`."""
-    m: Array
-    n: Array
-    k: Array
-    dot_runs: Array
-
-    def __len__(self) -> int:
-        return len(self.programs)
+from xeforge._core.work import OPERANDS, TOGETHER, Work
 
 
 def _column(values: Sequence[Any], kind: type = float) -> Array:

@@ -34,7 +34,9 @@ def _can_trace() -> bool:
     """torch's compiler takes Triton kernels only where there is a GPU."""
     import torch
 
-    return torch.cuda.is_available() or torch.xpu.is_available()
+    from xeforge._backends import FAMILIES
+
+    return any(getattr(torch, family).is_available() for family in FAMILIES)
 
 
 class _Wrapping(live_source.Decorated):

@@ -14,11 +14,13 @@ from typing import Any
 import torch
 import triton.language as tl
 
+from xeforge._backends import FAMILIES
 from xeforge._core.results import Result
 from xeforge._runtime import live_source, snapshot
 
 _EXACT = (type(None), bool, str, bytes, torch.dtype, tl.dtype, Enum)
 _FLAG = 3
+_AUTOCAST_DEVICES = (*FAMILIES, "cpu")
 _storage_address = torch._C._data_address  # type: ignore[attr-defined, unused-ignore]
 """As `untyped_storage().data_ptr()`, which would make a Python object for each new tensor."""
 VARYING = re.compile(r"seed|offset|step")
@@ -189,7 +191,7 @@ class ArgumentOutline:
 
 def modes() -> str:
     """What torch's ops in a launcher depend on, besides their arguments."""
-    casts = [d for d in ("cuda", "xpu", "cpu") if torch.is_autocast_enabled(d)]
+    casts = [d for d in _AUTOCAST_DEVICES if torch.is_autocast_enabled(d)]
     found = [str(torch.get_autocast_dtype(device)) for device in casts[:1]]
     return " ".join([*found, *["grad"] * torch.is_grad_enabled()])
 

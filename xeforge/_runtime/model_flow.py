@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from xeforge._backends import ORIGIN
 from xeforge._compat import wrappers
 from xeforge._core.errors import InputError
 from xeforge._core.results import Patch, Result
@@ -109,7 +110,8 @@ def tune(
     flags["gpu"] = place.index
     with scratch.folder() as folder, scratch.folder() as calls:
         devices = [] if place.index is None else [place.index]
-        with torch.random.fork_rng(devices, device_type=place.device if devices else "cuda"):
+        family = place.device if devices else ORIGIN.family
+        with torch.random.fork_rng(devices, device_type=family):
             seen = rehearse(module, *inputs, backward, calls)
         if not (seen.saved or seen.kernels or scope.offload):
             hint = "With offload=True, xeforge looks for torch and NumPy code to make kernels of."

@@ -11,14 +11,14 @@ from typing import Any
 
 import torch
 
-from xeforge._backends import catalogue
+from xeforge._backends import FAMILIES, ORIGIN, catalogue
+from xeforge._backends.cpu.target import cpu_target
 from xeforge._compat import wrappers
 from xeforge._core.errors import InputError, UnsupportedGpu
 from xeforge._core.target import Target
 from xeforge._runtime.notices import Untunable
 
-_FAMILIES = ("cuda", "xpu")
-DEFAULT_TARGET = "h100"
+DEFAULT_TARGET = ORIGIN.default_target
 _on_cpu = threading.RLock()
 """The interpreter and the OpenCL queue each run one launch at a time."""
 _current: list[CallTarget] = []
@@ -66,7 +66,7 @@ def _catch_launches() -> None:
             with _on_cpu:
                 place = _current[0]
                 if place.device == "opencl":
-                    from xeforge._execution import opencl
+                    from xeforge._backends.cpu import opencl
 
                     given = (launch.kernel, launch.arguments, launch.options, launch.grid)
                     return opencl.run(*given, place.target)
@@ -79,11 +79,11 @@ def _catch_launches() -> None:
 
 
 def has_gpu() -> bool:
-    return any(getattr(torch, family).is_available() for family in _FAMILIES)
+    return any(getattr(torch, family).is_available() for family in FAMILIES)
 
 
 def is_capturing() -> bool:
-    for family in _FAMILIES:
+    for family in FAMILIES:
         with contextlib.suppress(RuntimeError, AssertionError, AttributeError):
             if getattr(torch, family).is_current_stream_capturing():
                 return True
@@ -116,19 +116,19 @@ def of(
     tensors: Sequence[torch.Tensor], options: Mapping[str, Any], bundled: Collection[str] = ()
 ) -> CallTarget:
     """On a GPU, that GPU is the target, whichever is named. `bundled` are the bundles' targets."""
-    for own in (tensor.device for tensor in tensors if tensor.device.type in _FAMILIES):
+    for own in (tensor.device for tensor in tensors if tensor.device.type in FAMILIES):
         return _on_gpu(own.type, own.index or 0)
     device = options.get("device")
     named = options.get("target")
     if has_gpu() and device not in ("interpreter", "opencl"):
         if tensors:
             raise Untunable("none of its tensors is on the GPU")
-        family = next(name for name in _FAMILIES if getattr(torch, name).is_available())
+        family = next(name for name in FAMILIES if getattr(torch, name).is_available())
         return _on_gpu(family, getattr(torch, family).current_device())
     if device not in (None, "interpreter", "opencl"):
         raise InputError(f"no {device} device is attached", "Use interpreter or opencl.")
     is_cpu = device == "opencl" and not named
-    target = catalogue.cpu() if is_cpu else catalogue.named(named or _default(bundled))
+    target = cpu_target() if is_cpu else catalogue.named(named or _default(bundled))
     has_own = wrappers.is_interpreted() or (wrappers.has_driver() and not device)
     place = CallTarget(target, device or "interpreter", is_ours=not has_own)
     if place.is_ours:

@@ -6,16 +6,23 @@ import ast
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from xeforge._analysis import portability
+from xeforge._analysis import dependencies
 from xeforge._analysis.flow import Flow
 from xeforge._analysis.index import Module, constexprs, defaults, loaded, own_nodes
-from xeforge._analysis.portability import as_on_cuda
 from xeforge._analysis.type_guards import keeps_other_types
+from xeforge._backends import GPUS
 from xeforge._core.outcomes import Coverage
 from xeforge._edit import changes
 
 Arm = tuple[Sequence[ast.stmt | ast.expr], str, ast.expr | None]
 """Its nodes, its name in a conditional expression, and its condition."""
+
+
+def _before_port(test: ast.expr) -> str:
+    """A test's text, without what a port has added to it."""
+    for backend in GPUS.values():
+        test = backend.before_port(test)
+    return ast.unparse(test)
 
 
 @dataclass(frozen=True)
@@ -86,7 +93,7 @@ def never_ran(
                 continue
             skipped.update(inner for node in nodes for inner in ast.walk(node))
             if not only_raises(nodes) and not all(isinstance(node, ast.Pass) for node in nodes):
-                test = as_on_cuda(condition) if condition else function.name
+                test = _before_port(condition) if condition else function.name
                 is_dead = condition is not None and loaded(condition) <= constants
                 is_dead = is_dead or keeps_other_types(module, nodes[0])
                 code = "\n".join(map(ast.unparse, nodes))
@@ -110,7 +117,7 @@ def _without_match(ours: list[Branch], theirs: list[Branch]) -> Branch | None:
 
 def _outlines(module: Module) -> set[tuple[str, str]]:
     return {
-        (as_on_cuda(condition), "\n".join(map(ast.unparse, nodes)))
+        (_before_port(condition), "\n".join(map(ast.unparse, nodes)))
         for node in ast.walk(module.tree)
         for nodes, _, condition in _arms(node)
         if condition
@@ -126,7 +133,7 @@ def uncached(found: list[Branch], module: Module, other: Module) -> list[Branch]
     ]
     theirs = {changes.code_of(function) for _, function in other.definitions}
     same = [f for f in module.reachable(cached) if changes.code_of(f) in theirs]
-    lines = portability.lines_of(each for each in same if each not in module.jitted)
+    lines = dependencies.lines_of(each for each in same if each not in module.jitted)
     return [branch for branch in found if branch.line not in lines]
 
 

@@ -13,6 +13,7 @@ from functools import cached_property
 from typing import Any
 
 from xeforge._analysis.index import index
+from xeforge._backends import ORIGIN, backend_for
 from xeforge._core.calls import Call, Operation, TensorSpec
 from xeforge._core.launch_plans import GRID_LIMITS, Fit, LaunchPlan
 from xeforge._core.outcomes import RECORDED, Case, Run
@@ -326,9 +327,11 @@ class Limits:
             _host_code(variant.text) == _host_code(self._original.text)
             and variant.setup.overlay == self._original.setup.overlay
         )
-        if not same_launches and self._target.is_intel_gpu:
+        if not same_launches and backend_for(self._target).needs_port:
             # The limits on a grid are CUDA's, and what ran there must go on doing so.
-            yield self._grid_failure(self._reference("cuda"), version("cuda"), recorded_only)
+            yield self._grid_failure(
+                self._reference(ORIGIN.family), version(ORIGIN.family), recorded_only
+            )
         elif not same_launches:
             yield self._grid_failure(original, candidate, recorded_only)
         planner = original if same_launches else candidate

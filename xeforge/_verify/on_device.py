@@ -7,8 +7,9 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from xeforge._analysis import portability
+from xeforge._analysis import dependencies
 from xeforge._analysis.index import index
+from xeforge._backends import FAMILIES, ORIGIN, PORTED_DEVICES
 from xeforge._core.outcomes import RECORDED, Case, Run
 from xeforge._execution.workload.variant import Variant
 from xeforge._verify import numbers
@@ -62,7 +63,7 @@ class DeviceTrials:
         code = (
             ast.unparse(statement)
             for version in (self._reference.original, candidate)
-            for statement in portability.needed_by(index(version.text), roots)
+            for statement in dependencies.needed_by(index(version.text), roots)
         )
         self._least_noise = _APPROXIMATE if re.search(names, "\n".join(code)) else _NOISE
 
@@ -74,7 +75,7 @@ class DeviceTrials:
         return replace(case, label=f"{case.label}, on {self.device.name}")
 
     def against_interpreter(self) -> list[Trial]:
-        if self.device.name not in ("opencl", "xpu"):
+        if self.device.name not in PORTED_DEVICES:
             return []
         labels = (f"{ODD_SIZES} of several tiles", "multiples of 16", RECORDED)
         found = [
@@ -100,7 +101,7 @@ class DeviceTrials:
             for call in operation.calls
             if all(trial.case.call is not call for trial in covered)
         ]
-        if self.device.name == "cuda":
+        if self.device.name == ORIGIN.family:
             odd = (t.case for t in self._reference.trials() if t.case.label.startswith(ODD_SIZES))
             cases = [*odd, *cases]
         run = self._run(self.trusted.platform(operation))
@@ -108,7 +109,7 @@ class DeviceTrials:
             moved = self._moved(case)
             if trouble := (outcome := self.trusted.run(operation.entry, moved, run)).trouble:
                 self.dropped.append(f"{moved.label}: {trouble}")
-                if case.label == RECORDED and self.device.name in ("cuda", "xpu"):
+                if case.label == RECORDED and self.device.name in FAMILIES:
                     self.failure = f"the original fails when it is replayed on the GPU: {trouble}"
                     self.trusted.fleet.note_failure(f"{operation.name}: {self.failure}")
             else:

@@ -9,6 +9,7 @@ from functools import cached_property, partial
 
 from xeforge._analysis.files import SourceFile
 from xeforge._analysis.index import index
+from xeforge._backends import ORIGIN, backend_for
 from xeforge._core.calls import Call, Operation, TensorSpec
 from xeforge._core.outcomes import HOST_POINTER, RECORDED, Case, Outcome, Run
 from xeforge._execution.workload import values
@@ -200,15 +201,15 @@ class Reference:
         return SourceFacts(index("\n".join(found)), operation)
 
     @cached_property
-    def on_nvidia(self) -> list[Trial]:
-        """A result for Intel must go on working where the original did."""
-        if not self.original.setup.target.is_intel_gpu:
+    def on_origin(self) -> list[Trial]:
+        """A ported result must go on working where the original did."""
+        if not backend_for(self.original.setup.target).needs_port:
             return []
         found: list[Trial] = []
         for trial in self.trials():
             if trial.is_recorded or trial.case.label.startswith((ODD_SIZES, "multiples")):
-                case = replace(trial.case, label=f"{trial.case.label}, on NVIDIA")
-                run = replace(trial.run, platform="cuda")
+                case = replace(trial.case, label=f"{trial.case.label}, on {ORIGIN.vendor}")
+                run = replace(trial.run, platform=ORIGIN.family)
                 if not (outcome := self.run(case, run)).trouble:
                     every = trial.case.label == ODD_SIZES or not found
                     found.append(Trial(case, outcome, run, every, trial.resized))

@@ -14,10 +14,10 @@ from dataclasses import replace
 from xeforge._analysis.flow import Flow
 from xeforge._analysis.index import Module, Site, index, loaded, own_nodes, parameters
 from xeforge._analysis.nesting import enclosing, function_of
+from xeforge._backends import FAMILIES
 from xeforge._verify.branches import Branch, only_raises
 from xeforge._verify.reference import Reference
 
-_VENDORS = ("cuda", "xpu")
 _NEGATIONS: dict[type[ast.cmpop], type[ast.cmpop]] = {
     ast.NotEq: ast.Eq,
     ast.NotIn: ast.In,
@@ -87,7 +87,7 @@ def _vendor_asked(test: ast.expr) -> str:
             pass
         case _:
             vendor = ""
-    return vendor if vendor in _VENDORS else ""
+    return vendor if vendor in FAMILIES else ""
 
 
 def _is_picked(value: ast.expr | None, sources: set[str]) -> bool:
@@ -162,16 +162,15 @@ class _Prover:
             self._read(
                 Flow(original, theirs), {old.arg for old, new in pairs if old.arg != new.arg}
             )
-        if target.is_intel_gpu:
-            runs_on_intel = bool(reference.original.platform(reference.operation))
-            self._vendor = "xpu" if runs_on_intel and not reference.on_nvidia else ""
+        if reference.original.platform(reference.operation) and not reference.on_origin:
+            self._vendor = target.family
 
     def _read(self, flow: Flow, renamed: set[str]) -> None:
         assert isinstance(flow.scope, ast.FunctionDef)
         for test, truth, line in _demands(flow.scope):
             if vendor := _vendor_asked(test):
                 self._vendor = vendor if truth else self._vendor
-            elif any(vendor in ast.unparse(test) for vendor in _VENDORS):
+            elif any(vendor in ast.unparse(test) for vendor in FAMILIES):
                 continue  # A port is there to change what the original says of vendors.
             elif _on_arguments(test, flow, line) and not loaded(test) & renamed:
                 self._facts[ast.unparse(test)] = truth

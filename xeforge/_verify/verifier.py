@@ -7,8 +7,9 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from xeforge._analysis import portability
+from xeforge._analysis import dependencies
 from xeforge._analysis.index import index, loaded
+from xeforge._backends import BACKENDS, ORIGIN, PORTED_DEVICES, PORTED_GPUS
 from xeforge._core.calls import BARE_LAUNCH, Config, Operation
 from xeforge._core.errors import WorkerError
 from xeforge._core.outcomes import Case, Coverage, Outcome, Run
@@ -91,12 +92,15 @@ class Verifier:
         return source.conditioning(trial)
 
     def _suits_device(self, variant: Variant) -> bool:
-        if self._device.name not in ("opencl", "xpu"):
+        if self._device.name not in PORTED_DEVICES:
             return True
-        if self._device.name == "xpu" and not variant.platform(self.operation):
+        if self._device.name in PORTED_GPUS and not variant.platform(self.operation):
             return False
         module = index(variant.text)
-        return not portability.is_miscompiled(module, module.named(self.operation.kernels))
+        kernels = module.named(self.operation.kernels)
+        lines = dependencies.lines_of(dependencies.needed_by(module, kernels))
+        obstacles = BACKENDS[self._device.name].kernel_obstacles(module)
+        return not any(each.line in lines for each in obstacles)
 
     def trust(self, variant: Variant) -> None:
         """Makes a verified version the reference for the sizes that only a device can run."""
@@ -187,7 +191,9 @@ class Verifier:
             if not (stop.raised and self._is_port(candidate)):
                 raise
             # The original did not run on the target at all, so a port has lost nothing there.
-            self._try(candidate, replace(trial, run=replace(trial.run, platform="cuda")), progress)
+            self._try(
+                candidate, replace(trial, run=replace(trial.run, platform=ORIGIN.family)), progress
+            )
             progress.warnings.append(f"it does not run on the target with {trial.case.label}")
 
     def _run_domain(self, candidate: Variant, progress: _Progress) -> None:
@@ -222,7 +228,7 @@ class Verifier:
         if self.reference.unknown:
             raise Stop(Status.UNKNOWN, self.reference.unknown)
         self._run_domain(candidate, progress)
-        for trial in self.reference.on_nvidia:
+        for trial in self.reference.on_origin:
             self._try(candidate, trial, progress)
         run = replace(addresses.RUN, platform=self._comparer.platform(candidate))
         for case in self.reference.huge_cases:
@@ -375,7 +381,7 @@ class Verifier:
         verdict = self.check(self.reference.original)
         if self.reference.defects:
             return verdict, verdict.warnings[0]
-        if self._device.name == "xpu" and self._device_warnings:
+        if self._device.name in PORTED_GPUS and self._device_warnings:
             return verdict, self._device_warnings[0]
         if verdict.status is Status.DIFFERENT:
             return verdict, f"the original does not agree with itself: {verdict}"
@@ -384,7 +390,7 @@ class Verifier:
     def untried_in(self, kernel: str) -> Iterator[tuple[str, int]]:
         """The names that a kernel reads where some call may go but no input went, with the line."""
         module = index(self.reference.original.text)
-        lines = portability.lines_of(module.reachable(module.named([kernel])))
+        lines = dependencies.lines_of(module.reachable(module.named([kernel])))
         for branch in self.unreached:
             if branch.line in lines and not (branch.is_dead or branch.is_unreachable):
                 yield from ((name, branch.line) for name in loaded(ast.parse(branch.code)))

@@ -40,7 +40,7 @@ class Accounts:
     failures: Mapping[str, str] = field(default_factory=dict)
     stays: Mapping[str, Stay] = field(default_factory=dict)
     stuck: Mapping[str, str] = field(default_factory=dict)
-    """By operation, why it still fails with only an Intel GPU."""
+    """By operation, why it still fails with only the target's GPU."""
     unverified: set[Node] = field(default_factory=set)
     dropped: Mapping[Node, str] = field(default_factory=dict)
     added: Sequence[tuple[str, OperationReport]] = ()
@@ -75,7 +75,7 @@ class Accounts:
     def _settled(self, operation: Operation, report: OperationReport) -> OperationReport:
         own = self.work.uses[operation.name] | {(operation.entry.file, operation.entry.function)}
         if operation.name in self.stuck:
-            report.notes.append(f"with only an Intel GPU: {self.stuck[operation.name]}")
+            report.notes.append(self.stuck[operation.name])
         else:
             report.findings = [each for each in report.findings if each.id != "not-portable"]
         if own & self.unverified & self._edited:
@@ -214,7 +214,7 @@ class Accounts:
             self.stuck.get(op.name) for op, _ in self._operations if node in work.kernels_of(op)
         )
         if why := next(filter(None, stuck), ""):
-            return "failed", f"with only an Intel GPU: {why}"
+            return "failed", why
         if node in self._edited and node in self.unverified:
             return "changed", _UNVERIFIED
         if node in self._edited or any(each.changed for each in direct):

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from xeforge._analysis.files import split_lines
+from xeforge._backends import TRITON_PACKAGES
 from xeforge._core import private
 from xeforge._core.calls import Call, Named
 from xeforge._driver.project.inventory import Node
@@ -17,7 +18,8 @@ _MOST_CALLERS = 4
 _MOST_DEFINITIONS = 12
 _SWITCH = re.compile(r"""(?:environ(?:\.get)?|getenv)\s*[(\[]\s*["'](\w+)["']""")
 _PIN = re.compile(
-    r"""(?<![\w-])((?:pytorch-)?triton(?:-xpu)?|torch|numpy)\s*([<>=~!]=?[\w.*+]+(?:\s*,\s*[<>=~!]=?[\w.*]+)*)"""
+    rf"(?<![\w-])({'|'.join(TRITON_PACKAGES)}|torch|numpy)"
+    r"""\s*([<>=~!]=?[\w.*+]+(?:\s*,\s*[<>=~!]=?[\w.*]+)*)"""
 )
 _PINNING = ("pyproject.toml", "setup.py", "setup.cfg", "requirements*.txt")
 

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from xeforge._backends import backend_for
 from xeforge._core.calls import Operation, Spent
 from xeforge._core.errors import XeforgeError
 from xeforge._core.evidence import Time
@@ -62,7 +63,7 @@ class WorkloadProfile:
         for use in examiner.all_uses([operation]):
             times = [examiner.predict(use, c, compiled=False) for c in use.view.declared[:4]]
             total += use.weight * min(times)
-            if use.view.vendor_ops and examiner.target.family == "xpu":
+            if use.view.vendor_ops and examiner.backend.needs_kernel_port:
                 self.troubled.add(operation.name)
         return total
 
@@ -70,7 +71,7 @@ class WorkloadProfile:
         work = self.work
         operation = trimmed(whole)
         target = examiner.target
-        if target.is_intel_gpu and examiner.variant.obstacle(operation):
+        if examiner.backend.needs_port and examiner.variant.obstacle(operation):
             self.troubled.add(operation.name)
         for parts in ([operation], operation.stand_ins):
             try:
@@ -101,13 +102,15 @@ class WorkloadProfile:
         self.hot = leading(times, work.scope.hot) + sorted(open_ - self.times.keys())
 
     def still_troubled(self) -> dict[str, str]:
-        """By operation, why it fails with only an Intel GPU, with the edits to all files."""
+        """By operation, why it fails with only the target's GPU, with the edits to all files."""
         work = self.work
         own = [op for op in work.launchers if op.name in self.troubled]
-        if not own or not work.rig.target.is_intel_gpu:
+        backend = backend_for(work.rig.target)
+        if not own or not backend.needs_port:
             return {}
         with work.variant(work.home(own[0]), work.recording, work.texts) as variant:
-            return {op.name: why for op in own if (why := variant.obstacle(trimmed(op)))}
+            reasons = {op.name: variant.obstacle(trimmed(op)) for op in own}
+        return {name: backend.fails_alone(why) for name, why in reasons.items() if why}
 
     def microseconds(self, names: Iterable[str]) -> float:
         return sum(self.times[name].microseconds for name in names if name in self.times)

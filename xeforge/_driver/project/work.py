@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 from xeforge._analysis.files import SourceFile, import_root
+from xeforge._backends.profiler import Digest
 from xeforge._core import private
 from xeforge._core.calls import Operation, Recording
 from xeforge._core.errors import Fatal, InputError, XeforgeError, describe
@@ -29,7 +30,6 @@ from xeforge._execution.workload.record import Workload
 from xeforge._execution.workload.request import Codebase
 from xeforge._execution.workload.variant import Variant
 from xeforge._passes import library
-from xeforge._perf.profilers.digest import Digest
 from xeforge._perf.speed import SpeedComparator
 from xeforge._worker.fleet import in_threads
 

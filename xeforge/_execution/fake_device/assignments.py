@@ -8,11 +8,14 @@ from collections.abc import Iterator
 from functools import cache
 from types import CodeType
 
+from xeforge._backends import FAMILIES
+
 Span = tuple[tuple[int, int], tuple[int, int]]
 """The line and column at which a piece of source starts, and those at which it ends."""
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 _LAYOUT = {
-    *("shape", "size", "stride", "ndim", "dim", "numel", "dtype", "device", "is_cuda", "is_xpu"),
+    *("shape", "size", "stride", "ndim", "dim", "numel", "dtype", "device"),
+    *(f"is_{family}" for family in FAMILIES),
     *("is_contiguous", "requires_grad", "element_size", "data_ptr"),
 }
 """What these say of a tensor or an array does not depend on its values."""

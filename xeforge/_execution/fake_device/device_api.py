@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 
+from xeforge._backends import FAMILIES, GPUS
 from xeforge._core.target import Target
 from xeforge._execution.fake_device import dependence
-from xeforge._execution.fake_device.state import FAMILIES, absent, state
+from xeforge._execution.fake_device.state import absent, state
 
 _DO_NOTHING = (
     *("_lazy_init", "init", "synchronize", "set_device", "set_stream", "empty_cache"),
@@ -93,44 +94,10 @@ class _Capture(_Context):
         state.capturing = False
 
 
-def _nvidia_properties(target: Target) -> dict[str, Any]:
-    major, minor = divmod(target.arch or 80, 10)
-    return {
-        "major": major,
-        "minor": minor,
-        "multi_processor_count": target.cores,
-        "max_threads_per_multi_processor": target.warps_per_core * 32,
-        "max_threads_per_block": 1024,
-        "regs_per_multiprocessor": target.registers_per_core,
-        "shared_memory_per_block": 48 << 10,
-        "shared_memory_per_block_optin": target.shared_per_block,
-        "shared_memory_per_multiprocessor": target.shared_per_core,
-        "L2_cache_size": int(target.l2_mib * (1 << 20)),
-        "clock_rate": int(target.clock_ghz * 1e6),
-        "warp_size": 32,
-        "is_integrated": 0,
-        "gcnArchName": target.product,
-    }
-
-
-def _intel_properties(target: Target) -> dict[str, Any]:
-    engines = target.cores * target.warps_per_core // 8
-    return {
-        "gpu_subslice_count": target.cores,
-        "gpu_eu_count": engines,
-        "max_compute_units": engines,
-        "max_work_group_size": 1024,
-        "max_num_sub_groups": 64,
-        "sub_group_sizes": [16, 32],
-        "has_fp16": True,
-        "has_fp64": target.fp64_tflops > 0,
-        "has_atomic64": True,
-    }
-
-
 def properties(target: Target) -> SimpleNamespace:
-    by_family = {"cuda": _nvidia_properties(target), "xpu": _intel_properties(target)}
-    own = by_family[target.family] if state.strict else by_family["cuda"] | by_family["xpu"]
+    own: dict[str, Any] = {}
+    for family in [target.family] if state.strict else FAMILIES:
+        own |= GPUS[family](target).fake_properties()
     return SimpleNamespace(name=target.product, total_memory=target.memory_gib << 30, **own)
 
 
@@ -158,8 +125,7 @@ def install(target: Target, available: set[str]) -> None:
         "Event": Event,
         "Stream": Stream,
         "graph": _Capture,
-        "CUDAGraph": Graph,
-        "XPUGraph": Graph,
+        **{f"{family.upper()}Graph": Graph for family in FAMILIES},
         "current_stream": _constant(stream),
         "default_stream": _constant(stream),
         "is_current_stream_capturing": _constant(False),
@@ -175,7 +141,9 @@ def install(target: Target, available: set[str]) -> None:
     for name in (*FAMILIES, "accelerator"):
         module = getattr(torch, name)
         present = name in available or name == "accelerator"
-        capability = divmod(target.arch or 80, 10) if name == "cuda" else vars(facts)
+        capability = (
+            GPUS[name](target).fake_capability(vars(facts)) if name in GPUS else vars(facts)
+        )
         answers = common | {"get_device_capability": _constant(capability)}
         if state.strict and not present:
             refuse = _refusing(name)

@@ -14,11 +14,11 @@ import numpy as np
 import torch
 from torch.utils._device import DeviceContext
 
-from xeforge._backends import nvidia
+from xeforge._backends import FAMILIES, ORIGIN, backend_for
 from xeforge._compat import driver
 from xeforge._core.target import Target
 from xeforge._execution.fake_device import dependence, device_api, marks
-from xeforge._execution.fake_device.state import FAMILIES, state
+from xeforge._execution.fake_device.state import state
 from xeforge._execution.fake_device.tensors import StandIn, on_gpu
 
 Function = Callable[..., Any]
@@ -57,8 +57,8 @@ def _patch_mode_gaps() -> None:
         if owner == "torch._library.custom_ops" or not owner.startswith("torch."):
             if key != "Meta":
                 fn = functools.partial(_in_mode, fn)
-            if re.search("CUDA|XPU", key):
-                key = re.sub("CUDA|XPU", "CPU", key)
+            if re.search(gpu_keys := "|".join(FAMILIES).upper(), key):
+                key = re.sub(gpu_keys, "CPU", key)
                 kwargs["allow_override"] = True
         return original(self, op, fn, key, **kwargs)
 
@@ -83,8 +83,12 @@ def _patch_autocast() -> None:
 
     _wrap(torch.autocast, "__init__", init)
     _wrap(torch, "get_autocast_dtype", dtype_of)
-    _wrap(torch, "get_autocast_gpu_dtype", lambda _: torch.get_autocast_dtype("cuda"))
-    _wrap(torch, "is_autocast_enabled", lambda f, device_type="cuda": f(_host_type(device_type)))
+    _wrap(torch, "get_autocast_gpu_dtype", lambda _: torch.get_autocast_dtype(ORIGIN.family))
+    _wrap(
+        torch,
+        "is_autocast_enabled",
+        lambda f, device_type=ORIGIN.family: f(_host_type(device_type)),
+    )
 
 
 def _patch_constructors() -> None:
@@ -189,5 +193,5 @@ def install(target: Target, family: str, benchmark: Function | None = None) -> N
     _patch_autocast()
     _patch_constructors()
     _patch_checks()
-    driver.install(target, lambda: state.family, nvidia.resources, benchmark or _bench_once)
+    backend_for(target).install_fake_driver(lambda: state.family, benchmark or _bench_once)
     _MODE.__enter__()  # type: ignore[no-untyped-call]

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-FAMILIES = ("cuda", "xpu")
+from xeforge._backends import ORIGIN
 
 
 @dataclass
@@ -16,7 +16,7 @@ class State:
     """False on the `opencl` device, which has the stand-in's tensors but runs compiled kernels."""
     strict: bool = False
     """Whether only the target's own family is there, as on a machine with that GPU."""
-    family: str = "cuda"
+    family: str = ORIGIN.family
     """The device type that tensors report: the one that the code last asked for."""
     ordinal: int = 0
     """On a real GPU, the one that this process uses."""

@@ -10,8 +10,9 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._device import _device_constructors
 
+from xeforge._backends import FAMILIES
 from xeforge._execution.fake_device import dependence, marks
-from xeforge._execution.fake_device.state import FAMILIES, absent, state
+from xeforge._execution.fake_device.state import absent, state
 
 Function = Callable[..., Any]
 _PRODUCTS = {"matmul", "__matmul__", "mm", "bmm", "addmm", "baddbmm", "linear", "einsum"}
@@ -102,10 +103,13 @@ def _read(function: Function) -> Function:
     return lambda tensor: function(torch.ones((), dtype=tensor.dtype) if tensor.is_meta else tensor)
 
 
+def _is_on(family: str) -> Callable[[], bool]:
+    return lambda: state.family == family
+
+
 _METHODS: dict[Any, Function] = {
     torch.Tensor.to: _to,
-    torch.Tensor.cuda: _mover("cuda"),
-    torch.Tensor.xpu: _mover("xpu"),
+    **{getattr(torch.Tensor, family): _mover(family) for family in FAMILIES},
     torch.Tensor.cpu: lambda tensor, **kwargs: _move(tensor, False),
     torch.Tensor.pin_memory: lambda tensor, *args, **kwargs: tensor,
     torch.Tensor.record_stream: lambda tensor, stream: None,
@@ -118,8 +122,7 @@ _METHODS: dict[Any, Function] = {
 }
 _PROPERTIES: dict[str, Callable[[], Any]] = {
     "device": lambda: torch.device(state.family, 0),
-    "is_cuda": lambda: state.family == "cuda",
-    "is_xpu": lambda: state.family == "xpu",
+    **{f"is_{family}": _is_on(family) for family in FAMILIES},
     "is_cpu": lambda: False,
     "is_meta": lambda: False,
 }

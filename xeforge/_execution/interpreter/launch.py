@@ -8,12 +8,11 @@ from typing import Any
 
 import torch
 
+from xeforge._backends import backend_for
 from xeforge._compat.driver import Deferred
-from xeforge._compat.frontend import Specialised
 from xeforge._compat.ir import Where
 from xeforge._compat.launches import Launch
 from xeforge._core.target import Target
-from xeforge._core.vendors import NVIDIA_OPTIONS
 from xeforge._execution.fake_device.state import state
 from xeforge._execution.interpreter import trace
 from xeforge._execution.interpreter.analysis import analyse
@@ -30,19 +29,20 @@ def tensor_of(argument: Any) -> torch.Tensor | None:
 
 class Prepared:
     def __init__(self, launch: Launch, target: Target) -> None:
+        backend = backend_for(target)
         with torch._C.DisableTorchFunction():
-            self.specialised = Specialised(launch.kernel, launch.arguments, launch.options, target)
+            self.specialised = backend.specialise(launch.kernel, launch.arguments, launch.options)
         self.grid = launch.grid
         self.kernel = self.specialised.lower()
         self.arguments = self.specialised.runtime_arguments()
-        if state.strict and target.is_intel_gpu:
+        if state.strict and backend.needs_port:
             self._check_portable(launch, target)
 
     def _check_portable(self, launch: Launch, target: Target) -> None:
-        """Raises where Intel's Triton would, or would silently go wrong."""
-        for name in sorted(NVIDIA_OPTIONS.intersection(launch.options)):
-            if (name, launch.options[name]) != ("num_ctas", 1):
-                raise KeyError(f"Intel's Triton has no launch option {name}")
+        """Raises where the target's Triton would, or would silently go wrong."""
+        backend = backend_for(target)
+        if refused := backend.refused_options(launch.options):
+            raise KeyError(f"{backend.vendor}'s Triton has no launch option {refused[0]}")
         for what, file, line in sorted(analyse(self.kernel).vendor_ops):
             if what != "fp64" or not target.fp64_tflops:
                 place = f"{os.path.basename(file)}:{line}"

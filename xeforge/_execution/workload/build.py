@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from xeforge._backends import FAMILIES
 from xeforge._compat import driver
 from xeforge._core.calls import Call, Named, ObjectSpec, TensorSpec
 from xeforge._core.outcomes import Case
@@ -25,7 +26,7 @@ from xeforge._execution.workload.describe import AutogradContext
 
 def on_gpu(value: Any, family: str, ordinal: int = 0) -> Any:
     """The name of a GPU, such as `cuda:1`, changed to this one's. Any other value stays."""
-    name = re.fullmatch(r"(cuda|xpu)(:\d+)?", value) if type(value) is str else None
+    name = re.fullmatch(rf"({'|'.join(FAMILIES)})(:\d+)?", value) if type(value) is str else None
     if name is None:
         return value
     return f"{family}:{ordinal}" if name[2] else family

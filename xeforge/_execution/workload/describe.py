@@ -17,12 +17,13 @@ import numpy as np
 import torch
 import triton.language as tl
 
+from xeforge._backends import FAMILIES
 from xeforge._compat import driver, wrappers
 from xeforge._core.calls import Array, Call, Named, ObjectSpec, TensorSpec
 from xeforge._edit.withheld import Unknown
 from xeforge._execution import gpu
 from xeforge._execution.fake_device import marks
-from xeforge._execution.fake_device.state import FAMILIES, state
+from xeforge._execution.fake_device.state import state
 from xeforge._execution.fake_device.tensors import is_on_gpu
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, slice, type(Ellipsis), Unknown)

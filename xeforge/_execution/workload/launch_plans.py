@@ -9,12 +9,11 @@ from typing import Any
 
 import torch
 
-from xeforge._backends import intel, nvidia
+from xeforge._backends import backend_for
 from xeforge._compat import driver, launches
 from xeforge._compat.frontend import Specialised
 from xeforge._compat.ir import Lowered, Type, walk
 from xeforge._compat.launches import Launch
-from xeforge._core import vendors
 from xeforge._core.calls import Call, Config, Entry, constexprs_of
 from xeforge._core.errors import XeforgeError, describe
 from xeforge._core.launch_plans import Fit, LaunchPlan
@@ -65,7 +64,7 @@ def _target() -> Target:
 
 def _specialised(launch: Launch) -> Specialised:
     with torch._C.DisableTorchFunction():
-        return Specialised(launch.kernel, launch.arguments, launch.options, _target())
+        return backend_for(_target()).specialise(launch.kernel, launch.arguments, launch.options)
 
 
 def _sites(entry: Entry, call: Call, backing: str) -> list[_Site]:
@@ -141,7 +140,7 @@ def _shared_bound(kernel: Lowered, launch: Launch) -> int:
     changing_layout = max(map(_tile_bytes, tiles), default=0)
     if not _stages_tiles(kernel):
         return changing_layout
-    asked = launch.options.get("num_stages", vendors.default_stages(_target().family))
+    asked = launch.options.get("num_stages", backend_for(_target()).default_stages)
     stages = max(asked, *(op.number("tt.num_stages") for op in ops))
     loaded = sum(_tile_bytes(op.types[0]) for op in ops if op.name.endswith("load"))
     staged = sum(
@@ -158,14 +157,7 @@ def _resource_problem(launch: Launch, specialised: Specialised) -> str:
     target = _target()
     kernel = specialised.lower()
     may_overflow = _shared_bound(kernel, launch) > target.shared_per_block
-    if target.family == "cuda":
-        shared, columns = specialised.on_chip_memory() if may_overflow else (0, 0)
-        warps = launch.options.get("num_warps", vendors.DEFAULT_WARPS)
-        return nvidia.misfit(target, warps, shared, columns)
-    # The old compiler that stands in for Intel's uses local memory where the user's does not.
-    if may_overflow and target.driver_facts:
-        return intel.attached_facts(launch.kernel, launch.arguments, launch.options, target).problem
-    return intel.too_many_warps(launch.options, target)
+    return backend_for(target).misfit(specialised, may_overflow)
 
 
 def _problem(launch: Launch) -> str:
@@ -194,7 +186,7 @@ def _lowered(configs: Sequence[Launch]) -> Iterator[Lowered]:
 
 def _lacks_allocator(site: _Site) -> bool:
     """Without TMA, the compiler turns a descriptor into pointers, which need no scratch memory."""
-    if site.has_allocator or not _target().has_tma:
+    if site.has_allocator or not backend_for(_target()).has_tma:
         return False
     mentioned = "make_tensor_descriptor" in program.current().setup.text
     return any(

@@ -16,6 +16,7 @@ from pathlib import Path
 
 from xeforge._analysis.files import SourceFile, import_root
 from xeforge._analysis.index import bound_by, index
+from xeforge._backends import FAMILIES
 from xeforge._core import private
 from xeforge._core.calls import LaunchRecord, Process, Recording
 from xeforge._core.errors import WorkloadError
@@ -29,7 +30,7 @@ from xeforge._isolation.policy import Means, Policy
 from xeforge._store import scratch
 from xeforge._worker import isolation, logs, watch
 
-_FAMILY = re.compile(r"[\"'._](cuda|xpu)\b")
+_FAMILY = re.compile(rf"[\"'._]({'|'.join(FAMILIES)})\b")
 _NO_PROCESS = Process("", (), (), "", {}, "", "", frozenset())
 _STARTUP = str(Path(__file__).parent / "startup")
 

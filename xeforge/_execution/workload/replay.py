@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from xeforge._backends import ORIGIN
 from xeforge._compat import launches
 from xeforge._compat.launches import Launch
 from xeforge._core.calls import Array, Config, Entry, Named, TensorSpec, constexprs_of
@@ -132,7 +133,7 @@ def _leaves(named: dict[str, Any]) -> Iterator[tuple[str, Any, torch.Tensor | No
             continue
         for path, leaf in call.leaves():
             # A candidate's classes live in another file than the original's.
-            leaf = leaf.qualname if isinstance(leaf, Named) else on_gpu(leaf, "cuda")
+            leaf = leaf.qualname if isinstance(leaf, Named) else on_gpu(leaf, ORIGIN.family)
             yield (
                 path,
                 leaf,

@@ -27,8 +27,10 @@ def load(path: Path) -> ModuleType:
 def _run_model(path: Path) -> None:
     import torch
 
+    from xeforge._backends import FAMILIES
+
     module = load(path)
-    family = "cuda" if torch.cuda.is_available() else "xpu"
+    family = next(name for name in FAMILIES if getattr(torch, name).is_available())
 
     def moved(values: Any) -> list[Any]:
         return [v.to(family) if isinstance(v, torch.Tensor) else v for v in values]

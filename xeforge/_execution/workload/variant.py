@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Self
 
-from xeforge._backends import catalogue
+from xeforge._backends import backend_for, catalogue
 from xeforge._core.calls import Call, Entry, Operation, Process
 from xeforge._core.errors import (
     Fatal,
@@ -140,7 +140,7 @@ class Variant:
         setup = replace(self.setup, device=device, platform=platform, gpu=place.gpu)
         setup = replace(setup, remote=place.host is not self.fleet.lanes.all[0].host)
         if platform not in ("", setup.target.family):
-            setup = replace(setup, target=catalogue.nvidia_twin(setup.target))
+            setup = replace(setup, target=catalogue.origin_twin(setup.target))
         return place.host.worker("xeforge._execution.workload.program.open_session", setup)
 
     def _replay(self, entry: Entry, case: Case, run: Run, lane: int) -> Outcome:
@@ -170,7 +170,7 @@ class Variant:
         return self.run(entry, case, dry) if outcome.too_big else outcome
 
     def obstacle(self, operation: Operation) -> str:
-        """Why the operation fails on a machine that has only Intel GPUs, if it does."""
+        """Why the operation fails on a machine that has only the target's GPUs, if it does."""
         if operation.name not in self._obstacles:
             calls = operation.calls[:_PROBED_CALLS]
             problems = (self._fails(operation.entry, call) for call in calls)
@@ -178,12 +178,14 @@ class Variant:
         return self._obstacles[operation.name]
 
     def _fails(self, entry: Entry, call: Call) -> str:
-        outcome = self.probe(entry, Case.recorded(call), Run(platform="xpu", seconds=0.05))
+        run = Run(platform=self.setup.target.family, seconds=0.05)
+        outcome = self.probe(entry, Case.recorded(call), run)
         if outcome.trouble or outcome.launches or not call.launches:
             return outcome.error or outcome.unknown
         return "it launches no kernel"
 
     def platform(self, operation: Operation) -> str:
-        """`xpu`, if the result is for an Intel GPU and this version of the operation runs there."""
-        native = self.setup.target.is_intel_gpu and not self.obstacle(operation)
-        return "xpu" if native else ""
+        """The target's family, if it needs a port and this version of the operation runs there."""
+        target = self.setup.target
+        native = backend_for(target).needs_port and not self.obstacle(operation)
+        return target.family if native else ""

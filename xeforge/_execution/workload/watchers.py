@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from xeforge._backends import FAMILIES
 from xeforge._compat import driver
 from xeforge._core.evidence import TorchWork
 from xeforge._core.outcomes import HOST_POINTER, TO_HOST
 from xeforge._execution.allocation import Allocator
 from xeforge._execution.fake_device.marks import tensors_in
-from xeforge._execution.fake_device.state import FAMILIES
 from xeforge._execution.workload.describe import on_device
 from xeforge._execution.workload.finishing import Finishing
 

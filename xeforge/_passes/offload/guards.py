@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from xeforge._backends import GPUS
 from xeforge._core.calls import Call, Named, TensorSpec
 from xeforge._passes.offload.chains import StepInfo
 from xeforge._passes.offload.lowering import Lowering
@@ -15,7 +16,8 @@ from xeforge._passes.offload.lowering import Lowering
 _MODULE_STATE = re.compile(r"\._\w*(hook|compiled)")
 RANK = "the rank"
 """A placeholder for the rank check, which depends on all the recorded calls."""
-_HAS_FLOAT64 = '(_offload_device() == "cuda" or torch.xpu.get_device_properties(0).has_fp64)'
+_FLOAT64_TESTS = " or ".join(gpu.float64_test for gpu in GPUS.values())
+_HAS_FLOAT64 = f"({_FLOAT64_TESTS.format(device='_offload_device()')})"
 
 
 def info_of(spec: TensorSpec) -> StepInfo:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from xeforge._analysis.index import Module, bound_by, loaded, parameters
 from xeforge._analysis.nesting import enclosing
+from xeforge._backends import FAMILIES
 from xeforge._core.verdicts import Probe
 from xeforge._edit.editor import Editor
 from xeforge._passes.offload.chains import Chain, Untranslatable
@@ -26,11 +27,12 @@ IMPORTS = {
     "libdevice": ("triton.language.extra.libdevice", "from triton.language.extra import libdevice"),
 }
 _FOR_KERNELS = ("triton", "tl", "libdevice")
+_FAMILIES = ", ".join(f'"{family}"' for family in FAMILIES)
 HELPERS = {
-    "_offload_device": '''\
+    "_offload_device": f'''\
 def _offload_device():
     """The GPU's type, if there is one. A child process, such as a DataLoader's, may not use it."""
-    found = (name for name in ("cuda", "xpu") if getattr(torch, name).is_available())
+    found = (name for name in ({_FAMILIES}) if getattr(torch, name).is_available())
     return multiprocessing.parent_process() is None and next(found, None)''',
     "_is_plain_array": """\
 def _is_plain_array(array, dtype):
@@ -41,7 +43,7 @@ def _has_plain_rows(shape, strides, step=1):
     outer = zip(strides[:-2], strides[1:-1], shape[1:-1])
     even = all(stride == inner * size for stride, inner, size in outer)
     return len(shape) > 1 and strides[-1] == step and strides[-2] >= shape[-1] * step and even''',
-    "_is_plain_tensor": '''\
+    "_is_plain_tensor": f'''\
 def _is_plain_tensor(tensor, dtype):
     """Whether a kernel may read it, with nothing lost to autograd or a tracer."""
     return (
@@ -49,7 +51,7 @@ def _is_plain_tensor(tensor, dtype):
         and not torch._C._are_functorch_transforms_active()
         and type(tensor) in (torch.Tensor, torch.nn.Parameter)
         and (tensor.dtype, tensor.layout, tensor.is_nested) == (dtype, torch.strided, False)
-        and tensor.device.type in ("cpu", "cuda", "xpu")
+        and tensor.device.type in ("cpu", {_FAMILIES})
         and not torch.is_autocast_enabled(tensor.device.type)
         and not (tensor.requires_grad and torch.is_grad_enabled())
         and torch.autograd.forward_ad.unpack_dual(tensor).tangent is None

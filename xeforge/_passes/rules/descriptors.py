@@ -12,7 +12,8 @@ from xeforge._analysis.flow import Flow
 from xeforge._analysis.index import Module, Site, index
 from xeforge._analysis.polynomials import Atom
 from xeforge._analysis.tile_access import Axis
-from xeforge._core import vendors
+from xeforge._backends import backend_for
+from xeforge._core import triton_versions
 from xeforge._edit.editor import LINE_WIDTH, Editor
 from xeforge._passes import launch_flags
 from xeforge._passes.rewrite_context import RewriteContext
@@ -20,47 +21,6 @@ from xeforge._passes.rules.descriptor_plans import DescriptorPlan, DescriptorPla
 from xeforge._passes.templates import define
 
 FLAG = "USE_DESCRIPTORS"
-_HELPERS = {"xpu": "_suits_descriptor", "cuda": "_suits_tma"}
-_DEFINITIONS = {
-    "xpu": '''def _suits_descriptor(tensor, rows, width, pitch, step=1, offsets=(), *, size):
-    """Whether Intel's 2-D block loads can reach this matrix, whose elements have `size` bytes."""
-    return (
-        not torch.compiler.is_compiling()
-        and getattr(tensor, "is_xpu", False)
-        and tensor.element_size() == size
-        and step == 1
-        and 0 < rows <= 2**24
-        and 64 <= width * size <= pitch * size <= 2**24
-        and tensor.data_ptr() % 16 == 0
-        and all(n * size % 16 == 0 for n in (width, pitch, *offsets))
-    )''',
-    "cuda": '''def _suits_tma(tensor, rows, width, pitch, step=1, offsets=(), *, size):
-    """Whether TMA can reach this matrix, whose elements have `size` bytes."""
-    return (
-        not torch.compiler.is_compiling()
-        and getattr(tensor, "is_cuda", False)
-        and torch.cuda.get_device_capability(tensor.device)[0] >= 9
-        and tensor.element_size() == size
-        and step == 1
-        and 0 < rows < 2**31
-        and 64 <= width * size <= pitch * size < 2**31
-        and tensor.data_ptr() % 16 == 0
-        and all(n * size % 16 == 0 for n in (width, pitch, *offsets))
-    )
-
-
-@contextlib.contextmanager
-def _tma_scratch(device):
-    """Lends Triton the allocator that descriptors need, and then puts the caller's back."""
-    own = contextvars.Context()
-    own.run(triton.set_allocator, lambda n, *_: torch.empty(n, dtype=torch.int8, device=device))
-    ((variable, allocator),) = own.items()
-    token = variable.set(allocator)
-    try:
-        yield
-    finally:
-        variable.reset(token)''',
-}
 
 
 class _Writer:
@@ -68,7 +28,7 @@ class _Writer:
         self.editor = editor
         self.planner = planner
         self.flow = Flow(editor.module, planner.kernel)
-        self.has_descriptors = vendors.has_descriptors(version)
+        self.has_descriptors = triton_versions.has_descriptors(version)
         self.made: dict[tuple[ast.stmt, str], str] = {}
         """The name of each descriptor, by its place and the call that makes it."""
 
@@ -211,7 +171,7 @@ def _tests(
             arguments.append(f"offsets=[{', '.join(offsets)}]")
         # Tiles of wider elements may not fit in shared memory, where the old path's did.
         arguments.append(f"size={tensors[pointer][2]}")
-        tests.append(f"{_HELPERS[occasion.target.family]}({', '.join(arguments)})")
+        tests.append(f"{backend_for(occasion.target).descriptor_test}({', '.join(arguments)})")
     return list(dict.fromkeys(tests))
 
 
@@ -271,14 +231,14 @@ def _guard(
 ) -> bool:
     """Has the recorded launches ask for the new path. False if none of them can."""
     module = editor.module
-    family = occasion.target.family
+    backend = backend_for(occasion.target)
     views = occasion.views
     guarded = []
     for site in launch_flags.recorded_sites(module, kernel.name, views):
         given = launch_flags.passed(site, kernel, views)
         if not (tests := _tests(editor, plans, given, occasion)):
             continue
-        if family == "xpu":
+        if not backend.descriptors_need_scratch:
             launch_flags.pass_at(editor, site, {FLAG: _all_of(tests)})
         elif _can_nest(module, site, occasion):
             _launch_with_scratch(editor, site, tests, given[plans[0].access.pointer.text])
@@ -286,7 +246,7 @@ def _guard(
             continue
         guarded.append(site)
     if guarded:
-        define(editor, _DEFINITIONS[family], min(guarded, key=lambda s: s.call.lineno).call)
+        define(editor, backend.descriptor_helpers, min(guarded, key=lambda s: s.call.lineno).call)
         launch_flags.declare(editor, kernel, {FLAG: "False"})
         _tune_apart(editor, kernel)
     return bool(guarded)
@@ -299,7 +259,8 @@ def describe_tiles(editor: Editor, occasion: RewriteContext) -> None:
         return
     # On NVIDIA, block pointers are only another spelling of pointer arithmetic. And before 3.5,
     # the allocator is a plain global, which cannot be put back.
-    if occasion.target.family == "cuda" and vendors.release(occasion.target.triton) < (3, 5):
+    needs_scratch = backend_for(occasion.target).descriptors_need_scratch
+    if needs_scratch and triton_versions.release(occasion.target.triton) < (3, 5):
         return
     planner = DescriptorPlanner(editor, kernel, view)
     plans = list(planner.plans(occasion.lines))

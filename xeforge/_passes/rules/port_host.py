@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import ast
 
-from xeforge._analysis import portability
 from xeforge._analysis.flow import Flow
 from xeforge._analysis.nesting import enclosing, function_of
-from xeforge._core import vendors
-from xeforge._edit import switches
+from xeforge._backends.intel import portability, switches
+from xeforge._backends.intel.options import grf_mode
 from xeforge._edit.editor import Editor
 from xeforge._passes.rewrite_context import RewriteContext
 
@@ -161,4 +160,4 @@ def respell_grf_mode(editor: Editor, occasion: RewriteContext) -> None:
     version = occasion.target.triton
     for mode in portability.misspelled_grf_modes(editor.module.tree, version):
         if mode.lineno in occasion.lines:
-            editor.replace(mode, editor.quote(vendors.grf_mode(str(mode.value), version)))
+            editor.replace(mode, editor.quote(grf_mode(str(mode.value), version)))

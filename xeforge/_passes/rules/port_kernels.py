@@ -5,11 +5,16 @@ from __future__ import annotations
 import ast
 import re
 
-from xeforge._analysis import portability, ptx
+from xeforge._analysis import ptx
 from xeforge._analysis.flow import Flow
 from xeforge._analysis.nesting import function_of
-from xeforge._analysis.portability import LIBDEVICE, NVIDIA_EXTRAS, NVIDIA_LIBDEVICE
-from xeforge._core.vendors import NOT_IN_INTEL_LIBDEVICE
+from xeforge._backends.intel import portability
+from xeforge._backends.intel.portability import (
+    LIBDEVICE,
+    NOT_IN_INTEL_LIBDEVICE,
+    NVIDIA_EXTRAS,
+    NVIDIA_LIBDEVICE,
+)
 from xeforge._edit.editor import Editor
 from xeforge._passes.rewrite_context import RewriteContext
 

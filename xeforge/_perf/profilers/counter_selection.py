@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from xeforge._backends.profiler import TIME
 from xeforge._core.calls import Array
-from xeforge._perf.profilers.digest import TIME
 
 CHOSEN = 5
 LEAST_TRIALS = 8

@@ -1,4 +1,4 @@
-"""The program that `ncu` runs: one recorded launch, with each of a few settings in turn."""
+"""The program that a profiler runs: one recorded launch, with each of a few settings in turn."""
 
 from __future__ import annotations
 
@@ -22,6 +22,11 @@ class ProfileRequest:
     position: int
     trials: Sequence[tuple[Config, Config]]
     """Each is a config for the autotuner, and launch options that go in place of its own."""
+
+    def command(self, folder: Path) -> list[object]:
+        """Saves the request in the folder, and returns the command that replays it."""
+        (path := folder / "request").write_bytes(pickle.dumps(self))
+        return [sys.executable, "-P", "-m", __name__, path]
 
 
 def main(path: Path) -> None:

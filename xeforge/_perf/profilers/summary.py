@@ -6,9 +6,10 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 
 from xeforge._analysis.index import Module
+from xeforge._backends.profiler import TIME, UNPLACED, KernelDigest
 from xeforge._core.evidence import Finding
-from xeforge._perf.profilers import counter_selection, nsight
-from xeforge._perf.profilers.digest import TIME, UNPLACED, KernelDigest
+from xeforge._perf.profilers import counter_selection
+from xeforge._perf.profilers.files import PROFILERS
 
 MOST_BYTES = 5000
 DOMINANT = 0.3
@@ -16,58 +17,17 @@ DOMINANT = 0.3
 _OVERHEAD = 40
 _LEAST_SHARE = 0.01
 _RUNNING = ("selected", "not_selected", "active")
-REASONS = {
-    "long_sb": ("memory", "waiting for a load from global memory, or of a spill"),
-    "lg": ("memory", "the queue of global accesses is full"),
-    "tex": ("memory", "the L1 cache's queue is full"),
-    "drain": ("memory", "waiting for stores to finish"),
-    "membar": ("memory", "waiting at a memory fence"),
-    "short_sb": ("device", "waiting for shared memory or a special function"),
-    "mio": ("device", "the queue for shared memory and special functions is full"),
-    "barrier": ("device", "waiting for other warps at a barrier"),
-    "gmma": ("device", "waiting for a warp-group matrix instruction"),
-    "no_inst": ("device", "waiting for instructions to be fetched"),
-    "math": ("algorithmic", "an arithmetic pipe is full"),
-    "wait": ("algorithmic", "waiting for the last instruction's result"),
-    "sbid": ("memory", "waiting for an earlier load, DPAS or special function"),
-    "send": ("memory", "the queue of memory messages is full"),
-    "sync": ("device", "waiting at a barrier"),
-    "instrfetch": ("device", "waiting for instructions to be fetched"),
-    "dist": ("algorithmic", "waiting for an earlier instruction's result"),
-    "pipe": ("algorithmic", "an arithmetic pipe is busy"),
-    "control": ("algorithmic", "waiting for a branch"),
-}
-"""Each with the stage that can mend it, and what it means."""
-_HEADLINES = {
-    "compute throughput {:.0f}% of peak": (
-        *("sm__throughput.avg.pct_of_peak_sustained_elapsed", "Compute (SM) Throughput"),
-    ),
-    "DRAM throughput {:.0f}% of peak": (
-        *("gpu__dram_throughput.avg.pct_of_peak_sustained_elapsed", "DRAM Throughput"),
-        "dram__throughput.avg.pct_of_peak_sustained_elapsed",
-    ),
-    "matrix units busy {:.0f}%": (
-        "sm__pipe_tensor_cycles_active.avg.pct_of_peak_sustained_active",
-        "XVE_INST_EXECUTED_XMX_ALL_UTILIZATION[%]",
-    ),
-    "occupancy {:.0f}%": (
-        *("sm__warps_active.avg.pct_of_peak_sustained_active", "Achieved Occupancy"),
-        "XVE_THREADS_OCCUPANCY_ALL[%]",
-    ),
-    "L2 hit rate {:.0f}%": ("lts__t_sector_hit_rate.pct", "L2 Hit Rate"),
-    "{:.0f} registers": ("launch__registers_per_thread", "Registers Per Thread"),
-    "{:,.0f} bank conflicts": ("l1tex__data_bank_conflicts_pipe_lsu_mem_shared.sum",),
-    "vector engines active {:.0f}%": ("XVE_ACTIVE[%]",),
-    "stalled {:.0f}%": ("XVE_STALL[%]",),
-    "{:,.0f} bytes read from memory": ("dram__bytes_read.sum", "GPU_MEMORY_BYTE_READ[bytes]"),
-}
+REASONS = {name: each for tool in PROFILERS for name, each in tool.stall_reasons.items()}
+_BY_NAME = {profiler.name: profiler for profiler in PROFILERS}
 
 
 def _by_line(kernel: KernelDigest) -> dict[int, Counter[str]]:
     lines = dict(kernel.lines)
     lines[UNPLACED] = sum(kernel.offsets.values(), Counter(lines.get(UNPLACED)))
     if not any(samples.total() for samples in lines.values()):
-        named = ((nsight.reason_of(name), value) for name, value in kernel.last.items())
+        named = (
+            (_BY_NAME[kernel.tool].stall_reason(name), value) for name, value in kernel.last.items()
+        )
         lines[UNPLACED] = Counter({reason: int(value) for reason, value in named if reason})
     return lines
 
@@ -97,7 +57,7 @@ def _stalls(name: str, kernel: KernelDigest, first_line: int) -> Iterator[Findin
 def _whole(name: str, kernel: KernelDigest, line: int) -> Iterator[Finding]:
     last = kernel.last
     parts = []
-    for form, names in {"measured {:,.1f} us": (TIME,), **_HEADLINES}.items():
+    for form, names in {"measured {:,.1f} us": (TIME,), **_BY_NAME[kernel.tool].headlines}.items():
         parts += [form.format(last[each]) for each in names if each in last][:1]
     if parts:
         figures = {TIME: last[TIME]} if TIME in last else {}
@@ -124,7 +84,8 @@ def findings(kernels: Mapping[str, KernelDigest], module: Module) -> list[Findin
     size = 0
     for finding in sorted(found, key=lambda each: -float(each.figures.get("samples", 0.2))):
         size += len(finding.message.encode()) + len(finding.kernel) + _OVERHEAD
-        kept += [finding] * (size <= MOST_BYTES)
+        if size <= MOST_BYTES:
+            kept.append(finding)
     return kept
 
 

@@ -14,8 +14,6 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
-from filelock import FileLock
-
 from xeforge._core.errors import InputError
 
 TRITON = "3.3.0b1"
@@ -114,6 +112,8 @@ def _install(part: Part) -> None:
 
 
 def install(progress: Callable[[str], None]) -> None:
+    from filelock import FileLock
+
     if reason := unsupported():
         raise InputError(reason, "Intel targets still work, on their hardware facts alone.")
     try:

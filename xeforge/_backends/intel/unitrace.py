@@ -2,18 +2,46 @@
 
 from __future__ import annotations
 
+import contextlib
 import csv
+import itertools
 import re
-from collections import Counter
-from collections.abc import Iterable, Sequence
-from pathlib import PureWindowsPath
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path, PureWindowsPath
 
-from xeforge._perf.profilers.digest import TIME, UNPLACED, Digest, KernelDigest, number, put
+from xeforge._analysis.files import SourceFile
+from xeforge._backends.profiler import (
+    TIME,
+    UNPLACED,
+    Digest,
+    KernelDigest,
+    Profiler,
+    number,
+    put,
+    read_lines,
+)
 
 TOOL = "unitrace"
 HEADS = re.compile(
     r"=== Device #\d+ Metrics|== Kernel Metrics| *Kernel, *(IP\[|GlobalInst|GpuTime)"
 )
+_STALL_REASONS = {
+    "sbid": ("memory", "waiting for an earlier load, DPAS or special function"),
+    "send": ("memory", "the queue of memory messages is full"),
+    "sync": ("device", "waiting at a barrier"),
+    "instrfetch": ("device", "waiting for instructions to be fetched"),
+    "dist": ("algorithmic", "waiting for an earlier instruction's result"),
+    "pipe": ("algorithmic", "an arithmetic pipe is busy"),
+    "control": ("algorithmic", "waiting for a branch"),
+}
+_HEADLINES = {
+    "matrix units busy {:.0f}%": ("XVE_INST_EXECUTED_XMX_ALL_UTILIZATION[%]",),
+    "occupancy {:.0f}%": ("XVE_THREADS_OCCUPANCY_ALL[%]",),
+    "vector engines active {:.0f}%": ("XVE_ACTIVE[%]",),
+    "stalled {:.0f}%": ("XVE_STALL[%]",),
+    "{:,.0f} bytes read from memory": ("GPU_MEMORY_BYTE_READ[bytes]",),
+}
 _GPU_TIME = "GpuTime[ns]"
 _OFFSET = "IP[Address]"
 _AVERAGED = ("[%]", "[MHz]")
@@ -87,11 +115,7 @@ class _Reader:
         self._end_launch()
 
 
-def read(lines: Iterable[str], digest: Digest) -> None:
-    _Reader(digest).read(lines)
-
-
-def read_assembly(lines: Iterable[str], file: str) -> tuple[str, dict[int, int]]:
+def _read_assembly(lines: Iterable[str], file: str) -> tuple[str, dict[int, int]]:
     """From a dump of Intel's compiler: its kernel, and the line of `file` at each offset."""
     kernel = ""
     found = {}
@@ -113,7 +137,7 @@ def read_assembly(lines: Iterable[str], file: str) -> tuple[str, dict[int, int]]
     return kernel, found
 
 
-def place(kernel: KernelDigest, lines: dict[int, int]) -> bool:
+def _place(kernel: KernelDigest, lines: dict[int, int]) -> bool:
     """Moves the samples to their lines, unless the assembly is of another build of the kernel."""
     if not kernel.offsets.keys() <= lines.keys():
         return False
@@ -121,3 +145,35 @@ def place(kernel: KernelDigest, lines: dict[int, int]) -> bool:
         offset, samples = kernel.offsets.popitem()
         kernel.lines[lines[offset]] += Counter(samples)
     return True
+
+
+class Unitrace(Profiler):
+    name = command = TOOL
+    formats = "the file that unitrace writes for -q, -k or --stall-sampling"
+    stall_reasons = _STALL_REASONS
+    headlines = _HEADLINES
+
+    def starts_table(self, line: str) -> bool:
+        return bool(HEADS.match(line))
+
+    def read_table(self, lines: Iterator[str], digest: Digest, source: SourceFile) -> None:
+        _Reader(digest).read(lines)
+
+    def is_own_file(self, path: Path) -> bool:
+        """A folder stands for the assembly that Intel's compiler dumped into it."""
+        return path.is_dir() or path.suffix == ".asm"
+
+    def read_files(self, paths: Sequence[Path], digest: Digest, source: SourceFile) -> None:
+        dumps = list[Path]()
+        for path in paths:
+            dumps += path.rglob("*.asm") if path.is_dir() else [path]
+        builds = defaultdict(list)
+        # A kernel that was built again has a later dump, with a longer name.
+        for path in sorted(dumps, key=lambda each: (len(each.name), each.name), reverse=True):
+            with contextlib.closing(read_lines(path)) as lines:
+                name, _ = _read_assembly(itertools.islice(lines, 20), "")
+            builds[name].append(path)
+        for name, kernel in digest.kernels.items():
+            for path in builds[name]:
+                if _place(kernel, _read_assembly(read_lines(path), source.path.name)[1]):
+                    break

@@ -6,15 +6,21 @@ import re
 import struct
 import subprocess
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import cache
 from typing import Any
 
+import triton
+from triton._C.libtriton import ir as mlir
+from triton._C.libtriton import passes
+
+from xeforge._backends.base import exceeded_limit
 from xeforge._compat import frontend
+from xeforge._compat.frontend import Specialised, TritonTarget
 from xeforge._core.errors import describe
 from xeforge._core.evidence import CompileFacts
 from xeforge._core.target import Target
-from xeforge._core.vendors import same_release
+from xeforge._core.triton_versions import same_release
 
 _MAX_THREADS = 1024
 _TENSOR_MEMORY_COLUMNS = 512
@@ -24,13 +30,53 @@ _LOAD = re.compile(r"\bld\.global[\w.:]*?(?:\.v(\d))?\.[bfsu](\d+)\s")
 _COPY = re.compile(r"\bcp\.async\.c[ag]\.shared\.global[^;]*\],\s*(0x[0-9a-f]+|\d+)")
 
 
+def triton_target(target: Target) -> TritonTarget:
+    # The IR is the same for every vendor, so this front end also serves other vendors' GPUs.
+    return "cuda", target.arch or 90, target.warp_size
+
+
+def specialise(
+    kernel: Any,
+    arguments: Mapping[str, Any],
+    options: Mapping[str, Any],
+    target: Target,
+    ignored: Collection[str] = (),
+) -> Specialised:
+    return Specialised(kernel, arguments, options, triton_target(target), ignored)
+
+
+def on_chip_memory(specialised: Specialised) -> tuple[int, int]:
+    """The bytes of shared memory, and the columns of tensor memory.
+
+    It stops before LLVM and ptxas, which take minutes over a kernel that is far too large.
+    """
+    from triton._C.libtriton import nvidia
+    from triton.backends.nvidia.compiler import get_ptx_version_from_options
+
+    source, options = specialised.source()
+    backend = specialised.backend
+    context = mlir.context()
+    arch = specialised.target.arch
+    module = backend.make_ttir(specialised.make_ir(source, options, context), {}, options, arch)
+    module = backend.make_ttgir(module, {}, options, arch)
+    manager = mlir.pass_manager(context)
+    passes.ttgpuir.add_combine_tensor_select_and_if(manager)
+    passes.convert.add_scf_to_cf(manager)
+    ptx_version = get_ptx_version_from_options(options, arch)
+    nvidia.passes.ttgpuir.add_allocate_shared_memory_nv(manager, arch, ptx_version)
+    nvidia.passes.ttnvgpuir.add_allocate_tensor_memory(manager)
+    manager.run(module, "allocate")
+    shared, columns = map(module.get_int_attr, ("ttg.shared", "ttg.tensor_memory_size"))
+    return shared or 0, columns or 0
+
+
 @cache
 def resources(cubin: bytes) -> tuple[int, int]:
     """Registers, and bytes of stack, for each thread."""
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(cubin)
         file.flush()
-        command = [frontend.cuobjdump(), "-res-usage", file.name]
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
         text = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     found = re.findall(r"REG:(\d+) STACK:(\d+)", text)
     return max(int(registers) for registers, _ in found), max(int(stack) for _, stack in found)
@@ -59,25 +105,20 @@ def _load_bits(ptx: str) -> dict[int, int]:
 
 def misfit(target: Target, warps: int, shared: int, columns: int, registers: int = 0) -> str:
     """Why the target cannot run a program that needs so much, if it cannot."""
-    threads = warps * 32
+    threads = warps * target.warp_size
     limits = [
         ("bytes of shared memory", shared, target.shared_per_block),
         ("threads", threads, _MAX_THREADS),
         ("registers", -(-registers // 8) * 8 * threads, target.registers_per_core),
         ("columns of tensor memory", columns, _TENSOR_MEMORY_COLUMNS),
     ]
-    for what, required, limit in limits:
-        if required > limit:
-            return f"it needs {required:,} {what}, and the {target.name} allows {limit:,}"
-    return ""
+    return exceeded_limit(target, limits)
 
 
-def compile_facts(
-    kernel: Any, arguments: Mapping[str, Any], options: Mapping[str, Any], target: Target
-) -> CompileFacts:
+def compile_facts(specialised: Specialised, target: Target) -> CompileFacts:
     compiler = f"Triton {frontend.VERSION} for sm_{target.arch}"
     try:
-        compiled = frontend.Specialised(kernel, arguments, options, target).compile()
+        compiled = specialised.compile()
     except Exception as error:
         return CompileFacts(compiler, problem=f"it does not compile ({describe(error)})")
     ptx = compiled.asm["ptx"]

@@ -15,8 +15,9 @@ from triton._C.libtriton import ir
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 
-from xeforge._compat import fingerprint, intel_respelling, old_ocloc
-from xeforge._core.shipment import Packed, Shipment, Spirv, builtins_in
+from xeforge._backends.intel import old_ocloc, respelling
+from xeforge._backends.intel.shipment import Packed, Shipment, Spirv, builtins_in
+from xeforge._compat import fingerprint
 
 
 @functools.cache
@@ -25,7 +26,7 @@ def _prepare() -> None:
     backend = triton.backends.backends["intel"].compiler
     nameless = SimpleNamespace(parse_device_arch=lambda number: None)
     backend.__init__.__globals__["compile_module_from_src"] = lambda *args: nameless
-    intel_respelling.install()
+    respelling.install()
     fingerprint.keep_in_cache()
 
 
@@ -59,7 +60,7 @@ class _Unpacker:
             linecache.cache[file] = (len(source), None, source.splitlines(True), file)
             defined: dict[str, Any] = {}
             exec(compile(source, file, "exec", dont_inherit=True), scope, defined)
-            wrap = triton.jit if packed.is_jit else intel_respelling.at_compile_time
+            wrap = triton.jit if packed.is_jit else respelling.at_compile_time
             self._made[position] = wrap(*defined.values())
         return self._made[position]
 
@@ -82,15 +83,17 @@ class _Unpacker:
         return packed[1]
 
 
-def compile_spirv(shipment: Shipment, properties: Mapping[str, Any], adapt: bool) -> Spirv:
+def compile_spirv(
+    shipment: Shipment, properties: Mapping[str, Any], warp_size: int, adapt: bool
+) -> Spirv:
     _prepare()
-    intel_respelling.fuse_transposes(properties["has_subgroup_2d_block_io"])
+    respelling.fuse_transposes(properties["has_subgroup_2d_block_io"])
     unpacker = _Unpacker(shipment)
     constexprs = {path: unpacker.value(value) for path, value in shipment.constexprs.items()}
     source = ASTSource(unpacker.function(0), shipment.signature, constexprs, shipment.attributes)
     # Stages only add prefetches, and the pass that adds them fails on respelled descriptors.
     given = {**shipment.options, "num_stages": 1}
-    backend = make_backend(GPUTarget("xpu", dict(properties), 32))
+    backend = make_backend(GPUTarget("xpu", dict(properties), warp_size))
     options = backend.parse_options(given)
     context = ir.context()
     context.disable_multithreading()

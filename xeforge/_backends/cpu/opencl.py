@@ -18,13 +18,14 @@ import numpy as np
 import psutil
 import torch
 
-from xeforge._backends import catalogue, intel, toolchain
 from xeforge._backends.cache import cached
+from xeforge._backends.cpu.target import cpu_target
+from xeforge._backends.intel import compiler, toolchain
+from xeforge._backends.intel.shipment import Spirv
 from xeforge._compat.driver import Deferred, OutOfResources
 from xeforge._compat.frontend import Specialised
 from xeforge._core.errors import CannotRun, XeforgeError, describe
 from xeforge._core.evidence import CompileFacts
-from xeforge._core.shipment import Spirv
 from xeforge._core.target import Target
 
 _SCALARS = {"i1": "bool", "u1": "bool", "fp32": "f4", "fp64": "f8", "fp16": "f2"} | {
@@ -50,7 +51,7 @@ def _runtime() -> _Runtime:
     part = toolchain.RUNTIME
     os.environ["OCL_ICD_VENDORS"] = str(part.folder / "vendors")
     # With no matrix units, operands pass through local memory, of which the default is 32 KiB.
-    local = catalogue.cpu().shared_per_block
+    local = cpu_target().shared_per_block
     os.environ["CL_CONFIG_CPU_FORCE_LOCAL_MEM_SIZE"] = f"{local >> 10}KB"
     os.environ["PYOPENCL_NO_CACHE"] = "1"
     sys.path.append(str(part.packages))
@@ -109,9 +110,9 @@ def load(specialised: Specialised) -> tuple[Spirv, Any]:
     loaded = specialised.compiled_elsewhere
     if (key := specialised.key()) not in loaded:
         specialised.lower()  # What the user's own Triton refuses raises that Triton's error.
-        cpu = catalogue.cpu()
+        cpu = cpu_target()
         try:
-            spirv = intel.compile_spirv(specialised, cpu)
+            spirv = compiler.compile_spirv(specialised, cpu)
             if spirv.shared_bytes > cpu.shared_per_block:
                 raise OutOfResources(spirv.shared_bytes, cpu.shared_per_block, "shared memory")
             loaded[key] = spirv, _build(spirv)
@@ -126,12 +127,12 @@ def load(specialised: Specialised) -> tuple[Spirv, Any]:
 
 def compile_facts(specialised: Specialised) -> CompileFacts:
     """It also builds the kernel for the CPU, so that a timing finds it ready."""
-    compiler = f"Intel's Triton {toolchain.TRITON} and OpenCL"
+    name = f"Intel's Triton {toolchain.TRITON} and OpenCL"
     try:
         spirv, _ = load(specialised)
     except Exception as error:
-        return CompileFacts(compiler, describe(error), compiles=False)
-    return CompileFacts(compiler, shared_bytes=spirv.shared_bytes, simd_width=spirv.simd_width)
+        return CompileFacts(name, describe(error), compiles=False)
+    return CompileFacts(name, shared_bytes=spirv.shared_bytes, simd_width=spirv.simd_width)
 
 
 def _argument(api: Any, kind: str, value: Any) -> Any:
@@ -150,7 +151,7 @@ def run(
 ) -> Deferred:
     """Launches, and waits. The CPU's tensors are passed as they are, with no copy."""
     with torch._C.DisableTorchFunction():
-        specialised = Specialised(kernel, arguments, options, target)
+        specialised = compiler.specialise(kernel, arguments, options, target)
         runtime = _runtime()
         spirv, handle = load(specialised)
         values = [_argument(runtime.api, *pair) for pair in specialised.typed_arguments()]

@@ -11,12 +11,10 @@ from functools import cache
 from pathlib import Path
 
 from xeforge._backends.cache import cached
+from xeforge._backends.intel.options import LARGE_REGISTERS
 from xeforge._core.errors import XeforgeError
 from xeforge._core.target import Target
 
-SMALL = 128
-LARGE = 256
-"""The registers of a thread, in each mode."""
 _SECONDS = 60
 _CALLS = "has_stack_calls"
 
@@ -82,7 +80,8 @@ def allocate(spirv: bytes, device: str, registers: int) -> Allocation | None:
     Raises if the kernel cannot be built for the device.
     """
     command = ["compile", "-file", "kernel", "-spirv_input", "-device", device, "--format", "zebin"]
-    command += ["-options", "-cl-intel-256-GRF-per-thread"] * (registers == LARGE)
+    if registers == LARGE_REGISTERS:
+        command += ["-options", "-cl-intel-256-GRF-per-thread"]
     status, output = cached((version(), command, spirv), lambda: _run(*command, source=spirv))
     if status:
         lines = [line.strip() for line in output.splitlines() if line.strip()] or ["it crashed"]

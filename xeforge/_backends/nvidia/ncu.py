@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import os
-import pickle
 import shutil
-import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -51,7 +49,7 @@ def export(report: Path, folder: Path, last: int | None) -> list[Path]:
             "`--page source --print-source cuda,sass`.",
         )
     common = ["--import", report, "--csv"]
-    only = ["--launch-skip", last] * bool(last)
+    only = ["--launch-skip", last] if last else []
     raw = folder / "raw.csv"
     source = folder / "source.csv"
     if problem := _run([*common, "--page", "raw"], raw, os.environ):
@@ -61,16 +59,14 @@ def export(report: Path, folder: Path, last: int | None) -> list[Path]:
     return [raw, source]
 
 
-def collect(request: object, kernel: str, folder: Path, env: Mapping[str, str]) -> Path:
-    """Profiles the launches that `replay.py` makes for a request, and gives the report."""
-    (path := folder / "request").write_bytes(pickle.dumps(request))
+def collect(program: Sequence[object], kernel: str, folder: Path, env: Mapping[str, str]) -> Path:
+    """Profiles the launches of one kernel that a program makes, and returns the report."""
     options = [word for section in _SECTIONS for word in ("--section", section)]
     # By default ncu locks the GPU's clocks, and leaves them so if it is killed.
     options += ["--clock-control", "none"]
     options += ["--profile-from-start", "off", "--kernel-name", kernel]
-    command = [sys.executable, "-P", "-m", "xeforge._perf.profilers.replay", path]
     env = {name: value for name, value in env.items() if name != "TRITON_DISABLE_LINE_INFO"}
-    arguments = [*options, "--export", folder / "launches", *command]
+    arguments = [*options, "--export", folder / "launches", *program]
     with isolation.policy(env, [folder]) as policy:
         problem = _run(arguments, folder / "log", env, policy)
     report = next(folder.glob("launches.ncu-rep*"), None)

@@ -12,9 +12,9 @@ from typing import Any
 import triton.language as tl
 from triton.runtime import jit
 
+from xeforge._backends.intel.shipment import Function, Packed, Shipment
 from xeforge._compat.frontend import Specialised
-from xeforge._core.shipment import Function, Packed, Shipment
-from xeforge._core.vendors import DEFAULT_WARPS
+from xeforge._core.calls import DEFAULT_WARPS
 
 _DESCRIPTOR = re.compile(r"tensordesc<(\w+)(\[[\d, ]+\])")
 _OPTIONS = ("num_warps", "threads_per_warp", "enable_fp_fusion")

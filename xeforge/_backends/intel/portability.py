@@ -5,37 +5,36 @@ from __future__ import annotations
 import ast
 import copy
 import re
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import lru_cache
 
 from xeforge._analysis.flow import Flow
-from xeforge._analysis.index import Module, bound, is_main_block, mentioned
+from xeforge._analysis.index import Module, mentioned
 from xeforge._analysis.nesting import enclosing, function_of
-from xeforge._core.vendors import NOT_IN_INTEL_LIBDEVICE, NVIDIA_OPTIONS, grf_mode
+from xeforge._backends.base import Obstacle
+from xeforge._backends.intel.options import grf_mode
+from xeforge._backends.nvidia.backend import OPTIONS as NVIDIA_OPTIONS
+from xeforge._core.triton_versions import has_descriptors
 
 NVIDIA_EXTRAS = "triton.language.extra.cuda"
 NVIDIA_LIBDEVICE = f"{NVIDIA_EXTRAS}.libdevice"
 LIBDEVICE = "triton.language.extra.libdevice"
+NOT_IN_INTEL_LIBDEVICE = {
+    "fast_sinf": "sin",
+    "fast_cosf": "cos",
+    "fast_tanf": "tan",
+    "fma_rn": "fma",
+    "rsqrt_rn": "rsqrt",
+    **dict.fromkeys(("fma_rd", "fma_ru", "fma_rz", "rcp64h"), ""),
+}
+"""Each with the portable function that stands for it, if one does."""
 IN_KERNELS = ("cuda-libdevice", "inline-ptx")
 """What Intel's compiler may take without a word, and get wrong."""
 _VENDOR = re.compile(r"cuda|nvidia|hopper|blackwell|ampere|xpu|intel|hip|rocm|amd", re.IGNORECASE)
 _GPU_NAME = re.compile(r"cuda(:\d*)?")
 _CUDA_ONLY = ("get_device_capability", "major", "minor")
 _HARMLESS = ("is_available", "device_count", "manual_seed", "seed", "empty_cache", "amp")
-
-
-@dataclass(frozen=True)
-class Obstacle:
-    id: str
-    node: ast.expr | ast.stmt | ast.keyword
-    message: str
-    may_be_meant: bool = False
-    """Whether it is a test for CUDA or lies behind one, which is fine if the code runs on Intel."""
-
-    @property
-    def line(self) -> int:
-        return self.node.lineno
 
 
 def _asks_for_vendor(module: Module, test: ast.expr) -> bool:
@@ -259,33 +258,20 @@ class _Narrowing(ast.NodeTransformer):
         return ast.Compare(node.left, [equal], [ast.Constant("cuda")])
 
 
-def as_on_cuda(test: ast.expr) -> str:
-    """A test's text, with each test for either GPU written as one for CUDA alone."""
-    return ast.unparse(_Narrowing().visit(copy.deepcopy(test)))
+def as_on_cuda(test: ast.expr) -> ast.expr:
+    """A copy of a test, with each test for either GPU written as one for CUDA alone."""
+    narrowed: ast.expr = _Narrowing().visit(copy.deepcopy(test))
+    return narrowed
 
 
-def needed_by(module: Module, roots: Iterable[str]) -> list[ast.stmt]:
-    """The functions that `roots` may call, and the top-level statements that those depend on."""
-    found: list[ast.stmt] = list(module.reachable(roots))
-    others = [s for s in module.tree.body if not isinstance(s, ast.FunctionDef | ast.ClassDef)]
-    others = [s for s in others if not is_main_block(s)]
-    for statement in found:
-        names = mentioned(statement)
-        found += [s for s in others if s not in found and bound(s) & names]
-        found += [f for _, f in module.definitions if f.name in names and f not in found]
-    return found
-
-
-def lines_of(statements: Iterable[ast.stmt]) -> set[int]:
-    return {
-        line
-        for s in statements
-        for first in [min(node.lineno for node in (s, *getattr(s, "decorator_list", ())))]
-        for line in range(first, (s.end_lineno or 0) + 1)
-    }
-
-
-def is_miscompiled(module: Module, kernels: Iterable[str]) -> bool:
-    """Whether these kernels have something on which Intel's compiler cannot be trusted."""
-    lines = lines_of(needed_by(module, kernels))
-    return any(each.id in IN_KERNELS and each.line in lines for each in obstacles(module))
+def misspellings(module: Module, version: str) -> Iterator[Obstacle]:
+    """What this version of Intel's Triton spells otherwise, or lacks."""
+    if "grf_mode" in module.text:
+        for mode in misspelled_grf_modes(module.tree, version):
+            message = f"Triton {version} spells this mode {grf_mode(str(mode.value), version)!r}"
+            yield Obstacle("grf-spelling", mode, message)
+    if not has_descriptors(version):
+        for node in (node for kernel in module.jitted for node in ast.walk(kernel)):
+            if isinstance(node, ast.Call) and module.builtin(node) == "make_tensor_descriptor":
+                message = f"Triton {version} has no tl.make_tensor_descriptor"
+                yield Obstacle("not-in-version", node, message)

@@ -57,8 +57,8 @@ def is_switch(module: Module, node: ast.AST) -> bool:
 
 
 def switched(keyword: ast.keyword) -> list[ast.keyword]:
-    """The options inside `**_nvidia_only(...)`, or else the keyword itself."""
+    """The options inside `**_nvidia_only(...)`, if the keyword is that."""
     match keyword:
         case ast.keyword(None, ast.Call(ast.Name(name), [], inner)) if name == NVIDIA_ONLY:
             return inner
-    return [keyword]
+    return []

@@ -2,13 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
 import csv
+import itertools
 import re
-from collections.abc import Callable, Iterable, Sequence
-from pathlib import PureWindowsPath
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path, PureWindowsPath
 
 from xeforge._analysis.files import SourceFile, split_lines
-from xeforge._perf.profilers.digest import TIME, UNPLACED, Digest, KernelDigest, number, put
+from xeforge._backends.nvidia import ncu
+from xeforge._backends.profiler import (
+    TIME,
+    UNPLACED,
+    Digest,
+    KernelDigest,
+    Profiler,
+    number,
+    put,
+    read_lines,
+)
+from xeforge._store import scratch
 
 TOOL = "Nsight Compute"
 HEADS = re.compile(r'"?(ID|File Path|File Name|Kernel Name|Function Name)"?([,;\t])(?! )')
@@ -27,12 +40,45 @@ _SHORT = {
     "sleeping": "sleep",
 }
 """The source page shortens the names that the metrics have."""
+_STALL_REASONS = {
+    "long_sb": ("memory", "waiting for a load from global memory, or of a spill"),
+    "lg": ("memory", "the queue of global accesses is full"),
+    "tex": ("memory", "the L1 cache's queue is full"),
+    "drain": ("memory", "waiting for stores to finish"),
+    "membar": ("memory", "waiting at a memory fence"),
+    "short_sb": ("device", "waiting for shared memory or a special function"),
+    "mio": ("device", "the queue for shared memory and special functions is full"),
+    "barrier": ("device", "waiting for other warps at a barrier"),
+    "gmma": ("device", "waiting for a warp-group matrix instruction"),
+    "no_inst": ("device", "waiting for instructions to be fetched"),
+    "math": ("algorithmic", "an arithmetic pipe is full"),
+    "wait": ("algorithmic", "waiting for the last instruction's result"),
+}
+_HEADLINES = {
+    "compute throughput {:.0f}% of peak": (
+        *("sm__throughput.avg.pct_of_peak_sustained_elapsed", "Compute (SM) Throughput"),
+    ),
+    "DRAM throughput {:.0f}% of peak": (
+        *("gpu__dram_throughput.avg.pct_of_peak_sustained_elapsed", "DRAM Throughput"),
+        "dram__throughput.avg.pct_of_peak_sustained_elapsed",
+    ),
+    "matrix units busy {:.0f}%": (
+        "sm__pipe_tensor_cycles_active.avg.pct_of_peak_sustained_active",
+    ),
+    "occupancy {:.0f}%": (
+        *("sm__warps_active.avg.pct_of_peak_sustained_active", "Achieved Occupancy"),
+    ),
+    "L2 hit rate {:.0f}%": ("lts__t_sector_hit_rate.pct", "L2 Hit Rate"),
+    "{:.0f} registers": ("launch__registers_per_thread", "Registers Per Thread"),
+    "{:,.0f} bank conflicts": ("l1tex__data_bank_conflicts_pipe_lsu_mem_shared.sum",),
+    "{:,.0f} bytes read from memory": ("dram__bytes_read.sum",),
+}
 _MICROSECONDS = {"n": 1e-3, "u": 1.0, "m": 1e3, "s": 1e6}
 _PREFIXES = {"K": 1e3, "M": 1e6, "G": 1e9, "T": 1e12}
 _IDENTITY = {"ID", "Process ID", "Process Name", "Host Name", "Context", "Stream", "Device", "CC"}
 
 
-def reason_of(column: str) -> str:
+def _reason_of(column: str) -> str:
     found = _STALL.fullmatch(column)
     return _SHORT.get(found[1], found[1]) if found else ""
 
@@ -51,8 +97,9 @@ def _put(counters: dict[str, float], name: str, unit: str, cell: str) -> None:
     if name in ("gpu__time_duration.sum", "Duration"):
         put(counters, TIME, value * _MICROSECONDS.get(unit[:1], 1e-3))
     else:
-        is_rate = name == "Memory Throughput" and unit != "%"
-        put(counters, name + " in bytes" * is_rate, value * _PREFIXES.get(unit[:1], 1.0))
+        if name == "Memory Throughput" and unit != "%":
+            name += " in bytes"
+        put(counters, name, value * _PREFIXES.get(unit[:1], 1.0))
 
 
 class _Reader:
@@ -124,7 +171,7 @@ class _Reader:
         else:
             self._header = cells
             self._units = ()
-            places = enumerate(map(reason_of, cells), -len(cells))
+            places = enumerate(map(_reason_of, cells), -len(cells))
             self._reasons = [(place, reason) for place, reason in places if reason]
             by_launch = self._details if "Metric Name" in cells else self._raw
             self._row = by_launch if cells[0] == "ID" else self._source
@@ -145,5 +192,57 @@ class _Reader:
         self._end_launch()
 
 
-def read(lines: Iterable[str], digest: Digest, source: SourceFile) -> None:
-    _Reader(digest, source).read(lines)
+def _with_commas(lines: Iterable[str], separator: str) -> Iterator[str]:
+    """For a table that a spreadsheet has saved, as ncu printed it."""
+    for line in lines:
+        with contextlib.suppress(csv.Error):
+            yield '"{}"'.format('","'.join(next(csv.reader([line], delimiter=separator), [])))
+
+
+class NsightCompute(Profiler):
+    name = TOOL
+    command = "ncu"
+    formats = "the output of `ncu --csv`, an .ncu-rep"
+    stall_reasons = _STALL_REASONS
+    headlines = _HEADLINES
+
+    def starts_table(self, line: str) -> bool:
+        return bool(HEADS.match(line))
+
+    def read_table(self, lines: Iterator[str], digest: Digest, source: SourceFile) -> None:
+        first = next(lines)
+        head = HEADS.match(first)
+        rows: Iterable[str] = itertools.chain([first], lines)
+        if head and head[2] != ",":
+            rows = _with_commas(rows, head[2])
+        _Reader(digest, source).read(rows)
+
+    def is_own_file(self, path: Path) -> bool:
+        return path.suffix in (".ncu-rep", ".ncu-repz") and not path.is_dir()
+
+    def read_files(self, paths: Sequence[Path], digest: Digest, source: SourceFile) -> None:
+        for path in paths:
+            self.read_report(path, digest, source)
+
+    def stall_reason(self, counter: str) -> str:
+        return _reason_of(counter)
+
+    def can_run(self) -> bool:
+        return bool(ncu.find())
+
+    def run(
+        self, program: Sequence[object], kernel: str, folder: Path, env: Mapping[str, str]
+    ) -> Path:
+        return ncu.collect(program, kernel, folder, env)
+
+    def capture(self) -> contextlib.AbstractContextManager[object]:
+        import torch
+
+        return torch.cuda.profiler.profile()  # type: ignore[no-any-return, unused-ignore]
+
+    def read_report(
+        self, path: Path, digest: Digest, source: SourceFile, launch: int | None = None
+    ) -> None:
+        with scratch.folder() as folder:
+            for table in ncu.export(path, folder, launch):
+                _Reader(digest, source).read(read_lines(table))

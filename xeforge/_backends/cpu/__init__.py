@@ -1,0 +1,1 @@
+"""The CPU, which runs compiled kernels as the `opencl` device."""

@@ -1,0 +1,1 @@
+"""Intel's GPUs, and porting CUDA code to them."""

@@ -1,0 +1,164 @@
+"""The cost model's inputs for many configs of one launch, as arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any, Self
+
+import numpy as np
+
+from xeforge._core.calls import Array, Config
+from xeforge._core.evidence import CompileFacts
+from xeforge._core.target import Target
+
+OPERANDS = ("fp8", "int8", "fp16", "bf16", "tf32", "fp32", "fp64")
+OPERAND_BYTES = np.array([1, 1, 2, 2, 4, 4, 8])
+TOGETHER = 2.0 ** np.arange(12)
+"""The numbers of programs for which `distinct` is known."""
+_WIDEST_LOAD = 16
+
+
+def option(configs: Sequence[Config], name: str, default: int) -> Array:
+    return np.array([config.get(name) or default for config in configs], float)
+
+
+@dataclass(frozen=True)
+class ByConfig:
+    """Arrays whose last axis is the config."""
+
+    def __getitem__(self, positions: Any) -> Self:
+        return type(self)(**{name: array[..., positions] for name, array in vars(self).items()})
+
+    @classmethod
+    def join(cls, parts: Sequence[Self]) -> Self:
+        """They must have as many accesses and dots as one another."""
+        names = (field.name for field in fields(cls))
+        return cls(**{n: np.concatenate([getattr(part, n) for part in parts], -1) for n in names})
+
+
+@dataclass(frozen=True)
+class Work(ByConfig):
+    """What a launch does with each config. Figures are for the average program."""
+
+    programs: Array
+    imbalance: Array
+    floats: Array
+    """Element operations, as are the next two."""
+    specials: Array
+    doubles: Array
+    instructions: Array
+    """Ops that every thread runs, however small the tile."""
+    reductions: Array
+    trips: Array
+    live_words: Array
+    """The 32-bit words of the largest tiles that a program holds at once."""
+    unrolled: Array
+    """The elements of all its ops, however often each runs. The compiler unrolls them."""
+    # One row for each access to memory. `MemoryUse` explains them.
+    line: Array
+    buffer: Array
+    """Rows that have the same number move one argument's data in one direction."""
+    loads: Array
+    atomic: Array
+    in_loop: Array
+    feeds_dot: Array
+    described: Array
+    aligned: Array
+    across: Array
+    waits: Array
+    element_bytes: Array
+    buffer_bytes: Array
+    runs: Array
+    tile_bytes: Array
+    useful_bytes: Array
+    sector_bytes: Array
+    run_bytes: Array
+    distinct: Array
+    """Its first axis follows `TOGETHER`."""
+    # One row for each dot.
+    operand: Array
+    """A position in `OPERANDS`."""
+    m: Array
+    n: Array
+    k: Array
+    dot_runs: Array
+
+    def __len__(self) -> int:
+        return len(self.programs)
+
+    def on_matrix_units(self, target: Target) -> Array:
+        """For each dot, whether the target has a matrix instruction for its operands."""
+        supported = np.array([name in target.matrix_tflops for name in OPERANDS])
+        return np.asarray(supported[self.operand])
+
+    def suits_warp_groups(self, warps: Array, target: Target) -> Array:
+        """For each dot, whether a target that has warp groups would use them."""
+        suits = (self.m >= 64) & (warps % 4 == 0) & (self.operand != OPERANDS.index("fp64"))
+        return np.asarray(suits & self.on_matrix_units(target))
+
+    def operand_rows(self, warps: Array) -> Array:
+        """For each dot, the rows and columns of operands that all warps read, at the best split."""
+        splits = (1, 2, 4, 8, 16, 32)
+        reads = [self.m * np.maximum(warps / rows, 1) + self.n * rows for rows in splits]
+        return np.asarray(np.minimum.reduce(reads))
+
+    def load_bytes(self, threads: Array) -> Array:
+        """For each access, an estimate of what one thread moves at a time."""
+        widest = np.minimum(np.minimum(self.run_bytes, self.tile_bytes / threads), _WIDEST_LOAD)
+        return np.asarray(np.maximum(widest * self.aligned, self.element_bytes))
+
+
+@dataclass(frozen=True)
+class Resources(ByConfig):
+    """What a program holds with each config. Registers and spills are for one thread."""
+
+    warps: Array
+    stages: Array
+    registers: Array
+    spill_bytes: Array
+    shared_bytes: Array
+    reserved_shared: Array
+    """The shared memory that the driver keeps for each program, besides."""
+    fits: Array
+    load_bytes: Array
+    """For each access: what one thread moves at a time."""
+    ahead: Array
+    """For each access: whether it is fetched some trips before its use."""
+
+    @classmethod
+    def estimated(
+        cls,
+        target: Target,
+        warps: Array,
+        stages: Array,
+        wanted: Array,
+        registers: Array,
+        shared: Array,
+        load_bytes: Array,
+        ahead: Array,
+    ) -> Self:
+        """A thread spills the registers that are `wanted` beyond the `registers` that it gets."""
+        has_registers = registers * target.warp_size * warps <= target.registers_per_core
+        fits = has_registers & (shared <= target.shared_per_block)
+        spills = 4 * np.maximum(0, wanted - registers)
+        reserved = np.zeros(len(warps))
+        return cls(warps, stages, registers, spills, shared, reserved, fits, load_bytes, ahead)
+
+    def with_facts(self, facts: CompileFacts) -> Self:
+        """For one config: with what every compiler reports in place of its estimates."""
+        shared = np.array([facts.shared_bytes])
+        return replace(self, shared_bytes=shared, fits=np.array([facts.fits]))
+
+    def threads(self, target: Target) -> Array:
+        return target.warp_size * self.warps
+
+    def resident(self, target: Target) -> Array:
+        """How many programs a core holds at once."""
+        registers = np.ceil(np.maximum(1, self.registers) / 8) * 8 * self.threads(target)
+        limits = (
+            target.warps_per_core // self.warps,
+            target.registers_per_core // registers,
+            target.shared_per_core // np.maximum(self.shared_bytes + self.reserved_shared, 1),
+        )
+        return np.asarray(np.clip(np.minimum.reduce(limits), 1, target.blocks_per_core))

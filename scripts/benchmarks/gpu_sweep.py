@@ -26,7 +26,7 @@ from xeforge._autotune.tuner import Tuner
 from xeforge._core.calls import Config
 from xeforge._core.settings import Settings
 from xeforge._driver.context import open_context
-from xeforge._driver.gate import Gate
+from xeforge._driver.workspace import Workspace
 from xeforge._perf.launch_analyzer import LaunchAnalyzer, Use
 
 SHAPES = {
@@ -66,11 +66,11 @@ class Table:
             csv.DictWriter(file, _COLUMNS).writerow(row)
 
 
-def _subject(examiner: LaunchAnalyzer, use: Use, config: Config) -> dict:
+def _subject(analyzer: LaunchAnalyzer, use: Use, config: Config) -> dict:
     given = {name: value for name, value in config.items() if value is not None}
     return {
-        "gpu": examiner.target.product,
-        "triton": examiner.variant.setup.process.triton_version,
+        "gpu": analyzer.target.product,
+        "triton": analyzer.variant.setup.process.triton_version,
         "operation": use.operation.name,
         "kernel": use.view.kernel,
         "call": str(use.call),
@@ -78,16 +78,16 @@ def _subject(examiner: LaunchAnalyzer, use: Use, config: Config) -> dict:
     }
 
 
-def _row(examiner: LaunchAnalyzer, use: Use, config: Config, device: str) -> dict:
-    predicted, facts = examiner.predict(use, config), examiner.facts(use, config)
+def _row(analyzer: LaunchAnalyzer, use: Use, config: Config, device: str) -> dict:
+    predicted, facts = analyzer.predict(use, config), analyzer.facts(use, config)
     microseconds, problem = math.inf, facts.problem if facts else ""
     if not problem:
-        (microseconds,) = examiner.measure(use, [config], device, _TIMINGS)
-        problem = str(examiner.failure(use, [config]) or "")
+        (microseconds,) = analyzer.measure(use, [config], device, _TIMINGS)
+        problem = str(analyzer.failure(use, [config]) or "")
     row = {"us": round(microseconds, 2), "predicted_us": round(predicted, 2), "problem": problem}
     if facts:
         row |= {name: getattr(facts, name) for name in ("registers", "spill_bytes", "shared_bytes")}
-    return _subject(examiner, use, config) | row
+    return _subject(analyzer, use, config) | row
 
 
 @dataclass(kw_only=True)
@@ -98,26 +98,26 @@ class Sweep(Tuner):
     deadline: float
 
     def _batches(
-        self, examiner: LaunchAnalyzer, configs: Sequence[Config]
+        self, analyzer: LaunchAnalyzer, configs: Sequence[Config]
     ) -> Iterator[list[Config]]:
-        width = len(examiner.variant.fleet.lanes.all)
+        width = len(analyzer.variant.fleet.lanes.all)
         for start in range(0, len(configs), width):
             # One batch always runs, however long the start took.
             if not start or time.monotonic() < self.deadline:
                 yield list(configs[start : start + width])
 
-    def _search(self, freedom, examiner, output, axes, tuning, start) -> None:
-        uses, screen = self._uses(examiner), Screen(freedom, partial(self._check, examiner))
-        configs = list(space.ranked(axes, space.all_configs(freedom, axes), examiner, uses).configs)
+    def _search(self, freedom, analyzer, output, axes, tuning, start) -> None:
+        uses, screen = self._uses(analyzer), Screen(freedom, partial(self._check, analyzer))
+        configs = list(space.ranked(axes, space.all_configs(freedom, axes), analyzer, uses).configs)
         random.Random(0).shuffle(configs)
-        left = [c for c in configs if any(_subject(examiner, u, c) not in self.table for u in uses)]
+        left = [c for c in configs if any(_subject(analyzer, u, c) not in self.table for u in uses)]
         done = len(configs) - len(left)
-        for batch in self._batches(examiner, left):
+        for batch in self._batches(analyzer, left):
             right = list(filter(screen.is_likely, batch))
-            examiner.each(lambda config: [examiner.predict(use, config) for use in uses], right)
+            analyzer.each(lambda config: [analyzer.predict(use, config) for use in uses], right)
             for use, config in ((use, config) for use in uses for config in right):
-                if _subject(examiner, use, config) not in self.table:
-                    self.table.add(_row(examiner, use, config, self.plan.device))
+                if _subject(analyzer, use, config) not in self.table:
+                    self.table.add(_row(analyzer, use, config, self.plan.device))
             done += len(batch)
         tuning.reason = f"{done} of {len(configs)} configs, at {len(uses)} shapes"
 
@@ -136,15 +136,21 @@ def main() -> None:
     command = bundled.calling(arguments.file, name, *(small if arguments.small else SHAPES[name]))
     source, settings = SourceFile.read(arguments.file), Settings(device=arguments.device)
     with open_context(source, command, settings, lambda text: None) as context:
-        gate, table = Gate(context), Table(arguments.table)
+        workspace, table = Workspace(context), Table(arguments.table)
         plan = SearchSetup(arguments.device, Path(), context.progress)
-        if not (kernels := gate.kernels()):
-            raise SystemExit("; ".join(report.reason for report in gate.reports.values()))
+        if not (kernels := workspace.kernels()):
+            raise SystemExit("; ".join(report.reason for report in workspace.reports.values()))
         for place, kernel in enumerate(kernels):
             deadline = time.monotonic() + (end - time.monotonic()) / (len(kernels) - place)
-            given = (gate.current, kernel, gate.verifiers_of(kernel), True, plan)
+            given = (
+                workspace.current,
+                kernel,
+                workspace.operations.verifiers_of(kernel),
+                True,
+                plan,
+            )
             print(f"{kernel}: {Sweep(*given, table=table, deadline=deadline).run().reason}")
-        if failure := context.failure():
+        if failure := context.session.failure():
             raise SystemExit(failure.message)
 
 

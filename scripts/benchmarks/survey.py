@@ -16,10 +16,11 @@ from xeforge._analysis.index import Module, constexprs, index, parameters
 from xeforge._backends import catalogue
 from xeforge._core.evidence import Finding, LaunchView
 from xeforge._core.settings import Settings
-from xeforge._driver.candidates import Candidate
 from xeforge._driver.context import open_context
 from xeforge._driver.diagnosis import Diagnosis, suitable
-from xeforge._driver.gate import Gate
+from xeforge._driver.evaluator import Candidate
+from xeforge._driver.policies import EditPolicy
+from xeforge._driver.workspace import Workspace
 from xeforge._passes import library
 from xeforge._passes.pattern import Pattern
 from xeforge._passes.rewrite_context import RewriteContext
@@ -104,22 +105,29 @@ def _on_workload(name: str, target: str) -> None:
     command = [sys.executable, str(bundled.ROOT / "tests/workloads/liger_ops.py"), name]
     settings = Settings(target, "interpreter")
     with open_context(SourceFile.read(path), command, settings, lambda text: None) as context:
-        gate = Gate(context)
+        workspace = Workspace(context)
         for pattern in (each for each in suitable(context) if each.stage != "port"):
-            for kernel in gate.kernels() if not pattern.searches else ():
-                occasion = Diagnosis(context, gate.current, gate.uses(kernel)).occasion(pattern)
-                if (proposal := pattern.proposal(gate.text, occasion)).text == gate.text:
+            for kernel in workspace.kernels() if not pattern.searches else ():
+                occasion = Diagnosis(
+                    context, workspace.current, workspace.uses(kernel)
+                ).rewrite_context(pattern)
+                if (proposal := pattern.proposal(workspace.text, occasion)).text == workspace.text:
                     continue
-                with gate.current.variant.with_text(proposal.text) as variant:
+                with workspace.current.variant.with_text(proposal.text) as variant:
                     verdicts = [
-                        v.check(variant, proposal.probes) for v in gate.verifiers_of(kernel)
+                        v.check(variant, proposal.probes)
+                        for v in workspace.operations.verifiers_of(kernel)
                     ]
                 verdict = next((str(each) for each in verdicts if not each.accepted), "yes")
                 candidate = Candidate(
-                    pattern.stage, pattern.name, kernel, proposal.text, probes=proposal.probes
+                    pattern.stage,
+                    pattern.name,
+                    kernel,
+                    workspace.patch(proposal.text),
+                    proposal.probes,
                 )
-                weighed = gate.consider(candidate)
-                outcome = f"{weighed.outcome}: {weighed.reason}"
+                evaluation = workspace.submit(candidate, EditPolicy())
+                outcome = f"{evaluation.failed or 'kept'}: {evaluation.reason}"
                 print(f"| {kernel} | {pattern.name} | {verdict} | {outcome} |", flush=True)
 
 

@@ -8,7 +8,7 @@ from support import SCALE, opened, write, xeforge
 from xeforge._analysis.files import SourceFile
 from xeforge._core.errors import WorkloadError
 from xeforge._driver import specs
-from xeforge._driver.optimize import Run
+from xeforge._driver.optimize import FileOptimizer
 
 MODEL = """
 class Model(torch.nn.Module):
@@ -64,9 +64,10 @@ def test_a_result_that_leaves_the_reference_is_withdrawn(folder):
         opened(source.path, command=spec.command) as context,
     ):
         spec.check_original(context)
-        run = Run(context)
+        run = FileOptimizer(context)
         wrong = context.original.with_text(source.text.replace("* 2", "* 2.001"))
-        run.gate.current, run.gate.reports["scale"].changed = type(run.gate.current)(wrong), True
+        run.workspace.evaluator.current = type(run.workspace.current)(wrong)
+        run.workspace.reports["scale"].changed = True
         run.port = run.improve = lambda: None
         report = run.optimize(spec.check_result)
     assert report.text == source.text and "no longer matches" in report.operations[0].reason

@@ -34,7 +34,9 @@ def rewritten(folder, name, *patterns):
                 uses = examiner.all_uses(
                     op for op in context.recording.operations if op.is_launcher
                 )
-                text = pattern.propose(text, Diagnosis(context, examiner, uses).occasion(pattern))
+                text = pattern.propose(
+                    text, Diagnosis(context, examiner, uses).rewrite_context(pattern)
+                )
     (folder / "new.py").write_text(text)
     return text
 

@@ -42,7 +42,7 @@ def test_a_variant_is_rewritten_and_verified(file):
         for pattern in map(PATTERNS.get, VARIANTS[file]):
             example.pattern = pattern
             example.context = replace(example.context, patterns=[pattern])
-            for verifier in example.gate.verifiers:
+            for verifier in example.workspace.operations.verifiers:
                 verifier.tolerance = Tolerance(pattern.precision)
             proposal = example.proposal(text)
             if problem := "no edit" if proposal.text == text else example.rejection(proposal):

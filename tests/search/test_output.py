@@ -13,8 +13,9 @@ from xeforge._autotune.study import ConfigTrial
 from xeforge._backends import catalogue
 from xeforge._core.evidence import LaunchView
 from xeforge._driver.agents import inlining
-from xeforge._driver.project.guests import Guest, Stay
+from xeforge._edit.file_view import FileView, ImportedKernel
 from xeforge._edit.lone_launch import launch_alone
+from xeforge._edit.patch import Patch
 from xeforge._perf.launch_analyzer import Use
 
 KERNEL = """
@@ -174,10 +175,9 @@ def test_a_launch_that_stands_alone_brings_its_guards():
 def test_a_kernel_of_another_file_is_tuned_in_its_launchers():
     home, _, launcher = source(FRESH + LAUNCH).partition("def launch")
     host = f"{HEADER}import ops\n\n\ndef launch{launcher.replace('k[', 'ops.k[')}"
-    texts = {"ops.py": home, "api.py": host}
-    work = SimpleNamespace(text=lambda path, found=texts: found[path])
-    stay = Stay.begin(work, "api.py", [Guest("ops.py", "k", "ops.k")])
-    after = stay.end(work, output(stay.text).autotuned([config(16)]), texts)
+    files = Patch({"ops.py": home, "api.py": host})
+    view = FileView("api.py", files, [ImportedKernel("ops.py", "k", 1, "ops", "ops.k")])
+    after = view.applied(files, output(view.text).autotuned([config(16)]))
     assert after["ops.py"] == home
     assert ")\nk_tuned = [tune_k(ops.k) for _ in range(2)]  # Small" in after["api.py"]
     assert "kernel, config = ops.k, dict(BM=64)" in after["api.py"]

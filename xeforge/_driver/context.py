@@ -1,10 +1,10 @@
-"""One file with its recording: all that the stages work from."""
+"""A project of recorded files, and the context in which one of them is worked on."""
 
 from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from xeforge._analysis.files import SourceFile
@@ -12,15 +12,16 @@ from xeforge._analysis.index import index, parameters
 from xeforge._backends.profiler import Digest
 from xeforge._core.calls import Named, Operation, Recording
 from xeforge._core.errors import InputError
-from xeforge._core.reports import Failure
 from xeforge._core.settings import Settings
 from xeforge._core.target import Target
-from xeforge._driver.session import Progress, Session, check_machine, open_rig
+from xeforge._driver.session import Progress, Session, check_machine, open_session
+from xeforge._edit.patch import Patch
 from xeforge._execution.workload.record import Workload
 from xeforge._execution.workload.variant import Setup, Variant
 from xeforge._passes import library
 from xeforge._passes.pattern import Pattern
 from xeforge._perf.profilers import files as profiles
+from xeforge._perf.speed import SpeedComparator
 from xeforge._verify.on_device import Device
 
 
@@ -32,81 +33,124 @@ class Surroundings:
     """Other files' operations that use its functions."""
     unchecked: Mapping[str, str] = field(default_factory=dict)
     """Its functions that have a user which no recorded call reaches, each with that user."""
-    left_alone: Mapping[str, str] = field(default_factory=dict)
+    protected: Mapping[str, str] = field(default_factory=dict)
     """Its functions that may not be edited, each with the reason."""
     keeps_launches: bool = False
     """Whether the real launches are elsewhere, so that only their settings may change."""
-    briefs: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    """By operation, what a model is told of the code around it, most important first."""
+    llm_context: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """By operation, what an LLM is told of the code around it, most important first."""
 
 
 @dataclass(frozen=True)
 class Context:
+    """One file of a project, with its recording: all that the stages work from."""
+
     source: SourceFile
     settings: Settings
-    target: Target
-    device: Device
-    measures: bool
-    """Whether the device is the target, so that measurement decides."""
+    session: Session
     workload: Workload
     recording: Recording
     original: Variant
-    progress: Progress
-    started: float
     recording_seconds: float
     patterns: Sequence[Pattern]
     profile: Digest
     """Of the profilers' files that the user gave."""
-    failure: Callable[[], Failure | None]
-    """What could not be timed so far."""
     around: Surroundings = field(default_factory=Surroundings)
 
+    @property
+    def target(self) -> Target:
+        return self.session.target
 
-def variant_of(
-    rig: Session, source: SourceFile, recording: Recording, overlay: Mapping[str, str] | None = None
-) -> Variant:
-    """`overlay` has the text of other files that have been edited."""
-    operations = [op for outer in recording.operations for op in (outer, *outer.stand_ins)]
-    path = str(source.path)
-    functions = index(source.text).functions
-    names = {
-        op.entry: tuple(p.arg for p in parameters(functions[op.entry.function]))
-        for op in operations
-        if op.entry.file == path and op.entry.function in functions
-    }
-    entries = tuple(op.entry for op in operations)
-    leaves = (leaf for op in operations for call in op.calls for _, leaf in call.leaves())
-    named = frozenset(leaf.qualname.partition(".")[0] for leaf in leaves if isinstance(leaf, Named))
-    given = (source.text, source.text, recording.process, entries, names, named)
-    setup = Setup(path, path, *given, rig.target, rig.measures, overlay=dict(overlay or {}))
-    return Variant(rig.fleet, setup)
+    @property
+    def device(self) -> Device:
+        return self.session.device
+
+    @property
+    def measures(self) -> bool:
+        return self.session.measures
+
+    @property
+    def comparator(self) -> SpeedComparator:
+        return self.session.comparator
+
+    def progress(self, text: str) -> None:
+        self.session.progress(text)
 
 
-def context_of(
-    rig: Session,
-    source: SourceFile,
-    workload: Workload,
-    recording: Recording,
-    original: Variant,
-    patterns: Sequence[Pattern],
-    profile: Digest,
-) -> Context:
-    return Context(
-        source,
-        rig.settings,
-        rig.target,
-        rig.device,
-        rig.measures,
-        workload,
-        recording,
-        original,
-        rig.progress,
-        rig.started,
-        time.monotonic() - rig.started,
-        patterns,
-        profile,
-        rig.failure,
-    )
+class Project:
+    """The files of a run, their recorded workload and the patch so far. `optimize` has one file."""
+
+    workload: Workload
+    recording: Recording
+
+    def __init__(self, session: Session, *sources: SourceFile) -> None:
+        self.session = session
+        self.patch = Patch()
+        self._sources = {str(source.path): source for source in sources}
+
+    def record(self, workload: Workload) -> None:
+        self.session, self.workload, self.recording = self.session.record(workload)
+
+    def shown(self, path: str) -> str:
+        return path
+
+    def source(self, path: str) -> SourceFile:
+        """As it was first read."""
+        if path not in self._sources:
+            self._sources[path] = replace(SourceFile.read(path), shown=self.shown(path))
+        return self._sources[path]
+
+    def text(self, path: str, patch: Patch | None = None) -> str:
+        """With `patch`, or by default with the project's own."""
+        return (self.patch if patch is None else patch).get(path) or self.source(path).text
+
+    def seen_from(self, path: str, recording: Recording) -> Recording:
+        """The recording, as a worker that loads this file needs it."""
+        return recording
+
+    def variant(self, path: str, recording: Recording, patch: Patch) -> Variant:
+        """The patched project, for workers that look at it from this file."""
+        text = self.text(path, patch)
+        operations = [op for outer in recording.operations for op in (outer, *outer.stand_ins)]
+        functions = index(text).functions
+        leaves = (leaf for op in operations for call in op.calls for _, leaf in call.leaves())
+        setup = Setup(
+            file=path,
+            path=path,
+            text=text,
+            recorded_text=text,
+            process=self.seen_from(path, recording).process,
+            entries=tuple(op.entry for op in operations),
+            parameters={
+                op.entry: tuple(p.arg for p in parameters(functions[op.entry.function]))
+                for op in operations
+                if op.entry.file == path and op.entry.function in functions
+            },
+            names=frozenset(x.qualname.partition(".")[0] for x in leaves if isinstance(x, Named)),
+            target=self.session.target,
+            attached=self.session.measures,
+            overlay=dict(patch),
+        )
+        return Variant(self.session.fleet, setup)
+
+    @contextlib.contextmanager
+    def context(
+        self, path: str, recording: Recording, patch: Patch, patterns: Sequence[Pattern] = ()
+    ) -> Iterator[Context]:
+        """For work on one file, whose original is what the patch makes of it."""
+        session = self.session
+        with self.variant(path, recording, patch) as original:
+            yield Context(
+                replace(self.source(path), text=original.text),
+                session.settings,
+                session,
+                self.workload,
+                self.seen_from(path, recording),
+                original,
+                time.monotonic() - session.started,
+                patterns or library.patterns(session.settings.patterns),
+                Digest(()),
+            )
 
 
 @contextlib.contextmanager
@@ -119,7 +163,7 @@ def open_context(
     *,
     reading: bool = False,
 ) -> Iterator[Context]:
-    """With `reading`, nothing will be verified, so the workload's results are not needed."""
+    """Records a project of one file. With `reading`, the workload's results are not needed."""
     if not index(source.text).kernels:
         raise InputError(f"{source.shown} has no @triton.jit kernel")
     check_machine(settings)
@@ -127,8 +171,8 @@ def open_context(
     if settings.profiles:
         progress("reading the profile")
     profile = profiles.read(settings.profiles, source)
-    with open_rig(source.path.stem, settings, progress, default_target) as rig:
-        workload = replace(rig.workload(source, command), reading=reading)
-        rig, workload, recording = rig.record(workload)
-        original = variant_of(rig, source, recording)
-        yield context_of(rig, source, workload, recording, original, patterns, profile)
+    with open_session(source.path.stem, settings, progress, default_target) as session:
+        project = Project(session, source)
+        project.record(replace(session.workload(source, command), reading=reading))
+        with project.context(str(source.path), project.recording, Patch(), patterns) as context:
+            yield replace(context, profile=profile)

@@ -56,15 +56,15 @@ def tune_calls(
     from filelock import FileLock
 
     from xeforge._driver import tuning
-    from xeforge._driver.session import open_rig
+    from xeforge._driver.session import open_session
 
     flags = {**flags, "triton_version": _release(flags.get("triton_version"))}
     attached: dict[str | None, str] = {}
     for path, saved in calls.items():
         settings = tuning.settings_for(saved, flags)
         if not settings.target and settings.device not in attached:
-            with open_rig("target", settings, progress) as rig:
-                attached[settings.device] = rig.target.name
+            with open_session("target", settings, progress) as session:
+                attached[settings.device] = session.target.name
         target = (settings.target or attached[settings.device]).lower()
         key = replace(saved.key, target=target, triton=flags["triton_version"])
         with FileLock(state.home() / "tuning.lock"):

@@ -36,14 +36,14 @@ def suitable(context: Context) -> list[Pattern]:
 class Diagnosis:
     """Of one kernel's launches."""
 
-    def __init__(self, context: Context, examiner: LaunchAnalyzer, uses: Sequence[Use]) -> None:
+    def __init__(self, context: Context, analyzer: LaunchAnalyzer, uses: Sequence[Use]) -> None:
         self._context = context
-        self._examiner = examiner
+        self._analyzer = analyzer
         self._uses = sorted(uses, key=lambda use: -selection.weight(use.call))
 
     @cached_property
     def evidence(self) -> list[Finding]:
-        return diagnose(self._examiner, self._uses)
+        return diagnose(self._analyzer, self._uses)
 
     @cached_property
     def plain(self) -> RewriteContext:
@@ -64,21 +64,21 @@ class Diagnosis:
             is_new=kernel not in index(self._context.source.text).kernels,
         )
 
-    def occasion(self, pattern: Pattern) -> RewriteContext:
+    def rewrite_context(self, pattern: Pattern) -> RewriteContext:
         """Evidence from another version of Intel's compiler counts only if its advice agrees."""
         found = () if pattern.message else (f for f in self.evidence if f.id == pattern.finding)
         trusted = [finding for finding in found if pattern.guidance or not finding.other_version]
         return replace(self.plain, findings=trusted)
 
     def own_findings(self, pattern: Pattern) -> list[Finding]:
-        return list(pattern.findings(index(self._examiner.variant.text), self.plain))
+        return list(pattern.findings(index(self._analyzer.variant.text), self.plain))
 
 
-def findings(context: Context, examiner: LaunchAnalyzer, uses: Sequence[Use]) -> list[Finding]:
+def findings(context: Context, analyzer: LaunchAnalyzer, uses: Sequence[Use]) -> list[Finding]:
     """One for each id and line."""
     found: dict[tuple[int, str], Finding] = {}
     for kernel in dict.fromkeys(use.view.kernel for use in uses):
-        own = Diagnosis(context, examiner, [use for use in uses if use.view.kernel == kernel])
+        own = Diagnosis(context, analyzer, [use for use in uses if use.view.kernel == kernel])
         matched = (each for pattern in suitable(context) for each in own.own_findings(pattern))
         for finding in (*own.evidence, *matched):
             found.setdefault((finding.line, finding.id), finding)

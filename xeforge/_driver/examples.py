@@ -17,7 +17,7 @@ from xeforge._core.verdicts import Tolerance
 from xeforge._driver import diagnosis, port
 from xeforge._driver.context import Context, open_context
 from xeforge._driver.diagnosis import Diagnosis
-from xeforge._driver.gate import Gate
+from xeforge._driver.workspace import Workspace
 from xeforge._execution.workload.variant import Variant
 from xeforge._passes.pattern import Pattern, Proposal
 from xeforge._perf import porting
@@ -49,39 +49,41 @@ class Example:
     def __init__(self, pattern: Pattern, context: Context) -> None:
         self.pattern = pattern
         self.context = context
-        self.gate = Gate(context)
-        self._operations = [v.operation for v in (*self.gate.verifiers, *self.gate.callers)]
+        self.workspace = Workspace(context)
+        self._operations = [v.operation for v in self.workspace.operations.with_callers]
         if not self._operations:
-            reasons = (report.reason for report in self.gate.reports.values())
+            reasons = (report.reason for report in self.workspace.reports.values())
             raise XeforgeError(f"no operation can be verified: {next(reasons, 'there is none')}")
 
     def has_finding(self, text: str) -> bool:
         with self.context.original.with_text(text) as variant:
-            examiner = LaunchAnalyzer(variant)
-            found = porting.own_errors(examiner, self._operations)
+            analyzer = LaunchAnalyzer(variant)
+            found = porting.own_errors(analyzer, self._operations)
             if self.pattern.stage != "port":
                 found = diagnosis.findings(
-                    self.context, examiner, examiner.all_uses(self._operations)
+                    self.context, analyzer, analyzer.all_uses(self._operations)
                 )
         return any(finding.id == self.pattern.finding for finding in found)
 
     def proposal(self, text: str) -> Proposal:
         with self.context.original.with_text(text) as variant:
-            examiner = LaunchAnalyzer(variant)
+            analyzer = LaunchAnalyzer(variant)
             if self.pattern.stage == "port":
-                found = porting.own_errors(examiner, self._operations)
+                found = porting.own_errors(analyzer, self._operations)
                 own = [finding for finding in found if finding.id == self.pattern.finding]
-                return Proposal(port.propose(self.gate, text, own)[0])
+                return Proposal(port.mended(self.workspace, text, own)[0])
             for kernel in index(text).kernels:
-                if uses := examiner.uses_of(kernel, self._operations):
-                    occasion = Diagnosis(self.context, examiner, uses).occasion(self.pattern)
+                if uses := analyzer.uses_of(kernel, self._operations):
+                    occasion = Diagnosis(self.context, analyzer, uses).rewrite_context(self.pattern)
                     if (proposal := self.pattern.proposal(text, occasion)).text != text:
                         return proposal
         return Proposal(text)
 
     def rejection(self, proposal: Proposal) -> str:
         with self.context.original.with_text(proposal.text) as variant:
-            verdicts = (v.check(variant, proposal.probes) for v in self.gate.verifiers)
+            verdicts = (
+                v.check(variant, proposal.probes) for v in self.workspace.operations.verifiers
+            )
             return next((str(verdict) for verdict in verdicts if not verdict.accepted), "")
 
     def compile_problem(self, text: str, family: str) -> str:
@@ -90,11 +92,11 @@ class Example:
             self.context.target if self.context.target.family == family else _default_target(family)
         )
         with Variant(original.fleet, replace(original.setup, text=text, target=target)) as variant:
-            examiner = LaunchAnalyzer(variant)
-            for use in examiner.all_uses(self._operations):
-                facts = examiner.facts(use, use.view.declared[0])
+            analyzer = LaunchAnalyzer(variant)
+            for use in analyzer.all_uses(self._operations):
+                facts = analyzer.facts(use, use.view.declared[0])
                 if facts is None or not facts.fits:
-                    return facts.problem if facts else examiner.without_compiler(use)
+                    return facts.problem if facts else analyzer.without_compiler(use)
         return ""
 
     def leaves_alone(self, text: str) -> bool:

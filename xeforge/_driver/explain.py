@@ -45,14 +45,14 @@ def _distinct(uses: Sequence[Use]) -> dict[Use, int]:
 
 
 def _launch(
-    context: Context, examiner: LaunchAnalyzer, use: Use, exact: bool
+    context: Context, analyzer: LaunchAnalyzer, use: Use, exact: bool
 ) -> tuple[LaunchReport, Config, float]:
     """Also the config that an autotuner would choose, and its time."""
     configs = list(use.view.declared)
     pruned = dict(use.view.pruned)
     for place, config in pruned.items():
         configs.insert(place, config)
-    times = ranking.compiled(examiner, use, configs, exact=exact).tolist()
+    times = ranking.compiled(analyzer, use, configs, exact=exact).tolist()
     basis = "measured" if context.measures else "predicted"
     # A filter may be there to keep out a config that hangs or crashes.
     timed = [
@@ -60,22 +60,22 @@ def _launch(
     ] * context.measures
     if context.measures:
         measured = (
-            examiner.measure(use, [configs[i] for i in timed], context.device.name, _TIMINGS)
+            analyzer.measure(use, [configs[i] for i in timed], context.device.name, _TIMINGS)
             if timed
             else []
         )
         times = [
             dict(zip(timed, measured, strict=True)).get(i, math.inf) for i in range(len(configs))
         ]
-    if math.isinf(min(times)) and (cause := examiner.failure(use, configs)):
-        examiner.unmeasured(f"{use.view.kernel} cannot be timed", cause)
+    if math.isinf(min(times)) and (cause := analyzer.failure(use, configs)):
+        analyzer.unmeasured(f"{use.view.kernel} cannot be timed", cause)
     # Each takes that compiler seconds, and its figures would change no time.
-    limit = _OUTDATED_COMPILES if examiner.is_outdated(use) else len(configs)
+    limit = _OUTDATED_COMPILES if analyzer.is_outdated(use) else len(configs)
     quickest = sorted(range(len(configs)), key=times.__getitem__)[:limit]
     facts = dict(
         zip(
             quickest,
-            examiner.each(lambda i: examiner.facts(use, configs[i]), quickest),
+            analyzer.each(lambda i: analyzer.facts(use, configs[i]), quickest),
             strict=True,
         )
     )
@@ -90,28 +90,28 @@ def _launch(
     return LaunchReport(use.view.kernel, str(use.call), tuple(reports)), configs[best], times[best]
 
 
-def _why_untimed(examiner: LaunchAnalyzer, uses: Sequence[Use]) -> str:
+def _why_untimed(analyzer: LaunchAnalyzer, uses: Sequence[Use]) -> str:
     for use in uses:
-        if cause := examiner.failure(use, use.view.declared):
+        if cause := analyzer.failure(use, use.view.declared):
             return f"it cannot be timed: {cause}"
     for use in uses:
-        if problem := examiner.misfit(use, use.view.declared[0]):
+        if problem := analyzer.misfit(use, use.view.declared[0]):
             return f"it does not fit the target: {problem}"
     return ""
 
 
 def _explain(
-    context: Context, examiner: LaunchAnalyzer, operation: Operation, known: Sequence[Finding]
+    context: Context, analyzer: LaunchAnalyzer, operation: Operation, known: Sequence[Finding]
 ) -> Explained:
-    counts = _distinct(examiner.all_uses([operation]))
+    counts = _distinct(analyzer.all_uses([operation]))
     exact = sum(len(use.view.declared) for use in counts) <= _TRACES
     found = {}
     for number, use in enumerate(counts):
         if number % 25 == 0:
             context.progress(f"examining {operation.name}: launch {number + 1} of {len(counts)}")
-        found[use] = _launch(context, examiner, use, exact)
+        found[use] = _launch(context, analyzer, use, exact)
     total = sum(counts[use] * time for use, (_, _, time) in found.items())
-    profiles = [(counts[use], examiner.profile(use, best)) for use, (_, best, _) in found.items()]
+    profiles = [(counts[use], analyzer.profile(use, best)) for use, (_, best, _) in found.items()]
     heaviest = sorted(counts, key=lambda use: -counts[use] * found[use][2])[:_DIAGNOSED]
     basis = "measured" if context.measures else "predicted"
     untimed = [use for use, (_, _, time) in found.items() if math.isinf(time)]
@@ -121,38 +121,38 @@ def _explain(
         sum(call.count for call in operation.calls),
         summary.labelled(context.target, total, basis),
         of_profiles(profiles, total, context.target),
-        sorted([*known, *findings(context, examiner, heaviest)], key=lambda finding: finding.line),
+        sorted([*known, *findings(context, analyzer, heaviest)], key=lambda finding: finding.line),
         [report for report, _, _ in found.values()],
-        _why_untimed(examiner, untimed),
+        _why_untimed(analyzer, untimed),
     )
 
 
-def _examinable(examiner: LaunchAnalyzer, operation: Operation) -> tuple[Sequence[Operation], str]:
+def _examinable(analyzer: LaunchAnalyzer, operation: Operation) -> tuple[Sequence[Operation], str]:
     """The operation, or else its launches standing in, or else why neither can be replayed."""
     try:
-        examiner.each(lambda call: examiner.uses(operation, call), operation.calls)
+        analyzer.each(lambda call: analyzer.uses(operation, call), operation.calls)
     except XeforgeError as error:
-        alone = [each for each in operation.stand_ins if _examinable(examiner, each)[0]]
+        alone = [each for each in operation.stand_ins if _examinable(analyzer, each)[0]]
         return alone, "" if alone else f"its replay fails: {error}"
     return [operation], ""
 
 
 def explain(context: Context) -> Explanation:
-    examiner = LaunchAnalyzer(context.original)
+    analyzer = LaunchAnalyzer(context.original)
     module = index(context.source.text)
     profiling = Profiling(context)
     launchers = [operation for operation in context.recording.operations if operation.is_launcher]
-    examined = [(operation, *_examinable(examiner, operation)) for operation in launchers]
+    examined = [(operation, *_examinable(analyzer, operation)) for operation in launchers]
     operations = [each for _, found, _ in examined for each in found]
-    errors = porting.errors(examiner, operations)
+    errors = porting.errors(analyzer, operations)
     explained = []
     for launcher, found, reason in examined:
         for operation in found:
             own = porting.lines_of(module, operation, str(context.source.path))
             known = [error for error in errors if error.line in own]
-            known += autotune_faults.find(examiner, Reference(context.original, operation))
-            known += profiling.findings(examiner, operation)
-            explained.append(_explain(context, examiner, operation, known))
+            known += autotune_faults.find(analyzer, Reference(context.original, operation))
+            known += profiling.findings(analyzer, operation)
+            explained.append(_explain(context, analyzer, operation, known))
         if reason:
             calls = sum(call.count for call in launcher.calls)
             explained.append(
@@ -165,7 +165,7 @@ def explain(context: Context) -> Explanation:
             )
     notes = [*context.recording.notes, *profiling.notes]
     if backend_for(context.target).needs_port and not context.measures:
-        notes += summary.compiler_notes(examiner, operations)
+        notes += summary.compiler_notes(analyzer, operations)
     if not context.measures:
         notes.append("the cost model is validated on matmul only")
     others = [error for error in errors if all(error not in each.findings for each in explained)]
@@ -179,5 +179,5 @@ def explain(context: Context) -> Explanation:
         notes,
         source.text,
         ceilings(target),
-        context.failure(),
+        context.session.failure(),
     )

@@ -9,15 +9,17 @@ from dataclasses import asdict
 from datetime import UTC, datetime
 from typing import Any
 
-from xeforge._analysis.files import hunks
 from xeforge._core.attempts import Attempt
 from xeforge._core.errors import InputError
-from xeforge._driver.candidates import UNJUDGED, Weighed
 from xeforge._driver.context import Context
+from xeforge._driver.evaluator import Evaluation
+from xeforge._driver.policies import Check
 from xeforge._passes.pattern import Pattern
 from xeforge._store.corpus import Corpus, Tally
 from xeforge._store.digests import digest
 from xeforge._worker.env_filter import redacted
+
+_OUTCOMES = {None: "kept", Check.SPEED: "unpaid", Check.BEST: "outdone"}
 
 
 class History:
@@ -59,29 +61,29 @@ class History:
             return self._corpus.like(self._context.target.name, findings, self._source)
         return []
 
-    def record(self, before: str, weighed: Weighed) -> None:
-        if weighed.failed == UNJUDGED:
+    def record(self, evaluation: Evaluation) -> None:
+        if evaluation.failed is Check.BASELINE:
             return
         context = self._context
-        candidate = weighed.candidate
+        candidate = evaluation.candidate
         attempt = Attempt(
             run=self._run,
             time=datetime.now(UTC).isoformat(timespec="seconds"),
             source=self._source,
             kernel=candidate.kernel,
             stage=candidate.stage,
-            proposer=candidate.proposer,
+            proposer=candidate.proposer.value,
             name=candidate.name,
             target=context.target.name,
             triton=context.target.triton,
             findings=list(map(asdict, candidate.findings)),
-            edit=redacted("\n".join(hunks(before, candidate.text))),
-            outcome=weighed.outcome,
-            failed=weighed.failed,
-            reason=redacted(weighed.reason),
+            edit=evaluation.diff,
+            outcome=_OUTCOMES.get(evaluation.failed, "rejected"),
+            failed=str(evaluation.failed or ""),
+            reason=redacted(evaluation.reason),
             basis="measured" if context.measures else "predicted",
-            speedup=weighed.speedup and round(weighed.speedup, 3),
-            alignment=weighed.alignment,
+            speedup=evaluation.speedup and round(evaluation.speedup, 3),
+            alignment=evaluation.alignment,
         )
         with self._guarded():
             if not self.trouble:

@@ -1,4 +1,4 @@
-"""The flow of `optimize`: diagnose, then for each stage propose, verify, score, keep or drop."""
+"""Takes one file through the stages. `optimize` does so once, and `port` once for each file."""
 
 from __future__ import annotations
 
@@ -10,48 +10,25 @@ from typing import TYPE_CHECKING
 from xeforge._core.errors import WorkloadError
 from xeforge._core.reports import Report
 from xeforge._core.settings import STAGES, Settings
-from xeforge._driver import overflow, port, summary
-from xeforge._driver.consultation import Consultation
+from xeforge._driver import overflow, summary
 from xeforge._driver.context import Context
-from xeforge._driver.gate import Gate
+from xeforge._driver.llm_proposer import LLMProposer
+from xeforge._driver.port import PortProposer
 from xeforge._driver.profiling import Profiling
-from xeforge._driver.rewriting import Rules
-from xeforge._driver.searches import Searches
+from xeforge._driver.rewriting import RuleProposer, SearchProposer
+from xeforge._driver.searches import SearchRunner
+from xeforge._driver.workspace import Proposer, Workspace
 from xeforge._execution.workload.reruns import NotRepeatable
 
 if TYPE_CHECKING:
     from xeforge._llm.client import Client
 
-Check = Callable[[Context, str], None]
+FinalCheck = Callable[[Context, str], None]
 """A last test of the result's text, which raises `WorkloadError` to have it withdrawn."""
 
 
-def _confirm(gate: Gate, check: Check | None = None) -> str:
-    """Runs the workload again on the result, and withdraws the result if that fails."""
-    context = gate.context
-    context.progress("running the workload again on the result")
-    try:
-        again = context.workload.record({str(context.source.path): gate.text})
-        if again.blamed:
-            raise WorkloadError(f"the workload failed: {again.failure}")
-        if check:
-            check(context, gate.text)
-    except NotRepeatable as error:
-        return error.message
-    except WorkloadError as error:
-        gate.withdraw(f"the changes were withdrawn, because with them {error.message}")
-        return "the workload failed on the result, so nothing is changed"
-    if again.failures - context.recording.failures:
-        return (
-            "the workload ran again on the result only in part, since in isolation it fails on the "
-            f"original too: {again.failure}"
-        )
-    skipped = ", with its largest launches skipped as before" if again.skipped else ""
-    return f"the workload ran again on the result{skipped}"
-
-
 def client_for(settings: Settings) -> AbstractContextManager[Client | None]:
-    """The `openai` package is imported only if a model is named."""
+    """The `openai` package is imported only if an LLM is named."""
     if not settings.model:
         return nullcontext()
     from xeforge._llm.client import Client
@@ -59,67 +36,95 @@ def client_for(settings: Settings) -> AbstractContextManager[Client | None]:
     return Client.opened(settings.model)
 
 
-class Run:
-    """One file's way through the stages."""
+class FileOptimizer:
+    """Gives each proposer its turn at one file, and reports what came of it."""
 
     def __init__(self, context: Context, client: Client | None = None) -> None:
-        self.gate = Gate(context)
+        self.workspace = Workspace(context)
+        self._context = context
         self._client = client
-        self._searches = Searches(self.gate, expected=len(self.gate.kernels()))
+        self._searches = SearchRunner(self.workspace)
         self._profiling = Profiling(context)
-        self.rules = Rules(self.gate, self._searches)
-        self._model = client and Consultation(self.gate, self.rules, client, self._profiling)
+        self.rules = RuleProposer(self.workspace, self._searches)
+        self._llm: LLMProposer | None = None
+        if client:
+            self._llm = LLMProposer(self.workspace, self.rules, client, self._profiling)
+
+    def _propose(
+        self, proposer: Proposer | None, stages: Sequence[str], kernels: Sequence[str]
+    ) -> None:
+        if proposer and (
+            enabled := [each for each in stages if each in self._context.settings.stages]
+        ):
+            proposer.propose(enabled, kernels)
 
     def port(self) -> None:
-        if "port" in self.gate.context.settings.stages:
-            port.run(self.gate)
-        if self._model:
-            self._model.run(["port"])
+        for proposer in (PortProposer(self.workspace), self._llm):
+            self._propose(proposer, ["port"], self.workspace.kernels())
 
     def improve(self, shares: Mapping[str, float] | None = None) -> None:
-        """Rules go first, so that the model is asked only for what they leave.
+        """Rules go first, so that the LLM is asked only for what they leave.
 
         With `shares` of the time, only those kernels are worked on, and share the budget so.
         """
-        gate = self.gate
-        rules = self.rules
-        model = self._model
-        overflow.mend(gate, rules)
-        leaving = {k for k in gate.kernels() if shares is not None and k not in shares}
+        overflow.mend(self.workspace, self.rules)
+        skipped = set() if shares is None else set(self.workspace.kernels()) - shares.keys()
         weights = self._searches.weights = dict(shares or {})
 
         def kernels() -> list[str]:
-            wanted = (kernel for kernel in gate.kernels() if kernel not in leaving)
+            wanted = (kernel for kernel in self.workspace.kernels() if kernel not in skipped)
             return sorted(wanted, key=lambda kernel: -weights.get(kernel, 0))
 
         self._searches.expected = len(kernels())
-        rules.apply(kernels())
-        if model:
-            model.run([stage for stage in STAGES if stage not in ("port", "tune")], leaving)
-        if "tune" in gate.context.settings.stages:
-            rules.tune(kernels())
-        if model:
-            model.run(["tune"], leaving)
+        self._propose(self.rules, self.rules.stages, kernels())
+        self._propose(self._llm, [s for s in STAGES if s not in ("port", "tune")], kernels())
+        self._propose(SearchProposer(self.rules, self._searches), ["tune"], kernels())
+        self._propose(self._llm, ["tune"], kernels())
 
     def report(self, notes: Sequence[str] = ()) -> Report:
-        context = self.gate.context
-        learned = self._model.finish() if self._model else ()
-        report = summary.report(self.gate, self._profiling, [*notes, *learned])
+        learned = self._llm.finish() if self._llm else ()
+        report = summary.report(self.workspace, self._profiling, [*notes, *learned])
         report.model = self._client.usage if self._client else None
         report.seconds = {
-            "recording": context.recording_seconds,
+            "recording": self._context.recording_seconds,
             "search": self._searches.spent,
-            "verification": self.gate.verifying.spent,
-            "total": time.monotonic() - context.started,
+            "verification": self.workspace.evaluator.verifying_seconds,
+            "total": time.monotonic() - self._context.session.started,
         }
         return report
 
-    def optimize(self, check: Check | None = None) -> Report:
+    def _confirm(self, check: FinalCheck | None) -> str:
+        """Runs the workload again on the result, and withdraws the result if that fails."""
+        context = self._context
+        workspace = self.workspace
+        context.progress("running the workload again on the result")
+        try:
+            again = context.workload.record(workspace.patch(workspace.text))
+            if again.blamed:
+                raise WorkloadError(f"the workload failed: {again.failure}")
+            if check:
+                check(context, workspace.text)
+        except NotRepeatable as error:
+            return error.message
+        except WorkloadError as error:
+            workspace.withdraw(f"the changes were withdrawn, because with them {error.message}")
+            return "the workload failed on the result, so nothing is changed"
+        if again.failures - context.recording.failures:
+            return (
+                "the workload ran again on the result only in part, since in isolation it fails "
+                f"on the original too: {again.failure}"
+            )
+        skipped = ", with its largest launches skipped as before" if again.skipped else ""
+        return f"the workload ran again on the result{skipped}"
+
+    def optimize(self, check: FinalCheck | None = None) -> Report:
         self.port()
         self.improve()
-        is_changed = self.gate.text != self.gate.context.source.text
-        return self.report([_confirm(self.gate, check)] if is_changed else [])
+        is_changed = self.workspace.text != self._context.source.text
+        return self.report([self._confirm(check)] if is_changed else [])
 
 
-def optimize(context: Context, client: Client | None = None, check: Check | None = None) -> Report:
-    return Run(context, client).optimize(check)
+def optimize(
+    context: Context, client: Client | None = None, check: FinalCheck | None = None
+) -> Report:
+    return FileOptimizer(context, client).optimize(check)

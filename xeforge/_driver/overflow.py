@@ -14,8 +14,8 @@ from xeforge._core.calls import Operation
 from xeforge._core.errors import XeforgeError
 from xeforge._driver.context import Context
 from xeforge._driver.diagnosis import Diagnosis, suitable
-from xeforge._driver.gate import Gate
-from xeforge._driver.rewriting import Rules
+from xeforge._driver.rewriting import RuleProposer
+from xeforge._driver.workspace import Workspace
 from xeforge._execution.workload.variant import Variant
 from xeforge._passes.pattern import Pattern
 from xeforge._passes.rules.widths import NEAR_THE_LIMIT, widen_offsets
@@ -23,23 +23,27 @@ from xeforge._perf.launch_analyzer import LaunchAnalyzer
 from xeforge._verify.verifier import Verifier
 
 
-def _may_overflow(gate: Gate, operation: Operation) -> bool:
+def _may_overflow(workspace: Workspace, operation: Operation) -> bool:
     specs = (spec for call in operation.calls for spec in call.tensors().values())
-    was_audited = gate.reports[operation.name].verdict is not None
+    was_audited = workspace.reports[operation.name].verdict is not None
     return was_audited and operation.is_launcher and any(s.extent >= NEAR_THE_LIMIT for s in specs)
 
 
-def _widened(gate: Gate, operation: Operation, pattern: Pattern) -> str:
+def _widened(workspace: Workspace, operation: Operation, pattern: Pattern) -> str:
     """The original with the pattern applied to the operation. Its report gains the findings."""
-    context = gate.context
-    text = gate.context.source.text
+    context = workspace.context
+    text = workspace.context.source.text
     for kernel in sorted(operation.kernels & index(text).kernels.keys()):
-        first = Diagnosis(context, gate.original, gate.original.uses_of(kernel, [operation]))
-        gate.reports[operation.name].findings += first.own_findings(pattern)
+        first = Diagnosis(
+            context,
+            workspace.evaluator.original,
+            workspace.evaluator.original.uses_of(kernel, [operation]),
+        )
+        workspace.reports[operation.name].findings += first.own_findings(pattern)
         with context.original.with_text(text) as variant:
-            examiner = LaunchAnalyzer(variant)
-            diagnosis = Diagnosis(context, examiner, examiner.uses_of(kernel, [operation]))
-            text = pattern.propose(text, diagnosis.occasion(pattern))
+            analyzer = LaunchAnalyzer(variant)
+            diagnosis = Diagnosis(context, analyzer, analyzer.uses_of(kernel, [operation]))
+            text = pattern.propose(text, diagnosis.rewrite_context(pattern))
     return text
 
 
@@ -50,35 +54,39 @@ def _agrees_when_small(context: Context, operation: Operation, widened: Variant)
     return Verifier(context.original, small, *given).check(widened).accepted
 
 
-def _readmit(gate: Gate, operation: Operation, pattern: Pattern) -> bool:
-    context = gate.context
-    text = _widened(gate, operation, pattern)
+def _readmit(workspace: Workspace, operation: Operation, pattern: Pattern) -> bool:
+    context = workspace.context
+    text = _widened(workspace, operation, pattern)
     if text == context.source.text or pattern.stage not in context.settings.stages:
         return False
     context.progress(f"checking {operation.name} with 64-bit offsets")
     widened = context.original.with_text(text)
-    if _agrees_when_small(context, operation, widened) and gate.readmit(operation, widened):
+    if _agrees_when_small(context, operation, widened) and workspace.readmit(operation, widened):
         return True
     widened.close()
     return False
 
 
-def mend(gate: Gate, rules: Rules) -> None:
-    pattern = next((p for p in suitable(gate.context) if p.rule == widen_offsets.__name__), None)
+def mend(workspace: Workspace, rules: RuleProposer) -> None:
+    pattern = next(
+        (p for p in suitable(workspace.context) if p.rule == widen_offsets.__name__), None
+    )
     if pattern is None:
         return
     faults: list[tuple[Operation, str]] = []
-    for operation in [each for each in gate.declined if _may_overflow(gate, each)]:
-        fault = gate.reports[operation.name].reason
+    for operation in [
+        each for each in workspace.operations.declined if _may_overflow(workspace, each)
+    ]:
+        fault = workspace.reports[operation.name].reason
         with contextlib.suppress(XeforgeError):  # It then stays declined, for its fault.
-            if _readmit(gate, operation, pattern):
+            if _readmit(workspace, operation, pattern):
                 faults.append((operation, fault))
     # This goes first, since any other edit would still overflow, and be refused.
     kernels = {kernel for operation, _ in faults for kernel in operation.kernels}
-    rules.apply([kernel for kernel in gate.kernels() if kernel in kernels], [pattern.name])
+    rules.propose(rules.stages, [k for k in workspace.kernels() if k in kernels], [pattern.name])
     for operation, fault in faults:
-        report = gate.reports[operation.name]
+        report = workspace.reports[operation.name]
         if report.changed:
             report.notes.append(f"{fault}. So the reference is the original with 64-bit offsets")
         else:
-            gate.decline(operation, fault)
+            workspace.decline(operation, fault)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from xeforge._analysis import dependencies
 from xeforge._analysis.blocks.forms import MAKE
@@ -14,10 +14,10 @@ from xeforge._backends import backend_for
 from xeforge._core.calls import Operation
 from xeforge._core.errors import XeforgeError
 from xeforge._core.evidence import Finding
-from xeforge._core.reports import Step
-from xeforge._driver.candidates import Candidate
 from xeforge._driver.diagnosis import Diagnosis, suitable
-from xeforge._driver.gate import Gate
+from xeforge._driver.evaluator import Candidate
+from xeforge._driver.policies import EditPolicy, PortPolicy
+from xeforge._driver.workspace import Workspace
 from xeforge._edit import changes
 from xeforge._edit.editor import Editor
 from xeforge._passes.blocks.rule import migrate_block_pointers, surveyed
@@ -29,16 +29,16 @@ from xeforge._perf import porting
 _MIGRATION = migrate_block_pointers.__name__
 
 
-def _operations(gate: Gate) -> list[Operation]:
-    return [verifier.operation for verifier in (*gate.verifiers, *gate.callers)]
+def _operations(workspace: Workspace) -> list[Operation]:
+    return [verifier.operation for verifier in workspace.operations.with_callers]
 
 
-def _replayed_lines(gate: Gate) -> set[int]:
+def _replayed_lines(workspace: Workspace) -> set[int]:
     """The lines of the original at which an edit would be run, and so verified."""
-    module = index(gate.context.source.text)
-    file = str(gate.context.source.path)
+    module = index(workspace.context.source.text)
+    file = str(workspace.context.source.path)
     lines = set()
-    for verifier in (*gate.verifiers, *gate.callers):
+    for verifier in workspace.operations.with_callers:
         operation = verifier.operation
         own = porting.lines_of(module, operation, file)
         if operation.entry.site is not None:
@@ -47,12 +47,13 @@ def _replayed_lines(gate: Gate) -> set[int]:
             own |= set(range(site.call.lineno, (site.call.end_lineno or 0) + 1) if site else ())
         skipped = (range(b.line, b.last_line + 1) for b in verifier.unreached if not b.is_arm)
         lines |= own.difference(*skipped)
-    return lines - gate.protected_lines
+    protected = (f for name, f in module.definitions if name in workspace.operations.protected)
+    return lines - dependencies.lines_of(protected)
 
 
-def _tensors(gate: Gate) -> dict[str, str]:
+def _tensors(workspace: Workspace) -> dict[str, str]:
     found = {}
-    for operation in (op for op in _operations(gate) if op.entry.site is None):
+    for operation in (op for op in _operations(workspace) if op.entry.site is None):
         calls = [call.tensors() for call in operation.calls]
         always = (
             n
@@ -65,20 +66,20 @@ def _tensors(gate: Gate) -> dict[str, str]:
 
 
 def _for_block_pointers(
-    gate: Gate, text: str, findings: Sequence[Finding], origin: Mapping[int, int]
+    workspace: Workspace, text: str, findings: Sequence[Finding], origin: Mapping[int, int]
 ) -> RewriteContext:
     """`origin` maps the lines of `text` to those that the findings are at."""
-    source = gate.context.source.text
-    replayed = _replayed_lines(gate)
+    source = workspace.context.source.text
+    replayed = _replayed_lines(workspace)
     arms = [
         {(branch.line, branch.code) for branch in verifier.unreached if branch.is_arm}
-        for verifier in (*gate.verifiers, *gate.callers)
+        for verifier in workspace.operations.with_callers
     ]
     first = changes.origins(source, text)
     by_line = {f.line: f for f in findings}
     return RewriteContext(
         [replace(by_line[old], line=new) for new, old in origin.items() if old in by_line],
-        gate.context.target,
+        workspace.context.target,
         replayed={new for new, old in first.items() if old in replayed},
         idle_arms={
             (new, code)
@@ -89,9 +90,9 @@ def _for_block_pointers(
     )
 
 
-def propose(gate: Gate, text: str, findings: Sequence[Finding]) -> tuple[str, list[str]]:
+def mended(workspace: Workspace, text: str, findings: Sequence[Finding]) -> tuple[str, list[str]]:
     """The source with these findings mended, and the patterns that did it."""
-    context = gate.context
+    context = workspace.context
     used = []
     given = text
     editor = Editor(index(text))
@@ -101,48 +102,50 @@ def propose(gate: Gate, text: str, findings: Sequence[Finding]) -> tuple[str, li
         own = [finding for finding in findings if finding.id == pattern.finding]
         if not own or not pattern.is_allowed(context.settings.tolerance):
             continue
-        occasion = RewriteContext(own, context.target, tensors=_tensors(gate))
+        occasion = RewriteContext(own, context.target, tensors=_tensors(workspace))
         if pattern.rule == _MIGRATION:
             editor = Editor(index(text))
-            occasion = _for_block_pointers(gate, text, own, changes.origins(given, text))
+            occasion = _for_block_pointers(workspace, text, own, changes.origins(given, text))
         EDITORS[pattern.rule](editor, occasion)
         used += [pattern.name] * (editor.result() != text)
         text = editor.result()
     return text, used
 
 
-def _try(gate: Gate, findings: Sequence[Finding]) -> bool:
+def _try(workspace: Workspace, findings: Sequence[Finding]) -> bool:
+    """Submits the original with these findings mended, and says whether that was kept."""
+    context = workspace.context
     try:
-        text, used = propose(gate, gate.context.source.text, findings)
-        if text == gate.text:
-            return True
-        gate.context.progress(f"port: trying {', '.join(used)}")
-        reached = gate.reached_by(text)
-        launched = ", ".join(sorted({kernel for each in reached for kernel in each.kernels}))
-        weighed = gate.weigh(Candidate("port", ", ".join(used), launched, text, findings=findings))
-        gate.settle(weighed)
-        refusal = weighed.reason * bool(weighed.failed)
+        text, used = mended(workspace, context.source.text, findings)
     except XeforgeError as error:
-        reached, refusal, used = [], f"the rule failed: {error}", ["port"]
-    module = index(gate.context.source.text)
-    file = str(gate.context.source.path)
-    for operation in reached or [verifier.operation for verifier in gate.verifiers]:
-        own = porting.lines_of(module, operation, file)
+        for kernel in workspace.kernels():
+            workspace.note("port", "port", kernel, f"the rule failed: {error}")
+        return False
+    if text == workspace.text:
+        return True
+    context.progress(f"port: trying {', '.join(used)}")
+    reached = workspace.reached_by(text)
+    launched = ", ".join(sorted({kernel for each in reached for kernel in each.kernels}))
+    patch = workspace.patch(text)
+    candidate = Candidate("port", ", ".join(used), launched, patch, findings=findings)
+    evaluation = workspace.evaluate(candidate, PortPolicy())
+    workspace.commit(evaluation)
+    # Each operation reports a step for each pattern that concerns it.
+    for operation in reached or [each.operation for each in workspace.operations.verifiers]:
+        own = porting.lines_of(index(context.source.text), operation, workspace.path)
         ids = {finding.id for finding in findings if finding.line in own}
-        report = gate.reports[operation.name]
+        steps = workspace.reports[operation.name].steps
         kernels = ", ".join(sorted(operation.kernels))
-        kept = {step.name for step in report.steps if step.kept}
-        for pattern in gate.context.patterns:
+        kept = {step.name for step in steps if step.kept}
+        for pattern in context.patterns:
             if pattern.name in used and pattern.finding in ids and pattern.name not in kept:
-                report.steps.append(
-                    Step("port", pattern.name, kernels, not refusal, refusal or "verified")
-                )
-    return not refusal
+                steps.append(replace(evaluation.step, name=pattern.name, kernel=kernels, diff=""))
+    return not evaluation.failed
 
 
-def _cases(gate: Gate, kind: Sequence[Finding]) -> list[list[Finding]]:
+def _cases(workspace: Workspace, kind: Sequence[Finding]) -> list[list[Finding]]:
     """Those that are tried by themselves. A kernel needs all its block pointers gone to run."""
-    functions = index(gate.context.source.text).jitted
+    functions = index(workspace.context.source.text).jitted
     cases: dict[object, list[Finding]] = {}
     for number, finding in enumerate(kind):
         around = (f for f in functions if f.lineno <= finding.line <= (f.end_lineno or 0))
@@ -151,70 +154,83 @@ def _cases(gate: Gate, kind: Sequence[Finding]) -> list[list[Finding]]:
     return list(cases.values())
 
 
-def _mend(gate: Gate, findings: Sequence[Finding]) -> None:
+def _mend(workspace: Workspace, findings: Sequence[Finding]) -> None:
     """All at once, since each fix may need the others to run. Failing that, one kind at a time."""
-    if _try(gate, findings):
+    if _try(workspace, findings):
         return
     kept: list[Finding] = []
     for name in dict.fromkeys(finding.id for finding in findings):
         kind = [finding for finding in findings if finding.id == name]
-        if len(kind) < len(findings) and _try(gate, kept + kind):
+        if len(kind) < len(findings) and _try(workspace, kept + kind):
             kept += kind
-        elif len(cases := _cases(gate, kind)) > 1:
+        elif len(cases := _cases(workspace, kind)) > 1:
             for case in cases:
-                kept += case * _try(gate, kept + case)
+                kept += case * _try(workspace, kept + case)
 
 
-def _describe(gate: Gate) -> None:
+def _describe(workspace: Workspace) -> None:
     """A kernel that has lost its block pointers gets descriptors, where they hold and pay."""
-    context = gate.context
-    before = index(gate.context.source.text)
+    context = workspace.context
+    before = index(workspace.context.source.text)
     patterns = [each for each in suitable(context) if each.rule == describe_tiles.__name__]
-    for kernel, pattern in itertools.product(gate.kernels(), patterns):
-        old, new = (side.kernels.get(kernel) for side in (before, index(gate.text)))
+    for kernel, pattern in itertools.product(workspace.kernels(), patterns):
+        old, new = (side.kernels.get(kernel) for side in (before, index(workspace.text)))
         made = (before.builtin(node) == MAKE for node in (ast.walk(old) if old else ()))
         if not (old and new and any(made)) or changes.code_of(old) == changes.code_of(new):
             continue
         try:
-            occasion = Diagnosis(context, gate.current, gate.uses(kernel)).occasion(pattern)
-            text = pattern.propose(gate.text, occasion)
+            occasion = Diagnosis(
+                context, workspace.current, workspace.uses(kernel)
+            ).rewrite_context(pattern)
+            text = pattern.propose(workspace.text, occasion)
         except XeforgeError as error:
-            gate.note("port", pattern.name, kernel, False, f"the rule failed: {error}")
+            workspace.note("port", pattern.name, kernel, f"the rule failed: {error}")
             continue
-        if text != gate.text:
+        if text != workspace.text:
             context.progress(f"port: trying {pattern.name} on {kernel}")
             # Under its own stage it has to be faster, which a port need not be.
-            gate.consider(
-                Candidate(pattern.stage, pattern.name, kernel, text, findings=occasion.findings)
-            )
+            patch = workspace.patch(text)
+            found = occasion.findings
+            candidate = Candidate(pattern.stage, pattern.name, kernel, patch, findings=found)
+            workspace.submit(candidate, EditPolicy())
 
 
-def run(gate: Gate) -> None:
-    lines = _replayed_lines(gate)
-    stages = gate.context.settings.stages
-    findings = [f for f in porting.errors(gate.original, _operations(gate)) if f.line in lines]
-    _mend(gate, findings)
-    if "tiles" not in stages and any(f.id == porting.NOT_IN_VERSION for f in findings):
-        _describe(gate)
+@dataclass
+class PortProposer:
+    """Proposes the port rules' fixes for the errors in the code that the workload reaches."""
+
+    workspace: Workspace
+
+    def propose(self, stages: Sequence[str], kernels: Sequence[str]) -> None:
+        workspace = self.workspace
+        lines = _replayed_lines(workspace)
+        errors = porting.errors(workspace.evaluator.original, _operations(workspace))
+        findings = [finding for finding in errors if finding.line in lines]
+        _mend(workspace, findings)
+        had_block_pointers = any(finding.id == porting.NOT_IN_VERSION for finding in findings)
+        if had_block_pointers and "tiles" not in workspace.context.settings.stages:
+            _describe(workspace)
 
 
-def _explained(gate: Gate, left: Sequence[Finding]) -> list[Finding]:
+def _explained(workspace: Workspace, left: Sequence[Finding]) -> list[Finding]:
     """The errors, at the original's lines, with the reason why each block pointer stays."""
-    text = gate.context.source.text
-    if "port" not in gate.context.settings.stages or not any(
+    text = workspace.context.source.text
+    if "port" not in workspace.context.settings.stages or not any(
         f.id == porting.NOT_IN_VERSION for f in left
     ):
         return list(left)
-    every = porting.static_errors(index(text), gate.context.target)
-    occasion = _for_block_pointers(gate, text, every, changes.origins(text, text))
+    every = porting.static_errors(index(text), workspace.context.target)
+    occasion = _for_block_pointers(workspace, text, every, changes.origins(text, text))
     return porting.with_reasons(left, surveyed(index(text), occasion).reasons())
 
 
-def _does_not_compile(gate: Gate) -> list[Finding]:
+def _does_not_compile(workspace: Workspace) -> list[Finding]:
     found = []
-    for use in gate.current.all_uses(verifier.operation for verifier in gate.verifiers):
-        facts = gate.current.trusted_facts(use, gate.current.best_declared(use)[0])
-        definition = index(gate.text).kernels.get(use.view.kernel)
+    for use in workspace.current.all_uses(
+        verifier.operation for verifier in workspace.operations.verifiers
+    ):
+        facts = workspace.current.trusted_facts(use, workspace.current.best_declared(use)[0])
+        definition = index(workspace.text).kernels.get(use.view.kernel)
         if facts and definition and not facts.fits:
             finding = Finding(
                 "does-not-fit", definition.lineno, facts.problem, facts.compiler, use.view.kernel
@@ -223,30 +239,30 @@ def _does_not_compile(gate: Gate) -> list[Finding]:
     return found
 
 
-def report(gate: Gate, notes: list[str]) -> list[Finding]:
+def report(workspace: Workspace, notes: list[str]) -> list[Finding]:
     """Gives each operation its findings, as `ported` or `error`, and returns the rest."""
-    context = gate.context
-    operations = [*_operations(gate), *gate.declined]
-    before = porting.errors(gate.original, operations)
+    context = workspace.context
+    operations = [*_operations(workspace), *workspace.operations.declined]
+    before = porting.errors(workspace.evaluator.original, operations)
     needs_kernel_port = backend_for(context.target).needs_kernel_port
     if not needs_kernel_port and not before:
         return []
     module = index(context.source.text)
-    origin = changes.origins(context.source.text, gate.text)
-    remaining = porting.errors(gate.current, operations)
-    remaining += _does_not_compile(gate) if needs_kernel_port else ()
+    origin = changes.origins(context.source.text, workspace.text)
+    remaining = porting.errors(workspace.current, operations)
+    remaining += _does_not_compile(workspace) if needs_kernel_port else ()
     placed = [replace(f, line=origin[f.line]) for f in remaining]
-    explained = {(f.line, f.id): f for f in _explained(gate, placed)}
+    explained = {(f.line, f.id): f for f in _explained(workspace, placed)}
     left = {(f.line, f.id): f for f in placed}
     every = {(f.line, f.id): replace(f, severity="ported") for f in before} | explained
     for operation in operations:
         own = porting.lines_of(module, operation, str(context.source.path))
-        found = gate.reports[operation.name]
+        found = workspace.reports[operation.name]
         others = [f for f in found.findings if (f.line, f.id) not in every]
         found.findings = sorted(
             [*others, *(f for f in every.values() if f.line in own)], key=lambda f: f.line
         )
-    claimed = {(f.line, f.id) for each in gate.reports.values() for f in each.findings}
+    claimed = {(f.line, f.id) for each in workspace.reports.values() for f in each.findings}
     unclaimed = [left[key] for key in sorted(left.keys() - claimed)]
     launching = [
         site.function for site in module.sites if site.function and site.kernel in module.kernels

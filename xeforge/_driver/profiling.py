@@ -13,7 +13,7 @@ from xeforge._core.calls import Config, Operation
 from xeforge._core.errors import XeforgeError
 from xeforge._core.evidence import Finding
 from xeforge._driver.context import Context
-from xeforge._driver.session import curtain_for
+from xeforge._driver.session import env_filter_for
 from xeforge._edit import changes
 from xeforge._execution.workload import selection
 from xeforge._perf.launch_analyzer import LaunchAnalyzer, Use
@@ -26,11 +26,11 @@ _STAGES = (1, 2, 4)
 _TRIALS = 12
 
 
-def _trials(examiner: LaunchAnalyzer, use: Use) -> list[tuple[Config, Config]]:
+def _trials(analyzer: LaunchAnalyzer, use: Use) -> list[tuple[Config, Config]]:
     """The launch as it is comes last. Its author may have had reason to keep out other settings."""
-    best = examiner.best_declared(use)[0]
-    others: list[tuple[Config, Config]] = [(c, {}) for c in examiner.contenders(use) if c != best]
-    if not restrictions.fixed_nodes(index(examiner.variant.text), use.view.kernel):
+    best = analyzer.best_declared(use)[0]
+    others: list[tuple[Config, Config]] = [(c, {}) for c in analyzer.contenders(use) if c != best]
+    if not restrictions.fixed_nodes(index(analyzer.variant.text), use.view.kernel):
         pairs = itertools.product(_STAGES, _WARPS)
         others += [(best, {"num_warps": warps, "num_stages": stages}) for stages, warps in pairs]
     return [*others[:_TRIALS], (best, {})]
@@ -65,9 +65,9 @@ class Profiling:
             if finding.line in lines
         ]
 
-    def _collect(self, examiner: LaunchAnalyzer, use: Use, digest: Digest) -> None:
+    def _collect(self, analyzer: LaunchAnalyzer, use: Use, digest: Digest) -> None:
         context = self._context
-        variant = examiner.variant
+        variant = analyzer.variant
         context.progress(f"profiling {use.view.kernel} with {self._profiler.command}")
         variant.fleet.vacate()
         family = context.target.family
@@ -76,25 +76,25 @@ class Profiling:
         process = setup.process
         setup = replace(setup, process=replace(process, environ={}))
         request = ProfileRequest(
-            setup, use.operation.entry, use.call, use.position, _trials(examiner, use)
+            setup, use.operation.entry, use.call, use.position, _trials(analyzer, use)
         )
         with scratch.folder() as folder:
-            env = curtain_for(context.settings)({**context.workload.env, **process.environ})
+            env = env_filter_for(context.settings)({**context.workload.env, **process.environ})
             report = self._profiler.run(request.command(folder), use.view.kernel, folder, env)
             last = int((folder / "count").read_text()) - 1
             self._profiler.read_report(
                 report, digest, replace(context.source, text=variant.text), last
             )
 
-    def _measured(self, examiner: LaunchAnalyzer, operation: Operation) -> list[Finding]:
-        module = index(examiner.variant.text)
+    def _measured(self, analyzer: LaunchAnalyzer, operation: Operation) -> list[Finding]:
+        module = index(analyzer.variant.text)
         if (key := (module.text, operation.name)) not in self._found:
             # The report numbers this version's lines, but quotes those of the file on disk.
             digest = Digest(module.kernels, trusts_lines=True)
-            uses = sorted(examiner.all_uses([operation]), key=lambda u: selection.weight(u.call))
+            uses = sorted(analyzer.all_uses([operation]), key=lambda u: selection.weight(u.call))
             for kernel, heaviest in {use.view.kernel: use for use in uses}.items():
                 if kernel in module.kernels:
-                    self._collect(examiner, heaviest, digest)
+                    self._collect(analyzer, heaviest, digest)
             self._found[key] = summary.findings(digest.kernels, module)
         return self._found[key]
 
@@ -102,11 +102,11 @@ class Profiling:
         """Whether its findings are taken afresh from each version."""
         return self._runs and not operation.kernels & self._context.profile.kernels.keys()
 
-    def findings(self, examiner: LaunchAnalyzer, operation: Operation) -> list[Finding]:
+    def findings(self, analyzer: LaunchAnalyzer, operation: Operation) -> list[Finding]:
         try:
             if self.is_live(operation):
-                return self._measured(examiner, operation)
+                return self._measured(analyzer, operation)
         except (XeforgeError, OSError) as error:
             self._runs = False
             self.notes.append(f"{self._profiler.name} gave no evidence: {error}")
-        return self.imported(operation, examiner.variant.text)
+        return self.imported(operation, analyzer.variant.text)

@@ -12,7 +12,7 @@ from dataclasses import replace
 from xeforge._analysis.index import index, loaded_by
 from xeforge._core import guards
 from xeforge._core.results import Result
-from xeforge._driver.gate import Gate
+from xeforge._driver.workspace import Workspace
 from xeforge._edit import withheld
 from xeforge._store.saved_calls import SavedCall
 from xeforge._verify.verifier import Verifier
@@ -72,24 +72,29 @@ def _only_read(verifier: Verifier) -> set[str]:
     return verifier.operation.calls[0].tensors().keys() - written
 
 
-def _written_tests(gate: Gate, verifier: Verifier) -> tuple[list[str] | None, Sequence[str]]:
+def _written_tests(
+    workspace: Workspace, verifier: Verifier
+) -> tuple[list[str] | None, Sequence[str]]:
     """The tests that a kernel's config needs, and the scalars that stayed untried without them.
 
     The search writes tests around its config, some for speed alone. The decorator takes the
     config out of them, so it is verified that way too. None means that they cannot be taken along.
     """
-    launcher = index(gate.text).functions[verifier.operation.entry.function]
+    launcher = index(workspace.text).functions[verifier.operation.entry.function]
     choices = [each for each in launcher.body if isinstance(each, ast.If)]
     if not choices:
         return [], ()
     body = [
         s for each in launcher.body for s in (each.body if isinstance(each, ast.If) else [each])
     ]
-    lines = gate.text.splitlines(keepends=True)
+    lines = workspace.text.splitlines(keepends=True)
     lines[launcher.body[0].lineno - 1 : launcher.end_lineno] = [
         f"    {line}\n" for statement in body for line in ast.unparse(statement).splitlines()
     ]
-    with gate.current.variant.with_text("".join(lines)) as unconditional, gate.verifying:
+    with (
+        workspace.current.variant.with_text("".join(lines)) as unconditional,
+        workspace.evaluator.verifying(),
+    ):
         verdict = verifier.check(unconditional)
     if verdict.accepted:
         return [], verdict.untried
@@ -104,14 +109,16 @@ def _conjuncts(test: ast.expr) -> list[ast.expr]:
     return test.values if isinstance(test, ast.BoolOp) and isinstance(test.op, ast.And) else [test]
 
 
-def guarded(result: Result, saved: SavedCall, gate: Gate, entry: str) -> Result:
+def guarded(result: Result, saved: SavedCall, workspace: Workspace, entry: str) -> Result:
     """`entry` is the function that the saved call was made to."""
     untried = {
         name: report.verdict.untried
-        for name, report in gate.reports.items()
+        for name, report in workspace.reports.items()
         if report.changed and report.verdict
     }
-    own = next((each for each in gate.verifiers if each.operation.name == entry), None)
+    own = next(
+        (each for each in workspace.operations.verifiers if each.operation.name == entry), None
+    )
     paths = set(untried.pop(entry, ()))
     is_kernel = saved.launch is not None
     if any(untried.values()):
@@ -119,7 +126,7 @@ def guarded(result: Result, saved: SavedCall, gate: Gate, entry: str) -> Result:
         return replace(result, guards=guards.exactly(saved.call))
     if own is None:
         return replace(result, guards=list(guards.shared_memory(saved.call)))
-    tests, more = _written_tests(gate, own) if is_kernel else ([], ())
+    tests, more = _written_tests(workspace, own) if is_kernel else ([], ())
     if tests is None:
         return replace(result, guards=guards.exactly(saved.call))
     call = own.operation.calls[0]

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from xeforge._autotune.exploration import SearchSetup
 from xeforge._autotune.tuner import Tuner, Tuning
 from xeforge._core.errors import Unmeasured, XeforgeError
-from xeforge._driver.gate import Gate
+from xeforge._driver.workspace import Workspace
 from xeforge._perf.launch_analyzer import LaunchAnalyzer
 from xeforge._store.state import home
 from xeforge._worker.fleet import in_threads
@@ -20,9 +20,9 @@ _TOGETHER_SHARE = 0.8
 
 
 @dataclass
-class Searches:
-    gate: Gate
-    expected: int
+class SearchRunner:
+    workspace: Workspace
+    expected: int = 0
     """How many are still to come."""
     spent: float = 0.0
     weights: dict[str, float] = field(default_factory=dict)
@@ -38,31 +38,46 @@ class Searches:
         only: Sequence[str] = (),
         short: bool = False,
     ) -> Tuning:
-        gate = self.gate
-        context = self.gate.context
-        stored = kernel in self._made and start is gate.current
+        workspace = self.workspace
+        context = self.workspace.context
+        stored = kernel in self._made and start is workspace.current
         plan = SearchSetup(
-            gate.judge.device, home() / "studies.db", context.progress, budget, stored, short
+            workspace.context.comparator.device,
+            home() / "studies.db",
+            context.progress,
+            budget,
+            stored,
+            short,
         )
         limit = f", for up to {budget:.0f} s" if budget else ""
         context.progress(
             f"{'choosing among' if stored else 'searching'} the parameters of {kernel}{limit}"
         )
         autotune = context.settings.autotune
-        is_captured = gate.copied_from.get(kernel, kernel) in context.recording.captured
+        is_captured = (
+            workspace.operations.copied_from.get(kernel, kernel) in context.recording.captured
+        )
         try:
             return Tuner(
-                start, kernel, gate.verifiers_of(kernel), autotune, plan, only, is_captured
+                start,
+                kernel,
+                workspace.operations.verifiers_of(kernel),
+                autotune,
+                plan,
+                only,
+                is_captured,
             ).run()
         except Unmeasured as error:
             return Tuning(error.message, failed=True)
         except XeforgeError as error:
-            if start is gate.current:  # Otherwise a rewrite, as yet unverified, may be at fault.
+            if (
+                start is workspace.current
+            ):  # Otherwise a rewrite, as yet unverified, may be at fault.
                 start.unmeasured(f"the search of {kernel} failed", error)
-            return Tuning(f"the search failed: {error}", failed=start is gate.current)
+            return Tuning(f"the search failed: {error}", failed=start is workspace.current)
 
     def _share(self, share: float) -> float | None:
-        budget = self.gate.context.settings.budget
+        budget = self.workspace.context.settings.budget
         return None if budget is None else max(_LEAST_SECONDS, (budget - self.spent) * share)
 
     def _part(self, kernel: str) -> float:
@@ -79,34 +94,36 @@ class Searches:
         tuning = self._tuning(start, kernel, self._share(self._part(kernel)), only, short)
         taken = time.monotonic() - began
         self.spent, self.expected = self.spent + (tuning.seconds or taken), self.expected - 1
-        self.gate.verifying.spent += taken - (tuning.seconds or taken)
+        self.workspace.evaluator.verifying_seconds += taken - (tuning.seconds or taken)
         earlier = self._made.pop(kernel, tuning)
         tuning = earlier if earlier.failed else tuning
-        for verifier in self.gate.verifiers_of(kernel):
-            report = self.gate.reports[verifier.operation.name]
+        for verifier in self.workspace.operations.verifiers_of(kernel):
+            report = self.workspace.reports[verifier.operation.name]
             report.failed |= tuning.failed
             if tuning.progress:
-                on_rewrite = start is not self.gate.current
+                on_rewrite = start is not self.workspace.current
                 report.searches.append(replace(tuning.progress, on_rewrite=on_rewrite))
             if not short:
-                report.out_of_time |= tuning.out_of_time and start is self.gate.current
-                if start is self.gate.current or kernel not in report.pinned:
+                report.out_of_time |= tuning.out_of_time and start is self.workspace.current
+                if start is self.workspace.current or kernel not in report.pinned:
                     report.pinned[kernel] = tuning.pinned
                 report.trials[kernel] = tuning.trials, earlier.resumed
         return tuning
 
     def run_together(self, kernels: Sequence[str]) -> None:
         """On a cluster, makes all kernels' trials at once. `run` then finds them stored."""
-        gate = self.gate
+        workspace = self.workspace
         began = time.monotonic()
         # On the opencl device, one kernel's compiles would disturb another's timings.
         if (
-            not gate.context.original.fleet.is_cluster
+            not workspace.context.original.fleet.is_cluster
             or len(kernels) < 2
-            or gate.judge.device == "opencl"
+            or workspace.context.comparator.device == "opencl"
         ):
             return
         budget = self._share(_TOGETHER_SHARE)
-        made = in_threads(len(kernels), lambda k: self._tuning(gate.current, k, budget), kernels)
+        made = in_threads(
+            len(kernels), lambda k: self._tuning(workspace.current, k, budget), kernels
+        )
         self._made = dict(zip(kernels, made, strict=True))
         self.spent += time.monotonic() - began

@@ -26,6 +26,7 @@ from xeforge._core.target import Target
 from xeforge._driver import machine
 from xeforge._edit import withheld
 from xeforge._execution.workload.record import Workload
+from xeforge._perf.speed import SpeedComparator
 from xeforge._store import state
 from xeforge._verify.on_device import Device
 from xeforge._worker import cluster
@@ -44,7 +45,7 @@ def _log_hint(logs: Path) -> str:
     return f"The workers' output is in {logs / 'workers.log'}, and --verbose shows each job."
 
 
-def curtain_for(settings: Settings) -> EnvFilter:
+def env_filter_for(settings: Settings) -> EnvFilter:
     return EnvFilter(settings.model is not None, settings.keep_env)
 
 
@@ -84,6 +85,10 @@ class Session:
     def measures(self) -> bool:
         return self.machine.measures
 
+    @property
+    def comparator(self) -> SpeedComparator:
+        return SpeedComparator(self.device.name if self.measures else None)
+
     def failure(self) -> Failure | None:
         """What could not be timed so far."""
         if not (failures := self.fleet.failures):
@@ -91,7 +96,7 @@ class Session:
         return Failure(failures[0], "\n".join([*failures[1:], _log_hint(self.logs)]))
 
     def workload(self, source: SourceFile | None, command: Sequence[str]) -> Workload:
-        curtain = curtain_for(self.settings)
+        curtain = env_filter_for(self.settings)
         return Workload(
             source,
             command,
@@ -131,27 +136,27 @@ class Session:
         return replace(self, machine=replace(self.machine, target=target), fleet=fleet)
 
     def record(self, workload: Workload) -> tuple[Session, Workload, Recording]:
-        """Also gives the rig for the GPU that the workload chose, and the workload as it ran."""
+        """Also gives the session on the GPU that the workload chose, and the workload as run."""
         with _naming_hidden(self.env.keys() - workload.env.keys()):
             workload, recording = self._record(workload)
-        rig = self
+        session = self
         if self.machine.is_on_gpu:
             environ = recording.process.environ or self.env  # It may have launched nothing.
-            rig = self._following(
+            session = self._following(
                 GPUS[self.device.name].selection(environ, recording.process.ordinal)
             )
-        lanes = len(rig.fleet.lanes.all)
-        stations = len(rig.fleet.stations.all)
-        if rig.fleet.is_cluster or stations > 1:
-            is_timing = rig.measures and rig.machine.is_on_gpu
-            timing = f", and timing on {stations} of {rig.target.product}" if is_timing else ""
+        lanes = len(session.fleet.lanes.all)
+        stations = len(session.fleet.stations.all)
+        if session.fleet.is_cluster or stations > 1:
+            is_timing = session.measures and session.machine.is_on_gpu
+            timing = f", and timing on {stations} of {session.target.product}" if is_timing else ""
             self.progress(f"compiling on {lanes} workers{timing}")
-        workload = replace(workload, target=rig.target, before=rig.fleet.vacate)
-        return rig, workload, self.curtained(recording)
+        workload = replace(workload, target=session.target, before=session.fleet.vacate)
+        return session, workload, self.without_secrets(recording)
 
-    def curtained(self, recording: Recording) -> Recording:
+    def without_secrets(self, recording: Recording) -> Recording:
         """The workload may have set a key itself, as from a `.env` file."""
-        environ = curtain_for(self.settings)(recording.process.environ)
+        environ = env_filter_for(self.settings)(recording.process.environ)
         return replace(recording, process=replace(recording.process, environ=environ))
 
 
@@ -167,13 +172,13 @@ def check_machine(settings: Settings) -> None:
 
 
 @contextlib.contextmanager
-def open_rig(
+def open_session(
     name: str, settings: Settings, progress: Progress, default_target: str | None = None
 ) -> Iterator[Session]:
     check_machine(settings)
     folder = state.home()
     started = time.monotonic()
-    curtain = curtain_for(settings)
+    curtain = env_filter_for(settings)
     env = {"TRITON_CACHE_DIR": str(folder / "triton"), **os.environ, **_INSIDE}
     env |= withheld.variables()
     env.pop("TRITON_INTERPRET", None)

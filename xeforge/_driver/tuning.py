@@ -27,11 +27,11 @@ from xeforge._core.results import Result
 from xeforge._core.settings import Settings
 from xeforge._driver import settings as given_settings
 from xeforge._driver.context import Surroundings, open_context
-from xeforge._driver.gate import Gate
 from xeforge._driver.lone_kernel import LoneKernel
-from xeforge._driver.optimize import Run, client_for
+from xeforge._driver.optimize import FileOptimizer, client_for
 from xeforge._driver.result_guards import guarded
 from xeforge._driver.session import Progress
+from xeforge._driver.workspace import Workspace
 from xeforge._edit.editor import Editor
 from xeforge._store import saved_calls, scratch
 from xeforge._store.results import Results
@@ -79,18 +79,18 @@ def _without_autotuner(module: Module, kernel: str) -> str:
     return editor.result()
 
 
-def _for_kernel(result: Result, lone: LoneKernel, gate: Gate) -> Result:
-    (use,) = gate.uses(result.name)
-    after = index(gate.text)
+def _for_kernel(result: Result, lone: LoneKernel, workspace: Workspace) -> Result:
+    (use,) = workspace.uses(result.name)
+    after = index(workspace.text)
     settings = {} if use.view.tuned else lone.settings(dict(use.view.constants))
     # Triton spends time in each launch on every option that it is given.
-    usual = {"num_warps": DEFAULT_WARPS, "num_stages": gate.current.backend.default_stages}
+    usual = {"num_warps": DEFAULT_WARPS, "num_stages": workspace.current.backend.default_stages}
     settings = {n: v for n, v in settings.items() if lone.gives(n) or (n, v) not in usual.items()}
-    before = gate.original.uses_of(result.name, [use.operation])[0].view.constants
+    before = workspace.evaluator.original.uses_of(result.name, [use.operation])[0].view.constants
     if moved := [name for name in lone.pinned if use.view.constants[name] != before[name]]:
         reason = f"the original stays: the grid is fixed, and depends on {moved[0]}"
         return replace(result, text="", reason=reason, speedup=1.0)
-    is_rewritten = _bodies(after) != _bodies(index(gate.context.source.text))
+    is_rewritten = _bodies(after) != _bodies(index(workspace.context.source.text))
     is_bound = is_rewritten or use.view.tuned
     is_bound = is_bound or not settings.keys().isdisjoint(constexprs(after.kernels[result.name]))
     if not use.view.tuned:
@@ -98,8 +98,8 @@ def _for_kernel(result: Result, lone: LoneKernel, gate: Gate) -> Result:
     return replace(result, settings=settings, grid=lone.grid if is_bound else None)
 
 
-def _only_reads(gate: Gate, name: str) -> bool:
-    own = [each for each in gate.verifiers if each.operation.name == name]
+def _only_reads(workspace: Workspace, name: str) -> bool:
+    own = [each for each in workspace.operations.verifiers if each.operation.name == name]
     return bool(own) and all(
         value.initial.all() and not value.from_kernel
         for trial in own[0].reference.trials()
@@ -108,7 +108,7 @@ def _only_reads(gate: Gate, name: str) -> bool:
     )
 
 
-def _result(blank: Result, saved: SavedCall, gate: Gate, report: Report) -> Result:
+def _result(blank: Result, saved: SavedCall, workspace: Workspace, report: Report) -> Result:
     if report.failure:
         raise report.failure.error()
     changed = [each for each in report.operations if each.changed]
@@ -128,7 +128,7 @@ def _result(blank: Result, saved: SavedCall, gate: Gate, report: Report) -> Resu
         result,
         text=report.text,
         shapes="" if is_general else saved.shapes,
-        only_reads=_only_reads(gate, saved.name),
+        only_reads=_only_reads(workspace, saved.name),
     )
 
 
@@ -144,15 +144,17 @@ def tune(path: Path, settings: Settings, progress: Progress) -> tuple[Result, Re
         command.append(str(settings.gpu or 0))
         client = stack.enter_context(client_for(settings))
         context = stack.enter_context(open_context(source, command, settings, progress))
-        run = Run(replace(context, around=Surroundings(keeps_launches=bool(lone))), client)
+        run = FileOptimizer(
+            replace(context, around=Surroundings(keeps_launches=bool(lone))), client
+        )
         report = run.optimize()
         version = ".".join(map(str, triton_versions.release(context.target.triton)))
         key = replace(saved.key, target=context.target.name, triton=version)
         blank = Result(saved.name, key, "", budget=settings.budget or 0, origins=saved.origins)
-        result = _result(blank, saved, run.gate, report)
-        result = _for_kernel(result, lone, run.gate) if lone and result.text else result
+        result = _result(blank, saved, run.workspace, report)
+        result = _for_kernel(result, lone, run.workspace) if lone and result.text else result
         if result.text:
-            result = guarded(result, saved, run.gate, (lone or saved).name)
+            result = guarded(result, saved, run.workspace, (lone or saved).name)
     Results().put(result)
     return result, report
 

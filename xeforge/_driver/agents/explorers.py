@@ -12,8 +12,9 @@ from xeforge._driver.plan import solver
 from xeforge._driver.plan.error_budget import ErrorBudget
 from xeforge._driver.plan.options import OptionGroup, PlanSpace
 from xeforge._driver.plan.solver import Plan
+from xeforge._driver.project.codebase import Codebase
 from xeforge._driver.project.profile import WorkloadProfile
-from xeforge._driver.project.work import Texts, Work
+from xeforge._edit.patch import Patch
 
 _SWAPS = 3
 _CHAINS = 8
@@ -25,7 +26,7 @@ class Solution:
     """A plan, with the source and the time that result from it and from an agent's moves."""
 
     plan: Plan
-    texts: Texts
+    texts: Patch
     microseconds: float
     moves: Sequence[str] = ()
     reports: list[tuple[str, OperationReport]] = field(default_factory=list)
@@ -37,20 +38,20 @@ class Agents:
 
     def __init__(
         self,
-        work: Work,
+        project: Codebase,
         profile: WorkloadProfile,
         space: PlanSpace,
         groups: Sequence[OptionGroup],
         error_budget: ErrorBudget,
     ) -> None:
-        self._work = work
+        self._project = project
         self._space = space
         self._groups = groups
         self._error_budget = error_budget
         self._options = [group.options for group in groups]
-        self._joiner = Joiner(work)
+        self._joiner = Joiner(project)
         self._shares = {
-            (op.entry.file, op.entry.function): profile.share(op.name) for op in work.launchers
+            (op.entry.file, op.entry.function): profile.share(op.name) for op in project.launchers
         }
         self._in_torch: dict[OperationChain, float] = {}
 
@@ -83,7 +84,7 @@ class Agents:
         texts = self._space.texts(self._groups, plan)
         return Solution(plan, texts, solver.totals(self._options, plan).microseconds, moves)
 
-    def _joined(self, texts: Texts) -> dict[OperationChain, JoinedChain]:
+    def _joined(self, texts: Patch) -> dict[OperationChain, JoinedChain]:
         """Fuses the hottest chains. Of two that overlap, it keeps the one that gains more."""
         sites = self._joiner.sites(texts)
         nodes = {site.chain: set[object]() for site in sites}
@@ -100,7 +101,7 @@ class Agents:
 
     def _explore(self, plan: Plan, max_memory: float) -> Solution:
         start = self._recombined(plan, max_memory)
-        with self._work.surviving("joining operations"):
+        with self._project.noting_failure("joining operations"):
             return self._with_chains(start)
         return start
 
@@ -120,6 +121,6 @@ class Agents:
         return Solution(start.plan, texts, time, [*start.moves, *moves], reports)
 
     def run(self, plans: Sequence[Plan], max_memory: float) -> list[Solution]:
-        if len(plans) < self._work.scope.agents:
-            self._work.notes.append(f"distinct plans that hold, and so agents: {len(plans)}")
-        return self._work.side_by_side(lambda plan: self._explore(plan, max_memory), plans)
+        if len(plans) < self._project.scope.agents:
+            self._project.notes.append(f"distinct plans that hold, and so agents: {len(plans)}")
+        return self._project.parallel_map(lambda plan: self._explore(plan, max_memory), plans)

@@ -14,16 +14,17 @@ from xeforge._core.calls import Operation
 from xeforge._core.reports import OperationReport
 from xeforge._driver.agents import chains, inlining
 from xeforge._driver.agents.chains import ChainSite, OperationChain
-from xeforge._driver.candidates import Candidate
 from xeforge._driver.context import Context, Surroundings
-from xeforge._driver.optimize import Run
-from xeforge._driver.project.briefs import brief
-from xeforge._driver.project.by_file import exact_settings
+from xeforge._driver.evaluator import Candidate
+from xeforge._driver.optimize import FileOptimizer
+from xeforge._driver.policies import EditPolicy
+from xeforge._driver.project.codebase import Codebase
 from xeforge._driver.project.inventory import Node
+from xeforge._driver.project.llm_context import describe_surroundings
 from xeforge._driver.project.memo import Memo
 from xeforge._driver.project.profile import scale_of
-from xeforge._driver.project.work import Texts, Work
 from xeforge._edit.definitions import definition, needed
+from xeforge._edit.patch import Patch
 from xeforge._passes import library
 from xeforge._passes.rewrite_context import RewriteContext
 
@@ -46,32 +47,32 @@ class JoinedChain:
 class Joiner:
     """Finds and fuses chains. The agents share one, so that no chain is verified twice."""
 
-    def __init__(self, work: Work) -> None:
-        self._work = work
+    def __init__(self, project: Codebase) -> None:
+        self._project = project
         self._results = Memo[JoinedChain | None]()
-        self._launchers = {(op.entry.file, op.entry.function) for op in work.launchers}
-        ran = {node for op in work.launchers for call in op.calls for node in call.stack}
+        self._launchers = {(op.entry.file, op.entry.function) for op in project.launchers}
+        ran = {node for op in project.launchers for call in op.calls for node in call.stack}
         self._callers = sorted(node for node in ran if self._is_editable(node))
         self._names: dict[str, list[OperationChain]] = {}
         """The chains that would have each name."""
-        settings = exact_settings(work)
+        settings = project.exact_settings
         self._settings = replace(settings, stages=tuple(s for s in settings.stages if s in _STAGES))
         self._fusions = [p for p in library.patterns(settings.patterns) if p.stage == "fusion"]
 
     def _is_editable(self, node: Node) -> bool:
-        known = node in self._work.inventory.definitions
-        return known and bool(node[1]) and node[1] not in self._work.left_alone(node[0])
+        known = node in self._project.inventory.definitions
+        return known and bool(node[1]) and node[1] not in self._project.protected(node[0])
 
-    def _module(self, path: str, texts: Texts) -> Module:
-        return index(self._work.text(path, texts))
+    def _module(self, path: str, texts: Patch) -> Module:
+        return index(self._project.text(path, texts))
 
-    def sites(self, texts: Texts) -> list[ChainSite]:
+    def sites(self, texts: Patch) -> list[ChainSite]:
         """Every chain in the callers that ran, as they read in `texts`."""
         found: list[ChainSite] = []
         for path, function in self._callers:
 
             def launcher(name: str, path: str = path) -> tuple[Node, ast.FunctionDef] | None:
-                node = self._work.inventory.resolve(path, name)
+                node = self._project.inventory.resolve(path, name)
                 if node is None or node not in self._launchers or not self._is_editable(node):
                     return None
                 definition = self._module(node[0], texts).functions.get(node[1])
@@ -82,7 +83,7 @@ class Joiner:
                 found += [site for site in own if chains.can_redirect(module, site)]
         return found
 
-    def name(self, chain: OperationChain, texts: Texts) -> str:
+    def name(self, chain: OperationChain, texts: Patch) -> str:
         """An unused name made of the chain's parts, such as `linear_silu`."""
         words = re.findall(r"(\w+)\(|\.(m?T)\b|\s([-+*/])\s", chain.tail)
         signs = {"+": "add", "-": "sub", "*": "mul", "/": "div"}
@@ -103,19 +104,19 @@ class Joiner:
     def _home(self, site: ChainSite) -> str:
         """The producer's module, if the caller has the producer only by way of another."""
         path = site.chain.producer[0]
-        inventory = self._work.inventory
+        inventory = self._project.inventory
         written = inventory.outlines[site.path].imports
         root, _, rest = ast.unparse(site.callee).partition(".")
         owner = ".".join(filter(None, [written.get(root, root), rest])).rpartition(".")[0]
         if owner.rpartition(".")[2] == os.path.basename(path).removesuffix(".py"):
             return ""
-        return self._work.module_name(path)
+        return self._project.module_name(path)
 
     def applied(
-        self, texts: Texts, made: Mapping[OperationChain, tuple[str, Sequence[str]]]
-    ) -> Texts:
+        self, texts: Patch, made: Mapping[OperationChain, tuple[str, Sequence[str]]]
+    ) -> Patch:
         """The texts with the chains replaced. `made` has their names and code, best first."""
-        found = dict(texts)
+        found = texts
         used = set[object]()
         chosen = list[ChainSite]()
         sites = (each for each in self.sites(texts) if each.chain in made)
@@ -127,27 +128,27 @@ class Joiner:
         for path in {site.path for site in chosen}:
             own = [site for site in chosen if site.path == path]
             homes = {site.chain: self._home(site) for site in own}
-            found[path] = chains.redirected(self._module(path, texts), own, names, homes)
+            found |= {path: chains.redirected(self._module(path, texts), own, names, homes)}
         for chain in dict.fromkeys(site.chain for site in chosen):
             path, producer = chain.producer
-            text = self._work.text(path, found)
-            found[path] = inlining.with_definitions(text, producer, made[chain][1])
+            text = self._project.text(path, found)
+            found |= {path: inlining.with_definitions(text, producer, made[chain][1])}
         return found
 
     def _reference(self, chain: OperationChain, name: str) -> list[str]:
         """The chain as it was, in a function of its own: the reference."""
         lines = [f"def {name}({', '.join(chain.parameters)}):", "    import torch"]
         if chain.consumer and chain.consumer[0] != chain.producer[0]:
-            owner = self._work.module_name(chain.consumer[0])
+            owner = self._project.module_name(chain.consumer[0])
             lines.append(f"    from {owner} import {chain.consumer[1]}")
         return ["\n".join([*lines, f"    return {chain.expression()}"])]
 
     def _may_fuse(self, text: str, kernel: str) -> bool:
-        occasion = RewriteContext((), self._work.rig.target, kernel=kernel)
+        occasion = RewriteContext((), self._project.session.target, kernel=kernel)
         return any(each.proposal(text, occasion).text != text for each in self._fusions)
 
     def _drafts(
-        self, chain: OperationChain, name: str, texts: Texts
+        self, chain: OperationChain, name: str, texts: Patch
     ) -> Iterator[tuple[str, list[str]]]:
         """The drafts that are a change in themselves, or that a rule or an LLM might fuse."""
         path, producer = chain.producer
@@ -155,34 +156,42 @@ class Joiner:
         other = self._module(chain.consumer[0], texts) if chain.consumer else home
         inlined = inlining.inline(chain, name, home, other)
         for move, draft in inlining.drafts(inlined) if inlined else ():
-            text = inlining.with_definitions(self._work.text(path, texts), producer, draft.added())
+            text = inlining.with_definitions(
+                self._project.text(path, texts), producer, draft.added()
+            )
             # Whether torch's operands can be fused shows only in their recorded shapes.
-            is_hopeful = move or chain.operands or self._work.client
+            is_hopeful = move or chain.operands or self._project.client
             if is_hopeful or self._may_fuse(text, f"{name}_kernel"):
                 yield move, draft.added()
 
     def _improved(self, context: Context, name: str, move: str, text: str) -> JoinedChain | None:
-        with contextlib.closing((run := Run(context, self._work.client)).gate) as gate:
-            if not gate.verifiers:
+        run = FileOptimizer(context, self._project.client)
+        with contextlib.closing(run.workspace) as workspace:
+            if not workspace.operations.verifiers:
                 return None
-            operation = gate.verifiers[0].operation
+            operation = workspace.operations.verifiers[0].operation
             kernel = f"{name}_kernel"
-            gate.leave_alone(set(index(gate.text).functions) - {name}, "other code uses it")
+            others = set(index(workspace.text).functions) - {name}
+            workspace.operations.protected |= dict.fromkeys(others, "other code uses it")
+            draft = workspace.patch(text)
             if not move:
-                gate.start_from(text)
-            elif gate.consider(Candidate("fusion", move, kernel, text)).failed:
+                workspace.evaluator.start_from(draft)
+            elif workspace.submit(Candidate("fusion", move, kernel, draft), EditPolicy()).failed:
                 return None
             run.improve({kernel: 1.0})
-            if not gate.reports[operation.name].changed:
+            if not workspace.reports[operation.name].changed:
                 return None
-            if not gate.judge.compare(gate.baseline, gate.current, [operation]).wins:
+            if not context.comparator.compare(
+                workspace.evaluator.baseline, workspace.current, [operation]
+            ).wins:
                 return None
             report = run.report().operations[0]
-            kernels = replace(gate.judge, kernels_only=True)
+            kernels = replace(context.comparator, kernels_only=True)
             in_kernels = sum(
-                c.count * kernels.time(gate.baseline, operation, c) for c in operation.calls
+                c.count * kernels.time(workspace.evaluator.baseline, operation, c)
+                for c in operation.calls
             )
-            result = index(gate.text)
+            result = index(workspace.text)
             known = bound_by(index(context.source.text).tree.body) - {name}
         if not report.before or not report.after:
             return None
@@ -197,38 +206,42 @@ class Joiner:
         return JoinedChain(name, added, report, saved, scale * max(0, before - in_kernels))
 
     def _around(self, chain: OperationChain, operation: Operation) -> Surroundings:
-        work = self._work
+        project = self._project
         parts = filter(None, [chain.producer, chain.consumer])
         aim = f"`{chain}` was put in one launcher, so that its steps can be fused"
-        used = work.inventory.used_by(parts)
-        told = brief(work, chain.producer[0], used, operation.calls, aim) if work.client else []
-        return Surroundings(briefs={operation.name: told})
+        used = project.inventory.used_by(parts)
+        told = (
+            describe_surroundings(project, chain.producer[0], used, operation.calls, aim)
+            if project.client
+            else []
+        )
+        return Surroundings(llm_context={operation.name: told})
 
-    def _join(self, chain: OperationChain, texts: Texts) -> JoinedChain | None:
-        work = self._work
+    def _join(self, chain: OperationChain, texts: Patch) -> JoinedChain | None:
+        project = self._project
         path = chain.producer[0]
         name = self.name(chain, texts)
         if not (drafts := list(self._drafts(chain, name, texts))):
             return None
-        work.rig.progress(f"agents: recording {chain}")
+        project.session.progress(f"agents: recording {chain}")
         plain = self.applied(texts, {chain: (name, self._reference(chain, name))})
-        recording = work.run(plain, watched=[(path, name)])
+        recording = project.run(plain, watched=[(path, name)])
         recorded = {(op.entry.file, op.entry.function): op for op in reversed(recording.operations)}
         if (operation := recorded.get((path, name))) is None:
             return None
         recording = replace(recording, operations=(replace(operation, is_launcher=True),))
         for move, added in drafts:
             text = self.applied(texts, {chain: (name, added)})[path]
-            with work.context(path, recording, plain) as context:
+            with project.context(path, recording, plain) as context:
                 around = self._around(chain, operation)
                 own = replace(context, settings=self._settings, around=around)
                 if joined := self._improved(own, name, move, text):
                     return joined
         return None
 
-    def join(self, chain: OperationChain, texts: Texts) -> JoinedChain | None:
+    def join(self, chain: OperationChain, texts: Patch) -> JoinedChain | None:
         def attempt() -> JoinedChain | None:
-            with self._work.surviving(f"joining {chain}"):
+            with self._project.noting_failure(f"joining {chain}"):
                 return self._join(chain, texts)
             return None
 

@@ -1,7 +1,8 @@
-"""Decides about one region whose calls are recorded: by its size alone, by rule or by model."""
+"""Decides about one region whose calls are recorded: by its size alone, by rule or by LLM."""
 
 from __future__ import annotations
 
+from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -10,15 +11,17 @@ from xeforge._core.calls import Call, Operation, Recording
 from xeforge._core.errors import Fatal, InputError
 from xeforge._core.evidence import Time
 from xeforge._driver.context import Context, Surroundings
+from xeforge._driver.evaluator import Candidate
 from xeforge._driver.offload import costs
-from xeforge._driver.offload.asking import ModelGate
 from xeforge._driver.offload.costs import Decision, is_on_host, shown
-from xeforge._driver.offload.gate import OffloadGate, Outcome
+from xeforge._driver.offload.evaluation import STAGE, FastPathTrial, Outcome
+from xeforge._driver.offload.llm import LLMOffloader
 from xeforge._driver.offload.regions import RegionSurvey
 from xeforge._driver.operations import trimmed
-from xeforge._driver.project import briefs
-from xeforge._driver.project.by_file import exact_settings
-from xeforge._driver.project.work import Work
+from xeforge._driver.project.codebase import Codebase
+from xeforge._driver.project.llm_context import describe_surroundings
+from xeforge._driver.workspace import Workspace
+from xeforge._edit.patch import Patch
 from xeforge._passes.offload import launcher, patch
 from xeforge._passes.offload.chains import Untranslatable
 from xeforge._passes.offload.patch import Region
@@ -28,11 +31,11 @@ _HOT = 0.01
 """Of the host's time, or of the device's."""
 
 
-def _hindrance(call: Call) -> str:
+def _obstacle(call: Call) -> str:
     if call.grad_enabled and any(spec.requires_grad for spec in call.tensors().values()):
         return "it needs gradients, which a kernel would not keep"
     is_torch = not all(spec.is_array for spec in call.tensors().values())
-    return "it runs under autocast" * bool(call.autocast and is_torch)
+    return "it runs under autocast" if call.autocast and is_torch else ""
 
 
 def _least_copying(call: Call) -> float:
@@ -43,8 +46,10 @@ def _least_copying(call: Call) -> float:
 
 
 @dataclass(frozen=True)
-class Recorded:
-    work: Work
+class RecordedRegion:
+    """A region with the calls that the workload made to it."""
+
+    project: Codebase
     survey: RegionSurvey
     region: Region
     whole: Operation
@@ -54,7 +59,7 @@ class Recorded:
 
     @property
     def _usable(self) -> Operation:
-        return replace(self.whole, calls=tuple(c for c in self.whole.calls if not _hindrance(c)))
+        return replace(self.whole, calls=tuple(c for c in self.whole.calls if not _obstacle(c)))
 
     def _time(self, context: Context) -> Time:
         """Of all its calls."""
@@ -62,8 +67,8 @@ class Recorded:
         if all(map(is_on_host, operation.calls)):
             times = (call.count * operation.host_us[call.outline] for call in operation.calls)
             return Time(sum(times), "measured", costs.HOST)
-        examiner = LaunchAnalyzer(context.original)
-        times = (call.count * examiner.torch_time(operation, call) for call in operation.calls)
+        analyzer = LaunchAnalyzer(context.original)
+        times = (call.count * analyzer.torch_time(operation, call) for call in operation.calls)
         return Time(sum(times), "predicted", context.target.name)
 
     def _too_small(self, before: Time) -> Decision | None:
@@ -81,7 +86,7 @@ class Recorded:
         )
         total = sum(call.count * floors[call.outline] for call in calls)
         copies = sum(call.count * _least_copying(call) for call in calls)
-        after = Time(total, "predicted", self.work.rig.target.name)
+        after = Time(total, "predicted", self.project.session.target.name)
         return Decision(False, reason, before, after, copies)
 
     def _too_cold(self, before: Time, is_outranked: bool) -> Decision | None:
@@ -90,8 +95,9 @@ class Recorded:
         share = before.microseconds / max(total, before.microseconds, 1)
         if share >= _HOT and not is_outranked:
             return None
+        advice = ", so leave it on the CPU" if is_host else ""
         reason = (
-            f"it is too small{', so leave it on the CPU' * is_host}: its calls take "
+            f"it is too small{advice}: its calls take "
             f"{shown(before.microseconds)} ({before.basis}, {before.on}), which is {share:.1%} of "
             f"the {'host' if is_host else 'device'}'s time"
         )
@@ -101,50 +107,55 @@ class Recorded:
         try:
             describe = partial(context.original.ask, costs.JOBS + "describe", operation.entry)
             fast = launcher.fast_path(self.region, operation.calls, context.target, describe)
-            gate = OffloadGate(context, self.region, operation)
-            if gate.refusal:
-                return None, Decision(False, gate.refusal)
-            return gate.conclude(gate.weigh(gate.candidate(fast)))
+            with closing(Workspace(context)) as workspace:
+                if not workspace.operations.verifiers:
+                    return None, Decision(False, workspace.reports[operation.name].reason)
+                trial = FastPathTrial(workspace, self.region, operation)
+                candidate = Candidate(STAGE, "fused-chain", self.region.launcher, Patch())
+                return trial.conclude(trial.evaluate(fast, candidate, verifies_first=False))
         except Untranslatable as error:
             return None, Decision(False, f"no rule can fuse it: {error}")
 
-    def _by_model(self, operation: Operation, context: Context) -> Outcome:
-        work = self.work
+    def _by_llm(self, operation: Operation, context: Context) -> Outcome:
+        project = self.project
         node = self.region.node
-        assert work.client is not None
+        assert project.client is not None
         count = sum(call.count for call in self.whole.calls)
         figures = f"Profile: {count} calls, {self.survey.share(node):.0%} of the workload's time"
-        used = work.inventory.used_by([node])
-        brief = briefs.brief(work, self.region.path, used, operation.calls, figures)
-        context = replace(context, around=Surroundings(briefs={operation.name: brief}))
-        gate = ModelGate(context, self.region, operation, self.taken)
-        if reason := gate.refusal or gate.hindrance():
-            return None, Decision(False, reason)
-        return gate.consult(work.client)
+        used = project.inventory.used_by([node])
+        around = describe_surroundings(project, self.region.path, used, operation.calls, figures)
+        context = replace(context, around=Surroundings(llm_context={operation.name: around}))
+        with closing(Workspace(context)) as workspace:
+            if not workspace.operations.verifiers:
+                return None, Decision(False, workspace.reports[operation.name].reason)
+            trial = FastPathTrial(workspace, self.region, operation)
+            return LLMOffloader(trial, self.taken).ask(project.client)
 
     def _decide(self, context: Context, operation: Operation, is_outranked: bool) -> Outcome:
         region = self.region
         fast = None
         before = self._time(context)
         if not operation.calls:
-            return None, Decision(False, _hindrance(self.whole.calls[0]), before)
+            return None, Decision(False, _obstacle(self.whole.calls[0]), before)
         if not (decision := self._too_small(before) or self._too_cold(before, is_outranked)):
             context.progress(f"offload: {region.owner}, at line {region.line}")
-            fast, decision = (self._by_rule if region.chain else self._by_model)(operation, context)
+            fast, decision = (self._by_rule if region.chain else self._by_llm)(operation, context)
         return fast, replace(decision, before=decision.before or before)
 
     def decide(self, *, is_outranked: bool = False) -> Outcome:
         """With `is_outranked`, enough larger regions have had their turn."""
-        work = self.work
+        project = self.project
         region = self.region
         operation = trimmed(self._usable)
         alone = replace(self.recording, operations=(replace(operation, is_launcher=True),))
-        texts = {**work.texts, region.path: patch.patched({region: None})}
+        patched = project.patch | {region.path: patch.patched({region: None})}
         try:
-            with work.context(region.path, alone, texts) as context:
-                context = replace(context, settings=exact_settings(work))
+            with project.context(region.path, alone, patched) as context:
+                context = replace(context, settings=project.exact_settings)
                 return self._decide(context, operation, is_outranked)
         except (InputError, Fatal):
             raise
         except Exception as error:
-            return None, Decision(False, f"it cannot be examined: {work.blame(error)}")
+            return None, Decision(
+                False, f"it cannot be examined: {project.describe_failure(error)}"
+            )

@@ -8,15 +8,16 @@ from dataclasses import replace
 
 from xeforge._core.errors import WorkloadError
 from xeforge._core.project import Offload
-from xeforge._driver.offload import asking
+from xeforge._driver.offload import llm
 from xeforge._driver.offload.costs import Decision
-from xeforge._driver.offload.deciding import Recorded
-from xeforge._driver.offload.gate import Outcome
+from xeforge._driver.offload.deciding import RecordedRegion
+from xeforge._driver.offload.evaluation import Outcome
 from xeforge._driver.offload.regions import RegionSurvey
+from xeforge._driver.project.codebase import Codebase
 from xeforge._driver.project.inventory import Node
 from xeforge._driver.project.profile import WorkloadProfile
-from xeforge._driver.project.work import Texts, Work
 from xeforge._edit import changes
+from xeforge._edit.patch import Patch
 from xeforge._execution.workload import selection
 from xeforge._passes.offload import patch
 from xeforge._passes.offload.patch import FastPath, Region
@@ -34,29 +35,31 @@ _MOST_LISTED = 64
 class Offloader:
     """Offloads what pays. `check` says how a set of edits exceeds the error budget."""
 
-    def __init__(self, work: Work, profile: WorkloadProfile, check: Callable[[Texts], str]) -> None:
-        self._work = work
+    def __init__(
+        self, project: Codebase, profile: WorkloadProfile, check: Callable[[Patch], str]
+    ) -> None:
+        self._project = project
         self._violation = check
-        self._survey = RegionSurvey(work, profile)
+        self._survey = RegionSurvey(project, profile)
         self._kept: dict[Region, FastPath] = {}
         self._decisions: dict[Region, Decision] = {}
         self._others: list[Offload] = []
 
-    def _texts(self, regions: Mapping[Region, FastPath | None]) -> dict[str, str]:
-        return self._work.texts | {
+    def _texts(self, regions: Mapping[Region, FastPath | None]) -> Patch:
+        return self._project.patch | {
             path: patch.patched({r: fast for r, fast in regions.items() if r.path == path})
             for path in {region.path for region in regions}
         }
 
-    def _record(self, regions: Sequence[Region]) -> list[Recorded]:
+    def _record(self, regions: Sequence[Region]) -> list[RecordedRegion]:
         """Records the regions that are called with arrays and launch no kernel."""
         if not regions:
             return []
-        work = self._work
+        project = self._project
         watched = [(region.path, region.name) for region in regions]
-        work.rig.progress(f"offload: recording the calls of {len(regions)} pieces of code")
+        project.session.progress(f"offload: recording the calls of {len(regions)} pieces of code")
         try:
-            recording = work.run(self._texts(dict.fromkeys(regions)), "eager", watched)
+            recording = project.run(self._texts(dict.fromkeys(regions)), "eager", watched)
         except WorkloadError as error:
             if half := len(regions) // 2:
                 return self._record(regions[:half]) + self._record(regions[half:])
@@ -66,7 +69,11 @@ class Offloader:
         eager = (op for op in recording.operations if op.calls and not op.kernels)
         found = {(op.entry.file, op.entry.function): op for op in eager}
         pairs = zip(regions, map(found.get, watched), strict=True)
-        return [Recorded(work, self._survey, region, op, recording) for region, op in pairs if op]
+        return [
+            RecordedRegion(project, self._survey, region, op, recording)
+            for region, op in pairs
+            if op
+        ]
 
     def _note(self, region: Region, outcome: Outcome) -> None:
         fast, self._decisions[region] = outcome
@@ -86,27 +93,27 @@ class Offloader:
             return bool(own)
         # A loop over small chains may pay as a whole.
         loops = any(isinstance(n, ast.For | ast.While) for n in ast.walk(next(iter(own)).function))
-        judged = {r: each for r, each in own.items() if each.after or not self._work.client}
+        judged = {r: each for r, each in own.items() if each.after or not self._project.client}
         if any(region.name == region.owner for region in judged):
             return True
         covered = sum(each.before.microseconds for each in judged.values() if each.before)
         return not loops and 2 * covered >= self._survey.time(node).microseconds
 
     def _leave(self, node: Node, reason: str) -> None:
-        known = self._work.inventory.definitions.get(node)
+        known = self._project.inventory.definitions.get(node)
         share = self._survey.share(node)
-        place = (node[1], self._work.shown(node[0]), known.line if known else 1)
+        place = (node[1], self._project.shown(node[0]), known.line if known else 1)
         reason = f"its own code takes {share:.0%} of the workload's time, but {reason}"
         self._others.append(Offload(*place, False, reason, self._survey.time(node)))
 
     def _functions(self) -> None:
         survey = self._survey
-        client = self._work.client
+        client = self._project.client
         wanted = list[Region]()
         for node in sorted(survey.on_host, key=survey.share, reverse=True):
             if survey.share(node) < _HOT_FUNCTION or self._is_settled(node):
                 continue
-            reason = survey.why_left(node) or asking.obstacle(survey.module(node[0]), node[1])
+            reason = survey.why_left(node) or llm.obstacle(survey.module(node[0]), node[1])
             if not reason and client and len(wanted) < _MOST_FUNCTIONS:
                 wanted.append(survey.whole(node))
             else:
@@ -136,21 +143,21 @@ class Offloader:
 
     def _report(self, region: Region, own: Decision) -> Offload:
         """The report's entry for a region, at its line in the original file."""
-        work = self._work
+        project = self._project
         text = region.module.text
-        line = changes.origins(work.source(region.path).text, text)[region.line]
+        line = changes.origins(project.source(region.path).text, text)[region.line]
         given = (own.pays, own.reason, own.before, own.after, own.transfer_us)
-        return Offload(region.owner, work.shown(region.path), line, *given)
+        return Offload(region.owner, project.shown(region.path), line, *given)
 
     def run(self) -> list[Offload]:
-        """Puts the edits that it keeps in the work's texts."""
+        """Puts the edits that it keeps in the project's patch."""
         self._chains()
         self._functions()
         self._within_budget()
-        self._work.texts = self._texts(self._kept)
+        self._project.patch = self._texts(self._kept)
         if self._kept:
-            self._work.notes.append(_ONCE)
+            self._project.notes.append(_ONCE)
         found = [*(self._report(*pair) for pair in self._decisions.items()), *self._others]
         if not found:
-            self._work.notes.append("the profile shows no hot code to offload")
+            self._project.notes.append("the profile shows no hot code to offload")
         return sorted(found, key=lambda each: (not each.offloaded, each.file, each.line))

@@ -11,9 +11,9 @@ from collections.abc import Iterator
 from xeforge._analysis.index import Module, index, mentioned, parameters
 from xeforge._core.evidence import Time
 from xeforge._driver.offload.costs import HOST
+from xeforge._driver.project.codebase import Codebase
 from xeforge._driver.project.inventory import Node
 from xeforge._driver.project.profile import WorkloadProfile, torch_time
-from xeforge._driver.project.work import Work
 from xeforge._passes.offload import chains, patch
 from xeforge._passes.offload.chains import Chain
 from xeforge._passes.offload.patch import Region
@@ -37,18 +37,20 @@ def _is_whole(function: ast.FunctionDef, chain: Chain) -> bool:
 class RegionSurvey:
     """The time that each function takes, and the regions in them that might be offloaded."""
 
-    def __init__(self, work: Work, profile: WorkloadProfile) -> None:
-        self._work = work
+    def __init__(self, project: Codebase, profile: WorkloadProfile) -> None:
+        self._project = project
         self._modules = dict[str, Module]()
         self._stems: dict[str, set[str]] = {}
         self._first_stems: dict[Node, str] = {}
-        self._operations = {node for nodes in work.uses.values() for node in nodes}
+        self._operations = {node for nodes in project.uses.values() for node in nodes}
         self.on_host = Counter[Node]()
         self.on_device = Counter[Node]()
         """Microseconds, by function."""
         for each in profile.spent:
             self.on_host[each.file, each.function] += round(each.python_us)
-            self.on_device[each.file, each.function] += round(torch_time(each, work.rig.target))
+            self.on_device[each.file, each.function] += round(
+                torch_time(each, project.session.target)
+            )
         self.host_total = self.on_host.total()
         self.device_total = profile.on_device
 
@@ -60,17 +62,17 @@ class RegionSurvey:
         """The host's or the device's, whichever is longer."""
         if self.on_host[node] > self.on_device[node]:
             return Time(self.on_host[node], "measured", HOST)
-        return Time(self.on_device[node], "predicted", self._work.rig.target.name)
+        return Time(self.on_device[node], "predicted", self._project.session.target.name)
 
     def module(self, path: str) -> Module:
         """A file as it is before any offloading."""
         if path not in self._modules:
-            self._modules[path] = index(self._work.text(path))
+            self._modules[path] = index(self._project.text(path))
         return self._modules[path]
 
     def why_left(self, node: Node) -> str:
         path, name = node
-        if reason := self._work.why_closed(path) or self._work.left_alone(path).get(name):
+        if reason := self._project.why_read_only(path) or self._project.protected(path).get(name):
             return reason
         if _TEST.fullmatch(os.path.basename(path)):
             return "it is part of a test"
@@ -105,8 +107,8 @@ class RegionSurvey:
     def chains(self) -> Iterator[Region]:
         """The chains in every file that the profile saw, or that profiled code uses."""
         ran = self.on_host.keys() | self.on_device.keys()
-        near = self._work.inventory.used_by(ran) | ran
-        for path in sorted({path for path, _ in near if not self._work.why_closed(path)}):
+        near = self._project.inventory.used_by(ran) | ran
+        for path in sorted({path for path, _ in near if not self._project.why_read_only(path)}):
             module = self.module(path)
             for name, function in module.functions.items():
                 for chain in () if self.why_left((path, name)) else chains.find(module, function):

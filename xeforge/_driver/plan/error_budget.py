@@ -11,8 +11,9 @@ import numpy as np
 from xeforge._core.calls import Array
 from xeforge._core.errors import WorkloadError
 from xeforge._driver.project import resume
+from xeforge._driver.project.codebase import Codebase
 from xeforge._driver.project.memo import Memo
-from xeforge._driver.project.work import Texts, Work
+from xeforge._edit.patch import Patch
 
 
 def distance(expected: Array, actual: Array) -> float:
@@ -34,22 +35,22 @@ def distance(expected: Array, actual: Array) -> float:
 class ErrorBudget:
     """Runs the workload with edits, and compares its outputs with those of the original."""
 
-    def __init__(self, work: Work) -> None:
-        self._work = work
+    def __init__(self, project: Codebase) -> None:
+        self._project = project
         self._errors = Memo[float]()
         self._expected: Sequence[Array | None] = ()
         self._givers: frozenset[str] = frozenset()
-        self.limit = work.rig.settings.tolerance.max_error
+        self.limit = project.session.settings.tolerance.max_error
         self.problem = "" if self.limit is None else self._run_original()
         """Why the output cannot be compared, if it cannot."""
 
     def _run_original(self) -> str:
-        self._work.rig.progress("plan: running the original, for the model's output")
+        self._project.session.progress("plan: running the original, for the model's output")
         try:
-            if self._work.scope.offload:
+            if self._project.scope.offload:
                 # Offloading adds launchers, so take the original's as the sources of outputs.
-                self._givers = self._work.run({}, "outputs").givers
-            self._expected = self._work.run({}, "outputs", givers=self._givers).outputs
+                self._givers = self._project.run(Patch(), "outputs").givers
+            self._expected = self._project.run(Patch(), "outputs", givers=self._givers).outputs
         except WorkloadError as error:
             return error.message
         if any(each is None for each in self._expected):
@@ -60,9 +61,9 @@ class ErrorBudget:
     def is_measured(self) -> bool:
         return self.limit is not None and not self.problem
 
-    def _measure(self, texts: Texts) -> float:
+    def _measure(self, texts: Patch) -> float:
         try:
-            outputs = self._work.run(texts, "outputs", givers=self._givers).outputs
+            outputs = self._project.run(texts, "outputs", givers=self._givers).outputs
         except WorkloadError:
             return math.inf
         if len(outputs) != len(self._expected):
@@ -70,27 +71,35 @@ class ErrorBudget:
         pairs = zip(self._expected, outputs, strict=True)
         return max(math.inf if a is None or b is None else distance(a, b) for a, b in pairs)
 
-    def _edited(self, texts: Texts) -> list[tuple[str, str]]:
-        return sorted((p, text) for p, text in texts.items() if text != self._work.source(p).text)
+    def _edited(self, texts: Patch) -> list[tuple[str, str]]:
+        return sorted(
+            (p, text) for p, text in texts.items() if text != self._project.source(p).text
+        )
 
-    def error(self, texts: Texts) -> float | None:
+    def error(self, texts: Patch) -> float | None:
         """The error with these edits. None if there is no budget, or no output to compare."""
         key = tuple(self._edited(texts))
-        return self._errors.get(key, lambda: self._measure(dict(key))) if self.is_measured else None
+        return (
+            self._errors.get(key, lambda: self._measure(Patch(dict(key))))
+            if self.is_measured
+            else None
+        )
 
-    def estimate(self, texts: Texts) -> float | None:
+    def estimate(self, texts: Patch) -> float | None:
         """Like `error`, but may come from an earlier run: good for ranking, not for checking."""
-        work = self._work
+        project = self._project
         files = self._edited(texts)
         seen = [each.ravel()[:256].tolist() for each in self._expected if each is not None]
-        stored = resume.path_of("error", files, seen, work.rig.target.name, work.workload.device)
+        stored = resume.path_of(
+            "error", files, seen, project.session.target.name, project.workload.device
+        )
         with contextlib.suppress(OSError, ValueError):
             return float(stored.read_text())
         if (error := self.error(texts)) is not None and math.isfinite(error):
             resume.keep(stored, repr(error).encode())
         return error
 
-    def violation(self, texts: Texts) -> str:
+    def violation(self, texts: Patch) -> str:
         """How these edits exceed the budget, or an empty string."""
         error = self.error(texts)
         if error is None or self.limit is None or error <= self.limit:

@@ -13,10 +13,11 @@ from xeforge._core.project import Option
 from xeforge._core.reports import OperationReport
 from xeforge._driver.plan.solver import Plan
 from xeforge._driver.plan.versions import EXACT, FileVersion
-from xeforge._driver.project.by_file import Files
+from xeforge._driver.project.by_file import FilePass
+from xeforge._driver.project.codebase import Codebase
 from xeforge._driver.project.profile import WorkloadProfile, scale_of
-from xeforge._driver.project.work import Texts, Work
 from xeforge._edit import pieces
+from xeforge._edit.patch import Patch
 from xeforge._edit.pieces import Piece
 
 ORIGINAL = "original"
@@ -66,12 +67,12 @@ def _edits(found: set[Piece]) -> set[tuple[int, int, str]]:
 class PlanSpace:
     """Every choice that a plan must make, and the source that results from a plan."""
 
-    def __init__(self, work: Work, profile: WorkloadProfile, files: Files) -> None:
-        self._work = work
-        self._texts = dict(work.texts)
-        self._stays = files.stays
+    def __init__(self, project: Codebase, profile: WorkloadProfile, files: FilePass) -> None:
+        self._project = project
+        self._patch = project.patch
+        self._files = files
         self._outcomes = outcomes = files.outcomes
-        self._scales = {op.name: scale_of(op) for op in work.launchers}
+        self._scales = {op.name: scale_of(op) for op in project.launchers}
         self.groups = [group for path in outcomes for group in self._groups_of(path)]
         planned = {report.name for group in self.groups for report in group.reports}
         times = {name: time.microseconds for name, time in profile.times.items()}
@@ -87,15 +88,13 @@ class PlanSpace:
         graph = nx.Graph()
         known = bound_by(index(outcome.ported).tree.body)
         graph.add_edges_from((piece, (name,)) for piece in every for name in piece.names & known)
-        guests = self._stays[path].guests if path in self._stays else ()
-        lent = {(guest.path, guest.name) for guest in guests}
         edited = {name for piece in every for name in piece.names}
-        for operation in self._work.launchers:
+        for operation in self._project.launchers:
             nodes = {
                 (operation.entry.file, operation.entry.function),
-                *self._work.uses[operation.name],
+                *self._project.uses[operation.name],
             }
-            used = (node[1] for node in nodes if node[0] == path or node in lent)
+            used = (node[1] for node in nodes if self._files.views[path].shows(*node))
             tops = {name.partition(".")[0] for name in used} & edited
             graph.add_edges_from((operation.name, (name,)) for name in tops)
         for part in nx.connected_components(graph):
@@ -117,7 +116,7 @@ class PlanSpace:
         exact = outcome.versions[0]
         found = []
         for own, names in self._connected(path, set[Piece]().union(*split)):
-            launchers = [op for op in self._work.launchers if op.name in names]
+            launchers = [op for op in self._project.launchers if op.name in names]
             names |= {each.name for op in launchers for each in op.stand_ins}
             reports = [op for op in outcome.report.operations if op.name in names and op.after]
             before = {op.name: op.before.microseconds if op.before else math.inf for op in reports}
@@ -136,15 +135,11 @@ class PlanSpace:
             found.append(OptionGroup(path, reports, timed))
         yield from sorted(found, key=lambda group: group.name)
 
-    def texts(self, groups: Sequence[OptionGroup], plan: Plan) -> Texts:
+    def texts(self, groups: Sequence[OptionGroup], plan: Plan) -> Patch:
         chosen: dict[str, list[Piece]] = {}
         for group, number in zip(groups, plan, strict=True):
             chosen.setdefault(group.path, []).extend(group.variants[number].pieces)
         made = {
             path: pieces.joined(self._outcomes[path].ported, own) for path, own in chosen.items()
         }
-        texts = self._texts | {path: text for path, text in made.items() if path not in self._stays}
-        for path, stay in self._stays.items():
-            edited = made.get(path, self._outcomes[path].report.text)
-            texts = stay.end(self._work, edited, texts)
-        return texts
+        return self._files.applied(self._patch, made)

@@ -15,9 +15,9 @@ from xeforge._driver.plan import solver
 from xeforge._driver.plan.error_budget import ErrorBudget
 from xeforge._driver.plan.options import ORIGINAL, OptionGroup, PlanOption, PlanSpace
 from xeforge._driver.plan.solver import Plan
-from xeforge._driver.project.by_file import Files
+from xeforge._driver.project.by_file import FilePass
+from xeforge._driver.project.codebase import Codebase
 from xeforge._driver.project.profile import WorkloadProfile
-from xeforge._driver.project.work import Work
 
 _TRIES = 3
 _SHARES = (1.0, 0.5, 0.25, 0.0)
@@ -27,25 +27,27 @@ _SHARES = (1.0, 0.5, 0.25, 0.0)
 class Planner:
     """Chooses a variant of each operation, within `--max-error` and `--max-memory`."""
 
-    def __init__(self, work: Work, profile: WorkloadProfile, files: Files) -> None:
-        self._work = work
+    def __init__(self, project: Codebase, profile: WorkloadProfile, files: FilePass) -> None:
+        self._project = project
         self._profile = profile
-        self._space = PlanSpace(work, profile, files)
-        self.error_budget = ErrorBudget(work)
-        self._max_memory = math.inf if work.scope.max_memory is None else work.scope.max_memory
+        self._space = PlanSpace(project, profile, files)
+        self.error_budget = ErrorBudget(project)
+        self._max_memory = (
+            math.inf if project.scope.max_memory is None else project.scope.max_memory
+        )
         self.planning = Planning()
         self.joined: list[tuple[str, OperationReport]] = []
         """The operations that agents made, each with its file."""
 
     def _with_errors(self, groups: Sequence[OptionGroup]) -> list[OptionGroup]:
         """Gives each rounding variant the error that it causes alone, or drops it."""
-        work = self._work
+        project = self._project
         exact = tuple(group.best_exact for group in groups)
 
         def alone(place: tuple[int, int]) -> float | None:
             at, number = place
             label = groups[at].variants[number].option.label
-            work.rig.progress(f"plan: measuring the error of {groups[at].name} in {label}")
+            project.session.progress(f"plan: measuring the error of {groups[at].name} in {label}")
             plan = (*exact[:at], number, *exact[at + 1 :])
             return self.error_budget.estimate(self._space.texts(groups, plan))
 
@@ -55,7 +57,7 @@ class Planner:
             for number, variant in enumerate(group.variants)
             if variant.rounds and self.error_budget.is_measured
         ]
-        errors = dict(zip(places, work.side_by_side(alone, places), strict=True))
+        errors = dict(zip(places, project.parallel_map(alone, places), strict=True))
 
         def variants(at: int) -> Iterator[PlanOption]:
             for number, variant in enumerate(groups[at].variants):
@@ -92,7 +94,9 @@ class Planner:
                         continue
                     tried.add(plan)
                     if budget.is_measured:
-                        self._work.rig.progress("plan: checking a plan on the model's output")
+                        self._project.session.progress(
+                            "plan: checking a plan on the model's output"
+                        )
                         self.planning.checked += 1
                     if not (violation := budget.violation(self._space.texts(groups, plan))):
                         found.append(plan)
@@ -131,23 +135,23 @@ class Planner:
                 report.steps.append(Step("dtype", f"plan: {label}", report.name, True, reason))
                 report.changed = report.rewritten = True
                 report.reason = ""
-                report.after = self._work.time(variant.times[report.name])
+                report.after = self._project.time(variant.times[report.name])
                 report.roofline_after = None
                 report.launches = []
 
     def run(self) -> Planning:
         """Puts the best plan's edits in the project, and returns the report of the choice."""
-        work = self._work
+        project = self._project
         planning = self.planning
         space = self._space
         if self.error_budget.problem:
-            work.notes.append(
+            project.notes.append(
                 "nothing is rounded, and --max-error is not checked, because the model's output "
                 f"cannot be compared: {self.error_budget.problem}"
             )
         groups = self._with_errors(space.groups)
         options = [group.options for group in groups]
-        plans = self._checked_plans(groups, max(1, work.scope.agents))
+        plans = self._checked_plans(groups, max(1, project.scope.agents))
         plans.sort(key=lambda plan: solver.totals(options, plan).microseconds)
         times = {
             "original": sum(group[0].microseconds for group in options),
@@ -159,28 +163,28 @@ class Planner:
         best = Solution(plans[0], space.texts(groups, plans[0]), times["plan"])
         solutions = list[Solution]()
         other_us = space.fixed_microseconds
-        if work.scope.agents:
-            agents = Agents(work, self._profile, space, groups, self.error_budget)
+        if project.scope.agents:
+            agents = Agents(project, self._profile, space, groups, self.error_budget)
             solutions = agents.run(plans, self._max_memory)
             best = min([best, *solutions], key=lambda solution: solution.microseconds)
             times["agents"] = best.microseconds
             other_us += agents.torch_microseconds
         for rank, solution in enumerate(solutions, 1):
-            time = work.time(other_us + solution.microseconds)
+            time = project.time(other_us + solution.microseconds)
             error = self.error_budget.error(solution.texts)
             planning.agents.append(Exploration(rank, solution.moves, time, error, solution is best))
-        planning.totals = {n: t for n, us in times.items() if (t := work.time(other_us + us))}
+        planning.totals = {n: t for n, us in times.items() if (t := project.time(other_us + us))}
         for group, number in zip(groups, best.plan, strict=True):
             self._report(group, group.variants[number])
-        work.texts = dict(best.texts)
+        project.patch = best.texts
         self.joined = best.reports
         return planning
 
     def finish(self, has_lost_edits: bool) -> None:
         """Measures the error of the final patch, which later steps may have changed."""
-        if violation := self.error_budget.violation(self._work.texts):
+        if violation := self.error_budget.violation(self._project.patch):
             raise InputError(f"--max-error cannot be met: with the whole patch, {violation}")
-        self.planning.error = self.error_budget.error(self._work.texts)
+        self.planning.error = self.error_budget.error(self._project.patch)
         if has_lost_edits:
             self.planning.totals.pop("plan", None)
             self.planning.totals.pop("agents", None)

@@ -8,9 +8,10 @@ from dataclasses import dataclass, replace
 from xeforge._core.calls import Operation
 from xeforge._core.errors import XeforgeError
 from xeforge._core.verdicts import Tolerance
-from xeforge._driver.candidates import Candidate
 from xeforge._driver.diagnosis import Diagnosis
-from xeforge._driver.gate import Gate
+from xeforge._driver.evaluator import Candidate
+from xeforge._driver.policies import EditPolicy
+from xeforge._driver.workspace import Workspace
 from xeforge._passes.pattern import Pattern, Proposal
 from xeforge._perf.launch_analyzer import LaunchAnalyzer
 
@@ -30,90 +31,96 @@ class FileVersion:
 EXACT = "exact"
 
 
-def _extra_memory(gate: Gate, examiner: LaunchAnalyzer, operation: Operation) -> int:
-    sides = (examiner, gate.baseline)
+def _extra_memory(workspace: Workspace, analyzer: LaunchAnalyzer, operation: Operation) -> int:
+    sides = (analyzer, workspace.evaluator.baseline)
     extra = ([side.allocated(operation, call) for side in sides] for call in operation.calls)
     return max(0, *(after - before for after, before in extra))
 
 
-def _formats(gate: Gate, allowed: Tolerance) -> list[Pattern]:
+def _formats(workspace: Workspace, allowed: Tolerance) -> list[Pattern]:
     """The patterns that lower precision: all of them, unless `--precision` names a format."""
-    settings = gate.context.settings
-    family = gate.context.target.family
+    settings = workspace.context.settings
+    family = workspace.context.target.family
     return [
         pattern
-        for pattern in gate.context.patterns
+        for pattern in workspace.context.patterns
         if pattern.precision and family in pattern.targets and pattern.stage in settings.stages
         if not allowed.precision or pattern.is_allowed(allowed)
     ]
 
 
-def _proposal(gate: Gate, pattern: Pattern, operation: Operation) -> Proposal:
+def _proposal(workspace: Workspace, pattern: Pattern, operation: Operation) -> Proposal:
     """Applies the pattern to each of the operation's kernels in turn."""
-    found = Proposal(gate.text)
-    for kernel in (k for k in gate.kernels() if k in gate.launched_by(operation)):
-        with gate.current.variant.with_text(found.text) as variant:
-            examiner = gate.current if found.text == gate.text else LaunchAnalyzer(variant)
-            if uses := examiner.uses_of(kernel, [operation]):
-                occasion = Diagnosis(gate.context, examiner, uses).occasion(pattern)
+    found = Proposal(workspace.text)
+    for kernel in (
+        k for k in workspace.kernels() if k in workspace.operations.launched_by(operation)
+    ):
+        with workspace.current.variant.with_text(found.text) as variant:
+            analyzer = (
+                workspace.current if found.text == workspace.text else LaunchAnalyzer(variant)
+            )
+            if uses := analyzer.uses_of(kernel, [operation]):
+                occasion = Diagnosis(workspace.context, analyzer, uses).rewrite_context(pattern)
                 made = pattern.proposal(found.text, occasion)
                 found = Proposal(made.text, found.probes + made.probes)
     return found
 
 
 def _rounded(
-    gate: Gate, pattern: Pattern, operation: Operation, now: FileVersion
+    workspace: Workspace, pattern: Pattern, operation: Operation, now: FileVersion
 ) -> FileVersion | None:
     """The file with one operation in a narrower format, if that is verified and faster."""
-    proposal = _proposal(gate, pattern, operation)
+    proposal = _proposal(workspace, pattern, operation)
     # An edit that needs its callers to prepare their weights gains nothing in this workload.
-    if proposal.text == gate.text or any(probe.prepares for probe in proposal.probes):
+    if proposal.text == workspace.text or any(probe.prepares for probe in proposal.probes):
         return None
-    gate.context.progress(f"{pattern.stage}: weighing {pattern.name} on {operation.name}")
-    kernels = ", ".join(sorted(gate.launched_by(operation)))
-    candidate = Candidate(
-        pattern.stage, pattern.name, kernels, proposal.text, probes=proposal.probes, is_lossy=True
+    workspace.context.progress(f"{pattern.stage}: weighing {pattern.name} on {operation.name}")
+    kernels = ", ".join(sorted(workspace.operations.launched_by(operation)))
+    patch = workspace.patch(proposal.text)
+    found = workspace.evaluate(
+        Candidate(pattern.stage, pattern.name, kernels, patch, proposal.probes),
+        EditPolicy(is_lossy=True, tolerance=Tolerance(pattern.precision)),
     )
-    with gate.tolerating(Tolerance(pattern.precision)):
-        weighed = gate.weigh(candidate)
-    assert weighed.examiner is not None
-    with weighed.examiner.variant:
-        if weighed.failed or not weighed.speedup:
-            gate.add_step(weighed.step, [operation])
-            return None
-        reached = gate.reached_by(proposal.text)
-        times = {
-            op.name: now.times[op.name] / weighed.speedup for op in reached if op.name in now.times
-        }
-        memory = {op.name: _extra_memory(gate, weighed.examiner, op) for op in reached}
-    reason = f"{weighed.reason}; it is left to the plan"
-    gate.add_step(replace(weighed.step, kept=False, reason=reason), [operation])
+    if found.failed or not found.speedup or not found.analyzer:
+        workspace.add_step(found.step, [operation])
+        return None
+    reached = workspace.reached_by(proposal.text)
+    times = {op.name: now.times[op.name] / found.speedup for op in reached if op.name in now.times}
+    memory = {op.name: _extra_memory(workspace, found.analyzer, op) for op in reached}
+    reason = f"{found.reason}; it is left to the plan"
+    workspace.add_step(replace(found.step, kept=False, reason=reason), [operation])
     return FileVersion(pattern.precision, proposal.text, times, memory)
 
 
 def of_file(
-    gate: Gate, operations: Sequence[Operation], allowed: Tolerance | None
+    workspace: Workspace, operations: Sequence[Operation], allowed: Tolerance | None
 ) -> Iterator[FileVersion]:
     """The current version, and one for each operation and allowed format that is faster."""
-    every = [verifier.operation for verifier in gate.verifiers]
+    every = [verifier.operation for verifier in workspace.operations.verifiers]
     times = {
-        op.name: sum(call.count * gate.judge.time(gate.current, op, call) for call in op.calls)
+        op.name: sum(
+            call.count * workspace.context.comparator.time(workspace.current, op, call)
+            for call in op.calls
+        )
         for op in every
     }
-    changed = [op for op in every if gate.reports[op.name].changed]
+    changed = [op for op in every if workspace.reports[op.name].changed]
     now = FileVersion(
-        EXACT, gate.text, times, {op.name: _extra_memory(gate, gate.current, op) for op in changed}
+        EXACT,
+        workspace.text,
+        times,
+        {op.name: _extra_memory(workspace, workspace.current, op) for op in changed},
     )
     yield now
     seen = set()
     for operation in operations:
-        for pattern in _formats(gate, allowed) if allowed else ():
+        for pattern in _formats(workspace, allowed) if allowed else ():
             if (pattern.name, operation.kernels) in seen:
                 continue
             try:
-                found = _rounded(gate, pattern, operation, now)
+                found = _rounded(workspace, pattern, operation, now)
             except XeforgeError as error:
-                gate.reports[operation.name].notes.append(f"{pattern.name} failed: {error}")
+                workspace.reports[operation.name].notes.append(f"{pattern.name} failed: {error}")
                 continue
             seen.add((pattern.name, operation.kernels))
             if found:

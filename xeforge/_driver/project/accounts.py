@@ -13,14 +13,14 @@ from xeforge._core.errors import XeforgeError
 from xeforge._core.evidence import Finding
 from xeforge._core.project import KernelReport
 from xeforge._core.reports import OperationReport, Report
-from xeforge._driver.project import static
-from xeforge._driver.project.guests import Stay
+from xeforge._driver.project.codebase import Codebase
 from xeforge._driver.project.inventory import Node
 from xeforge._driver.project.outline import OutlineEntry
 from xeforge._driver.project.profile import WorkloadProfile
 from xeforge._driver.project.resume import FileOutcome
-from xeforge._driver.project.work import Work
 from xeforge._edit import changes
+from xeforge._edit.file_view import FileView
+from xeforge._edit.patch import Patch
 from xeforge._passes import library
 from xeforge._passes.pattern import Pattern
 from xeforge._passes.rewrite_context import RewriteContext
@@ -34,11 +34,11 @@ _MOST_READ = 60
 
 @dataclass
 class Accounts:
-    work: Work
+    project: Codebase
     profile: WorkloadProfile | None = None
     outcomes: Mapping[str, FileOutcome] = field(default_factory=dict)
+    views: Mapping[str, FileView] = field(default_factory=dict)
     failures: Mapping[str, str] = field(default_factory=dict)
-    stays: Mapping[str, Stay] = field(default_factory=dict)
     stuck: Mapping[str, str] = field(default_factory=dict)
     """By operation, why it still fails with only the target's GPU."""
     unverified: set[Node] = field(default_factory=set)
@@ -48,8 +48,7 @@ class Accounts:
 
     @cached_property
     def _edited(self) -> set[Node]:
-        texts = self.work.texts.items()
-        return {(p, n) for p, text in texts for n in static.edited(self.work.source(p).text, text)}
+        return self.project.edited_by(self.project.patch, Patch())
 
     def _why_dropped(self, nodes: set[Node]) -> str:
         tops = ((path, name.partition(".")[0]) for path, name in sorted(nodes))
@@ -57,15 +56,15 @@ class Accounts:
 
     def _untouched(self, operation: Operation) -> OperationReport:
         assert self.profile is not None
-        home = self.work.home(operation)
+        home = self.project.kernel_file(operation)
         time = self.profile.times.get(operation.name)
         share = (
             f"it is no hotspot ({self.profile.share(operation.name):.1%} of the operations' time)"
         )
-        reason = self.failures.get(home) or self.work.why_closed(home)
+        reason = self.failures.get(home) or self.project.why_read_only(home)
         report = OperationReport(
             operation.name,
-            time.basis if time else self.work.judge.basis,
+            time.basis if time else self.project.session.comparator.basis,
             sum(call.count for call in operation.calls),
             reason=reason or f"{share}, it needs no port, and what paid elsewhere does not apply",
             declined=home in self.failures,
@@ -73,7 +72,7 @@ class Accounts:
         return replace(report, before=time, after=time)
 
     def _settled(self, operation: Operation, report: OperationReport) -> OperationReport:
-        own = self.work.uses[operation.name] | {(operation.entry.file, operation.entry.function)}
+        own = self.project.uses[operation.name] | {(operation.entry.file, operation.entry.function)}
         if operation.name in self.stuck:
             report.notes.append(self.stuck[operation.name])
         else:
@@ -96,14 +95,12 @@ class Accounts:
 
     def _placed(self, path: str, home: str, findings: Sequence[Finding]) -> Iterator[Finding | str]:
         """Those made with `path`, at their lines in `home`. The others become notes."""
-        work = self.work
-        stay = self.stays.get(path)
         for each in findings:
-            file, line = stay.line_at_home(work, each.line) if stay else (path, each.line)
+            file, line = self.views[path].locate(each.line)
             if file == home:
                 yield replace(each, line=line)
             elif each.severity != "ported" and each.id != "not-portable":
-                yield f"{work.shown(file)}:{line}  {each.id}  {each.message}"
+                yield f"{self.project.shown(file)}:{line}  {each.id}  {each.message}"
 
     def _merged(self, home: str, parts: Sequence[tuple[str, OperationReport]]) -> OperationReport:
         """From each file that it was worked on in, in that order."""
@@ -131,48 +128,48 @@ class Accounts:
         for path, outcome in self.outcomes.items():
             for own in (op for op in outcome.report.operations if op.name in names):
                 parts.setdefault(own.name, []).append((path, own))
-        found = [self._merged(self.work.home(operation), own) for own in parts.values()]
+        found = [self._merged(self.project.kernel_file(operation), own) for own in parts.values()]
         return [self._settled(operation, each) for each in found or [self._untouched(operation)]]
 
     @cached_property
     def _operations(self) -> list[tuple[Operation, list[OperationReport]]]:
-        return [(op, self._reports_of(op)) for op in self.work.launchers] if self.profile else []
+        return [(op, self._reports_of(op)) for op in self.project.launchers] if self.profile else []
 
     def reports(self) -> list[Report]:
-        work = self.work
+        project = self.project
         found = dict[str, Report]()
         launchers = {report.name for _, own in self._operations for report in own}
         for path, outcome in self.outcomes.items():
             others = [op for op in outcome.report.operations if op.name not in launchers]
             found[path] = replace(outcome.report, operations=others, model=None)
-            found[path].original = work.source(path).text
-            found[path].text = work.text(path)
-        homes = [(work.home(operation), own) for operation, own in self._operations]
+            found[path].original = project.source(path).text
+            found[path].text = project.text(path)
+        homes = [(project.kernel_file(operation), own) for operation, own in self._operations]
         homes += [(path, [op]) for path, op in self.added if (path, op.name) in self._edited]
         for home, own in homes:
             if home not in found:
-                rig = work.rig
-                version = work.recording.process.triton_version
-                where = (work.shown(home), rig.target.name, rig.device.name, version)
-                found[home] = Report(*where, work.text(home), [], [], rig.target.triton, [])
-                found[home].original = work.source(home).text
-                found[home].ceilings = ceilings(rig.target)
+                session = project.session
+                version = project.recording.process.triton_version
+                where = (project.shown(home), session.target.name, session.device.name, version)
+                found[home] = Report(*where, project.text(home), [], [], session.target.triton, [])
+                found[home].original = project.source(home).text
+                found[home].ceilings = ceilings(session.target)
             found[home].operations += own
         return list(found.values())
 
     def _advice(self, path: str) -> Iterator[Finding]:
         """What the patterns see in the source alone."""
-        module = index(self.work.source(path).text)
-        target = self.work.rig.target
+        module = index(self.project.source(path).text)
+        target = self.project.session.target
         for pattern in self._patterns:
-            step = f"{pattern.name} on {self.work.shown(path)}"
-            with self.work.surviving(step), contextlib.suppress(XeforgeError):
+            step = f"{pattern.name} on {self.project.shown(path)}"
+            with self.project.noting_failure(step), contextlib.suppress(XeforgeError):
                 yield from pattern.findings(module, RewriteContext((), target))
 
     @cached_property
     def _patterns(self) -> list[Pattern]:
-        settings = self.work.rig.settings
-        family = self.work.rig.target.family
+        settings = self.project.session.settings
+        family = self.project.session.target.family
         return [
             pattern
             for pattern in library.patterns(settings.patterns)
@@ -182,19 +179,19 @@ class Accounts:
 
     def _errors_left(self, path: str) -> list[Finding]:
         """At their lines in the original."""
-        work = self.work
-        before = self.work.source(path).text
-        if (after := work.text(path)) == before:
-            return list(work.inventory.outlines[path].errors)
-        found = porting.static_errors(index(after), work.rig.target)
+        project = self.project
+        before = self.project.source(path).text
+        if (after := project.text(path)) == before:
+            return list(project.inventory.outlines[path].errors)
+        found = porting.static_errors(index(after), project.session.target)
         origins = changes.origins(before, after) if found else {}
         return [replace(each, line=origins[each.line]) for each in found]
 
     def _status(self, node: Node, errors: list[Finding]) -> tuple[str, str]:
-        work = self.work
-        users = [r for op, own in self._operations if node in work.uses[op.name] for r in own]
-        direct = [r for op, own in self._operations if node in work.kernels_of(op) for r in own]
-        closed = work.left_alone(node[0]).get(node[1], "")
+        project = self.project
+        users = [r for op, own in self._operations if node in project.uses[op.name] for r in own]
+        direct = [r for op, own in self._operations if node in project.kernels_of(op) for r in own]
+        closed = project.protected(node[0]).get(node[1], "")
         errors = errors + [
             each
             for report in direct
@@ -211,7 +208,7 @@ class Accounts:
                 f"line {errors[0].line} is not right for the target: {errors[0].message}",
             )
         stuck = (
-            self.stuck.get(op.name) for op, _ in self._operations if node in work.kernels_of(op)
+            self.stuck.get(op.name) for op, _ in self._operations if node in project.kernels_of(op)
         )
         if why := next(filter(None, stuck), ""):
             return "failed", why
@@ -221,7 +218,7 @@ class Accounts:
             steps = (s.name for each in users for s in each.steps if s.kept)
             return "changed", ", ".join(dict.fromkeys(steps)) or "ported"
         if not users:
-            role = work.inventory.roles[node]
+            role = project.inventory.roles[node]
             return (
                 "not reached",
                 f"no recorded call {'uses this helper' if role == 'helper' else 'launches it'}",
@@ -234,17 +231,17 @@ class Accounts:
         return "unchanged", reason.removeprefix(f"{node[1]}: ")
 
     def kernels(self) -> list[KernelReport]:
-        work = self.work
+        project = self.project
         found = list[KernelReport]()
         read = 0
         reached = (
-            {node for nodes in work.uses.values() for node in nodes} if self.profile else set()
+            {node for nodes in project.uses.values() for node in nodes} if self.profile else set()
         )
-        for path, outline in work.outlines:
+        for path, outline in project.inventory.outlines.items():
             own: list[OutlineEntry] = [each for each in outline.definitions if each.kind == "jit"]
-            is_read = any((path, each.name) not in reached for each in own) and not work.why_closed(
-                path
-            )
+            is_read = any(
+                (path, each.name) not in reached for each in own
+            ) and not project.why_read_only(path)
             read += is_read
             errors = self._errors_left(path) if own else []
             advice = list(self._advice(path)) if is_read and read <= _MOST_READ else []
@@ -253,12 +250,12 @@ class Accounts:
                 left = [f for f in errors if f.line in each.lines]
                 static_ = [f for f in advice if f.line in each.lines and node not in reached]
                 is_verified = node not in self.unverified & self._edited
-                place = (each.name, work.shown(path), each.line)
+                place = (each.name, project.shown(path), each.line)
                 found.append(
                     KernelReport(*place, *self._status(node, left), is_verified, left + static_)
                 )
         if read > _MOST_READ:
-            work.notes.append(
+            project.notes.append(
                 f"of {read} files with kernels that were not reached, the first {_MOST_READ} have "
                 "advice, and the rest only their errors: choose others with --include"
             )

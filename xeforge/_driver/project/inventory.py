@@ -37,6 +37,7 @@ class Inventory:
     def __init__(self, folder: Path, files: Sequence[Path], target: Target) -> None:
         paths = list(map(str, files))
         self.outlines = dict(zip(paths, _outlines(paths, target), strict=True))
+        self.unread = {path: own.problem for path, own in self.outlines.items() if own.problem}
         self.definitions: dict[Node, OutlineEntry] = {
             (path, each.name): each
             for path, own in self.outlines.items()

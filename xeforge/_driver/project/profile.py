@@ -13,7 +13,8 @@ from xeforge._core.evidence import Time
 from xeforge._core.project import Hotspot
 from xeforge._core.target import Target
 from xeforge._driver.operations import trimmed
-from xeforge._driver.project.work import Work
+from xeforge._driver.project.codebase import Codebase
+from xeforge._edit.patch import Patch
 from xeforge._execution.workload import selection
 from xeforge._perf import cost
 from xeforge._perf.launch_analyzer import LaunchAnalyzer
@@ -50,65 +51,75 @@ def scale_of(operation: Operation) -> float:
 
 @dataclass
 class WorkloadProfile:
-    work: Work
+    project: Codebase
     times: dict[str, Time] = field(default_factory=dict)
     """By operation, for all its calls. One that cannot be replayed has none."""
-    troubled: set[str] = field(default_factory=set)
+    failing: set[str] = field(default_factory=set)
     """The operations that do not run on the target, for all that the source shows."""
     hot: list[str] = field(default_factory=list)
 
-    def _predicted(self, examiner: LaunchAnalyzer, operation: Operation) -> float:
+    def _predicted(self, analyzer: LaunchAnalyzer, operation: Operation) -> float:
         """With no compiler, which is enough to find the hotspots."""
-        total = sum(c.count * examiner.torch_time(operation, c) for c in operation.calls)
-        for use in examiner.all_uses([operation]):
-            times = [examiner.predict(use, c, compiled=False) for c in use.view.declared[:4]]
+        total = sum(c.count * analyzer.torch_time(operation, c) for c in operation.calls)
+        for use in analyzer.all_uses([operation]):
+            times = [analyzer.predict(use, c, compiled=False) for c in use.view.declared[:4]]
             total += use.weight * min(times)
-            if use.view.vendor_ops and examiner.backend.needs_kernel_port:
-                self.troubled.add(operation.name)
+            if use.view.vendor_ops and analyzer.backend.needs_kernel_port:
+                self.failing.add(operation.name)
         return total
 
-    def _time(self, examiner: LaunchAnalyzer, whole: Operation) -> Time | None:
-        work = self.work
+    def _time(self, analyzer: LaunchAnalyzer, whole: Operation) -> Time | None:
+        project = self.project
         operation = trimmed(whole)
-        target = examiner.target
-        if examiner.backend.needs_port and examiner.variant.obstacle(operation):
-            self.troubled.add(operation.name)
+        target = analyzer.target
+        if analyzer.backend.needs_port and analyzer.variant.obstacle(operation):
+            self.failing.add(operation.name)
         for parts in ([operation], operation.stand_ins):
             try:
-                total = sum(self._predicted(examiner, each) for each in parts) or math.inf
+                total = sum(self._predicted(analyzer, each) for each in parts) or math.inf
             except XeforgeError:
                 continue
-            if work.judge.device and operation.name not in self.troubled:
+            if project.session.comparator.device and operation.name not in self.failing:
                 calls = ((op, call) for op in parts for call in op.calls)
-                measured = sum(c.count * work.judge.time(examiner, op, c) for op, c in calls)
+                measured = sum(
+                    c.count * project.session.comparator.time(analyzer, op, c) for op, c in calls
+                )
                 if math.isfinite(measured):
-                    return work.time(measured * scale_of(whole))
+                    return project.time(measured * scale_of(whole))
             if math.isfinite(total):
                 return Time(total * scale_of(whole), "predicted", target.name)
         return None
 
     def take(self) -> None:
-        work = self.work
-        if not work.launchers:
+        project = self.project
+        if not project.launchers:
             return
-        work.rig.progress(f"profiling {len(work.launchers)} operations")
-        with work.variant(work.home(work.launchers[0]), work.recording, {}) as variant:
-            examiner = LaunchAnalyzer(variant)
-            found = {op.name: self._time(examiner, op) for op in work.launchers}
+        project.session.progress(f"profiling {len(project.launchers)} operations")
+        with project.variant(
+            project.kernel_file(project.launchers[0]), project.recording, Patch()
+        ) as variant:
+            analyzer = LaunchAnalyzer(variant)
+            found = {op.name: self._time(analyzer, op) for op in project.launchers}
         self.times = {name: time for name, time in found.items() if time}
         # One with no time may be one that does not fit the target, which a search can mend.
-        open_ = {op.name for op in work.launchers if not work.why_closed(work.home(op))}
+        open_ = {
+            op.name
+            for op in project.launchers
+            if not project.why_read_only(project.kernel_file(op))
+        }
         times = {name: t.microseconds for name, t in self.times.items() if name in open_}
-        self.hot = leading(times, work.scope.hot) + sorted(open_ - self.times.keys())
+        self.hot = leading(times, project.scope.hot) + sorted(open_ - self.times.keys())
 
-    def still_troubled(self) -> dict[str, str]:
+    def still_failing(self) -> dict[str, str]:
         """By operation, why it fails with only the target's GPU, with the edits to all files."""
-        work = self.work
-        own = [op for op in work.launchers if op.name in self.troubled]
-        backend = backend_for(work.rig.target)
+        project = self.project
+        own = [op for op in project.launchers if op.name in self.failing]
+        backend = backend_for(project.session.target)
         if not own or not backend.needs_port:
             return {}
-        with work.variant(work.home(own[0]), work.recording, work.texts) as variant:
+        with project.variant(
+            project.kernel_file(own[0]), project.recording, project.patch
+        ) as variant:
             reasons = {op.name: variant.obstacle(trimmed(op)) for op in own}
         return {name: backend.fails_alone(why) for name, why in reasons.items() if why}
 
@@ -122,23 +133,23 @@ class WorkloadProfile:
     @property
     def spent(self) -> list[Spent]:
         """What an operation does around its launches is in its own time."""
-        inside = {node for nodes in self.work.uses.values() for node in nodes}
-        return [s for s in self.work.recording.spent if (s.file, s.function) not in inside]
+        inside = {node for nodes in self.project.uses.values() for node in nodes}
+        return [s for s in self.project.recording.spent if (s.file, s.function) not in inside]
 
     @property
     def on_device(self) -> float:
         """The microseconds of all operations and of torch's ops."""
-        others = sum(torch_time(each, self.work.rig.target) for each in self.spent)
+        others = sum(torch_time(each, self.project.session.target) for each in self.spent)
         return self.microseconds(self.times) + others
 
     def hotspots(self) -> list[Hotspot]:
-        work = self.work
-        target = self.work.rig.target
+        project = self.project
+        target = self.project.session.target
         rows = [
             (op.name, op.entry.file, op.entry.function, "operation", self.times.get(op.name))
-            for op in work.launchers
+            for op in project.launchers
         ]
-        for each in work.recording.spent:
+        for each in project.recording.spent:
             place = (each.function, each.file, each.function)
             rows.append((*place, "python", Time(each.python_us, "measured", "this host")))
             if each in self.spent:
@@ -146,12 +157,12 @@ class WorkloadProfile:
                     (*place, "torch", Time(torch_time(each, target), "predicted", target.name))
                 )
         total = sum(time.microseconds for *_, time in rows if time) or 1
-        calls = {op.name: sum(call.count for call in op.calls) for op in work.launchers}
+        calls = {op.name: sum(call.count for call in op.calls) for op in project.launchers}
         found = [
             Hotspot(
                 name,
-                work.shown(file),
-                getattr(work.inventory.definitions.get((file, function)), "line", 1),
+                project.shown(file),
+                getattr(project.inventory.definitions.get((file, function)), "line", 1),
                 kind,
                 calls[name] if kind == "operation" else 0,
                 time,

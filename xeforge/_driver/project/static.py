@@ -2,90 +2,96 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import replace
 
-from xeforge._analysis.index import index
 from xeforge._core.calls import Operation
-from xeforge._core.verdicts import Status, Verdict
-from xeforge._driver.operations import trimmed
+from xeforge._core.verdicts import Status
+from xeforge._driver.evaluator import Candidate, Evaluation, Evaluator
+from xeforge._driver.operations import OperationSet, trimmed
+from xeforge._driver.policies import Check, PortPolicy
+from xeforge._driver.project.codebase import Codebase
 from xeforge._driver.project.inventory import Node
-from xeforge._driver.project.work import Texts, Work
-from xeforge._edit import changes
+from xeforge._edit.patch import Patch
 from xeforge._passes.unverified import port_statically
 from xeforge._verify.verifier import Verifier
 
 
-def edited(before: str, after: str) -> set[str]:
-    return changes.edited_functions(index(before), index(after)) if before != after else set()
-
-
-def _ported(work: Work, leave: Callable[[Node], bool], *, across: bool) -> dict[str, str]:
-    inventory = work.inventory
-    flawed = [(p, d.name) for p, own in work.outlines if own.errors for d in own.definitions]
+def _ported(project: Codebase, leave: Callable[[Node], bool], *, across: bool) -> Patch:
+    inventory = project.inventory
+    outlines = inventory.outlines.items()
+    flawed = [(path, each.name) for path, own in outlines if own.errors for each in own.definitions]
     near = inventory.used_by(flawed) | inventory.users_of(flawed)
     files = {path for path, _ in flawed}
     files |= {node[0] for node in near if inventory.definitions[node].kind == "jit"}
-    closed = {path: work.left_alone(path) for path in files}
+    protected = {path: project.protected(path) for path in files}
 
     def is_left(path: str, name: str) -> bool:
-        return name in closed[path] or leave((path, name))
+        return name in protected[path] or leave((path, name))
 
     def resolve(path: str, name: str) -> Node | None:
         found = inventory.resolve(path, name)
         return found if found and found[0] in files else None
 
-    texts = {path: work.text(path) for path in sorted(files)}
-    found = port_statically(texts, work.rig.target, resolve, is_left, only_across_files=across)
-    return {path: text for path, text in found.items() if not work.why_closed(path)}
+    texts = {path: project.text(path) for path in sorted(files)}
+    target = project.session.target
+    found = port_statically(texts, target, resolve, is_left, only_across_files=across)
+    return Patch({path: text for path, text in found.items() if not project.why_read_only(path)})
 
 
-def _verdict(work: Work, operation: Operation, moved: set[Node], texts: Texts) -> Verdict:
-    """As seen from each file that changes, since each has branches of its own to reach."""
-    verdict = failed = Verdict(operation.name, Status.UNKNOWN, "it could not be verified")
-    with work.surviving(f"verifying {operation.name}"):
-        for path in sorted({file for file, _ in moved}):
-            names = frozenset(name for file, name in moved if file == path)
-            with (
-                work.variant(path, work.recording, work.texts) as before,
-                work.variant(path, work.recording, {**work.texts, **texts}) as after,
-            ):
-                given = (work.rig.settings.tolerance, work.rig.device)
-                verifier = Verifier(before, replace(trimmed(operation), helpers=names), *given)
-                if not (verdict := verifier.check(after)).accepted:
-                    break
-        return verdict
-    return failed
+def _evaluate(
+    project: Codebase, candidate: Candidate, operation: Operation, edited: set[Node]
+) -> Evaluation:
+    """As seen from each edited file, since each has branches of its own to reach."""
+    with project.noting_failure(f"verifying {operation.name}"):
+        for path in sorted({file for file, _ in edited}):
+            helpers = frozenset(name for file, name in edited if file == path)
+            own = replace(trimmed(operation), helpers=helpers)
+            with project.context(path, project.recording, project.patch) as context:
+                operations = OperationSet(context)
+                tolerance = context.settings.tolerance
+                operations.verifiers = [Verifier(context.original, own, tolerance, context.device)]
+                with contextlib.closing(Evaluator(context, operations)) as evaluator:
+                    evaluation = evaluator.evaluate(candidate, PortPolicy(checks_reach=False))
+            if evaluation.failed:
+                break
+        return evaluation
+    return Evaluation(candidate, Check.VERIFY, "it could not be verified")
 
 
-def across_files(work: Work) -> set[Node]:
-    """Block pointers that pass from file to file, verified through every recorded user.
+def across_files(project: Codebase) -> set[Node]:
+    """Ports the block pointers that pass from file to file, verified through every recorded user.
 
     Gives the functions with which that gave another result.
     """
-    reached = {node for nodes in work.uses.values() for node in nodes}
-    refused = set[Node]()
-    wrong = set[Node]()
-    while texts := _ported(work, lambda node: node not in reached or node in refused, across=True):
-        moved = {(path, n) for path, text in texts.items() for n in edited(work.text(path), text)}
+    refused: set[Node] = set()
+    wrong: set[Node] = set()
+    while patch := _ported(
+        project, lambda n: n not in project.reached or n in refused, across=True
+    ):
+        candidate = Candidate("port", "block pointers across files", "", patch)
+        edited = project.edited_by(patch, project.patch)
         count = len(refused)
-        for operation in (op for op in work.launchers if work.uses[op.name] & moved):
-            work.rig.progress(f"port: verifying block pointers across files, for {operation.name}")
-            own = work.uses[operation.name] & moved
-            if not (verdict := _verdict(work, operation, own, texts)).accepted:
-                work.notes.append(f"block pointers across files, for {operation.name}: {verdict}")
-                refused.update(own)
-                wrong.update(own if verdict.status is Status.DIFFERENT else ())
+        for operation in project.launchers:
+            if own := project.uses[operation.name] & edited:
+                project.session.progress(f"port: verifying {candidate.name}, for {operation.name}")
+                found = _evaluate(project, candidate, operation, own)
+                if found.failed:
+                    project.notes.append(f"{candidate.name}, for {operation.name}: {found.detail}")
+                    refused.update(own)
+                if any(verdict.status is Status.DIFFERENT for verdict in found.verdicts):
+                    wrong.update(own)
         if len(refused) == count:
-            work.texts |= texts
+            project.patch |= patch
             break
     return wrong
 
 
-def unreached(work: Work, wrong: set[Node]) -> set[Node]:
-    """Gives the functions that it edits. `wrong` are those whose port was seen to fail."""
-    work.rig.progress("port: applying the rules that keep the meaning to what never ran")
-    texts = _ported(work, wrong.__contains__, across=False)
-    found = {(path, n) for path, text in texts.items() for n in edited(work.text(path), text)}
-    work.texts |= texts
-    return found
+def unreached(project: Codebase, wrong: set[Node]) -> set[Node]:
+    """Ports what never ran, and gives the functions edited. `wrong` are those to leave."""
+    project.session.progress("port: applying the rules that keep the meaning to what never ran")
+    patch = _ported(project, wrong.__contains__, across=False)
+    edited = project.edited_by(patch, project.patch)
+    project.patch |= patch
+    return edited

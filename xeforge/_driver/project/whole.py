@@ -8,9 +8,10 @@ import networkx as nx
 
 from xeforge._core.calls import Recording
 from xeforge._core.errors import WorkloadError
+from xeforge._driver.project.codebase import Codebase
 from xeforge._driver.project.inventory import Node
-from xeforge._driver.project.work import Texts, Work
 from xeforge._edit import pieces
+from xeforge._edit.patch import Patch
 from xeforge._edit.pieces import Piece
 from xeforge._execution.workload.reruns import NotRepeatable
 
@@ -22,19 +23,19 @@ def _harm_in(after: Recording) -> str:
     return f"the workload failed: {min(after.blamed)}" if after.blamed else ""
 
 
-def harm(work: Work, texts: Texts) -> str:
-    """How the workload does worse on these texts than it did on the original."""
+def harm(project: Codebase, patch: Patch) -> str:
+    """How the workload does worse with this patch than it did on the original."""
     try:
-        return _harm_in(work.run(texts))
+        return _harm_in(project.run(patch))
     except WorkloadError as error:
         return error.message
 
 
-def _units(work: Work) -> list[Unit]:
+def _units(project: Codebase) -> list[Unit]:
     found = [
         (path, piece)
-        for path, text in sorted(work.texts.items())
-        for piece in pieces.split(work.source(path).text, text)
+        for path, text in sorted(project.patch.items())
+        for piece in pieces.split(project.source(path).text, text)
     ]
     graph: nx.Graph[int] = nx.empty_graph(len(found))
     offering = [(n, path, piece) for n, (path, piece) in enumerate(found) if piece.offers]
@@ -45,28 +46,28 @@ def _units(work: Work) -> list[Unit]:
     return [[found[n] for n in sorted(part)] for part in nx.connected_components(graph)]
 
 
-def _texts(work: Work, units: Sequence[Unit]) -> dict[str, str]:
-    own = [each for unit in units for each in unit]
-    return {
-        path: pieces.joined(work.source(path).text, (p for file, p in own if file == path))
-        for path in {file for file, _ in own}
-    }
+def _patch(project: Codebase, units: Sequence[Unit]) -> Patch:
+    by_file: dict[str, list[Piece]] = {}
+    for unit in units:
+        for path, piece in unit:
+            by_file.setdefault(path, []).append(piece)
+    return Patch({p: pieces.joined(project.source(p).text, own) for p, own in by_file.items()})
 
 
-def confirm(work: Work) -> dict[Node, str]:
+def confirm(project: Codebase) -> dict[Node, str]:
     """Gives the top-level names whose edits were dropped, each with the reason."""
-    work.rig.progress("running the workload on a patched copy")
+    project.session.progress("running the workload on a patched copy")
     try:
-        after = work.run(work.texts)
+        after = project.run(project.patch)
         if not (reason := _harm_in(after)):
-            work.notes.append("the workload ran again on the whole patch, and did no worse")
-            if lost := after.failures - work.recording.failures:
-                work.notes.append(
+            project.notes.append("the workload ran again on the whole patch, and did no worse")
+            if lost := after.failures - project.recording.failures:
+                project.notes.append(
                     f"that run was partial: in isolation the original fails too ({min(lost)})"
                 )
             return {}
     except NotRepeatable as error:
-        work.notes.append(error.message)
+        project.notes.append(error.message)
         return {}
     except WorkloadError as error:
         reason = error.message
@@ -80,13 +81,15 @@ def confirm(work: Work) -> dict[Node, str]:
             dropped.update({(path, name): why for path, piece in units[0] for name in piece.names})
             return
         for half in (units[: len(units) // 2], units[len(units) // 2 :]):
-            work.rig.progress(f"looking for the edit at fault, among {len(half)}")
-            if found := harm(work, _texts(work, [*kept, *half])):
+            project.session.progress(f"looking for the edit at fault, among {len(half)}")
+            if found := harm(project, _patch(project, [*kept, *half])):
                 sift(half, found)
             else:
                 kept.extend(half)
 
-    sift(_units(work), reason)
-    work.texts = _texts(work, kept)
-    work.notes.append(f"on the whole patch {reason}, so some edits were dropped. It passes without")
+    sift(_units(project), reason)
+    project.patch = _patch(project, kept)
+    project.notes.append(
+        f"on the whole patch {reason}, so some edits were dropped. It passes without"
+    )
     return dropped

@@ -1,4 +1,4 @@
-"""A codebase in the course of a run: its recording, and the text that each file has so far."""
+"""A project of many files, with what `port` needs to know of how they use each other."""
 
 from __future__ import annotations
 
@@ -6,31 +6,29 @@ import contextlib
 import os
 import traceback
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
-from xeforge._analysis.files import SourceFile, import_root
-from xeforge._backends.profiler import Digest
+from xeforge._analysis.files import import_root
+from xeforge._analysis.index import index
 from xeforge._core import private
 from xeforge._core.calls import Operation, Recording
 from xeforge._core.errors import Fatal, InputError, XeforgeError, describe
 from xeforge._core.evidence import Time
 from xeforge._core.scope import Scope
-from xeforge._driver.context import Context, context_of, variant_of
+from xeforge._core.settings import Settings
+from xeforge._core.verdicts import Tolerance
+from xeforge._driver.context import Project
 from xeforge._driver.project.inventory import Inventory, Node
-from xeforge._driver.project.outline import Outline
 from xeforge._driver.project.walk import Walk
 from xeforge._driver.session import Session
 from xeforge._driver.summary import labelled
-from xeforge._edit import skips
-from xeforge._execution.workload.record import Workload
-from xeforge._execution.workload.request import Codebase
-from xeforge._execution.workload.variant import Variant
-from xeforge._passes import library
-from xeforge._perf.speed import SpeedComparator
+from xeforge._edit import changes, skips
+from xeforge._edit.patch import Patch
+from xeforge._execution.workload import request
 from xeforge._worker.fleet import in_threads
 
 if TYPE_CHECKING:
@@ -38,76 +36,75 @@ if TYPE_CHECKING:
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-Texts = Mapping[str, str]
-"""By path, the files that differ from what is on disk."""
 
 
-class Work:
-    workload: Workload
-    recording: Recording
+class Codebase(Project):
+    """The Python files of a folder, their inventory, and the notes for the final report."""
 
-    def __init__(self, rig: Session, scope: Scope, client: Client | None) -> None:
-        self.rig = rig
+    def __init__(self, session: Session, scope: Scope, client: Client | None) -> None:
+        super().__init__(session)
         self.scope = scope
         self.client = client
-        self.judge = SpeedComparator(rig.device.name if rig.measures else None)
         self.walk = Walk(scope.folder.resolve(), scope.include, scope.exclude)
         files = self.walk.files() if scope.files is None else scope.files
-        rig.progress(f"reading {len(files):,} files")
-        self.inventory = Inventory(self.walk.folder, files, rig.target)
-        self.texts: dict[str, str] = {}
+        session.progress(f"reading {len(files):,} files")
+        self.inventory = Inventory(self.walk.folder, files, session.target)
         self.notes: list[str] = []
-        self._sources: dict[str, SourceFile] = {}
         if not any(self.inventory.jitted()) and not scope.offload:
-            unread = [f"{self.shown(p)}: {o.problem}" for p, o in self.outlines if o.problem]
+            unread = [f"{self.shown(path)}: {why}" for path, why in self.inventory.unread.items()]
             raise InputError(f"{scope.folder} has no @triton.jit kernel", "\n".join(unread[:5]))
 
     @property
-    def outlines(self) -> Iterator[tuple[str, Outline]]:
-        return iter(self.inventory.outlines.items())
+    def is_planned(self) -> bool:
+        budgets = (self.session.settings.tolerance.max_error, self.scope.max_memory)
+        return budgets != (None, None) or self.scope.agents > 0
 
     @property
-    def is_planned(self) -> bool:
-        budgets = (self.rig.settings.tolerance.max_error, self.scope.max_memory)
-        return budgets != (None, None) or self.scope.agents > 0
+    def exact_settings(self) -> Settings:
+        """Under `--max-error`, rounding is the plan's to decide, for the user's whole model."""
+        settings = self.session.settings
+        if settings.tolerance.max_error is None:
+            return settings
+        precision = "" if self.session.target.fp64_tflops else "fp32"
+        return replace(settings, tolerance=Tolerance(precision))
 
     def shown(self, path: str) -> str:
         """From the working folder, or else from the codebase's, as in the patch."""
         inside = (Path(path) if self.scope.files else self.walk.folder).is_relative_to(Path.cwd())
         return os.path.relpath(path, Path.cwd() if inside else self.walk.folder)
 
-    def source(self, path: str) -> SourceFile:
-        """As it was first read."""
-        if path not in self._sources:
-            self._sources[path] = replace(SourceFile.read(path), shown=self.shown(path))
-        return self._sources[path]
-
-    def text(self, path: str, texts: Texts | None = None) -> str:
-        return (self.texts if texts is None else texts).get(path) or self.source(path).text
+    def edited_by(self, patch: Patch, since: Patch) -> set[Node]:
+        """The functions that differ between two patches, in the files of the first."""
+        found = set()
+        for path, text in patch.items():
+            if text != (before := self.text(path, since)):
+                names = changes.edited_functions(index(before), index(text))
+                found |= {(path, name) for name in names}
+        return found
 
     def time(self, microseconds: float) -> Time | None:
-        return labelled(self.rig.target, microseconds, self.judge.basis)
+        return labelled(self.session.target, microseconds, self.session.comparator.basis)
 
-    def blame(self, error: Exception) -> str:
-        """What went wrong. For a bug of ours, it also keeps the traceback."""
+    def describe_failure(self, error: Exception) -> str:
+        """For a bug of ours, it also keeps the traceback."""
         if isinstance(error, XeforgeError):
             return describe(error)
-        with (log := self.rig.logs.parent / "bugs.log").open("a") as file:
+        with (log := self.session.logs.parent / "bugs.log").open("a") as file:
             file.write(private.blanked("".join(traceback.format_exception(error))))
         return f"{describe(error)} (a bug in xeforge: see {log})"
 
     @contextlib.contextmanager
-    def surviving(self, step: str) -> Iterator[None]:
-        """One step's trouble, be it a bug of ours, must not cost the others their work."""
+    def noting_failure(self, step: str) -> Iterator[None]:
+        """Turns an error into a note, so that one step's failure costs the others nothing."""
         try:
             yield
         except Fatal:
             raise
         except Exception as error:
-            self.notes.append(f"{step} failed: {self.blame(error)}")
+            self.notes.append(f"{step} failed: {self.describe_failure(error)}")
 
-    def why_closed(self, path: str) -> str:
-        """Why no part of a file may be edited."""
+    def why_read_only(self, path: str) -> str:
+        """Why no part of a file may be edited, if none may."""
         if path not in self.inventory.outlines:
             return "it is not in the codebase"
         if self.inventory.outlines[path].is_skipped:
@@ -120,45 +117,45 @@ class Work:
         own = (node for node, each in self.inventory.definitions.items() if each.is_decorated)
         return self.inventory.used_by(own) if self.scope.files else set()
 
-    def left_alone(self, path: str) -> dict[str, str]:
+    def protected(self, path: str) -> dict[str, str]:
         """By function, why it may not be edited."""
         own = self.inventory.outlines[path]
-        if reason := self.why_closed(path):
+        if reason := self.why_read_only(path):
             return {each.name: reason for each in own.definitions}
         found = {name: "a decorator tunes it" for file, name in self._decorated if file == path}
         return found | dict.fromkeys(own.skipped, skips.REASON)
 
     def start(self, command: Sequence[str]) -> None:
-        """Callers with code for CUDA are recorded too, since they need a port of their own."""
+        """Records the workload. Callers that need a port of their own are recorded too."""
         inventory = self.inventory
-        watched = dict[str, set[str]]()
+        watched: dict[str, set[str]] = {}
         for (path, name), role in inventory.roles.items():
             lines = inventory.definitions[path, name].lines
             if role == "caller" and any(f.line in lines for f in inventory.outlines[path].errors):
                 watched.setdefault(path, set()).add(name)
-        codebase = Codebase(
+        wanted = request.Codebase(
             frozenset(inventory.outlines),
             frozenset(each.name.rpartition(".")[2] for _, each in inventory.jitted()),
             tuple({path: None for (path, _), role in inventory.roles.items() if role != "caller"}),
             {path: frozenset(names) for path, names in watched.items()},
             "profile",
         )
-        workload = replace(self.rig.workload(None, command), codebase=codebase)
-        self.rig, self.workload, self.recording = self.rig.record(workload)
+        self.record(replace(self.session.workload(None, command), codebase=wanted))
 
     def run(
         self,
-        texts: Texts,
+        patch: Patch,
         wants: str = "calls",
         watched: Sequence[Node] = (),
         givers: frozenset[str] = frozenset(),
     ) -> Recording:
-        """The workload, on a copy with these texts. Several may run at once."""
+        """Records the workload again, as if the patch were applied. Several may run at once."""
         assert self.workload.codebase is not None
         marks = {path: frozenset(n for p, n in watched if p == path) for path, _ in watched}
-        codebase = replace(self.workload.codebase, wants=wants, watched=marks, givers=givers)
-        log = self.rig.logs / f"workload-{uuid.uuid4().hex[:8]}.log"
-        return self.rig.curtained(replace(self.workload, codebase=codebase, log=log).record(texts))
+        wanted = replace(self.workload.codebase, wants=wants, watched=marks, givers=givers)
+        log = self.session.logs / f"workload-{uuid.uuid4().hex[:8]}.log"
+        workload = replace(self.workload, codebase=wanted, log=log)
+        return self.session.without_secrets(workload.record(patch))
 
     @cached_property
     def launchers(self) -> list[Operation]:
@@ -171,7 +168,7 @@ class Work:
     def _used_by(self, operation: Operation) -> set[Node]:
         inventory = self.inventory
         entry = operation.entry
-        named = inventory.used_by([(entry.file, entry.function)] * (entry.site is None))
+        named = inventory.used_by([(entry.file, entry.function)] if entry.site is None else [])
         on_host = {node for node in named if inventory.definitions[node].kind != "jit"}
         return on_host | inventory.used_by(self.kernels_of(operation))
 
@@ -180,7 +177,11 @@ class Work:
         """By operation: the kernels that it launched, and all else that it may run."""
         return {operation.name: self._used_by(operation) for operation in self.launchers}
 
-    def home(self, operation: Operation) -> str:
+    @cached_property
+    def reached(self) -> set[Node]:
+        return {node for nodes in self.uses.values() for node in nodes}
+
+    def kernel_file(self, operation: Operation) -> str:
         """The file of its first kernel, or else that of its launcher."""
         files = (x.defined_in for call in operation.calls for x in call.launches)
         return next((f for f in files if f in self.inventory.outlines), operation.entry.file)
@@ -188,26 +189,15 @@ class Work:
     def module_name(self, path: str) -> str:
         return self.recording.process.modules.get(path) or import_root(Path(path))[1]
 
-    def side_by_side(
-        self, function: Callable[[Item], Result], items: Iterable[Item]
-    ) -> list[Result]:
-        """In turn where times are measured on this machine, since each would disturb the rest."""
-        fleet = self.rig.fleet
-        is_alone = self.judge.device == "opencl" or (self.judge.device and not fleet.is_cluster)
-        return in_threads(1 if is_alone else len(fleet.lanes.all), function, items)
-
-    def _seen_from(self, path: str, recording: Recording) -> Recording:
+    def seen_from(self, path: str, recording: Recording) -> Recording:
         name = recording.process.modules.get(path) or self.module_name(path)
         return replace(recording, process=replace(recording.process, module=name), notes=())
 
-    def variant(self, path: str, recording: Recording, texts: Texts) -> Variant:
-        source = replace(self.source(path), text=self.text(path, texts))
-        return variant_of(self.rig, source, self._seen_from(path, recording), texts)
-
-    @contextlib.contextmanager
-    def context(self, path: str, recording: Recording, texts: Texts) -> Iterator[Context]:
-        source = replace(self.source(path), text=self.text(path, texts))
-        patterns = library.patterns(self.rig.settings.patterns)
-        with self.variant(path, recording, texts) as original:
-            given = (self.workload, self._seen_from(path, recording), original)
-            yield context_of(self.rig, source, *given, patterns, Digest(()))
+    def parallel_map(
+        self, function: Callable[[Item], Result], items: Iterable[Item]
+    ) -> list[Result]:
+        """In turn where times are measured on this machine, since each would disturb the rest."""
+        fleet = self.session.fleet
+        device = self.session.comparator.device
+        is_alone = device == "opencl" or (device and not fleet.is_cluster)
+        return in_threads(1 if is_alone else len(fleet.lanes.all), function, items)

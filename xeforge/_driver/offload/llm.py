@@ -1,4 +1,4 @@
-"""Asks the model for the kernels of a function that no rule can translate."""
+"""Asks the LLM for the kernels of a function that no rule can translate."""
 
 from __future__ import annotations
 
@@ -20,14 +20,14 @@ from xeforge._analysis.index import (
     mentioned,
 )
 from xeforge._core import private
-from xeforge._core.calls import Operation, TensorSpec
-from xeforge._core.errors import Fault, PromptTooLong, Unavailable
-from xeforge._driver.briefing import Briefing
-from xeforge._driver.candidates import Candidate, Weighed
-from xeforge._driver.context import Context
-from xeforge._driver.dialogue import Dialogue
+from xeforge._core.calls import TensorSpec
+from xeforge._core.errors import Fault
+from xeforge._driver.evaluator import Candidate, Evaluation
+from xeforge._driver.llm_questions import QuestionBuilder
+from xeforge._driver.llm_repair import RepairLoop
 from xeforge._driver.offload.costs import Decision, is_on_host
-from xeforge._driver.offload.gate import STAGE, OffloadGate, Outcome
+from xeforge._driver.offload.evaluation import STAGE, FastPathTrial, Outcome
+from xeforge._driver.policies import Check
 from xeforge._driver.profiling import Profiling
 from xeforge._edit import merging, slicing
 from xeforge._execution.workload import selection
@@ -35,7 +35,7 @@ from xeforge._llm import guard, structure
 from xeforge._llm.prompt import Evidence, Question
 from xeforge._passes.offload import guards, patch
 from xeforge._passes.offload.chains import Untranslatable
-from xeforge._passes.offload.patch import FastPath, Region
+from xeforge._passes.offload.patch import FastPath
 
 if TYPE_CHECKING:
     from xeforge._llm.client import Client
@@ -87,38 +87,39 @@ def _is_contiguous(spec: TensorSpec) -> bool:
     return all(a == b or n == 1 for a, b, n in zip(dense, spec.strides, spec.shape, strict=True))
 
 
-class _Briefing(Briefing):
+class _OffloadQuestionBuilder(QuestionBuilder):
     """The operation has no launch, so no findings either."""
 
-    def __init__(self, gate: ModelGate) -> None:
-        super().__init__(gate, Profiling(gate.context), gate.operation, ())
+    def __init__(self, trial: FastPathTrial) -> None:
+        super().__init__(trial.workspace, Profiling(trial.workspace.context), trial.operation, ())
         self.launchers = set()
-        self.statements = structure.needed(self.module, [gate.operation], gate.region.path)
-        self.editable = [self.module.functions[gate.region.name]]
-        self.kernels = [gate.region.launcher]
+        self.statements = structure.needed(self.module, [trial.operation], trial.region.path)
+        self.editable = [self.module.functions[trial.region.name]]
+        self.kernels = [trial.region.launcher]
 
     def question(self, stages: Sequence[str], with_evidence: bool) -> Question:
         return replace(super().question(stages, with_evidence), searches=False)
 
     def _evidence(self, stage: str) -> Evidence:
         calls = sorted(self.operation.calls, key=selection.weight, reverse=True)
-        return Evidence(calls, around=self._context.around.briefs[self.operation.name])
+        return Evidence(calls, around=self._context.around.llm_context[self.operation.name])
 
 
-class ModelGate(OffloadGate):
-    """The model rewrites the function in place, and its version then becomes the fast path."""
+class LLMOffloader:
+    """The LLM rewrites a function in place, and its version then becomes the fast path."""
 
-    def __init__(
-        self, context: Context, region: Region, operation: Operation, taken: frozenset[str]
-    ) -> None:
-        super().__init__(context, region, operation)
+    def __init__(self, trial: FastPathTrial, taken: frozenset[str]) -> None:
+        region = trial.region
+        self._trial = trial
+        self._region = region
+        self._call = max(trial.operation.calls, key=selection.weight)
         self._taken = taken
         self._mentioned = set[str]().union(*map(mentioned, region.module.reachable([region.name])))
 
     def _definitions(self, edited: Module) -> Iterator[tuple[bool, str]]:
         """Each new one, and whether it needs Triton."""
-        region = self.region
-        known = bound_by(self.region.module.tree.body)
+        region = self._region
+        known = bound_by(self._region.module.tree.body)
         for node in edited.tree.body:
             if bound(node) - known and not isinstance(node, ast.Import | ast.ImportFrom):
                 is_launcher = isinstance(node, ast.FunctionDef) and node not in edited.jitted
@@ -130,11 +131,11 @@ class ModelGate(OffloadGate):
         yield False, f"def {region.launcher}{text[head.end() :]}"
 
     def _fast_path(self, edited: Module) -> FastPath:
-        call = max(self.operation.calls, key=selection.weight)
+        call = self._call
         main, spec = max(call.tensors().items(), key=lambda item: item[1].numel)
         found = list(self._definitions(edited))
         conditions = list(guards.of_call(call, main, self._mentioned))
-        for name in sorted(edited.imports.keys() - self.region.module.imports.keys()):
+        for name in sorted(edited.imports.keys() - self._region.module.imports.keys()):
             if edited.imports[name] != patch.IMPORTS.get(name, [""])[0]:
                 allowed = ", ".join(list(patch.IMPORTS)[1:])
                 raise Untranslatable(f"it imports {name}: use only {allowed}, by those names")
@@ -150,42 +151,45 @@ class ModelGate(OffloadGate):
             raise Untranslatable(f"the name {min(clashes)} is taken")
         return fast
 
-    def weigh(self, candidate: Candidate) -> Weighed:
+    def _evaluate(self, candidate: Candidate) -> Evaluation:
         try:
-            return super().weigh(self.candidate(self._fast_path(index(candidate.text)), candidate))
+            fast = self._fast_path(index(candidate.patch[self._region.path]))
+            return self._trial.evaluate(fast, candidate, verifies_first=True)
         except Untranslatable as error:
-            return Weighed(candidate, "structure", f"rejected: {error}")
+            diff = self._trial.workspace.evaluator.diff(candidate.patch)
+            return Evaluation(candidate, Check.STRUCTURE, str(error), diff=diff, is_malformed=True)
 
-    def hindrance(self) -> str:
+    def _obstacle(self) -> str:
         """Why no reply could be kept."""
-        call = max(self.operation.calls, key=selection.weight)
-        for path in (path for path, spec in call.tensors().items() if not _is_contiguous(spec)):
-            return f"`{guards.spelled(path)}` is not contiguous"
+        call = self._call
+        for path, spec in call.tensors().items():
+            if not _is_contiguous(spec):
+                return f"`{guards.spelled(path)}` is not contiguous"
         pins = guards.pins_of(call, self._mentioned)
         for path, leaf in call.leaves():
             name = guards.spelled(path)
             if name in pins and type(leaf) is str and private.blanked(leaf) != leaf:
                 return f"its guard would write the value of `{name}` into the source"
-        # The original's code stays, so no verdict would miss a branch that a model left out.
-        fixed = pins.keys()
-        for branch in self.verifier.unreached:
+        # The original's code stays, so no verdict would miss a branch that an LLM left out.
+        for branch in self._trial.workspace.operations.verifiers[0].unreached:
             names = set(re.findall(r"[A-Za-z_][\w.]*", re.sub(r"'[^']*'", "", branch.condition)))
-            if not names - {"not", "and", "or", "is", "in", "None"} <= fixed:
+            if not names - {"not", "and", "or", "is", "in", "None"} <= pins.keys():
                 return f"no input reaches its branch at line {branch.line}"
         return ""
 
-    def consult(self, client: Client) -> Outcome:
-        dialogue = Dialogue(self, client, _Briefing(self), [STAGE])
-        stopped = ""
-        try:
-            dialogue.run()
-        except (PromptTooLong, Unavailable) as error:
-            stopped = f"the model was not asked in full: {error}"
-        tries: Sequence[Weighed] = [each.weighed for each in dialogue.tries if not each.is_repeat]
-        if not tries:
+    def ask(self, client: Client) -> Outcome:
+        if reason := self._obstacle():
+            return None, Decision(False, reason)
+        workspace = self._trial.workspace
+        builder = _OffloadQuestionBuilder(self._trial)
+        loop = RepairLoop(workspace.context, client, builder, [STAGE], self._evaluate)
+        stopped = loop.run()
+        evaluations = [turn.evaluation for turn in loop.turns]
+        if not evaluations:
             return None, Decision(False, stopped)
-        best = max(reversed(tries), key=lambda each: (not each.failed, each.speedup or 0))
-        for each in (each for each in tries if each is not best):
-            self.history.record(self.text, replace(each, failed=each.failed or "best"))
-        fast, decision = self.conclude(best)
+        best = max(reversed(evaluations), key=lambda each: (not each.failed, each.speedup or 0))
+        for each in evaluations:
+            if each is not best:
+                workspace.history.record(replace(each, failed=each.failed or Check.BEST))
+        fast, decision = self._trial.conclude(best)
         return fast, replace(decision, reason=f"by {client.settings.name}: {decision.reason}")

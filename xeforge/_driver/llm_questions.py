@@ -1,4 +1,4 @@
-"""Gathers what a model is told about one operation, and which stages have anything to ask."""
+"""Gathers what an LLM is told about one operation, and which stages have anything to ask."""
 
 from __future__ import annotations
 
@@ -11,8 +11,9 @@ from xeforge._analysis.index import bound, index
 from xeforge._core.calls import Operation
 from xeforge._core.evidence import Finding
 from xeforge._driver import diagnosis
-from xeforge._driver.gate import Gate
+from xeforge._driver.evaluator import ProposerKind
 from xeforge._driver.profiling import Profiling
+from xeforge._driver.workspace import Workspace
 from xeforge._execution.workload import selection
 from xeforge._llm import structure
 from xeforge._llm.prompt import Evidence, Question
@@ -27,43 +28,48 @@ from xeforge._store.digests import digest
 _FROM_SOURCE = "data flow"
 
 
-class Briefing:
-    """About the source as it is when the briefing is made."""
+class QuestionBuilder:
+    """Builds the questions about one operation, for the source as it is when this is made."""
 
     def __init__(
-        self, gate: Gate, profiling: Profiling, operation: Operation, learned: Sequence[Pattern]
+        self,
+        workspace: Workspace,
+        profiling: Profiling,
+        operation: Operation,
+        learned: Sequence[Pattern],
     ) -> None:
-        self._gate = gate
+        self._workspace = workspace
         self._profiling = profiling
         self.operation = operation
-        self._context = gate.context
-        self._examiner = gate.current
-        self.module = index(gate.text)
-        self._patterns = [*diagnosis.suitable(gate.context), *learned]
-        self._file = str(gate.context.source.path)
-        uses = gate.current.all_uses([operation])
+        self._context = workspace.context
+        self._analyzer = workspace.current
+        self.module = index(workspace.text)
+        self._patterns = [*diagnosis.suitable(workspace.context), *learned]
+        self._file = str(workspace.context.source.path)
+        uses = workspace.current.all_uses([operation])
         self._uses = sorted(uses, key=lambda use: -selection.weight(use.call))
-        self.kernels = [k for k in gate.kernels() if k in {use.view.kernel for use in uses}]
+        self.kernels = [k for k in workspace.kernels() if k in {use.view.kernel for use in uses}]
         # A kernel's other launchers must change with it.
-        sharing = [v.operation for kernel in self.kernels for v in gate.verifiers_of(kernel)]
+        sharing = [
+            v.operation
+            for kernel in self.kernels
+            for v in workspace.operations.verifiers_of(kernel)
+        ]
         self.statements = structure.needed(self.module, sharing, self._file)
         self.editable = structure.editable(self.module, sharing, self._file)
         entries = [each.entry for each in sharing if each.entry.file == self._file]
         self.launchers = {each.function for each in entries if each.site is None}
 
-    def port_errors(self, examiner: LaunchAnalyzer) -> list[Finding]:
-        return porting.own_errors(examiner, [self.operation])
-
-    def findings_of(self, examiner: LaunchAnalyzer) -> list[Finding]:
+    def findings_of(self, analyzer: LaunchAnalyzer) -> list[Finding]:
         return [
-            *self.port_errors(examiner),
-            *diagnosis.findings(self._context, examiner, examiner.all_uses([self.operation])),
-            *self._profiling.findings(examiner, self.operation),
+            *porting.own_errors(analyzer, [self.operation]),
+            *diagnosis.findings(self._context, analyzer, analyzer.all_uses([self.operation])),
+            *self._profiling.findings(analyzer, self.operation),
         ]
 
     @cached_property
     def findings(self) -> list[Finding]:
-        return self.findings_of(self._examiner)
+        return self.findings_of(self._analyzer)
 
     @property
     def imported(self) -> list[Finding]:
@@ -77,15 +83,15 @@ class Briefing:
         own = (p for p in self._patterns if p.finding == finding.id and not p.learned)
         return next((p.stage for p in own), "tune" if finding.id == "does-not-fit" else "")
 
-    def is_open(self, stage: str, handled: Collection[str]) -> bool:
+    def has_question(self, stage: str, handled: Collection[str]) -> bool:
         """Whether it has a finding that no rule answers, and no learned rule has done its work."""
         learned = {p.name for p in self._patterns if p.learned}
-        steps = self._gate.reports[self.operation.name].steps
+        steps = self._workspace.reports[self.operation.name].steps
         kept = {step.name for step in steps if step.kept and step.stage == stage}
         if not self.kernels or kept & learned:
             return False
         if stage == "port":
-            return bool(self.port_errors(self._examiner))
+            return bool(porting.own_errors(self._analyzer, [self.operation]))
         if stage == "tune":
             searched = {p.finding for p in self._patterns if p.searches} | {"does-not-fit"}
             return not kept and any(finding.id in searched for finding in self.findings)
@@ -97,7 +103,7 @@ class Briefing:
         samples = {f.line: float(f.figures["samples"]) for f in self.findings if f.id == "stall"}
         times = dict.fromkeys(self.kernels, 0.0)
         for use in (use for use in self._uses if use.view.kernel in times):
-            times[use.view.kernel] += use.weight * self._examiner.best_declared(use)[1]
+            times[use.view.kernel] += use.weight * self._analyzer.best_declared(use)[1]
         # Wider offsets are no faster, so an edit for that advice could not be kept.
         useful = (f for f in self.findings if f.id != "narrow-offsets" or f.severity == "error")
         return sorted(
@@ -113,15 +119,15 @@ class Briefing:
         )
 
     def _launches(self) -> Iterator[str]:
-        examiner = self._examiner
+        analyzer = self._analyzer
         for use in self._uses:
-            config, time = examiner.best_declared(use)
-            facts = examiner.trusted_facts(use, config)
-            profile = examiner.profile(use, config)
-            settings = " ".join(f"{k}={v}" for k, v in examiner.options(use, config).items())
+            config, time = analyzer.best_declared(use)
+            facts = analyzer.trusted_facts(use, config)
+            profile = analyzer.profile(use, config)
+            settings = " ".join(f"{k}={v}" for k, v in analyzer.options(use, config).items())
             parts = [f"{use.view.kernel} with {settings or 'the defaults'}"]
             if profile and math.isfinite(time):
-                place = roofline([(1, traced(profile))], time, examiner.target)
+                place = roofline([(1, traced(profile))], time, analyzer.target)
                 parts.append(
                     f"{profile.programs:,} programs, predicted {time:,.1f} us, "
                     f"{place.shares[place.bound]:.0%} of the {place.bound} ceiling"
@@ -135,7 +141,7 @@ class Briefing:
 
     def _relevant(self, stage: str, findings: Sequence[Finding]) -> list[Pattern]:
         """Those that answer a finding, and then the stage's advice."""
-        ordered = self._gate.history.ordered(self._patterns)
+        ordered = self._workspace.history.ordered(self._patterns)
         called = [p for finding in findings for p in ordered if p.finding == finding.id]
         advice = [p for p in ordered if p.stage == stage and p.kind == "advice"]
         return list(
@@ -144,11 +150,11 @@ class Briefing:
 
     def _evidence(self, stage: str) -> Evidence:
         findings = self._ranked(stage)
-        steps = self._gate.reports[self.operation.name].steps
+        steps = self._workspace.reports[self.operation.name].steps
         tried = (
             f"{step.stage}/{step.name}: {'kept' if step.kept else 'dropped'}, {step.reason[:200]}"
             for step in steps
-            if step.proposer != "model"
+            if step.proposer != ProposerKind.LLM
         )
         return Evidence(
             sorted(self.operation.calls, key=lambda call: -selection.weight(call)),
@@ -156,8 +162,8 @@ class Briefing:
             findings,
             list(dict.fromkeys(tried)),
             self._relevant(stage, findings),
-            self._gate.history.like({finding.id for finding in findings}),
-            self._context.around.briefs.get(self.operation.name, ()),
+            self._workspace.history.like({finding.id for finding in findings}),
+            self._context.around.llm_context.get(self.operation.name, ()),
         )
 
     def question(self, stages: Sequence[str], with_evidence: bool) -> Question:

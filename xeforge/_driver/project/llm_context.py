@@ -10,8 +10,8 @@ from xeforge._analysis.files import split_lines
 from xeforge._backends import TRITON_PACKAGES
 from xeforge._core import private
 from xeforge._core.calls import Call, Named
+from xeforge._driver.project.codebase import Codebase
 from xeforge._driver.project.inventory import Node
-from xeforge._driver.project.work import Work
 
 _MOST_LINES = 40
 _MOST_CALLERS = 4
@@ -24,15 +24,17 @@ _PIN = re.compile(
 _PINNING = ("pyproject.toml", "setup.py", "setup.cfg", "requirements*.txt")
 
 
-def _code(work: Work, node: Node) -> str:
-    lines = work.inventory.definitions[node].lines
-    return "".join(split_lines(work.source(node[0]).text)[max(lines.start - 1, 0) : lines.stop - 1])
+def _code(project: Codebase, node: Node) -> str:
+    lines = project.inventory.definitions[node].lines
+    return "".join(
+        split_lines(project.source(node[0]).text)[max(lines.start - 1, 0) : lines.stop - 1]
+    )
 
 
-def _quoted(work: Work, title: str, node: Node) -> str:
-    lines = _code(work, node).splitlines()
+def _quoted(project: Codebase, title: str, node: Node) -> str:
+    lines = _code(project, node).splitlines()
     more = ["    ..."] * (len(lines) > _MOST_LINES)
-    return "\n".join([f"### {title}, in {work.shown(node[0])}", *lines[:_MOST_LINES], *more])
+    return "\n".join([f"### {title}, in {project.shown(node[0])}", *lines[:_MOST_LINES], *more])
 
 
 def _pins(folder: Path) -> Iterator[str]:
@@ -43,11 +45,11 @@ def _pins(folder: Path) -> Iterator[str]:
             return
 
 
-def _switches(work: Work, nodes: Iterable[Node]) -> Iterator[str]:
+def _switches(project: Codebase, nodes: Iterable[Node]) -> Iterator[str]:
     """A value is shown only if it is a flag or the like, or the code names it."""
-    code = "".join(_code(work, node) for node in nodes)
+    code = "".join(_code(project, node) for node in nodes)
     for name in sorted(set(_SWITCH.findall(code))):
-        value = work.recording.process.environ.get(name)
+        value = project.recording.process.environ.get(name)
         if value is None:
             yield f"{name} is not set"
         elif private.may_be_shown(value, code):
@@ -56,23 +58,28 @@ def _switches(work: Work, nodes: Iterable[Node]) -> Iterator[str]:
             yield f"{name} is set"
 
 
-def brief(work: Work, path: str, used: set[Node], calls: Sequence[Call], figures: str) -> list[str]:
+def describe_surroundings(
+    project: Codebase, path: str, used: set[Node], calls: Sequence[Call], figures: str
+) -> list[str]:
     """`used` is its part of the graph, of which the model already sees what is in `path`."""
-    known = work.inventory.definitions
+    known = project.inventory.definitions
     ran = (node for call in calls for node in call.stack if node in known and node not in used)
     callers = list(dict.fromkeys(ran))[:_MOST_CALLERS]
     named = (leaf for call in calls for _, leaf in call.leaves() if isinstance(leaf, Named))
     types = [node for leaf in named if (node := (leaf.file, leaf.qualname)) in known]
-    near = {each for node in callers for each in work.inventory.graph.successors(node)}
+    near = {each for node in callers for each in project.inventory.graph.successors(node)}
     data = sorted(n for n in {*used, *near} if known[n].kind == "data" and n[0] != path)
     helpers = sorted(n for n in used if n[0] != path and known[n].kind in ("jit", "function"))
-    pins = ", ".join(dict.fromkeys(_pins(work.walk.folder)))
-    switches = "; ".join(_switches(work, {*used, *callers, *data}))
+    pins = ", ".join(dict.fromkeys(_pins(project.walk.folder)))
+    switches = "; ".join(_switches(project, {*used, *callers, *data}))
     return [
         f"- {figures}",
         *[f"- The project pins {pins}"] * bool(pins),
         *[f"- Environment switches: {switches}"] * bool(switches),
-        *(_quoted(work, "Called by", node) for node in callers),
-        *(_quoted(work, "Uses", node) for node in helpers[:_MOST_DEFINITIONS]),
-        *(_quoted(work, "Data", n) for n in list(dict.fromkeys(types + data))[:_MOST_DEFINITIONS]),
+        *(_quoted(project, "Called by", node) for node in callers),
+        *(_quoted(project, "Uses", node) for node in helpers[:_MOST_DEFINITIONS]),
+        *(
+            _quoted(project, "Data", n)
+            for n in list(dict.fromkeys(types + data))[:_MOST_DEFINITIONS]
+        ),
     ]

@@ -1,0 +1,228 @@
+"""The one way by which a candidate is checked, and replaces the current version."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from enum import StrEnum
+
+from xeforge._core.attempts import Alignment
+from xeforge._core.errors import Unmeasured, XeforgeError
+from xeforge._core.evidence import Finding
+from xeforge._core.reports import Step
+from xeforge._core.verdicts import Probe, Verdict
+from xeforge._driver.context import Context
+from xeforge._driver.operations import OperationSet
+from xeforge._driver.policies import Check, EditPolicy, Versions
+from xeforge._edit.patch import Patch
+from xeforge._execution.workload.variant import Variant
+from xeforge._perf.launch_analyzer import LaunchAnalyzer
+from xeforge._verify.verifier import Verifier
+from xeforge._worker.env_filter import redacted
+
+
+class ProposerKind(StrEnum):
+    """Who made a candidate. It is for reports and the corpus, and decides nothing."""
+
+    RULE = "rule"
+    SEARCH = "search"
+    LLM = "model"
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A patch that is up for evaluation, with the labels under which it is reported."""
+
+    stage: str
+    name: str
+    kernel: str
+    patch: Patch
+    probes: Sequence[Probe] = ()
+    proposer: ProposerKind = ProposerKind.RULE
+    findings: Sequence[Finding] = ()
+    """Those that its proposer acted on."""
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """What was concluded about a candidate."""
+
+    candidate: Candidate
+    failed: Check | None
+    """The first check that it failed, if any."""
+    detail: str
+    speedup: float | None = None
+    verdicts: Sequence[Verdict] = ()
+    analyzer: LaunchAnalyzer | None = None
+    """Of the patched version, if it got as far as the evaluator."""
+    diff: str = ""
+    is_port: bool = False
+    is_malformed: bool = False
+    """Whether no valid patch could be made of what was proposed."""
+    alignment: Alignment | None = None
+
+    @property
+    def is_rejected(self) -> bool:
+        """Whether it is invalid or unverifiable, and not merely too slow."""
+        return self.failed not in (None, Check.SPEED, Check.BEST)
+
+    @property
+    def reason(self) -> str:
+        """As the user reads it."""
+        is_wrong = self.is_malformed or self.failed in (Check.COMPILE, Check.VERIFY)
+        return f"rejected: {self.detail}" if is_wrong else self.detail
+
+    @property
+    def step(self) -> Step:
+        own = self.candidate
+        name = "model" if own.proposer is ProposerKind.LLM else own.name
+        step = Step(own.stage, name, own.kernel, not self.failed, self.reason, own.proposer.value)
+        failed = str(self.failed or "")
+        return replace(step, alignment=self.alignment, failed=failed, diff=self.diff)
+
+
+class Evaluator:
+    """Holds the best version so far, and checks candidates against it under a given policy.
+
+    `evaluate` leaves that version as it is, so several candidates can be compared before one is
+    passed to `commit`. A candidate's workers stop at the next `evaluate`, `commit` or `close`,
+    unless it is kept. They start again by themselves if its analyzer is used after that.
+    """
+
+    def __init__(self, context: Context, operations: OperationSet) -> None:
+        self._context = context
+        self._operations = operations
+        self.original = LaunchAnalyzer(context.original)
+        self.baseline = self.original
+        """The original as it was ported, against which times are reported."""
+        self.current = self.original
+        self.verifying_seconds = 0.0
+        self._probes: list[Probe] = []
+        """Those of the kept candidates. Every later one is verified with them too."""
+        self._candidates: list[Variant] = []
+        self._references = [context.original]
+
+    def close(self) -> None:
+        for variant in (*self._candidates, *self._references):
+            variant.close()
+
+    @contextlib.contextmanager
+    def verifying(self) -> Iterator[None]:
+        """Counts the time of the block as verification."""
+        start = time.monotonic()
+        try:
+            yield
+        finally:
+            self.verifying_seconds += time.monotonic() - start
+
+    def diff(self, patch: Patch) -> str:
+        """Against the current version."""
+        setup = self.current.variant.setup
+        return redacted(patch.diff({**setup.overlay, setup.path: setup.text}))
+
+    def evaluate(self, candidate: Candidate, policy: EditPolicy) -> Evaluation:
+        analyzer = self._open(candidate.patch)
+        try:
+            found = self._check(candidate, analyzer, policy)
+        except Unmeasured as error:
+            found = Evaluation(candidate, Check.BASELINE, f"not judged: {error}")
+        except XeforgeError as error:
+            found = Evaluation(candidate, Check.COMPILE, str(error))
+        diff = self.diff(candidate.patch)
+        return replace(found, analyzer=analyzer, diff=diff, is_port=policy.is_port)
+
+    def commit(self, evaluation: Evaluation) -> None:
+        """Makes a candidate the current version, if it passed."""
+        if not evaluation.failed and evaluation.analyzer:
+            self.current = evaluation.analyzer
+            self._probes += evaluation.candidate.probes
+            if evaluation.is_port:
+                self.baseline = self.current
+                self._references.append(self.current.variant)
+            for verdict in evaluation.verdicts:
+                verifier = self._operations.verifier_named(verdict.operation)
+                self._operations.add_launches(verifier.operation, self.current)
+                if evaluation.is_port:
+                    verifier.trust(self.current.variant)
+        self._stop_idle_workers()
+        self._candidates = [self.current.variant]
+
+    def start_from(self, draft: Patch) -> None:
+        """Makes a draft the current version, unverified. It is no result unless an edit is kept."""
+        self.current = self._open(draft)
+        for verifier in self._operations.verifiers:
+            self._operations.add_launches(verifier.operation, self.current)
+
+    def revert(self) -> None:
+        self.current = self.baseline = self.original
+
+    def _stop_idle_workers(self) -> None:
+        for variant in self._candidates:
+            if variant is not self.current.variant and variant not in self._references:
+                variant.close()
+
+    def _open(self, patch: Patch) -> LaunchAnalyzer:
+        self._stop_idle_workers()
+        setup = self.current.variant.setup
+        others = {path: text for path, text in patch.items() if path != setup.path}
+        text = patch.get(setup.path, setup.text)
+        setup = replace(setup, text=text, overlay={**setup.overlay, **others})
+        self._candidates.append(Variant(self.current.variant.fleet, setup))
+        return LaunchAnalyzer(self._candidates[-1])
+
+    def _reached(self, patched: Variant, policy: EditPolicy) -> tuple[list[Verifier], str]:
+        """The verifiers that a candidate must pass, or why it cannot be verified."""
+        if not policy.checks_reach:
+            return self._operations.verifiers, ""
+        if patched.setup.overlay != self.current.variant.setup.overlay:
+            return [], "it would change another file, whose other users cannot be verified"
+        texts = self.current.variant.text, patched.text
+        if reason := self._operations.prohibition(*texts, policy.may_change_launches):
+            return [], reason
+        return self._operations.affected(*texts, is_port=policy.is_port)
+
+    def _check(
+        self, candidate: Candidate, analyzer: LaunchAnalyzer, policy: EditPolicy
+    ) -> Evaluation:
+        verifiers, obstacle = self._reached(analyzer.variant, policy)
+        if not verifiers:
+            return Evaluation(candidate, Check.STRUCTURE, obstacle or "it changes no operation")
+        comparator = self._context.comparator
+        operations = [verifier.operation for verifier in verifiers]
+        versions = Versions(self.current, analyzer, operations, candidate.probes, comparator)
+        if problem := policy.compile_problem(versions):
+            return Evaluation(candidate, Check.COMPILE, problem)
+        # A prediction is quicker than a verdict. But a GPU should run only what has been verified.
+        score = None
+        if not (comparator.device or policy.verifies_first or policy.is_lossy):
+            score = policy.score(versions)
+            if score.failed:
+                return Evaluation(candidate, score.failed, score.detail, score.speedup)
+        verdicts = []
+        for verifier in verifiers:
+            verdicts.append(self._verify(verifier, analyzer.variant, candidate.probes, policy))
+            if not verdicts[-1].accepted:
+                return Evaluation(candidate, Check.VERIFY, str(verdicts[-1]), None, verdicts)
+        score = score or policy.score(versions)
+        detail = score.detail
+        if policy.is_lossy:
+            largest = max(verdict.error or 0.0 for verdict in verdicts)
+            detail += f"; its largest error is {largest:.2g}"
+            if limit := (policy.tolerance or self._context.settings.tolerance).max_error:
+                detail += f", where --max-error is {limit:g}"
+        return Evaluation(candidate, score.failed, detail, score.speedup, verdicts)
+
+    def _verify(
+        self, verifier: Verifier, patched: Variant, probes: Sequence[Probe], policy: EditPolicy
+    ) -> Verdict:
+        launched = self._operations.launched_by(verifier.operation)
+        earlier = [p for p in self._probes if p in probes or not p.kernel or p.kernel in launched]
+        usual = verifier.tolerance
+        verifier.tolerance = policy.tolerance or usual
+        try:
+            with self.verifying():
+                return verifier.check(patched, [*earlier, *probes])
+        finally:
+            verifier.tolerance = usual

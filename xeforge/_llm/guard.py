@@ -1,4 +1,4 @@
-"""The static check on a model's code: torch, Triton, math, and what the original already used.
+"""Checks that an LLM's code uses only torch, Triton, math, and what the original already used.
 
 It stops mistakes and plain mischief before anything runs. It is no sandbox.
 """
@@ -11,7 +11,7 @@ import re
 import sys
 from collections.abc import Iterator
 
-from xeforge._analysis.index import Module, bound_by, is_main_block, loaded
+from xeforge._analysis.index import Module, bound_by, is_main_block, loaded, loaded_by
 from xeforge._backends import FAMILIES
 from xeforge._core.errors import Fault
 
@@ -54,7 +54,7 @@ def _imported(node: ast.AST) -> Iterator[str]:
 
 
 def _uses(module: Module, node: ast.AST, imports: dict[str, str]) -> Iterator[tuple[str, str]]:
-    """What one node does that may need leave: its kind, and the name."""
+    """The imports, globals, attributes and imported names that a node uses, as (kind, name)."""
     parent = module.parents.get(node)
     yield from (("import", name) for name in _imported(node))
     if isinstance(node, ast.Global | ast.Nonlocal):
@@ -92,8 +92,9 @@ def check(original: Module, code: Module) -> None:
     for node in (node for statement in statements for node in ast.walk(statement)):
         for kind, name in _uses(code, node, imports):
             if (kind, name) not in known and not _is_allowed(kind, name, roots):
-                problems.append(f"{verbs.get(kind, 'uses')} {'.' * (kind == 'attribute')}{name}")
-    used = set().union(*map(loaded, statements)) & {*dir(builtins), "__builtins__", "__file__"}
+                shown = f".{name}" if kind == "attribute" else name
+                problems.append(f"{verbs.get(kind, 'uses')} {shown}")
+    used = loaded_by(statements) & {*dir(builtins), "__builtins__", "__file__"}
     given = loaded(original.tree) | bound_by(original.tree.body)
     problems += [f"uses {name}" for name in sorted(used - _BUILTINS - given)]
     if problems:

@@ -1,4 +1,4 @@
-"""Makes a pattern of an accepted edit: advice for a model, or a template if it is local."""
+"""Makes a pattern of an accepted edit: advice for an LLM, or a template if it is local."""
 
 from __future__ import annotations
 
@@ -25,6 +25,7 @@ from xeforge._store.digests import digest
 from xeforge._worker.env_filter import redacted
 
 _GIVEN = ("import torch", "import triton", "import triton.language as tl")
+_LABELLED = re.compile(r"\W*(cites|order)\W*:", re.IGNORECASE)
 _LONGEST_WHY = 1200
 _LONGEST_TITLE = 80
 _LIMITS = (
@@ -46,7 +47,6 @@ def _argument(value: object, family: str, source: str) -> str | None:
 
 def _run(operation: Operation, family: str, source: str) -> str:
     """A call like the smallest recorded one, if that takes only floats and plain values."""
-
     entry = operation.entry
     call = min(operation.calls, key=Call.elements)
     given = {name: _argument(value, family, source) for name, value in call.arguments.items()}
@@ -57,6 +57,8 @@ def _run(operation: Operation, family: str, source: str) -> str:
 
 @dataclass(frozen=True)
 class Lesson:
+    """An LLM's accepted edit to one operation, with the reason that it gave."""
+
     before: str
     after: str
     operation: Operation
@@ -75,19 +77,13 @@ class Lesson:
         tops = [statement for statement in module.tree.body if statement in around]
         imports = [ast.unparse(n) for n in tops if isinstance(n, ast.Import | ast.ImportFrom)]
         head = sorted((line for line in imports if line not in _GIVEN), reverse=True)
-        parts = [
-            "".join(
-                row.rstrip("\r\n") + "\n" for row in module.lines[first_line(n) - 1 : n.end_lineno]
-            )
-            for n in tops
-            if not isinstance(n, ast.Import | ast.ImportFrom)
-        ]
-        return redacted("\n\n".join(["\n".join(head) + "\n"] * bool(head) + parts))
+        code = (n for n in tops if not isinstance(n, ast.Import | ast.ImportFrom))
+        parts = [head, *(module.lines[first_line(n) - 1 : n.end_lineno] for n in code)]
+        texts = ("".join(line.rstrip("\r\n") + "\n" for line in part) for part in parts if part)
+        return redacted("\n\n".join(texts))
 
     def advice(self) -> Pattern:
-        lines = (
-            s for s in self.prose.splitlines() if not re.match(r"\W*(cites|order)\W*:", s, re.I)
-        )
+        lines = (line for line in self.prose.splitlines() if not _LABELLED.match(line))
         why = "".join(filter(str.isprintable, " ".join(" ".join(lines).split())))[:_LONGEST_WHY]
         title = re.split(r"(?<=\w)[.:](?: |$)", why)[0][:_LONGEST_TITLE]
         before = self._example(self.before)
@@ -117,12 +113,12 @@ class Lesson:
             if old.functions[name] in old.reachable(old.named({occasion.kernel})):
                 subjects = (Subject(each, each.functions[name], occasion) for each in (old, new))
                 own, defined = generalise(*subjects)
-                forms = forms + own
-                definitions = definitions + [defined] * bool(defined)
-        return list(dict.fromkeys(forms)), "\n\n\n".join(dict.fromkeys(definitions))
+                forms += own
+                definitions.append(defined)
+        return list(dict.fromkeys(forms)), "\n\n\n".join(dict.fromkeys(filter(None, definitions)))
 
     def template(self, occasion: RewriteContext) -> tuple[Pattern, str] | None:
-        """For the occasion's kernel, with the source that it makes, which is yet to be verified."""
+        """The edit as a template, if it is local, and the unverified source that this makes."""
         forms, definitions = self._forms(occasion) if self.stage != "port" else ((), "")
         if not forms:
             return None
@@ -140,7 +136,7 @@ class Lesson:
             if is_portable
             else (family,),
             "forms": forms,
-            "definitions": definitions + "\n" * bool(definitions),
+            "definitions": f"{definitions}\n" if definitions else "",
         }
         try:
             text = Pattern.model_validate(fields).propose(self.before, occasion)

@@ -1,4 +1,4 @@
-"""What a model is told: the code, and then as much evidence as the budget has room for."""
+"""Builds the prompt: the code, the task, and as much evidence as the token budget allows."""
 
 from __future__ import annotations
 
@@ -64,7 +64,7 @@ def tokens(text: str) -> int:
 
 @dataclass(frozen=True)
 class Evidence:
-    """Each list has the most important first."""
+    """What is known about an operation. Each list has the most important item first."""
 
     calls: Sequence[Call] = ()
     launches: Sequence[str] = ()
@@ -77,12 +77,14 @@ class Evidence:
 
 @dataclass(frozen=True)
 class Question:
+    """The code that the LLM is asked to improve, and what for."""
+
     module: Module
     statements: Sequence[ast.stmt]
     fixed: Sequence[str]
     """The names among them that may not be edited."""
     stages: Sequence[str]
-    """Those that are still open, in their usual order."""
+    """The stages not yet asked about, in their usual order."""
     target: Target
     tolerance: Tolerance
     searches: bool
@@ -101,15 +103,17 @@ def _source(question: Question) -> str:
         heading = [owner.lineno] if isinstance(owner, ast.ClassDef) else []
         for line in (*heading, *range(first, (node.end_lineno or 0) + 1)):
             if line > last:
-                rows += [""] * (0 < last < line - 1)
+                if 0 < last < line - 1:
+                    rows.append("")
                 rows.append(f"{line:>4} | {module.lines[line - 1].rstrip()}")
                 last = line
-    fixed = f"\nThese must stay as they are: {', '.join(question.fixed)}." * bool(question.fixed)
-    return "## Code\n" + "\n".join(rows) + fixed
+    if question.fixed:
+        rows.append(f"These must stay as they are: {', '.join(question.fixed)}.")
+    return "## Code\n" + "\n".join(rows)
 
 
 def _task(question: Question) -> str:
-    (first, *rest) = question.stages
+    first, *rest = question.stages
     tolerance = question.tolerance
     lines = ["## Task", f"Stage `{first}`: {AIMS[first]}."]
     if rest:
@@ -122,7 +126,7 @@ def _task(question: Question) -> str:
         lines.append("Results must keep the same bits.")
     elif tolerance.allows_loss:
         limit = f"an error of {tolerance.max_error:g}" if tolerance.max_error else ""
-        rounding = f"rounding to {tolerance.precision}" * bool(tolerance.precision)
+        rounding = f"rounding to {tolerance.precision}" if tolerance.precision else ""
         lines.append(f"The user allows {' with '.join(filter(None, (rounding, limit)))}.")
     else:
         lines.append("Precision may not be lowered.")
@@ -181,19 +185,19 @@ def _past(record: Mapping[str, Any]) -> str:
 
 
 def least_tokens(question: Question) -> int:
-    """With no evidence."""
+    """The size of the prompt without any evidence."""
     parts = (INSTRUCTIONS, _source(question), _target(question.target), _task(question))
     return tokens("\n\n".join(parts))
 
 
 def build(question: Question, budget: int) -> tuple[str, dict[str, Finding]]:
-    """What follows the instructions, and the findings that found room in it, by label."""
-    parts = [_source(question), _target(question.target)]
+    """The prompt that follows the instructions, and the findings that fit in it, by label."""
+    text = f"{_source(question)}\n\n{_target(question.target)}"
     evidence = question.evidence
     task = _task(question)
     left = budget - least_tokens(question)
     if evidence is None:
-        return "\n\n".join([*parts, task]), {}
+        return f"{text}\n\n{task}", {}
     labelled = {f"F{n}": each for n, each in enumerate(evidence.findings[:_FINDINGS], 1)}
     findings = [
         f"- {label}, line {each.line}, `{each.id}`: {each.message} [{each.origin}]"
@@ -210,28 +214,22 @@ def build(question: Question, budget: int) -> tuple[str, dict[str, Finding]]:
         "Earlier edits to other kernels": list(map(_past, evidence.past[:_PAST])),
     }
     for title, items in sections.items():
-        taken: list[str] = []
+        lead = f"\n\n## {title}\n"
         for item in items:
-            if (size := tokens(f"\n\n## {title}" * (not taken) + f"\n{item}")) <= left:
-                taken.append(item)
-                left -= size
-        parts += ["\n".join([f"## {title}", *taken])] * bool(taken)
-    text = "\n\n".join([*parts, task])
+            if tokens(lead + item) <= left:
+                text += lead + item
+                left -= tokens(lead + item)
+                lead = "\n"
+    text += f"\n\n{task}"
     return text, {label: each for label, each in labelled.items() if f"\n- {label}, line" in text}
 
 
 def feedback(check: str, reason: str, source: str, earlier: Sequence[str]) -> str:
-    """Line numbers in a verdict count in the file with the edit, which the model has not seen."""
+    """The request for a repair. It quotes cited lines, since the LLM has not seen the new file."""
     lines = source.splitlines()
     numbers = dict.fromkeys(map(int, re.findall(r"(?:\.py:|\bline )(\d+)", reason)))
     quoted = [f"Line {n} is now: {lines[n - 1].strip()}" for n in numbers if 0 < n <= len(lines)]
     past = [f"An earlier try failed too: {each}" for each in earlier]
     wish = "Try another way, or reply `No change`" if check == "speed" else "Mend that"
-    return "\n".join(
-        [
-            f"That failed the {check} check: {reason}",
-            *quoted,
-            *past,
-            f"{wish}. Reply in the same form, as an edit to the code that was first shown.",
-        ]
-    )
+    request = f"{wish}. Reply in the same form, as an edit to the code that was first shown."
+    return "\n".join([f"That failed the {check} check: {reason}", *quoted, *past, request])

@@ -1,20 +1,63 @@
-"""What a kernel's statements do to memory, and through which of its arguments."""
+"""The analysis of effects: what code does to memory, and through which of a kernel's arguments."""
 
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from xeforge._analysis.index import Module, parameters
-from xeforge._analysis.language import HINTS, builtin
-from xeforge._analysis.values import Value, Values
+from xeforge._analysis.flow import Flow, Value
+from xeforge._analysis.index import Module, calls_in
+from xeforge._analysis.language import FENCES, HINTS, Effect, builtin, builtin_name, effect
 
-_FENCES = ("debug_barrier", "atomic_cas", "atomic_xchg", "inline_asm_elementwise", "gdc_wait")
+_PURE = {
+    *("program_id", "num_programs", "cdiv", "min", "max", "minimum", "maximum", "where", "abs"),
+    *("cast", "to", "constexpr", "int", "len", "pointer_type", "next_power_of_2", *HINTS),
+}
+_DESCRIPTOR_METHODS = {"gather": "load", "scatter": "store"}
+HelperFinder = Callable[[Module, ast.Call], tuple[Module, ast.FunctionDef] | None]
+
+
+def callee_name(module: Module, call: ast.Call) -> str:
+    """Like `builtin_name`, but takes any method of a local value for Triton's of that name."""
+    if isinstance(call.func, ast.Attribute) and not module.builtin(call):
+        is_imported = ast.unparse(call.func.value).partition(".")[0] in module.imports
+        name = "" if is_imported and module.dotted(call.func) else call.func.attr
+        return _DESCRIPTOR_METHODS.get(name, name)
+    return module.builtin(call)
+
+
+def is_pure(module: Module, node: ast.AST, *also: str) -> bool:
+    """Whether it is index arithmetic, whose value depends on its names alone, or calls `also`."""
+    return {callee_name(module, call) for call in calls_in(node)} <= {*_PURE, *also}
+
+
+def _local_helper(module: Module, call: ast.Call) -> tuple[Module, ast.FunctionDef] | None:
+    helper = module.kernels.get(ast.unparse(call.func))
+    return (module, helper) if helper else None
+
+
+def call_effect(
+    module: Module,
+    call: ast.Call,
+    name_of: Callable[[Module, ast.Call], str] = builtin_name,
+    helper_of: HelperFinder = _local_helper,
+    callers: tuple[ast.FunctionDef, ...] = (),
+) -> Effect:
+    """The effect of a call, through helpers too. Its arguments are not looked at."""
+    home, helper = helper_of(module, call) or (module, None)
+    if helper is None or helper in callers:
+        return effect(name_of(module, call))
+    found = Effect.NONE
+    for inner in calls_in(*helper.body):
+        found |= call_effect(home, inner, name_of, helper_of, (*callers, helper))
+    return found
 
 
 @dataclass(frozen=True)
 class Access:
+    """A call in a kernel that reads or writes memory."""
+
     node: ast.Call
     kind: str
     """`load`, `store`, an atomic's name, or `unknown` for a call that may do anything."""
@@ -31,22 +74,6 @@ class Access:
         return not {"volatile", "boundary_check"} & self.given.keys()
 
 
-def is_pure(module: Module, function: ast.FunctionDef, depth: int = 0) -> bool:
-    """Whether a helper only computes."""
-    for node in (n for s in function.body for n in ast.walk(s) if isinstance(n, ast.Call)):
-        if found := builtin(module, node):
-            if found.name.startswith(("load", "store", "atomic_", *_FENCES)):
-                return False
-        elif not _calls_pure(module, node, depth + 1):
-            return False
-    return True
-
-
-def _calls_pure(module: Module, call: ast.Call, depth: int = 0) -> bool:
-    helper = module.kernels.get(ast.unparse(call.func))
-    return helper is not None and depth < 8 and is_pure(module, helper, depth)
-
-
 def terms(node: ast.expr) -> list[ast.expr]:
     """The parts of a sum."""
     if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add):
@@ -55,27 +82,23 @@ def terms(node: ast.expr) -> list[ast.expr]:
 
 
 class Effects:
-    def __init__(self, values: Values) -> None:
-        self._values = values
-        self._module = values.module
-        self._parameters = {p.arg for p in parameters(values.function)}
-        calls = (n for s in values.function.body for n in ast.walk(s) if isinstance(n, ast.Call))
-        found = (self._access(call) for call in calls)
-        self.accesses = sorted(
-            filter(None, found), key=lambda a: (a.node.end_lineno, a.node.end_col_offset)
-        )
+    """The memory accesses of one kernel, each traced back to the pointers that it may use."""
+
+    def __init__(self, flow: Flow) -> None:
+        self._flow = flow
+        self._module = flow.module
+        found = filter(None, map(self._access, calls_in(*flow.scope.body)))
+        self.accesses = sorted(found, key=lambda a: (a.node.end_lineno, a.node.end_col_offset))
         """In the order in which they run."""
 
     def _roots(self, node: ast.AST, seen: set[Value]) -> Iterator[str]:
-        """An empty name stands for a pointer that came from somewhere else."""
-        if value := self._values.of.get(node):
-            values = [value]
-            for each in (each for each in values if each not in seen):
+        """The parameters behind a pointer. An empty name stands for any other source."""
+        if value := self._flow.of.get(node):
+            for each in (each for each in value.origins if each not in seen):
                 seen.add(each)
-                values += each.merged
                 if each.expression:
                     yield from self._roots(each.expression, seen)
-                elif each.statement is None and each.name in self._parameters:
+                elif each.statement is None and each.name in self._flow.parameters:
                     yield each.name
         elif isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add | ast.Sub):
             yield from self._roots(node.left, seen)
@@ -93,12 +116,11 @@ class Effects:
                 yield ""
 
     def _access(self, call: ast.Call) -> Access | None:
-        found = builtin(self._module, call)
-        if found is None or (found.name in _FENCES and "pointer" not in found.given):
-            is_harmless = found is None and _calls_pure(self._module, call)
-            return None if is_harmless else Access(call, "unknown", {}, frozenset())
-        if not found.name.startswith(("load", "store", "atomic_")):
+        if not call_effect(self._module, call):
             return None
+        found = builtin(self._module, call)
+        if found is None or (found.name in FENCES and "pointer" not in found.given):
+            return Access(call, "unknown", {}, frozenset())
         pointer = found.given.get("pointer")
         roots = frozenset(self._roots(pointer, set()) if pointer else ())
         kind = found.name if pointer else "unknown"
@@ -118,6 +140,6 @@ class Effects:
             is_read = not isinstance(self._module.parents[access.node], ast.Expr)
             if access.kind == "unknown" or "volatile" in access.given:
                 return True
-            if access.kind in _FENCES or (access.kind.startswith("atomic_") and is_read):
+            if access.kind in FENCES or (access.kind.startswith("atomic_") and is_read):
                 return True
         return False

@@ -1,63 +1,242 @@
-"""Data flow inside one function, by name and without regard to order."""
+"""The def-use analysis of one function or module: where names are bound, and what each read sees.
+
+One walk gives the scope in static single assignment (SSA) form. Most questions are answered from
+that, in program order. `only`, `resolve`, `behind` and `uses` go by name alone, so they also hold
+for code that runs later, such as a grid's lambda or a function that reads a global.
+"""
 
 from __future__ import annotations
 
 import ast
 from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
 
-from xeforge._analysis.index import Module, Scope, bound, loaded, own_nodes, parameters
+from xeforge._analysis.index import (
+    Module,
+    Scope,
+    blocks,
+    bound,
+    calls_in,
+    loaded,
+    own_nodes,
+    parameters,
+    unpack,
+)
+from xeforge._analysis.language import Effect, builtin, builtin_name, effect, number
+from xeforge._analysis.nesting import block_of
+
+Loop = ast.For | ast.AsyncFor | ast.While
+_DEFINITIONS = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
 
 
 @dataclass(frozen=True)
 class Binding:
+    """A place in the source that binds a name."""
+
+    name: str
+    node: ast.AST
+    """The name as a target, or else the parameter, definition or import."""
     statement: ast.AST
-    value: ast.expr | None
-    """The expression that the name then equals, if the statement is that plain."""
+    source: ast.expr | None = None
+    position: int | None = None
+    """The item of `source` that the name takes, if that is unpacked."""
+
+    @property
+    def value(self) -> ast.expr | None:
+        """The expression that the name then equals, if the statement is that plain."""
+        return self.source if self.position is None else None
+
+
+@dataclass(eq=False)
+class Value:
+    """What a name holds between two assignments: a variable in SSA form."""
+
+    name: str
+    statement: ast.stmt | None = None
+    """None for a parameter or a global."""
+    expression: ast.expr | None = None
+    """What it equals, if its statement is that plain. `a += b` counts as `a = a + b`."""
+    merged: list[Value] = field(default_factory=list)
+    """Where paths join: what it may be. Around a loop, the value from before comes first."""
+    readers: list[ast.Name] = field(default_factory=list)
+    joins: list[Value] = field(default_factory=list)
+    """The values that it is merged into."""
+
+    def merge(self, values: Iterable[Value]) -> Value:
+        for value in values:
+            self.merged.append(value)
+            value.joins.append(self)
+        return self
+
+    @property
+    def origins(self) -> list[Value]:
+        """The assigned or passed values that it may be, looking through every join."""
+        values = [self]
+        for value in values:
+            values += [each for each in dict.fromkeys(value.merged) if each not in values]
+        return [value for value in values if not value.merged]
+
+
+_State = dict[str, Value]
 
 
 def pairs(target: ast.expr, value: ast.expr | None) -> Iterator[tuple[str, ast.expr | None]]:
-    if isinstance(target, ast.Name):
-        yield target.id, value
-    elif (
-        isinstance(target, ast.Tuple)
-        and isinstance(value, ast.Tuple)
-        and len(target.elts) == len(value.elts)
-    ):
-        for inner_target, inner_value in zip(target.elts, value.elts, strict=True):
-            yield from pairs(inner_target, inner_value)
-    else:
-        yield from ((name, None) for name in bound(target))
+    """Each name that an assignment binds, with its own expression if it has one."""
+    return ((name.id, own if at is None else None) for name, own, at in unpack(target, value))
+
+
+def _bindings(node: ast.AST) -> list[Binding]:
+    match node:
+        case ast.Assign(targets, value):
+            parts = [part for target in targets for part in unpack(target, value)]
+        case ast.AnnAssign(target, _, ast.expr() as value):
+            parts = list(unpack(target, value))
+        case ast.AugAssign(target) | ast.For(target) | ast.NamedExpr(target):
+            parts = list(unpack(target, None))
+        case ast.withitem(_, ast.expr() as target):
+            parts = list(unpack(target, None))
+        case ast.FunctionDef() | ast.ClassDef() | ast.alias():
+            return [Binding(name, node, node) for name in bound(node)]
+        case _:
+            return []
+    return [Binding(name.id, name, node, source, position) for name, source, position in parts]
+
+
+def _always_returns(block: list[ast.stmt]) -> bool:
+    return any(
+        isinstance(each, ast.Return)
+        or (isinstance(each, ast.If) and all(map(_always_returns, blocks(each))))
+        for each in block
+    )
 
 
 class Flow:
+    """The bindings of a scope, and the chains from each of them to the reads that may see it."""
+
     def __init__(self, module: Module, scope: Scope) -> None:
         self.module = module
         self.scope = scope
-        self.parameters = (
-            [p.arg for p in parameters(scope)] if isinstance(scope, ast.FunctionDef) else []
-        )
+        given = [] if isinstance(scope, ast.Module) else parameters(scope)
+        self.parameters = {each.arg: each for each in given}
+        self.statements: set[ast.stmt] = set()
         self.bindings: dict[str, list[Binding]] = defaultdict(list)
-        self.statements = {node for node in own_nodes(scope) if isinstance(node, ast.stmt)}
+        self.of: dict[ast.AST, Value] = {}
+        """By each read of a name."""
+        self.made: dict[ast.AST, list[Value]] = {}
+        """By statement. A loop makes its variable and the values that it carries into a trip."""
+        self.updates: dict[ast.AST, ast.AugAssign] = {}
+        """The `a + b` that stands for each `a += b`."""
+        self._binding_at: dict[tuple[ast.AST | None, str], Binding] = {}
+        self._outer: _State = {}
+        self._before: dict[ast.AST, _State] = {}
+        self._jumps: list[_State] = []
+        self._keys: dict[tuple[object, ...], int] = {}
+        statement = None
         for node in own_nodes(scope):
-            for name, value in self._binds(node):
-                self.bindings[name].append(Binding(node, value))
+            if isinstance(node, ast.stmt):
+                self.statements.add(statement := node)
+            for binding in _bindings(node):
+                self.bindings[binding.name].append(binding)
+                self._binding_at[statement, binding.name] = binding
+        self._block(scope.body, {})
 
-    def _binds(self, node: ast.AST) -> Iterator[tuple[str, ast.expr | None]]:
-        match node:
-            case ast.Assign(targets, value):
-                for target in targets:
-                    yield from pairs(target, value)
-            case ast.AnnAssign(target, _, ast.expr() as value):
-                yield from pairs(target, value)
-            case ast.AugAssign(target) | ast.For(target) | ast.NamedExpr(target):
-                yield from pairs(target, None)
-            case ast.withitem(_, ast.expr() as target):
-                yield from pairs(target, None)
-            case ast.FunctionDef() | ast.ClassDef() | ast.alias():
-                yield from ((name, None) for name in bound(node))
+    def assigned(self, node: ast.AST) -> set[str]:
+        """The names to which a statement or an expression gives new values."""
+        return bound(node)
+
+    def _seen(self, name: str, state: _State) -> Value:
+        return state.get(name) or self._outer.setdefault(name, Value(name))
+
+    def _read(self, node: ast.AST, state: _State) -> None:
+        for inner in ast.walk(node):
+            is_update = isinstance(node, ast.AugAssign) and inner is node.target
+            if isinstance(inner, ast.Name) and (isinstance(inner.ctx, ast.Load) or is_update):
+                self.of[inner] = self._seen(inner.id, state)
+                self.of[inner].readers.append(inner)
+
+    def _header(self, statement: ast.stmt, node: ast.AST, state: _State) -> _State:
+        """Runs the test or another part of a compound statement that comes before its body."""
+        self._read(node, state)
+        return state | {name: Value(name, statement) for name in bound(node)}
+
+    def _simple(self, statement: ast.stmt, state: _State) -> _State:
+        if not (isinstance(statement, _DEFINITIONS) and isinstance(self.scope, ast.Module)):
+            self._read(statement, state)
+        plain = {each.name: each.value for each in _bindings(statement)}
+        if isinstance(statement, ast.AugAssign) and isinstance(statement.target, ast.Name):
+            whole = ast.BinOp(statement.target, statement.op, statement.value)
+            self.updates[ast.copy_location(whole, statement)] = statement
+            plain[statement.target.id] = whole
+        elif isinstance(statement, ast.Break | ast.Continue):
+            self._jumps.append(state)
+        names = dict.fromkeys([*plain, *sorted(self.assigned(statement))])
+        self.made[statement] = [Value(name, statement, plain.get(name)) for name in names]
+        return state | {value.name: value for value in self.made[statement]}
+
+    def _choice(self, statement: ast.stmt, arms: list[list[ast.stmt]], state: _State) -> _State:
+        """Exactly one of the arms runs."""
+        ends = [self._block(arm, state) for arm in arms]
+        live = [end for arm, end in zip(arms, ends, strict=True) if not _always_returns(arm)]
+        return state | {
+            name: Value(name, statement).merge(self._seen(name, end) for end in live or ends)
+            for name in self.assigned(statement)
+        }
+
+    def _loop(self, loop: Loop, state: _State) -> _State:
+        inside = {name: Value(name, loop) for name in sorted(self.assigned(loop))}
+        carried = {name for statement in loop.body for name in self.assigned(statement)}
+        self.made[loop] = list(inside.values())
+        first_jump = len(self._jumps)
+        if isinstance(loop, ast.While):
+            start = self._header(loop, loop.test, state | inside)
+        else:
+            self._read(loop.iter, state)
+            carried -= bound(loop.target)
+            start = state | inside
+        end = self._block(loop.body, start)
+        paths = [state, *self._jumps[first_jump:], end]
+        del self._jumps[first_jump:]
+        after = dict(state)
+        for name, value in inside.items():
+            if name in carried:
+                value.merge(self._seen(name, path) for path in paths)
+            after[name] = Value(name, loop).merge(self._seen(name, path) for path in paths)
+        return self._choice(loop, [loop.orelse, []], after) if loop.orelse else after
+
+    def _unordered(self, statement: ast.stmt, state: _State) -> _State:
+        """A `try` or a `match`. Each block may start from any value that the statement assigns."""
+        joined = {name: Value(name, statement) for name in self.assigned(statement)}
+        clauses = [*getattr(statement, "handlers", ()), *getattr(statement, "cases", ())]
+        for holder in (statement, *clauses):
+            for name in ("subject", "type", "guard"):
+                if part := getattr(holder, name, None):
+                    self._read(part, state | joined)
+        ends = [self._block(block, state | joined) for block in blocks(statement)]
+        inner = [self._before[node] for node in own_nodes(statement) if node in self._before]
+        for name, value in joined.items():
+            options = dict.fromkeys(self._seen(name, each) for each in (state, *inner, *ends))
+            value.merge(each for each in options if each is not value)
+        return state | joined
+
+    def _block(self, statements: list[ast.stmt], state: _State) -> _State:
+        for statement in statements:
+            self._before[statement] = state
+            if isinstance(statement, Loop):
+                state = self._loop(statement, state)
+            elif isinstance(statement, ast.If):
+                state = self._header(statement, statement.test, state)
+                state = self._choice(statement, blocks(statement), state)
+            elif isinstance(statement, ast.With | ast.AsyncWith):
+                for item in statement.items:
+                    state = self._header(statement, item, state)
+                state = self._block(statement.body, state)
+            elif isinstance(statement, ast.Try | ast.TryStar | ast.Match):
+                state = self._unordered(statement, state)
+            else:
+                state = self._simple(statement, state)
+        return state
 
     def only(self, name: str) -> Binding | None:
         """The one binding of a local name, if it has just one."""
@@ -75,22 +254,15 @@ class Flow:
             node = binding.value
         return node
 
-    def inputs(self, binding: Binding) -> ast.AST:
-        statement = binding.statement
-        return (
-            binding.value
-            or getattr(statement, "iter", None)
-            or getattr(statement, "value", statement)
-        )
-
     def behind(self, node: ast.AST, *, through_loads: bool = True) -> list[ast.AST]:
-        """Every node that the value of `node` may be computed from, its own included."""
+        """The node, and every node of any assignment to a name that it depends on."""
         nodes = [node]
         seen = set()
         for current in nodes:
             if isinstance(current, ast.Name) and current.id not in seen:
                 seen.add(current.id)
-                nodes += [self.inputs(binding) for binding in self.bindings.get(current.id, [])]
+                for each in self.bindings.get(current.id, []):
+                    nodes.append(each.value or _input(each.statement) or each.statement)
             elif isinstance(current, ast.Attribute) and current.attr == "dtype":
                 continue  # A tile's type says nothing about its values.
             elif through_loads or self.module.builtin(current) != "load":
@@ -98,9 +270,8 @@ class Flow:
         return nodes
 
     def names_behind(self, node: ast.AST, *, through_loads: bool = True) -> set[str]:
-        return {
-            n.id for n in self.behind(node, through_loads=through_loads) if isinstance(n, ast.Name)
-        }
+        nodes = self.behind(node, through_loads=through_loads)
+        return {each.id for each in nodes if isinstance(each, ast.Name)}
 
     @cached_property
     def _reads(self) -> dict[str, list[ast.Name]]:
@@ -120,21 +291,136 @@ class Flow:
         """Where the scope's `name` is read, in nested functions too."""
         return list(self._reads.get(name, ()))
 
+    def binding_of(self, value: Value) -> Binding | None:
+        """The place that makes one of a value's `origins`. A global has none."""
+        if value.statement is None and (parameter := self.parameters.get(value.name)):
+            return Binding(value.name, parameter, self.scope)
+        return self._binding_at.get((value.statement, value.name))
+
     def reaching(self, use: ast.Name) -> Binding | None:
-        """The binding that a use reads, if that is certain."""
-        statement = self.module.statement(use)
-        bindings = self.bindings.get(use.id, [])
-        node: ast.AST = statement
-        while node is not self.scope:
-            parent = self.module.parents[node]
-            block = next(b for _, b in ast.iter_fields(parent) if isinstance(b, list) and node in b)
-            for earlier in reversed(block[: block.index(node)]):
-                if use.id in bound(earlier):
-                    return next((b for b in bindings if b.statement is earlier), None)
-            if isinstance(parent, ast.For | ast.While) and use.id in bound(parent):
-                return None
-            node = parent
-        return None
+        """The simple statement's binding that a use reads, if that is certain."""
+        value = self.of.get(use)
+        if value is None or value.statement is None or isinstance(value.statement, Loop):
+            return None
+        is_certain = not value.merged and self.module.statement(use) in self.statements
+        binding = self.binding_of(value) if is_certain else None
+        return binding if binding and binding.statement is value.statement else None
+
+    def at(self, statement: ast.AST, name: str) -> Value:
+        """What a name holds just before a statement."""
+        return self._seen(name, self._before.get(statement, {}))
+
+    def holds_at(self, node: ast.AST, statement: ast.AST) -> bool:
+        """Whether the node's names would mean the same just before this statement."""
+        return all(self.at(statement, n.id) is self.of[n] for n in self.names(node))
+
+    def names(self, node: ast.AST) -> list[ast.Name]:
+        return [n for n in ast.walk(node) if isinstance(n, ast.Name) and n in self.of]
+
+    def expand(self, node: ast.expr) -> ast.expr:
+        """The expression that a name was last assigned, if that is certain, or the node itself."""
+        while node in self.of and (expression := self.of[node].expression) is not None:
+            node = expression
+        return node
+
+    def parent(self, node: ast.AST) -> ast.AST:
+        return self.updates.get(node) or self.module.parents[node]
+
+    def statement(self, node: ast.AST) -> ast.stmt:
+        return self.updates.get(node) or self.module.statement(node)
+
+    def around(self, node: ast.AST) -> Iterator[ast.AST]:
+        """The node's ancestors inside the scope, innermost first."""
+        while (node := self.parent(node)) is not self.scope:
+            yield node
+
+    def loops(self, node: ast.AST) -> list[Loop]:
+        """The loops whose every trip may run the node, innermost first."""
+        statement = self.statement(node)
+        found = [each for each in self.around(statement) if isinstance(each, Loop)]
+        return [statement, *found] if isinstance(statement, ast.While) else found
+
+    def block(self, statement: ast.stmt) -> list[ast.stmt]:
+        """The list of statements that holds this one."""
+        return block_of(self.module, statement)
+
+    def upstream(self, node: ast.AST, *, through_loads: bool = True) -> list[ast.AST]:
+        """Every node that the value of `node` may be computed from, its own included."""
+        nodes = [node]
+        seen = set[Value]()
+        for current in nodes:
+            if current in self.of:
+                new = [value for value in self.of[current].origins if value not in seen]
+                seen.update(new)
+                nodes += filter(None, (each.expression or _input(each.statement) for each in new))
+            elif through_loads or self.module.builtin(current) != "load":
+                nodes += ast.iter_child_nodes(current)
+        return nodes
+
+    def readers(self, value: Value) -> list[ast.Name]:
+        """Every read that may see the value."""
+        values = [value]
+        for each in values:
+            values += [joined for joined in dict.fromkeys(each.joins) if joined not in values]
+        return [reader for each in values for reader in each.readers]
+
+    def downstream(self, node: ast.AST) -> list[ast.AST]:
+        """Every expression and statement that the value of `node` may flow into."""
+        nodes = [node]
+        seen = {node}
+        for current in nodes:
+            found: list[ast.AST] = [self.parent(current)]
+            if isinstance(current, ast.stmt):
+                found = [read for each in self.made.get(current, ()) for read in self.readers(each)]
+            nodes += [each for each in found if each not in seen]
+            seen.update(found)
+        return nodes[1:]
+
+    def varies(self, node: ast.AST, loop: ast.AST) -> bool:
+        """Whether the node reads a name that the loop assigns."""
+        made = (self.of[name].statement for name in self.names(node))
+        return any(each is loop or (each and loop in self.around(each)) for each in made)
+
+    def reads_memory(self, node: ast.AST, but: ast.AST | None = None) -> bool:
+        """Whether a call in the node, other than `but`, may read memory. Any helper may."""
+        names = (builtin_name(self.module, call) for call in calls_in(node) if call is not but)
+        return any(Effect.READS in effect(name) for name in names)
+
+    def key(
+        self, node: ast.AST, aliases: Mapping[Value, Value] | None = None, *, loads: bool = False
+    ) -> int:
+        """A value number: equal for equal expressions. `loads` assumes that memory is unchanged."""
+        known: dict[ast.AST, int] = {}
+
+        def parts(node: ast.AST) -> tuple[object, ...]:
+            if value := self.of.get(node):
+                if value.expression and (loads or not self.reads_memory(value.expression)):
+                    return parts(value.expression)
+                return ((aliases or {}).get(value, value),)
+            if (literal := number(node)) is not None:
+                return (repr(literal),)
+            if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add | ast.Mult | ast.BitAnd):
+                sides = (parts(node.left), parts(node.right))
+                flat = [s[1:] if s[0] is type(node.op) else [intern(s)] for s in sides]
+                return (type(node.op), *sorted(map(hash, (*flat[0], *flat[1]))))
+            if found := builtin(self.module, node):
+                return (found.name, *sorted((n, key(each)) for n, each in found.given.items()))
+            plain = [getattr(node, name, None) for name in ("attr", "arg", "id")]
+            plain += [repr(node.value)] if isinstance(node, ast.Constant) else []
+            return (type(node).__name__, *plain, *map(key, ast.iter_child_nodes(node)))
+
+        def intern(found: tuple[object, ...]) -> int:
+            return self._keys.setdefault(found, len(self._keys))
+
+        def key(node: ast.AST) -> int:
+            if node not in known:
+                known[node] = intern(parts(node))
+            return known[node]
+
+        return key(node)
+
+    def same(self, one: ast.AST, other: ast.AST) -> bool:
+        return self.key(one) == self.key(other)
 
     def program_axis(self, node: ast.AST) -> int | None:
         """The axis, if the node is a call of `tl.program_id`."""
@@ -144,10 +430,11 @@ class Flow:
                     return axis
         return None
 
-    def unused_name(self, wish: str) -> str:
-        taken = {n.id for n in ast.walk(self.scope) if isinstance(n, ast.Name)} | set(
-            self.parameters
-        )
-        while wish in taken:
-            wish += "_"
-        return wish
+
+def _input(statement: ast.AST | None) -> ast.AST | None:
+    """What a loop iterates over, or what an assignment unpacks or adds."""
+    return getattr(statement, "iter", None) or getattr(statement, "value", None)
+
+
+flow_of = lru_cache(maxsize=256)(Flow)
+"""A shared analysis, which nobody may change."""

@@ -31,6 +31,39 @@ def own_nodes(scope: ast.AST) -> Iterator[ast.AST]:
             yield from own_nodes(child)
 
 
+def blocks(statement: ast.AST) -> list[list[ast.stmt]]:
+    """The lists of statements that a compound statement holds, the empty ones too."""
+    own = (getattr(statement, name, None) for name in ("body", "orelse", "finalbody"))
+    clauses = [*getattr(statement, "handlers", ()), *getattr(statement, "cases", ())]
+    return [*(each for each in own if each is not None), *(each.body for each in clauses)]
+
+
+def covers(node: ast.expr | ast.stmt, lines: Iterable[int]) -> bool:
+    """Whether the node spans any of these lines."""
+    return any(node.lineno <= line <= (node.end_lineno or 0) for line in lines)
+
+
+def calls_in(*nodes: ast.AST) -> list[ast.Call]:
+    return [each for node in nodes for each in ast.walk(node) if isinstance(each, ast.Call)]
+
+
+def unpack(
+    target: ast.expr, value: ast.expr | None, position: int | None = None
+) -> Iterator[tuple[ast.Name, ast.expr | None, int | None]]:
+    """Each name in an assignment's target, its expression, and which item of that it takes."""
+    if isinstance(target, ast.Name):
+        yield target, value, position
+    elif isinstance(target, ast.Starred):
+        yield from unpack(target.value, None)
+    targets = getattr(target, "elts", [])
+    values = value.elts if isinstance(value, ast.Tuple | ast.List) and position is None else []
+    for place, item in enumerate(targets):
+        if len(values) == len(targets) and not any(isinstance(v, ast.Starred) for v in values):
+            yield from unpack(item, values[place])
+        else:
+            yield from unpack(item, value if position is None else None, place)
+
+
 def loaded(node: ast.AST) -> set[str]:
     """The names that `node` reads from the scope around it."""
     if isinstance(node, ast.Name):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import enum
 from dataclasses import dataclass
 
 from xeforge._analysis.index import Module
@@ -43,8 +44,31 @@ _METHODS = {"to": "cast", **{name: name for name in (*REDUCTIONS, "cast", "trans
 _METHODS |= {name: name for name in ("abs", "exp", "exp2", "log", "rsqrt", "sigmoid", "sqrt")}
 
 
+FENCES = ("debug_barrier", "atomic_cas", "atomic_xchg", "inline_asm_elementwise", "gdc_wait")
+"""The functions by which programs may wait for one another."""
+
+
+class Effect(enum.Flag):
+    """What a call may do to memory. A fence counts as a write, since nothing may move past it."""
+
+    NONE = 0
+    READS = enum.auto()
+    WRITES = enum.auto()
+
+
+def effect(name: str) -> Effect:
+    """The effect of one of Triton's functions. With no name, the function may do anything."""
+    if not name or name.startswith(("atomic_", "inline_asm")):
+        return Effect.READS | Effect.WRITES
+    if name.startswith("load"):
+        return Effect.READS
+    return Effect.WRITES if name.startswith(("store", *FENCES)) else Effect.NONE
+
+
 @dataclass(frozen=True)
 class Builtin:
+    """A call of one of Triton's or Python's functions, with its arguments."""
+
     name: str
     given: dict[str, ast.expr]
     """By parameter, or by position where the parameter's name is not known."""
@@ -75,6 +99,11 @@ def builtin(module: Module, node: ast.AST | None) -> Builtin | None:
     names += map(str, range(len(names), len(arguments)))
     given = dict(zip(names, arguments, strict=False)) | {str(k.arg): k.value for k in node.keywords}
     return Builtin(name, {name: given[name] for name in names if name in given} | given)
+
+
+def builtin_name(module: Module, node: ast.AST | None) -> str:
+    found = builtin(module, node)
+    return found.name if found else ""
 
 
 def called(module: Module, node: ast.AST | None, *names: str) -> dict[str, ast.expr]:

@@ -7,9 +7,8 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 
-from xeforge._analysis.index import parameters
+from xeforge._analysis.flow import Flow, Value
 from xeforge._analysis.language import ELEMENTWISE, HINTS, REDUCTIONS, builtin, number
-from xeforge._analysis.values import Value, Values
 from xeforge._core.evidence import LaunchView, ValueType
 
 _UNKNOWN = ValueType("", None)
@@ -33,24 +32,24 @@ def _promoted(types: Sequence[ValueType]) -> ValueType:
 class Types:
     """A size that only a launch would show is 0."""
 
-    def __init__(self, values: Values, views: Sequence[LaunchView], *, is_launched: bool) -> None:
-        self._values = values
-        self._module = values.module
+    def __init__(self, flow: Flow, views: Sequence[LaunchView], *, is_launched: bool) -> None:
+        self._flow = flow
+        self._module = flow.module
         self._views = views
         self._known: dict[Value, ValueType] = {}
-        self._parameters = {p.arg: p for p in parameters(values.function)}
+        self._parameters = flow.parameters
         self._is_launched = is_launched
 
     def recorded(self, node: ast.AST) -> list[ValueType]:
         """Empty if no recorded launch compiled the node."""
         if not isinstance(node, ast.expr):
             return []
-        if isinstance(node, ast.BinOp) and node in self._values.updates:
+        if isinstance(node, ast.BinOp) and node in self._flow.updates:
             both = itertools.product(self.of(node.left), self.recorded(node.right))
             return [_promoted(pair) for pair in both]
         if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load):
-            return self._held(self._values.of[node]) if node in self._values.of else []
-        indent = self._values.function.col_offset
+            return self._held(self._flow.of[node]) if node in self._flow.of else []
+        indent = getattr(self._flow.scope, "col_offset", 0)
         end = (node.end_lineno or 0, (node.end_col_offset or 0) - indent)
         span = (node.lineno, node.col_offset - indent, *end)
         return list(dict.fromkeys(each for v in self._views for each in v.types.get(span, ())))
@@ -79,7 +78,7 @@ class Types:
 
     def named(self, node: ast.expr | None) -> str:
         """The element type that an expression such as `tl.float32` names."""
-        dotted = self._module.dotted(self._values.resolve(node)) if node else ""
+        dotted = self._module.dotted(self._flow.expand(node)) if node else ""
         name = dotted.rpartition(".")[2] if dotted.startswith("triton.") else ""
         return _ELEMENTS.get(name, name.replace("float", "fp"))
 
@@ -105,7 +104,7 @@ class Types:
         return self._known[value]
 
     def _shape(self, node: ast.expr) -> tuple[int, ...] | None:
-        sizes = getattr(self._values.resolve(node), "elts", None)
+        sizes = getattr(self._flow.expand(node), "elts", None)
         return None if sizes is None else tuple(int(number(size) or 0) for size in sizes)
 
     def _of_call(self, name: str, given: dict[str, ast.expr]) -> ValueType:
@@ -142,8 +141,8 @@ class Types:
         """What the source says, for whatever the kernel is called with short of float64."""
         if (literal := number(node)) is not None:
             return ValueType("fp32" if isinstance(literal, float) else "int32", (), True)
-        if node in self._values.of:
-            return self._of_value(self._values.of[node])
+        if node in self._flow.of:
+            return self._of_value(self._flow.of[node])
         if found := builtin(self._module, node):
             return self._of_call(found.name, found.given)
         match node:

@@ -13,6 +13,7 @@ from xeforge._autotune.launch_sites import Division, LaunchSite, is_repeatable
 from xeforge._autotune.tunables import Freedom
 from xeforge._core.calls import Config
 from xeforge._edit.editor import Editor
+from xeforge._edit.names import unused, used_in
 
 _MOST_PROGRAMS = ("2**31 - 1", "65535", "65535")
 """Along each axis of a CUDA grid."""
@@ -52,7 +53,11 @@ def _hard_coded(site: LaunchSite, freedom: Freedom) -> dict[Division, str]:
 
 
 def _meta(site: LaunchSite) -> str:
-    return site.meta.arg if site.meta and site.meta.arg != "_" else site.flow.unused_name("meta")
+    return (
+        site.meta.arg
+        if site.meta and site.meta.arg != "_"
+        else unused("meta", used_in(site.flow.scope))
+    )
 
 
 def follow_tiles(editor: Editor, site: LaunchSite, freedom: Freedom) -> None:

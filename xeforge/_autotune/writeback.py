@@ -20,6 +20,7 @@ from xeforge._backends import GPUS
 from xeforge._core.calls import LAUNCH_OPTIONS, Config
 from xeforge._edit.cleanup import drop_dead
 from xeforge._edit.editor import LINE_WIDTH, Editor, Node
+from xeforge._edit.names import in_module, unused, used_in
 
 Case = tuple[Sequence[str], Config]
 """Tests, and the config for the calls that pass them all."""
@@ -110,12 +111,6 @@ def _module_constants(freedom: Freedom, site: LaunchSite) -> dict[str, str]:
     return found
 
 
-def _fresh_name(module: Module, wish: str) -> str:
-    while module.mentions[wish] or wish in module.imports or module.named({wish}):
-        wish += "_"
-    return wish
-
-
 def _define(editor: Editor, freedom: Freedom, text: str) -> None:
     home = freedom.home
     lines = editor.module.lines
@@ -161,8 +156,8 @@ def _choose(
     choices: Sequence[tuple[Sequence[str], str, str]],
 ) -> None:
     """Each choice is its tests, a kernel and a config. All other calls launch as they did."""
-    kernel = site.flow.unused_name("kernel")
-    config = site.flow.unused_name("config")
+    kernel = unused("kernel", used_in(site.flow.scope))
+    config = unused("config", used_in(site.flow.scope))
     launched = editor.source(site.site.launched)
     is_swapped = any(each != launched for _, each, _ in choices)
 
@@ -240,8 +235,8 @@ def with_autotune(module: Module, freedom: Freedom, tuner: Autotuner) -> str:
     """Defines a tuned object below the kernel, and has the sites launch it."""
     editor = Editor(module)
     kernel = freedom.kernel.name
-    tune = _fresh_name(module, f"tune_{kernel.lstrip('_')}")
-    name = _fresh_name(module, f"{kernel}_tuned")
+    tune = unused(f"tune_{kernel.lstrip('_')}", in_module(module))
+    name = unused(f"{kernel}_tuned", in_module(module))
     inside = "\n".join(_arguments(editor, freedom, tuner)).replace("\n", "\n    ")
     pair = f"{name} = [{_under(editor, freedom, tune)} for _ in range(2)]"
     call = f"{tune} = {editor.require('triton.autotune')}(\n    {inside}\n)"
@@ -255,7 +250,7 @@ def with_autotune(module: Module, freedom: Freedom, tuner: Autotuner) -> str:
             continue
         width = len(module.lines[launched.lineno - 1].rstrip()) + len(chosen) - len(kernel)
         if width > LINE_WIDTH or not isinstance(site.site.grid, ast.Name):
-            local = site.flow.unused_name("kernel")
+            local = unused("kernel", used_in(site.flow.scope))
             editor.insert_above(module.statement(site.site.call), f"{local} = {chosen}")
             chosen = local
         editor.replace(launched, chosen)
@@ -285,7 +280,7 @@ def with_fixed_choices(module: Module, freedom: Freedom, cases: Sequence[Sequenc
     editor = Editor(module)
     bare = freedom.spelled if freedom.has_tuned_object else ""
     if freedom.own_autotuner:
-        bare = _fresh_name(module, f"{freedom.kernel.name}_untuned")
+        bare = unused(f"{freedom.kernel.name}_untuned", in_module(module))
         _define(editor, freedom, f"{bare} = {_under(editor, freedom, '')}")
     for site, own in zip(freedom.sites, cases, strict=True):
         kernel = bare or editor.source(site.site.launched)

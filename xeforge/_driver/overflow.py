@@ -18,7 +18,7 @@ from xeforge._driver.rewriting import RuleProposer
 from xeforge._driver.workspace import Workspace
 from xeforge._execution.workload.variant import Variant
 from xeforge._passes.pattern import Pattern
-from xeforge._passes.rules.widths import NEAR_THE_LIMIT, widen_offsets
+from xeforge._passes.rules.widths import NEAR_THE_LIMIT
 from xeforge._perf.launch_analyzer import LaunchAnalyzer
 from xeforge._verify.verifier import Verifier
 
@@ -68,9 +68,7 @@ def _readmit(workspace: Workspace, operation: Operation, pattern: Pattern) -> bo
 
 
 def mend(workspace: Workspace, rules: RuleProposer) -> None:
-    pattern = next(
-        (p for p in suitable(workspace.context) if p.rule == widen_offsets.__name__), None
-    )
+    pattern = next((p for p in suitable(workspace.context) if p.rule == "widen_offsets"), None)
     if pattern is None:
         return
     faults: list[tuple[Operation, str]] = []

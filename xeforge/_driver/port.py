@@ -20,13 +20,12 @@ from xeforge._driver.policies import EditPolicy, PortPolicy
 from xeforge._driver.workspace import Workspace
 from xeforge._edit import changes
 from xeforge._edit.editor import Editor
-from xeforge._passes.blocks.rule import migrate_block_pointers, surveyed
-from xeforge._passes.registry import EDITORS
+from xeforge._passes.registry import rules
 from xeforge._passes.rewrite_context import RewriteContext
-from xeforge._passes.rules.descriptors import describe_tiles
+from xeforge._passes.rules.block_pointers import surveyed
 from xeforge._perf import porting
 
-_MIGRATION = migrate_block_pointers.__name__
+_MIGRATION = "migrate_block_pointers"
 
 
 def _operations(workspace: Workspace) -> list[Operation]:
@@ -106,7 +105,7 @@ def mended(workspace: Workspace, text: str, findings: Sequence[Finding]) -> tupl
         if pattern.rule == _MIGRATION:
             editor = Editor(index(text))
             occasion = _for_block_pointers(workspace, text, own, changes.origins(given, text))
-        EDITORS[pattern.rule](editor, occasion)
+        rules()[pattern.rule].apply(editor, occasion)
         used += [pattern.name] * (editor.result() != text)
         text = editor.result()
     return text, used
@@ -172,7 +171,7 @@ def _describe(workspace: Workspace) -> None:
     """A kernel that has lost its block pointers gets descriptors, where they hold and pay."""
     context = workspace.context
     before = index(workspace.context.source.text)
-    patterns = [each for each in suitable(context) if each.rule == describe_tiles.__name__]
+    patterns = [each for each in suitable(context) if each.rule == "describe_tiles"]
     for kernel, pattern in itertools.product(workspace.kernels(), patterns):
         old, new = (side.kernels.get(kernel) for side in (before, index(workspace.text)))
         made = (before.builtin(node) == MAKE for node in (ast.walk(old) if old else ()))

@@ -8,10 +8,12 @@ import re
 import tokenize
 
 from xeforge._analysis.blocks import forms
-from xeforge._analysis.blocks.effects import accesses
 from xeforge._analysis.blocks.forms import Unreadable, form_of
 from xeforge._analysis.blocks.routines import Program, Routine
-from xeforge._analysis.index import bound, bound_by, loaded, loaded_by
+from xeforge._analysis.effects import call_effect, callee_name
+from xeforge._analysis.index import bound, bound_by, calls_in, loaded, loaded_by
+from xeforge._analysis.language import Effect
+from xeforge._edit import names as fresh_names
 from xeforge._edit.editor import Editor, Node
 
 _SIMPLE = ast.Assign | ast.AnnAssign | ast.AugAssign | ast.Expr | ast.Return
@@ -52,13 +54,10 @@ class Restater:
         self.routine = routine
         self.module = editor.module
         self._taken = taken
-        taken |= {node.id for node in routine.nodes if isinstance(node, ast.Name)}
-        taken |= {*routine.parameters, *bound_by(self.module.tree.body)}
+        taken |= fresh_names.visible_in(self.module, routine.function)
 
     def _fresh(self, wish: str) -> str:
-        names = (f"{wish}{number}" if number > 1 else wish for number in range(1, 10_000))
-        self._taken.add(name := next(name for name in names if name not in self._taken))
-        return name
+        return fresh_names.claim(wish, self._taken, numbered=True)
 
     def _text(self, node: ast.expr) -> str:
         text = self.editor.excerpt(node)
@@ -105,13 +104,18 @@ class Restater:
             lines += [head, "    " + text.replace("\n", "\n    ")]
         return lines
 
+    def _effect(self, node: ast.AST) -> Effect:
+        found = Effect.NONE
+        for call in calls_in(node):
+            found |= call_effect(self.module, call, callee_name, self._program.helper_of)
+        return found
+
     def _check_order(self, statement: ast.stmt, node: ast.expr) -> None:
         start = self.editor.span(node)[0]
-        own = accesses(self._program, self.routine, node)
-        calls = (each for each in ast.walk(statement) if isinstance(each, ast.Call))
-        for earlier in (each for each in calls if self.editor.span(each)[1] <= start):
-            other = accesses(self._program, self.routine, earlier)
-            if own and other and "writes" in own | other:
+        own = self._effect(node)
+        for earlier in (each for each in calls_in(statement) if self.editor.span(each)[1] <= start):
+            other = self._effect(earlier)
+            if own and other and Effect.WRITES in own | other:
                 raise Unreadable("making it earlier might change the order of memory accesses")
 
     def _hoist(self, statement: ast.stmt, node: ast.expr, length: int) -> list[str]:
@@ -139,7 +143,7 @@ class Restater:
         if form and form.name in ("load", "store") and form.is_method:
             assert isinstance(form.call.func, ast.Attribute)
             return self._as_function(statement, form.call, form.call.func)
-        around = [node, *self.routine.enclosing(node)]
+        around = [node, *self.routine.flow.around(node)]
         around = around[: around.index(statement)]
         if any(
             isinstance(n, ast.BoolOp | ast.Lambda) or hasattr(n, "generators") for n in around[1:]

@@ -283,6 +283,9 @@ class Editor:
         self.insert_above(self._import_anchor(), f"import {dotted.partition('.')[0]}")
         return dotted
 
+    def tl(self, name: str) -> str:
+        return self.require(f"triton.language.{name}")
+
     def add_import(self, statement: str) -> None:
         """After the last import of Triton's."""
         self.insert_below(self._import_anchor(last=True), statement)

@@ -6,8 +6,8 @@ import ast
 import re
 from collections.abc import Mapping, Sequence
 
+from xeforge._analysis.flow import flow_of
 from xeforge._analysis.index import Module
-from xeforge._analysis.values import values_of
 from xeforge._core.attempts import Alignment, Citation
 from xeforge._core.evidence import Finding
 from xeforge._edit import changes
@@ -47,7 +47,7 @@ def _lines(module: Module, line: int) -> set[int]:
     if statement is function:
         sites = (site.call for site in module.sites if site.kernel == function.name)
         return set(span(function)).union(*map(span, sites))
-    behind = values_of(module, function).behind(statement, through_loads=False)
+    behind = flow_of(module, function).upstream(statement, through_loads=False)
     return {n for node in behind if isinstance(node, ast.stmt | ast.expr) for n in span(node)}
 
 

@@ -11,8 +11,9 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 
+from xeforge._analysis.flow import Value
 from xeforge._analysis.index import Module, loaded, own_nodes
-from xeforge._analysis.values import Value
+from xeforge._analysis.language import Effect, effect
 from xeforge._passes.matching import HOLE, written
 from xeforge._passes.pattern import Form
 from xeforge._passes.subject import Subject
@@ -70,21 +71,21 @@ class _Side:
 
     def statements(self) -> list[tuple[ast.stmt, tuple[object, ...]]]:
         found = (n for n in own_nodes(self.subject.function) if isinstance(n, ast.stmt))
-        depth = self.subject.values.around
+        depth = self.subject.flow.around
         return [(s, (len(list(depth(s))), ast.unparse(s).partition(":\n")[0])) for s in found]
 
     def results(self, hunk: list[ast.stmt], changed: set[ast.stmt]) -> dict[str, ast.expr | None]:
         """What the statements give to unchanged code. Their other values are to be inlined."""
-        values = self.subject.values
+        flow = self.subject.flow
         found = dict[str, ast.expr | None]()
         unnamed = itertools.count()
         for statement in hunk:
             if not isinstance(statement, ast.Assign | ast.AugAssign | ast.AnnAssign):
                 found[str(next(unnamed))] = _head(statement)
                 continue
-            for value in values.made[statement]:
-                uses = values.readers(value)
-                stays = (values.of[n] is value and values.statement(n) in changed for n in uses)
+            for value in flow.made[statement]:
+                uses = flow.readers(value)
+                stays = (flow.of[n] is value and flow.statement(n) in changed for n in uses)
                 if not all(stays):
                     found[value.name] = value.expression
                 elif value.expression:
@@ -92,18 +93,18 @@ class _Side:
         return found
 
     def is_local(self, node: ast.AST) -> bool:
-        value = self.subject.values.of.get(self.origins.get(node, node))
+        value = self.subject.flow.of.get(self.origins.get(node, node))
         return bool(value and (value.statement or value.name in self.subject.parameters))
 
     def locals_in(self, node: ast.AST) -> dict[str, Value]:
-        of = self.subject.values.of
+        of = self.subject.flow.of
         found = (of[self.origins[n]] for n in ast.walk(node) if self.is_local(n))
         return {value.name: value for value in found}
 
     def expand(self, node: ast.AST) -> ast.AST:
         if len(self.origins) > _MOST_NODES:
             raise _NotLocal
-        value = self.subject.values.of.get(node)
+        value = self.subject.flow.of.get(node)
         if value in self.inlined and value and value.expression:
             return self.expand(value.expression)
         named = None if self.is_local(node) else _library_name(self.subject.module, node)
@@ -111,17 +112,21 @@ class _Side:
         self.origins[made] = node
         return made
 
+    def _is_load(self, node: ast.expr) -> bool:
+        return isinstance(node, ast.Call) and Effect.READS in effect(self.subject.name_of(node))
+
     def inline(self, tree: ast.AST, names: Collection[str]) -> bool:
         """Marks these names for expansion. Returns whether any was new, and reads no memory."""
         found = (value for name, value in self.locals_in(tree).items() if name in names)
-        reads = self.subject.values.may_read_memory
-        fresh = {v for v in found if v.expression and not reads(v.expression)} - self.inlined
+        fresh = {
+            v for v in found if v.expression and not self._is_load(v.expression)
+        } - self.inlined
         self.inlined |= fresh
         return bool(fresh)
 
     def open_up(self, tree: ast.AST, missing: set[str]) -> bool:
         """Inlines the names in the tree that are computed from a missing one."""
-        behind = partial(self.subject.values.behind, through_loads=False)
+        behind = partial(self.subject.flow.upstream, through_loads=False)
         names = [
             name
             for name, value in self.locals_in(tree).items()
@@ -223,7 +228,7 @@ def _pairs(ours: _Side, theirs: _Side) -> Iterator[tuple[ast.expr, _Side, ast.ex
                 yield old, theirs, new
             elif old and name in loaded(old) and name not in now:
                 # An assignment that is simply gone leaves its name as it was before.
-                yield old, ours, next(n for n in ours.subject.values.names(old) if n.id == name)
+                yield old, ours, next(n for n in ours.subject.flow.names(old) if n.id == name)
 
 
 def _definitions(module: Module, forms: list[Form]) -> str:

@@ -8,8 +8,8 @@ import math
 from collections.abc import Callable, Collection
 from typing import Any
 
+from xeforge._analysis.flow import Value
 from xeforge._analysis.language import number
-from xeforge._analysis.values import Value
 from xeforge._core.choices import did_you_mean
 from xeforge._core.errors import InputError
 from xeforge._passes.matching import Holes, hole_of, matches, written
@@ -94,7 +94,7 @@ def float64_sources(subject: Subject, node: ast.expr) -> set[str]:
     found = set[str]()
     for each in nodes:
         given = subject.called(each, "cast", "zeros", "full")
-        if value := subject.values.of.get(each):
+        if value := subject.flow.of.get(each):
             values = [value]
             for inner in (inner for inner in values if inner not in seen):
                 seen.add(inner)
@@ -133,9 +133,9 @@ def is_name(subject: Subject, node: ast.expr) -> bool:
 
 def _sums_softmax_weights(subject: Subject, node: ast.expr) -> bool:
     """Such a sum has a term of one, where the maximum is."""
-    behind = subject.values.behind(node, through_loads=False)
+    behind = subject.flow.upstream(node, through_loads=False)
     powers = (subject.called(each, "exp", "exp2").get("x") for each in behind)
-    shifted = (subject.values.resolve(each) for each in powers if each)
+    shifted = (subject.flow.expand(each) for each in powers if each)
     return any(
         isinstance(each, ast.BinOp)
         and isinstance(each.op, ast.Sub)
@@ -147,7 +147,7 @@ def _sums_softmax_weights(subject: Subject, node: ast.expr) -> bool:
 @_predicate
 def has_reciprocal(subject: Subject, node: ast.expr) -> bool:
     """Whether it is never subnormal, which would make its reciprocal infinite."""
-    node = subject.values.resolve(node)
+    node = subject.flow.expand(node)
     if isinstance(node, ast.Subscript):
         return has_reciprocal(subject, node.value)
     if (cast := subject.called(node, "cast")) and has_reciprocal(subject, cast["input"]):
@@ -156,7 +156,7 @@ def has_reciprocal(subject: Subject, node: ast.expr) -> bool:
     if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add):
         sides = [node.left, node.right]
     return (
-        any((number(subject.values.resolve(side)) or 0) >= _LEAST_EPSILON for side in sides)
+        any((number(subject.flow.expand(side)) or 0) >= _LEAST_EPSILON for side in sides)
         or has_type(subject, node, "int32", "int64")
         or subject.name_of(node) in ("sqrt", "sqrt_rn", "rsqrt")
         or _sums_softmax_weights(subject, node)
@@ -165,7 +165,7 @@ def has_reciprocal(subject: Subject, node: ast.expr) -> bool:
 
 @_predicate
 def equals(subject: Subject, node: ast.expr, *options: object) -> bool:
-    found = subject.values.resolve(node)
+    found = subject.flow.expand(node)
     return isinstance(found, ast.Constant) and found.value in options
 
 
@@ -176,19 +176,19 @@ def has(subject: Subject, rest: dict[str, ast.expr], *names: str) -> bool:
 
 @_predicate
 def is_unused(subject: Subject, node: ast.expr) -> bool:
-    return isinstance(subject.values.parent(node), ast.Expr)
+    return isinstance(subject.flow.parent(node), ast.Expr)
 
 
 @_predicate
 def in_loop(subject: Subject, node: ast.expr) -> bool:
-    return bool(subject.values.loops(node))
+    return bool(subject.flow.loops(node))
 
 
 @_predicate
 def is_invariant(subject: Subject, node: ast.expr) -> bool:
-    loops = subject.values.loops(node)
-    reads_memory = any(map(subject.values.may_read_memory, ast.walk(node)))
-    return bool(loops) and not reads_memory and not subject.values.varies(node, loops[0])
+    loops = subject.flow.loops(node)
+    reads_memory = subject.flow.reads_memory(node)
+    return bool(loops) and not reads_memory and not subject.flow.varies(node, loops[0])
 
 
 @_predicate
@@ -202,18 +202,18 @@ def is_quantised(subject: Subject, node: ast.expr) -> bool:
             return any(kind.element.startswith(("*int", "*uint", "*fp8")) for kind in types)
         return isinstance(each, ast.Compare) or subject.name_of(each) in _ROUNDING
 
-    return any(map(rounds, subject.values.ahead(node)))
+    return any(map(rounds, subject.flow.downstream(node)))
 
 
 @_predicate
 def comes_from(subject: Subject, node: ast.expr, function: str) -> bool:
-    return any(subject.name_of(each) == function for each in subject.values.behind(node))
+    return any(subject.name_of(each) == function for each in subject.flow.upstream(node))
 
 
 @_predicate
 def is_linear_in_dot(subject: Subject, node: ast.expr) -> bool:
     def parts(node: ast.AST) -> list[ast.expr]:
-        if value := subject.values.of.get(node):
+        if value := subject.flow.of.get(node):
             values = [value, *(inner for each in value.merged for inner in (each, *each.merged))]
             return [each.expression for each in values if each.expression]
         if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add | ast.Sub):
@@ -245,7 +245,7 @@ def stores(subject: Subject) -> bool:
 
 @_predicate
 def target_has(subject: Subject, operand: str) -> bool:
-    return operand in subject.occasion.target.matrix_tflops
+    return operand in subject.context.target.matrix_tflops
 
 
 def _occurs_again(subject: Subject, pattern: ast.expr, holes: Holes) -> bool:

@@ -6,9 +6,10 @@ import ast
 import re
 from dataclasses import dataclass
 
-from xeforge._analysis.index import Module, Site, bound_by, index
+from xeforge._analysis.index import Module, Site, index
 from xeforge._edit.editor import Editor
 from xeforge._edit.merging import first_line
+from xeforge._edit.names import in_module, unused
 
 
 @dataclass(frozen=True)
@@ -19,10 +20,7 @@ class Copy:
     comment: str
 
     def name(self, module: Module) -> str:
-        name = f"{self.site.kernel}_{self.suffix}"
-        while name in bound_by(module.tree.body) or module.mentions[name]:
-            name += "_"
-        return name
+        return unused(f"{self.site.kernel}_{self.suffix}", in_module(module))
 
 
 def can_copy(module: Module, kernel: ast.FunctionDef, site: Site) -> bool:

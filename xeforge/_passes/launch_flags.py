@@ -72,7 +72,7 @@ def passed(site: Site, kernel: ast.FunctionDef, views: Sequence[LaunchView]) -> 
 
 
 def declare(editor: Editor, kernel: ast.FunctionDef, defaults: Mapping[str, str]) -> None:
-    constant = editor.require("triton.language.constexpr")
+    constant = editor.tl("constexpr")
     editor.add_parameters(kernel, [f"{n}: {constant} = {each}" for n, each in defaults.items()])
 
 

@@ -7,11 +7,12 @@ import functools
 from collections.abc import Sequence
 
 from xeforge._analysis.allocations import VIEWS, allocation
+from xeforge._analysis.flow import Value, flow_of
 from xeforge._analysis.index import Module, Site, bound_by, constexprs, parameters
-from xeforge._analysis.values import Value, values_of
 from xeforge._autotune.launch_sites import LaunchSite
 from xeforge._backends import FAMILIES
 from xeforge._edit.editor import Editor, Node
+from xeforge._edit.names import unused, visible_in
 
 _NUMBERS = ("stride", "size", "numel", "dim", "element_size", "next_power_of_2", "cdiv", "len")
 _METADATA = (
@@ -34,7 +35,7 @@ class Launcher:
         self.function = site.scope
         self.settings = LaunchSite(module, site, kernel)
         self.arguments = self.settings.arguments
-        self.values = values_of(module, site.scope)
+        self.flow = flow_of(module, site.scope)
         self.statement = module.statement(site.call)
         self.last_line = self.statement.end_lineno or 0
 
@@ -49,7 +50,7 @@ class Launcher:
         """Whether an argument is plainly no tensor."""
 
         def plainly(node: ast.AST) -> bool:
-            if value := self.values.of.get(node):
+            if value := self.flow.of.get(node):
                 unpacked = getattr(value.statement, "value", None)
                 return bool((found := value.expression or unpacked) and plainly(found))
             match node:
@@ -66,7 +67,7 @@ class Launcher:
 
     def origin(self, node: ast.expr) -> ast.expr:
         """The expression that made a tensor, looking through names and views."""
-        match node := self.values.resolve(node):
+        match node := self.flow.expand(node):
             case ast.Call(ast.Attribute(inner, name)) if name in VIEWS:
                 return self.origin(inner)
         return node
@@ -79,13 +80,13 @@ class Launcher:
         if all(allocation(self.module, each) for each in (first, second)):
             return first is not second
         return any(
-            allocation(self.module, made) and made not in self.values.behind(rest)
+            allocation(self.module, made) and made not in self.flow.upstream(rest)
             for made, rest in ((first, second), (second, first))
         )
 
     def made_here(self, parameter: str) -> ast.Assign | None:
         """The statement `name = torch.empty(...)` beside the launch that gives an argument."""
-        value = self.values.of.get(self.arguments.get(parameter, self.kernel))
+        value = self.flow.of.get(self.arguments.get(parameter, self.kernel))
         made = value.statement if value else None
         if not isinstance(made, ast.Assign) or not isinstance(made.targets[0], ast.Name):
             return None
@@ -95,7 +96,7 @@ class Launcher:
 
     @property
     def neighbours(self) -> list[ast.stmt]:
-        return self.values.block(self.outer)
+        return self.flow.block(self.outer)
 
     @property
     def outer(self) -> ast.stmt:
@@ -113,11 +114,11 @@ class Launcher:
             owner = self.module.parents[up] if isinstance(up, ast.Attribute) else up
             return getattr(up, "attr", "") in _METADATA or bool(allocation(self.module, owner))
 
-        found = (name for name in self.values.readers(value) if not is_metadata(name))
+        found = (name for name in self.flow.readers(value) if not is_metadata(name))
         return sorted(found, key=lambda name: (name.lineno, name.col_offset))
 
     def data_readers(self, made: ast.Assign) -> list[ast.Name]:
-        return self.reads_of_data(self.values.made[made][0])
+        return self.reads_of_data(self.flow.made[made][0])
 
     def is_bookkeeping(self, statement: ast.stmt) -> bool:
         """Whether it only allocates, or works out sizes."""
@@ -136,9 +137,7 @@ class Launcher:
             allocation(self.module, made.value) == "empty"
         )
         return (
-            list(getattr(self.values.resolve(sizes[0]), "elts", sizes))
-            if len(sizes) == 1
-            else sizes
+            list(getattr(self.flow.expand(sizes[0]), "elts", sizes)) if len(sizes) == 1 else sizes
         )
 
     def has_rows(self, made: ast.Assign) -> bool:
@@ -147,9 +146,9 @@ class Launcher:
 
     def is_product(self, node: ast.expr, factors: Sequence[ast.expr]) -> bool:
         """Of the factors, or as the `numel` of a tensor whose shape they are unpacked from."""
-        match self.values.resolve(node):
+        match self.flow.expand(node):
             case ast.Call(ast.Attribute(owner, "numel")):
-                made = {getattr(self.values.of.get(each), "statement", None) for each in factors}
+                made = {getattr(self.flow.of.get(each), "statement", None) for each in factors}
                 names = sorted(map(ast.unparse, factors))
                 return (
                     any(
@@ -163,17 +162,17 @@ class Launcher:
         whole = (
             functools.reduce(lambda a, b: ast.BinOp(a, ast.Mult(), b), factors) if factors else None
         )
-        return whole is not None and self.values.same(node, whole)
+        return whole is not None and self.flow.same(node, whole)
 
     def counts(self, node: ast.expr, made: ast.Assign) -> bool:
         """Whether a node is the number of elements of a new tensor."""
         like = getattr(made.value, "args", ())[:1] * (
             allocation(self.module, made.value) == "empty_like"
         )
-        match self.values.resolve(node):
+        match self.flow.expand(node):
             case ast.Call(ast.Attribute(owner, "numel")):
-                if self.values.resolve(owner) is made.value or any(
-                    self.values.same(owner, each) for each in like
+                if self.flow.expand(owner) is made.value or any(
+                    self.flow.same(owner, each) for each in like
                 ):
                     return True
         return self.is_product(node, self._shape(made))
@@ -181,18 +180,16 @@ class Launcher:
     def is_row_stride(self, node: ast.expr, made: ast.Assign) -> bool:
         """Whether a node is the distance between the rows of a new contiguous matrix."""
         shape = self._shape(made)
-        match self.values.resolve(node):
+        match self.flow.expand(node):
             case ast.Call(ast.Attribute(owner, "stride"), [ast.Constant(0)]):
-                return len(shape) == 2 and self.values.resolve(owner) is made.value
-        return len(shape) == 2 and self.values.same(node, shape[1])
+                return len(shape) == 2 and self.flow.expand(owner) is made.value
+        return len(shape) == 2 and self.flow.same(node, shape[1])
 
     def is_known_to_grid(self, node: ast.expr) -> bool:
         """Whether a name would mean the same in the grid as it does in the launch."""
         holder = self.settings.holder
         return (
-            bool(self.settings.meta)
-            or holder is None
-            or self.values.holds_at(node, holder.statement)
+            bool(self.settings.meta) or holder is None or self.flow.holds_at(node, holder.statement)
         )
 
     @property
@@ -201,28 +198,24 @@ class Launcher:
         return self.settings.meta.arg if self.settings.meta else self.fresh("meta")
 
     def fresh(self, wish: str) -> str:
-        taken = bound_by(self.module.tree.body)
-        while wish in taken or wish != self.settings.flow.unused_name(wish):
-            wish += "_"
-        return wish
+        return unused(wish, visible_in(self.module, self.function))
 
     @property
     def axes(self) -> list[ast.expr]:
         """The grid's sizes, if they are written out, and for this launch alone."""
         grid = self.settings.grid
         name = self.site.grid
-        value = self.values.of.get(name)
-        is_own = value is None or (bool(value.statement) and len(self.values.readers(value)) == 1)
+        value = self.flow.of.get(name)
+        is_own = value is None or (bool(value.statement) and len(self.flow.readers(value)) == 1)
         sizes = list(getattr(grid, "elts", ())) if is_own else []
         return [] if any(isinstance(size, ast.Starred) for size in sizes) else sizes
 
     def _same(self, one: ast.expr, other: ast.expr) -> bool:
-        resolve = self.settings.flow.resolve
+        resolve = self.flow.resolve
         return ast.dump(resolve(one)) == ast.dump(resolve(other)) and all(
-            len(self.settings.flow.bindings.get(n.id, ())) + (n.id in self.settings.flow.parameters)
-            < 2
-            or self.values.holds_at(n, self.statement)
-            for n in self.values.names(one)
+            len(self.flow.bindings.get(n.id, ())) + (n.id in self.flow.parameters) < 2
+            or self.flow.holds_at(n, self.statement)
+            for n in self.flow.names(one)
         )
 
     def in_kernel(self, node: ast.expr, cdiv: str) -> str | None:
@@ -246,7 +239,7 @@ class Launcher:
             case ast.BinOp(left, ast.Mult(), right):
                 parts = [self.in_kernel(left, cdiv), self.in_kernel(right, cdiv)]
                 return None if None in parts else " * ".join(map(str, parts))
-        inner = self.settings.flow.resolve(node)
+        inner = self.flow.resolve(node)
         return None if inner is node else self.in_kernel(inner, cdiv)
 
     def set_grid(self, editor: Editor, sizes: Sequence[str], meta: str = "") -> None:

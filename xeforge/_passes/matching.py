@@ -31,21 +31,20 @@ def hole_of(node: ast.AST) -> str:
 class _Matcher:
     def __init__(self, subject: Subject, root: ast.expr) -> None:
         self._subject = subject
-        self._values = subject.values
-        self._place = subject.values.statement(root)
+        self._flow = subject.flow
+        self._place = subject.flow.statement(root)
 
     def _bind(self, name: str, node: ast.expr, holes: Holes) -> Iterator[Holes]:
         earlier = holes.get(name)
-        if name == "_" or (isinstance(earlier, ast.expr) and self._values.same(earlier, node)):
+        if name == "_" or (isinstance(earlier, ast.expr) and self._flow.same(earlier, node)):
             yield holes
         elif earlier is None and self._can_move(node):
             yield holes | {name: node}
 
     def _can_move(self, node: ast.expr) -> bool:
         """Whether what stands in an earlier statement would mean the same at the match."""
-        return self._values.statement(node) is self._place or (
-            self._values.holds_at(node, self._place)
-            and not any(map(self._values.may_read_memory, ast.walk(node)))
+        return self._flow.statement(node) is self._place or (
+            self._flow.holds_at(node, self._place) and not self._flow.reads_memory(node)
         )
 
     def _all(self, pairs: Sequence[tuple[Any, Any]], holes: Holes) -> Iterator[Holes]:
@@ -86,7 +85,7 @@ class _Matcher:
         if name := hole_of(pattern):
             yield from self._bind(name, node, holes) if isinstance(node, ast.expr) else ()
             return
-        node = self._values.resolve(node) if isinstance(node, ast.expr) else node
+        node = self._flow.expand(node) if isinstance(node, ast.expr) else node
         dotted = _NAMES.dotted(pattern)
         if dotted and not dotted.startswith(HOLE):
             yield from [holes] * (self._subject.module.dotted(node) == dotted)

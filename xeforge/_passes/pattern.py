@@ -22,9 +22,9 @@ from xeforge._edit.changes import edited_functions
 from xeforge._edit.cleanup import drop_dead
 from xeforge._edit.editor import Editor
 from xeforge._passes import copies
-from xeforge._passes.registry import EDITORS, MATCHERS
+from xeforge._passes.registry import Matcher, Rule, rules
 from xeforge._passes.rewrite_context import RewriteContext
-from xeforge._passes.subject import Match, Matcher, Subject
+from xeforge._passes.subject import Match, Subject
 from xeforge._passes.templates import Template
 from xeforge._verify.numbers import UNIT_ROUNDOFF
 
@@ -109,14 +109,14 @@ class Pattern(_Table):
     def _check(self) -> Self:
         if sum(map(bool, (self.forms, self.rule, self.searches))) > 1:
             raise InputError("it may have only one of `forms`, `rule` and `searches`")
-        if self.rule and self.rule not in MATCHERS | EDITORS:
-            known = " ".join(sorted(MATCHERS | EDITORS))
+        if self.rule and self.rule not in rules():
+            known = " ".join(sorted(rules()))
             raise InputError(f"there is no rule {self.rule!r}", f"The rules are: {known}")
-        if self.message and not (self.forms or self.rule in MATCHERS):
+        if self.message and (self._file_rule or not (self.forms or self.rule)):
             raise InputError(
                 "only `forms`, or a rule that finds its own cases, can have a `message`"
             )
-        if self.stage == "port" and self.kind != "advice" and self.rule not in EDITORS:
+        if self.stage == "port" and self.kind != "advice" and not self._file_rule:
             raise InputError("a rewrite of the port stage must name one of that stage's rules")
         if self.scope == "launcher" and any(form.replace for form in self.forms):
             raise InputError("the forms for a launcher can only give advice, with no `replace`")
@@ -127,10 +127,15 @@ class Pattern(_Table):
         _ = self._matchers
         return self
 
+    @property
+    def _file_rule(self) -> Rule | None:
+        found = rules().get(self.rule)
+        return found if found and found.whole_file else None
+
     @cached_property
     def _matchers(self) -> list[Matcher]:
         forms = (Template.parse(f.match, f.when, f.replace, self.definitions) for f in self.forms)
-        return [MATCHERS[self.rule]] if self.rule in MATCHERS else [form.find for form in forms]
+        return [rules()[self.rule].find] if self.rule else [form.find for form in forms]
 
     @property
     def kind(self) -> str:
@@ -160,40 +165,42 @@ class Pattern(_Table):
             f for f in reached if f in module.jitted and f"def {f.name}(" not in self.definitions
         ]
 
-    def matches(self, module: Module, occasion: RewriteContext) -> Iterator[Match]:
-        if not self.message and not occasion.findings:
+    def matches(self, module: Module, context: RewriteContext) -> Iterator[Match]:
+        if not self.message and not context.findings:
             return
-        if self.rule in EDITORS:
-            yield Match(module.tree.body[0], partial(EDITORS[self.rule], occasion=occasion))
-        for function in self._functions(module, occasion.kernel) if self._matchers else ():
-            subject = Subject(module, function, occasion)
+        if self._file_rule:
+            # Its edits are made together, or not at all.
+            yield Match(module.tree.body[0], partial(self._file_rule.apply, context=context))
+            return
+        for function in self._functions(module, context.kernel) if self._matchers else ():
+            subject = Subject(module, function, context)
             seen = set()
             for match in (each for find in self._matchers for each in find(subject)):
                 statement = (
                     module.statement(match.node) if match.node in module.parents else match.node
                 )
                 lines = range(statement.lineno, (statement.end_lineno or 0) + 1)
-                is_called_for = self.message or self.rule or set(lines) & set(occasion.lines)
+                is_called_for = self.message or self.rule or set(lines) & set(context.lines)
                 is_reached = match.node not in subject.nodes or subject.was_compiled(statement)
                 if match.node not in seen and is_called_for and is_reached:
                     seen.add(match.node)
                     yield match
 
-    def findings(self, module: Module, occasion: RewriteContext) -> Iterator[Finding]:
+    def findings(self, module: Module, context: RewriteContext) -> Iterator[Finding]:
         """Those that it makes itself."""
-        for match in self.matches(module, occasion) if self.message else ():
+        for match in self.matches(module, context) if self.message else ():
             message = re.sub(r"\$(\w+)", partial(_word, match), self.message.strip())
-            yield Finding(self.finding, match.node.lineno, message, "data flow", occasion.kernel)
+            yield Finding(self.finding, match.node.lineno, message, "data flow", context.kernel)
 
-    def proposal(self, text: str, occasion: RewriteContext, only: int | None = None) -> Proposal:
+    def proposal(self, text: str, context: RewriteContext, only: int | None = None) -> Proposal:
         """The source with every case rewritten, or `only` one. It may be the same source."""
         module = index(text)
         editor = Editor(module)
-        edits = [m for m in self.matches(module, occasion) if m.edit]
+        edits = [m for m in self.matches(module, context) if m.edit]
         chosen: Sequence[Match] = edits if only is None else edits[only : only + 1]
         made = [match for match in chosen if match.edit and editor.attempt(match.edit)]
         result = editor.result()
-        if result != text and self.rule not in EDITORS:
+        if result != text and not self._file_rule:
             result = drop_dead(
                 module, result, edited_functions(module, index(result)) & set(module.functions)
             )
@@ -202,8 +209,8 @@ class Pattern(_Table):
             result = copies.moved(module, result, copy)
         return Proposal(result, probes, len(edits), copy.name(module) if copy else "")
 
-    def propose(self, text: str, occasion: RewriteContext) -> str:
-        return self.proposal(text, occasion).text
+    def propose(self, text: str, context: RewriteContext) -> str:
+        return self.proposal(text, context).text
 
 
 def _word(match: Match, found: re.Match[str]) -> str:

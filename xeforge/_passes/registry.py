@@ -1,57 +1,57 @@
-"""The rules that a pattern's file may name."""
+"""The registry of structural rules, which pattern files refer to by name.
+
+A rule is a generator in any module of `_passes/rules/`, with `@rule("its_name")` above it.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import importlib
+import pkgutil
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cache
 
-from xeforge._passes.blocks.rule import migrate_block_pointers
-from xeforge._passes.rules import (
-    block_loads,
-    coalescing,
-    descriptors,
-    dot_operands,
-    exponents,
-    float64,
-    guarded_hints,
-    hoisting,
-    int8_weights,
-    kernel_fusion,
-    launcher_copies,
-    online_softmax,
-    persistent,
-    port_host,
-    port_kernels,
-    repeated_loads,
-    split_k,
-    tile_order,
-    torch_fusion,
-    widths,
-)
-from xeforge._passes.subject import Matcher
+from xeforge._edit.editor import Editor
+from xeforge._passes.rewrite_context import RewriteContext
+from xeforge._passes.subject import Match, Subject
 
-MATCHERS: dict[str, Matcher] = {
-    rule.__name__: rule
-    for rule in (
-        *(hoisting.hoist_loads, hoisting.hoist_scales, exponents.fold_into_exp2),
-        *(online_softmax.join_softmax_passes, float64.drop_fp64, widths.widen_offsets),
-        *(int8_weights.take_int8_weight, kernel_fusion.fuse_kernels, torch_fusion.fuse_torch_ops),
-        *(coalescing.merge_programs, coalescing.swap_indices, block_loads.load_blocks),
-        *(guarded_hints.align_sizes, guarded_hints.drop_masks, repeated_loads.reuse_loads),
-        *(launcher_copies.find_copies, persistent.make_persistent, split_k.split_sum),
-    )
-}
-"""Each is given one function at a time, and finds the cases in it."""
-EDITORS: dict[str, Callable[..., None]] = {
-    rule.__name__: rule
-    for rule in (
-        *(
-            dot_operands.narrow_dot_operands,
-            tile_order.group_tile_order,
-            descriptors.describe_tiles,
-        ),
-        *(port_kernels.use_portable_libdevice, port_kernels.replace_ptx, port_kernels.narrow_fp64),
-        *(port_host.follow_tensors, port_host.switch_options, port_host.respell_grf_mode),
-        migrate_block_pointers,
-    )
-}
-"""Each is given an editor and an occasion, and mends all of that occasion's findings at once."""
+Matcher = Callable[[Subject], Iterator[Match]]
+"""Yields the cases of a pattern, and leaves out any that it cannot show to be safe."""
+
+
+@dataclass(frozen=True)
+class Rule:
+    """A registered rule. Its subject is one function at a time, or else the whole file."""
+
+    find: Matcher
+    whole_file: bool
+
+    def apply(self, editor: Editor, context: RewriteContext) -> None:
+        """Makes all the edits of a whole-file rule."""
+        for match in self.find(Subject(editor.module, editor.module.tree, context)):
+            if match.edit:
+                match.edit(editor)
+
+
+_RULES: dict[str, Rule] = {}
+
+
+def rule(name: str, *, whole_file: bool = False) -> Callable[[Matcher], Matcher]:
+    """Registers a rule. Users' pattern files store `name`, so it must never change."""
+
+    def register(find: Matcher) -> Matcher:
+        if name in _RULES:
+            raise ValueError(f"two rules are named {name!r}")
+        _RULES[name] = Rule(find, whole_file)
+        return find
+
+    return register
+
+
+@cache
+def rules() -> Mapping[str, Rule]:
+    """Every rule by name, after importing the modules that define them."""
+    package = importlib.import_module("xeforge._passes.rules")
+    for module in pkgutil.iter_modules(package.__path__):
+        importlib.import_module(f"{package.__name__}.{module.name}")
+    return _RULES

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
 from xeforge._analysis import language
 from xeforge._analysis.effects import Access, Effects
-from xeforge._analysis.flow import Flow
-from xeforge._analysis.index import Module, Site, bound_by, parameters
+from xeforge._analysis.flow import flow_of
+from xeforge._analysis.index import Module, Scope, Site
 from xeforge._analysis.value_types import Types
-from xeforge._analysis.values import values_of
 from xeforge._core.verdicts import Probe
 from xeforge._edit.editor import Editor
+from xeforge._edit.names import claim, visible_in
 from xeforge._passes.copies import Copy, can_copy
 from xeforge._passes.launch_flags import recorded_sites
 from xeforge._passes.launcher import Launcher
@@ -33,39 +33,47 @@ class Match:
     """Set if the edit is right for one launch alone, and so must go into a copy of the kernel."""
 
 
-Matcher = Callable[["Subject"], Iterator[Match]]
-"""Finds the cases of a pattern, and leaves out any that it cannot show to be safe."""
-
-
 class Subject:
-    def __init__(self, module: Module, function: ast.FunctionDef, occasion: RewriteContext) -> None:
+    """What a rule is given: a function or a whole file, with its analyses and its launches.
+
+    A whole-file rule has `module`, `context` and `flow`. The rest needs a function.
+    """
+
+    def __init__(self, module: Module, scope: Scope, context: RewriteContext) -> None:
         self.module = module
-        self.function = function
-        self.occasion = occasion
-        self.values = values_of(module, function)
-        self.parameters = [p.arg for p in parameters(function)]
-        self.nodes = [node for statement in function.body for node in ast.walk(statement)]
-        self.nodes += self.values.updates
-        self.nodes.sort(key=lambda n: (getattr(n, "lineno", 0), getattr(n, "col_offset", 0)))
-        self._taken: set[str] = set()
+        self.context = context
+        self.flow = flow_of(module, scope)
+        self.parameters = list(self.flow.parameters)
+
+    @property
+    def function(self) -> ast.FunctionDef:
+        assert isinstance(self.flow.scope, ast.FunctionDef)
+        return self.flow.scope
+
+    @cached_property
+    def nodes(self) -> list[ast.AST]:
+        """Every node of the body in source order, with an `a + b` for each `a += b`."""
+        nodes = [node for statement in self.function.body for node in ast.walk(statement)]
+        nodes += self.flow.updates
+        return sorted(nodes, key=lambda n: (getattr(n, "lineno", 0), getattr(n, "col_offset", 0)))
+
+    @cached_property
+    def _taken(self) -> set[str]:
+        return visible_in(self.module, self.function)
 
     @cached_property
     def types(self) -> Types:
-        return Types(self.values, self.occasion.views, is_launched=not self.is_helper)
-
-    @cached_property
-    def flow(self) -> Flow:
-        return Flow(self.module, self.function)
+        return Types(self.flow, self.context.views, is_launched=not self.is_helper)
 
     @cached_property
     def effects(self) -> Effects:
-        return Effects(self.values)
+        return Effects(self.flow)
 
     @cached_property
     def is_helper(self) -> bool:
         """Whether it is called by a kernel, or by nothing that is known."""
         name = self.function.name
-        is_launched = name == self.occasion.kernel or any(
+        is_launched = name == self.context.kernel or any(
             site.kernel == name for site in self.module.sites
         )
         return not is_launched or name in self.module.called_by_kernels
@@ -73,7 +81,7 @@ class Subject:
     @cached_property
     def sites(self) -> list[Site]:
         """The launches that may be edited. There may always be others, in any file."""
-        found = recorded_sites(self.module, self.function.name, self.occasion.views)
+        found = recorded_sites(self.module, self.function.name, self.context.views)
         return [] if self.is_helper else found
 
     @cached_property
@@ -90,7 +98,7 @@ class Subject:
         if len(sites) != 1 or self.is_helper:
             return False
         is_local = self.module.parents[self.function] is sites[0].scope is not self.module.tree
-        return self.occasion.is_new or (is_local and self.module.mentions[self.function.name] == 1)
+        return self.context.is_new or (is_local and self.module.mentions[self.function.name] == 1)
 
     @property
     def can_change_meaning(self) -> bool:
@@ -109,9 +117,9 @@ class Subject:
         """The only one of `launchers`, if its function can be edited and verified as a whole."""
         if len(self.launchers) != 1 or not self.launchers[0].is_plain:
             return None
-        views = self.occasion.views
+        views = self.context.views
         found = self.launchers[0]
-        is_replayed = not views or found.site.function in self.occasion.calls
+        is_replayed = not views or found.site.function in self.context.calls
         return found if is_replayed and not any(view.fixed_by for view in views) else None
 
     def called(self, node: ast.AST | None, *names: str) -> dict[str, ast.expr]:
@@ -119,17 +127,16 @@ class Subject:
 
     def name_of(self, node: ast.AST | None) -> str:
         """The function of Triton's that a node calls, if it does."""
-        found = language.builtin(self.module, node)
-        return found.name if found else ""
+        return language.builtin_name(self.module, node)
 
     def parameter(self, node: ast.expr) -> str:
         """The parameter that a node is, as it was passed."""
-        value = self.values.of.get(self.values.resolve(node))
+        value = self.flow.of.get(self.flow.expand(node))
         return value.name if value and not value.statement and value.name in self.parameters else ""
 
     def was_compiled(self, node: ast.AST) -> bool:
         """An edit in a branch that no recorded launch takes could not be verified."""
-        if not self.occasion.views or self.function not in self.module.jitted:
+        if not self.context.views or self.function not in self.module.jitted:
             return True
         return any(self.types.recorded(each) for each in ast.walk(node))
 
@@ -146,7 +153,7 @@ class Subject:
 
     def pointers(self, access: Access) -> frozenset[str]:
         """Those of an access's roots that may be tensors."""
-        numbers = {n for view in self.occasion.views for n in (*view.scalars, *view.constants)}
+        numbers = {n for view in self.context.views for n in (*view.scalars, *view.constants)}
         found = (
             name
             for name in access.roots - numbers
@@ -156,22 +163,17 @@ class Subject:
 
     def fresh(self, wish: str) -> str:
         """A name that is new to the function, and shadows nothing of the module's."""
-        taken = {n.id for n in ast.walk(self.function) if isinstance(n, ast.Name)}
-        taken |= {*self.parameters, *bound_by(self.module.tree.body), *self._taken}
-        while wish in taken:
-            wish += "_"
-        self._taken.add(wish)
-        return wish
+        return claim(wish, self._taken)
 
     def replace(self, editor: Editor, node: ast.expr, text: str) -> None:
         """Replaces an expression, with brackets if its place needs them."""
-        if update := self.values.updates.get(node):
+        if update := self.flow.updates.get(node):
             editor.replace(update, f"{ast.unparse(update.target)} = {text}")
         else:
             editor.replace_operand(node, text)
 
     def text(self, editor: Editor, node: ast.expr) -> str:
         """Its source, safe to use inside a larger expression."""
-        if node in self.values.updates:
+        if node in self.flow.updates:
             return f"({ast.unparse(node)})"
         return editor.as_operand(editor.excerpt(node))

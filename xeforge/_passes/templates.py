@@ -92,7 +92,7 @@ class Template:
 
     def _filled(self, subject: Subject, editor: Editor, holes: Holes) -> str:
         def own(node: ast.expr) -> str:
-            return ast.unparse(node) if node in subject.values.updates else editor.excerpt(node)
+            return ast.unparse(node) if node in subject.flow.updates else editor.excerpt(node)
 
         text = re.sub(r"\$(?=\w)", HOLE, spelled(editor, self.replacement))
         module = Module(f"({text})" if "\n" in text else text)

@@ -8,10 +8,10 @@ import re
 from collections.abc import Callable, Mapping
 
 from xeforge._analysis import dependencies
-from xeforge._analysis.blocks.effects import is_pure
 from xeforge._analysis.blocks.forms import MAKE
 from xeforge._analysis.blocks.routines import Resolver
 from xeforge._analysis.blocks.webs import Web
+from xeforge._analysis.effects import is_pure
 from xeforge._analysis.files import parse
 from xeforge._analysis.index import Module
 from xeforge._backends import backend_for
@@ -22,16 +22,16 @@ from xeforge._core.target import Target
 from xeforge._edit.block_survey import Survey, survey
 from xeforge._edit.editor import Editor
 from xeforge._passes.blocks.migration import migrate
+from xeforge._passes.registry import rules
 from xeforge._passes.rewrite_context import RewriteContext
-from xeforge._passes.rules import port_host, port_kernels
 from xeforge._perf.porting import lacks_block_pointers, static_errors, surplus_values
 
 Leave = Callable[[str, str], bool]
 _FAILURES = (XeforgeError, RecursionError)
 _RULES = {
-    "cuda-libdevice": port_kernels.use_portable_libdevice,
-    "nvidia-option": port_host.switch_options,
-    "grf-spelling": port_host.respell_grf_mode,
+    "cuda-libdevice": "use_portable_libdevice",
+    "nvidia-option": "switch_options",
+    "grf-spelling": "respell_grf_mode",
 }
 _MAY_NEED_RULES = re.compile("|".join(["libdevice", "grf_mode", *NVIDIA_OPTIONS]))
 
@@ -90,7 +90,7 @@ def _for_intel(path: str, text: str, target: Target, leave: Leave) -> str:
         left |= {o.line for o in portability.obstacles(module) if _approximates(module, o.node)}
         own = [f for f in static_errors(module, target) if f.id == kind and f.line not in left]
         if own:
-            rule(editor := Editor(module), RewriteContext(own, target))
+            rules()[rule].apply(editor := Editor(module), RewriteContext(own, target))
             text = editor.result()
     parse(text, path)
     return text

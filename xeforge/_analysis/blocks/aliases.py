@@ -67,7 +67,7 @@ class Aliases:
             case ast.Tuple(parts) | ast.List(parts) if position is not None:
                 return self.keys(routine, parts[position]) if position < len(parts) else []
             case ast.Name() if position is None:
-                found = routine.reaching.get(node, frozenset())
+                found = routine.reaching(node)
                 return [] if self.known.isdisjoint(found) else list(found)
             case ast.Call() if invocation := self.program.invocations.get(node):
                 slot = (invocation.callee, position)

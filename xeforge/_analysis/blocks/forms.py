@@ -6,8 +6,9 @@ import ast
 from dataclasses import dataclass
 
 from xeforge._analysis.blocks.routines import Program, Routine
-from xeforge._analysis.flow import Flow
-from xeforge._analysis.index import Module
+from xeforge._analysis.effects import is_pure
+from xeforge._analysis.flow import flow_of
+from xeforge._analysis.index import Module, calls_in
 
 MAKE = "make_block_ptr"
 PARAMETERS = {
@@ -70,6 +71,12 @@ def form_of(module: Module, node: ast.AST | None) -> BlockCall | None:
     return BlockCall(name, node, given | {str(k.arg): k.value for k in node.keywords}, is_method)
 
 
+def can_be_copied(module: Module, node: ast.AST) -> bool:
+    """Whether its text may be written twice or not at all, and needs no edit of its own."""
+    forms = filter(None, (form_of(module, call) for call in calls_in(node)))
+    return is_pure(module, node, "load") and not any(f.needs_block or f.is_method for f in forms)
+
+
 def is_none(node: ast.AST | None) -> bool:
     return isinstance(node, ast.Constant) and node.value is None
 
@@ -81,11 +88,11 @@ def origins(program: Program, routine: Routine, node: ast.expr) -> list[ast.expr
     for own, each in pending:
         more: list[tuple[Routine, ast.expr | None]] = []
         match each:
-            case ast.Name() if definitions := own.reaching.get(each):
+            case ast.Name() if definitions := own.reaching(each):
                 ordered = sorted(definitions, key=lambda d: (d.node.lineno, d.node.col_offset))
                 more = [source for d in ordered for source in program.sources(d)]
             case ast.Name(name):
-                binding = Flow(own.module, own.module.tree).only(name)
+                binding = flow_of(own.module, own.module.tree).only(name)
                 more = [(own, binding.value if binding else None)]
             case ast.IfExp(_, body, orelse):
                 more = [(own, body), (own, orelse)]
@@ -118,7 +125,7 @@ def _is_tuple(program: Program, routine: Routine, node: ast.expr) -> bool | None
         return isinstance(node.slice, ast.Slice)
     if not isinstance(node, ast.Name):
         return None
-    if any(isinstance(each.statement, ast.For) for each in routine.reaching[node]):
+    if any(isinstance(each.statement, ast.For) for each in routine.reaching(node)):
         return False
     for use in (n for n in routine.nodes if isinstance(n, ast.Name) and n.id == node.id):
         parent = module.parents[use]
@@ -127,7 +134,7 @@ def _is_tuple(program: Program, routine: Routine, node: ast.expr) -> bool | None
             return isinstance(parent, ast.Subscript) and parent.value is use
     for site in (site for site in module.sites if site.kernel == routine.function.name):
         if given := module.arguments(site).get(node.id):
-            given = Flow(module, site.scope).resolve(given)
+            given = flow_of(module, site.scope).resolve(given)
             is_whole = ast.unparse(given).endswith((".shape", ".stride()", ".size()"))
             return is_whole or isinstance(given, ast.Tuple)
     return None

@@ -1,14 +1,15 @@
-"""Which assignments each use of a name may read, and which functions call which."""
+"""The compiled functions of some files, with their definitions and the calls among them."""
 
 from __future__ import annotations
 
 import ast
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-from xeforge._analysis.index import Module, defaults, own_nodes, parameters
+from xeforge._analysis.flow import Flow
+from xeforge._analysis.index import Module, defaults, own_nodes
 
 Resolver = Callable[[str, str], tuple[str, str] | None]
 """From a file and a dotted name as it is written there, to another file and its function."""
@@ -16,6 +17,8 @@ Resolver = Callable[[str, str], tuple[str, str] | None]
 
 @dataclass(eq=False)
 class Definition:
+    """A binding of a parameter or a variable, with the routine that it is in."""
+
     routine: Routine
     name: str
     node: ast.Name | ast.arg
@@ -25,87 +28,32 @@ class Definition:
     """The item of `value` that it takes, if that is unpacked."""
 
 
-_State = dict[str, frozenset[Definition]]
-
-
-def _joined(*states: _State | None) -> _State | None:
-    """None stands for a path that has returned."""
-    live = [state for state in states if state is not None]
-    names = {name for state in live for name in state}
-    merged = {n: frozenset().union(*(state.get(n, ()) for state in live)) for n in names}
-    return merged if live else None
-
-
 class Routine:
+    """A kernel or a helper, with the definitions that reach each read of a name."""
+
     def __init__(self, path: str, module: Module, name: str, function: ast.FunctionDef) -> None:
         self.path = path
         self.module = module
         self.name = name
         self.function = function
+        self.flow = flow = Flow(module, function)
         self.nodes = list(own_nodes(function))
-        self.definitions: dict[ast.AST, Definition] = {
-            p: Definition(self, p.arg, p, function) for p in parameters(function)
-        }
-        self.parameters = {each.name: each for each in self.definitions.values()}
-        self.reaching: dict[ast.AST, frozenset[Definition]] = defaultdict(frozenset)
-        self._block(function.body, {n: frozenset({d}) for n, d in self.parameters.items()})
+        self.parameters = {n: Definition(self, n, p, function) for n, p in flow.parameters.items()}
+        self.definitions: dict[ast.AST, Definition] = {d.node: d for d in self.parameters.values()}
+        bindings = {each.node: each for own in flow.bindings.values() for each in own}
+        for node in self.nodes:
+            if isinstance(node, ast.Name) and (each := bindings.get(node)):
+                statement = module.statement(node)
+                # `p = q = value` cannot be rewritten for one of its names.
+                value = None if len(getattr(statement, "targets", ())) > 1 else each.source
+                made = Definition(self, each.name, node, statement, value, each.position)
+                self.definitions[node] = made
 
-    def _read(self, node: ast.AST | None, state: _State) -> None:
-        for each in ast.walk(node) if node else ():
-            if isinstance(each, ast.Name):
-                self.reaching[each] |= state.get(each.id, frozenset())
-
-    def _bind(
-        self, target: ast.expr, statement: ast.stmt, value: ast.expr | None, at: int | None = None
-    ) -> _State:
-        if isinstance(target, ast.Name):
-            made = Definition(self, target.id, target, statement, value, at)
-            return {target.id: frozenset({self.definitions.setdefault(target, made)})}
-        state: _State = {}
-        items = getattr(target, "elts", [])
-        for position, item in enumerate(items):
-            if isinstance(value, ast.Tuple | ast.List) and len(value.elts) == len(items):
-                state |= self._bind(item, statement, value.elts[position])
-            else:
-                state |= self._bind(item, statement, value if at is None else None, position)
-        return state
-
-    def _loop(self, loop: ast.For | ast.While, state: _State) -> _State:
-        while True:
-            self._read(loop.iter if isinstance(loop, ast.For) else loop.test, state)
-            own = self._bind(loop.target, loop, None) if isinstance(loop, ast.For) else {}
-            after = _joined(state, self._block(loop.body, state | own)) or state
-            if after == state:
-                return state
-            state = after
-
-    def _statement(self, statement: ast.stmt, state: _State) -> _State | None:
-        match statement:
-            case ast.If(test, body, orelse):
-                self._read(test, state)
-                return _joined(self._block(body, state), self._block(orelse, state))
-            case ast.For() | ast.While():
-                return self._loop(statement, state)
-            case ast.With(items, body):
-                for item in items:
-                    self._read(item.context_expr, state)
-                return self._block(body, state)
-            case ast.Assign([target], value) | ast.AnnAssign(target, _, ast.expr() as value):
-                self._read(value, state)
-                return state | self._bind(target, statement, value)
-            case ast.AugAssign(target):
-                self._read(statement, state)
-                return state | self._bind(target, statement, None)
-        self._read(statement, state)
-        return None if isinstance(statement, ast.Return) else state
-
-    def _block(self, statements: list[ast.stmt], state: _State) -> _State | None:
-        has_returned = False
-        for statement in statements:
-            after = self._statement(statement, state)
-            has_returned |= after is None
-            state = state if after is None else after
-        return None if has_returned else state
+    def reaching(self, node: ast.AST) -> list[Definition]:
+        """The definitions that a read of a name may see. A global has none."""
+        origins = self.flow.of[node].origins if node in self.flow.of else []
+        nodes = (each.node for each in map(self.flow.binding_of, origins) if each)
+        return [self.definitions[each] for each in nodes if each in self.definitions]
 
     @cached_property
     def returns(self) -> list[ast.Return]:
@@ -114,13 +62,6 @@ class Routine:
     @cached_property
     def by_value(self) -> dict[ast.AST, Definition]:
         return {d.value: d for d in self.definitions.values() if d.value and d.position is None}
-
-    def enclosing(self, node: ast.AST) -> Iterator[ast.AST]:
-        while (node := self.module.parents[node]) is not self.function:
-            yield node
-
-    def loops_around(self, node: ast.AST) -> list[ast.For | ast.While]:
-        return [each for each in self.enclosing(node) if isinstance(each, ast.For | ast.While)]
 
 
 @dataclass(frozen=True)
@@ -164,12 +105,16 @@ class Program:
                 if module.builtin(call) or not module.dotted(call.func):
                     continue
                 name = ast.unparse(call.func)
-                if routine.reaching.get(call.func):
+                if routine.reaching(call.func):
                     continue  # A local name hides the function.
                 found = named.get((routine.path, name)) or named[resolve(routine.path, name)]
                 if len(found) == 1:
                     self.invocations[call] = Invocation(routine, call, found[0])
                     self.callers[found[0]].append(self.invocations[call])
+
+    def helper_of(self, module: Module, call: ast.Call) -> tuple[Module, ast.FunctionDef] | None:
+        found = self.invocations.get(call)
+        return (found.callee.module, found.callee.function) if found else None
 
     def sources(self, definition: Definition) -> list[tuple[Routine, ast.expr | None]]:
         """What it is set to, by its statement or by the known callers. None is unknown."""

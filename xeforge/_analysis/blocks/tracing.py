@@ -7,10 +7,10 @@ import re
 
 from xeforge._analysis.blocks import forms
 from xeforge._analysis.blocks.aliases import Aliases, length
-from xeforge._analysis.blocks.effects import can_be_copied, is_pure
 from xeforge._analysis.blocks.forms import MAKE, BlockCall, Unreadable, form_of, is_none
 from xeforge._analysis.blocks.routines import Definition, Invocation, Program, Routine
 from xeforge._analysis.blocks.webs import BlockAccess, BlockAxis, Handover, Make, Move, Web
+from xeforge._analysis.effects import is_pure
 from xeforge._analysis.index import defaults
 
 _ELEMENT_TYPES = {
@@ -84,7 +84,7 @@ class _Tracer:
         parts = [part for node in values for part in getattr(node, "elts", [node])]
         if not target and not isinstance(parent, ast.Expr):
             web.loose.append((routine, call))
-        elif moved := [part for part in parts if not can_be_copied(module, part)]:
+        elif moved := [part for part in parts if not forms.can_be_copied(module, part)]:
             web.loose.append((routine, min(moved, key=lambda n: (n.lineno, n.col_offset))))
         elif isinstance(parent, ast.Expr):
             web.discarded.append((routine, parent))

@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from xeforge._analysis.flow import Flow, flow_of
 from xeforge._analysis.index import Module, bound, loaded, own_nodes, parameters
-from xeforge._analysis.values import Values, values_of
 from xeforge._driver.project.inventory import Node
 from xeforge._edit.editor import Editor
 
@@ -101,7 +101,7 @@ class _Follower:
     """Follows a producer's result through its caller, one torch operation at a time."""
 
     module: Module
-    values: Values
+    flow: Flow
     launchers: Launchers
     taken: set[str]
     at: ast.expr
@@ -118,12 +118,12 @@ class _Follower:
         """The value's next use, past an assignment that only the next statement reads."""
         statement = self.module.parents[self.at]
         match statement:
-            case ast.Assign([ast.Name()]) if statement in self.values.made:
-                readers = self.values.readers(self.values.made[statement][0])
-                block = self.values.block(statement)
+            case ast.Assign([ast.Name()]) if statement in self.flow.made:
+                readers = self.flow.readers(self.flow.made[statement][0])
+                block = self.flow.block(statement)
                 after = block[block.index(statement) + 1 :][:1]
                 if len(readers) == 1 and after == [self.module.statement(readers[0])]:
-                    around = set(self.values.around(readers[0]))
+                    around = set(self.flow.around(readers[0]))
                     computed = (ast.Call, ast.BinOp, ast.UnaryOp, ast.Compare, ast.Subscript)
                     others = (n for n in ast.walk(after[0]) if isinstance(n, computed))
                     is_simple = isinstance(after[0], ast.Assign | ast.Return | ast.Expr)
@@ -200,10 +200,10 @@ def _site(path: str, follower: _Follower, call: ast.Call, producer: Node) -> Cha
 
 def sites(path: str, module: Module, function: str, launchers: Launchers) -> Iterator[ChainSite]:
     """The chains in a function. They overlap where one's consumer is another's producer."""
-    values = values_of(module, scope := module.functions[function])
+    flow = flow_of(module, scope := module.functions[function])
     for call in (node for node in own_nodes(scope) if isinstance(node, ast.Call)):
         if found := launchers(ast.unparse(call.func)):
-            follower = _Follower(module, values, launchers, _names(found[1]), call)
+            follower = _Follower(module, flow, launchers, _names(found[1]), call)
             if site := _site(path, follower, call, found[0]):
                 yield site
 

@@ -5,10 +5,14 @@ from __future__ import annotations
 import ast
 import linecache
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, cached_property
 from types import CodeType
+from typing import cast
 
+from xeforge._analysis.flow import Flow
+from xeforge._analysis.index import Module, bound, own_nodes
 from xeforge._backends import FAMILIES
+from xeforge._core.errors import InputError
 
 Span = tuple[tuple[int, int], tuple[int, int]]
 """The line and column at which a piece of source starts, and those at which it ends."""
@@ -20,7 +24,6 @@ _LAYOUT = {
 }
 """What these say of a tensor or an array does not depend on its values."""
 _STORING = {"append", "appendleft", "extend", "insert", "add", "update", "setdefault", "put"}
-_LOOPS = (ast.For, ast.AsyncFor, ast.While)
 
 
 def span_of(node: ast.AST) -> Span:
@@ -80,38 +83,34 @@ def written_by(statement: ast.stmt) -> set[str]:
     return {name for target in targets for name in _targets(target)}
 
 
-class Source:
-    """The statements of one function or module."""
+def _changed_in_place(node: ast.AST) -> set[str]:
+    """The variables whose new values build on their old ones, as in `a[i] = b` or `a += b`."""
+    if not isinstance(node, ast.stmt):
+        return set()
+    names = {name for name in written_by(node) if not name.startswith(".")}
+    return names if isinstance(node, ast.AugAssign) else names - bound(node)
 
-    def __init__(self, scope: ast.AST) -> None:
-        self.scope = scope
-        self._parents: dict[ast.stmt, ast.AST] = {}
-        self._blocks: dict[ast.stmt, list[ast.stmt]] = {}
-        self._collect(scope)
-        self.statements = sorted(self._parents, key=span_of)
-        self.results = [
+
+class Source(Flow):
+    """The def-use analysis of running code, in which to change an object is to assign its name."""
+
+    def assigned(self, node: ast.AST) -> set[str]:
+        inner = own_nodes(ast.Module([node], [])) if isinstance(node, ast.stmt) else ()
+        return bound(node).union(*map(_changed_in_place, inner))
+
+    @cached_property
+    def results(self) -> list[ast.stmt]:
+        return [
             each
             for each in self.statements
             if isinstance(each, ast.Return)
             or (isinstance(each, ast.Expr) and isinstance(each.value, ast.Yield | ast.YieldFrom))
         ]
-        given = ast.walk(scope.args) if isinstance(scope, Function) else ()
-        self.parameters = {each.arg for each in given if isinstance(each, ast.arg)}
 
-    def _collect(self, parent: ast.AST) -> None:
-        holders = [parent, *getattr(parent, "handlers", ()), *getattr(parent, "cases", ())]
-        for holder in holders:
-            for block in (getattr(holder, name, None) for name in ("body", "orelse", "finalbody")):
-                for statement in block if isinstance(block, list) else ():
-                    self._parents[statement] = parent
-                    self._blocks[statement] = block or []
-                    if not isinstance(statement, Function | ast.ClassDef):
-                        self._collect(statement)
-
-    def _around(self, statement: ast.stmt) -> Iterator[ast.stmt]:
-        while (parent := self._parents[statement]) is not self.scope:
-            assert isinstance(parent, ast.stmt)
-            yield (statement := parent)
+    def takes(self, name: str) -> bool:
+        """Whether the name is a parameter, `*args` and `**kwargs` included."""
+        given = ast.walk(self.scope.args) if isinstance(self.scope, Function) else ()
+        return any(isinstance(each, ast.arg) and each.arg == name for each in given)
 
     def expression_at(self, span: Span) -> ast.AST | None:
         found = (each for each in ast.walk(self.scope) if isinstance(each, ast.expr))
@@ -147,28 +146,23 @@ class Source:
 
     def conditions(self, statement: ast.stmt) -> Iterator[tuple[ast.stmt, ast.expr]]:
         """The branches that decide whether it runs, each with its test."""
-        for outer in self._around(statement):
+        for outer in self.around(statement):
             if isinstance(outer, ast.If | ast.While):
                 yield outer, outer.test
 
     def writers(self, name: str, use: ast.AST) -> tuple[list[ast.stmt], bool]:
-        """Those that may reach a use, and whether one of them surely replaced what was there."""
-        holding = [each for each in self.statements if is_inside(span_of(use), span_of(each))]
-        writers = [each for each in self.statements if name in written_by(each)]
-        if not holding:
-            return writers, False
-        start = span_of(holding[-1])[0]
-        sure = [
-            each
-            for each in writers
-            if self.replaces(each)
-            and span_of(each)[1] <= start
-            and any(self._blocks[each] is self._blocks[outer] for outer in holding)
-        ]
-        first = span_of(sure[-1])[0] if sure else (0, 0)
-        loops = [span_of(each) for each in holding if isinstance(each, _LOOPS)]
-        end = max([start, *(span[1] for span in loops if span[0] > first)])
-        return [each for each in writers if first <= span_of(each)[0] <= end], bool(sure)
+        """The statements that may reach a use, and whether all paths replace the first value."""
+        reads = (each for each in self.names(use) if each.id == name)
+        values = [origin for each in reads for origin in self.of[each].origins]
+        for value in values:
+            if value.statement and name in _changed_in_place(value.statement):
+                values += [v for v in self.at(value.statement, name).origins if v not in values]
+        # A `:=` earlier in the same test assigns too.
+        found = [*(value.statement for value in values), self.module.statement(use)]
+        if not isinstance(found[-1], ast.If | ast.While | ast.Assert):
+            found.pop()
+        writers = [each for each in found if each and name in written_by(each)]
+        return writers, all(value.statement for value in values)
 
     def arguments(self, site: ast.Call, name: str) -> list[ast.expr]:
         """Those of a call of this function that may have become the parameter."""
@@ -186,24 +180,24 @@ class Source:
 
 
 @cache
-def _tree(file: str) -> ast.Module | None:
+def _module(file: str) -> Module | None:
     try:
-        return ast.parse("".join(linecache.getlines(file)))
-    except (SyntaxError, ValueError):
+        return Module("".join(linecache.getlines(file)))
+    except InputError:
         return None
 
 
 @cache
 def _source(file: str, name: str, line: int) -> Source | None:
-    tree = _tree(file)
-    if tree is None:
+    module = _module(file)
+    if module is None:
         return None
     if name == "<module>":
-        return Source(tree)
-    for node in (each for each in ast.walk(tree) if isinstance(each, Function)):
+        return Source(module, module.tree)
+    for node in (each for each in ast.walk(module.tree) if isinstance(each, Function)):
         lines = (node.lineno, *(each.lineno for each in node.decorator_list))
         if node.name == name and line in lines:
-            return Source(node)
+            return Source(module, cast(ast.FunctionDef, node))
     return None
 
 

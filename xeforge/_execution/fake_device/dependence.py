@@ -142,7 +142,7 @@ class _Search:
         writers, is_replaced = source.writers(name, use)
         if any(self._statement(call, source, each, name) for each in writers):
             return True
-        if name in source.parameters:
+        if source.takes(name):
             return not is_replaced and self._argument(call, source, name)
         is_local = name in call.code.co_varnames + call.code.co_cellvars
         return not is_local and self._stored(name, call)

@@ -81,7 +81,7 @@ def mask_access(program: Program, speller: Speller, layout: Layout, access: Bloc
         joint = f",{editor.newline}{editor.indent(place)}" if has_own_line else ", "
         editor.splice(start, end, joint.join(texts))
         growth = len(", ".join(texts)) - sum(len(editor.source(n)) for n in (place, *doomed))
-        is_inner = any(isinstance(each, ast.Call) for each in access.routine.enclosing(call))
+        is_inner = any(isinstance(each, ast.Call) for each in access.routine.flow.around(call))
         if growth > 0 and len(line.rstrip()) + growth > LINE_WIDTH and not is_inner:
             _open_up(editor, call)
     editor.remove_items(list(items.values()), doomed)

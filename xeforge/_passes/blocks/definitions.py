@@ -5,9 +5,9 @@ from __future__ import annotations
 import ast
 from collections.abc import Hashable, Mapping
 
-from xeforge._analysis.blocks.effects import is_pure
 from xeforge._analysis.blocks.forms import is_none
 from xeforge._analysis.blocks.webs import BlockAxis, Make, Move
+from xeforge._analysis.effects import is_pure
 from xeforge._analysis.index import bound, loaded, loaded_by
 from xeforge._analysis.language import number
 from xeforge._passes.blocks.layout import Companion, Layout
@@ -64,9 +64,8 @@ class Definitions:
             return speller.names.index(key, axis)
         name = speller.names.index((key, make.guard) if make.guard else key, axis)
         terms = [speller.operand(axis.offset, "+")] * (number(axis.offset) != 0)
-        terms += [
-            f"{speller.tl('arange')}(0, {speller.text(axis.width)}).to({speller.tl('int64')})"
-        ]
+        tl = speller.editor.tl
+        terms.append(f"{tl('arange')}(0, {speller.text(axis.width)}).to({tl('int64')})")
         lines.append(self._assign(make, name, terms))
         if not make.guard and is_pure(speller.routine.module, axis.offset):
             indices[key] = loaded_by((axis.offset, axis.width))

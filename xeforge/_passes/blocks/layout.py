@@ -6,10 +6,10 @@ import ast
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from xeforge._analysis.blocks.effects import is_pure
 from xeforge._analysis.blocks.forms import alternatives
 from xeforge._analysis.blocks.routines import Routine
 from xeforge._analysis.blocks.webs import BlockAxis, Web
+from xeforge._analysis.effects import is_pure
 from xeforge._analysis.index import loaded
 from xeforge._analysis.language import number
 from xeforge._analysis.nesting import block_of
@@ -71,7 +71,7 @@ class Layout:
 def _earliest(routine: Routine, web: Web) -> ast.stmt:
     """The statement before which nothing can run between a make and a use."""
     first = min((each.statement for each in web.definitions), key=_start)
-    if first is routine.function or not (loops := routine.loops_around(first)):
+    if first is routine.function or not (loops := routine.flow.loops(first)):
         return first
     block = block_of(routine.module, first)
     later = {node for each in block[block.index(first) + 1 :] for node in ast.walk(each)}

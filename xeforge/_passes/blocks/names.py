@@ -7,14 +7,13 @@ change of type. So a name is only ever given to values of one shape.
 from __future__ import annotations
 
 import ast
-import itertools
 import keyword
 import re
 from collections.abc import Hashable, Sequence
 
 from xeforge._analysis.blocks.routines import Routine
 from xeforge._analysis.blocks.webs import BlockAxis, Make, Web
-from xeforge._analysis.index import bound_by
+from xeforge._edit.names import claim, visible_in
 from xeforge._passes.blocks.layout import Companion
 
 _POINTER = re.compile(r"^(p|ptrs?|bp)_|_((block|blk|tile)_?)?(ptrs?|pointers?)$|_(bp|block|blk)$")
@@ -24,8 +23,7 @@ _TILE = re.compile(r"^(BLOCK|TILE|BLK|B)_?(SIZE_?)?|_?(BLOCK|TILE)(_SIZE)?$", re
 class Names:
     def __init__(self, routine: Routine, webs: Sequence[Web]) -> None:
         self._routine = routine
-        self._taken = {node.id for node in routine.nodes if isinstance(node, ast.Name)}
-        self._taken |= {*routine.parameters, *bound_by(routine.module.tree.body), *keyword.kwlist}
+        self._taken = {*visible_in(routine.module, routine.function), *keyword.kwlist}
         self._given: dict[Hashable, str] = {}
         makes = [(w, m) for w in webs for m in w.makes if m.target.routine is routine]
         self._renamed = {
@@ -42,17 +40,13 @@ class Names:
         """Whether a loop around it starts with its name set to a tile of another shape."""
         if make.target.name != earlier.target.name or make.widths == earlier.widths:
             return False
-        inner, outer = (self._routine.loops_around(m.target.node) for m in (make, earlier))
+        inner, outer = (self._routine.flow.loops(m.target.node) for m in (make, earlier))
         is_before = earlier.target.node.lineno < make.target.node.lineno
         return is_before and set(outer) < set(inner)
 
     def _name(self, key: Hashable, wish: str) -> str:
         if key not in self._given:
-            joint = "_" * wish[-1].isdigit()
-            numbered = (f"{wish}{joint}{number}" for number in itertools.count(2))
-            names = itertools.chain([wish], numbered)
-            self._given[key] = next(name for name in names if name not in self._taken)
-            self._taken.add(self._given[key])
+            self._given[key] = claim(wish, self._taken, numbered=True)
         return self._given[key]
 
     def _shape(self, web: Web) -> Hashable:

@@ -45,7 +45,7 @@ class Signs:
             case ast.Constant(int(value)):
                 return value >= 0
             case ast.Name(name):
-                found = self._routine.reaching.get(node)
+                found = self._routine.reaching(node)
                 return (
                     all(self._defined(d, assumed) for d in found)
                     if found
@@ -73,7 +73,7 @@ class Signs:
 
     def _is_program(self, node: ast.AST | None) -> bool:
         if isinstance(node, ast.Name):
-            found = self._routine.reaching.get(node, ())
+            found = self._routine.reaching(node)
             return bool(found) and all(
                 self._routine.module.builtin(d.value or d.node) == "program_id" for d in found
             )

@@ -27,9 +27,6 @@ class Speller:
             for _, whole, node in (each for each in web.element_types if each[0] is routine):
                 self.changes[whole] = f"{self.changes.pop(node, node.id)}.dtype.element_ty"
 
-    def tl(self, name: str) -> str:
-        return self.editor.require(f"triton.language.{name}")
-
     def text(self, node: ast.expr) -> str:
         if node not in self.routine.module.parents:
             return ast.unparse(node)
@@ -40,7 +37,7 @@ class Speller:
         return self.editor.as_operand(self.text(node), operator)
 
     def wide(self, node: ast.expr) -> str:
-        return f"{self.tl('cast')}({self.text(node)}, {self.tl('int64')})"
+        return f"{self.editor.tl('cast')}({self.text(node)}, {self.editor.tl('int64')})"
 
     def assignment(self, head: str, terms: Sequence[str], operator: str, place: ast.stmt) -> str:
         """A term to a line, if one line would be longer than any that the author has there."""

@@ -8,12 +8,13 @@ from functools import partial
 
 from xeforge._analysis.addresses import Addresses
 from xeforge._analysis.effects import Access
+from xeforge._analysis.flow import Value
 from xeforge._analysis.index import bound
 from xeforge._analysis.language import ELEMENTWISE, number
-from xeforge._analysis.values import Value
 from xeforge._edit.editor import Editor
+from xeforge._passes.registry import rule
 from xeforge._passes.rules import loops
-from xeforge._passes.rules.kernel_edits import add_flag, add_mask, has_own_lines, takes_flags, tl
+from xeforge._passes.rules.kernel_edits import add_flag, add_mask, has_own_lines, takes_flags
 from xeforge._passes.subject import Match, Subject
 
 _BLOCK = 256
@@ -37,8 +38,8 @@ def _reduction(subject: Subject, value: Value) -> Reduction | None:
 
 def _moves(subject: Subject, node: ast.AST, loop: ast.For) -> bool:
     counter = loops.variable(subject, loop)
-    values = subject.values
-    return any(values.of.get(each) is counter for each in values.behind(node))
+    flow = subject.flow
+    return any(flow.of.get(each) is counter for each in flow.upstream(node))
 
 
 def _is_elementwise(subject: Subject, loop: ast.For) -> bool:
@@ -51,7 +52,7 @@ def _is_elementwise(subject: Subject, loop: ast.For) -> bool:
             return False
         if isinstance(node, ast.Call) and subject.name_of(node) not in _PLAIN:
             return False
-        if node in subject.values.of and any(each.shape for each in subject.types.of(node)):
+        if node in subject.flow.of and any(each.shape for each in subject.types.of(node)):
             return False
     return True
 
@@ -60,7 +61,7 @@ def _is_independent(subject: Subject, store: Access, loop: ast.For) -> bool:
     """Whether each trip writes an element of its own, which no other trip reads."""
     addresses = Addresses(subject.module, subject.function)
     pointer = store.given["pointer"]
-    address = addresses.value(pointer, addresses.before[subject.values.statement(store.node)])
+    address = addresses.value(pointer, addresses.before[subject.flow.statement(store.node)])
     moving = [
         [atom for atom in product if bound(loop) & dict(atom.reads).keys()]
         for product, _ in (address.number.terms if address else ())
@@ -70,7 +71,7 @@ def _is_independent(subject: Subject, store: Access, loop: ast.For) -> bool:
         len(atoms) == 1
         and atoms[0] in addresses.loops
         and all(
-            subject.are_apart(store, other) or subject.values.same(pointer, other.given["pointer"])
+            subject.are_apart(store, other) or subject.flow.same(pointer, other.given["pointer"])
             for other in subject.effects.within(loop)
         )
     )
@@ -79,7 +80,7 @@ def _is_independent(subject: Subject, store: Access, loop: ast.For) -> bool:
 def _may_overlap(subject: Subject, loop: ast.For) -> bool:
     """Whether one trip could see another's store, in a launch whose tensors share memory."""
     accesses = subject.effects.within(loop)
-    pointers = {subject.values.key(each.given["pointer"]) for each in accesses}
+    pointers = {subject.flow.key(each.given["pointer"]) for each in accesses}
     return len(pointers) > 1 and any(each.writes for each in accesses) and not subject.is_private
 
 
@@ -98,7 +99,7 @@ def _widen(
     editor.replace(loop.iter, f"range({start}, {stop}, {block})")
     editor.insert_above(
         loop.body[0],
-        f"{counter} = {first} + {tl(editor, 'arange')}(0, {block})\n"
+        f"{counter} = {first} + {editor.tl('arange')}(0, {block})\n"
         f"{inside} = {counter} < {editor.as_operand(stop, '+')}",
     )
     for value, name, term in totals:
@@ -106,13 +107,14 @@ def _widen(
         kinds = {subject.types.declared(each).element for each in (term, value.readers[0])}
         cast = "" if len(kinds) == 1 and "" not in kinds else f".to({value.name}.dtype)"
         neutral = "0" if name == "sum" else value.name
-        before = f"{tl(editor, name)}({tl(editor, 'where')}({inside}, "
+        before = f"{editor.tl(name)}({editor.tl('where')}({inside}, "
         editor.wrap(term, before, f", {neutral}){cast}, axis=0)")
     for access in subject.effects.within(loop):
         if _moves(subject, access.given["pointer"], loop):
             add_mask(editor, access, inside)
 
 
+@rule("load_blocks")
 def load_blocks(subject: Subject) -> Iterator[Match]:
     for loop, bounds in loops.counted(subject):
         accesses = subject.effects.within(loop)
@@ -130,9 +132,9 @@ def load_blocks(subject: Subject) -> Iterator[Match]:
                 for each in accesses
             )
             and all(_is_independent(subject, each, loop) for each in accesses if each.writes)
-            and not subject.values.varies(bounds.stop, loop)
-            and not any(map(subject.values.may_read_memory, ast.walk(bounds.stop)))
-            and subject.values.holds_at(bounds.stop, loop.body[0])
+            and not subject.flow.varies(bounds.stop, loop)
+            and not subject.flow.reads_memory(bounds.stop)
+            and subject.flow.holds_at(bounds.stop, loop.body[0])
             and has_own_lines(subject)
             and (takes_flags(subject) or not _may_overlap(subject, loop))
         ):

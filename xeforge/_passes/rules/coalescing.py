@@ -12,6 +12,7 @@ from xeforge._analysis.language import ELEMENTWISE, REDUCTIONS, number
 from xeforge._analysis.polynomials import Atom
 from xeforge._edit.editor import Editor, Node
 from xeforge._passes.launcher import Launcher
+from xeforge._passes.registry import rule
 from xeforge._passes.rules import loops
 from xeforge._passes.rules.kernel_edits import (
     add_mask,
@@ -19,7 +20,6 @@ from xeforge._passes.rules.kernel_edits import (
     has_own_lines,
     if_promised,
     takes_flags,
-    tl,
     without,
 )
 from xeforge._passes.subject import Match, Subject
@@ -32,7 +32,7 @@ _LIFTED = {*_PLAIN, *REDUCTIONS, "num_programs", "zeros", "full", "range", "stat
 
 
 def _strided(subject: Subject) -> list[Access]:
-    lines = subject.occasion.lines
+    lines = subject.context.lines
     return [
         access
         for access in subject.effects.accesses
@@ -50,8 +50,8 @@ def axis_of(subject: Subject, atom: Atom, statement: ast.stmt) -> int | None:
     """The axis of the grid, if part of an address is a program's id."""
     node: ast.expr | None = ast.parse(atom.text, mode="eval").body
     if isinstance(node, ast.Name):
-        node = subject.values.at(statement, node.id).expression
-    while node and (given := subject.called(node := subject.values.resolve(node), "cast")):
+        node = subject.flow.at(statement, node.id).expression
+    while node and (given := subject.called(node := subject.flow.expand(node), "cast")):
         node = given["input"]
     return subject.flow.program_axis(node) if node else None
 
@@ -59,9 +59,9 @@ def axis_of(subject: Subject, atom: Atom, statement: ast.stmt) -> int | None:
 def _adjacent_axis(subject: Subject, access: Access) -> int | None:
     """The axis along which programs take neighbouring elements."""
     addresses = Addresses(subject.module, subject.function)
-    statement = subject.values.statement(access.node)
+    statement = subject.flow.statement(access.node)
     address = addresses.value(access.given["pointer"], addresses.before[statement])
-    ones = {name for name, value in subject.occasion.views[0].scalars.items() if value == 1}
+    ones = {name for name, value in subject.context.views[0].scalars.items() if value == 1}
     for product, factor in address.number.terms if address else ():
         others = [atom for atom in product if atom.text not in ones]
         is_alone = factor == 1 and len(others) == 1 and not others[0].is_index
@@ -85,7 +85,7 @@ class _Lanes:
         ]
 
     def differs(self, node: ast.AST) -> bool:
-        return any(each in self.ids for each in self.subject.values.behind(node))
+        return any(each in self.ids for each in self.subject.flow.upstream(node))
 
     def is_possible(self) -> bool:
         subject = self.subject
@@ -104,7 +104,7 @@ class _Lanes:
     def _width(self, editor: Editor) -> str:
         """A tile that the launcher computes may be long, and must stay within Triton's limit."""
         subject = self.subject
-        view = self.subject.occasion.views[0]
+        view = self.subject.context.views[0]
         element = min(
             (view.tensors[n][2] for n in self.access.roots if n in view.tensors), default=4
         )
@@ -140,30 +140,30 @@ class _Lanes:
         ):
             start = value.merged[0].expression
             if start and (literal := number(start)) is not None and self.differs(value.readers[0]):
-                kind = tl(editor, "float32" if isinstance(literal, float) else "int32")
-                editor.wrap(start, f"{tl(editor, 'full')}((1, {lanes}), ", f", {kind})")
+                kind = editor.tl("float32" if isinstance(literal, float) else "int32")
+                editor.wrap(start, f"{editor.tl('full')}((1, {lanes}), ", f", {kind})")
 
     def edit(self, editor: Editor) -> None:
         subject = self.subject
         launcher = self.launcher
         lanes, ids, inside = map(subject.fresh, ("LANES", "lanes", "in_grid"))
         sizes = [editor.excerpt(size) for size in launcher.axes]
-        added = [(lanes, f": {tl(editor, 'constexpr')} = 1", self._width(editor))]
-        if not (count := launcher.in_kernel(launcher.axes[self.axis], tl(editor, "cdiv"))):
+        added = [(lanes, f": {editor.tl('constexpr')} = 1", self._width(editor))]
+        if not (count := launcher.in_kernel(launcher.axes[self.axis], editor.tl("cdiv"))):
             added.append((count := subject.fresh("n_lanes"), "=0", sizes[self.axis]))
         at_top(
             subject,
             editor,
             f"# One column for each of {lanes} neighbours, so that a tile's rows are contiguous.\n"
             f"{ids} = {editor.excerpt(self.ids[0])} * {lanes} "
-            f"+ {tl(editor, 'arange')}(0, {lanes})[None, :]\n"
+            f"+ {editor.tl('arange')}(0, {lanes})[None, :]\n"
             f"{inside} = ({ids} < {count}) | ({lanes} == 1)",
         )
         for node in (node for node in subject.nodes if isinstance(node, ast.Call)):
             if node in self.ids:
                 subject.replace(editor, node, ids)
             elif number(subject.called(node, "num_programs").get("axis")) == self.axis:
-                editor.wrap(node, f"{tl(editor, 'where')}({lanes} == 1, ", f", {count})")
+                editor.wrap(node, f"{editor.tl('where')}({lanes} == 1, ", f", {count})")
         self._reshape(editor, lanes)
         for access in subject.effects.accesses:
             if self.differs(access.given["pointer"]):
@@ -176,6 +176,7 @@ class _Lanes:
         launcher.add_arguments(editor, added)
 
 
+@rule("merge_programs")
 def merge_programs(subject: Subject) -> Iterator[Match]:
     launcher = subject.launcher
     if not launcher or not _uses_only(subject, _LIFTED) or not has_own_lines(subject):
@@ -190,12 +191,12 @@ def merge_programs(subject: Subject) -> Iterator[Match]:
 
 def _other_size(subject: Subject, total: ast.expr, size: ast.expr) -> str:
     """The name that `size` is multiplied by to give `total`, in the kernel or in its launcher."""
-    values = subject.values
+    flow = subject.flow
     launcher = subject.launcher
     whole = subject.parameter(total)
     part = subject.parameter(size)
     for name in subject.parameters:
-        match values.resolve(total):
+        match flow.expand(total):
             case ast.BinOp(left, ast.Mult(), right) if part:
                 if sorted(map(subject.parameter, (left, right))) == sorted((part, name)):
                     return name
@@ -210,12 +211,12 @@ def _other_size(subject: Subject, total: ast.expr, size: ast.expr) -> str:
 def _covers(launcher: Launcher, one: str, other: str) -> bool:
     """Whether the grid has a lane for every pair of indices below two of the kernel's sizes."""
     settings = launcher.settings
-    values = launcher.values
+    flow = launcher.flow
     factors = [launcher.arguments[name] for name in (one, other) if name in launcher.arguments]
-    written = {ast.unparse(values.resolve(factor)) for factor in factors}
+    written = {ast.unparse(flow.expand(factor)) for factor in factors}
 
     def is_enough(total: ast.expr) -> bool:
-        owner = ast.unparse(values.resolve(total)).removesuffix(".numel()")
+        owner = ast.unparse(flow.expand(total)).removesuffix(".numel()")
         sides = ({f"{owner}{form.format(axis)}" for axis in (0, 1)} for form in _SIDES)
         return written in sides or launcher.is_product(total, factors)
 
@@ -229,30 +230,31 @@ def _swap(subject: Subject, parts: list[ast.BinOp], size: str, flag: str, editor
         if_promised(subject, editor, flag, part, f"{editor.excerpt(part.left)} {operator} {size}")
 
 
+@rule("swap_indices")
 def swap_indices(subject: Subject) -> Iterator[Match]:
     """Both ways to split an index below `a * b` visit every pair once."""
-    values = subject.values
+    flow = subject.flow
     if not _uses_only(subject, _PLAIN) or not subject.launchers or not takes_flags(subject):
         return
-    for index in (v for made in values.made.values() for v in made if v.expression and v.readers):
-        users = [values.parent(reader) for reader in values.readers(index)]
-        parts = [u for u in users if isinstance(u, ast.BinOp) and values.of.get(u.left) is index]
-        tests = [u for u in users if isinstance(u, ast.Compare) and values.of.get(u.left) is index]
+    for index in (v for made in flow.made.values() for v in made if v.expression and v.readers):
+        users = [flow.parent(reader) for reader in flow.readers(index)]
+        parts = [u for u in users if isinstance(u, ast.BinOp) and flow.of.get(u.left) is index]
+        tests = [u for u in users if isinstance(u, ast.Compare) and flow.of.get(u.left) is index]
         if (
             len(parts) + len(tests) < len(users)
             or {type(part.op) for part in parts} != {ast.Mod, ast.FloorDiv}
-            or len({values.key(part.right) for part in parts}) != 1
-            or len({values.key(test) for test in tests}) != 1
+            or len({flow.key(part.right) for part in parts}) != 1
+            or len({flow.key(test) for test in tests}) != 1
             or not isinstance(tests[0].ops[0], ast.Lt)
-            or not any(parts[0] in values.behind(each.node) for each in _strided(subject))
+            or not any(parts[0] in flow.upstream(each.node) for each in _strided(subject))
         ):
             continue
         size = _other_size(subject, tests[0].comparators[0], parts[0].right)
         masks = (each.given.get("mask") for each in subject.effects.accesses if each.writes)
-        is_masked = all(mask and values.same(mask, tests[0]) for mask in masks)
+        is_masked = all(mask and flow.same(mask, tests[0]) for mask in masks)
         other = subject.parameter(parts[0].right)
         is_whole = all(_covers(each, size, other) for each in subject.launchers)
-        is_guarded = isinstance(values.parent(parts[0]), ast.IfExp)
+        is_guarded = isinstance(flow.parent(parts[0]), ast.IfExp)
         if is_masked and is_whole and not is_guarded and size not in subject.flow.bindings:
             flag = subject.fresh("ALONG_ROWS")
             edit = partial(_swap, subject, parts, size, flag)

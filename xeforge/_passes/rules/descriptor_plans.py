@@ -9,12 +9,11 @@ from dataclasses import dataclass
 
 from xeforge._analysis.addresses import Addresses, Point
 from xeforge._analysis.flow import Flow
-from xeforge._analysis.index import defaults
+from xeforge._analysis.index import Module, defaults
 from xeforge._analysis.nesting import enclosing
 from xeforge._analysis.polynomials import ONE, Atom, Polynomial
 from xeforge._analysis.tile_access import Axis, TileAccess, TileReader
 from xeforge._core.evidence import LaunchView
-from xeforge._edit.editor import Editor
 
 
 @dataclass(frozen=True)
@@ -38,8 +37,8 @@ def recorded(number: Polynomial, view: LaunchView) -> int:
 
 
 class DescriptorPlanner:
-    def __init__(self, editor: Editor, kernel: ast.FunctionDef, view: LaunchView) -> None:
-        self.module = editor.module
+    def __init__(self, module: Module, kernel: ast.FunctionDef, view: LaunchView) -> None:
+        self.module = module
         self.kernel = kernel
         self.view = view
         self.addresses = Addresses(self.module, kernel)

@@ -5,19 +5,22 @@ from __future__ import annotations
 import ast
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 
 from xeforge._analysis import tuned_objects
 from xeforge._analysis.files import split_lines
-from xeforge._analysis.flow import Flow
 from xeforge._analysis.index import Module, Site, index
 from xeforge._analysis.polynomials import Atom
 from xeforge._analysis.tile_access import Axis
 from xeforge._backends import backend_for
 from xeforge._core import triton_versions
 from xeforge._edit.editor import LINE_WIDTH, Editor
+from xeforge._edit.names import claim, unused, used_in
 from xeforge._passes import launch_flags
+from xeforge._passes.registry import rule
 from xeforge._passes.rewrite_context import RewriteContext
 from xeforge._passes.rules.descriptor_plans import DescriptorPlan, DescriptorPlanner, base_of
+from xeforge._passes.subject import Match, Subject
 from xeforge._passes.templates import define
 
 FLAG = "USE_DESCRIPTORS"
@@ -27,31 +30,34 @@ class _Writer:
     def __init__(self, editor: Editor, planner: DescriptorPlanner, version: str) -> None:
         self.editor = editor
         self.planner = planner
-        self.flow = Flow(editor.module, planner.kernel)
+        self._taken = used_in(planner.kernel)
         self.has_descriptors = triton_versions.has_descriptors(version)
         self.made: dict[tuple[ast.stmt, str], str] = {}
         """The name of each descriptor, by its place and the call that makes it."""
 
-    def _tl(self, name: str) -> str:
-        return self.editor.require(f"triton.language.{name}")
-
     def _size(self, axis: Axis) -> str:
         if axis.rounded:
-            return f"{self._tl('cdiv')}({axis.size.spelled()}, {axis.tile}) * {axis.tile}"
+            return f"{self.editor.tl('cdiv')}({axis.size.spelled()}, {axis.tile}) * {axis.tile}"
         return axis.size.spelled() if axis.size else axis.tile
 
     def _start(self, axis: Axis) -> str:
         wide = any(atom.wide for atom in axis.start.atoms)
-        return f"({axis.start.spelled()}).to({self._tl('int32')})" if wide else axis.start.spelled()
+        return (
+            f"({axis.start.spelled()}).to({self.editor.tl('int32')})"
+            if wide
+            else axis.start.spelled()
+        )
 
     def _base(self, plan: DescriptorPlan, place: ast.stmt) -> str:
-        widen = f"{self._tl('cast')}({{}}, {self._tl('int64')})" if plan.access.wide else ""
+        widen = (
+            f"{self.editor.tl('cast')}({{}}, {self.editor.tl('int64')})" if plan.access.wide else ""
+        )
         return base_of(plan.access, self.planner.addresses.before[place], widen)
 
     def _descriptor(self, plan: DescriptorPlan) -> str:
         rows = plan.rows
         columns = plan.columns
-        function = self._tl("make_tensor_descriptor")
+        function = self.editor.tl("make_tensor_descriptor")
         given = (
             f"{self._base(plan, plan.place)}, [{self._size(rows)}, {self._size(columns)}], "
             f"[{rows.stride.spelled()}, 1], [{rows.tile}, {columns.tile}]"
@@ -59,12 +65,8 @@ class _Writer:
         fits = plan.place.col_offset + len(function + given) < LINE_WIDTH - 16
         call = f"{function}({given})" if fits else f"{function}(\n    {given}\n)"
         if (plan.place, call) not in self.made:
-            name = self.flow.unused_name(
-                f"{plan.access.pointer.text.removesuffix('_ptr').lower()}_desc"
-            )
-            while name in self.made.values():
-                name += "_"
-            self.made[plan.place, call] = name
+            stem = plan.access.pointer.text.removesuffix("_ptr").lower()
+            self.made[plan.place, call] = claim(f"{stem}_desc", self._taken)
         return self.made[plan.place, call]
 
     def _block_pointer(self, plan: DescriptorPlan) -> str:
@@ -81,7 +83,7 @@ class _Writer:
             "(0, 1)" if plan.transposed else "(1, 0)",
         )
         return (
-            f"{self._tl('make_block_ptr')}(\n"
+            f"{self.editor.tl('make_block_ptr')}(\n"
             + "".join(f"        {part},\n" for part in parts)
             + "    )"
         )
@@ -101,7 +103,7 @@ class _Writer:
             ]
             items += [] if stored else [f"padding_option={self.editor.quote('zero')}"]
             return (
-                f"{self._tl('store' if stored else 'load')}(\n"
+                f"{self.editor.tl('store' if stored else 'load')}(\n"
                 + "".join(f"    {item},\n" for item in items)
                 + ")"
             )
@@ -150,7 +152,7 @@ def _tests(
     editor: Editor,
     plans: Sequence[DescriptorPlan],
     given: Mapping[str, str],
-    occasion: RewriteContext,
+    context: RewriteContext,
 ) -> list[str]:
     """What one launch must ask of its arguments. None can be asked if one is out of sight."""
 
@@ -158,7 +160,7 @@ def _tests(
         return editor.as_operand(given[atom.text], "*")
 
     tests = []
-    tensors = occasion.views[0].tensors
+    tensors = context.views[0].tensors
     for plan in plans:
         pointer = plan.access.pointer.text
         if not {pointer, *(a.text for each in plan.conditions for a in each.atoms)} <= set(given):
@@ -171,7 +173,7 @@ def _tests(
             arguments.append(f"offsets=[{', '.join(offsets)}]")
         # Tiles of wider elements may not fit in shared memory, where the old path's did.
         arguments.append(f"size={tensors[pointer][2]}")
-        tests.append(f"{backend_for(occasion.target).descriptor_test}({', '.join(arguments)})")
+        tests.append(f"{backend_for(context.target).descriptor_test}({', '.join(arguments)})")
     return list(dict.fromkeys(tests))
 
 
@@ -183,7 +185,7 @@ def _launch_with_scratch(editor: Editor, site: Site, tests: Sequence[str], tenso
     """Puts the launch under a `with`, so that the allocator is set for nothing else."""
     module = editor.module
     statement = editor.module.statement(site.call)
-    flag = Flow(module, site.scope).unused_name("use_tma")
+    flag = unused("use_tma", used_in(site.scope))
     launch_flags.pass_at(passing := Editor(module), site, {FLAG: flag})
     nesting = Editor(passed := index(passing.result()))
     moved = passed.site(site.function, site.position)
@@ -198,12 +200,12 @@ def _launch_with_scratch(editor: Editor, site: Site, tests: Sequence[str], tenso
     editor.replace_lines(statement.lineno, last, "".join(own))
 
 
-def _can_nest(module: Module, site: Site, occasion: RewriteContext) -> bool:
+def _can_nest(module: Module, site: Site, context: RewriteContext) -> bool:
     statement = module.statement(site.call)
     line = module.lines[statement.lineno - 1]
     is_alone = not line[: statement.col_offset].strip() and ";" not in line
     is_launch = isinstance(statement, ast.Expr | ast.Assign) and statement.value is site.call
-    return is_alone and is_launch and site.function in occasion.calls
+    return is_alone and is_launch and site.function in context.calls
 
 
 def _tune_apart(editor: Editor, kernel: ast.FunctionDef) -> None:
@@ -227,20 +229,20 @@ def _tune_apart(editor: Editor, kernel: ast.FunctionDef) -> None:
 
 
 def _guard(
-    editor: Editor, kernel: ast.FunctionDef, plans: list[DescriptorPlan], occasion: RewriteContext
+    editor: Editor, kernel: ast.FunctionDef, plans: list[DescriptorPlan], context: RewriteContext
 ) -> bool:
     """Has the recorded launches ask for the new path. False if none of them can."""
     module = editor.module
-    backend = backend_for(occasion.target)
-    views = occasion.views
+    backend = backend_for(context.target)
+    views = context.views
     guarded = []
     for site in launch_flags.recorded_sites(module, kernel.name, views):
         given = launch_flags.passed(site, kernel, views)
-        if not (tests := _tests(editor, plans, given, occasion)):
+        if not (tests := _tests(editor, plans, given, context)):
             continue
         if not backend.descriptors_need_scratch:
             launch_flags.pass_at(editor, site, {FLAG: _all_of(tests)})
-        elif _can_nest(module, site, occasion):
+        elif _can_nest(module, site, context):
             _launch_with_scratch(editor, site, tests, given[plans[0].access.pointer.text])
         else:
             continue
@@ -252,21 +254,30 @@ def _guard(
     return bool(guarded)
 
 
-def describe_tiles(editor: Editor, occasion: RewriteContext) -> None:
-    view = occasion.views[0]
-    kernel = editor.module.kernels[view.kernel]
+@rule("describe_tiles", whole_file=True)
+def describe_tiles(subject: Subject) -> Iterator[Match]:
+    context = subject.context
+    view = context.views[0]
+    kernel = subject.module.kernels[view.kernel]
     if view.fixed_by or FLAG in ast.unparse(kernel):
         return
     # On NVIDIA, block pointers are only another spelling of pointer arithmetic. And before 3.5,
     # the allocator is a plain global, which cannot be put back.
-    needs_scratch = backend_for(occasion.target).descriptors_need_scratch
-    if needs_scratch and triton_versions.release(occasion.target.triton) < (3, 5):
+    needs_scratch = backend_for(context.target).descriptors_need_scratch
+    if needs_scratch and triton_versions.release(context.target.triton) < (3, 5):
         return
-    planner = DescriptorPlanner(editor, kernel, view)
-    plans = list(planner.plans(occasion.lines))
-    if all(plan.access.stored for plan in plans) or not _guard(editor, kernel, plans, occasion):
+    planner = DescriptorPlanner(subject.module, kernel, view)
+    plans = list(planner.plans(context.lines))
+    if not all(plan.access.stored for plan in plans):
+        yield Match(kernel, partial(_describe, planner, plans, context))
+
+
+def _describe(
+    planner: DescriptorPlanner, plans: list[DescriptorPlan], context: RewriteContext, editor: Editor
+) -> None:
+    if not _guard(editor, planner.kernel, plans, context):
         return
-    writer = _Writer(editor, planner, occasion.target.triton)
+    writer = _Writer(editor, planner, context.target.triton)
     texts = {
         statement: writer.statement(statement, list(own))
         for statement, own in itertools.groupby(plans, lambda plan: plan.access.statement)

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import ast
+from collections.abc import Iterator
+from functools import partial
 
 from xeforge._analysis.flow import Flow
 from xeforge._edit.editor import Editor
-from xeforge._passes.rewrite_context import RewriteContext
+from xeforge._edit.names import claim, used_in
+from xeforge._passes.registry import rule
 from xeforge._passes.rules.dots import dots_at, operands
-from xeforge._passes.rules.kernel_edits import above_comments, tl
+from xeforge._passes.rules.kernel_edits import above_comments
+from xeforge._passes.subject import Match, Subject
 
 
 def _widened(flow: Flow, node: ast.expr) -> ast.expr | None:
@@ -88,17 +92,9 @@ def _can_choose(flow: Flow, pair: list[ast.expr]) -> bool:
 
 def _choose_type(editor: Editor, flow: Flow, pair: list[ast.expr], taken: set[str]) -> None:
     """Has the kernel widen the operands, as it did, unless they are 16-bit floats of one type."""
-
-    def fresh(wish: str) -> str:
-        name = flow.unused_name(wish)
-        while name in taken:
-            name = flow.unused_name(f"{name}_")
-        taken.add(name)
-        return name
-
-    half = fresh("half")
-    chosen = fresh("dot_type")
-    wide = tl(editor, "float32")
+    half = claim("half", taken)
+    chosen = claim("dot_type", taken)
+    wide = editor.tl("float32")
     lines = []
     names = []
     for operand, wish in zip(pair, ("lhs", "rhs"), strict=True):
@@ -106,7 +102,7 @@ def _choose_type(editor: Editor, flow: Flow, pair: list[ast.expr], taken: set[st
         if isinstance(source, ast.Name):
             names.append(source.id)
         else:
-            names.append(fresh(wish))
+            names.append(claim(wish, taken))
             lines.append(f"{names[-1]} = {editor.excerpt(source)}")
         editor.replace(operand, f"{names[-1]}.to({chosen})")
     first, second = (f"{name}.dtype" for name in names)
@@ -118,20 +114,30 @@ def _choose_type(editor: Editor, flow: Flow, pair: list[ast.expr], taken: set[st
     above_comments(editor, flow.module.statement(pair[0]), "\n".join(lines))
 
 
-def narrow_dot_operands(editor: Editor, occasion: RewriteContext) -> None:
+def _narrow(
+    flow: Flow,
+    pairs: list[list[ast.expr]],
+    conversions: list[ast.expr],
+    taken: set[str],
+    editor: Editor,
+) -> None:
+    taken |= used_in(flow.scope)
+    for conversion in conversions:
+        if inner := _widened(flow, conversion):
+            _remove(editor, conversion, inner)
+    for pair in pairs:
+        _choose_type(editor, flow, pair, taken)
+
+
+@rule("narrow_dot_operands", whole_file=True)
+def narrow_dot_operands(subject: Subject) -> Iterator[Match]:
     done = set[ast.expr]()
     taken = set[str]()
-    for flow, dot in (each for line in occasion.lines for each in dots_at(editor.module, line)):
+    for flow, dot in (d for line in subject.context.lines for d in dots_at(subject.module, line)):
         pairs = _linked(flow, dot)
         group = [operand for pair in pairs for operand in pair]
         conversions = [_conversion(flow, operand, group) for operand in group]
-        if group[0] in done or not all(conversions):
-            continue
-        if not all(_can_choose(flow, pair) for pair in pairs):
-            continue
-        done.update(group)
-        for conversion in conversions:
-            if conversion and conversion not in group and (inner := _widened(flow, conversion)):
-                _remove(editor, conversion, inner)
-        for pair in pairs:
-            _choose_type(editor, flow, pair, taken)
+        if group[0] not in done and all(conversions) and all(_can_choose(flow, p) for p in pairs):
+            done.update(group)
+            earlier = [each for each in conversions if each and each not in group]
+            yield Match(dot[0], partial(_narrow, flow, pairs, earlier, taken))

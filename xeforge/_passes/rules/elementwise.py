@@ -55,7 +55,7 @@ class Elementwise:
 
     def _name(self, role: str) -> str:
         """The kernel's own name for it, if the helper has no other use for that."""
-        assigned = {value.name for s in self.body for value in self.subject.values.made[s]}
+        assigned = {value.name for s in self.body for value in self.subject.flow.made[s]}
         own = {
             node.id
             for node, its in self.given.items()
@@ -66,9 +66,9 @@ class Elementwise:
 
 def _flat_offsets(subject: Subject, store: Access) -> tuple[str, ast.expr, str, str] | None:
     """The pointer, offsets, count and tile of a masked store to `p + id * tile + arange(tile)`."""
-    values = subject.values
-    statement = subject.values.statement(store.node)
-    parts = terms(values.resolve(store.given["pointer"]))
+    flow = subject.flow
+    statement = subject.flow.statement(store.node)
+    parts = terms(flow.expand(store.given["pointer"]))
     mask = store.given.get("mask")
     pointers = [part for part in parts if subject.parameter(part)]
     if len(parts) != 2 or len(pointers) != 1 or mask is None:
@@ -88,8 +88,8 @@ def _flat_offsets(subject: Subject, store: Access) -> tuple[str, ast.expr, str, 
         for a in start.atoms
         if start == Polynomial.single(a) and axis_of(subject, a, statement) == 0
     ]
-    match values.resolve(mask):
-        case ast.Compare(index, [ast.Lt()], [count]) if ids and values.same(index, offsets):
+    match flow.expand(mask):
+        case ast.Compare(index, [ast.Lt()], [count]) if ids and flow.same(index, offsets):
             return (
                 subject.parameter(pointers[0]),
                 offsets,
@@ -112,15 +112,11 @@ def _is_plain_call(subject: Subject, call: ast.Call, depth: int = 0) -> bool:
 
 def read(subject: Subject, source: str) -> Elementwise | None:
     """`source` is the parameter whose elements it is to be a function of."""
-    values = subject.values
+    flow = subject.flow
     body = statements(subject.function)
     writes = [access for access in subject.effects.accesses if access.writes]
     is_straight = all(isinstance(s, ast.Assign | ast.AnnAssign | ast.AugAssign) for s in body[:-1])
-    if (
-        len(writes) != 1
-        or writes[0].kind != "store"
-        or values.parent(writes[0].node) is not body[-1]
-    ):
+    if len(writes) != 1 or writes[0].kind != "store" or flow.parent(writes[0].node) is not body[-1]:
         return None
     if not is_straight or not (flat := _flat_offsets(subject, writes[0])):
         return None
@@ -133,11 +129,11 @@ def read(subject: Subject, source: str) -> Elementwise | None:
         result = cast["input"]
 
     def role(node: ast.expr) -> str:
-        load = subject.called(values.resolve(node), "load")
-        parts = terms(values.resolve(load["pointer"])) if load else []
+        load = subject.called(flow.expand(node), "load")
+        parts = terms(flow.expand(load["pointer"])) if load else []
         if len(parts) == 2 and source in map(subject.parameter, parts):
-            return "element" * any(values.same(part, offsets) for part in parts)
-        return "offsets" * values.same(node, offsets) or "mask" * values.same(node, mask)
+            return "element" * any(flow.same(part, offsets) for part in parts)
+        return "offsets" * flow.same(node, offsets) or "mask" * flow.same(node, mask)
 
     nodes: list[ast.AST] = [result]
     given = dict[ast.AST, str]()
@@ -149,13 +145,11 @@ def read(subject: Subject, source: str) -> Elementwise | None:
         )
         if isinstance(node, ast.expr) and is_read and (found := role(node)):
             given[node] = found
-        elif value := values.of.get(node):
+        elif value := flow.of.get(node):
             used.add(value.name if value.statement is None else "")
             if value.statement and value.statement not in needed:
                 needed.add(value.statement)
-                nodes += [
-                    each.expression or value.statement for each in values.made[value.statement]
-                ]
+                nodes += [each.expression or value.statement for each in flow.made[value.statement]]
         elif isinstance(node, ast.Subscript | ast.stmt) or (
             isinstance(node, ast.Call)
             and subject.name_of(node) != "load"

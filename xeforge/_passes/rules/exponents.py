@@ -8,12 +8,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
 
+from xeforge._analysis.flow import Value
 from xeforge._analysis.language import number
-from xeforge._analysis.values import Value
 from xeforge._edit.editor import Editor
 from xeforge._passes import conditions
+from xeforge._passes.registry import rule
 from xeforge._passes.rules import loops
-from xeforge._passes.rules.kernel_edits import tl
 from xeforge._passes.subject import Match, Subject
 
 _LOG2_E = repr(math.log2(math.e))
@@ -44,7 +44,7 @@ def _scaled(product: ast.BinOp, scale: ast.expr) -> ast.expr:
 
 def _is_moderate(subject: Subject, node: ast.expr, seen: set[Value]) -> bool:
     """Whether it is made of dots, bounded functions and infinities, with no loaded value added."""
-    if value := subject.values.of.get(node):
+    if value := subject.flow.of.get(node):
         sources = [value]
         for each in sources:
             sources += [inner for inner in each.merged if inner not in sources]
@@ -64,7 +64,7 @@ def _is_moderate(subject: Subject, node: ast.expr, seen: set[Value]) -> bool:
 
 def _stays_in_range(subject: Subject, product: ast.BinOp, scale: ast.expr) -> bool:
     """A loaded value may be padding such as `finfo.min`, which a factor above one overflows."""
-    if literal := number(subject.values.resolve(scale)):
+    if literal := number(subject.flow.expand(scale)):
         factor = literal if isinstance(product.op, ast.Mult) else 1 / literal
         if abs(factor) <= math.log(2):
             return True
@@ -111,8 +111,8 @@ class _Group:
 
     def add(self, node: ast.expr) -> bool:
         self.nodes.add(node)
-        if node in self.subject.values.of:
-            return self.add_value(self.subject.values.of[node])
+        if node in self.subject.flow.of:
+            return self.add_value(self.subject.flow.of[node])
         if (filled := loops.filling(self.subject, node)) is not None:
             return filled == 0 or abs(filled) >= _AS_GOOD_AS_INFINITE
         if isinstance(node, ast.BinOp) and (scale := self._scale_of(node)):
@@ -135,7 +135,7 @@ class _Group:
         trial = _Group(
             subject, set(self.nodes), set(self.values), dict(self.scales), list(self.exponentials)
         )
-        made = [v for v in subject.values.made.get(above, ()) if v.expression is node]
+        made = [v for v in subject.flow.made.get(above, ()) if v.expression is node]
         if isinstance(above, ast.Call) and subject.name_of(above) == "exp":
             is_done = trial.add_exponential(above)
         else:
@@ -144,19 +144,19 @@ class _Group:
         return is_done
 
     def _above(self, node: ast.expr) -> ast.AST:
-        values = self.subject.values
-        above = values.parent(node)
-        if isinstance(above, ast.AugAssign) and node not in values.updates:
-            return next(whole for whole, update in values.updates.items() if update is above)
-        return values.parent(above) if isinstance(above, ast.Attribute | ast.keyword) else above
+        flow = self.subject.flow
+        above = flow.parent(node)
+        if isinstance(above, ast.AugAssign) and node not in flow.updates:
+            return next(whole for whole, update in flow.updates.items() if update is above)
+        return flow.parent(above) if isinstance(above, ast.Attribute | ast.keyword) else above
 
     def close(self) -> list[ast.Name] | None:
         """The reads that need the old unit back, or None if the group cannot be converted."""
-        values = self.subject.values
+        flow = self.subject.flow
         size = 0
         while size != (size := len(self.nodes) + len(self.values)):
             for value in list(self.values):
-                if not all(self.add_value(j) for j in value.joins if values.readers(j)):
+                if not all(self.add_value(j) for j in value.joins if flow.readers(j)):
                     return None
                 for reader in value.readers:
                     if reader not in self.nodes:
@@ -178,7 +178,7 @@ class _Group:
         )
 
     def _is_unitless(self, reader: ast.Name) -> bool:
-        above = self.subject.values.parent(reader)
+        above = self.subject.flow.parent(reader)
         if isinstance(above, ast.Compare) and above.left is reader and len(above.ops) == 1:
             return loops.filling(self.subject, above.comparators[0]) in (0, math.inf, -math.inf)
         return isinstance(above, ast.Attribute) and above.attr in ("dtype", "shape")
@@ -189,16 +189,17 @@ def _convert(group: _Group, escapes: list[ast.Name], editor: Editor) -> None:
     for product, scale in group.scales.items():
         factor = _LOG2_E if isinstance(product.op, ast.Mult) else _LN_2
         text = f"{editor.as_operand(editor.excerpt(scale), '*')} * {factor}"
-        editor.replace(scale, text if product in subject.values.updates else f"({text})")
+        editor.replace(scale, text if product in subject.flow.updates else f"({text})")
     for call in group.exponentials:
-        editor.replace(call.func, tl(editor, "exp2"))
+        editor.replace(call.func, editor.tl("exp2"))
     for reader in escapes:
         if isinstance(reader.ctx, ast.Load):
             subject.replace(editor, reader, f"{reader.id} * {_LN_2}")
         else:
-            editor.insert_above(subject.values.statement(reader), f"{reader.id} *= {_LN_2}")
+            editor.insert_above(subject.flow.statement(reader), f"{reader.id} *= {_LN_2}")
 
 
+@rule("fold_into_exp2")
 def fold_into_exp2(subject: Subject) -> Iterator[Match]:
     done: list[ast.Call] = []
     for node in subject.nodes:

@@ -10,15 +10,16 @@ from xeforge._analysis.effects import Access
 from xeforge._autotune.restrictions import warning_near
 from xeforge._edit.editor import LINE_WIDTH, Editor
 from xeforge._passes import conditions
-from xeforge._passes.rules.kernel_edits import at_top, has_own_lines, tl
+from xeforge._passes.registry import rule
+from xeforge._passes.rules.kernel_edits import at_top, has_own_lines
 from xeforge._passes.subject import Match, Subject
 
 _NARROW = {"*fp32": "float32", "*fp16": "float16", "*bf16": "bfloat16"}
 
 
 def _call_with(subject: Subject, node: ast.expr) -> ast.AST:
-    above = subject.values.parent(node)
-    return subject.values.parent(above) if isinstance(above, ast.keyword) else above
+    above = subject.flow.parent(node)
+    return subject.flow.parent(above) if isinstance(above, ast.keyword) else above
 
 
 def _is_needless(subject: Subject, node: ast.expr) -> bool:
@@ -31,7 +32,7 @@ def _is_needless(subject: Subject, node: ast.expr) -> bool:
     return not (
         any(each.element.startswith(("int", "uint")) for each in types)
         or conditions.is_quantised(subject, call)
-        or warning_near(subject.module, subject.values.statement(node))
+        or warning_near(subject.module, subject.flow.statement(node))
     )
 
 
@@ -41,8 +42,8 @@ def _subtracts_sums(subject: Subject, computed: Sequence[ast.AST]) -> bool:
     def is_sum(side: ast.expr) -> bool:
         return any(
             subject.name_of(node) in ("sum", "cumsum", "dot")
-            or isinstance(getattr(subject.values.of.get(node), "statement", None), ast.For)
-            for node in subject.values.behind(side, through_loads=False)
+            or isinstance(getattr(subject.flow.of.get(node), "statement", None), ast.For)
+            for node in subject.flow.upstream(side, through_loads=False)
         )
 
     differences = (n for n in computed if isinstance(n, ast.BinOp) and isinstance(n.op, ast.Sub))
@@ -65,7 +66,7 @@ def _recorded_types(subject: Subject, accesses: Sequence[Access]) -> dict[str, l
 
 def _is_optional(subject: Subject, pointer: str) -> bool:
     """Whether only branches use it, so that a launch may pass None."""
-    uses = (subject.values.around(name) for name in subject.flow.uses(pointer))
+    uses = (subject.flow.around(name) for name in subject.flow.uses(pointer))
     return all(any(isinstance(node, ast.If | ast.IfExp) for node in around) for around in uses)
 
 
@@ -74,34 +75,35 @@ def _narrow(
 ) -> None:
     tests = []
     for pointer, elements in types.items():
-        options = [f"({pointer}.dtype.element_ty == {tl(editor, each)})" for each in elements]
+        options = [f"({pointer}.dtype.element_ty == {editor.tl(each)})" for each in elements]
         test = options[0] if len(options) == 1 else f"({' | '.join(options)})"
         tests.append(f"({pointer} is None or {test})" if _is_optional(subject, pointer) else test)
     flag = subject.fresh("is_narrow")
     chosen = subject.fresh("float_type")
-    constant = tl(editor, "constexpr")
+    constant = editor.tl("constexpr")
     line = f"{flag}: {constant} = {' & '.join(tests)}"
     if len(line) + len(editor.indent(subject.function.body[0])) > LINE_WIDTH:
         line = f"{flag}: {constant} = (\n    " + "\n    & ".join(tests) + "\n)"
-    choice = f"{tl(editor, 'float32')} if {flag} else {editor.excerpt(nodes[0])}"
+    choice = f"{editor.tl('float32')} if {flag} else {editor.excerpt(nodes[0])}"
     at_top(subject, editor, f"{line}\n{chosen}: {constant} = {choice}")
     for node in nodes:
         editor.replace(node, chosen)
 
 
+@rule("drop_fp64")
 def drop_fp64(subject: Subject) -> Iterator[Match]:
     nodes = [n for n in subject.nodes if isinstance(n, ast.expr)]
     named = [n for n in nodes if subject.module.dotted(n) == "triton.language.float64"]
     if not named or subject.is_helper or not all(_is_needless(subject, node) for node in named):
         return
     calls = [_call_with(subject, node) for node in named]
-    computed = [*calls, *(each for call in calls for each in subject.values.ahead(call))]
+    computed = [*calls, *(each for call in calls for each in subject.flow.downstream(call))]
     values = (node for node in computed if isinstance(node, ast.expr))
-    involved = {each for node in values for each in subject.values.behind(node)}
-    statement = subject.values.statement(named[0])
+    involved = {each for node in values for each in subject.flow.upstream(node)}
+    statement = subject.flow.statement(named[0])
     if _subtracts_sums(subject, computed):
         return
-    if not subject.occasion.views:
+    if not subject.context.views:
         yield Match(statement)
         return
     types = _recorded_types(subject, [a for a in subject.effects.accesses if a.node in involved])

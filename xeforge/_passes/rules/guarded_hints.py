@@ -13,6 +13,7 @@ from xeforge._analysis.language import number
 from xeforge._analysis.polynomials import ONE, Atom, Polynomial
 from xeforge._edit.editor import Editor
 from xeforge._passes import launch_flags
+from xeforge._passes.registry import rule
 from xeforge._passes.rules import loops
 from xeforge._passes.rules.coalescing import axis_of
 from xeforge._passes.rules.kernel_edits import at_top, takes_flags
@@ -34,7 +35,7 @@ Guard = tuple[str, str]
 def _is_passed(subject: Subject, name: str) -> bool:
     """Whether each recorded launch can test the argument."""
     kernel = subject.function
-    views = subject.occasion.views
+    views = subject.context.views
     return all(name in launch_flags.passed(site, kernel, views) for site in subject.sites)
 
 
@@ -45,7 +46,7 @@ def _add_tests(
     launch_flags.declare(editor, subject.function, dict.fromkeys(flags, "False"))
     define(editor, _HELPER, min(subject.sites, key=lambda site: site.call.lineno).call)
     for site in subject.sites:
-        given = launch_flags.passed(site, subject.function, subject.occasion.views)
+        given = launch_flags.passed(site, subject.function, subject.context.views)
         tests = {
             flag: f"_are_multiples({factor}, {', '.join(given[name] for name in names)})"
             for flag, (factor, names) in flags.items()
@@ -64,17 +65,18 @@ def _align(subject: Subject, names: Sequence[str], factor: int, editor: Editor) 
     at_top(subject, editor, "\n".join(lines))
 
 
+@rule("align_sizes")
 def align_sizes(subject: Subject) -> Iterator[Match]:
     if not takes_flags(subject):
         return
-    scalars = subject.occasion.views[0].scalars
-    lines = subject.occasion.lines
+    scalars = subject.context.views[0].scalars
+    lines = subject.context.lines
     narrow = [
         access.node
         for access in subject.effects.accesses
         if any(access.node.lineno <= line <= (access.node.end_lineno or 0) for line in lines)
     ]
-    behind = (n for node in narrow for n in subject.values.behind(node) if isinstance(n, ast.expr))
+    behind = (n for node in narrow for n in subject.flow.upstream(node) if isinstance(n, ast.expr))
     used = set(map(subject.parameter, behind)) - {
         *constexprs(subject.function),
         *subject.flow.bindings,
@@ -92,7 +94,7 @@ def align_sizes(subject: Subject) -> Iterator[Match]:
 
 def _counts_tiles(subject: Subject, atom: Atom, size: str, tile: str, test: ast.Compare) -> bool:
     """Whether an index stays below `cdiv(size, tile)`."""
-    statement = subject.values.statement(test)
+    statement = subject.flow.statement(test)
     if (axis := axis_of(subject, atom, statement)) is not None:
         return bool(subject.launchers) and all(
             axis < len(each.axes)
@@ -100,8 +102,8 @@ def _counts_tiles(subject: Subject, atom: Atom, size: str, tile: str, test: ast.
             for each in subject.launchers
         )
     for loop, bounds in loops.counted(subject):
-        if subject.values.at(statement, atom.text) is loops.variable(subject, loop):
-            given = subject.called(subject.values.resolve(bounds.stop), "cdiv").values()
+        if subject.flow.at(statement, atom.text) is loops.variable(subject, loop):
+            given = subject.called(subject.flow.expand(bounds.stop), "cdiv").values()
             from_zero = bounds.start is None or number(bounds.start) == 0
             return from_zero and [subject.parameter(each) for each in given] == [size, tile]
     return False
@@ -109,7 +111,7 @@ def _counts_tiles(subject: Subject, atom: Atom, size: str, tile: str, test: ast.
 
 def _guard(subject: Subject, addresses: Addresses, test: ast.Compare) -> Guard | None:
     """What makes a comparison of a tile's indices with a size true in every lane."""
-    point = addresses.before.get(subject.values.statement(test))
+    point = addresses.before.get(subject.flow.statement(test))
     value = point and addresses.value(test, point)
     if not value or not value.is_mask or len(value.bounds) != 1:
         return None
@@ -144,7 +146,7 @@ def _factor(subject: Subject, guard: Guard) -> int:
     It leaves room for the longer tiles that a search may choose.
     """
     size, tile = guard
-    for view in subject.occasion.views[:1]:
+    for view in subject.context.views[:1]:
         known = {**view.scalars, **view.constants}
         tiles = [t for config in view.declared if (t := config.get(tile) or known.get(tile))]
         factor = math.gcd(known.get(size) or 1, max([_LONG_TILE, *tiles]))
@@ -162,18 +164,19 @@ def _unmask(subject: Subject, found: dict[ast.Compare, Guard], editor: Editor) -
         subject.replace(editor, test, f"({editor.excerpt(test)}) | ({is_even})")
 
 
+@rule("drop_masks")
 def drop_masks(subject: Subject) -> Iterator[Match]:
     has_dot = any(subject.name_of(node) == "dot" for node in subject.nodes)
     # On Intel, descriptors do more for a dot, and are made only from plain masks.
-    if not takes_flags(subject) or (has_dot and subject.occasion.target.block_io):
+    if not takes_flags(subject) or (has_dot and subject.context.target.block_io):
         return
     masks = (access.given["mask"] for access in subject.effects.accesses if "mask" in access.given)
-    behind = {n for mask in masks for n in subject.values.behind(mask, through_loads=False)}
+    behind = {n for mask in masks for n in subject.flow.upstream(mask, through_loads=False)}
     addresses = Addresses(subject.module, subject.function)
     found = {}
     for node in subject.nodes:
         if isinstance(node, ast.Compare) and node in behind and subject.was_compiled(node):
-            is_done = isinstance(getattr(subject.values.parent(node), "op", None), ast.BitOr)
+            is_done = isinstance(getattr(subject.flow.parent(node), "op", None), ast.BitOr)
             if (
                 not is_done
                 and (guard := _guard(subject, addresses, node))

@@ -9,6 +9,7 @@ from functools import partial
 from xeforge._analysis.effects import Access
 from xeforge._analysis.language import number
 from xeforge._edit.editor import Editor, fit
+from xeforge._passes.registry import rule
 from xeforge._passes.rules import loops
 from xeforge._passes.rules.kernel_edits import (
     above_comments,
@@ -16,7 +17,6 @@ from xeforge._passes.rules.kernel_edits import (
     has_own_lines,
     if_promised,
     takes_flags,
-    tl,
     without,
 )
 from xeforge._passes.subject import Match, Subject
@@ -26,22 +26,22 @@ def _is_invariant(
     subject: Subject, node: ast.AST, loop: ast.For, but: ast.AST | None = None
 ) -> bool:
     """Whether it could be computed above the loop, reading no memory except through `but`."""
-    values = subject.values
-    if any(values.may_read_memory(each) for each in ast.walk(node) if each is not but):
+    flow = subject.flow
+    if flow.reads_memory(node, but):
         return False
-    inner = (values.of[name].expression for name in values.names(node) if values.varies(name, loop))
+    inner = (flow.of[name].expression for name in flow.names(node) if flow.varies(name, loop))
     return all(
-        each is not None and each not in values.updates and _is_invariant(subject, each, loop)
+        each is not None and each not in flow.updates and _is_invariant(subject, each, loop)
         for each in inner
     )
 
 
 def _inlined(subject: Subject, editor: Editor, node: ast.expr, loop: ast.For) -> dict[ast.AST, str]:
     """The text that stands for each name which the loop assigns."""
-    values = subject.values
+    flow = subject.flow
     found = dict[ast.AST, str]()
-    for name in values.names(node):
-        if values.varies(name, loop) and (own := values.of[name].expression):
+    for name in flow.names(node):
+        if flow.varies(name, loop) and (own := flow.of[name].expression):
             text = editor.excerpt(own, _inlined(subject, editor, own, loop))
             found[name] = fit(text, subject.module.parents[name], name)
     return found
@@ -50,7 +50,7 @@ def _inlined(subject: Subject, editor: Editor, node: ast.expr, loop: ast.For) ->
 def _runs_at_all(subject: Subject, editor: Editor, bounds: loops.Range) -> str:
     """Empty if the loop is sure to."""
     start = 0 if bounds.start is None else number(bounds.start)
-    stop = number(subject.values.resolve(bounds.stop))
+    stop = number(subject.flow.expand(bounds.stop))
     if start is not None and stop is not None and start < stop:
         return ""
     first, last = (editor.excerpt(each) if each else "0" for each in (bounds.start, bounds.stop))
@@ -60,13 +60,13 @@ def _runs_at_all(subject: Subject, editor: Editor, bounds: loops.Range) -> str:
 def _hoist(
     subject: Subject, loop: ast.For, bounds: loops.Range, access: Access, editor: Editor
 ) -> None:
-    values = subject.values
+    flow = subject.flow
     load = access.node
-    statement = values.statement(load)
+    statement = flow.statement(load)
     name = ""
     moved: ast.expr = load
     needs_promise = any(each.writes for each in subject.effects.within(loop))
-    match statement, values.made.get(statement):
+    match statement, flow.made.get(statement):
         case _ if needs_promise and not subject.is_private:
             pass
         case ast.Assign([ast.Name()], whole), [value] if _is_invariant(subject, whole, loop, load):
@@ -94,20 +94,21 @@ def _hoist(
     above_comments(editor, loop, f"{name} = {editor.excerpt(moved, changes)}")
 
 
+@rule("hoist_loads")
 def hoist_loads(subject: Subject) -> Iterator[Match]:
     for loop, bounds in loops.counted(subject) if has_own_lines(subject) else ():
         inside = subject.effects.within(loop)
         writes = [access for access in inside if access.writes]
-        if any(map(subject.values.may_read_memory, ast.walk(bounds.call))):
+        if subject.flow.reads_memory(bounds.call):
             continue
         for access in (each for each in inside if each.kind == "load" and each.is_plain):
-            statement = subject.values.statement(access.node)
+            statement = subject.flow.statement(access.node)
             chosen = (ast.IfExp, ast.BoolOp, ast.If, ast.For, ast.While)
-            around = subject.values.around(access.node)
+            around = subject.flow.around(access.node)
             is_always = (
                 statement in loop.body and next(n for n in around if isinstance(n, chosen)) is loop
             )
-            behind = subject.values.behind(access.node)
+            behind = subject.flow.upstream(access.node)
             if (
                 is_always
                 and access.roots
@@ -129,8 +130,8 @@ def _factors(
     if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult | ast.Div):
         sides = [(node.left, node.right), (node.right, node.left)]
         for rest, factor in sides[: 1 + isinstance(node.op, ast.Mult)]:
-            reads = any(map(subject.values.may_read_memory, ast.walk(factor)))
-            if reads or subject.values.varies(factor, loop) or node in subject.values.updates:
+            reads = subject.flow.reads_memory(factor)
+            if reads or subject.flow.varies(factor, loop) or node in subject.flow.updates:
                 continue
             # A dot or a reduction must go on being given the type that it was.
             if not scalar or (
@@ -156,7 +157,7 @@ def _scale_once(
     text = editor.excerpt(factor)
     # With no trip the sum is zero, even if the factor is then infinite, as `1 / n` is.
     if number(factor) is None and (guard := _runs_at_all(subject, editor, bounds)):
-        text = f"{tl(editor, 'where')}({guard}, {text}, 1)"
+        text = f"{editor.tl('where')}({guard}, {text}, 1)"
     editor.insert_below(loop, f"{name} {operator}= {text}")
 
 
@@ -165,6 +166,7 @@ def _adds_up(subject: Subject, term: ast.expr, rest: ast.expr) -> bool:
     return any(subject.name_of(loops.only_use(subject, each)) == "dot" for each in (term, rest))
 
 
+@rule("hoist_scales")
 def hoist_scales(subject: Subject) -> Iterator[Match]:
     for loop, bounds in loops.counted(subject) if has_own_lines(subject) else ():
         for value in loops.carried(subject, loop):
@@ -174,7 +176,7 @@ def hoist_scales(subject: Subject) -> Iterator[Match]:
             found = next(_factors(subject, term, loop, value.readers[0]), None)
             if found and subject.types.declared(value.readers[0]).element == "fp32":
                 words = {"factor": ast.unparse(found[2]), "total": value.name}
-                is_steady = not subject.values.varies(bounds.call, loop)
+                is_steady = not subject.flow.varies(bounds.call, loop)
                 is_safe = is_steady and _adds_up(subject, term, found[1])
                 edit = partial(_scale_once, subject, loop, bounds, value.name, found)
                 yield Match(found[0], edit if is_safe else None, words)

@@ -12,9 +12,10 @@ from xeforge._core.calls import TensorSpec
 from xeforge._core.verdicts import Probe
 from xeforge._edit.editor import Editor
 from xeforge._passes.launcher import Launcher
+from xeforge._passes.registry import rule
 from xeforge._passes.rules import loops
 from xeforge._passes.rules.descriptor_plans import recorded
-from xeforge._passes.rules.kernel_edits import has_own_lines, statements, tl
+from xeforge._passes.rules.kernel_edits import has_own_lines, statements
 from xeforge._passes.subject import Match, Subject
 from xeforge._passes.templates import define
 
@@ -70,26 +71,26 @@ class _Weight:
         launcher.add_arguments(editor, [(scales, "=None", launcher.fresh(f"{name}_scale"))])
         own = self.operands["other"]
         other = subject.text(editor, self.operands["input"])
-        if not subject.called(subject.values.resolve(own), "cast"):
+        if not subject.called(subject.flow.expand(own), "cast"):
             editor.replace(own, f"{subject.text(editor, own)}.to({other}.dtype)")
         start = f"{axis.start.spelled()} + " * bool(axis.start)
         mask = f", mask={channels} < {axis.size.spelled()}, other=0.0" * bool(axis.size)
         editor.insert_below(
             self.loop,
             f"if {scales} is not None:\n"
-            f"    {channels} = {start}{tl(editor, 'arange')}(0, {axis.tile})\n"
-            f"    {self.total} *= {tl(editor, 'load')}({scales} + {channels}{mask})[None, :]",
+            f"    {channels} = {start}{editor.tl('arange')}(0, {axis.tile})\n"
+            f"    {self.total} *= {editor.tl('load')}({scales} + {channels}{mask})[None, :]",
         )
 
 
 def _frozen(subject: Subject, launcher: Launcher, pointer: str) -> str:
     """The launcher's parameter behind a pointer, if it is a float matrix that gets no gradient."""
-    node = launcher.values.resolve(launcher.arguments.get(pointer, ast.Constant(None)))
+    node = launcher.flow.expand(launcher.arguments.get(pointer, ast.Constant(None)))
     match node:
         case ast.Call(ast.Attribute(inner, "contiguous")):
-            node = launcher.values.resolve(inner)
-    value = launcher.values.of.get(node)
-    calls = subject.occasion.calls.get(launcher.site.function, ())
+            node = launcher.flow.expand(inner)
+    value = launcher.flow.of.get(node)
+    calls = subject.context.calls.get(launcher.site.function, ())
     if value is None or value.statement is not None or not calls:
         return ""
     for call in calls:
@@ -106,7 +107,7 @@ def _weight(subject: Subject, launcher: Launcher, loop: ast.For) -> _Weight | No
     if (found := loops.dot_total(subject, loop)) is None:
         return None
     (total, operands) = found
-    view = subject.occasion.views[0]
+    view = subject.context.views[0]
     node = loops.only_use(subject, operands["other"])
     turns = 0
     while given := subject.called(node, "trans", "cast"):
@@ -136,9 +137,10 @@ def _weight(subject: Subject, launcher: Launcher, loop: ast.For) -> _Weight | No
     )
 
 
+@rule("take_int8_weight")
 def take_int8_weight(subject: Subject) -> Iterator[Match]:
     launcher = subject.launcher
-    if launcher is None or not subject.occasion.views or not has_own_lines(subject):
+    if launcher is None or not subject.context.views or not has_own_lines(subject):
         return
     for loop, _ in loops.counted(subject):
         if (

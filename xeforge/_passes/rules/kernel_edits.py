@@ -12,10 +12,6 @@ from xeforge._passes.copies import Copy
 from xeforge._passes.subject import Subject
 
 
-def tl(editor: Editor, name: str) -> str:
-    return editor.require(f"triton.language.{name}")
-
-
 def statements(function: ast.FunctionDef) -> list[ast.stmt]:
     return function.body[ast.get_docstring(function) is not None :]
 
@@ -59,7 +55,7 @@ def add_mask(editor: Editor, access: Access, name: str) -> None:
 
 def takes_flags(subject: Subject) -> bool:
     """Whether the kernel can gain a parameter, and its recorded launches an argument for it."""
-    is_open = not any(view.fixed_by for view in subject.occasion.views)
+    is_open = not any(view.fixed_by for view in subject.context.views)
     is_closed = subject.function.args.vararg is None and subject.function.args.kwarg is None
     return bool(subject.sites) and is_open and is_closed and has_own_lines(subject)
 

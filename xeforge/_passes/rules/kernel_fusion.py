@@ -10,9 +10,10 @@ from xeforge._analysis.allocations import allocation
 from xeforge._analysis.index import constexprs
 from xeforge._edit.editor import Editor
 from xeforge._passes.launcher import Launcher
+from xeforge._passes.registry import rule
 from xeforge._passes.rules import elementwise
 from xeforge._passes.rules.elementwise import Elementwise
-from xeforge._passes.rules.kernel_edits import in_copy, tl
+from xeforge._passes.rules.kernel_edits import in_copy
 from xeforge._passes.rules.outputs import StoredOutput, outputs
 from xeforge._passes.subject import Match, Subject
 
@@ -37,11 +38,11 @@ class _Fusion:
         assert isinstance(call, ast.Call)
         given = [(None, each) for each in call.args] + [(k.arg, k.value) for k in call.keywords]
         keys = [
-            (name, launcher.values.key(each))
+            (name, launcher.flow.key(each))
             for name, each in given
             if name not in ("dtype", "device")
         ]
-        return [launcher.values.key(call.func), *keys]
+        return [launcher.flow.key(call.func), *keys]
 
     @property
     def has_same_layout(self) -> bool:
@@ -53,7 +54,7 @@ class _Fusion:
             allocation(launcher.module, call) == "empty_like"
             and len(self._layout(self.result)) == 2
         )
-        if is_like and call.args and launcher.values.resolve(call.args[0]) is made.value:
+        if is_like and call.args and launcher.flow.expand(call.args[0]) is made.value:
             return True
         return self._layout(made) == self._layout(self.result)
 
@@ -64,7 +65,7 @@ class _Fusion:
         theirs = _dtype(self.output.made)
         if own is None or ast.unparse(own) == f"{self.output.name}.dtype":
             return None
-        return None if theirs and self.output.launcher.values.same(own, theirs) else own
+        return None if theirs and self.output.launcher.flow.same(own, theirs) else own
 
     @property
     def has_usable_dtype(self) -> bool:
@@ -84,7 +85,7 @@ class _Fusion:
             == sum(self.output.parameter in ast.unparse(c["dtype"]) for c in casts if c)
             and f"{self.output.name}.dtype" not in ast.unparse(launcher.function)
             and made.lineno < self.result.lineno
-            and launcher.values.holds_at(own, made)
+            and launcher.flow.holds_at(own, made)
         )
 
     @property
@@ -121,7 +122,7 @@ class _Fusion:
             and (not extras or self.output.writes_only_new_tensors)
             and all(
                 each is not None
-                and launcher.values.holds_at(each, launcher.statement)
+                and launcher.flow.holds_at(each, launcher.statement)
                 and launcher.origin(each) not in {*made, self.result.value}
                 for each in extras
             )
@@ -137,7 +138,7 @@ class _Fusion:
         value = (
             cast["input"] if cast and self.output.parameter in ast.unparse(cast["dtype"]) else value
         )
-        return f"{subject.text(editor, value)}.to({tl(editor, 'float32')})"
+        return f"{subject.text(editor, value)}.to({editor.tl('float32')})"
 
     def edit(self, editor: Editor) -> None:
         output = self.output
@@ -158,11 +159,11 @@ class _Fusion:
             }
             given = [*(supplied[role] for role in function.needs), *names.values()]
             result = subject.fresh("result")
-            statement = subject.values.statement(store.node)
+            statement = subject.flow.statement(store.node)
             editor.insert_above(statement, f"{result} = {editor.call(helper, given, statement)}")
             editor.replace(value, result)
         fixed = constexprs(function.subject.function)
-        constant = f": {tl(editor, 'constexpr')} = None"
+        constant = f": {editor.tl('constexpr')} = None"
         output.launcher.add_arguments(
             editor,
             [
@@ -197,9 +198,9 @@ def _fusion(output: StoredOutput) -> _Fusion | None:
     names = [name for name, value in consumer.arguments.items() if value in later]
     if not consumer.is_plain or consumer.outer not in launcher.neighbours:
         return None
-    occasion = replace(output.subject.occasion, views=(), kernel=site.kernel, is_new=False)
+    context = replace(output.subject.context, views=(), kernel=site.kernel, is_new=False)
     functions = (
-        elementwise.read(Subject(module, consumer.kernel, occasion), name) for name in names
+        elementwise.read(Subject(module, consumer.kernel, context), name) for name in names
     )
     if (function := next(filter(None, functions), None)) is None:
         return None
@@ -208,6 +209,7 @@ def _fusion(output: StoredOutput) -> _Fusion | None:
     return _Fusion(output, consumer, function, result) if result and is_private else None
 
 
+@rule("fuse_kernels")
 def fuse_kernels(subject: Subject) -> Iterator[Match]:
     for fusion in (
         filter(None, map(_fusion, outputs(subject))) if subject.can_change_meaning else ()

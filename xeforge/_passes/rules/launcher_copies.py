@@ -6,6 +6,7 @@ import ast
 from collections.abc import Iterator
 
 from xeforge._core.calls import TensorSpec
+from xeforge._passes.registry import rule
 from xeforge._passes.subject import Match, Subject
 
 
@@ -23,16 +24,17 @@ def _strides_passed(subject: Subject, copy: ast.Call) -> set[str]:
     found = set()
     for site in (site for site in subject.module.sites if site.scope is subject.function):
         for given in (*site.call.args, *(keyword.value for keyword in site.call.keywords)):
-            match subject.values.resolve(given.value if isinstance(given, ast.Starred) else given):
+            match subject.flow.expand(given.value if isinstance(given, ast.Starred) else given):
                 case ast.Call(ast.Attribute(owner, "stride"), dimension):
-                    if subject.values.resolve(owner) is copy:
+                    if subject.flow.expand(owner) is copy:
                         found.add(ast.unparse(dimension[0]) if dimension else "*")
     return found
 
 
+@rule("find_copies")
 def find_copies(subject: Subject) -> Iterator[Match]:
     name = next(n for n, node in subject.module.definitions if node is subject.function)
-    recorded = [call.tensors() for call in subject.occasion.calls.get(name, ())]
+    recorded = [call.tensors() for call in subject.context.calls.get(name, ())]
     for node in subject.nodes:
         match node:
             case ast.Call(ast.Attribute(owner, "contiguous"), [], []):

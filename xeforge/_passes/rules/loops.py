@@ -6,8 +6,8 @@ import ast
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from xeforge._analysis.flow import Value
 from xeforge._analysis.language import number
-from xeforge._analysis.values import Value
 from xeforge._passes.subject import Subject
 
 
@@ -32,18 +32,18 @@ def counted(subject: Subject) -> Iterator[tuple[ast.For, Range]]:
         if not call.args or {k.arg for k in call.keywords} & {"arg1", "arg2", "step"}:
             continue
         start, stop, step = [*[None] * (len(call.args) == 1), *call.args, None, None][:3]
-        behind = subject.values.behind(step) if step else []
+        behind = subject.flow.upstream(step) if step else []
         if stop is not None and not any(isinstance(node, ast.UnaryOp) for node in behind):
             yield loop, Range(call, start, stop, step)
 
 
 def variable(subject: Subject, loop: ast.For) -> Value:
-    return next(v for v in subject.values.made[loop] if v.name == ast.unparse(loop.target))
+    return next(v for v in subject.flow.made[loop] if v.name == ast.unparse(loop.target))
 
 
 def carried(subject: Subject, loop: ast.For) -> list[Value]:
     """What one trip hands to the next."""
-    return [value for value in subject.values.made[loop] if value.merged and value.readers]
+    return [value for value in subject.flow.made[loop] if value.merged and value.readers]
 
 
 def afterwards(value: Value) -> Value:
@@ -54,8 +54,8 @@ def afterwards(value: Value) -> Value:
 
 def results(subject: Subject, loop: ast.For) -> list[Value]:
     """The values of a loop that something reads after it."""
-    values = subject.values
-    return [each for each in values.made[loop] if values.readers(afterwards(each))]
+    flow = subject.flow
+    return [each for each in flow.made[loop] if flow.readers(afterwards(each))]
 
 
 def update(value: Value) -> ast.expr | None:
@@ -79,7 +79,7 @@ def addend(subject: Subject, value: Value) -> ast.expr | None:
 
 def filling(subject: Subject, node: ast.expr | None) -> float | None:
     """The number that every element of an expression is, if the source shows one."""
-    node = node and subject.values.resolve(node)
+    node = node and subject.flow.expand(node)
     if subject.called(node, "zeros", "zeros_like"):
         return 0
     if given := subject.called(node, "full"):
@@ -97,8 +97,8 @@ def starts_at(subject: Subject, value: Value) -> float | None:
 
 def only_use(subject: Subject, node: ast.expr) -> ast.expr:
     """The expression behind a name that nothing else reads, or else the node itself."""
-    while (value := subject.values.of.get(node)) and value.expression:
-        if subject.values.readers(value) != [node]:
+    while (value := subject.flow.of.get(node)) and value.expression:
+        if subject.flow.readers(value) != [node]:
             break
         node = value.expression
     return node

@@ -9,10 +9,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 
-from xeforge._analysis.values import Value
+from xeforge._analysis.flow import Value
 from xeforge._edit.editor import Editor
+from xeforge._passes.registry import rule
 from xeforge._passes.rules import loops
-from xeforge._passes.rules.kernel_edits import has_own_lines, tl
+from xeforge._passes.rules.kernel_edits import has_own_lines
 from xeforge._passes.subject import Match, Subject
 
 
@@ -37,43 +38,41 @@ class _Sum:
 def _rival(subject: Subject, running: Value) -> ast.expr | None:
     """What each trip compares with the running maximum."""
     following = running.merged[-1]
-    values = subject.values
+    flow = subject.flow
     if (
         following.statement not in getattr(running.statement, "body", ())
         or not following.expression
     ):
         return None
-    expression = values.resolve(following.expression)
+    expression = flow.expand(following.expression)
     given = subject.called(expression, "maximum", "where")
     sides = [given[name] for name in ("x", "y") if name in given]
-    rivals = [side for side in sides if values.of.get(side) is not running]
+    rivals = [side for side in sides if flow.of.get(side) is not running]
     if len(sides) != 2 or len(rivals) != 1:
         return None
-    match given.get("condition") and values.resolve(given["condition"]):
+    match given.get("condition") and flow.expand(given["condition"]):
         case None:
             return rivals[0]
         case ast.Compare(left, [ast.Gt() | ast.GtE()], [right]) | ast.Compare(
             right, [ast.Lt() | ast.LtE()], [left]
         ):
-            return (
-                rivals[0] if values.same(left, sides[0]) and values.same(right, sides[1]) else None
-            )
+            return rivals[0] if flow.same(left, sides[0]) and flow.same(right, sides[1]) else None
     return None
 
 
 def _maximum(subject: Subject, loop: ast.For) -> _Maximum | None:
-    values = subject.values
+    flow = subject.flow
     found = loops.results(subject, loop)
     if found != loops.carried(subject, loop) or len(found) != 1:
         return None
     if loops.starts_at(subject, found[0]) != -math.inf or not (rival := _rival(subject, found[0])):
         return None
     after = loops.afterwards(found[0])
-    if given := subject.called(reduction := values.resolve(rival), "max"):
+    if given := subject.called(reduction := flow.expand(rival), "max"):
         return _Maximum(after, reduction, given["input"])
-    for reader in after.readers if values.readers(after) == after.readers[:1] else ():
-        statement = values.statement(reader)
-        for value in values.made.get(statement, ()) if statement in values.block(loop) else ():
+    for reader in after.readers if flow.readers(after) == after.readers[:1] else ():
+        statement = flow.statement(reader)
+        for value in flow.made.get(statement, ()) if statement in flow.block(loop) else ():
             if value.expression and subject.called(value.expression, "max").get("input") is reader:
                 return _Maximum(value, value.expression, rival)
     return None
@@ -95,7 +94,7 @@ def _sum(subject: Subject, running: Value, top: ast.Name) -> _Sum | None:
 
 
 def _join(subject: Subject, first: ast.For, top: _Maximum, total: _Sum, editor: Editor) -> None:
-    values = subject.values
+    flow = subject.flow
     name = top.value.name
     new = subject.fresh(f"new_{name}")
     shift = subject.fresh("shift")
@@ -106,37 +105,38 @@ def _join(subject: Subject, first: ast.For, top: _Maximum, total: _Sum, editor: 
     )
     axis = "" if total.is_reduced else ast.unparse(total.top).removeprefix(name)
     lines = [
-        f"{new} = {tl(editor, 'maximum')}({name}, {reduction})",
+        f"{new} = {editor.tl('maximum')}({name}, {reduction})",
         "# While all values are minus infinity, subtracting their maximum would give NaN.",
-        f"{shift} = {tl(editor, 'where')}({new} == {lowest}, 0.0, {new})",
-        f"{total.name} *= {tl(editor, 'exp')}({name} - {shift}){axis}",
+        f"{shift} = {editor.tl('where')}({new} == {lowest}, 0.0, {new})",
+        f"{total.name} *= {editor.tl('exp')}({name} - {shift}){axis}",
         f"{name} = {new}",
     ]
     editor.remove_lines(first)
     if top.value.expression and subject.types.rank(top.reduction) == 0:
         editor.replace(top.reduction, lowest)
-    editor.insert_above(values.statement(total.top), "\n".join(lines))
-    editor.replace(values.names(total.top)[0], shift)
+    editor.insert_above(flow.statement(total.top), "\n".join(lines))
+    editor.replace(flow.names(total.top)[0], shift)
 
 
+@rule("join_softmax_passes")
 def join_softmax_passes(subject: Subject) -> Iterator[Match]:
-    values = subject.values
+    flow = subject.flow
     for (first, _), (second, _) in itertools.pairwise(loops.counted(subject)):
-        block = values.block(first)
-        if second not in block or not values.same(first.iter, second.iter):
+        block = flow.block(first)
+        if second not in block or not flow.same(first.iter, second.iter):
             continue
         span = block[block.index(first) : block.index(second) + 1]
         if any(access.writes for each in span for access in subject.effects.within(each)):
             continue
         if not has_own_lines(subject) or (top := _maximum(subject, first)) is None:
             continue
-        early = [r for r in values.readers(top.value) if r.lineno <= (second.end_lineno or 0)]
-        if len(early) != 1 or values.statement(early[0]) not in second.body:
+        early = [r for r in flow.readers(top.value) if r.lineno <= (second.end_lineno or 0)]
+        if len(early) != 1 or flow.statement(early[0]) not in second.body:
             continue
         aliases = {loops.variable(subject, second): loops.variable(subject, first)}
         for running in loops.carried(subject, second):
             total = _sum(subject, running, early[0])
             if total and subject.types.element(early[0]) == "fp32":
-                keys = {values.key(each, aliases, loads=True) for each in (top.block, total.block)}
+                keys = {flow.key(each, aliases, loads=True) for each in (top.block, total.block)}
                 if len(keys) == 1:
                     yield Match(first, partial(_join, subject, first, top, total))

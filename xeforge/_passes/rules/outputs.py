@@ -29,13 +29,13 @@ class StoredOutput:
     def offsets(self, store: Access) -> list[ast.expr] | None:
         """The terms that a store adds to the tensor's address, if they still hold there."""
         subject = self.subject
-        values = self.subject.values
+        flow = self.subject.flow
         left = terms(store.given["pointer"])
         found = []
         for term in left:
-            value = values.of.get(term)
+            value = flow.of.get(term)
             behind = (
-                n for n in values.behind(term, through_loads=False) if isinstance(n, ast.expr)
+                n for n in flow.upstream(term, through_loads=False) if isinstance(n, ast.expr)
             )
             if self.parameter not in map(subject.parameter, behind):
                 found.append(term)
@@ -43,8 +43,8 @@ class StoredOutput:
                 left += terms(value.expression)
             elif not subject.parameter(term):
                 return None
-        reads = any(values.may_read_memory(node) for term in found for node in ast.walk(term))
-        holds = all(values.holds_at(term, values.statement(store.node)) for term in found)
+        reads = any(map(flow.reads_memory, found))
+        holds = all(flow.holds_at(term, flow.statement(store.node)) for term in found)
         return (
             sorted(found, key=lambda n: (n.lineno, n.col_offset)) if holds and not reads else None
         )

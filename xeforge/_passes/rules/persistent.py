@@ -10,7 +10,8 @@ from xeforge._analysis.language import number
 from xeforge._core.verdicts import Probe
 from xeforge._edit.editor import Editor
 from xeforge._passes.launcher import Launcher
-from xeforge._passes.rules.kernel_edits import has_own_lines, in_copy, statements, tl
+from xeforge._passes.registry import rule
+from xeforge._passes.rules.kernel_edits import has_own_lines, in_copy, statements
 from xeforge._passes.subject import Match, Subject
 from xeforge._passes.templates import define
 
@@ -34,7 +35,7 @@ def _asks_in_helper(subject: Subject) -> bool:
 
 
 def _loop_over_tiles(subject: Subject, launcher: Launcher, programs: str, editor: Editor) -> None:
-    sizes = [str(launcher.in_kernel(size, tl(editor, "cdiv"))) for size in launcher.axes]
+    sizes = [str(launcher.in_kernel(size, editor.tl("cdiv"))) for size in launcher.axes]
     tile = subject.fresh("tile")
     counts = [
         subject.fresh("n_tiles" if len(sizes) == 1 else f"n_tiles_{i}") for i in range(len(sizes))
@@ -57,20 +58,21 @@ def _loop_over_tiles(subject: Subject, launcher: Launcher, programs: str, editor
                 editor, node, [*ids, "0", "0"][axis] if is_id else [*counts, "1", "1"][axis]
             )
     head = [f"{count} = {size}" for count, size in zip(counts, sizes, strict=True)]
-    first, step = (f"{tl(editor, name)}(0)" for name in _IDS)
-    head.append(f"for {tile} in {tl(editor, 'range')}({first}, {' * '.join(counts)}, {step}):")
+    first, step = (f"{editor.tl(name)}(0)" for name in _IDS)
+    head.append(f"for {tile} in {editor.tl('range')}({first}, {' * '.join(counts)}, {step}):")
     head += [f"    {new} = {old}" for old, new in renamed.items()]
     body = statements(subject.function)
     editor.nest(body[0], body[-1], "\n".join(head))
     total = " * ".join(editor.as_operand(editor.excerpt(size), "*") for size in launcher.axes)
     launcher.set_grid(editor, [f"min({total}, {programs})"])
-    target = subject.occasion.target
+    target = subject.context.target
     define(editor, _CORES.format(cores=target.cores, name=target.name), launcher.function)
 
 
+@rule("make_persistent")
 def make_persistent(subject: Subject) -> Iterator[Match]:
     launcher = subject.launcher
-    view = subject.occasion.views[0]
+    view = subject.context.views[0]
     if launcher is None or not launcher.axes or not has_own_lines(subject):
         return
     tensors = (launcher.arguments.get(name) for name in view.tensors)
@@ -86,7 +88,7 @@ def make_persistent(subject: Subject) -> Iterator[Match]:
         and not subject.effects.synchronises
         and not _asks_in_helper(subject)
     ):
-        resident = subject.occasion.findings[0].figures.get("resident", 1)
+        resident = subject.context.findings[0].figures.get("resident", 1)
         programs = f"_cores_of({tensor.id}.device)" + f" * {resident}" * (resident != 1)
         # With so many cores, no input that the interpreter can run gives a program a second tile.
         few = Probe(programs, f"min(3, {programs})")

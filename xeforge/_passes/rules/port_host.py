@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import ast
+from collections.abc import Iterator, Sequence
+from functools import partial
 
 from xeforge._analysis.flow import Flow
 from xeforge._analysis.nesting import enclosing, function_of
 from xeforge._backends.intel import portability, switches
 from xeforge._backends.intel.options import grf_mode
 from xeforge._edit.editor import Editor
+from xeforge._passes.registry import rule
 from xeforge._passes.rewrite_context import RewriteContext
+from xeforge._passes.rules.port_kernels import obstacles_at
+from xeforge._passes.subject import Match, Subject
 
 _ALSO_IN_XPU = {
     *("device", "device_of", "current_device", "set_device", "synchronize", "Event", "Stream"),
@@ -23,16 +28,11 @@ _CORE_COUNT = '''def _core_count(properties):
     return getattr(properties, "multi_processor_count", None) or properties.gpu_subslice_count'''
 
 
-def _nodes(editor: Editor, occasion: RewriteContext, kind: str) -> list[ast.AST]:
-    found = portability.obstacles(editor.module)
-    return [each.node for each in found if each.id == kind and each.line in occasion.lines]
-
-
-def _tensor(editor: Editor, occasion: RewriteContext, node: ast.AST) -> str | None:
+def _tensor(editor: Editor, context: RewriteContext, node: ast.AST) -> str | None:
     """A tensor on the GPU that is in scope at the node."""
     module = editor.module
     function = function_of(module, node)
-    for name, parameter in occasion.tensors.items():
+    for name, parameter in context.tensors.items():
         if function is not None and function is module.functions.get(name):
             in_body = any(outer in function.body for outer in enclosing(module, node))
             # `x = x.contiguous()` keeps it there.
@@ -130,34 +130,48 @@ def _port(editor: Editor, node: ast.AST, tensor: str | None) -> None:
             editor.replace(owner, api or _either(editor, owner, editor.require("torch.cuda")))
 
 
-def follow_tensors(editor: Editor, occasion: RewriteContext) -> None:
-    nodes = _nodes(editor, occasion, "cuda-device")
+def _port_devices(context: RewriteContext, nodes: Sequence[ast.AST], editor: Editor) -> None:
     for node in nodes:
-        _port(editor, node, _tensor(editor, occasion, node))
+        _port(editor, node, _tensor(editor, context, node))
     counts = [node for node in nodes if getattr(node, "attr", "") == "multi_processor_count"]
     if counts and "_core_count" not in editor.module.functions:
         editor.define(_CORE_COUNT, counts[0])
 
 
-def switch_options(editor: Editor, occasion: RewriteContext) -> None:
-    module = editor.module
-    nodes = _nodes(editor, occasion, "nvidia-option")
+@rule("follow_tensors", whole_file=True)
+def follow_tensors(subject: Subject) -> Iterator[Match]:
+    if nodes := obstacles_at(subject, "cuda-device"):
+        yield Match(
+            subject.module.statement(nodes[0]), partial(_port_devices, subject.context, nodes)
+        )
+
+
+def _switch(nodes: Sequence[ast.AST], editor: Editor) -> None:
+    opening = f"**{switches.NVIDIA_ONLY}("
     for node in nodes:
+        table = editor.module.parents[node]
         if isinstance(node, ast.keyword):
-            (start, end) = editor.span(node)
-            opening = f"**{switches.NVIDIA_ONLY}("
-            editor.splice(start, start, opening)
-            editor.splice(end, end, ")")
-        elif isinstance(node, ast.Constant) and isinstance(table := module.parents[node], ast.Dict):
+            editor.wrap(node, opening, ")")
+        elif isinstance(node, ast.Constant) and isinstance(table, ast.Dict):
             start, end = editor.outer_span(table.values[table.keys.index(node)])
-            editor.splice(editor.span(node)[0], start, f"**{switches.NVIDIA_ONLY}({node.value!s}=")
+            editor.splice(editor.span(node)[0], start, f"{opening}{node.value!s}=")
             editor.splice(end, end, ")")
-    if nodes:
-        switches.define_nvidia_only(editor, nodes[0])
+    switches.define_nvidia_only(editor, nodes[0])
 
 
-def respell_grf_mode(editor: Editor, occasion: RewriteContext) -> None:
-    version = occasion.target.triton
-    for mode in portability.misspelled_grf_modes(editor.module.tree, version):
-        if mode.lineno in occasion.lines:
-            editor.replace(mode, editor.quote(grf_mode(str(mode.value), version)))
+@rule("switch_options", whole_file=True)
+def switch_options(subject: Subject) -> Iterator[Match]:
+    if nodes := obstacles_at(subject, "nvidia-option"):
+        yield Match(subject.module.statement(nodes[0]), partial(_switch, nodes))
+
+
+def _respell(mode: ast.Constant, version: str, editor: Editor) -> None:
+    editor.replace(mode, editor.quote(grf_mode(str(mode.value), version)))
+
+
+@rule("respell_grf_mode", whole_file=True)
+def respell_grf_mode(subject: Subject) -> Iterator[Match]:
+    version = subject.context.target.triton
+    for mode in portability.misspelled_grf_modes(subject.module.tree, version):
+        if mode.lineno in subject.context.lines:
+            yield Match(mode, partial(_respell, mode, version))

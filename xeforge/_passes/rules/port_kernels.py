@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import ast
 import re
+from collections.abc import Iterator
+from functools import partial
 
 from xeforge._analysis import ptx
 from xeforge._analysis.flow import Flow
+from xeforge._analysis.index import covers
 from xeforge._analysis.nesting import function_of
 from xeforge._backends.intel import portability
 from xeforge._backends.intel.portability import (
@@ -16,10 +19,18 @@ from xeforge._backends.intel.portability import (
     NVIDIA_LIBDEVICE,
 )
 from xeforge._edit.editor import Editor
-from xeforge._passes.rewrite_context import RewriteContext
+from xeforge._edit.names import unused, used_in
+from xeforge._passes.registry import rule
+from xeforge._passes.subject import Match, Subject
 
 _IN_TRITON = ("exp2", "log2", "rsqrt", "sqrt", "sin", "cos")
 _ASSEMBLY_PARAMETERS = ("asm", "constraints", "args", "dtype")
+
+
+def obstacles_at(subject: Subject, kind: str) -> list[ast.expr | ast.stmt | ast.keyword]:
+    """The CUDA-only code of one kind that the findings point at."""
+    found = portability.obstacles(subject.module)
+    return [each.node for each in found if each.id == kind and each.line in subject.context.lines]
 
 
 def libdevice(editor: Editor, function: str) -> str:
@@ -28,13 +39,13 @@ def libdevice(editor: Editor, function: str) -> str:
     for name, meaning in module.imports.items():
         if meaning in (LIBDEVICE, NVIDIA_LIBDEVICE) and module.spell(meaning) == name:
             return f"{name}.{function}"
-    name = Flow(module, module.tree).unused_name("libdevice")
+    name = unused("libdevice", used_in(module.tree))
     renamed = f" as {name}" * (name != "libdevice")
     editor.add_import(f"from triton.language.extra import libdevice{renamed}")
     return f"{name}.{function}"
 
 
-def _port_import(editor: Editor, node: ast.Import | ast.ImportFrom) -> None:
+def _port_import(node: ast.Import | ast.ImportFrom, editor: Editor) -> None:
     if isinstance(node, ast.Import) and not all(alias.asname for alias in node.names):
         return  # It binds only `triton`. The calls through it are findings of their own.
     if getattr(node, "module", "") == NVIDIA_EXTRAS and len(node.names) > 1:
@@ -49,16 +60,19 @@ def _port_import(editor: Editor, node: ast.Import | ast.ImportFrom) -> None:
         editor.splice(*editor.span(node), re.sub(r"\bextra\.cuda\b", "extra", editor.source(node)))
 
 
-def use_portable_libdevice(editor: Editor, occasion: RewriteContext) -> None:
-    for obstacle in portability.obstacles(editor.module):
-        if obstacle.id != "cuda-libdevice" or obstacle.line not in occasion.lines:
-            continue
-        if isinstance(obstacle.node, ast.Import | ast.ImportFrom):
-            _port_import(editor, obstacle.node)
-            continue
-        name = editor.module.dotted(obstacle.node).rpartition(".")[2]
-        if portable := NOT_IN_INTEL_LIBDEVICE.get(name, name):
-            editor.replace(obstacle.node, libdevice(editor, portable))
+def _port_function(node: ast.expr, editor: Editor) -> None:
+    name = editor.module.dotted(node).rpartition(".")[2]
+    if portable := NOT_IN_INTEL_LIBDEVICE.get(name, name):
+        editor.replace(node, libdevice(editor, portable))
+
+
+@rule("use_portable_libdevice", whole_file=True)
+def use_portable_libdevice(subject: Subject) -> Iterator[Match]:
+    for node in obstacles_at(subject, "cuda-libdevice"):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            yield Match(node, partial(_port_import, node))
+        elif isinstance(node, ast.expr):
+            yield Match(node, partial(_port_function, node))
 
 
 def _around(editor: Editor, name: str, is_operand: bool) -> tuple[str, str] | None:
@@ -70,7 +84,7 @@ def _around(editor: Editor, name: str, is_operand: bool) -> tuple[str, str] | No
     return (f"{editor.require(f'triton.language.{name}')}(", ")") if name in _IN_TRITON else None
 
 
-def _replace_call(editor: Editor, call: ast.Call) -> None:
+def _replace_call(call: ast.Call, editor: Editor) -> None:
     module = editor.module
     flow = Flow(module, function_of(module, call) or module.tree)
     given = dict(zip(_ASSEMBLY_PARAMETERS, call.args, strict=False))
@@ -100,7 +114,7 @@ def _replace_call(editor: Editor, call: ast.Call) -> None:
         after = f"{after})"
     if narrow:
         # Triton's functions take float32 at the least.
-        float32 = editor.require("triton.language.float32")
+        float32 = editor.tl("float32")
         before += "(" * is_compound
         after = f"{')' * is_compound}.to({float32}){after}.to({editor.source(dtype)})"
     # The operand stays in place, since it may hold assembly of its own.
@@ -110,20 +124,22 @@ def _replace_call(editor: Editor, call: ast.Call) -> None:
     editor.splice(inner_end, end, after)
 
 
-def replace_ptx(editor: Editor, occasion: RewriteContext) -> None:
-    for obstacle in portability.obstacles(editor.module):
-        wanted = obstacle.id == "inline-ptx" and obstacle.line in occasion.lines
-        if wanted and isinstance(obstacle.node, ast.Call):
-            _replace_call(editor, obstacle.node)
+@rule("replace_ptx", whole_file=True)
+def replace_ptx(subject: Subject) -> Iterator[Match]:
+    for node in obstacles_at(subject, "inline-ptx"):
+        if isinstance(node, ast.Call):
+            yield Match(node, partial(_replace_call, node))
 
 
-def narrow_fp64(editor: Editor, occasion: RewriteContext) -> None:
-    module = editor.module
-    for kernel in module.jitted:
-        for node in ast.walk(kernel):
-            if isinstance(node, ast.expr) and module.dotted(node) == "triton.language.float64":
-                statement = module.statement(node)
-                if any(
-                    statement.lineno <= n <= (statement.end_lineno or 0) for n in occasion.lines
-                ):
-                    editor.replace(node, editor.require("triton.language.float32"))
+def _to_float32(node: ast.expr, editor: Editor) -> None:
+    editor.replace(node, editor.tl("float32"))
+
+
+@rule("narrow_fp64", whole_file=True)
+def narrow_fp64(subject: Subject) -> Iterator[Match]:
+    module = subject.module
+    for node in (node for kernel in module.jitted for node in ast.walk(kernel)):
+        is_wide = module.dotted(node) == "triton.language.float64"
+        if is_wide and covers(module.statement(node), subject.context.lines):
+            assert isinstance(node, ast.expr)
+            yield Match(node, partial(_to_float32, node))

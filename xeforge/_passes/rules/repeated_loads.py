@@ -8,26 +8,27 @@ from functools import partial
 
 from xeforge._analysis.effects import Access
 from xeforge._edit.editor import Editor
+from xeforge._passes.registry import rule
 from xeforge._passes.rules.kernel_edits import has_own_lines, if_promised, takes_flags, without
 from xeforge._passes.subject import Match, Subject
 
 
 def _writes_between(subject: Subject, first: Access, second: Access) -> list[Access]:
-    values = subject.values
+    flow = subject.flow
     accesses = subject.effects.accesses
     between = accesses[accesses.index(first) : accesses.index(second)]
-    for loop in set(values.loops(second.node)) - set(values.loops(first.node)):
+    for loop in set(flow.loops(second.node)) - set(flow.loops(first.node)):
         between += subject.effects.within(loop)
     return [access for access in between if access.writes]
 
 
 def _is_still_good(subject: Subject, first: Access, second: Access) -> bool:
-    values = subject.values
-    statement = values.statement(first.node)
-    around = list(values.around(second.node))
-    if any(isinstance(each, ast.IfExp | ast.BoolOp) for each in values.around(first.node)):
+    flow = subject.flow
+    statement = flow.statement(first.node)
+    around = list(flow.around(second.node))
+    if any(isinstance(each, ast.IfExp | ast.BoolOp) for each in flow.around(first.node)):
         return False
-    if isinstance(statement, ast.While) or not set(values.block(statement)) & set(around):
+    if isinstance(statement, ast.While) or not set(flow.block(statement)) & set(around):
         return False
     if not (writes := _writes_between(subject, first, second)):
         return True
@@ -38,19 +39,16 @@ def _is_still_good(subject: Subject, first: Access, second: Access) -> bool:
 
 def _named(subject: Subject, first: ast.expr, second: ast.expr) -> tuple[ast.expr, str] | None:
     """The part of the second's expression that a name already holds."""
-    values = subject.values
+    flow = subject.flow
     while True:
-        above = values.parent(first)
-        beside = values.parent(second)
-        for value in values.made.get(above, ()):
-            if (
-                value.expression is first
-                and values.at(values.statement(second), value.name) is value
-            ):
+        above = flow.parent(first)
+        beside = flow.parent(second)
+        for value in flow.made.get(above, ()):
+            if value.expression is first and flow.at(flow.statement(second), value.name) is value:
                 return second, value.name
         if not isinstance(above, ast.expr) or not isinstance(beside, ast.expr):
             return None
-        if not values.same(above, beside):
+        if not flow.same(above, beside):
             return None
         first = above
         second = beside
@@ -62,7 +60,7 @@ def _reuse(subject: Subject, first: Access, later: list[Access], editor: Editor)
         found = _named(subject, first.node, access.node)
         if not found and not name:
             name = subject.fresh(min(subject.pointers(first)).removesuffix("_ptr").lower())
-            statement = subject.values.statement(first.node)
+            statement = subject.flow.statement(first.node)
             editor.insert_above(statement, f"{name} = {editor.excerpt(first.node)}")
             editor.replace(first.node, name)
         node, text = found or (access.node, name)
@@ -72,10 +70,11 @@ def _reuse(subject: Subject, first: Access, later: list[Access], editor: Editor)
             editor.replace(node, text)
 
 
+@rule("reuse_loads")
 def reuse_loads(subject: Subject) -> Iterator[Match]:
     loads = [a for a in subject.effects.accesses if a.kind == "load" and "volatile" not in a.given]
     loads = [a for a in loads if a.roots and len(subject.effects.within(a.node)) == 1]
-    keys = {access.node: subject.values.key(access.node) for access in loads}
+    keys = {access.node: subject.flow.key(access.node) for access in loads}
     while loads and has_own_lines(subject):
         first, *loads = loads
         alike = (each for each in loads if keys[each.node] == keys[first.node])

@@ -7,13 +7,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from xeforge._analysis.allocations import allocation
+from xeforge._analysis.flow import Value
 from xeforge._analysis.index import constexprs
 from xeforge._analysis.language import number
-from xeforge._analysis.values import Value
 from xeforge._core.verdicts import Probe
 from xeforge._edit.editor import Editor
+from xeforge._passes.registry import rule
 from xeforge._passes.rules import loops
-from xeforge._passes.rules.kernel_edits import above_comments, at_top, tl
+from xeforge._passes.rules.kernel_edits import above_comments, at_top
 from xeforge._passes.rules.outputs import StoredOutput, outputs
 from xeforge._passes.subject import Match, Subject
 
@@ -50,7 +51,7 @@ class _Split:
             subject,
             editor,
             f"# Each of {splits} programs takes a share of the loop, and has its own output.\n"
-            f"{split} = {tl(editor, 'program_id')}({axis}) % {splits}\n"
+            f"{split} = {editor.tl('program_id')}({axis}) % {splits}\n"
             f"{self.output.parameter} += {split} * {stride}",
         )
         step = f" * {subject.text(editor, bounds.step)}" if bounds.step else ""
@@ -84,7 +85,7 @@ class _Split:
         count = self.count
         parts = launcher.fresh("parts")
         name = output.name
-        room = 1 << (subject.occasion.target.cores * _ELEMENTS_A_CORE).bit_length() - 1
+        room = 1 << (subject.context.target.cores * _ELEMENTS_A_CORE).bit_length() - 1
         length = editor.as_operand(editor.excerpt(self.length))
         wide = editor.require("torch.float32")
         editor.insert_above(
@@ -100,7 +101,7 @@ class _Split:
         editor.replace(launcher.arguments[output.parameter], parts)
         sizes = [*map(editor.excerpt, launcher.axes), f"{launcher.meta}[{editor.quote(splits)}]"]
         launcher.set_grid(editor, sizes, launcher.meta)
-        constant = f": {tl(editor, 'constexpr')} = 1"
+        constant = f": {editor.tl('constexpr')} = 1"
         launcher.add_arguments(
             editor, [(stride, "=0", f"{name}.numel()"), (splits, constant, count)]
         )
@@ -113,7 +114,7 @@ def _casts(output: StoredOutput) -> tuple[list[str], ast.expr]:
     node = output.stores[0].given["value"]
     types = []
     while given := subject.called(node := loops.only_use(subject, node), "cast"):
-        types.append(ast.unparse(subject.values.resolve(given.get("dtype", node))))
+        types.append(ast.unparse(subject.flow.expand(given.get("dtype", node))))
         node = given["input"]
     return types, node
 
@@ -124,11 +125,8 @@ def _is_stored_as_it_is(output: StoredOutput, total: Value) -> bool:
     if not all(each.endswith(("element_ty", "float16", "float32")) for each in types):
         return False
     after = loops.afterwards(total)
-    statement = subject.values.statement(output.stores[0].node)
-    return (
-        subject.values.readers(after) == [node]
-        and subject.values.at(statement, total.name) is after
-    )
+    statement = subject.flow.statement(output.stores[0].node)
+    return subject.flow.readers(after) == [node] and subject.flow.at(statement, total.name) is after
 
 
 def _steps(subject: Subject, loop: ast.For, total: Value) -> dict[str, ast.expr] | None:
@@ -136,8 +134,8 @@ def _steps(subject: Subject, loop: ast.For, total: Value) -> dict[str, ast.expr]
     for value in (each for each in loops.carried(subject, loop) if each is not total):
         following = value.merged[-1]
         match following.expression:
-            case ast.BinOp(own, ast.Add(), step) if subject.values.of.get(own) is value:
-                if following.statement in loop.body and not subject.values.varies(step, loop):
+            case ast.BinOp(own, ast.Add(), step) if subject.flow.of.get(own) is value:
+                if following.statement in loop.body and not subject.flow.varies(step, loop):
                     found[value.name] = step
                     continue
         return None
@@ -146,8 +144,8 @@ def _steps(subject: Subject, loop: ast.For, total: Value) -> dict[str, ast.expr]
 
 def _length(output: StoredOutput, bounds: loops.Range) -> ast.expr | None:
     subject = output.subject
-    scalars = output.subject.occasion.views[0].scalars
-    behind = (n for n in subject.values.behind(bounds.stop) if isinstance(n, ast.expr))
+    scalars = output.subject.context.views[0].scalars
+    behind = (n for n in subject.flow.upstream(bounds.stop) if isinstance(n, ast.expr))
     names = sorted(
         set(map(subject.parameter, behind)) & scalars.keys() & output.launcher.arguments.keys()
     )
@@ -155,6 +153,7 @@ def _length(output: StoredOutput, bounds: loops.Range) -> ast.expr | None:
     return output.launcher.arguments[max(sizes, key=scalars.__getitem__)] if sizes else None
 
 
+@rule("split_sum")
 def split_sum(subject: Subject) -> Iterator[Match]:
     writes = [access for access in subject.effects.accesses if access.writes]
     ids = (subject.called(node, "program_id", "num_programs") for node in subject.nodes)

@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import ast
 import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 from xeforge._analysis.flow import Flow
 from xeforge._edit.editor import Editor
-from xeforge._passes.rewrite_context import RewriteContext
+from xeforge._edit.names import unused, used_in
+from xeforge._passes.registry import rule
 from xeforge._passes.rules.dots import dots_at
+from xeforge._passes.subject import Match, Subject
 
 _GROUP = 8
 _COMMENT = (
@@ -31,7 +35,7 @@ class _Sizes:
 
 def _sizes(editor: Editor, flow: Flow, slow: ast.AST, fast: ast.AST) -> _Sizes | None:
     """None unless `fast` runs through its range first."""
-    count = editor.require("triton.language.num_programs")
+    count = editor.tl("num_programs")
     match slow, fast:
         case ast.BinOp(left, ast.FloorDiv(), right), ast.BinOp(same_left, ast.Mod(), same_right):
             alike = ast.dump(left) == ast.dump(same_left) and ast.dump(right) == ast.dump(
@@ -68,7 +72,7 @@ def _named(flow: Flow, node: ast.expr) -> str | None:
 
 def _reorder(editor: Editor, flow: Flow, slow: ast.expr, fast: ast.expr, sizes: _Sizes) -> None:
     body = flow.scope.body
-    swizzle = editor.require("triton.language.swizzle2d")
+    swizzle = editor.tl("swizzle2d")
     copies = [
         [
             n
@@ -92,7 +96,7 @@ def _reorder(editor: Editor, flow: Flow, slow: ast.expr, fast: ast.expr, sizes: 
         line = f"{pair} = {swizzle}({pair}, {sizes.text}, {_GROUP})"
         editor.insert_below(body[last], f"{_COMMENT}\n{sizes.guarded(line)}")
         return
-    fresh = [flow.unused_name(wish) for wish in ("tile_i", "tile_j")]
+    fresh = [unused(wish, used_in(flow.scope)) for wish in ("tile_i", "tile_j")]
     first = next(s for s in body if any(n in copies[0] + copies[1] for n in ast.walk(s)))
     pair = ", ".join(fresh)
     line = f"{pair} = {swizzle}({pair}, {sizes.text}, {_GROUP})"
@@ -103,30 +107,24 @@ def _reorder(editor: Editor, flow: Flow, slow: ast.expr, fast: ast.expr, sizes: 
             editor.replace(node, name)
 
 
-def group_tile_order(editor: Editor, occasion: RewriteContext) -> None:
-    for line in occasion.lines:
-        _group(editor, line)
+def _group(flow: Flow, operands: list[ast.expr], editor: Editor) -> None:
+    """Looks for the two tile indices: each feeds one of the dot's operands and not the other."""
+    left, right = map(flow.behind, operands)
+    own = []
+    for mine, theirs in ((left, set(right)), (right, set(left))):
+        nodes = [n for n in mine if n not in theirs and isinstance(n, ast.BinOp | ast.Call)]
+        own.append(
+            [n for n in nodes if isinstance(n, ast.BinOp) or flow.program_axis(n) is not None]
+        )
+    for pair in itertools.product(*own):
+        for slow, fast in (pair, pair[::-1]):
+            if sizes := _sizes(editor, flow, slow, fast):
+                _reorder(editor, flow, slow, fast, sizes)
+                return
 
 
-def _group(editor: Editor, line: int) -> None:
-    for flow, (first, second) in itertools.islice(dots_at(editor.module, line), 1):
-        left = flow.behind(first)
-        right = flow.behind(second)
-        own = [
-            [
-                n
-                for n in mine
-                if n not in theirs
-                and (isinstance(n, ast.BinOp) or flow.program_axis(n) is not None)
-            ]
-            for mine, theirs in ((left, set(right)), (right, set(left)))
-        ]
-        for pair in itertools.product(*own):
-            for slow, fast in (pair, pair[::-1]):
-                if (
-                    isinstance(slow, ast.expr)
-                    and isinstance(fast, ast.expr)
-                    and (sizes := _sizes(editor, flow, slow, fast))
-                ):
-                    _reorder(editor, flow, slow, fast, sizes)
-                    return
+@rule("group_tile_order", whole_file=True)
+def group_tile_order(subject: Subject) -> Iterator[Match]:
+    for line in subject.context.lines:
+        for flow, operands in itertools.islice(dots_at(subject.module, line), 1):
+            yield Match(operands[0], partial(_group, flow, operands))

@@ -9,13 +9,13 @@ from functools import partial
 from typing import NamedTuple
 
 from xeforge._analysis.effects import Access
+from xeforge._analysis.flow import Value
 from xeforge._analysis.language import number
-from xeforge._analysis.values import Value
 from xeforge._core.calls import TensorSpec
 from xeforge._core.verdicts import Probe
 from xeforge._edit.editor import Editor
 from xeforge._passes import torch_ops
-from xeforge._passes.rules.kernel_edits import tl
+from xeforge._passes.registry import rule
 from xeforge._passes.rules.outputs import StoredOutput, outputs
 from xeforge._passes.rules.port_kernels import libdevice
 from xeforge._passes.subject import Match, Subject
@@ -79,14 +79,14 @@ class _Epilogue:
         """The launcher's parameters that it takes, each a `number`, a `row` or a `whole` tensor."""
         self.fused: list[tuple[ast.expr, str]] = []
         """Each of the launcher's expressions that it stands for, with the tensor that goes in."""
-        self._current = self.launcher.values.made[output.made][0]
+        self._current = self.launcher.flow.made[output.made][0]
         self._name = "x"
         self.flag = self.launcher.fresh("fused")
 
     def _kind(self, name: str) -> str:
         """The kind of operand that a parameter is in every recorded call, or an empty string."""
-        calls = self.subject.occasion.calls.get(self.launcher.site.function, ())
-        views = self.subject.occasion.views
+        calls = self.subject.context.calls.get(self.launcher.site.function, ())
+        views = self.subject.context.views
         shapes = [view.tensors[self.output.parameter][0] for view in views]
         kinds = set()
         for given in (call.arguments.get(name) for call in calls):
@@ -103,14 +103,14 @@ class _Epilogue:
     def _leaf(self, node: ast.expr) -> str:
         """The epilogue's name for the output or an operand, or an empty string."""
         if isinstance(node, ast.Subscript) and ast.unparse(node.slice) in ("(None, :)", "None"):
-            views = self.subject.occasion.views
+            views = self.subject.context.views
             node = node.value
             if (
                 any(len(view.tensors[self.output.parameter][0]) < 2 for view in views)
                 or self._kind(ast.unparse(node)) != "row"
             ):
                 return ""
-        value = self.launcher.values.of.get(node)
+        value = self.launcher.flow.of.get(node)
         if value is self._current:
             return self._name
         if value is None or value.statement or not (kind := self._kind(value.name)):
@@ -142,8 +142,8 @@ class _Epilogue:
 
     def _largest(self, statement: ast.stmt, readers: Sequence[ast.Name]) -> ast.expr | None:
         """Translates the largest fusable expression in a statement that holds all of `readers`."""
-        values = self.launcher.values
-        wholes = [whole for whole, update in values.updates.items() if update is statement]
+        flow = self.launcher.flow
+        wholes = [whole for whole, update in flow.updates.items() if update is statement]
         for node in (*wholes, *ast.walk(statement)):
             if not isinstance(node, ast.expr) or not set(readers) <= set(ast.walk(node)):
                 continue
@@ -151,7 +151,7 @@ class _Epilogue:
             if torch_ops.operation(node, self._resolve) and (name := self._translate(node)):
                 self._name = name
                 choices = (ast.IfExp, ast.BoolOp, ast.Lambda, ast.ListComp, ast.GeneratorExp)
-                return None if any(isinstance(n, choices) for n in values.around(node)) else node
+                return None if any(isinstance(n, choices) for n in flow.around(node)) else node
             self.steps, self.operands = before
         return None
 
@@ -173,7 +173,7 @@ class _Epilogue:
                 self.steps, self.operands = kept
                 break
             self.fused.append((node, self._current.name))
-            made: list[Value] = [v for v in launcher.values.made[statement] if v.expression is node]
+            made: list[Value] = [v for v in launcher.flow.made[statement] if v.expression is node]
             if len(made) != 1:
                 break
             self._current = made[0]
@@ -202,7 +202,7 @@ class _Epilogue:
 
         rest = [part for part in parts if not is_row(part)]
         if len(rest) == len(parts) - 1 and all(
-            len(v.tensors[output.parameter][0]) == 2 for v in self.subject.occasion.views
+            len(v.tensors[output.parameter][0]) == 2 for v in self.subject.context.views
         ):
             return output.offset_text(editor, rest)
         return f"({output.offset_text(editor, parts)}) % {width}"
@@ -269,13 +269,13 @@ class _Epilogue:
                 f"{stored} = {editor.excerpt(value)}\nif {flag}:\n    {stored} = "
                 + call.replace("\n", "\n    ")
             )
-            editor.insert_above(subject.values.statement(store.node), lines)
+            editor.insert_above(subject.flow.statement(store.node), lines)
             editor.replace(value, stored)
         added = [(new, "=None", f"{old} if {self.flag} else None") for old, new in names.items()]
         if "row" in kinds:
             added.append((width, "=0", f"{output.name}.shape[-1] if {self.flag} else 0"))
         self.launcher.add_arguments(
-            editor, [*added, (flag, f": {tl(editor, 'constexpr')} = False", self.flag)]
+            editor, [*added, (flag, f": {editor.tl('constexpr')} = False", self.flag)]
         )
 
     def edit(self, editor: Editor) -> None:
@@ -289,7 +289,7 @@ class _Epilogue:
         test = f"_can_fuse({', '.join([name, *pairs])})"
         if "row" in self.operands.values() and not launcher.has_rows(self.output.made):
             # A result with fewer axes than `bias[None, :]` would gain one in torch.
-            views = self.subject.occasion.views
+            views = self.subject.context.views
             rank = min(2, *(len(view.tensors[self.output.parameter][0]) for view in views))
             test += f" and {name}.ndim >= {rank}"
         if not all(step.ignores_autocast for step in self.steps):
@@ -297,9 +297,9 @@ class _Epilogue:
             test += f"\n{self.flag} = {self.flag} and not {autocast}"
         editor.insert_above(launcher.outer, f"{self.flag} = {test}")
         for node, tensor in self.fused:
-            statement = launcher.values.statement(node)
+            statement = launcher.flow.statement(node)
             if (
-                node in launcher.values.updates
+                node in launcher.flow.updates
                 or ast.unparse(statement) == f"{tensor} = {ast.unparse(node)}"
             ):
                 editor.nest(statement, statement, f"if not {self.flag}:")
@@ -310,6 +310,7 @@ class _Epilogue:
                 )
 
 
+@rule("fuse_torch_ops")
 def fuse_torch_ops(subject: Subject) -> Iterator[Match]:
     for epilogue in map(_Epilogue, outputs(subject)):
         if epilogue.follow() and epilogue.is_possible:

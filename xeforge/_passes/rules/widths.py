@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 
 from xeforge._edit.editor import Editor
-from xeforge._passes.rules.kernel_edits import tl
+from xeforge._passes.registry import rule
 from xeforge._passes.subject import Match, Subject
 
 NEAR_THE_LIMIT = 1 << 30
@@ -16,7 +16,7 @@ NEAR_THE_LIMIT = 1 << 30
 def _extents(subject: Subject) -> dict[str, tuple[int, int]]:
     """For each tensor, the most elements that a recorded one spans, and its largest stride."""
     found: dict[str, tuple[int, int]] = {}
-    for view in subject.occasion.views:
+    for view in subject.context.views:
         for name, (shape, strides, _) in view.tensors.items():
             pairs = [(n, stride) for n, stride in zip(shape, strides, strict=True) if n > 1]
             extent = 1 + sum((n - 1) * stride for n, stride in pairs)
@@ -26,11 +26,11 @@ def _extents(subject: Subject) -> dict[str, tuple[int, int]]:
 
 
 def _to_widen(subject: Subject, product: ast.BinOp, stride: int) -> list[ast.expr]:
-    behind = subject.values.behind(product, through_loads=False)
+    behind = subject.flow.upstream(product, through_loads=False)
     if ids := [n for n in behind if isinstance(n, ast.Call) and subject.name_of(n) == "program_id"]:
         return list(ids)
     scalars = {
-        n for v in subject.occasion.views for n, each in v.scalars.items() if each == stride > 1
+        n for v in subject.context.views for n, each in v.scalars.items() if each == stride > 1
     }
     return [side for side in (product.left, product.right) if subject.parameter(side) in scalars][
         :1
@@ -40,10 +40,10 @@ def _to_widen(subject: Subject, product: ast.BinOp, stride: int) -> list[ast.exp
 def _widen(subject: Subject, nodes: Sequence[ast.expr], editor: Editor) -> None:
     for node in nodes:
         if isinstance(node, ast.Call):
-            editor.wrap(node, "", f".to({tl(editor, 'int64')})")
+            editor.wrap(node, "", f".to({editor.tl('int64')})")
         else:
             # A stride of one reaches the kernel as a constant, which has no `.to`.
-            editor.wrap(node, f"{tl(editor, 'cast')}(", f", {tl(editor, 'int64')})")
+            editor.wrap(node, f"{editor.tl('cast')}(", f", {editor.tl('int64')})")
 
 
 def _narrow_products(subject: Subject, nodes: Sequence[ast.AST]) -> Iterator[ast.BinOp]:
@@ -53,6 +53,7 @@ def _narrow_products(subject: Subject, nodes: Sequence[ast.AST]) -> Iterator[ast
             yield node
 
 
+@rule("widen_offsets")
 def widen_offsets(subject: Subject) -> Iterator[Match]:
     """Far from the limit there is only advice, since 64-bit offsets are slower."""
     # Descriptors and block pointers take 32-bit indices, and compute in 64 bits themselves.
@@ -65,7 +66,7 @@ def widen_offsets(subject: Subject) -> Iterator[Match]:
     large = {n for n, (extent, _) in extents.items() if extent >= min(largest, NEAR_THE_LIMIT)}
     for access in subject.effects.accesses:
         for name in sorted(access.roots & large):
-            behind = subject.values.behind(access.given["pointer"], through_loads=False)
+            behind = subject.flow.upstream(access.given["pointer"], through_loads=False)
             # An author who has widened one part of an address has thought about the rest.
             if is_near or all(subject.types.element(node) != "int64" for node in behind):
                 for product in _narrow_products(subject, behind):

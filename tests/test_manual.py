@@ -12,7 +12,7 @@ import typer
 from scripted import serving
 from support import ROOT, SCALE, command_line, python_path, sampled, write
 from xeforge._cli.app import app
-from xeforge._driver import settings
+from xeforge._core import settings
 
 PAGES = {path.name: path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
 COMMANDS = typer.main.get_command(app).commands
@@ -103,4 +103,4 @@ def test_every_page_option_and_setting_is_listed():
     options = (option.opts for each in COMMANDS.values() for option in each.params)
     assert [o for o in options if o[0][0] == "-" and not any(name in commands for name in o)] == []
     text = commands + PAGES["models.md"].read_text()
-    assert [n for n in settings._Given.model_fields if f"`{n.replace('_', '-')}`" not in text] == []
+    assert [n for n in settings.NAMES if f"`{n.replace('_', '-')}`" not in text] == []

@@ -14,7 +14,8 @@ import numpy as np
 from benchmarks import replay, tables
 from xeforge._autotune import exploration, shortlist, space, surrogate
 from xeforge._autotune.bench import Bench
-from xeforge._autotune.study import Search, Space
+from xeforge._autotune.space import Space
+from xeforge._autotune.study import Search
 from xeforge._perf import ranking
 
 _SEEDS = range(8)
@@ -67,10 +68,11 @@ def grid(folder: Path) -> None:
                 ranked, bench = _space(matmul, problem)
                 seconds.append(time.perf_counter() - start)
                 order = [
-                    us[tuple(ranked.configs[i].values())] for i in np.argsort(ranked.rough[0])[:20]
+                    us[tuple(ranked.configs[i].values())]
+                    for i in np.argsort(ranked.predicted[0])[:20]
                 ]
                 listed = [us[settings] for settings in _shortlist(ranked, bench)]
-                backwards = replace(ranked, rough=1 / ranked.rough)
+                backwards = replace(ranked, predicted=1 / ranked.predicted)
                 found = {
                     "first pick, no timings": listed[:1],
                     "shortlist of 5, no timings": [min(listed)],
@@ -83,7 +85,9 @@ def grid(folder: Path) -> None:
                         replay.guided(
                             replace(
                                 ranked,
-                                rough=np.random.default_rng(seed).permutation(ranked.rough, axis=1),
+                                predicted=np.random.default_rng(seed).permutation(
+                                    ranked.predicted, axis=1
+                                ),
                             ),
                             us,
                             50,

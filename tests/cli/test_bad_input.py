@@ -1,8 +1,8 @@
 import pytest
 
 from support import HEADER, SCALE, xeforge
+from xeforge._core import settings
 from xeforge._core.errors import InputError
-from xeforge._driver import settings
 from xeforge._execution import gpu
 
 GOOD = HEADER + SCALE

@@ -9,7 +9,7 @@ import xeforge
 from support import HEADER, SCALE, command_line, write
 from xeforge._core.errors import InputError
 from xeforge._edit import outputs
-from xeforge._store import sealed
+from xeforge._store import layouts
 
 RUN = 'scale(torch.ones(1 << 18, device="cuda"))\n'
 H100 = ("--target", "h100")
@@ -21,7 +21,7 @@ FILES = {
     "index.html": "<!doctype html><title>Mine</title>",
     "notes.txt": "Mine.",
     "report.json": '{"format": 1, "operations": []}',
-    "bundle.json": sealed.seal({"results": [], "patches": []}, 1).decode(),
+    "bundle.json": layouts.seal({"results": [], "patches": []}, 1).decode(),
 }
 COMMANDS = {
     ("export",): ["bundle.json"],

@@ -21,7 +21,7 @@ from xeforge._compat import wrappers
 from xeforge._core.errors import InputError
 from xeforge._driver import tuning
 from xeforge._runtime import result_cache
-from xeforge._store import bundles, saved_calls, sealed
+from xeforge._store import bundles, layouts, saved_calls
 from xeforge._store.results import Results
 
 FORMATS = Path(__file__).parent / "formats"
@@ -61,10 +61,10 @@ def test_a_bundle_serves_each_of_its_targets_and_nothing_is_written(
 
 
 def _resealed(data, version=bundles.FORMAT, **changes):
-    document = sealed.unseal(data, bundles.FORMAT)
+    _, document = layouts.unseal(data, bundles.FORMAT)
     for result in document["results"]:
         result |= changes
-    return sealed.seal(document, version)
+    return layouts.seal(document, version)
 
 
 @pytest.mark.parametrize(

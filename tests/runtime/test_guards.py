@@ -21,7 +21,7 @@ from xeforge._edit import withheld
 from xeforge._execution.workload.describe import Describer
 from xeforge._runtime import chooser, result_cache
 from xeforge._runtime import guards as evaluation
-from xeforge._store import bundles, saved_calls, sealed
+from xeforge._store import bundles, layouts, saved_calls
 from xeforge._store.keys import file_name
 from xeforge._store.results import Results
 
@@ -279,9 +279,9 @@ def as_format_1(searches, monkeypatch, tmp_path):
         fields = asdict(result)
         for name in ("guards", "is_format_1", "recorded_call"):
             del fields[name]
-        (Results().folder / f"{file_name(result.key)}.json").write_bytes(sealed.seal(fields, 1))
+        (Results().folder / f"{file_name(result.key)}.json").write_bytes(layouts.seal(fields, 1))
         if is_bundle:
-            Path("old.json").write_bytes(sealed.seal({"results": [fields], "patches": []}, 1))
+            Path("old.json").write_bytes(layouts.seal({"results": [fields], "patches": []}, 1))
             shutil.rmtree(tmp_path / "home")
             result_cache._bundle.cache_clear()
             monkeypatch.setenv("XEFORGE_BUNDLE", "old.json")

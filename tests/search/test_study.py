@@ -10,8 +10,11 @@ import optuna
 import pytest
 
 from xeforge._autotune import shortlist, store, surrogate
-from xeforge._autotune.study import ConfigTrial, Effort, Search, Space
+from xeforge._autotune.sampler import Effort
+from xeforge._autotune.space import Space
+from xeforge._autotune.study import ConfigTrial, Search
 from xeforge._core.errors import OutOfTime, XeforgeError
+from xeforge._core.settings import SAMPLERS
 
 SIZES = [16, 32, 64, 128, 256, 512]
 AXES = {"A": SIZES, "B": SIZES, "num_warps": [1, 2, 4, 8, 16]}
@@ -57,18 +60,43 @@ def search(ranked, bench, count=20, **options):
     return Search(ranked, bench, Effort(4, count), math.inf, **options).run()
 
 
-def test_no_trial_goes_to_a_repeat_a_wrong_config_or_one_that_does_not_fit():
+@pytest.mark.parametrize("sampler", SAMPLERS)
+def test_no_trial_goes_to_a_repeat_a_wrong_config_or_one_that_does_not_fit(sampler):
     bench, own = Bench(), {"A": 64, "B": 64, "num_warps": 4}
     search(
-        space({"A": 512, "B": 16, "num_warps": 16}), bench, 40, known=[ConfigTrial(own, [law(own)])]
+        space({"A": 512, "B": 16, "num_warps": 16}),
+        bench,
+        40,
+        originals=[ConfigTrial(own, [law(own)])],
+        sampler=sampler,
     )
     assert len({repr(config) for config in bench.timed}) == len(bench.timed) == 40
     assert all(c["A"] != 512 and c["num_warps"] != 16 and c != own for c in bench.timed)
 
 
+@pytest.mark.parametrize("sampler", SAMPLERS)
+def test_a_sampler_tries_all_of_a_small_space_and_nothing_outside_it(sampler):
+    axes = {"A": [64, 128], "B": [32, 64], "num_warps": [4], "grf_mode": [None]}
+    configs = [BEST, BEST | {"A": 64}, BEST | {"B": 64}]
+    small = Space(axes, configs, np.ones((1, 3)), np.ones(1))
+    found = Search(small, Bench(), Effort(1, 20), math.inf, sampler=sampler)
+    assert sorted(repr(trial.config) for trial in found.run()) == sorted(map(repr, configs))
+    assert type(found.study.sampler).__name__.lower() == f"{sampler}sampler"
+    assert found.study.best_params == BEST | {"grf_mode": None}
+
+
+def test_the_pruner_drops_only_a_config_that_is_slow_on_every_launch():
+    other = {"A": 16, "B": 512, "num_warps": 1}
+    originals = [ConfigTrial(config, [law(config), law(config, other)]) for config in (BEST, other)]
+    options = {"originals": originals, "pruner": optuna.pruners.ThresholdPruner(upper=1.4)}
+    trials = search(space(BEST, other), Bench(BEST, other), 30, sampler="random", **options)
+    assert [trial.pruned for trial in trials] == [min(trial.times) > 14 for trial in trials]
+    assert {trial.pruned for trial in trials} == {True, False}
+
+
 def test_it_starts_from_the_model_and_recovers_when_that_is_wrong():
     assert search(space(BEST), Bench(), 1)[0].config == BEST
-    backwards = replace(space(BEST), rough=1 / space(BEST).rough)
+    backwards = replace(space(BEST), predicted=1 / space(BEST).predicted)
     assert BEST in [trial.config for trial in search(backwards, Bench())]
     assert BEST in [t.config for t in search(space({"A": 16, "B": 256, "num_warps": 1}), Bench())]
 

@@ -15,7 +15,8 @@ import pytest
 
 from support import ROOT
 from xeforge._autotune import store
-from xeforge._autotune.study import ConfigTrial, Space
+from xeforge._autotune.space import Space
+from xeforge._autotune.study import ConfigTrial
 from xeforge._core.attempts import Alignment, Attempt, Citation
 from xeforge._core.evidence import Finding
 from xeforge._core.verdicts import Tolerance
@@ -83,7 +84,7 @@ def test_a_study_of_format_1_resumes_and_gives_hints(home):
     with store.opened(path, key, space) as stored:
         assert stored.trials() == [
             ConfigTrial({"BLOCK": 64}, [5, 7]),
-            ConfigTrial({"BLOCK": 32, "grf_mode": "256"}, [20, 30], dropped=True),
+            ConfigTrial({"BLOCK": 32, "grf_mode": "256"}, [20, 30], pruned=True),
         ]
     with store.opened(path, replace(key, launches="other"), space) as stored:
         assert not stored.trials() and stored.hints() == [{"BLOCK": 64}]

@@ -15,7 +15,7 @@ from xeforge._perf.launch_analyzer import LaunchAnalyzer, Use, config_key
 _TIMINGS = 13
 _FINAL_TIMINGS = 41
 _MAX_WIDTH = 16
-_TOO_SLOW = 1.4
+TOO_SLOW = 1.4
 """A config that takes this many times the best is timed no further."""
 
 
@@ -59,7 +59,7 @@ class Bench:
         if math.isinf(scale):
             return self._examiner.measure(use, [config], device, _TIMINGS, anywhere=True)[0]
         own, other = self._examiner.measure(
-            use, [config, leader.config], device, _TIMINGS, cutoff=_TOO_SLOW, anywhere=True
+            use, [config, leader.config], device, _TIMINGS, cutoff=TOO_SLOW, anywhere=True
         )
         return own * scale / other if math.isfinite(other) else own
 
@@ -75,10 +75,9 @@ class Bench:
             if (device := self._device) is None:
                 return done(ConfigTrial(config, self._predicted(config)))
             times = [self._against(config, i, leader, device) for i, leader in enumerate(leaders)]
-            slow = (times[i] > _TOO_SLOW * leader.times[i] for i, leader in enumerate(leaders))
             errors = (self._examiner.failure(use, [config]) for use in self._uses)
             failure = next((f"it failed: {error}" for error in errors if error), "")
-            return done(ConfigTrial(config, times, all(slow), failure))
+            return done(ConfigTrial(config, times, failure=failure))
 
         self._fleet.stations.each(trial, configs)
 

@@ -12,21 +12,24 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from optuna.pruners import NopPruner, ThresholdPruner
 
 from xeforge._analysis.index import index
 from xeforge._autotune import shortlist, space, store
-from xeforge._autotune.bench import Bench
+from xeforge._autotune.bench import TOO_SLOW, Bench
+from xeforge._autotune.sampler import BASELINES, Effort
 from xeforge._autotune.screen import Screen
-from xeforge._autotune.study import ConfigTrial, Effort, Search
+from xeforge._autotune.study import ConfigTrial, Search
 from xeforge._core.calls import Config
 from xeforge._core.errors import OutOfTime
 from xeforge._core.reports import SearchReport, TrialReport
+from xeforge._core.settings import Settings
 from xeforge._core.version import __version__
 from xeforge._perf.constants import FITTED
 from xeforge._perf.launch_analyzer import LaunchAnalyzer, Use, config_key
 
 PREDICTED = Effort(starts=10, trials=12)
-MEASURED = Effort(starts=4, trials=20, thrift=0.3)
+MEASURED = Effort(starts=4, trials=20, compile_penalty=0.3)
 _SHORT = Effort(starts=4, trials=4)
 _DEFAULT_SECONDS = 120.0
 _MOST_TRIALS = 200
@@ -49,6 +52,7 @@ class SearchSetup:
     """Whether the trials were all made beforehand."""
     short: bool = False
     """Whether to try only the model's first few, to see if a full search is worth its time."""
+    sampler: str = Settings.sampler
 
 
 @dataclass(frozen=True)
@@ -95,12 +99,12 @@ def _subject(
 def _line(trial: ConfigTrial, search: Search, seconds: float, basis: str) -> str:
     weights = search.space.weights
     axes = search.space.axes
-    best = np.min([each.times for each in (*search.known, *search.trials)], axis=0)
+    best = np.min([each.times for each in (*search.originals, *search.trials)], axis=0)
     settings = " ".join(f"{name}={trial.config[name]}" for name in axes if name in trial.config)
     head = f"trial {len(search.trials)}, {seconds:.0f} s: {settings}"
     if math.isinf(total := weights @ trial.times):
         return f"{head}: {trial.failure or 'it does not fit'}"
-    dropped = ", dropped" if trial.dropped else ""
+    dropped = ", dropped" if trial.pruned else ""
     return f"{head}: {basis} {total:,.1f} us{dropped} (best {weights @ best:,.1f})"
 
 
@@ -114,7 +118,7 @@ def _progress(kernel: str, search: Search) -> SearchReport:
         TrialReport({name: t.config[name] for name in axes if name in t.config}, total(t.times))
         for t in search.trials
     )
-    original = np.min([each.times for each in search.known], axis=0)
+    original = np.min([each.times for each in search.originals], axis=0)
     return SearchReport(kernel, total(original), tuple(trials))
 
 
@@ -165,13 +169,25 @@ def explore(
     elif plan.short:
         effort = _SHORT
     elif plan.budget and plan.device:
-        effort = replace(effort, most=_MOST_TRIALS)
+        effort = replace(effort, max_trials=_MOST_TRIALS)
     variant.deadline = start + seconds * (_TRYING_SHARE if plan.device else 1)
     fixed = {name: value for name, value in configs[0].items() if name not in axes}
     subject = _subject(examiner, uses, plan.device, fixed)
+    if plan.sampler in BASELINES:
+        # It has a study of its own, or it would only resume another sampler's.
+        subject = replace(subject, launches=f"{subject.launches} {plan.sampler}")
+    pruner = ThresholdPruner(upper=TOO_SLOW) if plan.device else NopPruner()
     with store.opened(plan.studies, subject, ranked) as stored:
         search = Search(
-            ranked, bench, effort, variant.deadline, originals, stored.trials(), stored.hints()
+            ranked,
+            bench,
+            effort,
+            variant.deadline,
+            originals,
+            stored.trials(),
+            stored.hints(),
+            plan.sampler,
+            pruner,
         )
         resumed = len(search.trials)
         kernel = uses[0].view.kernel

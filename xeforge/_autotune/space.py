@@ -6,18 +6,55 @@ import itertools
 import math
 import random
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
+from optuna.distributions import BaseDistribution, CategoricalDistribution
 
-from xeforge._autotune.study import Space
+from xeforge._autotune import surrogate
 from xeforge._autotune.tunables import Freedom
-from xeforge._core.calls import Config
+from xeforge._core.calls import Array, Config
 from xeforge._perf import ranking
-from xeforge._perf.launch_analyzer import LaunchAnalyzer, Use
+from xeforge._perf.launch_analyzer import LaunchAnalyzer, Use, config_key
 
 _MAX_TILE = 1 << 16
 _MAX_CONFIGS = 20_000
+
+
+@dataclass(frozen=True)
+class Space:
+    """A search space: the configs that seem to fit, with the cost model's times for them."""
+
+    axes: dict[str, list[Any]]
+    """The values of each parameter that is searched."""
+    configs: Sequence[Config]
+    predicted: Array
+    """Microseconds from the cost model's cheap tier, by launch and config."""
+    weights: Array
+    """How often each launch ran."""
+    compile_costs: Array | float = 1.0
+    """How long each config takes to compile and try, relative to the quickest."""
+
+    @cached_property
+    def points(self) -> Array:
+        return surrogate.features(self.configs)
+
+    @cached_property
+    def distributions(self) -> dict[str, BaseDistribution]:
+        return {name: CategoricalDistribution(values) for name, values in self.axes.items()}
+
+    @cached_property
+    def _positions(self) -> dict[str, int]:
+        return {config_key(self.params(each)): at for at, each in enumerate(self.configs)}
+
+    def params(self, config: Config) -> dict[str, Any]:
+        """A config as the parameters of an Optuna trial. None is an option that it leaves out."""
+        return {name: config.get(name) for name in self.axes}
+
+    def position(self, config: Config) -> int | None:
+        return self._positions.get(config_key(self.params(config)))
 
 
 def _powers(low: int, high: int) -> list[int]:

@@ -15,7 +15,9 @@ import optuna
 from filelock import FileLock
 from optuna.trial import TrialState
 
-from xeforge._autotune.study import ConfigTrial, Space
+from xeforge._autotune.sampler import TIMES
+from xeforge._autotune.space import Space
+from xeforge._autotune.study import ConfigTrial
 from xeforge._core.calls import Config
 from xeforge._core.errors import XeforgeError
 from xeforge._store import damaged, layouts
@@ -80,7 +82,7 @@ class Store:
         found = {}
         for trial in self._study.get_trials(deepcopy=False):
             position = self._space.position(_config(trial.params))
-            times = trial.user_attrs.get("microseconds", [None])
+            times = trial.user_attrs.get(TIMES, [None])
             if position is not None and None not in times:
                 found[position] = ConfigTrial(
                     self._space.configs[position], times, trial.state is TrialState.PRUNED
@@ -106,20 +108,8 @@ class Store:
 
     def add(self, trial: ConfigTrial) -> None:
         """In one step, so that a kill leaves no trial half written."""
-        axes = self._space.axes
-        total = float(self._space.weights @ trial.times)
-        state = TrialState.PRUNED if trial.dropped else TrialState.COMPLETE
-        finished = optuna.trial.create_trial(
-            state=state if math.isfinite(total) else TrialState.FAIL,
-            value=total if math.isfinite(total) else None,
-            params={name: trial.config.get(name) for name in axes},
-            distributions={
-                n: optuna.distributions.CategoricalDistribution(v) for n, v in axes.items()
-            },
-            user_attrs={"microseconds": [t if math.isfinite(t) else None for t in trial.times]},
-        )
         try:
-            self._study.add_trial(finished)
+            self._study.add_trial(trial.to_optuna(self._space))
         except Exception as error:
             # Another run may have set the file aside. That costs only the chance to resume.
             cause = _root(error)
@@ -172,7 +162,6 @@ def _open_or_renew(
 
 @contextlib.contextmanager
 def opened(path: Path, subject: StudyKey, space: Space) -> Iterator[Store]:
-    optuna.logging.set_verbosity(optuna.logging.WARNING)
     with contextlib.ExitStack() as stack:
         try:
             with FileLock(f"{path}.lock"):

@@ -1,71 +1,68 @@
-"""The search. It starts from the model's ranking and from stored results, and learns as it goes."""
+"""Runs a search as an Optuna study: asks for configs, tries them on a bench, tells their times."""
 
 from __future__ import annotations
 
 import contextlib
-import itertools
+import math
 import threading
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Any, Protocol
+from dataclasses import dataclass, field, replace
+from typing import Protocol
 
 import numpy as np
+import optuna
+from optuna.trial import FrozenTrial, TrialState
 
-from xeforge._autotune import surrogate
-from xeforge._core.calls import Array, Config
+from xeforge._autotune.sampler import (
+    BASELINES,
+    IS_ORIGINAL,
+    TIMES,
+    Effort,
+    GuidedSampler,
+    NothingToGain,
+)
+from xeforge._autotune.space import Space
+from xeforge._core.calls import Config
 from xeforge._core.errors import OutOfTime
-from xeforge._perf.launch_analyzer import config_key
+from xeforge._core.settings import Settings
 
 _MAX_REFUSED = 150
-_NEGLIGIBLE = 1e-3
+_MAX_DRAWS = 300
+"""A sampler that gives no new config in this many draws has nothing more to offer."""
+
+optuna.logging.set_verbosity(optuna.logging.WARNING)
 
 
 @dataclass(frozen=True)
 class ConfigTrial:
+    """A config and its times."""
+
     config: Config
     times: list[float]
-    """For each use."""
-    dropped: bool = False
+    """In microseconds, for each recorded launch. Infinite where it could not run."""
+    pruned: bool = False
     """Whether it was so slow that its timing was cut short."""
     failure: str = ""
     """Why it has no time, unless that is because it does not fit."""
 
-
-@dataclass(frozen=True)
-class Space:
-    """The configs that seem to fit."""
-
-    axes: dict[str, list[Any]]
-    configs: Sequence[Config]
-    rough: Array
-    """The cheap tier's microseconds, by use and config."""
-    weights: Array
-    """How often each use ran."""
-    efforts: Array | float = 1.0
-    """How long each config takes to compile and try, beside the quickest."""
-
-    @cached_property
-    def points(self) -> Array:
-        return surrogate.features(self.configs)
-
-    @cached_property
-    def _positions(self) -> dict[str, int]:
-        return {self._key(config): position for position, config in enumerate(self.configs)}
-
-    def _key(self, config: Config) -> str:
-        return config_key({name: config.get(name) for name in self.axes})
-
-    def position(self, config: Config) -> int | None:
-        return self._positions.get(self._key(config))
+    def to_optuna(self, space: Space) -> FrozenTrial:
+        total = float(space.weights @ self.times)
+        state = TrialState.PRUNED if self.pruned else TrialState.COMPLETE
+        return optuna.trial.create_trial(
+            state=state if math.isfinite(total) else TrialState.FAIL,
+            value=total if math.isfinite(total) else None,
+            params=space.params(self.config),
+            distributions=space.distributions,
+            user_attrs={TIMES: [each if math.isfinite(each) else None for each in self.times]},
+        )
 
 
-class Bench(Protocol):
-    """Where configs are tried."""
+class TrialRunner(Protocol):
+    """What a search needs of the bench on which configs are tried."""
 
     width: int
-    """How many it can prepare at once."""
+    """How many configs it can compile at once."""
 
     def is_right(self, config: Config) -> bool: ...
 
@@ -81,113 +78,120 @@ class Bench(Protocol):
         leaders: Sequence[ConfigTrial],
         done: Callable[[ConfigTrial], None],
     ) -> None:
-        """Reports each trial as it ends. `leaders` has the best so far for each use, if any."""
-
-
-@dataclass(frozen=True)
-class Effort:
-    starts: int
-    """So many trials go by the model's ranking alone."""
-    trials: int
-    thrift: float = 0.0
-    """The power of a config's effort by which it is marked down as a start."""
-    most: int = 0
-    """It may go on to this many trials, for as long as one is expected to gain anything."""
+        """Reports each trial as it ends. `leaders` has the best so far for each launch, if any."""
 
 
 @dataclass
 class Search:
+    """One kernel's study. It is held in memory, and `on_trial` can store each finished trial.
+
+    Whatever the sampler, no trial goes to a repeat, to a wrong config or to one that does not
+    fit. The study is told that such a draw was pruned, and it does not count.
+    """
+
     space: Space
-    bench: Bench
+    bench: TrialRunner
     effort: Effort
     deadline: float
-    known: Sequence[ConfigTrial] = ()
-    """The original's own configs, which are not counted as trials."""
+    originals: Sequence[ConfigTrial] = ()
+    """The kernel's own configs, which are not counted as trials."""
     trials: list[ConfigTrial] = field(default_factory=list)
     """It may begin with those of an earlier run."""
     hints: Sequence[Config] = ()
-    """What was best for like shapes."""
+    """The configs that were best for similar shapes."""
+    sampler: str = Settings.sampler
+    pruner: optuna.pruners.BasePruner = field(default_factory=optuna.pruners.NopPruner)
+    """Each trial reports to it how many times slower it is than the best so far."""
     on_trial: Callable[[ConfigTrial], None] = lambda trial: None
 
     def __post_init__(self) -> None:
-        self._open = np.ones(len(self.space.configs), bool)
-        self._refused = 0
         self.misfits: list[Config] = []
-        """Those that went to no trial, since they did not compile or did not fit."""
+        """The configs that went to no trial, since they did not compile or did not fit."""
+        self._untried = np.ones(len(self.space.configs), bool)
+        self._refused = 0
         self._lock = threading.Lock()
+        if self.sampler in BASELINES:
+            sampler = BASELINES[self.sampler](seed=len(self.trials))
+        else:
+            sampler = GuidedSampler(self.space, self.effort, lambda: self._untried, self.hints)
+        self.study = optuna.create_study(direction="minimize", sampler=sampler, pruner=self.pruner)
+        for number, trial in enumerate((*self.originals, *self.trials)):
+            if (position := self.space.position(trial.config)) is not None:
+                self._untried[position] = False
+                finished = trial.to_optuna(self.space)
+                if number < len(self.originals):
+                    finished.set_user_attr(IS_ORIGINAL, True)
+                self.study.add_trial(finished)
 
-    def _seen(self) -> tuple[list[int], Array]:
-        """The positions of what has been tried, and its times by use."""
-        pairs = ((self.space.position(t.config), t.times) for t in (*self.known, *self.trials))
-        found = {position: times for position, times in pairs if position is not None}
-        return list(found), np.array(list(found.values())).reshape(-1, len(self.space.weights)).T
-
-    def _start(self, taken: list[int]) -> int:
-        """Each use's own favourite gets its turn, heaviest first, if the others' do not suit it."""
-        space = self.space
-        for hint in self.hints:
-            if (position := space.position(hint)) is not None and self._open[position]:
-                return position
-        rough = np.where(self._open, space.rough, np.inf)
-        covered = space.rough[:, taken].min(1, initial=np.inf)
-        totals = space.weights @ np.minimum(rough, covered[:, None])
-        if taken and len(space.weights) > 1 and totals.min() < 0.97 * (space.weights @ covered):
-            return int(totals.argmin())
-        times = space.weights @ rough * space.efforts**self.effort.thrift
-        times[taken] = space.weights @ space.rough[:, taken]
-        return surrogate.hedged(space.points, times, len(taken) + 1, taken)[-1]
-
-    def _promising(self, pending: list[int]) -> int | None:
-        (tried, times) = self._seen()
-        space = self.space
-        shares = space.weights * np.nan_to_num(times.min(1), posinf=1.0)
-        gain = sum(
-            share / shares.sum() * surrogate.gains(space.points, rough, tried, own, pending)
-            for share, rough, own in zip(shares, space.rough, times, strict=True)
-        )
-        gain = np.where(self._open, gain / space.efforts, -1.0)
-        enough = len(self.trials) + len(pending) >= self.effort.trials
-        return None if enough and gain.max() < _NEGLIGIBLE else int(gain.argmax())
-
-    def _batch(self) -> list[int]:
-        batch: list[int] = []
-        tried = self._seen()[0]
-        limit = max(self.effort.trials, self.effort.most)
-        self._open[tried] = False
-        ours = [p for trial in self.trials if (p := self.space.position(trial.config)) is not None]
-        while len(batch) < min(self.bench.width, limit - len(self.trials)) and self._open.any():
-            if self._refused >= _MAX_REFUSED or time.monotonic() > self.deadline:
+    def _ask(self) -> tuple[int, optuna.Trial] | None:
+        """An untried config that is right, by its position in the space."""
+        repeats = 0
+        while self._untried.any() and self._refused < _MAX_REFUSED and repeats < _MAX_DRAWS:
+            if time.monotonic() > self.deadline:
                 break
-            starting = len(self.trials) + len(batch) < self.effort.starts or not tried
-            position = self._start(ours + batch) if starting else self._promising(batch)
-            if position is None:
+            try:
+                asked = self.study.ask(self.space.distributions)
+            except NothingToGain:
                 break
-            self._open[position] = False
-            if self.bench.is_right(self.space.configs[position]):
-                batch.append(position)
+            position = self.space.position(asked.params)
+            if position is None or not self._untried[position]:
+                repeats += 1
             else:
+                self._untried[position] = False
+                if self.bench.is_right(self.space.configs[position]):
+                    return position, asked
                 self._refused += 1
-                self._open &= [self.bench.may_be_right(config) for config in self.space.configs]
+                self._untried &= [self.bench.may_be_right(each) for each in self.space.configs]
+            self.study.tell(asked, state=TrialState.PRUNED)
+        return None
+
+    def _ask_batch(self) -> dict[int, optuna.Trial]:
+        left = max(self.effort.trials, self.effort.max_trials) - len(self.trials)
+        batch: dict[int, optuna.Trial] = {}
+        while len(batch) < min(self.bench.width, left) and (found := self._ask()):
+            position, asked = found
+            batch[position] = asked
         return batch
 
-    def _leaders(self) -> list[ConfigTrial]:
-        trials = [*self.known, *self.trials]
-        return [trials[i] for i in np.argmin([t.times for t in trials], axis=0)] if trials else []
+    def _tell(
+        self, asked: optuna.Trial, trial: ConfigTrial, leaders: Sequence[ConfigTrial]
+    ) -> ConfigTrial:
+        """Gives the trial with the pruner's decision. It is slow only if it is on every launch."""
+        slowdowns = [
+            trial.times[launch] / best.times[launch] if math.isfinite(best.times[launch]) else 0.0
+            for launch, best in enumerate(leaders)
+        ]
+        asked.report(min(slowdowns, default=0.0), step=0)
+        trial = replace(trial, pruned=asked.should_prune())
+        finished = trial.to_optuna(self.space)
+        asked.set_user_attr(TIMES, finished.user_attrs[TIMES])
+        value = finished.value if finished.state is TrialState.COMPLETE else None
+        self.study.tell(asked, value, finished.state)
+        return trial
 
-    def _finished(self, trial: ConfigTrial) -> None:
-        with self._lock:  # Several GPUs may finish at once.
-            self.trials.append(trial)
-            self.on_trial(trial)
+    def _run_batch(self, batch: dict[int, optuna.Trial]) -> None:
+        fits = self.bench.prepare([self.space.configs[position] for position in batch])
+        fitting = []
+        for (position, asked), fit in zip(batch.items(), fits, strict=True):
+            if fit:
+                fitting.append(self.space.configs[position])
+            else:
+                self._refused += 1
+                self.misfits.append(self.space.configs[position])
+                self.study.tell(asked, state=TrialState.PRUNED)
+        known = [*self.originals, *self.trials]
+        leaders = [known[i] for i in np.argmin([t.times for t in known], axis=0)] if known else []
+
+        def done(trial: ConfigTrial) -> None:
+            asked = next(batch[at] for at in batch if self.space.configs[at] == trial.config)
+            with self._lock:  # Several GPUs may finish at once.
+                self.trials.append(self._tell(asked, trial, leaders))
+                self.on_trial(self.trials[-1])
+
+        self.bench.run(fitting, leaders, done)
 
     def run(self) -> list[ConfigTrial]:
-        """No trial goes to a repeat, to a config that is wrong, or to one that does not fit."""
         with contextlib.suppress(OutOfTime):
-            while batch := self._batch():
-                configs = [self.space.configs[position] for position in batch]
-                fits = self.bench.prepare(configs)
-                self._refused += fits.count(False)
-                self.misfits += [c for c, fit in zip(configs, fits, strict=True) if not fit]
-                self.bench.run(
-                    list(itertools.compress(configs, fits)), self._leaders(), self._finished
-                )
+            while batch := self._ask_batch():
+                self._run_batch(batch)
         return self.trials

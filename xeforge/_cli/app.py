@@ -26,6 +26,8 @@ from xeforge._core.version import __version__
 
 
 class _WithWorkload(TyperCommand):
+    """A command whose usage line ends in `[-- COMMAND]`."""
+
     def collect_usage_pieces(self, ctx: Any) -> list[str]:
         pieces = super().collect_usage_pieces(ctx)
         return [*(piece.replace("[[FILE]]", "[FILE]") for piece in pieces), "[-- COMMAND]"]

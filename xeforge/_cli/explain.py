@@ -10,6 +10,7 @@ import typer
 
 from xeforge._analysis.files import SourceFile
 from xeforge._cli import options
+from xeforge._core import settings
 from xeforge._edit import outputs
 
 
@@ -27,23 +28,16 @@ def explain(
     triton_version: options.TritonVersion = None,
     ray: options.Ray = None,
     patterns: options.Patterns = None,
-    profile: options.Profiles = None,
+    profiles: options.Profiles = None,
     verbose: options.Verbose = False,
 ) -> None:
     """Show each operation's place on the roofline, its findings and its configs. It only reads."""
     from xeforge._driver import explain as pipeline
-    from xeforge._driver import settings, specs
+    from xeforge._driver import specs
     from xeforge._driver.context import open_context
     from xeforge._report import explanation, json_report, terminal
 
-    chosen = settings.resolve(
-        profile or (),
-        target=target,
-        device=device,
-        triton_version=triton_version,
-        ray=ray,
-        patterns=patterns,
-    )
+    chosen = settings.resolve(**options.flags(cli))
     source = SourceFile.read(file)
     options.check_report_path(json, file, spec, *chosen.profiles)
     options.check_report_path(html, file, spec, json, *chosen.profiles, kind=outputs.PAGE)

@@ -1,10 +1,11 @@
-"""`xeforge optimize`."""
+"""`xeforge optimize`: of a file, or of the calls that the decorator has saved."""
 
 from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Sequence
+import sys
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,9 +14,49 @@ import typer
 from xeforge._analysis.files import SourceFile
 from xeforge._analysis.writing import check_writable
 from xeforge._cli import options
-from xeforge._cli.saved import tune_saved
+from xeforge._core import settings
 from xeforge._core.errors import InputError
 from xeforge._edit import outputs
+from xeforge._store import state
+
+_OF_THE_DECORATOR = ("stages", "precision", "max_error")
+
+
+def _tune_saved(file: Path | None, flags: Mapping[str, Any], json: Path | None) -> bool:
+    """Tunes the saved calls, or those of one file, into the store. False if the file has none."""
+    options.check_report_path(json, file)
+    if file is not None and not (state.folder() / "calls").is_dir():
+        return False
+    from xeforge._driver import deployment
+    from xeforge._report import json_report, terminal
+
+    calls = deployment.current_calls(terminal.progress, file)
+    given = [name for name in _OF_THE_DECORATOR if flags.get(name) is not None]
+    if file is not None and (given or not calls):
+        return False
+    if not calls:
+        hint = "Name a FILE, or run a program that has @xeforge.optimize with XEFORGE_MODE=record."
+        raise InputError(f"{state.folder()} has no saved call of the present source", hint)
+    if given:
+        flag = given[0].replace("_", "-")
+        raise InputError(f"for saved calls, --{flag} is set where they are made: in the decorator")
+    reports = []
+    failures = []
+    for saved, result, report in deployment.tune_calls(calls, flags, terminal.progress):
+        if isinstance(result, str):
+            failures.append(f"{saved.name} could not be tuned: {result}")
+            continue
+        deployment.drop_values([saved])
+        if report is None:
+            terminal.progress(f"{saved.name} is stored already: {result.reason}")
+        else:
+            reports.append(report)
+            terminal.optimized(report)
+    print(f"{len(calls) - len(failures)} results are in {state.folder()}", file=sys.stderr)
+    options.write_report(json, json_report.together(reports))
+    if failures:
+        raise InputError(failures[0], "\n".join(failures[1:]))
+    return True
 
 
 def _check_output(output: Path, source: SourceFile, command: Sequence[str]) -> None:
@@ -48,6 +89,7 @@ def optimize(
     precision: options.Precision = None,
     max_error: options.MaxError = None,
     budget: options.Budget = None,
+    sampler: options.Sampler = None,
     spec: options.Spec = None,
     variant: options.Variant = None,
     json: options.Json = None,
@@ -59,35 +101,21 @@ def optimize(
     model: options.Model = None,
     candidates: options.Candidates = None,
     max_tokens: options.MaxTokens = None,
-    profile: options.Profiles = None,
+    profiles: options.Profiles = None,
     verbose: options.Verbose = False,
 ) -> None:
     """Print a verified, tuned diff for FILE. The workload is FILE, or a command after `--`."""
     from xeforge._driver import optimize as pipeline
-    from xeforge._driver import settings, specs
+    from xeforge._driver import specs
     from xeforge._driver.context import open_context
     from xeforge._report import json_report, terminal
 
     if output and write:
         raise InputError("-o and --write cannot go together")
-    flags: dict[str, Any] = {
-        "model": model,
-        "candidates": candidates,
-        "max_tokens": max_tokens,
-        "target": target,
-        "device": device,
-        "stages": stages,
-        "precision": precision,
-        "max_error": max_error,
-        "budget": budget,
-        "ray": ray,
-        "patterns": patterns,
-        "triton_version": triton_version,
-        "autotune": False if no_autotune else None,
-    }
-    chosen = settings.resolve(profile or (), **flags)
+    flags = options.flags(cli)
+    chosen = settings.resolve(**flags)
     is_plain = not (output or write or cli.obj or spec or variant or html)
-    if is_plain and tune_saved(file, flags, json):
+    if is_plain and _tune_saved(file, flags, json):
         return
     if file is None:
         raise InputError("-o, --write, --html, --spec and a workload each need a FILE")

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import logging
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from xeforge._core.errors import InputError
-from xeforge._core.settings import DEVICES, STAGES
+from xeforge._core.settings import DEVICES, NAMES, SAMPLERS, STAGES
 from xeforge._core.verdicts import PRECISIONS
 from xeforge._edit import outputs
 
@@ -76,18 +76,26 @@ Stages = Annotated[
 Budget = Annotated[
     float | None, typer.Option(metavar="SECONDS", help="Limit the parameter search.")
 ]
+Sampler = Annotated[
+    str | None,
+    typer.Option(
+        metavar="S",
+        autocompletion=lambda: SAMPLERS,
+        help="What picks the configs to try: guided (by the cost model; default), tpe or random.",
+    ),
+]
 NoAutotune = Annotated[
     bool, typer.Option("--no-autotune", help="Write fixed choices by shape, not an autotune list.")
 ]
 Model = Annotated[
     str | None,
-    typer.Option(metavar="NAME", help="Also ask this model, at OPENAI_BASE_URL if that is set."),
+    typer.Option(metavar="NAME", help="Also ask this LLM, at OPENAI_BASE_URL if that is set."),
 ]
 Candidates = Annotated[
     int | None, typer.Option(metavar="K", help="Ask for K edits each time, and keep the best.")
 ]
 MaxTokens = Annotated[
-    int | None, typer.Option(metavar="N", help="The most tokens to spend on the model.")
+    int | None, typer.Option(metavar="N", help="The most tokens to spend on the LLM.")
 ]
 TritonVersion = Annotated[
     str | None,
@@ -126,10 +134,18 @@ Html = Annotated[
 ]
 
 
+def flags(cli: typer.Context) -> dict[str, Any]:
+    """The command's options that are settings, and were given."""
+    given = {name: value for name, value in cli.params.items() if name in {*NAMES, "profiles"}}
+    if cli.params.get("no_autotune"):
+        given["autotune"] = False
+    return {name: value for name, value in given.items() if value not in (None, ())}
+
+
 def check_report_path(
     path: Path | None, *sources: Path | None, kind: outputs.OutputKind = outputs.REPORT
 ) -> None:
-    """`sources` are the run's inputs and its other outputs."""
+    """Refuses a path that cannot be written, or is one of the run's inputs or other outputs."""
     if path is not None:
         if path.resolve() in {source.resolve() for source in sources if source}:
             raise InputError(f"the report would overwrite {path}")

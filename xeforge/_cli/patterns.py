@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from xeforge._cli import options
+from xeforge._core import settings
 from xeforge._core.choices import check_choice
 
 app = typer.Typer(help="List, show and check the library of rewrites.", rich_markup_mode=None)
@@ -21,7 +23,6 @@ def _default(cli: typer.Context) -> None:
 @app.command("list")
 def list_patterns(patterns: options.Patterns = None, json: options.Json = None) -> None:
     """List every pattern, by stage."""
-    from xeforge._driver import settings
     from xeforge._passes import library
     from xeforge._report import json_report, terminal
     from xeforge._report import patterns as report
@@ -31,9 +32,8 @@ def list_patterns(patterns: options.Patterns = None, json: options.Json = None) 
     found = library.patterns(folders)
     files = library.files(folders)
     terminal.output(report.listed(found, files))
-    options.write_report(
-        json, json_report.patterns([report.as_json(p, files[p.name]) for p in found])
-    )
+    entries = [report.as_json(pattern, files[pattern.name]) for pattern in found]
+    options.write_report(json, json_report.patterns(entries))
 
 
 @app.command()
@@ -41,7 +41,6 @@ def show(
     name: Annotated[str, typer.Argument(metavar="NAME")], patterns: options.Patterns = None
 ) -> None:
     """Show why a pattern works, its limits and its example."""
-    from xeforge._driver import settings
     from xeforge._passes import library
     from xeforge._report import patterns as report
     from xeforge._report import terminal
@@ -63,9 +62,7 @@ def check(
     json: options.Json = None,
 ) -> None:
     """Rewrite, verify and compile each example, and try its look-alikes. Exit 1 if one fails."""
-    from pathlib import Path
-
-    from xeforge._driver import examples, settings
+    from xeforge._driver import examples
     from xeforge._passes import library
     from xeforge._report import json_report, terminal
     from xeforge._worker.forker import reused
@@ -83,7 +80,8 @@ def check(
     checks = []
     with reused():
         for pattern in list(map(library.read, chosen)):
-            checks += (own := list(examples.check(pattern)))
+            own = list(examples.check(pattern))
+            checks += own
             terminal.checked(own, "bad")
     options.write_report(json, json_report.checked(checks))
-    raise typer.Exit(int(not all(each.ok for each in checks)))
+    raise typer.Exit(0 if all(each.ok for each in checks) else 1)

@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from xeforge._cli import options
+from xeforge._core import settings
 from xeforge._core.scope import Scope, size_in_bytes
 from xeforge._edit import outputs
 
@@ -27,6 +28,7 @@ def port(
         str | None, typer.Option(metavar="SIZE", help="The extra memory allowed, such as 512MiB.")
     ] = None,
     budget: options.Budget = None,
+    sampler: options.Sampler = None,
     include: Annotated[
         list[str] | None, typer.Option(metavar="GLOB", help="Edit only these. May be repeated.")
     ] = None,
@@ -61,37 +63,23 @@ def port(
     verbose: options.Verbose = False,
 ) -> None:
     """Print one verified patch for all of DIR. The workload is the command after `--`."""
-    from xeforge._driver import settings, specs
+    from xeforge._driver import specs
     from xeforge._driver.project import flow
     from xeforge._report import project, terminal
     from xeforge._store import commit
 
-    chosen = settings.resolve(
-        model=model,
-        candidates=candidates,
-        max_tokens=max_tokens,
-        target=target,
-        device=device,
-        stages=stages,
-        precision=precision,
-        max_error=max_error,
-        budget=budget,
-        ray=ray,
-        patterns=patterns,
-        triton_version=triton_version,
-        autotune=False if no_autotune else None,
-    )
+    chosen = settings.resolve(**options.flags(cli))
     globs = (include or (), exclude or ())
-    scope = Scope(
-        folder, *globs, include_unreached, hot, offload, size_in_bytes(max_memory), agents
-    )
+    memory = size_in_bytes(max_memory)
+    scope = Scope(folder, *globs, include_unreached, hot, offload, memory, agents)
     options.check_report_path(json, spec)
     options.check_report_path(html, json, spec, kind=outputs.PAGE)
     if commit.recover():
         terminal.progress("an earlier --write was cut short, and is now finished")
     with specs.opened(spec, variant, None, cli.obj) as run:
         ported = flow.port(scope, run.command if run else cli.obj, chosen, terminal.progress)
-    ported.report.notes[:0] = run.notes if run else []
+    if run:
+        ported.report.notes[:0] = run.notes
     # The patch comes first, so that a refused write loses no work.
     terminal.patch(b"".join(source.diff(text, source.shown) for source, text in ported.edits))
     project.summarise(ported.report)

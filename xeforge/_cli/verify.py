@@ -9,13 +9,14 @@ import typer
 
 from xeforge._analysis.files import SourceFile
 from xeforge._cli import options
+from xeforge._core import settings
 from xeforge._core.choices import check_choice
 from xeforge._core.verdicts import Status
 
 _EXIT = {Status.DIFFERENT: 1, Status.UNKNOWN: 2, Status.EQUIVALENT: 0}
 _DOMAINS = ("all", "recorded")
 _DEFAULT_TARGET = "h100"
-"""With no GPU, the target only decides what the stand-in answers."""
+"""With no GPU, the target only decides what the fake device answers."""
 
 
 def verify(
@@ -40,15 +41,13 @@ def verify(
     verbose: options.Verbose = False,
 ) -> None:
     """Check that CANDIDATE computes what ORIGINAL does. Exit 0: yes. 1: no. 2: cannot tell."""
-    from xeforge._driver import settings, specs
+    from xeforge._driver import specs
     from xeforge._driver.compare import compare
     from xeforge._driver.context import open_context
     from xeforge._report import json_report, terminal
 
     check_choice("domain", domain, _DOMAINS)
-    chosen = settings.resolve(
-        target=target, device=device, precision=precision, max_error=max_error
-    )
+    chosen = settings.resolve(**options.flags(cli))
     trusted = SourceFile.read(original)
     edited = SourceFile.read(candidate)
     options.check_report_path(json, original, candidate, spec)

@@ -1,61 +1,165 @@
-"""What the user asked for, from flags, variables and `pyproject.toml` together."""
+"""Every setting, and its value: from flags, then `XEFORGE_*` variables, then `pyproject.toml`.
+
+A field of the classes below is all that a new setting needs, besides its flag if it has one. Its
+metadata holds pydantic's constraints. The decorator imports this, so pydantic is imported late.
+"""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+import os
+import re
+import tomllib
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
+from typing import Any
 
-from xeforge._core.verdicts import Tolerance
+from xeforge._core.choices import check_choice, nearest
+from xeforge._core.errors import InputError
+from xeforge._core.paths import working_folder
+from xeforge._core.verdicts import PRECISIONS, Tolerance
 
 STAGES = (
-    "port",
-    "algorithmic",
-    "discovery",
-    "dtype",
-    "fusion",
-    "memory",
-    "tiles",
-    "persistent",
-    "device",
-    "tune",
+    *("port", "algorithmic", "discovery", "dtype", "fusion"),
+    *("memory", "tiles", "persistent", "device", "tune"),
 )
 DEVICES = ("cuda", "xpu", "opencl", "interpreter")
+SAMPLERS = ("guided", "tpe", "random")
+_POSITIVE = {"gt": 0}
+_SECONDS = {"gt": 0, "allow_inf_nan": False}
+_OTHER_VARIABLES = ("HOME", "TOOLCHAIN", "MODE", "BUNDLE")
 
 
 @dataclass(frozen=True)
 class ModelSettings:
-    name: str
-    candidates: int = 2
-    repairs: int = 3
-    max_tokens: int = 500_000
+    """Which LLM to ask, and the limits on asking it."""
+
+    name: str = field(metadata={"alias": "model"})
+    candidates: int = field(default=2, metadata=_POSITIVE)
+    repairs: int = field(default=3, metadata={"ge": 0})
+    max_tokens: int = field(default=500_000, metadata=_POSITIVE)
     """For the whole run: prompts and replies."""
-    prompt_tokens: int = 16_000
-    reply_tokens: int = 8_192
-    timeout: float = 300.0
+    prompt_tokens: int = field(default=16_000, metadata=_POSITIVE)
+    reply_tokens: int = field(default=8_192, metadata=_POSITIVE)
+    timeout: float = field(default=300.0, metadata={**_SECONDS, "alias": "model_timeout"})
     evidence: bool = True
     """Without it a prompt has only the code, which is the baseline of a benchmark."""
 
 
 @dataclass(frozen=True)
 class Settings:
+    """What the user asked for, whether of a command or of the decorator."""
+
     target: str | None = None
     device: str | None = None
     stages: tuple[str, ...] = STAGES
     tolerance: Tolerance = field(default_factory=Tolerance)
-    budget: float | None = None
-    """Seconds for the parameter search."""
+    budget: float | None = field(default=None, metadata=_SECONDS)
+    """For the parameter search."""
+    sampler: str = "guided"
     autotune: bool = True
-    workload_timeout: float = 1800.0
+    workload_timeout: float = field(default=1800.0, metadata=_SECONDS)
     triton_version: str | None = None
     ray: str | None = None
     """The address of a Ray cluster."""
     patterns: tuple[Path, ...] = ()
-    """The user's own folders of them."""
+    """The user's own folders of patterns."""
     model: ModelSettings | None = None
-    profiles: tuple[Path, ...] = ()
     ncu: bool = True
     """Whether to run Nsight Compute, where it is installed and has a GPU."""
-    gpu: int | None = None
-    """The ordinal of the only GPU to use. A program that tunes as it runs gives its own."""
     keep_env: tuple[str, ...] = ()
     """The variables that the user's code needs, though they look like secrets."""
+    keep_values: bool = False
+    """Whether a saved call keeps its tensors' values once it is tuned."""
+    profiles: tuple[Path, ...] = ()
+    gpu: int | None = None
+    """The ordinal of the only GPU to use. A program that tunes as it runs gives its own."""
+
+
+NAMES = frozenset(
+    each.metadata.get("alias", each.name)
+    for group in (Settings, Tolerance, ModelSettings)
+    for each in fields(group)
+) - {"tolerance", "profiles", "gpu"}
+"""The settings that a variable or `pyproject.toml` can give."""
+
+
+def _project_table() -> tuple[Path, dict[str, Any]]:
+    """The nearest `pyproject.toml`, and its `[tool.xeforge]` with underscores in the names."""
+    here = working_folder()
+    folders = (Path(here), *Path(here).parents) if here else ()
+    path = next((p for folder in folders if (p := folder / "pyproject.toml").is_file()), None)
+    if path is None:
+        return Path("pyproject.toml"), {}
+    try:
+        document = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        given = document.get("tool", {}).get("xeforge", {})
+        table = {name.replace("-", "_"): value for name, value in given.items()}
+    except (OSError, ValueError, TypeError, AttributeError) as error:
+        raise InputError(f"cannot read the settings in {path}: {error}") from None
+    if isinstance(patterns := table.get("patterns"), str | list):
+        listed = [patterns] if isinstance(patterns, str) else patterns
+        table["patterns"] = [path.parent / p if isinstance(p, str) else p for p in listed]
+    return path, table
+
+
+def _check_names() -> None:
+    """A variable is refused only if it looks like a slip, since others may use the prefix too."""
+    path, table = _project_table()
+    spelled = sorted(name.replace("_", "-") for name in NAMES)
+    for name in table:
+        check_choice(f"setting in {path}:", name.replace("_", "-"), spelled)
+    known = [*map(str.upper, NAMES), *_OTHER_VARIABLES]
+    for name in (name for name in os.environ if name.startswith("XEFORGE_")):
+        near = nearest(name.removeprefix("XEFORGE_"), known, 0.8)
+        if near and name != f"XEFORGE_{near}":
+            raise InputError(f"unknown variable {name}", f"Did you mean XEFORGE_{near}?")
+
+
+def gather(flags: Mapping[str, Any], names: Collection[str] = NAMES) -> dict[str, Any]:
+    """The flags that are given, over what the variables and the file give of `names`. Unchecked."""
+    table = _project_table()[1]
+    found = {name: os.environ.get(f"XEFORGE_{name.upper()}") or table.get(name) for name in names}
+    return {name: value for name, value in (*found.items(), *flags.items()) if value is not None}
+
+
+def validate(given: Mapping[str, Any]) -> Settings:
+    """Settings from these values alone. Raises `InputError` for one that cannot be used."""
+    from pydantic import TypeAdapter, ValidationError
+
+    values = dict(given)
+    for name in ("stages", "keep_env"):
+        if isinstance(values.get(name), str):
+            values[name] = [each.strip() for each in values[name].split(",")]
+    if isinstance(values.get("patterns"), str):
+        values["patterns"] = list(filter(None, values["patterns"].split(os.pathsep)))
+    try:
+        llm = TypeAdapter(ModelSettings).validate_python({"model": "", **values})
+        values["model"] = llm if llm.name else None
+        values["tolerance"] = TypeAdapter(Tolerance).validate_python(values)
+        found = TypeAdapter(Settings).validate_python(values)
+    except ValidationError as error:
+        first = error.errors()[0]
+        name = str(first["loc"][0]).replace("_", "-")
+        message = f"the setting {name} cannot be {first['input']!r}: {first['msg'].lower()}"
+        raise InputError(message) from None
+    for stage in found.stages:
+        check_choice("stage", stage, STAGES)
+    check_choice("device", found.device, DEVICES)
+    check_choice("sampler", found.sampler, SAMPLERS)
+    check_choice("precision", given.get("precision"), PRECISIONS)
+    if found.tolerance.precision == "exact" and found.tolerance.max_error is not None:
+        raise InputError("--precision exact allows no error, so it cannot go with --max-error")
+    if (version := found.triton_version) is not None:
+        major = re.match(r"(\d+)\.\d", version)
+        if not major or int(major[1]) < 3:
+            hint = "Give one from 3.0 on, such as 3.6."
+            raise InputError(f"the Triton version cannot be {version!r}", hint)
+    folders = tuple(folder.expanduser() for folder in found.patterns)
+    return replace(found, stages=tuple(dict.fromkeys(found.stages)), patterns=folders)
+
+
+def resolve(**flags: Any) -> Settings:
+    """The settings of a run. A flag that is None counts as not given."""
+    _check_names()
+    return validate(gather(flags))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 
 
@@ -63,9 +63,11 @@ class Probe:
 
 @dataclass(frozen=True)
 class Tolerance:
+    """How far a candidate's results may be from the original's."""
+
     precision: str = ""
     """A format whose rounding is allowed, or `exact`. By default, only the original's own."""
-    max_error: float | None = None
+    max_error: float | None = field(default=None, metadata={"gt": 0, "allow_inf_nan": False})
     """The error allowed, as a share of the larger of an element and its tensor's RMS."""
 
     @property

@@ -13,10 +13,11 @@ import torch
 
 from xeforge._backends import ORIGIN
 from xeforge._compat import wrappers
+from xeforge._core import settings
 from xeforge._core.errors import InputError
 from xeforge._core.results import Patch, Result
 from xeforge._core.scope import Scope
-from xeforge._driver import deployment, settings
+from xeforge._driver import deployment
 from xeforge._driver.project import flow
 from xeforge._execution.fake_device.marks import tensors_in
 from xeforge._report import json_report, project

@@ -1,4 +1,4 @@
-"""The decorator's settings: its own options, then variables, then `pyproject.toml`."""
+"""What the decorator reads in the user's process: its mode, its bundles and a few settings."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from xeforge._core import settings
 from xeforge._core.errors import InputError
-from xeforge._store import preferences
 
 MODES = ("tune", "record", "frozen", "off")
 _READ_HERE = ("target", "device", "stages", "precision", "max_error")
@@ -26,9 +26,7 @@ def mode() -> str:
 
 
 def gathered(own: Mapping[str, Any]) -> dict[str, Any]:
-    table = {name.replace("-", "_"): value for name, value in preferences.table()[1].items()}
-    given = {n: os.environ.get(f"XEFORGE_{n.upper()}") or table.get(n) for n in _READ_HERE}
-    return {n: value for n, value in (*given.items(), *own.items()) if value is not None}
+    return settings.gather(own, _READ_HERE)
 
 
 def allowed(options: Mapping[str, Any]) -> str:

@@ -1,1 +1,1 @@
-"""What is kept between runs: the corpus of attempts, and the replies of models."""
+"""All that is kept between runs, and its formats: results, saved calls, the corpus, replies."""

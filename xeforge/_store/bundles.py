@@ -11,7 +11,7 @@ from xeforge._core.errors import InputError
 from xeforge._core.results import Edit, Origin, Patch, Result
 from xeforge._edit import outputs
 from xeforge._edit.withheld import Withholder
-from xeforge._store import layouts, sealed
+from xeforge._store import layouts
 from xeforge._store.results import decode, from_format_1
 
 FORMAT = 2
@@ -29,7 +29,7 @@ def _decode_patch(stored: Mapping[str, Any]) -> Patch:
 
 
 def _patch_from_format_1(patch: Patch) -> Patch:
-    """Only a script's edit is of a copy, with the values of its globals."""
+    """Withholds private strings, which only an edit of a script has: it copies the globals."""
     edits = [
         replace(edit, before=Withholder(edit.before).text(), after=Withholder(edit.after).text())
         if edit.before
@@ -40,14 +40,14 @@ def _patch_from_format_1(patch: Patch) -> Patch:
 
 
 def _read(path: Path) -> tuple[Contents, Contents]:
-    """As it is in the file, and as the present format would have it."""
+    """The contents as they are in the file, and converted to the present format."""
     try:
         if path.stat().st_size > _MAX_BYTES:
             raise ValueError(f"it is larger than {_MAX_BYTES >> 20} MiB")
-        document = sealed.unseal(data := path.read_bytes(), FORMAT)
+        version, document = layouts.unseal(path.read_bytes(), FORMAT)
         results = list(map(decode, document["results"]))
         patches = list(map(_decode_patch, document["patches"]))
-        if sealed.format_of(data) == FORMAT:
+        if version == FORMAT:
             return (results, patches), (results, patches)
         cleaned = list(map(from_format_1, results)), list(map(_patch_from_format_1, patches))
         return (results, patches), cleaned
@@ -71,4 +71,4 @@ def holds_values(path: Path) -> bool:
 
 def write(path: Path, results: Sequence[Result], patches: Sequence[Patch]) -> None:
     fields = layouts.as_json({"results": results, "patches": patches})
-    outputs.BUNDLE.write(path, sealed.seal(fields, FORMAT))
+    outputs.BUNDLE.write(path, layouts.seal(fields, FORMAT))

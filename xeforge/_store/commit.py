@@ -17,6 +17,7 @@ import sys
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
+from subprocess import DEVNULL, PIPE
 
 from xeforge._analysis.files import SourceFile
 from xeforge._analysis.writing import check_writable, write_atomically, write_back
@@ -33,8 +34,7 @@ def _journal() -> Path:
 
 
 def _carry_out(entries: Sequence[_Entry]) -> str:
-    """Says why nothing was written, if nothing was."""
-    problem = ""
+    """Writes every file. On a failure it undoes the writes, and says what went wrong."""
     try:
         for path, *versions in entries:
             if path.resolve() != path or path.read_bytes() not in versions:
@@ -43,12 +43,12 @@ def _carry_out(entries: Sequence[_Entry]) -> str:
             if path.read_bytes() == old:
                 write_back(path, new)
     except OSError as error:
-        problem = f"cannot write {path}: {error.strerror}"
-    for path, old, new in entries if problem else ():
-        with contextlib.suppress(FileNotFoundError):
-            if path.read_bytes() == new:
-                write_back(path, old)
-    return problem
+        for written, old, new in entries:
+            with contextlib.suppress(FileNotFoundError):
+                if written.read_bytes() == new:
+                    write_back(written, old)
+        return f"cannot write {path}: {error.strerror}"
+    return ""
 
 
 def _entries(data: bytes) -> list[_Entry]:
@@ -76,9 +76,8 @@ def recover() -> bool:
     try:
         problem = _finish(_journal())
     except (OSError, damaged.LaterFormat) as error:
-        raise InputError(
-            f"an earlier write cannot be finished from {_journal()}: {error}"
-        ) from None
+        message = f"an earlier write cannot be finished from {_journal()}: {error}"
+        raise InputError(message) from None
     except (ValueError, KeyError, TypeError) as error:
         outcome = "the --write that it was for may have changed only some of its files: check them"
         damaged.set_aside(_journal(), error, outcome)
@@ -96,10 +95,8 @@ def _check_links(edits: Sequence[tuple[SourceFile, str]]) -> None:
             status = source.path.stat()
             other, its_text = first.setdefault((status.st_dev, status.st_ino), (source, text))
             if its_text != text:
-                raise InputError(
-                    f"{other.shown} and {source.shown} are hard links, and their edits differ",
-                    "No file was changed.",
-                )
+                message = f"{other.shown} and {source.shown} are hard links, and their edits differ"
+                raise InputError(message, "No file was changed.")
 
 
 def write_all(edits: Sequence[tuple[SourceFile, str]]) -> None:
@@ -118,13 +115,10 @@ def write_all(edits: Sequence[tuple[SourceFile, str]]) -> None:
         except OSError as error:
             raise InputError(f"cannot write {_journal()}: {error.strerror}") from None
         command = [sys.executable, "-P", "-m", __name__, str(_journal())]
-        pipes = {
-            "stdin": subprocess.DEVNULL,
-            "stdout": subprocess.PIPE,
-            "stderr": subprocess.DEVNULL,
-        }
-        with subprocess.Popen(command, start_new_session=True, text=True, **pipes) as writer:  # type: ignore[call-overload]
-            said = writer.stdout.read()
+        with subprocess.Popen(
+            command, stdin=DEVNULL, stdout=PIPE, stderr=DEVNULL, start_new_session=True, text=True
+        ) as writer:
+            said, _ = writer.communicate()
         if problem := said.strip() or _finish(_journal()):
             raise InputError(problem, "No file was changed.")
 

@@ -38,7 +38,7 @@ layouts.register(
 
 @dataclass
 class Tally:
-    """Each kernel counts once, however often it was run."""
+    """How often a pattern won on a target. Each kernel counts once, however often it ran."""
 
     measured_wins: int = 0
     measured: int = 0
@@ -47,13 +47,15 @@ class Tally:
 
     @property
     def rate(self) -> float:
-        """All predictions together weigh no more than one measurement."""
+        """The smoothed win rate. All predictions together weigh as much as one measurement."""
         prior = (self.predicted_wins + 1) / (self.predicted + 2)
         return (self.measured_wins + prior) / (self.measured + 1)
 
 
 @dataclass(frozen=True)
 class Corpus:
+    """The SQLite database of attempts."""
+
     path: Path = field(default_factory=lambda: state.folder() / "corpus.db")
 
     def _run(self, query: str, values: Sequence[object], writes: bool) -> list[Any]:
@@ -75,7 +77,7 @@ class Corpus:
         *,
         writes: bool = False,
     ) -> list[Any]:
-        """On a damaged corpus, it runs again on a new one."""
+        """Runs a query. A damaged corpus is set aside, and the query runs on a new one."""
         try:
             try:
                 return [read_row(*row) for row in self._run(query, values, writes)]
@@ -107,7 +109,7 @@ class Corpus:
         return self._records("ORDER BY number")
 
     def tallies(self, leaving_out: str = "") -> dict[tuple[str, str], Tally]:
-        """By target and pattern, from every source but one."""
+        """The wins by target and pattern, without those on the source `leaving_out`."""
         found: dict[tuple[str, str], Tally] = defaultdict(Tally)
         query = """
             SELECT target, name, basis, sum(won), count(*) FROM (
@@ -124,7 +126,7 @@ class Corpus:
     def like(
         self, target: str, findings: Collection[str], leaving_out: str
     ) -> list[dict[str, Any]]:
-        """The recent attempts on this target at any of these findings, most telling first."""
+        """Recent attempts on this target that share a finding. Measured and kept ones lead."""
         clause = f"WHERE target = ? AND source != ? ORDER BY number DESC LIMIT {_RECENT}"
 
         def shared(record: dict[str, Any]) -> int:
@@ -135,13 +137,9 @@ class Corpus:
             for record in reversed(list(self._records(clause, target, leaving_out)))
             if record["edit"] and record["speedup"] and shared(record)
         }
-        return sorted(
-            found.values(),
-            key=lambda r: (
-                r["basis"] == "measured",
-                r["outcome"] == "kept",
-                shared(r),
-                r["speedup"],
-            ),
-            reverse=True,
-        )
+
+        def rank(record: dict[str, Any]) -> tuple[bool, bool, int, float]:
+            is_measured = record["basis"] == "measured"
+            return is_measured, record["outcome"] == "kept", shared(record), record["speedup"]
+
+        return sorted(found.values(), key=rank, reverse=True)

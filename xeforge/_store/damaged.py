@@ -14,7 +14,7 @@ from xeforge._core.errors import InputError
 NOTICE = "xeforge: damaged state: "
 _SIDE_FILES = ("-journal", "-wal", "-shm")
 """SQLite would apply these to the new database."""
-_CIRCUMSTANCES = {
+_NOT_DAMAGE = {
     sqlite3.SQLITE_BUSY,
     sqlite3.SQLITE_LOCKED,
     sqlite3.SQLITE_FULL,
@@ -37,12 +37,12 @@ def is_damage(error: BaseException) -> bool:
     """False where the file may well be sound, as when it is locked or its disk is full."""
     if isinstance(error, sqlite3.Error):
         primary_code = getattr(error, "sqlite_errorcode", 0) & 0xFF
-        return primary_code not in _CIRCUMSTANCES
+        return primary_code not in _NOT_DAMAGE
     return not isinstance(error, OSError | MemoryError | LaterFormat)
 
 
 def set_aside(path: Path, cause: object, outcome: str = "it will be made afresh") -> None:
-    """Renames the file, and never over an earlier one."""
+    """Renames a damaged file, never over an earlier one, and tells the user."""
     names = (f"{path.name}.damaged{number or ''}" for number in itertools.count())
     aside = next(new for name in names if not os.path.lexists(new := path.with_name(name)))
     try:

@@ -4,7 +4,7 @@ import re
 
 from xeforge._core.results import Key, Origin
 from xeforge._edit import withheld
-from xeforge._store import layouts, sealed
+from xeforge._store import layouts
 
 _TENSOR = r"\w+\[\d+\](\([\d,+*]*\))?#\d+'?(@host)?"
 _PLAIN = rf"{_TENSOR}|int|int64|float|None|True|False|-?\d{{1,3}}|torch\.\w+"
@@ -16,7 +16,7 @@ layouts.register(Origin, "Origin", "file name digest")
 
 
 def storable_kind(kind: str) -> str:
-    """A launcher's strings and objects count only by a digest. A kernel needs all that it gets."""
+    """Puts a digest in place of a launcher's strings and objects. A kernel's kind stays."""
     words = kind.split(" ")
     plain = list(filter(_PLAIN_WORD.fullmatch, words))
     if plain == words or _OF_A_KERNEL.search(kind):
@@ -25,4 +25,4 @@ def storable_kind(kind: str) -> str:
 
 
 def file_name(key: Key) -> str:
-    return f"{key.source}-{sealed.checksum(layouts.as_json(key))[:24]}"
+    return f"{key.source}-{layouts.checksum(layouts.as_json(key))[:24]}"

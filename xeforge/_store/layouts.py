@@ -1,16 +1,19 @@
-"""The names under which records are stored.
+"""How records are stored: under which names, and in which JSON envelope.
 
-Users' files hold these, so they are literals: a class or a field may be renamed in Python, and
+Users' files hold the names, so they are literals: a class or a field may be renamed in Python, and
 nothing on disk changes. `tests/store/test_formats.py` checks them against files of each format.
 """
 
 from __future__ import annotations
 
+import hashlib
+import json
 from collections.abc import Mapping
 from dataclasses import fields, is_dataclass
 from typing import Any, TypeVar
 
 from xeforge._core.verdicts import Tolerance
+from xeforge._store.damaged import LaterFormat
 
 Record = TypeVar("Record")
 _TAGS: dict[type, str] = {}
@@ -59,6 +62,31 @@ def spelled(value: Any) -> str:
             return f"[{items}]"
         return f"({items},)" if len(value) == 1 else f"({items})"
     return str.__repr__(value) if isinstance(value, str) else repr(value)
+
+
+def checksum(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def seal(content: Mapping[str, Any], version: int) -> bytes:
+    """A JSON document with a format number and a checksum."""
+    document = {"format": version, **content}
+    return (json.dumps({**document, "sha256": checksum(document)}, indent=1) + "\n").encode()
+
+
+def unseal(data: bytes, latest: int) -> tuple[int, dict[str, Any]]:
+    """The format and the content. Raises `ValueError`, which says what is wrong."""
+    try:
+        document: dict[str, Any] = json.loads(data)
+        claimed, version = document.pop("sha256"), int(document["format"])
+    except (ValueError, KeyError, AttributeError, TypeError, RecursionError):
+        raise ValueError("it is damaged, or is not xeforge's") from None
+    if version > latest:
+        raise LaterFormat(version)
+    if checksum(document) != claimed:
+        raise ValueError("it is damaged: its checksum does not match")
+    del document["format"]
+    return version, document
 
 
 register(Tolerance, "Tolerance", "precision max_error")

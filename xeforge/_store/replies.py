@@ -1,4 +1,4 @@
-"""One server's answers for one model, kept so that a rerun sends no request."""
+"""Keeps an LLM's replies, so that a rerun sends no request."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ FORMAT = 1
 
 @dataclass(frozen=True)
 class Replies:
+    """The stored replies of one LLM on one server, a file for each."""
+
     folder: Path
     address: str
     model: str
@@ -24,14 +26,14 @@ class Replies:
         return self.folder / f"{digest(self.address, self.model, key)}.json"
 
     def get(self, key: str) -> dict[str, Any] | None:
-        """One that is damaged counts as missing."""
+        """A reply that is damaged counts as missing."""
         with contextlib.suppress(OSError, ValueError, AttributeError, TypeError):
             found: dict[str, Any] = json.loads(self._path(key).read_bytes())
             return found if found.pop("format", None) == FORMAT else None
         return None
 
     def put(self, key: str, fields: dict[str, Any]) -> None:
-        """A full disk costs only the reply's price, next time."""
+        """A failure to write is ignored: it only means asking again next time."""
         with contextlib.suppress(OSError):
             self.folder.mkdir(parents=True, exist_ok=True)
             write_atomically(self._path(key), json.dumps({"format": FORMAT} | fields).encode())

@@ -14,7 +14,7 @@ from xeforge._core import private
 from xeforge._core.errors import InputError
 from xeforge._core.results import Key, Origin, Result
 from xeforge._edit import withheld
-from xeforge._store import damaged, layouts, sealed, state
+from xeforge._store import damaged, layouts, state
 from xeforge._store.keys import file_name, storable_kind
 
 FORMAT = 2
@@ -43,7 +43,7 @@ def decode(stored: Mapping[str, Any]) -> Result:
 
 
 def encode(result: Result) -> bytes:
-    return sealed.seal(layouts.as_json(result), FORMAT)
+    return layouts.seal(layouts.as_json(result), FORMAT)
 
 
 def has_format_1(path: Path) -> bool:
@@ -54,7 +54,7 @@ def has_format_1(path: Path) -> bool:
 
 
 def _recorded_call(key: Key, home: Path) -> tuple[str, ...]:
-    """Format 1 never wrote over a saved call, so one of that format is the one that was tuned."""
+    """Guards for the call that was tuned. Format 1 never wrote over a saved call, so has it."""
     from xeforge._core import guards
     from xeforge._store import saved_calls
 
@@ -67,7 +67,7 @@ def _recorded_call(key: Key, home: Path) -> tuple[str, ...]:
 
 
 def from_format_1(result: Result, home: Path | None = None) -> Result:
-    """`home` is the state folder that it is in, if it is not in a bundle."""
+    """Withholds the result's private strings. `home` is its state folder, if it is in one."""
     return replace(
         result,
         key=replace(result.key, kind=storable_kind(result.key.kind)),
@@ -88,9 +88,9 @@ class Results:
     def _read(self, paths: Iterable[Path]) -> Iterator[Result]:
         for path in paths:
             try:
-                result = decode(sealed.unseal(data := path.read_bytes(), FORMAT))
-                is_old = sealed.format_of(data) == 1
-                yield from_format_1(result, self.folder.parent) if is_old else result
+                version, stored = layouts.unseal(path.read_bytes(), FORMAT)
+                result = decode(stored)
+                yield from_format_1(result, self.folder.parent) if version == 1 else result
             except (OSError, ValueError, TypeError, KeyError, InputError) as error:
                 if self.sets_aside and damaged.is_damage(error):
                     with contextlib.suppress(InputError):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import io
 import json
-import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -13,11 +12,12 @@ from typing import Any
 import numpy as np
 
 from xeforge._analysis.writing import write_atomically
+from xeforge._core import settings
 from xeforge._core.calls import Call, Named, ObjectSpec, TensorSpec
 from xeforge._core.errors import InputError
 from xeforge._core.results import Key, Origin
 from xeforge._edit import withheld
-from xeforge._store import damaged, keys, layouts, preferences, state
+from xeforge._store import damaged, keys, layouts, state
 from xeforge._store.spreads import Spread, spread_of
 
 FORMAT = 2
@@ -40,6 +40,8 @@ class SavedLaunch:
 
 @dataclass(frozen=True)
 class SavedCall:
+    """All that another process needs to tune one call of a decorated function."""
+
     name: str
     key: Key
     shapes: str
@@ -108,7 +110,7 @@ def _decode(value: Any, arrays: Mapping[str, Any]) -> Any:
 
 
 def with_strings(call: Call, change: Callable[[Any], Any]) -> Call:
-    """With each string of its arguments changed, in keys and attributes too."""
+    """The call with each string of its arguments changed, in keys and attributes too."""
 
     def changed(value: Any) -> Any:
         if isinstance(value, np.character):
@@ -129,33 +131,28 @@ def with_strings(call: Call, change: Callable[[Any], Any]) -> Call:
 
 
 def without_strings(saved: SavedCall, withholder: withheld.Withholder) -> SavedCall:
-    """A kernel's arguments stay, since its strings are constexprs."""
+    """Withholds private strings. A kernel's arguments stay, since its strings are constexprs."""
     call = saved.call if saved.launch else with_strings(saved.call, withholder.value)
     return replace(saved, text=withholder.text(), call=call)
 
 
 def from_format_1(saved: SavedCall) -> tuple[SavedCall, set[withheld.Text]]:
-    """Also gives the values that it takes out."""
+    """The call in the present format, and the private values that were taken out of it."""
     withholder = withheld.Withholder(saved.text, [origin.file for origin in saved.origins])
     key = replace(saved.key, kind=keys.storable_kind(saved.key.kind))
     return without_strings(replace(saved, key=key), withholder), withholder.hidden
 
 
-def _with_values(call: Call, values_of: Callable[[TensorSpec], Any]) -> Call:
-    def changed(path: str, leaf: Any) -> Any:
-        return replace(leaf, values=values_of(leaf)) if isinstance(leaf, TensorSpec) else leaf
-
-    return call.map(changed)
-
-
 def _keeps_values() -> bool:
-    table = {name.replace("_", "-"): value for name, value in preferences.table()[1].items()}
-    given = os.environ.get("XEFORGE_KEEP_VALUES") or table.get("keep-values")
-    return str(given).lower() in ("1", "true", "t", "yes", "y", "on")
+    try:
+        given = settings.gather({}, ["keep_values"])
+        return bool(given) and settings.validate(given).keep_values
+    except InputError:
+        return False  # The tuning process reports it.
 
 
 def once_tuned(saved: SavedCall) -> SavedCall:
-    """As it is kept for other targets: with no tensor's values, unless `keep-values` is set."""
+    """The call as it is kept after tuning: without tensors' values, unless `keep-values`."""
     if saved.spreads or _keeps_values():
         return saved
     tensors = saved.call.tensors().values()
@@ -167,7 +164,7 @@ def once_tuned(saved: SavedCall) -> SavedCall:
 
 def encode(saved: SavedCall) -> bytes:
     if saved.spreads:
-        saved = replace(saved, call=_with_values(saved.call, lambda spec: None))
+        saved = replace(saved, call=saved.call.map_tensors(lambda spec: replace(spec, values=None)))
     arrays: dict[str, Any] = {}
     document = json.dumps({"format": FORMAT, "call": _encode(saved, arrays)})
     np.savez(data := io.BytesIO(), call=np.frombuffer(document.encode(), np.uint8), **arrays)
@@ -175,7 +172,7 @@ def encode(saved: SavedCall) -> bytes:
 
 
 def decode(data: bytes) -> tuple[int, SavedCall]:
-    """Its format, and the call as that has it. Raises `ValueError`."""
+    """A file's format, and its call, unconverted. Raises `ValueError`."""
     try:
         with np.load(io.BytesIO(data), allow_pickle=False) as arrays:
             document = json.loads(arrays["call"].tobytes())
@@ -187,7 +184,7 @@ def decode(data: bytes) -> tuple[int, SavedCall]:
         raise
     except Exception as error:  # Garbled bytes raise nearly anything in `zipfile` and NumPy.
         raise ValueError(str(error) or type(error).__name__) from None
-    call = _with_values(saved.call, lambda spec: made_up.get(spec.identity, spec.values))
+    call = saved.call.map_tensors(lambda t: replace(t, values=made_up.get(t.identity, t.values)))
     return document["format"], replace(saved, call=call)
 
 
@@ -205,7 +202,7 @@ def write(saved: SavedCall) -> None:
 
 
 def lend(saved: SavedCall, folder: Path) -> Path:
-    """For tuning at once: the values go only into a scratch folder. Gives the path there."""
+    """Saves a call that is tuned at once. Its values go only into `folder`, at the path given."""
     write(once_tuned(saved))
     (path := folder / path_of(saved.key).name).write_bytes(encode(saved))
     return path
@@ -220,7 +217,7 @@ def read(path: Path) -> SavedCall:
 
 
 def read_if_sound(path: Path) -> SavedCall | None:
-    """None if it is missing, or was damaged and is now set aside."""
+    """Like `read`, but gives None for a missing file, and sets a damaged one aside."""
     try:
         return read(path) if path.exists() else None
     except InputError as error:

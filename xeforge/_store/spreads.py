@@ -15,7 +15,7 @@ _LARGEST_EXPONENT = 126
 
 @dataclass(frozen=True)
 class Spread:
-    """Each bound is a power of two or one of the call's sizes, so it tells of no element."""
+    """A tensor's range. Each bound is a power of two or a size, so it gives no element away."""
 
     dtype: str
     shape: tuple[int, ...]
@@ -44,7 +44,7 @@ class Spread:
 
 
 def _rounded(bound: float, is_upper: bool) -> float:
-    """Outwards, to a power of two."""
+    """Rounds a bound outwards, to a power of two."""
     if not bound:
         return 0.0
     exponent = math.log2(abs(bound))
@@ -52,16 +52,13 @@ def _rounded(bound: float, is_upper: bool) -> float:
     return math.copysign(2.0 ** min(whole, _LARGEST_EXPONENT), bound)
 
 
-def _of_floats(values: Array) -> Spread:
-    finite = values[np.isfinite(values)]
-    low, high = (float(finite.min()), float(finite.max())) if finite.size else (-1.0, 1.0)
-    return Spread(values.dtype.name, values.shape, _rounded(low, False), _rounded(high, True))
-
-
 def spread_of(values: Array, sizes: Collection[int]) -> Spread:
     """Integers may be indices or lengths, so they stay within the least of `sizes` that held."""
     if values.dtype.kind == "f":
-        return _of_floats(values)
+        finite = values[np.isfinite(values)]
+        ends = (float(finite.min()), float(finite.max())) if finite.size else (-1.0, 1.0)
+        bottom = _rounded(ends[0], is_upper=False)
+        return Spread(values.dtype.name, values.shape, bottom, _rounded(ends[1], is_upper=True))
     least, most = (int(values.min()), int(values.max())) if values.size else (0, 0)
     limit = 1 if values.dtype.kind == "b" else int(np.iinfo(values.dtype).max)
     bounds = {0, 1, *sizes, *(size - 1 for size in sizes)}

@@ -1,4 +1,4 @@
-"""The folder in which all that is kept between runs lies."""
+"""Finds and makes the state folder, which holds all that is kept between runs."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ FORMAT_FILE = "format"
 
 
 def folder() -> Path:
-    """Where `.xeforge` cannot be made, the user's cache stands in for the working folder."""
+    """`XEFORGE_HOME`, else `.xeforge` in the working folder if it can be, else in the cache."""
     if given := os.environ.get("XEFORGE_HOME"):
         return Path(given).expanduser().absolute()
     if os.path.lexists(".xeforge") or os.access(".", os.W_OK):

@@ -22,11 +22,11 @@ from xeforge._core import private
 from xeforge._core.errors import InputError
 from xeforge._edit import withheld
 from xeforge._edit.withheld import Text, Withholder
-from xeforge._store import results, sealed, state
+from xeforge._store import layouts, results, state
 from xeforge._store.keys import file_name
 
 _COPIED_GLOBAL = re.compile(r"^[ +-]?\w+ = (.*'.*)$", re.MULTILINE)
-"""As format 1 wrote one into a function's copy, and as a diff or an LLM then quoted it."""
+"""A global that format 1 copied in beside a function, perhaps as a diff or an LLM quoted it."""
 _STRING_ARGUMENT = re.compile(r"^ +\w+=(['\"].*['\"]),$", re.MULTILINE)
 _UNREADABLE = (OSError, ValueError, TypeError, KeyError, SyntaxError, InputError, sqlite3.Error)
 """A damaged file is set aside by whatever reads it next."""
@@ -76,7 +76,7 @@ def _is_old(folder: Path) -> bool:
 
 
 def _replace(old: Path, new: Path, data: bytes) -> None:
-    """With the mode of a new file, since format 1 took no notice of the umask."""
+    """Gives the file the mode of a new one, since format 1 took no notice of the umask."""
     write_atomically(fresh := new.with_name(f".{new.name}.clean"), data)
     fresh.replace(new)
     if old != new:
@@ -84,10 +84,10 @@ def _replace(old: Path, new: Path, data: bytes) -> None:
 
 
 def _clean_results(folder: Path) -> Iterator[Text]:
-    """Gives the values that it takes out."""
+    """Converts the results, and yields the private values that it takes out."""
     for path in _old_results(folder):
         with contextlib.suppress(*_UNREADABLE):
-            old = results.decode(sealed.unseal(path.read_bytes(), 1))
+            old = results.decode(layouts.unseal(path.read_bytes(), 1)[1])
             if old.failed_at:
                 path.unlink()  # Its reason may quote a value, and it would soon have expired.
                 continue
@@ -99,7 +99,7 @@ def _clean_results(folder: Path) -> Iterator[Text]:
 
 
 def _clean_calls(folder: Path) -> Iterator[Text]:
-    """Likewise. A call that still waits to be tuned keeps its tensors' values."""
+    """Likewise for saved calls. One that has yet to be tuned keeps its tensors' values."""
     for path in _old_calls(folder):
         from xeforge._store import saved_calls
 
@@ -122,7 +122,7 @@ def _with_strings(value: Any, change: Callable[[str], str]) -> Any:
 
 
 def _quoted_in(text: str, lines: re.Pattern[str]) -> Iterator[Text]:
-    """The strings of such lines, but for those that the code around them has too."""
+    """The strings on the matching lines, except those that the rest of the code has too."""
     code = lines.sub("", text)
     for line in lines.findall(text):
         with contextlib.suppress(*_UNREADABLE):
@@ -208,7 +208,7 @@ def clean_once(folder: Path) -> None:
 
 
 def clean(folder: Path) -> None:
-    """If it is of format 1. One that cannot be written is still read, and is cleaned in memory."""
+    """Converts a folder of format 1. A read-only one stays, and is converted as it is read."""
     if not _is_old(folder):
         return
     with contextlib.suppress(OSError), contextlib.ExitStack() as stack:

@@ -1,0 +1,125 @@
+"""The Optuna samplers that choose which config to try next."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import optuna
+from optuna.distributions import BaseDistribution
+from optuna.trial import FrozenTrial, TrialState
+
+from xeforge._autotune import surrogate
+from xeforge._autotune.space import Space
+from xeforge._core.calls import Array, Config
+
+TIMES = "microseconds"
+"""The attribute of a trial that has its time for each launch, or None where it has no time."""
+IS_ORIGINAL = "original"
+"""The attribute of a trial whose config the kernel had to begin with."""
+BASELINES: dict[str, Callable[..., optuna.samplers.BaseSampler]] = {
+    "tpe": optuna.samplers.TPESampler,
+    "random": optuna.samplers.RandomSampler,
+}
+_NEGLIGIBLE_GAIN = 1e-3
+
+
+@dataclass(frozen=True)
+class Effort:
+    """How many trials a search makes."""
+
+    starts: int
+    """This many trials follow the cost model's ranking alone."""
+    trials: int
+    compile_penalty: float = 0.0
+    """A start's predicted time is multiplied by its cost to compile, to this power."""
+    max_trials: int = 0
+    """The search may go on to this many, for as long as a trial is expected to gain anything."""
+
+
+class NothingToGain(Exception):
+    """The planned trials are made, and no other config is expected to be faster."""
+
+
+class GuidedSampler(optuna.samplers.BaseSampler):
+    """Starts from the cost model's ranking, then maximises the expected improvement.
+
+    It samples all parameters together, since only some of their combinations fit the target.
+    `candidates` gives a mask of the configs that may still be tried. `hints` are the configs
+    that were best for similar shapes, which go first.
+    """
+
+    def __init__(
+        self, space: Space, effort: Effort, candidates: Callable[[], Array], hints: Sequence[Config]
+    ) -> None:
+        self._space = space
+        self._effort = effort
+        self._candidates = candidates
+        self._hints = [each for each in map(space.position, hints) if each is not None]
+
+    def infer_relative_search_space(
+        self, study: optuna.Study, trial: FrozenTrial
+    ) -> dict[str, BaseDistribution]:
+        return self._space.distributions
+
+    def sample_relative(
+        self, study: optuna.Study, trial: FrozenTrial, search_space: dict[str, BaseDistribution]
+    ) -> dict[str, Any]:
+        times: dict[int, list[float]] = {}
+        sampled = []
+        pending = []
+        for each in study.get_trials(deepcopy=False):
+            if (position := self._space.position(each.params)) is None or not each.params:
+                continue
+            if each.state is TrialState.RUNNING:
+                pending.append(position)
+            elif TIMES in each.user_attrs:
+                times[position] = [math.inf if t is None else t for t in each.user_attrs[TIMES]]
+                if IS_ORIGINAL not in each.user_attrs:
+                    sampled.append(position)
+        count = len(sampled) + len(pending)
+        if count < self._effort.starts or not times:
+            return self._space.params(self._space.configs[self._next_start(sampled + pending)])
+        gains = self._expected_gains(times, pending)
+        if count >= self._effort.trials and gains.max() < _NEGLIGIBLE_GAIN:
+            raise NothingToGain
+        return self._space.params(self._space.configs[int(gains.argmax())])
+
+    def sample_independent(
+        self,
+        study: optuna.Study,
+        trial: FrozenTrial,
+        param_name: str,
+        param_distribution: BaseDistribution,
+    ) -> Any:
+        raise ValueError(f"{param_name} is not a parameter of the search space")
+
+    def _next_start(self, taken: list[int]) -> int:
+        """A hint; or the best for a launch that the others do not suit; or the best hedge."""
+        space = self._space
+        candidates = self._candidates()
+        for position in self._hints:
+            if candidates[position]:
+                return position
+        predicted = np.where(candidates, space.predicted, np.inf)
+        covered = space.predicted[:, taken].min(1, initial=np.inf)
+        totals = space.weights @ np.minimum(predicted, covered[:, None])
+        if taken and len(space.weights) > 1 and totals.min() < 0.97 * (space.weights @ covered):
+            return int(totals.argmin())
+        times = space.weights @ predicted * space.compile_costs**self._effort.compile_penalty
+        times[taken] = space.weights @ space.predicted[:, taken]
+        return surrogate.hedged(space.points, times, len(taken) + 1, taken)[-1]
+
+    def _expected_gains(self, times: dict[int, list[float]], pending: list[int]) -> Array:
+        """For each config, over all launches by their share of the time, per cost to compile."""
+        space = self._space
+        by_launch = np.array(list(times.values())).T
+        shares = space.weights * np.nan_to_num(by_launch.min(1), posinf=1.0)
+        gains = sum(
+            share / shares.sum() * surrogate.gains(space.points, prior, list(times), own, pending)
+            for share, prior, own in zip(shares, space.predicted, by_launch, strict=True)
+        )
+        return np.where(self._candidates(), gains / space.compile_costs, -1.0)

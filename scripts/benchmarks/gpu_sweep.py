@@ -150,7 +150,7 @@ def main() -> None:
                 plan,
             )
             print(f"{kernel}: {Sweep(*given, table=table, deadline=deadline).run().reason}")
-        if failure := context.session.failure():
+        if failure := context.failure():
             raise SystemExit(failure.message)
 
 

@@ -54,7 +54,7 @@ def test_a_rerun_counts_once_and_never_steers_itself(corpus):
     for _ in range(3):
         corpus.add(replace(WON, name="rsqrt", source=digest("this file")))
     assert corpus.tallies()["h100", "rsqrt"].predicted == 1 and order()[0] == "rsqrt"
-    assert order(text="this file")[0] == "exp2" and not history(text="this file").like(
+    assert order(text="this file")[0] == "exp2" and not history(text="this file").similar(
         {"scaled-exp"}
     )
 
@@ -64,7 +64,7 @@ def test_like_attempts_share_a_finding_and_measured_ones_lead(corpus):
     corpus.add(WON)
     corpus.add(replace(WON, edit="elsewhere", target="a100"))
     corpus.add(replace(WON, edit="unlike", findings=[{"id": "spills"}]))
-    assert [each["edit"] for each in history().like({"scaled-exp"})] == ["measured", WON.edit]
+    assert [each["edit"] for each in history().similar({"scaled-exp"})] == ["measured", WON.edit]
 
 
 def test_runs_at_once_lose_nothing_and_a_withdrawn_win_is_none(corpus, tmp_path):
@@ -82,7 +82,7 @@ def test_a_later_corpus_is_left_as_it_is_and_a_damaged_one_is_set_aside(corpus, 
     assert list(corpus.records()) == [] and not corpus.path.exists()
     with contextlib.closing(sqlite3.connect(corpus.path)) as database:
         database.execute("PRAGMA user_version = 99")
-    assert "format 99" in history().trouble
+    assert "format 99" in history().problem
     corpus.path.write_bytes(data := b"no database" * 99)
     corpus.add(WON)
     assert len(list(corpus.records())) == 1 and str(corpus.path) in capsys.readouterr().err

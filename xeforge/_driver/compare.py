@@ -39,13 +39,8 @@ def _chosen(context: Context, before: Module, after: Module) -> Iterator[tuple[O
     recorded = context.recording.operations
     present = {op.name: _has_counterpart(op, file, before, after) for op in recorded}
     # A launcher that was fused away is checked through the functions that called it.
-    covering = {
-        name
-        for op in recorded
-        if not present[op.name]
-        for call in op.calls
-        for name in call.callers
-    }
+    gone = [op for op in recorded if not present[op.name]]
+    covering = {name for op in gone for call in op.calls for name in call.callers}
     for operation in recorded:
         if present[operation.name]:
             if operation.is_launcher or operation.entry.function in edited | covering:
@@ -67,10 +62,9 @@ def _unreached_edits(before: Module, after: Module, checked: list[Operation]) ->
 
 
 def _edited_around(operation: Operation, before: Module, after: Module) -> str:
-    """Where one launch stands in for its launcher, an edit to the launcher is not replayed."""
-    old, new = (
-        side.site(operation.entry.function, operation.entry.site) for side in (before, after)
-    )
+    """Where one launch is replayed in place of its launcher, edits to the launcher go unseen."""
+    old = before.site(operation.entry.function, operation.entry.site)
+    new = after.site(operation.entry.function, operation.entry.site)
     if old is None or new is None:
         return ""
     given = launch_alone(before, old)[1]
@@ -93,22 +87,17 @@ def _verdict(
     context: Context, operation: Operation, candidate: Variant, recorded_only: bool
 ) -> Verdict:
     context.progress(f"verifying {operation.name}")
-    verifier = Verifier(
-        context.original,
-        operation,
-        context.settings.tolerance,
-        context.device,
-        recorded_only=recorded_only,
-    )
+    given = (context.original, operation, context.settings.tolerance, context.device)
+    verifier = Verifier(*given, recorded_only=recorded_only)
     verifier.is_lenient = True
     verdict = verifier.check(candidate)
-    verdict = replace(verdict, warnings=(*verdict.warnings, *_autotune_faults(context, verifier)))
+    warnings = [*verdict.warnings, *_autotune_faults(context, verifier)]
     if verdict.accepted and backend_for(context.target).needs_port:
-        found = porting.own_errors(LaunchAnalyzer(candidate), [operation])
-        warnings = (
-            f"line {f.line} is not right for the {context.target.name}: {f.message}" for f in found
-        )
-        verdict = replace(verdict, warnings=(*verdict.warnings, *warnings))
+        for each in porting.own_errors(LaunchAnalyzer(candidate), [operation]):
+            warnings.append(
+                f"line {each.line} is not right for the {context.target.name}: {each.message}"
+            )
+    verdict = replace(verdict, warnings=tuple(warnings))
     if verdict.accepted and operation.entry.file == str(context.source.path):
         reason = _edited_around(operation, index(context.source.text), index(candidate.text))
         return replace(verdict, status=Status.UNKNOWN, reason=reason) if reason else verdict
@@ -128,10 +117,9 @@ def compare(
     ]
     found = list(operations.replayable(context, (op for op, present in chosen if present)))
     with context.original.with_text(candidate.text, str(candidate.path)) as variant:
-        verdicts += [
-            Verdict(op.name, Status.UNKNOWN, declined)
-            if declined
-            else _verdict(context, op, variant, recorded_only)
-            for op, declined in found
-        ]
+        for operation, declined in found:
+            if declined:
+                verdicts.append(Verdict(operation.name, Status.UNKNOWN, declined))
+            else:
+                verdicts.append(_verdict(context, operation, variant, recorded_only))
     return verdicts + list(_unreached_edits(before, after, [op for op, _ in found]))

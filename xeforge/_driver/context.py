@@ -13,7 +13,6 @@ from xeforge._backends.profiler import Digest
 from xeforge._core.calls import Named, Operation, Recording
 from xeforge._core.errors import InputError
 from xeforge._core.settings import Settings
-from xeforge._core.target import Target
 from xeforge._driver.session import Progress, Session, check_machine, open_session
 from xeforge._edit.patch import Patch
 from xeforge._execution.workload.record import Workload
@@ -21,8 +20,6 @@ from xeforge._execution.workload.variant import Setup, Variant
 from xeforge._passes import library
 from xeforge._passes.pattern import Pattern
 from xeforge._perf.profilers import files as profiles
-from xeforge._perf.speed import SpeedComparator
-from xeforge._verify.on_device import Device
 
 
 @dataclass(frozen=True)
@@ -42,12 +39,10 @@ class Surroundings:
 
 
 @dataclass(frozen=True)
-class Context:
-    """One file of a project, with its recording: all that the stages work from."""
+class Context(Session):
+    """A session that is working on one file, with all that the stages need to know of it."""
 
     source: SourceFile
-    settings: Settings
-    session: Session
     workload: Workload
     recording: Recording
     original: Variant
@@ -56,25 +51,6 @@ class Context:
     profile: Digest
     """Of the profilers' files that the user gave."""
     around: Surroundings = field(default_factory=Surroundings)
-
-    @property
-    def target(self) -> Target:
-        return self.session.target
-
-    @property
-    def device(self) -> Device:
-        return self.session.device
-
-    @property
-    def measures(self) -> bool:
-        return self.session.measures
-
-    @property
-    def comparator(self) -> SpeedComparator:
-        return self.session.comparator
-
-    def progress(self, text: str) -> None:
-        self.session.progress(text)
 
 
 class Project:
@@ -141,15 +117,14 @@ class Project:
         session = self.session
         with self.variant(path, recording, patch) as original:
             yield Context(
-                replace(self.source(path), text=original.text),
-                session.settings,
-                session,
-                self.workload,
-                self.seen_from(path, recording),
-                original,
-                time.monotonic() - session.started,
-                patterns or library.patterns(session.settings.patterns),
-                Digest(()),
+                **vars(session),
+                source=replace(self.source(path), text=original.text),
+                workload=self.workload,
+                recording=self.seen_from(path, recording),
+                original=original,
+                recording_seconds=time.monotonic() - session.started,
+                patterns=patterns or library.patterns(session.settings.patterns),
+                profile=Digest(()),
             )
 
 
@@ -173,6 +148,6 @@ def open_context(
     profile = profiles.read(settings.profiles, source)
     with open_session(source.path.stem, settings, progress, default_target) as session:
         project = Project(session, source)
-        project.record(replace(session.workload(source, command), reading=reading))
+        project.record(replace(session.new_workload(source, command), reading=reading))
         with project.context(str(source.path), project.recording, Patch(), patterns) as context:
             yield replace(context, profile=profile)

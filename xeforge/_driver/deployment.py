@@ -84,7 +84,7 @@ def tune_calls(
 
 
 def drop_values(calls: Iterable[SavedCall]) -> None:
-    """Of saved calls whose tuning has ended."""
+    """Removes the tensors' values from saved calls whose tuning has ended."""
     for saved in calls:
         if (kept := saved_calls.once_tuned(saved)) is not saved:
             saved_calls.write(kept)
@@ -113,8 +113,9 @@ def export(path: Path, targets: Sequence[str], flags: Mapping[str, Any], progres
     drop_values(saved for saved in calls.values() if saved.key not in untuned)
     results = _stored(targets, version := _release(flags.get("triton_version")))
     found = sorted({each.key.target for each in results})
-    if missing := [target for target in targets if target not in found] or not results:
-        which = f" for {missing[0]}" if isinstance(missing, list) else ""
+    missing = [target for target in targets if target not in found]
+    if missing or not results:
+        which = f" for {missing[0]}" if missing else ""
         raise InputError(
             f"{state.folder()} has no result{which} for the present source and Triton {version}",
             "Run the program once. After XEFORGE_MODE=record, name a target with --target.",
@@ -126,6 +127,7 @@ def export(path: Path, targets: Sequence[str], flags: Mapping[str, Any], progres
 def staleness(
     path: Path, targets: Sequence[str], triton: str | None, progress: Progress
 ) -> list[str]:
+    """The ways in which a bundle no longer fits the source, the targets or Triton."""
     try:
         results, patches = bundles.read(path)
     except InputError as error:
@@ -146,9 +148,8 @@ def staleness(
     ]
     for name, _, _, each in entries:
         if moved := origins.changed(each.origins):
-            what = moved.name or "the code"
             file = os.path.relpath(moved.file)
-            problems.append(f"{name}: {what} has changed in {file}")
+            problems.append(f"{name}: {moved.name or 'the code'} has changed in {file}")
         elif not each.origins:
             progress(f"{name} was defined in no file, so its source is not checked")
     if version and version not in (versions := {own for _, _, own, _ in entries}):
@@ -161,7 +162,6 @@ def staleness(
     for saved in current_calls(progress).values():
         wanted += [(saved.name, replace(saved.key, target=t, triton=version)) for t in held]
     lacking = ((name, key) for name, key in wanted if key not in keys and key not in failed)
-    problems += [
-        f"{name}: it lacks a call that was seen here, for {k.target}" for name, k in lacking
-    ]
+    for name, key in lacking:
+        problems.append(f"{name}: it lacks a call that was seen here, for {key.target}")
     return list(dict.fromkeys(problems))

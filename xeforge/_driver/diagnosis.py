@@ -18,9 +18,9 @@ from xeforge._store.digests import digest
 
 
 def suitable(context: Context) -> list[Pattern]:
-    """Those for the run's target and precision.
+    """The patterns for the run's target and precision.
 
-    What a model taught on this very file is left to its stored replies, so that a rerun takes the
+    What an LLM taught on this very file is left to its stored replies, so that a rerun takes the
     same path and asks nothing new.
     """
     settings = context.settings
@@ -34,7 +34,7 @@ def suitable(context: Context) -> list[Pattern]:
 
 
 class Diagnosis:
-    """Of one kernel's launches."""
+    """The findings about one kernel's launches, and the context that a pattern gets for it."""
 
     def __init__(self, context: Context, analyzer: LaunchAnalyzer, uses: Sequence[Use]) -> None:
         self._context = context
@@ -46,8 +46,7 @@ class Diagnosis:
         return diagnose(self._analyzer, self._uses)
 
     @cached_property
-    def plain(self) -> RewriteContext:
-        """The occasion with no findings."""
+    def without_findings(self) -> RewriteContext:
         path = self._context.source.path
         kernel = self._uses[0].view.kernel
         operations = {use.operation.name: use.operation for use in self._uses}.values()
@@ -68,10 +67,10 @@ class Diagnosis:
         """Evidence from another version of Intel's compiler counts only if its advice agrees."""
         found = () if pattern.message else (f for f in self.evidence if f.id == pattern.finding)
         trusted = [finding for finding in found if pattern.guidance or not finding.other_version]
-        return replace(self.plain, findings=trusted)
+        return replace(self.without_findings, findings=trusted)
 
     def own_findings(self, pattern: Pattern) -> list[Finding]:
-        return list(pattern.findings(index(self._analyzer.variant.text), self.plain))
+        return list(pattern.findings(index(self._analyzer.variant.text), self.without_findings))
 
 
 def findings(context: Context, analyzer: LaunchAnalyzer, uses: Sequence[Use]) -> list[Finding]:

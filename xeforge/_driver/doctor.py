@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import os
 import sys
 from collections.abc import Iterator, Sequence
@@ -11,10 +10,10 @@ from importlib import metadata
 
 from xeforge._backends import GPUS, ORIGIN, TRITON_PACKAGES, backend_for, catalogue
 from xeforge._backends.cpu.backend import CpuBackend
-from xeforge._core import triton_versions
 from xeforge._core.errors import XeforgeError
 from xeforge._core.reports import Check
 from xeforge._core.target import Target
+from xeforge._core.triton_versions import CURRENT_TRITON, release
 from xeforge._driver import machine
 from xeforge._isolation.policy import Means
 from xeforge._store import scratch
@@ -23,7 +22,7 @@ from xeforge._worker.pool import Pool
 
 _PROBE = "xeforge._execution.probe."
 _GET_TRITON = "pip install 'triton>=3.6,<3.10' (or the one that your GPU's build of torch brings)"
-_HELD_BY = {
+_ISOLATES = {
     Means.NAMESPACES: "writes go to a private copy, and there is no network",
     Means.SECCOMP: "writes go to a scratch folder, and connections are refused",
     Means.LANDLOCK: "writes and connections are refused",
@@ -53,66 +52,45 @@ def _installed() -> Iterator[Check]:
     triton = _version(*TRITON_PACKAGES)
     yield check("python", f"{sys.version.split()[0]} ({sys.executable})", "")
     yield check("torch", torch, "pip install torch (the build for your GPU)")
-    yield check(
-        "triton",
-        triton,
-        _GET_TRITON,
-        (3, 6)
-        <= triton_versions.release(triton)
-        <= triton_versions.release(triton_versions.CURRENT_TRITON),
-    )
+    is_supported = (3, 6) <= release(triton) <= release(CURRENT_TRITON)
+    yield check("triton", triton, _GET_TRITON, is_supported)
     for backend in GPUS.values():
         yield from backend.toolchain_checks(torch)
 
 
 def _isolation() -> Iterator[Check]:
     means = isolation.strongest()
-    yield Check(
-        "isolation",
-        "replays",
-        means.redirects,
-        f"{means}: {_HELD_BY[means]}",
-        "" if means.redirects else _GET_ISOLATION,
-    )
+    remedy = "" if means.redirects else _GET_ISOLATION
+    yield Check("isolation", "replays", means.redirects, f"{means}: {_ISOLATES[means]}", remedy)
+    remedy = ""
     if Means.SECCOMP in isolation.available():
         state = "seccomp: it goes on, and its later writes are discarded"
-        remedy = ""
     elif means is Means.PYTHON:
         state = "it is stopped, so later calls are not recorded"
         remedy = _GET_ISOLATION
     else:
         state = f"it is stopped, and run again under {means}"
-        remedy = ""
     yield Check("isolation", "made-up values", not remedy, state, remedy)
 
 
 def _devices(pool: Pool, gpu: Target | None) -> Iterator[Check]:
-    problem = _failure(pool, "run", "interpreter", catalogue.named(ORIGIN.default_target))
-    yield Check(
-        "devices", "interpreter", not problem, problem or "verifies", _GET_TRITON * bool(problem)
-    )
+    def tried(device: str, target: Target, remedy: str) -> Check:
+        if problem := _failure(pool, "run", device, target):
+            return Check("devices", device, False, problem, remedy)
+        timing = "" if device == "interpreter" else f" and times on {target.product}"
+        return Check("devices", device, True, f"verifies{timing}")
+
+    yield tried("interpreter", catalogue.named(ORIGIN.default_target), _GET_TRITON)
     try:
-        cpu = machine.opencl_cpu(pool)
-        problem = _failure(pool, "run", "opencl", cpu)
-        remedy = CpuBackend.repair_hint() if problem else ""
-        yield Check(
-            "devices",
-            "opencl",
-            not problem,
-            problem or f"verifies and times on {cpu.product}",
-            remedy,
-        )
+        yield tried("opencl", machine.opencl_cpu(pool), CpuBackend.repair_hint())
     except XeforgeError as error:
         yield Check("devices", "opencl", False, error.message, error.hint)
     for family, backend in GPUS.items():
-        vendor = backend.vendor
-        remedy = f"with an {vendor} GPU: install its driver, and torch's {family} build"
-        if gpu is None or gpu.family != family:
-            yield Check("devices", family, False, f"torch sees no {vendor} GPU", remedy)
+        remedy = f"with an {backend.vendor} GPU: install its driver, and torch's {family} build"
+        if gpu and gpu.family == family:
+            yield tried(family, gpu, remedy)
         else:
-            problem = _failure(pool, "run", family, gpu)
-            state = problem or f"verifies and times on {gpu.product}"
-            yield Check("devices", family, not problem, state, remedy * bool(problem))
+            yield Check("devices", family, False, f"torch sees no {backend.vendor} GPU", remedy)
 
 
 def _target(pool: Pool, target: Target, gpus: Sequence[Target]) -> Check:
@@ -142,5 +120,5 @@ def examine() -> list[Check]:
             except XeforgeError as error:
                 unusable = [Check("devices", "GPU", False, error.message, error.hint)]
             targets = (_target(pool, catalogue.named(name), gpus) for name in catalogue.names())
-            devices = itertools.chain(_devices(pool, gpus[0] if gpus else None), unusable)
-            return list(itertools.chain(_installed(), _isolation(), devices, targets))
+            devices = _devices(pool, gpus[0] if gpus else None)
+            return [*_installed(), *_isolation(), *devices, *unusable, *targets]

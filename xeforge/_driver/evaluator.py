@@ -152,8 +152,8 @@ class Evaluator:
     def start_from(self, draft: Patch) -> None:
         """Makes a draft the current version, unverified. It is no result unless an edit is kept."""
         self.current = self._open(draft)
-        for verifier in self._operations.verifiers:
-            self._operations.add_launches(verifier.operation, self.current)
+        for operation in self._operations.launchers:
+            self._operations.add_launches(operation, self.current)
 
     def revert(self) -> None:
         self.current = self.baseline = self.original

@@ -36,10 +36,12 @@ def source_of(example: str, run: str = "") -> str:
     own = example.lstrip("\n")
     imports = "".join(line for line in own.splitlines(True) if line.startswith("import "))
     gap = "" if own.startswith("from ") else "\n\n"
-    body = own.removeprefix(imports).lstrip("\n") if own.startswith(imports) else own
+    if not own.startswith(imports):
+        imports = ""
+    body = own.removeprefix(imports).lstrip("\n")
     calls = "".join(f"    {line}\n" for line in run.strip("\n").splitlines())
     main = f'\n\nif __name__ == "__main__":\n{calls}' if calls else ""
-    head = HEADER.replace("import triton\n", f"{imports * own.startswith(imports)}import triton\n")
+    head = HEADER.replace("import triton\n", f"{imports}import triton\n")
     return head + gap + body + main
 
 
@@ -60,9 +62,8 @@ class Example:
             analyzer = LaunchAnalyzer(variant)
             found = porting.own_errors(analyzer, self._operations)
             if self.pattern.stage != "port":
-                found = diagnosis.findings(
-                    self.context, analyzer, analyzer.all_uses(self._operations)
-                )
+                uses = analyzer.all_uses(self._operations)
+                found = diagnosis.findings(self.context, analyzer, uses)
         return any(finding.id == self.pattern.finding for finding in found)
 
     def proposal(self, text: str) -> Proposal:
@@ -74,8 +75,10 @@ class Example:
                 return Proposal(port.mended(self.workspace, text, own)[0])
             for kernel in index(text).kernels:
                 if uses := analyzer.uses_of(kernel, self._operations):
-                    occasion = Diagnosis(self.context, analyzer, uses).rewrite_context(self.pattern)
-                    if (proposal := self.pattern.proposal(text, occasion)).text != text:
+                    rewrite_context = Diagnosis(self.context, analyzer, uses).rewrite_context(
+                        self.pattern
+                    )
+                    if (proposal := self.pattern.proposal(text, rewrite_context)).text != text:
                         return proposal
         return Proposal(text)
 
@@ -88,9 +91,8 @@ class Example:
 
     def compile_problem(self, text: str, family: str) -> str:
         original = self.context.original
-        target = (
-            self.context.target if self.context.target.family == family else _default_target(family)
-        )
+        own = self.context.target
+        target = own if own.family == family else _default_target(family)
         with Variant(original.fleet, replace(original.setup, text=text, target=target)) as variant:
             analyzer = LaunchAnalyzer(variant)
             for use in analyzer.all_uses(self._operations):
@@ -109,7 +111,8 @@ class Example:
 
 
 def _difference(expected: str, got: str) -> str:
-    return "\n".join(["it gives something else than `after`:", *hunks(expected, got, 0)])
+    lines = ["it gives something else than `after`:", *hunks(expected, got, 0)]
+    return "" if got == expected else "\n".join(lines)
 
 
 def _problems(example: Example) -> Iterator[tuple[str, str]]:
@@ -117,27 +120,28 @@ def _problems(example: Example) -> Iterator[tuple[str, str]]:
     pattern = example.pattern
     before = example.context.source.text
     after = Proposal(source_of(pattern.after, pattern.run))
-    # What a model did need not answer to any finding that xeforge can make.
+    # What an LLM did need not answer to any finding that xeforge can make.
     has_finding = pattern.kind != "advice" or not pattern.learned
     if has_finding:
         yield "finding", "" if example.has_finding(before) else f"`before` has no {pattern.finding}"
     if pattern.kind in ("rule", "template"):
         expected = after.text
         after = example.proposal(before)
-        yield "rewrite", _difference(expected, after.text) * (after.text != expected)
+        yield "rewrite", _difference(expected, after.text)
     yield "verified", example.rejection(after)
     for family in pattern.targets:
         if not backend_for(_default_target(family)).missing_compiler():
             yield f"compiles, {family}", example.compile_problem(after.text, family)
     if has_finding:
-        yield "mended", f"`after` still has {pattern.finding}" * example.has_finding(after.text)
+        is_left = example.has_finding(after.text)
+        yield "mended", f"`after` still has {pattern.finding}" if is_left else ""
     for each in pattern.leaves:
         is_left = example.leaves_alone(before.replace(each.old, each.new))
         yield "look-alike", "" if is_left else f"it does not leave this alone: {each.why}"
 
 
 def _settings(pattern: Pattern) -> Settings:
-    precision = pattern.precision or "fp32" * pattern.loses_precision
+    precision = pattern.precision or ("fp32" if pattern.loses_precision else "")
     target = pattern.example_target or GPUS[pattern.targets[0]].default_target
     return Settings(target, "interpreter", tolerance=Tolerance(precision))
 
@@ -146,9 +150,8 @@ def _settings(pattern: Pattern) -> Settings:
 def recorded(pattern: Pattern, text: str) -> Iterator[Example]:
     with scratch.folder() as folder:
         (path := folder / "example.py").write_text(text, encoding="utf-8")
-        with open_context(
-            SourceFile.read(path), (), _settings(pattern), lambda text: None
-        ) as context:
+        source = SourceFile.read(path)
+        with open_context(source, (), _settings(pattern), lambda text: None) as context:
             yield Example(pattern, replace(context, patterns=[pattern]))
 
 

@@ -34,12 +34,10 @@ def _distinct(uses: Sequence[Use]) -> dict[Use, int]:
     counts: dict[Use, int] = {}
     for use in uses:
         view = use.view
-        types = (
-            use.call.launches[use.position].tensors if use.position < len(use.call.launches) else ()
-        )
-        first = firsts.setdefault(
-            repr((view.kernel, view.tensors, types, view.scalars, view.constants)), use
-        )
+        launches = use.call.launches
+        types = launches[use.position].tensors if use.position < len(launches) else ()
+        key = repr((view.kernel, view.tensors, types, view.scalars, view.constants))
+        first = firsts.setdefault(key, use)
         counts[first] = counts.get(first, 0) + use.weight
     return counts
 
@@ -53,40 +51,28 @@ def _launch(
     for place, config in pruned.items():
         configs.insert(place, config)
     times = ranking.compiled(analyzer, use, configs, exact=exact).tolist()
-    basis = "measured" if context.measures else "predicted"
-    # A filter may be there to keep out a config that hangs or crashes.
-    timed = [
-        i for i, time in enumerate(times) if i not in pruned and math.isfinite(time)
-    ] * context.measures
+    allowed = [i for i in range(len(configs)) if i not in pruned]
+    # The author's filter may be there to keep out a config that hangs or crashes.
+    timed = [i for i in allowed if context.measures and math.isfinite(times[i])]
     if context.measures:
-        measured = (
-            analyzer.measure(use, [configs[i] for i in timed], context.device.name, _TIMINGS)
-            if timed
-            else []
-        )
-        times = [
-            dict(zip(timed, measured, strict=True)).get(i, math.inf) for i in range(len(configs))
-        ]
+        times = [math.inf] * len(configs)
+    if timed:
+        measured = analyzer.measure(use, [configs[i] for i in timed], context.device.name, _TIMINGS)
+        for i, microseconds in zip(timed, measured, strict=True):
+            times[i] = microseconds
     if math.isinf(min(times)) and (cause := analyzer.failure(use, configs)):
         analyzer.unmeasured(f"{use.view.kernel} cannot be timed", cause)
-    # Each takes that compiler seconds, and its figures would change no time.
+    # An outdated compiler takes seconds for each config, and its figures change no time.
     limit = _OUTDATED_COMPILES if analyzer.is_outdated(use) else len(configs)
     quickest = sorted(range(len(configs)), key=times.__getitem__)[:limit]
-    facts = dict(
-        zip(
-            quickest,
-            analyzer.each(lambda i: analyzer.facts(use, configs[i]), quickest),
-            strict=True,
-        )
-    )
+    compiled = analyzer.each(lambda i: analyzer.facts(use, configs[i]), quickest)
+    facts = dict(zip(quickest, compiled, strict=True))
     reports = []
-    for place, config in enumerate(configs):
-        shown = {k: v for k, v in (config or use.view.constants).items() if v is not None}
-        time = summary.labelled(context.target, times[place], basis)
-        reports.append(ConfigReport(shown, time, facts.get(place), place in timed, place in pruned))
-    best = min(
-        (place for place in range(len(configs)) if place not in pruned), key=times.__getitem__
-    )
+    for i, config in enumerate(configs):
+        shown = summary.shown_config(use, config)
+        time = summary.labelled(context.target, times[i], context.comparator.basis)
+        reports.append(ConfigReport(shown, time, facts.get(i), i in timed, i in pruned))
+    best = min(allowed, key=times.__getitem__)
     return LaunchReport(use.view.kernel, str(use.call), tuple(reports)), configs[best], times[best]
 
 
@@ -113,13 +99,12 @@ def _explain(
     total = sum(counts[use] * time for use, (_, _, time) in found.items())
     profiles = [(counts[use], analyzer.profile(use, best)) for use, (_, best, _) in found.items()]
     heaviest = sorted(counts, key=lambda use: -counts[use] * found[use][2])[:_DIAGNOSED]
-    basis = "measured" if context.measures else "predicted"
     untimed = [use for use, (_, _, time) in found.items() if math.isinf(time)]
     return Explained(
         operation.name,
-        basis,
+        context.comparator.basis,
         sum(call.count for call in operation.calls),
-        summary.labelled(context.target, total, basis),
+        summary.labelled(context.target, total, context.comparator.basis),
         of_profiles(profiles, total, context.target),
         sorted([*known, *findings(context, analyzer, heaviest)], key=lambda finding: finding.line),
         [report for report, _, _ in found.values()],
@@ -128,7 +113,7 @@ def _explain(
 
 
 def _examinable(analyzer: LaunchAnalyzer, operation: Operation) -> tuple[Sequence[Operation], str]:
-    """The operation, or else its launches standing in, or else why neither can be replayed."""
+    """The operation, or else its single launches, or else why neither can be replayed."""
     try:
         analyzer.each(lambda call: analyzer.uses(operation, call), operation.calls)
     except XeforgeError as error:
@@ -156,12 +141,7 @@ def explain(context: Context) -> Explanation:
         if reason:
             calls = sum(call.count for call in launcher.calls)
             explained.append(
-                Explained(
-                    launcher.name,
-                    "measured" if context.measures else "predicted",
-                    calls,
-                    reason=reason,
-                )
+                Explained(launcher.name, context.comparator.basis, calls, reason=reason)
             )
     notes = [*context.recording.notes, *profiling.notes]
     if backend_for(context.target).needs_port and not context.measures:
@@ -169,15 +149,5 @@ def explain(context: Context) -> Explanation:
     if not context.measures:
         notes.append("the cost model is validated on matmul only")
     others = [error for error in errors if all(error not in each.findings for each in explained)]
-    source = context.source
-    target = context.target
-    return Explanation(
-        source.shown,
-        target.name,
-        explained,
-        others,
-        notes,
-        source.text,
-        ceilings(target),
-        context.session.failure(),
-    )
+    fields = (context.source.shown, context.target.name, explained, others, notes)
+    return Explanation(*fields, context.source.text, ceilings(context.target), context.failure())

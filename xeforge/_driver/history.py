@@ -1,4 +1,4 @@
-"""One run's dealings with the corpus. A corpus that cannot be used costs the run only a note."""
+"""A run's use of the corpus. If the corpus cannot be used, the run goes on with a note."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _OUTCOMES = {None: "kept", Check.SPEED: "unpaid", Check.BEST: "outdone"}
 
 
 class History:
-    """It never draws on attempts at the same source, so that a rerun takes the same path."""
+    """Reads and adds to the corpus. It ignores attempts at this source, so a rerun is the same."""
 
     def __init__(self, context: Context) -> None:
         self._context = context
@@ -31,7 +31,7 @@ class History:
         self._run = uuid.uuid4().hex
         self._source = digest(context.source.text)
         self._tallies: dict[tuple[str, str], Tally] = {}
-        self.trouble = ""
+        self.problem = ""
         with self._guarded():
             self._tallies = self._corpus.tallies(self._source)
 
@@ -40,7 +40,7 @@ class History:
         try:
             yield
         except InputError as error:
-            self.trouble = error.message
+            self.problem = error.message
 
     def ordered(self, patterns: Sequence[Pattern]) -> list[Pattern]:
         """Those that won most often on this target come first.
@@ -50,13 +50,13 @@ class History:
         target = self._context.target.name
         named = self._context.settings.tolerance.precision
 
-        def rank(pattern: Pattern) -> tuple[int, float]:
-            rounding = 2 - (pattern.precision == named) if pattern.precision else 0
-            return rounding, -self._tallies.get((target, pattern.name), Tally()).rate
+        def rank(pattern: Pattern) -> tuple[bool, bool, float]:
+            rate = self._tallies.get((target, pattern.name), Tally()).rate
+            return bool(pattern.precision), pattern.precision not in ("", named), -rate
 
         return sorted(patterns, key=rank)
 
-    def like(self, findings: Collection[str]) -> list[dict[str, Any]]:
+    def similar(self, findings: Collection[str]) -> list[dict[str, Any]]:
         with self._guarded():
             return self._corpus.like(self._context.target.name, findings, self._source)
         return []
@@ -86,7 +86,7 @@ class History:
             alignment=evaluation.alignment,
         )
         with self._guarded():
-            if not self.trouble:
+            if not self.problem:
                 self._corpus.add(attempt)
 
     def withdraw(self) -> None:

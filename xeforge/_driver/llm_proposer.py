@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING
 from xeforge._analysis.index import index
 from xeforge._core.calls import Operation
 from xeforge._core.errors import InputError, XeforgeError
-from xeforge._driver.diagnosis import Diagnosis
 from xeforge._driver.evaluator import Candidate, Evaluation
 from xeforge._driver.llm_questions import QuestionBuilder
 from xeforge._driver.llm_repair import RepairLoop, Turn
@@ -61,8 +60,7 @@ class LLMProposer:
         """Asks about each operation of these kernels. The rules then get a turn at the new code."""
         workspace = self._workspace
         skipped = set(workspace.kernels()).difference(kernels)
-        operations = [verifier.operation for verifier in workspace.operations.verifiers]
-        for operation in (each for each in operations if each.kernels - skipped):
+        for operation in [op for op in workspace.operations.launchers if op.kernels - skipped]:
             before = workspace.text
             self._improve(operation, stages)
             if workspace.text != before and list(stages) not in (["port"], ["tune"]):
@@ -176,8 +174,7 @@ class LLMProposer:
         )
         policy = PortPolicy() if best.evaluation.is_port else EditPolicy()
         for kernel in builder.kernels:
-            diagnosis = Diagnosis(context, workspace.current, workspace.uses(kernel))
-            if found := lesson.template(diagnosis.plain):
+            if found := lesson.template(workspace.diagnosis(kernel).without_findings):
                 template, made = found
                 is_same = ast.dump(index(made).tree) == ast.dump(index(text).tree)
                 candidate = Candidate(stage, template.name, kernel, workspace.patch(made))

@@ -45,19 +45,14 @@ class QuestionBuilder:
         self._analyzer = workspace.current
         self.module = index(workspace.text)
         self._patterns = [*diagnosis.suitable(workspace.context), *learned]
-        self._file = str(workspace.context.source.path)
         uses = workspace.current.all_uses([operation])
         self._uses = sorted(uses, key=lambda use: -selection.weight(use.call))
         self.kernels = [k for k in workspace.kernels() if k in {use.view.kernel for use in uses}]
         # A kernel's other launchers must change with it.
-        sharing = [
-            v.operation
-            for kernel in self.kernels
-            for v in workspace.operations.verifiers_of(kernel)
-        ]
-        self.statements = structure.needed(self.module, sharing, self._file)
-        self.editable = structure.editable(self.module, sharing, self._file)
-        entries = [each.entry for each in sharing if each.entry.file == self._file]
+        sharing = [op for kernel in self.kernels for op in workspace.operations.launching(kernel)]
+        self.statements = structure.needed(self.module, sharing, workspace.path)
+        self.editable = structure.editable(self.module, sharing, workspace.path)
+        entries = [each.entry for each in sharing if each.entry.file == workspace.path]
         self.launchers = {each.function for each in entries if each.site is None}
 
     def findings_of(self, analyzer: LaunchAnalyzer) -> list[Finding]:
@@ -95,15 +90,16 @@ class QuestionBuilder:
         if stage == "tune":
             searched = {p.finding for p in self._patterns if p.searches} | {"does-not-fit"}
             return not kept and any(finding.id in searched for finding in self.findings)
-        open_ = (finding for finding in self.findings if finding.id not in handled)
-        return stage == "discovery" or any(self._stage_of(each) == stage for each in open_)
+        unhandled = (finding for finding in self.findings if finding.id not in handled)
+        return stage == "discovery" or any(self._stage_of(each) == stage for each in unhandled)
 
     def _ranked(self, stage: str) -> list[Finding]:
         """Errors, then the stage's own, then by samples, by their kernel's time and by origin."""
         samples = {f.line: float(f.figures["samples"]) for f in self.findings if f.id == "stall"}
         times = dict.fromkeys(self.kernels, 0.0)
-        for use in (use for use in self._uses if use.view.kernel in times):
-            times[use.view.kernel] += use.weight * self._analyzer.best_declared(use)[1]
+        for use in self._uses:
+            if use.view.kernel in times:
+                times[use.view.kernel] += use.weight * self._analyzer.best_declared(use)[1]
         # Wider offsets are no faster, so an edit for that advice could not be kept.
         useful = (f for f in self.findings if f.id != "narrow-offsets" or f.severity == "error")
         return sorted(
@@ -144,9 +140,8 @@ class QuestionBuilder:
         ordered = self._workspace.history.ordered(self._patterns)
         called = [p for finding in findings for p in ordered if p.finding == finding.id]
         advice = [p for p in ordered if p.stage == stage and p.kind == "advice"]
-        return list(
-            {p.name: p for p in (*called, *advice) if not p.searches or stage == "tune"}.values()
-        )
+        by_name = {p.name: p for p in (*called, *advice) if not p.searches or stage == "tune"}
+        return list(by_name.values())
 
     def _evidence(self, stage: str) -> Evidence:
         findings = self._ranked(stage)
@@ -162,7 +157,7 @@ class QuestionBuilder:
             findings,
             list(dict.fromkeys(tried)),
             self._relevant(stage, findings),
-            self._workspace.history.like({finding.id for finding in findings}),
+            self._workspace.history.similar({finding.id for finding in findings}),
             self._context.around.llm_context.get(self.operation.name, ()),
         )
 
@@ -181,7 +176,7 @@ class QuestionBuilder:
         )
 
     def key(self, question: Question) -> str:
-        """The same from run to run, though timings and the corpus are not."""
+        """Under which replies are stored. It leaves out timings and the corpus, which vary."""
         evidence = question.evidence
         target = question.target
         return digest(

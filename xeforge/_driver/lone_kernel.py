@@ -24,11 +24,14 @@ _MOST_TRIED = 40
 _BEST = 12
 
 
-def _last_word(name: str) -> str:
+def _initial(name: str) -> str:
+    """Of the dimension that it names: `m` for `M`, `BM` and `BLOCK_M`."""
     return re.sub(r"^B(?=[A-Z]$)", "", name.rpartition("_")[2]).lower()[:1]
 
 
 class LoneKernel:
+    """A saved launch of a decorated kernel, and the launcher that is written to replay it."""
+
     def __init__(self, saved: SavedCall) -> None:
         assert saved.launch is not None
         self._saved = saved
@@ -67,17 +70,14 @@ class LoneKernel:
         divisors = [divisor for _, divisor, _ in factors if divisor != 1]
         sizes = [str(size) for size, _, _ in factors]
         values = [self._launch.values.get(size) for size in sizes]
-        return (
-            10 * (len(self._tiles - set(divisors)) + len(divisors) - len(set(divisors)))
-            + 10 * (len(sizes) - len(set(sizes)) + values.count(None))
-            + len(factors)
-            + sum(
-                0.3 * (not rounds_up) + 0.1 * ("." in str(size)) for size, _, rounds_up in factors
-            )
-            - sum(0.5 * (_last_word(str(s)) == _last_word(str(d))) for s, d, _ in factors)
-        )
+        unused = len(self._tiles - set(divisors))
+        repeated = len(divisors) - len(set(divisors)) + len(sizes) - len(set(sizes))
+        inexact = sum((0 if up else 0.3) + (0.1 if "." in str(s) else 0) for s, _, up in factors)
+        alike = [size for size, tile, _ in factors if _initial(str(size)) == _initial(str(tile))]
+        faults = unused + repeated + values.count(None)
+        return 10 * faults + len(factors) + inexact - 0.5 * len(alike)
 
-    def _ways(self, axis: int) -> list[Sequence[Factor]]:
+    def _formulas(self, axis: int) -> list[Sequence[Factor]]:
         given = self._saved.call.arguments
         sizes = [n for n in self._launch.values if n.partition(".")[0] in given]
         sizes = [name for name in sizes if "stride" not in name.lower()]
@@ -93,11 +93,11 @@ class LoneKernel:
 
     @cached_property
     def grid(self) -> Formula:
-        every = itertools.product(*map(self._ways, range(len(self._launch.grid))))
+        every = itertools.product(*map(self._formulas, range(len(self._launch.grid))))
         best = min(every, key=lambda axes: self._cost([each for axis in axes for each in axis]))
-        return [[self._placed(*factor) for factor in axis] for axis in best]
+        return [[self._with_fixed_divisor(*factor) for factor in axis] for axis in best]
 
-    def _placed(self, size: str | int, divisor: str | int, rounds_up: bool) -> Factor:
+    def _with_fixed_divisor(self, size: str | int, divisor: str | int, rounds_up: bool) -> Factor:
         is_fixed = isinstance(divisor, str) and divisor not in self._followed
         return size, self._launch.values[str(divisor)] if is_fixed else divisor, rounds_up
 
@@ -124,11 +124,11 @@ class LoneKernel:
         leading = [each.arg for each in parameters(self._kernel)][: self._launch.positional]
         passed = [values.pop(name) for name in itertools.takewhile(values.__contains__, leading)]
         passed += [f"{name}={value}" for name, value in values.items()]
+        header = "" if "import triton\n" in self._saved.text else "import triton\n"
         return (
-            "import triton\n" * ("import triton\n" not in self._saved.text)
-            + f"{self._saved.text}\n\ndef {self.name}({', '.join(given)}):\n"
-            + f"    whole_grid = lambda meta: ({axes.rstrip()})\n"
-            + f"    {self._saved.name}[whole_grid]({', '.join(passed)})\n"
+            f"{header}{self._saved.text}\n\ndef {self.name}({', '.join(given)}):\n"
+            f"    whole_grid = lambda meta: ({axes.rstrip()})\n"
+            f"    {self._saved.name}[whole_grid]({', '.join(passed)})\n"
         )
 
     def gives(self, name: str) -> bool:

@@ -18,7 +18,7 @@ from xeforge._core.settings import Settings
 from xeforge._core.target import Target
 from xeforge._core.triton_versions import same_release
 from xeforge._verify.on_device import Device
-from xeforge._worker.fleet import Fleet, Host, Lost, Place, Places
+from xeforge._worker.fleet import Host, Lost, Place
 from xeforge._worker.pool import Pool
 
 _GPU_NODES = {nodes for backend in GPUS.values() for nodes in backend.device_files}
@@ -51,12 +51,6 @@ class Hardware:
     @property
     def is_on_gpu(self) -> bool:
         return self.device.name in GPUS
-
-
-def _like(host: Host, gpus: Sequence[VisibleGpu], target: Target) -> dict[str, Place]:
-    """By identity, a place for each GPU that is the same product as the target."""
-    like = (each for each in gpus if each.facts["product"] == target.product)
-    return {each.alone.identity: Place(host, each.alone) for each in like}
 
 
 def _calibrated(pool: Pool, target: Target, selection: Selection) -> Target:
@@ -100,20 +94,12 @@ def follow(
         return machine.target, list(places.values())
     for host in () if is_bound else (pool, *cluster):
         with contextlib.suppress(Lost, WorkerError):
-            for identity, place in _like(
-                host, gpus if host is pool else _visible(host), target
-            ).items():
-                places.setdefault(identity, place)
+            for gpu in gpus if host is pool else _visible(host):
+                if gpu.facts["product"] == target.product:
+                    places.setdefault(gpu.alone.identity, Place(host, gpu.alone))
     stations = list(places.values())
     assert stations[0].gpu is not None
-    return _deployed(_calibrated(pool, target, stations[0].gpu), settings), stations
-
-
-def fleet(pool: Pool, cpus: Sequence[Host], is_cluster: bool) -> Fleet:
-    """`cpus` are a cluster's. Its station is this machine, until a GPU takes that place."""
-    local = Fleet.local(pool)
-    lanes = [Place(host) for host in (pool, *cpus)] if cpus else local.lanes.all
-    return Fleet(Places(lanes), local.stations, is_cluster)
+    return _with_named_triton(_calibrated(pool, target, stations[0].gpu), settings), stations
 
 
 def opencl_cpu(pool: Pool) -> Target:
@@ -125,7 +111,7 @@ def opencl_cpu(pool: Pool) -> Target:
         raise InputError(f"the opencl device does not start: {error}", hint) from None
 
 
-def _unattached(target: Target, device: str | None, pool: Pool) -> Device:
+def _device_without_gpu(target: Target, device: str | None, pool: Pool) -> Device:
     """Where it shares the target's compiler, the CPU is a second check, even if not asked for."""
     if device not in (None, "interpreter", "opencl", target.family):
         raise InputError(f"the {target.name} is not a {device} GPU", "Leave out --device.")
@@ -160,27 +146,24 @@ def _choose(settings: Settings, pool: Pool, default: str | None) -> Hardware:
     gpus = [] if named and device == "interpreter" else _gpus(pool, device, bool(named or default))
     attached = [catalogue.attached(each.facts) for each in gpus[settings.gpu or 0 :]]
     if device not in (None, "interpreter", *(each.family for each in attached)):
-        raise InputError(
-            f"no {device} device is attached", "Use --device interpreter, with --target."
-        )
+        hint = "Use --device interpreter, with --target."
+        raise InputError(f"no {device} device is attached", hint)
     for target in attached:
         if named is None or named.name == target.name:
-            return Hardware(
-                pool, target, Device(device or target.family), device != "interpreter", gpus
-            )
+            measures = device != "interpreter"
+            return Hardware(pool, target, Device(device or target.family), measures, gpus)
     if named is None and default is None:
         hint = f"Name one with --target: {' '.join(catalogue.names())}"
         raise InputError("no GPU is attached, so there is no default target", hint)
     target = named or catalogue.named(default or "")
     if attached and attached[0].family == target.family:
-        target = replace(
-            target, triton=attached[0].triton, block_pointers=attached[0].block_pointers
-        )
-    return Hardware(pool, target, _unattached(target, device, pool), gpus=gpus)
+        local = attached[0]
+        target = replace(target, triton=local.triton, block_pointers=local.block_pointers)
+    return Hardware(pool, target, _device_without_gpu(target, device, pool), gpus=gpus)
 
 
-def _deployed(target: Target, settings: Settings) -> Target:
-    """With the Triton that the user names. What another one has is then known by its number."""
+def _with_named_triton(target: Target, settings: Settings) -> Target:
+    """With `--triton-version`. Another release's features are then told from its number."""
     version = settings.triton_version or target.triton
     if same_release(version, target.triton):
         return replace(target, triton=version)
@@ -190,4 +173,4 @@ def _deployed(target: Target, settings: Settings) -> Target:
 def choose(settings: Settings, pool: Pool, default: str | None) -> Hardware:
     """On a GPU the target is provisional, since the workload may choose another one."""
     found = _choose(settings, pool, default)
-    return replace(found, target=_deployed(found.target, settings))
+    return replace(found, target=_with_named_triton(found.target, settings))

@@ -25,15 +25,14 @@ _MAX_CALLS = 12
 
 
 def trimmed(operation: Operation) -> Operation:
+    """With only a few of its calls, which represent the rest."""
     kinds: list[object] = [kind_of(call) for call in operation.calls]
     calls = selection.representative(operation.calls, kinds, _MAX_CALLS)
-    note = f"{len(calls)} of its {len(operation.calls)} distinct calls stand for the rest"
-    return replace(
-        operation,
-        calls=calls,
-        stand_ins=tuple(map(trimmed, operation.stand_ins)),
-        notes=operation.notes + (note,) * (len(calls) < len(operation.calls)),
-    )
+    notes = operation.notes
+    if len(calls) < len(operation.calls):
+        notes += (f"{len(calls)} of its {len(operation.calls)} distinct calls stand for the rest",)
+    stand_ins = tuple(map(trimmed, operation.stand_ins))
+    return replace(operation, calls=calls, stand_ins=stand_ins, notes=notes)
 
 
 def refreshed(variant: Variant, operation: Operation) -> Operation:
@@ -44,9 +43,8 @@ def refreshed(variant: Variant, operation: Operation) -> Operation:
         return call if outcome.trouble else replace(call, launches=tuple(outcome.launches))
 
     stand_ins = tuple(refreshed(variant, each) for each in operation.stand_ins)
-    return replace(
-        operation, calls=tuple(map(again, trimmed(operation).calls)), stand_ins=stand_ins
-    )
+    calls = tuple(map(again, trimmed(operation).calls))
+    return replace(operation, calls=calls, stand_ins=stand_ins)
 
 
 def to_optimize(context: Context) -> list[Operation]:
@@ -56,14 +54,12 @@ def to_optimize(context: Context) -> list[Operation]:
     chosen = [operation for operation in recorded if operation.is_launcher]
     if backend_for(context.target).needs_port and "port" in context.settings.stages:
         lines = {obstacle.line for obstacle in backend_for(context.target).obstacles(module)}
-        callers = [
-            op
-            for op in recorded
-            if not op.is_launcher and op.entry.file == str(context.source.path)
-        ]
+        path = str(context.source.path)
+        callers = [op for op in recorded if not op.is_launcher and op.entry.file == path]
         for operation in (*chosen, *sorted(callers, key=lambda op: -len(op.calls[0].callers))):
             own = dependencies.lines_of(dependencies.needed_by(module, [operation.entry.function]))
-            chosen += [operation] * (not operation.is_launcher and bool(own & lines))
+            if own & lines and not operation.is_launcher:
+                chosen.append(operation)
             lines -= own
     return chosen
 
@@ -71,7 +67,7 @@ def to_optimize(context: Context) -> list[Operation]:
 def replayable(
     context: Context, operations: Iterable[Operation]
 ) -> Iterator[tuple[Operation, str]]:
-    """Each operation or its stand-ins, with the reason if it is declined."""
+    """Each operation, or its single launches if only they replay, with any reason to decline it."""
     for operation in map(trimmed, operations):
         try:
             found, reason = selection.replayable(context.original, operation)
@@ -92,17 +88,22 @@ class OperationSet:
         """Those that cannot be verified, so that no edit may reach them."""
         self.copied_from: dict[str, str] = {}
         """For each copy of a kernel that a rule has made, the recorded kernel."""
-        self.protected = dict.fromkeys(
-            skips.skips(index(context.source.text)).functions, skips.REASON
-        )
+        skipped = skips.skips(index(context.source.text)).functions
+        self.protected = {**dict.fromkeys(skipped, skips.REASON), **context.around.protected}
         """By function, why it may not be edited."""
-        self.protected |= context.around.protected
         self._added: dict[str, set[str]] = defaultdict(set)
         """By operation, the kernels that edits have given it."""
 
     @property
     def with_callers(self) -> list[Verifier]:
         return [*self.verifiers, *self.callers]
+
+    @property
+    def launchers(self) -> list[Operation]:
+        return [verifier.operation for verifier in self.verifiers]
+
+    def launching(self, kernel: str) -> list[Operation]:
+        return [verifier.operation for verifier in self.verifiers_of(kernel)]
 
     def verifier_named(self, operation: str) -> Verifier:
         return next(each for each in self.with_callers if each.operation.name == operation)

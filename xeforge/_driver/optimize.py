@@ -89,7 +89,7 @@ class FileOptimizer:
             "recording": self._context.recording_seconds,
             "search": self._searches.spent,
             "verification": self.workspace.evaluator.verifying_seconds,
-            "total": time.monotonic() - self._context.session.started,
+            "total": time.monotonic() - self._context.started,
         }
         return report
 

@@ -37,6 +37,8 @@ def _trials(analyzer: LaunchAnalyzer, use: Use) -> list[tuple[Config, Config]]:
 
 
 class Profiling:
+    """Gives the findings from the user's profiles, or runs the profiler on each version."""
+
     def __init__(self, context: Context) -> None:
         self._context = context
         self._found: dict[tuple[str, str], list[Finding]] = {}
@@ -58,7 +60,7 @@ class Profiling:
         if (key := ("", operation.name)) not in self._found:
             self._found[key] = summary.findings(own, index(original))
         lines = changes.survivors(original, text)
-        suffix = ", before the edits" * (text != original)
+        suffix = "" if text == original else ", before the edits"
         return [
             replace(finding, line=lines[finding.line], origin=finding.origin + suffix)
             for finding in self._found[key]
@@ -75,16 +77,14 @@ class Profiling:
         # The request is a file, so the workload's environment goes beside it.
         process = setup.process
         setup = replace(setup, process=replace(process, environ={}))
-        request = ProfileRequest(
-            setup, use.operation.entry, use.call, use.position, _trials(analyzer, use)
-        )
+        trials = _trials(analyzer, use)
+        request = ProfileRequest(setup, use.operation.entry, use.call, use.position, trials)
         with scratch.folder() as folder:
             env = env_filter_for(context.settings)({**context.workload.env, **process.environ})
             report = self._profiler.run(request.command(folder), use.view.kernel, folder, env)
             last = int((folder / "count").read_text()) - 1
-            self._profiler.read_report(
-                report, digest, replace(context.source, text=variant.text), last
-            )
+            source = replace(context.source, text=variant.text)
+            self._profiler.read_report(report, digest, source, last)
 
     def _measured(self, analyzer: LaunchAnalyzer, operation: Operation) -> list[Finding]:
         module = index(analyzer.variant.text)
@@ -98,13 +98,9 @@ class Profiling:
             self._found[key] = summary.findings(digest.kernels, module)
         return self._found[key]
 
-    def is_live(self, operation: Operation) -> bool:
-        """Whether its findings are taken afresh from each version."""
-        return self._runs and not operation.kernels & self._context.profile.kernels.keys()
-
     def findings(self, analyzer: LaunchAnalyzer, operation: Operation) -> list[Finding]:
         try:
-            if self.is_live(operation):
+            if self._runs and not operation.kernels & self._context.profile.kernels.keys():
                 return self._measured(analyzer, operation)
         except (XeforgeError, OSError) as error:
             self._runs = False

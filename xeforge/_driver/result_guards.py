@@ -38,7 +38,7 @@ def _divisors(text: str) -> set[str]:
 
 
 def for_kernel(tied: Sequence[str], arguments: Collection[str], result: Result) -> list[str]:
-    """The part of a tie that a launch is checked for. Reading a shape costs each launch time.
+    """Which of some equal integers a launch compares. Reading a shape costs each launch time.
 
     So one shape stands for all, and none is read for a stride or for a size of the grid, unless
     the kernel divides by it as it would by the size of a group.
@@ -84,17 +84,15 @@ def _written_tests(
     choices = [each for each in launcher.body if isinstance(each, ast.If)]
     if not choices:
         return [], ()
-    body = [
-        s for each in launcher.body for s in (each.body if isinstance(each, ast.If) else [each])
-    ]
+    body: list[ast.stmt] = []
+    for each in launcher.body:
+        body += each.body if isinstance(each, ast.If) else [each]
     lines = workspace.text.splitlines(keepends=True)
     lines[launcher.body[0].lineno - 1 : launcher.end_lineno] = [
         f"    {line}\n" for statement in body for line in ast.unparse(statement).splitlines()
     ]
-    with (
-        workspace.current.variant.with_text("".join(lines)) as unconditional,
-        workspace.evaluator.verifying(),
-    ):
+    unconditional = workspace.current.variant.with_text("".join(lines))
+    with unconditional, workspace.evaluator.verifying():
         verdict = verifier.check(unconditional)
     if verdict.accepted:
         return [], verdict.untried
@@ -116,9 +114,8 @@ def guarded(result: Result, saved: SavedCall, workspace: Workspace, entry: str) 
         for name, report in workspace.reports.items()
         if report.changed and report.verdict
     }
-    own = next(
-        (each for each in workspace.operations.verifiers if each.operation.name == entry), None
-    )
+    verifiers = workspace.operations.verifiers
+    own = next((each for each in verifiers if each.operation.name == entry), None)
     paths = set(untried.pop(entry, ()))
     is_kernel = saved.launch is not None
     if any(untried.values()):

@@ -50,10 +50,8 @@ class KernelRewriter:
 
     @property
     def _diagnosis(self) -> Diagnosis:
-        workspace = self.workspace
-        if self._diagnosed is None or self._diagnosed[0] is not workspace.current:
-            found = Diagnosis(workspace.context, workspace.current, workspace.uses(self.kernel))
-            self._diagnosed = workspace.current, found
+        if self._diagnosed is None or self._diagnosed[0] is not self.workspace.current:
+            self._diagnosed = self.workspace.current, self.workspace.diagnosis(self.kernel)
         return self._diagnosed[1]
 
     def _proposal(self, pattern: Pattern, only: int | None = None) -> Proposal:
@@ -157,7 +155,7 @@ class KernelRewriter:
         if not pattern.must_be_faster:
             self.handled.add(pattern.finding)  # An LLM is asked for speed alone.
         evaluation = self._rewrite(pattern)
-        if evaluation.failed is Check.SPEED if evaluation else not pattern.message:
+        if (evaluation and evaluation.failed is Check.SPEED) or not (evaluation or pattern.message):
             self._no_gain.append(pattern)
         # A rewrite may uncover another case of itself, as hoisting out of an inner loop does.
         for _ in range(_ROUNDS - 1):

@@ -19,7 +19,6 @@ from xeforge._backends import BACKENDS, GPUS, PORTED_DEVICES, catalogue
 from xeforge._core.calls import Recording
 from xeforge._core.decoration import WORKER
 from xeforge._core.errors import DiskFull, Fatal, InputError, WorkloadError, XeforgeError
-from xeforge._core.gpus import Selection
 from xeforge._core.reports import Failure
 from xeforge._core.settings import Settings
 from xeforge._core.target import Target
@@ -31,14 +30,14 @@ from xeforge._store import state
 from xeforge._verify.on_device import Device
 from xeforge._worker import cluster
 from xeforge._worker.env_filter import EnvFilter
-from xeforge._worker.fleet import Fleet, Host, Places
+from xeforge._worker.fleet import Fleet, Host, Place, Places
 from xeforge._worker.logs import log_folder
 from xeforge._worker.pool import Pool
 
 Progress = Callable[[str], None]
 _log = logging.getLogger(__name__)
 _PRELOAD = ("xeforge._execution.workload.replay", "xeforge._perf.jobs")
-_INSIDE = {"TORCHDYNAMO_DISABLE": "1", WORKER: "1"}
+_WORKER_ENV = {"TORCHDYNAMO_DISABLE": "1", WORKER: "1"}
 
 
 def _log_hint(logs: Path) -> str:
@@ -50,22 +49,23 @@ def env_filter_for(settings: Settings) -> EnvFilter:
 
 
 @contextlib.contextmanager
-def _naming_hidden(hidden: Collection[str]) -> Iterator[None]:
+def _hinting_at_hidden_variables(hidden: Collection[str]) -> Iterator[None]:
     try:
         yield
     except WorkloadError as error:
         if not hidden:
             raise
-        hint = (
-            f"With --model it runs without {', '.join(sorted(hidden))}: see the keep-env setting."
-        )
+        names = ", ".join(sorted(hidden))
+        hint = f"With --model it runs without {names}: see the keep-env setting."
         raise WorkloadError(error.message, f"{error.hint}\n{hint}".strip()) from None
 
 
 @dataclass(frozen=True)
 class Session:
+    """The settings, hardware and workers of one run of a command."""
+
     settings: Settings
-    machine: machine.Hardware
+    hardware: machine.Hardware
     fleet: Fleet
     cluster_gpus: Sequence[Host]
     env: dict[str, str]
@@ -75,15 +75,15 @@ class Session:
 
     @property
     def target(self) -> Target:
-        return self.machine.target
+        return self.hardware.target
 
     @property
     def device(self) -> Device:
-        return self.machine.device
+        return self.hardware.device
 
     @property
     def measures(self) -> bool:
-        return self.machine.measures
+        return self.hardware.measures
 
     @property
     def comparator(self) -> SpeedComparator:
@@ -95,29 +95,29 @@ class Session:
             return None
         return Failure(failures[0], "\n".join([*failures[1:], _log_hint(self.logs)]))
 
-    def workload(self, source: SourceFile | None, command: Sequence[str]) -> Workload:
-        curtain = env_filter_for(self.settings)
+    def new_workload(self, source: SourceFile | None, command: Sequence[str]) -> Workload:
+        env_filter = env_filter_for(self.settings)
         return Workload(
             source,
             command,
             self.target,
             self.device.name if self.device.thorough else "interpreter",
-            curtain(self.env) if curtain.strict else self.env,
+            env_filter(self.env) if env_filter.strict else self.env,
             self.logs / "workload.log",
             self.settings.workload_timeout,
             before=self.fleet.vacate,
         )
 
     def _record(self, workload: Workload) -> tuple[Workload, Recording]:
-        """Code for CUDA is recorded behind the stand-in, which gives it its meaning."""
+        """Code that needs a port is recorded on the fake device, where it still runs."""
         device = workload.device
         if device in PORTED_DEVICES:
             backend = BACKENDS[device](self.target)
             if any(backend.obstacles(index(text)) for text in workload.launching):
                 workload = replace(workload, device="interpreter")
         # The workload may yet choose another of the machine's GPUs.
-        is_open = len(self.machine.gpus) > 1 and self.measures and not self.settings.target
-        target = "" if is_open else f" for the {self.target.name},"
+        may_move = len(self.hardware.gpus) > 1 and self.measures and not self.settings.target
+        target = "" if may_move else f" for the {self.target.name},"
         self.progress(f"recording the workload{target} on the {workload.device} device")
         try:
             return workload, workload.record()
@@ -128,27 +128,24 @@ class Session:
             workload, recording = self._record(replace(workload, device="interpreter"))
             return workload, replace(recording, notes=(note, *recording.notes))
 
-    def _following(self, used: Selection) -> Session:
-        target, places = machine.follow(self.machine, self.settings, used, self.cluster_gpus)
+    def _on_gpu_used_by(self, recording: Recording) -> Session:
+        environ = recording.process.environ or self.env  # It may have launched nothing.
+        used = GPUS[self.device.name].selection(environ, recording.process.ordinal)
+        target, places = machine.follow(self.hardware, self.settings, used, self.cluster_gpus)
         _log.info("the target is %s", target)
         _log.info("timing on %s", [place.gpu for place in places])
         fleet = replace(self.fleet, stations=Places(places))
-        return replace(self, machine=replace(self.machine, target=target), fleet=fleet)
+        return replace(self, hardware=replace(self.hardware, target=target), fleet=fleet)
 
     def record(self, workload: Workload) -> tuple[Session, Workload, Recording]:
         """Also gives the session on the GPU that the workload chose, and the workload as run."""
-        with _naming_hidden(self.env.keys() - workload.env.keys()):
+        with _hinting_at_hidden_variables(self.env.keys() - workload.env.keys()):
             workload, recording = self._record(workload)
-        session = self
-        if self.machine.is_on_gpu:
-            environ = recording.process.environ or self.env  # It may have launched nothing.
-            session = self._following(
-                GPUS[self.device.name].selection(environ, recording.process.ordinal)
-            )
+        session = self._on_gpu_used_by(recording) if self.hardware.is_on_gpu else self
         lanes = len(session.fleet.lanes.all)
         stations = len(session.fleet.stations.all)
         if session.fleet.is_cluster or stations > 1:
-            is_timing = session.measures and session.machine.is_on_gpu
+            is_timing = session.measures and session.hardware.is_on_gpu
             timing = f", and timing on {stations} of {session.target.product}" if is_timing else ""
             self.progress(f"compiling on {lanes} workers{timing}")
         workload = replace(workload, target=session.target, before=session.fleet.vacate)
@@ -165,10 +162,8 @@ def check_machine(settings: Settings) -> None:
         catalogue.named(settings.target)
     for package in ("torch", "triton"):
         if find_spec(package) is None:
-            raise InputError(
-                f"{package} is not installed for {sys.executable}",
-                "Install the build that suits your GPU.",
-            )
+            hint = "Install the build that suits your GPU."
+            raise InputError(f"{package} is not installed for {sys.executable}", hint)
 
 
 @contextlib.contextmanager
@@ -178,17 +173,16 @@ def open_session(
     check_machine(settings)
     folder = state.home()
     started = time.monotonic()
-    curtain = env_filter_for(settings)
-    env = {"TRITON_CACHE_DIR": str(folder / "triton"), **os.environ, **_INSIDE}
+    env_filter = env_filter_for(settings)
+    env = {"TRITON_CACHE_DIR": str(folder / "triton"), **os.environ, **_WORKER_ENV}
     env |= withheld.variables()
     env.pop("TRITON_INTERPRET", None)
     # One thread for each worker: they run side by side, and a thread pool does not survive a fork.
     single = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
     with contextlib.ExitStack() as stack:
         logs = stack.enter_context(log_folder(folder / "logs", name))
-        pool = stack.enter_context(
-            contextlib.closing(Pool(_PRELOAD, curtain(env) | single, logs / "workers.log"))
-        )
+        pool = Pool(_PRELOAD, env_filter(env) | single, logs / "workers.log")
+        stack.callback(pool.close)
         chosen = machine.choose(settings, pool, default_target)
         _log.info("the device is %s, and the logs are in %s", chosen.device.name, logs)
         cpus: Sequence[Host] = ()
@@ -196,9 +190,11 @@ def open_session(
         if settings.ray:
             with_gpus = chosen.measures and chosen.is_on_gpu
             cpus, gpus = stack.enter_context(
-                cluster.hosts(settings.ray, _PRELOAD, single | _INSIDE, curtain, with_gpus)
+                cluster.hosts(settings.ray, _PRELOAD, single | _WORKER_ENV, env_filter, with_gpus)
             )
-        fleet = machine.fleet(pool, cpus, bool(settings.ray))
+        local = Fleet.local(pool)
+        lanes = [Place(host) for host in (pool, *cpus)] if cpus else local.lanes.all
+        fleet = Fleet(Places(lanes), local.stations, bool(settings.ray))
         try:
             yield Session(settings, chosen, fleet, gpus, env, logs, progress, started)
         except DiskFull:

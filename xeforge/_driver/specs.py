@@ -35,6 +35,8 @@ def _with_model(source: SourceFile) -> SourceFile:
 
 
 class SpecRun:
+    """Gives the command that runs a spec, and compares versions with the PyTorch reference."""
+
     def __init__(self, spec: Spec, variants: Sequence[str], source: SourceFile, folder: Path):
         self._spec = spec
         self._variants = variants or [spec.default]
@@ -130,10 +132,8 @@ class SpecRun:
     def rate(self, report: Report | Explanation) -> list[str]:
         """The spec's own count of the work, over the time of the operations."""
         if isinstance(report, Report):
-            columns = [
-                [op.before for op in report.operations],
-                [op.after for op in report.operations],
-            ]
+            operations = report.operations
+            columns = [[op.before for op in operations], [op.after for op in operations]]
         else:
             columns = [[op.time for op in report.operations]]
         flop = sum(case.flop or 0 for case in self._cases)
@@ -142,10 +142,8 @@ class SpecRun:
             return []
         totals = (sum(each.microseconds for each in column if each) for column in columns)
         rates = " -> ".join(dict.fromkeys(f"{flop / total / 1e6:,.4g}" for total in totals))
-        return [
-            f"the spec's {flop:.4g} FLOP over these operations' time make {rates} TFLOPS, "
-            + time.source
-        ]
+        work = f"the spec's {flop:.4g} FLOP over these operations' time"
+        return [f"{work} make {rates} TFLOPS, {time.source}"]
 
 
 def _beside(path: Path) -> SourceFile:

@@ -10,6 +10,7 @@ from xeforge._core.calls import Operation
 from xeforge._core.errors import XeforgeError
 from xeforge._core.reports import OperationReport, Step
 from xeforge._driver.context import Context
+from xeforge._driver.diagnosis import Diagnosis
 from xeforge._driver.evaluator import Candidate, Evaluation, Evaluator, ProposerKind
 from xeforge._driver.history import History
 from xeforge._driver.operations import OperationSet, reached_functions, replayable, to_optimize
@@ -66,8 +67,10 @@ class Workspace:
         return [name for name in index(self.text).kernels if name in verifiable]
 
     def uses(self, kernel: str) -> list[Use]:
-        verifiers = self.operations.verifiers_of(kernel)
-        return self.current.uses_of(kernel, (verifier.operation for verifier in verifiers))
+        return self.current.uses_of(kernel, self.operations.launching(kernel))
+
+    def diagnosis(self, kernel: str) -> Diagnosis:
+        return Diagnosis(self.context, self.current, self.uses(kernel))
 
     def reached_by(self, text: str) -> list[Operation]:
         """The operations and callers that an edit of the file reaches."""
@@ -97,8 +100,7 @@ class Workspace:
 
     def add_step(self, step: Step, operations: Sequence[Operation] = ()) -> None:
         """To the reports of these operations, or else of all that launch its kernel."""
-        launching = [verifier.operation for verifier in self.operations.verifiers_of(step.kernel)]
-        for operation in operations or launching:
+        for operation in operations or self.operations.launching(step.kernel):
             self.reports[operation.name].steps.append(step)
 
     def note(self, stage: str, name: str, kernel: str, reason: str, *, kept: bool = False) -> None:

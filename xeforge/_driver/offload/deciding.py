@@ -156,6 +156,5 @@ class RecordedRegion:
         except (InputError, Fatal):
             raise
         except Exception as error:
-            return None, Decision(
-                False, f"it cannot be examined: {project.describe_failure(error)}"
-            )
+            reason = project.describe_failure(error)
+            return None, Decision(False, f"it cannot be examined: {reason}")

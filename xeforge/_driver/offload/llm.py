@@ -10,15 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from xeforge._analysis.index import (
-    Module,
-    bound,
-    bound_by,
-    index,
-    loaded,
-    loaded_by,
-    mentioned,
-)
+from xeforge._analysis.index import Module, bound, bound_by, index, loaded, loaded_by, mentioned
 from xeforge._core import private
 from xeforge._core.calls import TensorSpec
 from xeforge._core.errors import Fault
@@ -50,12 +42,9 @@ def _effect(module: Module, function: ast.FunctionDef) -> str:
     bare.decorator_list = []
     outer = loaded(bare) & bound_by(module.tree.body)
     imported = {name: module.imports[name] for name in sorted(outer & module.imports.keys())}
-    methods = (
-        n.func for n in nodes if isinstance(n, ast.Call) and isinstance(n.func, ast.Attribute)
-    )
-    touched = loaded_by(n for n in methods if module.dotted(n)).union(
-        *map(slicing.changed, bare.body)
-    )
+    called = (node.func for node in nodes if isinstance(node, ast.Call))
+    methods = (node for node in called if isinstance(node, ast.Attribute) and module.dotted(node))
+    touched = loaded_by(methods).union(*map(slicing.changed, bare.body))
     if any(isinstance(node, ast.Yield | ast.YieldFrom) for node in nodes):
         return "is a generator"
     if names := sorted(touched & outer - imported.keys()):
@@ -145,7 +134,8 @@ class LLMOffloader:
             wide = any(each.dtype == "float64" for each in call.tensors().values())
             conditions += guards.for_host(needs_float64=wide)
         size = guards.size_of(guards.spelled(main), guards.info_of(spec))
-        kernels, launchers = ([t for needs, t in found if needs is side] for side in (True, False))
+        kernels = [text for needs_triton, text in found if needs_triton]
+        launchers = [text for needs_triton, text in found if not needs_triton]
         fast = FastPath(conditions, main, size, kernels, launchers)
         if clashes := fast.names & {*self._taken, *patch.HELPERS}:
             raise Untranslatable(f"the name {min(clashes)} is taken")

@@ -140,7 +140,7 @@ class Codebase(Project):
             {path: frozenset(names) for path, names in watched.items()},
             "profile",
         )
-        self.record(replace(self.session.workload(None, command), codebase=wanted))
+        self.record(replace(self.session.new_workload(None, command), codebase=wanted))
 
     def run(
         self,

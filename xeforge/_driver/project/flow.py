@@ -1,4 +1,4 @@
-"""The flow of `port`: inventory, profile, each file, the plan, offload, and the whole again."""
+"""The flow of `port`: inventory, profile, each file, the plan, offload, and a last run."""
 
 from __future__ import annotations
 
@@ -13,36 +13,34 @@ from xeforge._core.scope import Scope
 from xeforge._core.settings import Settings
 from xeforge._driver.optimize import client_for
 from xeforge._driver.policies import Check
-from xeforge._driver.project import static, whole
-from xeforge._driver.project.accounts import Accounts
+from xeforge._driver.project import static
 from xeforge._driver.project.by_file import FilePass
 from xeforge._driver.project.codebase import Codebase
+from xeforge._driver.project.confirmation import confirm
 from xeforge._driver.project.inventory import Node
 from xeforge._driver.project.profile import WorkloadProfile
+from xeforge._driver.project.reporting import ReportBuilder
 from xeforge._driver.session import Progress, open_session
 from xeforge._passes import library
 
 
 @dataclass(frozen=True)
-class Ported:
+class PortResult:
+    """The report of a run of `port`, and the edits that are yet to be written."""
+
     report: ProjectReport
     edits: Sequence[tuple[SourceFile, str]]
-    """Each file that changes, with its new text."""
 
 
-def _seen_wrong(project: Codebase, files: FilePass) -> set[Node]:
+def _with_rejected_ports(project: Codebase, files: FilePass) -> set[Node]:
     """All that an operation uses, if the verifier has rejected a port of it."""
     reports = (op for outcome in files.outcomes.values() for op in outcome.report.operations)
-    wrong = {
-        report.name
-        for report in reports
-        for step in report.steps
-        if step.stage == "port" and step.failed in (Check.COMPILE, Check.VERIFY)
-    }
-    return {node for op in project.launchers if op.name in wrong for node in project.uses[op.name]}
+    ports = ((op.name, step) for op in reports for step in op.steps if step.stage == "port")
+    wrong = {name for name, step in ports if step.failed in (Check.COMPILE, Check.VERIFY)}
+    return {node for name in wrong for node in project.uses.get(name, ())}
 
 
-def _with_workload(project: Codebase, command: Sequence[str], report: ProjectReport) -> Accounts:
+def _run_stages(project: Codebase, command: Sequence[str], report: ProjectReport) -> ReportBuilder:
     project.start(command)
     settings = project.session.settings
     scope = project.scope
@@ -67,19 +65,18 @@ def _with_workload(project: Codebase, command: Sequence[str], report: ProjectRep
     if scope.offload:
         from xeforge._driver.offload.flow import Offloader
 
-        report.offloads = Offloader(
-            project, profile, planner.error_budget.violation if planner else lambda _: ""
-        ).run()
-    accounts = Accounts(project, profile, files.outcomes, files.views, files.failures)
+        violation = planner.error_budget.violation if planner else lambda _: ""
+        report.offloads = Offloader(project, profile, violation).run()
+    builder = ReportBuilder(project, profile, files.outcomes, files.views, files.failures)
     if scope.include_unreached and "port" in settings.stages:
-        accounts.unverified = static.unreached(project, wrong | _seen_wrong(project, files))
+        builder.unverified = static.unreached(project, wrong | _with_rejected_ports(project, files))
     if any(text != project.source(path).text for path, text in project.patch.items()):
-        accounts.dropped = whole.confirm(project)
-    accounts.stuck = profile.still_failing()
+        builder.dropped = confirm(project)
+    builder.failing = profile.still_failing()
     if planner:
-        planner.finish(bool(accounts.dropped))
-        accounts.added = planner.joined
-    return accounts
+        planner.finish(bool(builder.dropped))
+        builder.added = planner.joined
+    return builder
 
 
 def port(
@@ -88,9 +85,9 @@ def port(
     settings: Settings,
     progress: Progress,
     default_target: str | None = None,
-) -> Ported:
+) -> PortResult:
     if not scope.folder.is_dir():
-        hint = "For one file, use `xeforge optimize`." * scope.folder.is_file()
+        hint = "For one file, use `xeforge optimize`." if scope.folder.is_file() else ""
         raise InputError(f"{scope.folder} is not a folder", hint)
     if not command and not (scope.include_unreached and "port" in settings.stages):
         raise InputError(
@@ -106,13 +103,13 @@ def port(
         target = session.target
         report = ProjectReport(str(scope.folder), target.name, session.device.name, target.triton)
         if command:
-            accounts = _with_workload(project, command, report)
+            builder = _run_stages(project, command, report)
         else:
-            accounts = Accounts(project, unverified=static.unreached(project, set()))
+            builder = ReportBuilder(project, unverified=static.unreached(project, set()))
         edits = [(project.source(path), text) for path, text in sorted(project.patch.items())]
         edits = [(source, text) for source, text in edits if text != source.text]
-        report.reports = accounts.reports()
-        report.kernels = accounts.kernels()
+        report.reports = builder.reports()
+        report.kernels = builder.kernels()
         report.changes = [FileChange(source.shown, source.text, text) for source, text in edits]
         unread = project.walk.passed_over | project.inventory.unread
         report.passed_over = {project.shown(path): reason for path, reason in unread.items()}
@@ -124,4 +121,4 @@ def port(
         report.failure = project.session.failure()
         report.model = client.usage if client else None
         report.seconds = {"total": time.monotonic() - session.started}
-        return Ported(report, edits)
+        return PortResult(report, edits)

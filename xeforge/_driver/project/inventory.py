@@ -2,20 +2,27 @@
 
 from __future__ import annotations
 
+import ast
 import multiprocessing
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 
 import networkx as nx
 
-from xeforge._analysis.files import import_root
+from xeforge._analysis.files import SourceFile, import_root
+from xeforge._analysis.index import Module, bound, dotted_path, own_nodes
+from xeforge._core.decoration import DECORATOR
+from xeforge._core.errors import InputError, describe
+from xeforge._core.evidence import Finding
 from xeforge._core.target import Target
-from xeforge._driver.project import outline
-from xeforge._driver.project.outline import Outline, OutlineEntry
+from xeforge._edit import skips
+from xeforge._edit.merging import first_line
+from xeforge._perf import porting
 
 Node = tuple[str, str]
 """A file, and a qualified name in it."""
@@ -24,8 +31,118 @@ _MOST_PROCESSES = 8
 _MOST_HOPS = 20
 
 
+@dataclass(frozen=True, slots=True)
+class OutlineEntry:
+    """One definition in a file."""
+
+    name: str
+    kind: str
+    """`jit`, `function`, `class` or `data`."""
+    line: int
+    lines: range
+    uses: frozenset[str]
+    """Dotted names, as they are written."""
+    launches: frozenset[str] = frozenset()
+    is_decorated: bool = False
+    """With `@xeforge.optimize`."""
+
+
+@dataclass(frozen=True)
+class Outline:
+    """What is kept of one file. It holds no syntax tree, so a large codebase stays small."""
+
+    problem: str = ""
+    """Why it could not be read."""
+    size: int = 0
+    definitions: Sequence[OutlineEntry] = ()
+    imports: Mapping[str, str] = field(default_factory=dict)
+    stars: Sequence[str] = ()
+    skipped: frozenset[str] = frozenset()
+    is_skipped: bool = False
+    errors: Sequence[Finding] = ()
+    """What keeps it from being right on the target, as far as reading shows."""
+
+
+def _uses(nodes: Iterable[ast.AST], owner: str = "") -> frozenset[str]:
+    """In a method, `self.f` is written as `Owner.f`."""
+    read = set()
+    local = set()
+    left = list(nodes)
+    for node in left:
+        if isinstance(node, ast.arg):
+            local.add(node.arg)
+        if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load):
+            local.add(node.id)
+        elif name := ".".join(dotted_path(node)):
+            read.add(name)
+        else:
+            left += ast.iter_child_nodes(node)
+    parts = [name.partition(".") for name in read]
+    own = {
+        f"{owner}.{rest}" for root, _, rest in parts if owner and rest and root in ("self", "cls")
+    }
+    return frozenset(own | {"".join(each) for each in parts if each[0] not in local})
+
+
+def _defined(name: str, kind: str, node: ast.stmt, uses: frozenset[str]) -> OutlineEntry:
+    lines = range(first_line(node), (node.end_lineno or 0) + 1)
+    return OutlineEntry(name, kind, node.lineno, lines, uses)
+
+
+def _definitions(module: Module) -> Iterable[OutlineEntry]:
+    jitted = set(module.jitted)
+    launched = dict[ast.AST, set[str]]()
+    for site in module.sites:
+        path = dotted_path(site.launched)
+        if path[-1:] != [site.kernel]:  # It goes through a tuned object.
+            spellings = map(dotted_path, module.wrappers.values())
+            path = next((each for each in spellings if each[-1] == site.kernel), [site.kernel])
+        launched.setdefault(site.scope, set()).add(".".join(path))
+    for name, node in module.definitions:
+        kind = "jit" if node in jitted else "function"
+        entry = _defined(name, kind, node, _uses([node], name.rpartition(".")[0]))
+        is_decorated = DECORATOR in map(module.decorator_name, node.decorator_list)
+        yield replace(entry, launches=frozenset(launched.get(node, ())), is_decorated=is_decorated)
+    for each in own_nodes(module.tree):
+        if isinstance(each, ast.ClassDef):
+            methods = {n for n in module.functions if n.rpartition(".")[0] == each.name}
+            yield _defined(each.name, "class", each, _uses(each.bases) | methods)
+        elif isinstance(each, ast.Assign | ast.AnnAssign) and each.value is not None:
+            yield from (_defined(n, "data", each, _uses([each.value])) for n in bound(each))
+    if module.tree in launched:
+        top = frozenset(launched[module.tree])
+        yield OutlineEntry("", "function", 1, range(0), top, top)
+
+
+def _read_outline(path: str, target: Target) -> Outline:
+    try:
+        module = Module(SourceFile.read(path).text)
+        marks = skips.skips(module)
+        stars = [
+            "." * node.level + (node.module or "")
+            for node in module.tree.body
+            if isinstance(node, ast.ImportFrom) and node.names[0].name == "*"
+        ]
+        return Outline(
+            "",
+            len(module.lines),
+            list(_definitions(module)),
+            module.imports,
+            stars,
+            marks.functions,
+            marks.whole_file,
+            porting.static_errors(module, target),
+        )
+    except InputError as error:
+        return Outline(error.message.replace(f"{path}:", "line ").replace(path, "it"))
+    except RecursionError:
+        return Outline("it is nested too deeply")
+    except Exception as error:
+        return Outline(f"a bug in xeforge keeps it from being read: {describe(error)}")
+
+
 def _outlines(files: Sequence[str], target: Target) -> Iterable[Outline]:
-    read = partial(outline.read, target=target)
+    read = partial(_read_outline, target=target)
     if len(files) < _MANY_FILES:
         return map(read, files)
     count = min(_MOST_PROCESSES, len(os.sched_getaffinity(0)))
@@ -34,6 +151,8 @@ def _outlines(files: Sequence[str], target: Target) -> Iterable[Outline]:
 
 
 class Inventory:
+    """The definitions of a codebase's files, and the graph of which uses which."""
+
     def __init__(self, folder: Path, files: Sequence[Path], target: Target) -> None:
         paths = list(map(str, files))
         self.outlines = dict(zip(paths, _outlines(paths, target), strict=True))
@@ -59,12 +178,12 @@ class Inventory:
         """By launcher."""
         for path, own in self.outlines.items():
             for each in own.definitions:
-                used = self._all(path, each, each.uses)
+                used = self._resolve_all(path, each, each.uses)
                 self.graph.add_edges_from(((path, each.name), node) for node in used)
-                if kernels := self._kernels_behind(self._all(path, each, each.launches)):
+                if kernels := self._kernels_behind(self._resolve_all(path, each, each.launches)):
                     self.launched[path, each.name] = kernels
 
-    def _all(self, path: str, user: OutlineEntry, names: Iterable[str]) -> set[Node]:
+    def _resolve_all(self, path: str, user: OutlineEntry, names: Iterable[str]) -> set[Node]:
         scopes = [f"{user.name}.<locals>.", "".join(user.name.rpartition("<locals>.")[:2])]
         found = set()
         for name in names:
@@ -75,7 +194,7 @@ class Inventory:
     def _kernels_behind(self, nodes: set[Node]) -> set[Node]:
         """A name such as `fast = triton.autotune(...)(kernel)` stands for its kernel."""
         data = [(n[0], self.definitions[n]) for n in nodes if self.definitions[n].kind == "data"]
-        nodes = nodes.union(*(self._all(path, each, each.uses) for path, each in data))
+        nodes = nodes.union(*(self._resolve_all(path, each, each.uses) for path, each in data))
         return {node for node in nodes if self.definitions[node].kind == "jit"}
 
     def _module(self, path: str, name: str) -> str | None:
@@ -110,7 +229,7 @@ class Inventory:
         for count in range(len(parts), 0, -1):
             if (node := (path, ".".join(parts[:count]))) in self.definitions:
                 return node
-        starred = (f"{star}{'.' * (not star.endswith('.'))}{dotted}" for star in own.stars)
+        starred = (f"{star.removesuffix('.')}.{dotted}" for star in own.stars)
         return next(filter(None, (self._imported(path, each, hops + 4) for each in starred)), None)
 
     def _closure(self, nodes: Iterable[Node], *, upwards: bool) -> set[Node]:

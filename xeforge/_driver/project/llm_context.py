@@ -1,4 +1,4 @@
-"""What a model is told of the codebase around one piece of it, most important first."""
+"""What an LLM is told of the codebase around one piece of it, most important first."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ def _code(project: Codebase, node: Node) -> str:
 
 def _quoted(project: Codebase, title: str, node: Node) -> str:
     lines = _code(project, node).splitlines()
-    more = ["    ..."] * (len(lines) > _MOST_LINES)
+    more = ["    ..."] if len(lines) > _MOST_LINES else []
     return "\n".join([f"### {title}, in {project.shown(node[0])}", *lines[:_MOST_LINES], *more])
 
 
@@ -61,7 +61,7 @@ def _switches(project: Codebase, nodes: Iterable[Node]) -> Iterator[str]:
 def describe_surroundings(
     project: Codebase, path: str, used: set[Node], calls: Sequence[Call], figures: str
 ) -> list[str]:
-    """`used` is its part of the graph, of which the model already sees what is in `path`."""
+    """`used` is its part of the graph, of which the LLM already sees what is in `path`."""
     known = project.inventory.definitions
     ran = (node for call in calls for node in call.stack if node in known and node not in used)
     callers = list(dict.fromkeys(ran))[:_MOST_CALLERS]
@@ -74,8 +74,8 @@ def describe_surroundings(
     switches = "; ".join(_switches(project, {*used, *callers, *data}))
     return [
         f"- {figures}",
-        *[f"- The project pins {pins}"] * bool(pins),
-        *[f"- Environment switches: {switches}"] * bool(switches),
+        *([f"- The project pins {pins}"] if pins else []),
+        *([f"- Environment switches: {switches}"] if switches else []),
         *(_quoted(project, "Called by", node) for node in callers),
         *(_quoted(project, "Uses", node) for node in helpers[:_MOST_DEFINITIONS]),
         *(

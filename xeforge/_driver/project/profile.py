@@ -44,18 +44,20 @@ def leading(times: dict[str, float], share: float) -> list[str]:
 
 
 def scale_of(operation: Operation) -> float:
-    """From the calls that stand for an operation, to all of them."""
+    """The factor from the time of the calls that represent an operation, to that of all."""
     every, chosen = (sum(map(selection.weight, op.calls)) for op in (operation, trimmed(operation)))
     return every / chosen if chosen else 1.0
 
 
 @dataclass
 class WorkloadProfile:
+    """The time of each operation and of the code between them, and which are hotspots."""
+
     project: Codebase
     times: dict[str, Time] = field(default_factory=dict)
     """By operation, for all its calls. One that cannot be replayed has none."""
     failing: set[str] = field(default_factory=set)
-    """The operations that do not run on the target, for all that the source shows."""
+    """Those that fail on the target when replayed, though their source may look portable."""
     hot: list[str] = field(default_factory=list)
 
     def _predicted(self, analyzer: LaunchAnalyzer, operation: Operation) -> float:
@@ -71,7 +73,7 @@ class WorkloadProfile:
     def _time(self, analyzer: LaunchAnalyzer, whole: Operation) -> Time | None:
         project = self.project
         operation = trimmed(whole)
-        target = analyzer.target
+        comparator = project.session.comparator
         if analyzer.backend.needs_port and analyzer.variant.obstacle(operation):
             self.failing.add(operation.name)
         for parts in ([operation], operation.stand_ins):
@@ -79,15 +81,13 @@ class WorkloadProfile:
                 total = sum(self._predicted(analyzer, each) for each in parts) or math.inf
             except XeforgeError:
                 continue
-            if project.session.comparator.device and operation.name not in self.failing:
+            if comparator.device and operation.name not in self.failing:
                 calls = ((op, call) for op in parts for call in op.calls)
-                measured = sum(
-                    c.count * project.session.comparator.time(analyzer, op, c) for op, c in calls
-                )
+                measured = sum(c.count * comparator.time(analyzer, op, c) for op, c in calls)
                 if math.isfinite(measured):
                     return project.time(measured * scale_of(whole))
             if math.isfinite(total):
-                return Time(total * scale_of(whole), "predicted", target.name)
+                return Time(total * scale_of(whole), "predicted", analyzer.target.name)
         return None
 
     def take(self) -> None:
@@ -95,20 +95,17 @@ class WorkloadProfile:
         if not project.launchers:
             return
         project.session.progress(f"profiling {len(project.launchers)} operations")
+        files = {op.name: project.kernel_file(op) for op in project.launchers}
         with project.variant(
-            project.kernel_file(project.launchers[0]), project.recording, Patch()
+            files[project.launchers[0].name], project.recording, Patch()
         ) as variant:
             analyzer = LaunchAnalyzer(variant)
             found = {op.name: self._time(analyzer, op) for op in project.launchers}
         self.times = {name: time for name, time in found.items() if time}
         # One with no time may be one that does not fit the target, which a search can mend.
-        open_ = {
-            op.name
-            for op in project.launchers
-            if not project.why_read_only(project.kernel_file(op))
-        }
-        times = {name: t.microseconds for name, t in self.times.items() if name in open_}
-        self.hot = leading(times, project.scope.hot) + sorted(open_ - self.times.keys())
+        editable = {name for name, file in files.items() if not project.why_read_only(file)}
+        times = {name: t.microseconds for name, t in self.times.items() if name in editable}
+        self.hot = leading(times, project.scope.hot) + sorted(editable - self.times.keys())
 
     def still_failing(self) -> dict[str, str]:
         """By operation, why it fails with only the target's GPU, with the edits to all files."""
@@ -117,9 +114,8 @@ class WorkloadProfile:
         backend = backend_for(project.session.target)
         if not own or not backend.needs_port:
             return {}
-        with project.variant(
-            project.kernel_file(own[0]), project.recording, project.patch
-        ) as variant:
+        path = project.kernel_file(own[0])
+        with project.variant(path, project.recording, project.patch) as variant:
             reasons = {op.name: variant.obstacle(trimmed(op)) for op in own}
         return {name: backend.fails_alone(why) for name, why in reasons.items() if why}
 
@@ -132,8 +128,8 @@ class WorkloadProfile:
 
     @property
     def spent(self) -> list[Spent]:
-        """What an operation does around its launches is in its own time."""
-        inside = {node for nodes in self.project.uses.values() for node in nodes}
+        """In the functions outside operations. An operation's time includes its own host code."""
+        inside = self.project.reached
         return [s for s in self.project.recording.spent if (s.file, s.function) not in inside]
 
     @property
@@ -153,9 +149,8 @@ class WorkloadProfile:
             place = (each.function, each.file, each.function)
             rows.append((*place, "python", Time(each.python_us, "measured", "this host")))
             if each in self.spent:
-                rows.append(
-                    (*place, "torch", Time(torch_time(each, target), "predicted", target.name))
-                )
+                predicted = Time(torch_time(each, target), "predicted", target.name)
+                rows.append((*place, "torch", predicted))
         total = sum(time.microseconds for *_, time in rows if time) or 1
         calls = {op.name: sum(call.count for call in op.calls) for op in project.launchers}
         found = [

@@ -44,7 +44,7 @@ def _rules_above(folder: Path) -> _Rules:
 def _is_ignored(path: Path, rules: _Rules, is_folder: bool) -> bool:
     for base, spec in reversed(rules):
         if path != base and path.is_relative_to(base):
-            name = path.relative_to(base).as_posix() + "/" * is_folder
+            name = path.relative_to(base).as_posix() + ("/" if is_folder else "")
             if (verdict := spec.check_file(name).include) is not None:
                 return verdict
     return False
@@ -52,6 +52,8 @@ def _is_ignored(path: Path, rules: _Rules, is_folder: bool) -> bool:
 
 @dataclass
 class Walk:
+    """Lists a folder's Python files, without those that git ignores or that links lead out to."""
+
     folder: Path
     """With links resolved."""
     include: Sequence[str] = ()
@@ -93,6 +95,6 @@ class Walk:
         return list(self._walk(self.folder, _rules_above(self.folder)))
 
     def is_wanted(self, path: Path) -> bool:
-        """One that is not is still read, since it may use what is edited."""
+        """By `--include` and `--exclude`. Other files are still read, as they may use these."""
         is_included = not self.include or self._matches(path, self.include)
         return is_included and not (self.exclude and self._matches(path, self.exclude))

@@ -1,4 +1,4 @@
-"""Accounts for every operation and every kernel, by what the final patch does to it."""
+"""Reports what the final patch does to every operation and every kernel of a codebase."""
 
 from __future__ import annotations
 
@@ -15,7 +15,6 @@ from xeforge._core.project import KernelReport
 from xeforge._core.reports import OperationReport, Report
 from xeforge._driver.project.codebase import Codebase
 from xeforge._driver.project.inventory import Node
-from xeforge._driver.project.outline import OutlineEntry
 from xeforge._driver.project.profile import WorkloadProfile
 from xeforge._driver.project.resume import FileOutcome
 from xeforge._edit import changes
@@ -29,17 +28,19 @@ from xeforge._perf.roofline import ceilings
 
 _UNVERIFIED = "it has port edits that keep the meaning, in code that never ran: not verified"
 _MOST_READ = 60
-"""In so many files, patterns look at what was never reached. It takes about a second for each."""
+"""In so many files, patterns give advice on unreached kernels. Each takes about a second."""
 
 
 @dataclass
-class Accounts:
+class ReportBuilder:
+    """Merges the files' outcomes, and brings them in line with the final patch."""
+
     project: Codebase
     profile: WorkloadProfile | None = None
     outcomes: Mapping[str, FileOutcome] = field(default_factory=dict)
     views: Mapping[str, FileView] = field(default_factory=dict)
     failures: Mapping[str, str] = field(default_factory=dict)
-    stuck: Mapping[str, str] = field(default_factory=dict)
+    failing: Mapping[str, str] = field(default_factory=dict)
     """By operation, why it still fails with only the target's GPU."""
     unverified: set[Node] = field(default_factory=set)
     dropped: Mapping[Node, str] = field(default_factory=dict)
@@ -58,43 +59,41 @@ class Accounts:
         assert self.profile is not None
         home = self.project.kernel_file(operation)
         time = self.profile.times.get(operation.name)
-        share = (
-            f"it is no hotspot ({self.profile.share(operation.name):.1%} of the operations' time)"
-        )
+        share = self.profile.share(operation.name)
+        cold = f"it is no hotspot ({share:.1%} of the operations' time)"
         reason = self.failures.get(home) or self.project.why_read_only(home)
-        report = OperationReport(
+        return OperationReport(
             operation.name,
             time.basis if time else self.project.session.comparator.basis,
             sum(call.count for call in operation.calls),
-            reason=reason or f"{share}, it needs no port, and what paid elsewhere does not apply",
+            reason=reason or f"{cold}, it needs no port, and what paid elsewhere does not apply",
             declined=home in self.failures,
+            before=time,
+            after=time,
         )
-        return replace(report, before=time, after=time)
 
-    def _settled(self, operation: Operation, report: OperationReport) -> OperationReport:
+    def _finalized(self, operation: Operation, report: OperationReport) -> OperationReport:
         own = self.project.uses[operation.name] | {(operation.entry.file, operation.entry.function)}
-        if operation.name in self.stuck:
-            report.notes.append(self.stuck[operation.name])
+        if operation.name in self.failing:
+            report.notes.append(self.failing[operation.name])
         else:
             report.findings = [each for each in report.findings if each.id != "not-portable"]
         if own & self.unverified & self._edited:
             report.notes.append(_UNVERIFIED)
         if (dropped := self._why_dropped(own)) or not own & self._edited:
-            steps = [replace(step, kept=False) for step in report.steps]
-            is_ported = bool(own & self._edited)
-            return replace(
-                report,
-                changed=is_ported,
-                ported=is_ported,
-                rewritten=False,
-                after=report.before,
-                reason=dropped or report.reason,
-                steps=steps,
-            )
-        return report if report.changed else replace(report, changed=True, ported=True)
+            report.steps = [replace(step, kept=False) for step in report.steps]
+            report.changed = report.ported = bool(own & self._edited)
+            report.rewritten = False
+            report.after = report.before
+            report.reason = dropped or report.reason
+        elif not report.changed:
+            report.changed = report.ported = True
+        return report
 
-    def _placed(self, path: str, home: str, findings: Sequence[Finding]) -> Iterator[Finding | str]:
-        """Those made with `path`, at their lines in `home`. The others become notes."""
+    def _relocated(
+        self, path: str, home: str, findings: Sequence[Finding]
+    ) -> Iterator[Finding | str]:
+        """The findings of `path`'s view, at their lines in `home`. The others become notes."""
         for each in findings:
             file, line = self.views[path].locate(each.line)
             if file == home:
@@ -103,14 +102,14 @@ class Accounts:
                 yield f"{self.project.shown(file)}:{line}  {each.id}  {each.message}"
 
     def _merged(self, home: str, parts: Sequence[tuple[str, OperationReport]]) -> OperationReport:
-        """From each file that it was worked on in, in that order."""
+        """One operation's reports, from each file in which it was worked on, as one."""
         reports = [report for _, report in parts]
         faster = [each for each in reports if each.rewritten]
         searched = [each for each in reports if any(s.stage != "port" for s in each.steps)]
         main = (faster or searched or [r for r in reports if not r.declined] or reports)[-1]
-        placed = [each for path, r in parts for each in self._placed(path, home, r.findings)]
-        findings = {(f.line, f.id): f for f in placed if isinstance(f, Finding)}
-        notes = [*(n for r in reports for n in r.notes), *(n for n in placed if isinstance(n, str))]
+        moved = [each for path, r in parts for each in self._relocated(path, home, r.findings)]
+        findings = {(f.line, f.id): f for f in moved if isinstance(f, Finding)}
+        notes = [*(n for r in reports for n in r.notes), *(n for n in moved if isinstance(n, str))]
         return replace(
             main,
             changed=any(each.changed for each in reports),
@@ -122,14 +121,14 @@ class Accounts:
         )
 
     def _reports_of(self, operation: Operation) -> list[OperationReport]:
-        """Its own, or those of its launches if they stood in."""
+        """Its own, or those of its launches if only they could be replayed."""
         names = {operation.name, *(each.name for each in operation.stand_ins)}
         parts: dict[str, list[tuple[str, OperationReport]]] = {}
         for path, outcome in self.outcomes.items():
             for own in (op for op in outcome.report.operations if op.name in names):
                 parts.setdefault(own.name, []).append((path, own))
         found = [self._merged(self.project.kernel_file(operation), own) for own in parts.values()]
-        return [self._settled(operation, each) for each in found or [self._untouched(operation)]]
+        return [self._finalized(operation, each) for each in found or [self._untouched(operation)]]
 
     @cached_property
     def _operations(self) -> list[tuple[Operation, list[OperationReport]]]:
@@ -137,7 +136,7 @@ class Accounts:
 
     def reports(self) -> list[Report]:
         project = self.project
-        found = dict[str, Report]()
+        found: dict[str, Report] = {}
         launchers = {report.name for _, own in self._operations for report in own}
         for path, outcome in self.outcomes.items():
             others = [op for op in outcome.report.operations if op.name not in launchers]
@@ -191,38 +190,31 @@ class Accounts:
         project = self.project
         users = [r for op, own in self._operations if node in project.uses[op.name] for r in own]
         direct = [r for op, own in self._operations if node in project.kernels_of(op) for r in own]
-        closed = project.protected(node[0]).get(node[1], "")
+        protected = project.protected(node[0]).get(node[1], "")
         errors = errors + [
             each
             for report in direct
             for each in report.findings
             if each.severity == "error" and each.kernel == node[1].rpartition(".")[2]
         ]
-        if closed and node not in self._edited:
-            return "unchanged" if users else "not reached", closed
+        if protected and node not in self._edited:
+            return "unchanged" if users else "not reached", protected
         if dropped := self._why_dropped({node}):
             return "failed", dropped
         if users and errors:
-            return (
-                "failed",
-                f"line {errors[0].line} is not right for the target: {errors[0].message}",
-            )
-        stuck = (
-            self.stuck.get(op.name) for op, _ in self._operations if node in project.kernels_of(op)
-        )
-        if why := next(filter(None, stuck), ""):
-            return "failed", why
+            first = errors[0]
+            return "failed", f"line {first.line} is not right for the target: {first.message}"
+        for operation, _ in self._operations:
+            if node in project.kernels_of(operation) and operation.name in self.failing:
+                return "failed", self.failing[operation.name]
         if node in self._edited and node in self.unverified:
             return "changed", _UNVERIFIED
         if node in self._edited or any(each.changed for each in direct):
             steps = (s.name for each in users for s in each.steps if s.kept)
             return "changed", ", ".join(dict.fromkeys(steps)) or "ported"
         if not users:
-            role = project.inventory.roles[node]
-            return (
-                "not reached",
-                f"no recorded call {'uses this helper' if role == 'helper' else 'launches it'}",
-            )
+            use = "uses this helper" if project.inventory.roles[node] == "helper" else "launches it"
+            return "not reached", f"no recorded call {use}"
         if all(each.declined for each in users):
             return "failed", users[0].reason
         if untimed := next((each for each in direct if each.failed), None):
@@ -232,28 +224,25 @@ class Accounts:
 
     def kernels(self) -> list[KernelReport]:
         project = self.project
-        found = list[KernelReport]()
+        found = []
         read = 0
-        reached = (
-            {node for nodes in project.uses.values() for node in nodes} if self.profile else set()
-        )
+        reached = project.reached if self.profile else set()
         for path, outline in project.inventory.outlines.items():
-            own: list[OutlineEntry] = [each for each in outline.definitions if each.kind == "jit"]
-            is_read = any(
-                (path, each.name) not in reached for each in own
-            ) and not project.why_read_only(path)
-            read += is_read
+            own = [each for each in outline.definitions if each.kind == "jit"]
+            advice = []
+            if any((path, k.name) not in reached for k in own) and not project.why_read_only(path):
+                read += 1
+                advice = list(self._advice(path)) if read <= _MOST_READ else []
             errors = self._errors_left(path) if own else []
-            advice = list(self._advice(path)) if is_read and read <= _MOST_READ else []
             for each in own:
                 node = (path, each.name)
                 left = [f for f in errors if f.line in each.lines]
-                static_ = [f for f in advice if f.line in each.lines and node not in reached]
+                findings = left + [
+                    f for f in advice if f.line in each.lines and node not in reached
+                ]
                 is_verified = node not in self.unverified & self._edited
                 place = (each.name, project.shown(path), each.line)
-                found.append(
-                    KernelReport(*place, *self._status(node, left), is_verified, left + static_)
-                )
+                found.append(KernelReport(*place, *self._status(node, left), is_verified, findings))
         if read > _MOST_READ:
             project.notes.append(
                 f"of {read} files with kernels that were not reached, the first {_MOST_READ} have "

@@ -19,14 +19,14 @@ Unit = Sequence[tuple[str, Piece]]
 """Pieces, each with its file, that stand or fall together."""
 
 
-def _harm_in(after: Recording) -> str:
+def _new_failure(after: Recording) -> str:
     return f"the workload failed: {min(after.blamed)}" if after.blamed else ""
 
 
-def harm(project: Codebase, patch: Patch) -> str:
+def _failure_with(project: Codebase, patch: Patch) -> str:
     """How the workload does worse with this patch than it did on the original."""
     try:
-        return _harm_in(project.run(patch))
+        return _new_failure(project.run(patch))
     except WorkloadError as error:
         return error.message
 
@@ -59,7 +59,7 @@ def confirm(project: Codebase) -> dict[Node, str]:
     project.session.progress("running the workload on a patched copy")
     try:
         after = project.run(project.patch)
-        if not (reason := _harm_in(after)):
+        if not (reason := _new_failure(after)):
             project.notes.append("the workload ran again on the whole patch, and did no worse")
             if lost := after.failures - project.recording.failures:
                 project.notes.append(
@@ -74,20 +74,20 @@ def confirm(project: Codebase) -> dict[Node, str]:
     kept: list[Unit] = []
     dropped: dict[Node, str] = {}
 
-    def sift(units: Sequence[Unit], reason: str) -> None:
-        """With `kept`, these are known to do harm."""
+    def bisect(units: Sequence[Unit], reason: str) -> None:
+        """Together with `kept`, these are known to make the workload fail."""
         if len(units) == 1:
             why = f"its edit was dropped, because with it {reason}"
             dropped.update({(path, name): why for path, piece in units[0] for name in piece.names})
             return
         for half in (units[: len(units) // 2], units[len(units) // 2 :]):
             project.session.progress(f"looking for the edit at fault, among {len(half)}")
-            if found := harm(project, _patch(project, [*kept, *half])):
-                sift(half, found)
+            if found := _failure_with(project, _patch(project, [*kept, *half])):
+                bisect(half, found)
             else:
                 kept.extend(half)
 
-    sift(_units(project), reason)
+    bisect(_units(project), reason)
     project.patch = _patch(project, kept)
     project.notes.append(
         f"on the whole patch {reason}, so some edits were dropped. It passes without"

@@ -8,37 +8,48 @@ from pathlib import Path
 
 import pytest
 
-from xeforge._backends import BACKENDS, DEVICES, GPUS, backend_for, catalogue
+from xeforge._backends import BACKENDS, GPUS, backend_for, catalogue
 from xeforge._backends.cpu.target import cpu_target
+from xeforge._core.settings import DEVICES
 
 PACKAGE = Path(__file__).parents[1] / "xeforge"
 VENDOR_WORDS = re.compile(r"nvidia|intel(?!l)|cuda|xpu|grf|ocloc|nsight|unitrace", re.IGNORECASE)
-VENDOR_FIELDS = {"sub_groups", "architectures", "arch"}
+FOREIGN_NAMES = {"use_cuda_graph", "do_bench_cudagraph", "bench-xpu"}
+"""Names that only sound like a vendor's: two in every Triton's API, and one of the spec format."""
+HELP = ("help", "short_help", "metavar")
+VENDOR_FIELDS = r"target\.(arch|architectures|sub_groups|driver_facts)$"
 """Fields of a `Target` that only its backend can interpret."""
 EXCEPTIONS = {
     "the porting rules read the user's `torch.cuda`, and write `torch.xpu` beside it": (
+        "_driver/port.py",
         "_passes/rules/port_host.py",
         "_passes/rules/port_kernels.py",
         "_passes/unverified.py",
     ),
-    "the sandbox lists the drivers' folders and sockets in full, so that it can be reviewed": (
+    "what may leave the sandbox, or be stored unblanked, is listed in full for review": (
+        "_core/private.py",
         "_isolation/network.py",
         "_worker/isolation.py",
+    ),
+    "the values of `--device` and the names of launch options are read before there is a target": (
+        "_core/calls.py",
+        "_core/settings.py",
     ),
 }
 
 
 def _mentions(source):
-    """The vendors' names in a module's code. Comments and docstrings may give examples."""
+    """The vendors' names in a module's code. Comments, docstrings and `--help` may have them."""
     nodes = list(ast.walk(ast.parse(source)))
-    docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
+    prose = {node.value for node in nodes if isinstance(node, ast.Expr)}
+    prose |= {node.value for node in nodes if isinstance(node, ast.keyword) and node.arg in HELP}
     for node in nodes:
-        if isinstance(node, ast.Attribute) and node.attr in VENDOR_FIELDS:
+        if isinstance(node, ast.Attribute) and re.search(VENDOR_FIELDS, ast.unparse(node)):
             yield node.lineno, node.attr
-        if isinstance(node, ast.Constant) and node in docstrings:
+        if isinstance(node, ast.Constant) and node in prose:
             continue
         for _, value in ast.iter_fields(node):
-            if isinstance(value, str) and VENDOR_WORDS.search(value):
+            if isinstance(value, str) and VENDOR_WORDS.search(value) and value not in FOREIGN_NAMES:
                 yield node.lineno, value
 
 
@@ -70,7 +81,7 @@ def test_the_check_sees_each_way_to_name_a_vendor(line):
 
 def test_each_folder_is_a_backend_with_targets():
     folders = {path.parent.name for path in PACKAGE.glob("_backends/*/__init__.py")}
-    assert len(BACKENDS) == len(folders) and DEVICES == ("cuda", "xpu", "opencl", "interpreter")
+    assert len(BACKENDS) == len(folders) and set(DEVICES) == {*BACKENDS, "interpreter"}
     for family, backend in GPUS.items():
         target = catalogue.named(backend.default_target)
         assert target.family == family and type(backend_for(target)) is backend

@@ -12,7 +12,7 @@ from support import write, xeforge
 from xeforge._analysis.files import SourceFile
 from xeforge._analysis.index import index
 from xeforge._backends import GPUS
-from xeforge._backends.nvidia import ncu
+from xeforge._backends.nvidia import nsight
 from xeforge._backends.profiler import TIME, Digest, number
 from xeforge._core.errors import InputError
 from xeforge._perf.profilers import counter_selection, files, summary
@@ -206,7 +206,7 @@ def test_explain_shows_a_profile_at_its_lines(tmp_path):
 
 
 def test_the_real_ncu_prints_its_own_sample_report_as_it_is_read_here(tmp_path):
-    installed = Path(ncu.find() or pytest.skip("ncu is not installed")).resolve().parent
+    installed = Path(nsight.find_ncu() or pytest.skip("ncu is not installed")).resolve().parent
     report = next(installed.rglob("addConstDouble3.ncu-rep"), None) or pytest.skip("no samples")
     source = SourceFile.read(write(tmp_path / "k.py", SOURCE))
     GPUS["cuda"].profiler().read_report(report, digest := Digest({"addConstDouble3"}), source)

@@ -4,7 +4,6 @@ import triton
 import triton.language as tl
 
 from xeforge._backends import backend_for, catalogue
-from xeforge._backends.nvidia.performance import has_async_copies
 
 
 def test_every_target_names_its_sources():
@@ -51,7 +50,7 @@ def test_each_architecture_gets_its_own_matrix_instruction(target, instruction):
 def test_triton_neither_pipelines_nor_uses_matrix_units_on_a_t4():
     found, target = facts("t4", tile=32), catalogue.named("t4")
     assert found.fits and not found.matrix_instructions and not found.pipelined
-    assert not target.matrix_tflops and not has_async_copies(target)
+    assert not target.matrix_tflops and not backend_for(target).has_async_copies
 
 
 @pytest.mark.versions

@@ -25,8 +25,6 @@ BACKENDS = {backend.device: backend for backend in _discover()}
 GPUS = {device: each for device, each in BACKENDS.items() if issubclass(each, GpuBackend)}
 FAMILIES = tuple(GPUS)
 """torch's device types for the supported GPUs."""
-DEVICES = (*BACKENDS, "interpreter")
-"""The values of `--device`."""
 PORTED_DEVICES = {device for device, backend in BACKENDS.items() if backend.needs_kernel_port}
 """The devices on which a kernel that was written for `ORIGIN` may be silently wrong."""
 PORTED_GPUS = {device for device, backend in BACKENDS.items() if backend.needs_port}

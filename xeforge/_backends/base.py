@@ -34,11 +34,11 @@ HARDWARE_FACTS = "hardware facts"
 class Architecture:
     """What all GPUs of an architecture share: an entry of a backend's `architectures.toml`."""
 
-    kin: str
+    like: str
     """The listed card whose rates are scaled for an unlisted one."""
     matrix_types: Sequence[str]
     fp64_ratio: float | None = None
-    """An estimate of the fp64 rate over the fp32 rate, where that is not the kin's."""
+    """An estimate of the fp64 rate over the fp32 rate, where that is not that card's."""
     limits: Mapping[str, int] = field(default_factory=dict)
 
 
@@ -124,6 +124,10 @@ class Backend(ABC):
     descriptor_helpers: ClassVar[str] = ""
     """Source for the user's file. It defines `descriptor_test`, which guards the descriptors."""
 
+    has_tma = False
+    has_warp_groups = False
+    """Whether four warps can multiply together, with their operands in shared memory."""
+
     def __init__(self, target: Target) -> None:
         self.target = target
 
@@ -136,15 +140,6 @@ class Backend(ABC):
     def fake_capability(self, properties: dict[str, Any]) -> Any:
         """What `get_device_capability` says on the fake device."""
         return properties
-
-    @property
-    def has_tma(self) -> bool:
-        return False
-
-    @property
-    def has_warp_groups(self) -> bool:
-        """Whether four warps can multiply together, with their operands in shared memory."""
-        return False
 
     def prompt_facts(self) -> list[str]:
         """What an LLM should know of the target, beyond its figures."""
@@ -237,7 +232,7 @@ class Backend(ABC):
         return [1, 2, 4, 8, 16, 32]
 
     def stage_counts(self) -> list[int]:
-        """The values of `num_stages` to search. None, where loads are not pipelined."""
+        """The values of `num_stages` to search. Empty where loads are not pipelined."""
         return []
 
     # The cost model and findings
@@ -270,6 +265,8 @@ class GpuBackend(Backend):
     """The variables that decide which GPUs a process sees. The first takes a list of ordinals."""
     unreliable_facts: ClassVar[tuple[str, ...]] = ()
     """The fields of a `Target` for which a known architecture is trusted over the device."""
+    stream_handle: ClassVar[str]
+    """The attribute of a torch stream that holds the driver's handle."""
     float64_test: ClassVar[str]
     """Source for the user's file: whether a GPU of the type `{device}` has float64."""
 
@@ -287,6 +284,10 @@ class GpuBackend(Backend):
     @abstractmethod
     def device_facts(cls, properties: Any) -> dict[str, Any]:
         """Fields of a `Target`, from torch's `get_device_properties`. Zero means unknown."""
+
+    @classmethod
+    def fake_extras(cls, is_available: bool, refuse: Callable[..., None] | None) -> None:
+        """Fakes the parts of torch that only this vendor has. `refuse` is for an absent GPU."""
 
     @classmethod
     def doubtful_facts(cls, product: str) -> set[str]:

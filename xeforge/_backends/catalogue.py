@@ -81,17 +81,17 @@ def _scaled(card: Target, facts: Mapping[str, Any]) -> Target:
 
 
 def _unlisted(facts: Mapping[str, Any], architecture: Architecture, is_known: bool) -> Target:
-    kin = _scaled(named(architecture.kin), facts)
+    card = _scaled(named(architecture.like), facts)
     limits: Mapping[str, Any] = architecture.limits
     ratio = architecture.fp64_ratio
     guessed = () if is_known else _LIMITS
     return replace(
-        kin,
+        card,
         name=_name_of(facts["product"]),
-        matrix_tflops={kind: kin.matrix_tflops[kind] for kind in architecture.matrix_types},
-        fp64_tflops=kin.fp64_tflops if ratio is None else kin.vector_tflops * ratio,
+        matrix_tflops={kind: card.matrix_tflops[kind] for kind in architecture.matrix_types},
+        fp64_tflops=card.fp64_tflops if ratio is None else card.vector_tflops * ratio,
         sources=(),
-        unconfirmed=tuple(dict.fromkeys((*kin.unconfirmed, *guessed))),
+        unconfirmed=tuple(dict.fromkeys((*card.unconfirmed, *guessed))),
         **limits,
     )
 

@@ -165,7 +165,10 @@ def substitute(function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
         if function is getattr(tl, name, None):
             pointer = args[0] if args else kwargs.get(keyword)
             if isinstance(pointer, _BlockPointer):
-                _ = args.pop(0) if args else kwargs.pop(keyword)
+                if args:
+                    del args[0]
+                else:
+                    del kwargs[keyword]
                 return getattr(pointer, name)
             # Plain pointers took these too, if they were empty.
             for option in ("boundary_check", "padding_option"):

@@ -19,6 +19,8 @@ __all__ = ["OutOfResources", "testing"]
 
 
 class _Utils:
+    """What Triton asks of a driver's C module."""
+
     def __init__(self, target: Target, resources: Callable[[bytes], tuple[int, int]]) -> None:
         self._target = target
         self._resources = resources
@@ -48,11 +50,8 @@ class _Utils:
 
 
 class _Driver:
-    def __init__(
-        self, target: Target, gpu: TritonTarget, family: Callable[[], str], utils: _Utils
-    ) -> None:
+    def __init__(self, gpu: TritonTarget, family: Callable[[], str], utils: _Utils) -> None:
         self._gpu = GPUTarget(*gpu)
-        self._target = target
         self._family = family
         self.utils = utils
 
@@ -69,7 +68,8 @@ class _Driver:
         return 0
 
     def get_device_capability(self, device: Any = None) -> tuple[int, int]:
-        return divmod(self._target.arch, 10)
+        arch = self._gpu.arch
+        return divmod(arch, 10) if isinstance(arch, int) else (0, 0)
 
     def get_active_torch_device(self) -> torch.device:
         return torch.device(self._family(), 0)
@@ -115,7 +115,7 @@ def current_architecture() -> Any:
 
 
 def has_allocator() -> bool:
-    """Whether a kernel that needs scratch memory, as descriptors do on NVIDIA, would get it."""
+    """Whether a kernel that needs scratch memory, as descriptors may, would get it."""
     return not isinstance(_allocation._allocator.get(), _allocation.NullAllocator)
 
 
@@ -131,5 +131,5 @@ def install(
     resources: Callable[[bytes], tuple[int, int]],
     benchmark: Callable[..., Any],
 ) -> None:
-    triton.runtime.driver.set_active(_Driver(target, gpu, family, _Utils(target, resources)))
+    triton.runtime.driver.set_active(_Driver(gpu, family, _Utils(target, resources)))
     testing.do_bench = testing.do_bench_cudagraph = benchmark

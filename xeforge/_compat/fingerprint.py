@@ -1,4 +1,4 @@
-"""Triton hashes its own library before each process's first compile. That is done once here."""
+"""Caches on disk the hash of its own library that Triton takes before its first compile."""
 
 from __future__ import annotations
 
@@ -18,7 +18,8 @@ _NAME = "xeforge-triton-key"
 def _installation() -> str:
     root = Path(triton.__file__).parent
     files = sorted([*root.rglob("*.py"), *root.glob("_C/*.so")])
-    stats = [(str(f), s.st_size, s.st_mtime_ns, s.st_ctime_ns) for f in files for s in [f.stat()]]
+    pairs = zip(map(str, files), map(Path.stat, files), strict=True)
+    stats = [(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in pairs]
     return hashlib.sha256(repr(stats).encode()).hexdigest()
 
 

@@ -42,6 +42,7 @@ def _type_of(value: Any) -> ValueType | None:
 
 
 def _patch_code_generator() -> None:
+    """Makes the front end lower block pointers, and note the lines and types that it compiles."""
     call = CodeGenerator.call_Function
     visit = CodeGenerator.visit
 

@@ -30,6 +30,8 @@ class Type:
 
 @dataclass(eq=False)
 class Op:
+    """One operation. Its operands and results are the numbers of values."""
+
     name: str
     operands: list[int]
     attributes: dict[str, str]
@@ -187,10 +189,8 @@ class _Parser:
         attributes, _, signature = rest.rpartition(" : (")
         signature, _, location = signature.partition(" loc(")
         inputs, _, outputs = signature.rpartition(") -> ")
-        op = Op(
-            name, operands, dict(_ATTRIBUTE.findall(attributes)), self.place(location) or caller
-        )
-        op.regions = regions
+        where = self.place(location) or caller
+        op = Op(name, operands, dict(_ATTRIBUTE.findall(attributes)), where, regions)
         op.types = _types(outputs)
         op.operand_types = _types(inputs)
         op.successors = successors.split(", ") if successors else []

@@ -26,7 +26,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from xeforge._core.calls import LAUNCH_OPTIONS, Config
 
-_OURS = (
+_LIBRARY_FOLDERS = (
     os.path.dirname(triton.__file__) + os.sep,
     os.path.dirname(os.path.dirname(__file__)) + os.sep,
 )
@@ -40,11 +40,13 @@ class CaughtSite:
 
     frame: FrameType
     fixed_by: str = ""
+    """Why xeforge cannot choose its config, if it cannot."""
     declared: list[Config] = field(default_factory=list)
     """The configs that the autotuner may choose from for these arguments."""
     pruned: list[tuple[int, Config]] = field(default_factory=list)
     """Its other configs, each with its place in the list."""
     again: Callable[[], Any] | None = None
+    """Evaluates it again, with the same arguments."""
     benchmarking: bool = False
     tuned: tuple[str, ...] = ()
 
@@ -54,6 +56,8 @@ class CaughtSite:
 
 @dataclass(eq=False)
 class Launch:
+    """A launch that was caught before it reached the driver, with its arguments by name."""
+
     kernel: Any
     arguments: dict[str, Any]
     options: dict[str, Any]
@@ -104,6 +108,7 @@ Device = Callable[[Any, dict[str, Any], dict[str, Any], tuple[int, int, int]], A
 _thread = _Thread()
 _redirected: list[Device] = []
 _handlers: list[Handler] = []
+_autotuners: list[Any] = []
 _patches: list[tuple[type, str, Any, Any]] = []
 
 
@@ -122,7 +127,7 @@ def _portable(value: Any) -> Any:
 def _caller() -> FrameType:
     frame = sys._getframe(1)
     while frame.f_back is not None and (
-        frame.f_code.co_filename.startswith(_OURS)
+        frame.f_code.co_filename.startswith(_LIBRARY_FOLDERS)
         or isinstance(frame.f_locals.get("self"), KernelInterface)
     ):
         frame = frame.f_back
@@ -152,7 +157,7 @@ def _from_config(config: Config) -> Any:
     return triton.Config({k: v for k, v in config.items() if k not in options}, **options)
 
 
-def _three(grid: Any) -> tuple[int, int, int]:
+def _as_3d(grid: Any) -> tuple[int, int, int]:
     if not 1 <= len(grid) <= 3:
         raise ValueError(f"a grid has one to three dimensions, not {len(grid)}")
     x, y, z = (*(size.__index__() for size in grid), 1, 1)[:3]
@@ -208,14 +213,14 @@ def redirect(device: Device) -> None:
 
     def run(self: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
         arguments, options = _bind(self, args, kwargs)
-        size = (0, 0, 0) if warmup else _three(grid(arguments) if callable(grid) else grid)
+        size = (0, 0, 0) if warmup else _as_3d(grid(arguments) if callable(grid) else grid)
         return device(self, arguments, options, size)
 
     JITFunction.run = run
     _redirected.append(device)
 
 
-def _as_it_is_now(argument: Any) -> Any:
+def _snapshot(argument: Any) -> Any:
     """A config's `pre_hook` sets a descriptor's block shape, and the next one's sets it again."""
     return copy.copy(argument) if isinstance(argument, TensorDescriptor) else argument
 
@@ -224,10 +229,10 @@ def _patch_jit() -> None:
     original = JITFunction.run
 
     def run(self: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
-        args = tuple(map(_as_it_is_now, args))
-        kwargs = {name: _as_it_is_now(value) for name, value in kwargs.items()}
+        args = tuple(map(_snapshot, args))
+        kwargs = {name: _snapshot(value) for name, value in kwargs.items()}
         arguments, options = _bind(self, args, kwargs)
-        size = (1, 1, 1) if warmup else _three(grid(arguments) if callable(grid) else grid)
+        size = (1, 1, 1) if warmup else _as_3d(grid(arguments) if callable(grid) else grid)
         site = _thread.site or CaughtSite(_caller(), "it is launched through `run`")
 
         def native() -> Any:
@@ -256,7 +261,7 @@ def _patch_compiled() -> None:
                     arguments[kernel.arg_names[path[0]]] = value
             options = {name: getattr(self.metadata, name) for name in ("num_warps", "num_stages")}
             site = CaughtSite(_caller(), "it is compiled ahead and launched directly")
-            grid = _three(given[:3])
+            grid = _as_3d(given[:3])
             parts = (kernel, arguments, options, grid)
             native = partial(_redirected[-1], *parts) if _redirected else partial(inner, *given)
             _handlers[-1].launch(Launch(*parts, site, native))
@@ -269,6 +274,7 @@ def _patch_compiled() -> None:
 def _patch_autotuner() -> None:
     original_run = Autotuner.run
     original_bench = Autotuner._bench
+    original_init = Autotuner.__init__
 
     def run_with(self: Any, config: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         saved = self.configs
@@ -286,11 +292,8 @@ def _patch_autotuner() -> None:
         offered = self.prune_configs(kwargs) if len(self.configs) > 1 else self.configs
         site.declared = declared = [_to_config(config) for config in offered]
         kept = set(map(id, offered))
-        site.pruned = [
-            (i, _to_config(c))
-            for i, c in enumerate(self.configs)
-            if id(c) not in kept and _to_config(c) not in declared
-        ]
+        others = [(i, _to_config(c)) for i, c in enumerate(self.configs) if id(c) not in kept]
+        site.pruned = [(position, config) for position, config in others if config not in declared]
         site.tuned = (*{name: None for config in declared for name in config}, *LAUNCH_OPTIONS)
         chosen = _handlers[-1].choose(self.base_fn.__name__, declared)
         if chosen is None:
@@ -301,11 +304,13 @@ def _patch_autotuner() -> None:
             made.pre_hook = next((c.pre_hook for c in offered if c.kwargs == made.kwargs), None)
             return run_with(self, made, args, kwargs)
         first = declared.index(chosen)
-        order = [*offered[first:], *offered[:first]] if _handlers[-1].passes_over else []
+        order = (
+            [*offered[first:], *offered[:first]] if _handlers[-1].passes_over else [offered[first]]
+        )
         for config in order[:-1]:
             with contextlib.suppress(*MISFITS):
                 return run_with(self, config, args, kwargs)
-        return run_with(self, order[-1] if order else offered[first], args, kwargs)
+        return run_with(self, order[-1], args, kwargs)
 
     def bench(self: Any, *args: Any, **kwargs: Any) -> Any:
         site = _thread.site or CaughtSite(_caller())
@@ -324,12 +329,8 @@ def _patch_autotuner() -> None:
         self.cache_results = False
         _autotuners.append(self)
 
-    original_init = Autotuner.__init__
     for name, patched in (("run", run), ("_bench", bench), ("__init__", init)):
         _patch(Autotuner, name, patched)
-
-
-_autotuners: list[Any] = []
 
 
 def forget_tuning() -> None:
@@ -363,7 +364,7 @@ def handled_by(handler: Handler) -> Iterator[None]:
 
 @contextmanager
 def uncaught() -> Iterator[None]:
-    """Launches cost what they cost the user, as a timing needs."""
+    """Takes the patches off meanwhile, so that a timed launch costs what it costs the user."""
     for owner, name, original, _ in _patches:
         setattr(owner, name, original)
     try:

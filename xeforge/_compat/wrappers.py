@@ -33,7 +33,7 @@ def is_kernel(value: Any) -> bool:
 
 
 def layers(kernel: Any) -> list[Any]:
-    """From the outermost to the `@triton.jit` itself."""
+    """A kernel's wrappers, from the outermost to the `@triton.jit` itself."""
     return [kernel, *layers(kernel.fn)] if is_kernel(kernel) else []
 
 
@@ -47,9 +47,8 @@ def has_driver() -> bool:
 
 
 def silence_compiler_notice() -> None:
-    """Triton warns once of a default of its compiler's, which says nothing to the interpreter."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    """Uses up Triton's one warning about FP fusion, which does not concern the interpreter."""
+    with warnings.catch_warnings(action="ignore"):
         getattr(triton.knobs.language, "fp_fusion_enabled", bool)(None)
 
 
@@ -62,7 +61,7 @@ def minds_positions(kernel: Any) -> bool:
 
 
 def source_of(kernel: Any) -> str:
-    """As it was when the kernel was defined, with its decorators."""
+    """The kernel's source as it was when defined, with its decorators."""
     inner = layers(kernel)[-1]
     return "".join(inner.raw_src) if isinstance(inner, JITFunction) else ""
 
@@ -89,7 +88,7 @@ def completed(kernel: Any, given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def with_launch(kernel: Any, getitem: Callable[[Any, Any], Any], **members: Any) -> Any:
-    """The same kernel, of a subclass, so that torch and Triton still know it for what it is."""
+    """The kernel with another `__getitem__`. It is of a subclass, so `isinstance` still holds."""
     own = type(type(kernel).__name__, (type(kernel),), {"__getitem__": getitem, **members})
     twin: Any = object.__new__(own)
     twin.__dict__ = kernel.__dict__
@@ -97,7 +96,7 @@ def with_launch(kernel: Any, getitem: Callable[[Any, Any], Any], **members: Any)
 
 
 def become(old: Any, new: Any) -> None:
-    """Whoever holds the old kernel then launches the new one."""
+    """Changes the old kernel in place, so that every reference to it launches the new one."""
     _retired.append(old.__dict__)
     old.__dict__ = new.__dict__ if type(old) is type(new) else {**vars(old), "run": new.run}
 

@@ -40,12 +40,14 @@ class Target:
     matrix_tflops: Mapping[str, float]
     """Dense peaks by operand type. A type that is missing has no matrix instruction."""
     fp64_tflops: float
+    reserved_shared: int = 0
+    """The bytes of shared memory that the driver keeps for each program."""
     sub_groups: tuple[int, ...] = ()
     """Intel's SIMD widths."""
     block_io: bool = False
     """Whether it has Intel's 2-D block loads."""
     architectures: tuple[str, ...] = ()
-    """Its name for Intel's `ocloc`, then that of any kin which can stand for it."""
+    """Its name for Intel's `ocloc`, then that of any similar architecture that can stand for it."""
     triton: str = CURRENT_TRITON
     """The version that the result is deployed on."""
     block_pointers: bool | None = None

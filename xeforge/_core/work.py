@@ -118,32 +118,11 @@ class Resources(ByConfig):
     registers: Array
     spill_bytes: Array
     shared_bytes: Array
-    reserved_shared: Array
-    """The shared memory that the driver keeps for each program, besides."""
     fits: Array
     load_bytes: Array
     """For each access: what one thread moves at a time."""
     ahead: Array
     """For each access: whether it is fetched some trips before its use."""
-
-    @classmethod
-    def estimated(
-        cls,
-        target: Target,
-        warps: Array,
-        stages: Array,
-        wanted: Array,
-        registers: Array,
-        shared: Array,
-        load_bytes: Array,
-        ahead: Array,
-    ) -> Self:
-        """A thread spills the registers that are `wanted` beyond the `registers` that it gets."""
-        has_registers = registers * target.warp_size * warps <= target.registers_per_core
-        fits = has_registers & (shared <= target.shared_per_block)
-        spills = 4 * np.maximum(0, wanted - registers)
-        reserved = np.zeros(len(warps))
-        return cls(warps, stages, registers, spills, shared, reserved, fits, load_bytes, ahead)
 
     def with_facts(self, facts: CompileFacts) -> Self:
         """For one config: with what every compiler reports in place of its estimates."""
@@ -159,6 +138,6 @@ class Resources(ByConfig):
         limits = (
             target.warps_per_core // self.warps,
             target.registers_per_core // registers,
-            target.shared_per_core // np.maximum(self.shared_bytes + self.reserved_shared, 1),
+            target.shared_per_core // np.maximum(self.shared_bytes + target.reserved_shared, 1),
         )
         return np.asarray(np.clip(np.minimum.reduce(limits), 1, target.blocks_per_core))

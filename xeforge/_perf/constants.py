@@ -1,4 +1,4 @@
-"""The cost model's constants. `scripts/bench fit` moves those that have bounds."""
+"""The cost model's constants. `scripts/bench fit` fits those that have bounds to timings."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from importlib import resources
 
 
-def _free(start: float, least: float, most: float) -> float:
+def _fitted(start: float, least: float, most: float) -> float:
     return field(default=start, metadata={"bounds": (least, most)})
 
 
@@ -15,65 +15,65 @@ def _free(start: float, least: float, most: float) -> float:
 class Constants:
     """Times are in cycles of a core unless they say otherwise."""
 
-    launch_us: float = _free(5, 2, 8)
-    block_start: float = _free(120, 30, 600)
-    l2_latency: float = _free(300, 150, 900)
-    memory_latency: float = _free(500, 100, 1500)
+    launch_us: float = _fitted(5, 2, 8)
+    block_start: float = _fitted(120, 30, 600)
+    l2_latency: float = _fitted(300, 150, 900)
+    memory_latency: float = _fitted(500, 100, 1500)
     """What a miss adds."""
-    miss_power: float = _free(0.3, 0.05, 1)
+    miss_power: float = _fitted(0.3, 0.05, 1)
     """The share of misses, to this power, is the share of that wait which a tile meets."""
-    trip: float = _free(60, 5, 400)
+    trip: float = _fitted(60, 5, 400)
     """The barrier and bookkeeping of one trip of a loop."""
-    trip_for_each_warp: float = _free(4, 0.1, 40)
+    trip_for_each_warp: float = _fitted(4, 0.1, 40)
 
     # Shares of a peak.
-    dram_efficiency: float = _free(0.9, 0.8, 0.93)
-    matrix_efficiency: float = _free(0.85, 0.5, 0.98)
-    grouped_efficiency: float = _free(0.75, 0.4, 0.98)
-    legacy_efficiency: float = _free(0.5, 0.2, 0.7)
+    dram_efficiency: float = _fitted(0.9, 0.8, 0.93)
+    matrix_efficiency: float = _fitted(0.85, 0.5, 0.98)
+    grouped_efficiency: float = _fitted(0.75, 0.4, 0.98)
+    legacy_efficiency: float = _fitted(0.5, 0.2, 0.7)
     """For Ampere's instructions on a later GPU."""
-    vector_efficiency: float = _free(0.85, 0.4, 0.98)
+    vector_efficiency: float = _fitted(0.85, 0.4, 0.98)
 
     # Bandwidths, for each core.
-    l2_bytes_per_cycle: float = _free(36, 16, 80)
-    port_bytes_per_cycle: float = _free(64, 24, 160)
-    shared_bytes_per_cycle: float = _free(128, 64, 256)
-    request_bytes: float = _free(16, 1, 96)
+    l2_bytes_per_cycle: float = _fitted(36, 16, 80)
+    port_bytes_per_cycle: float = _fitted(64, 24, 160)
+    shared_bytes_per_cycle: float = _fitted(128, 64, 256)
+    request_bytes: float = _fitted(16, 1, 96)
     """What each run of neighbouring addresses costs, beyond its own bytes."""
-    request_power: float = _free(1, 0.7, 3)
+    request_power: float = _fitted(1, 0.7, 3)
 
     # Traffic to shared memory, for each byte of an operand.
-    staging: float = _free(1, 0.1, 4)
-    turning: float = _free(1, 0.05, 16)
-    grouped_turning: float = _free(8, 0.05, 64)
-    grouped_reads: float = _free(1, 0.1, 2)
-    vector_reads: float = _free(2, 0.2, 8)
-    vector_rereads: float = _free(0.1, 0.005, 2)
-    conflicts: float = _free(0.5, 0.02, 8)
-    spill_moves: float = _free(1, 0.05, 4)
+    staging: float = _fitted(1, 0.1, 4)
+    turning: float = _fitted(1, 0.05, 16)
+    grouped_turning: float = _fitted(8, 0.05, 64)
+    grouped_reads: float = _fitted(1, 0.1, 2)
+    vector_reads: float = _fitted(2, 0.2, 8)
+    vector_rereads: float = _fitted(0.1, 0.005, 2)
+    conflicts: float = _fitted(0.5, 0.02, 8)
+    spill_moves: float = _fitted(1, 0.05, 4)
     """How often each spilled byte moves in a trip."""
 
     # Instructions of one thread.
-    request_instructions: float = _free(8, 1, 40)
-    trip_instructions: float = _free(10, 0.5, 150)
+    request_instructions: float = _fitted(8, 1, 40)
+    trip_instructions: float = _fitted(10, 0.5, 150)
 
     # Each is the power of a norm that combines times. The larger, the nearer to their maximum.
-    unit_overlap: float = _free(3, 1, 8)
-    warp_overlap: float = _free(2, 1, 8)
-    latency_overlap: float = _free(3, 1, 8)
-    two_stage_overlap: float = _free(1.5, 1, 8)
-    program_overlap: float = _free(3, 1.5, 8)
-    l2_overlap: float = _free(2, 1, 8)
-    memory_overlap: float = _free(4, 2, 10)
+    unit_overlap: float = _fitted(3, 1, 8)
+    warp_overlap: float = _fitted(2, 1, 8)
+    latency_overlap: float = _fitted(3, 1, 8)
+    two_stage_overlap: float = _fitted(1.5, 1, 8)
+    program_overlap: float = _fitted(3, 1.5, 8)
+    l2_overlap: float = _fitted(2, 1, 8)
+    memory_overlap: float = _fitted(4, 2, 10)
 
-    stage_depth: float = _free(1, 0.1, 2)
+    stage_depth: float = _fitted(1, 0.1, 2)
     """The loads in flight that each stage beyond the second adds."""
-    filling: float = _free(1, 0.1, 6)
-    filling_stages: float = _free(1, 0.1, 3)
-    grouped_stages: float = _free(0.5, 0.05, 1.5)
-    direct_wait: float = _free(1, 0.3, 2)
-    idle_schedulers: float = _free(0.8, 0.1, 1)
-    lone_warp: float = _free(0.2, 0.01, 3)
+    filling: float = _fitted(1, 0.1, 6)
+    filling_stages: float = _fitted(1, 0.1, 3)
+    grouped_stages: float = _fitted(0.5, 0.05, 1.5)
+    direct_wait: float = _fitted(1, 0.3, 2)
+    idle_schedulers: float = _fitted(0.8, 0.1, 1)
+    lone_warp: float = _fitted(0.2, 0.01, 3)
     """The stalls of a warp that has its scheduler to itself, as a share of its instructions."""
 
     # Timings of matmuls that are all in grouped order say nothing about these.

@@ -1,6 +1,7 @@
 """Predicts a launch's time on a target: a roofline for each core, with waves, occupancy and spills.
 
-It knows nothing of any particular kernel. Every figure is an array, with an element a config.
+Every figure is an array with one element for each config. Multiplying by a boolean array is
+NumPy's masking: it keeps the accesses or dots for which the condition holds.
 """
 
 from __future__ import annotations
@@ -13,14 +14,13 @@ from xeforge._core.target import Target
 from xeforge._core.work import OPERAND_BYTES, OPERANDS, TOGETHER, Resources, Work
 from xeforge._perf.constants import FITTED, Constants
 
-_SCHEDULERS = 4
-_SHUFFLES = 10
-_SPECIAL_COST = 8
-"""Of a core; the instructions of a reduction; the plain operations that a special one is worth."""
-_CPU_ACCUMULATORS = 64
-_CPU_ACCESS = 4
-_CPU_SWITCH = 30
-"""Round figures: the sums that a thread holds, and the cycles for an element and a thread."""
+_SCHEDULERS = 4  # Of a core.
+_SHUFFLES = 10  # The instructions of a reduction.
+_SPECIAL_COST = 8  # The plain operations that a special one is worth.
+# Round figures for the CPU.
+_CPU_ACCUMULATORS = 64  # The sums that a thread holds.
+_CPU_ACCESS = 4  # The cycles to move an element.
+_CPU_SWITCH = 30  # The cycles to switch to another thread.
 
 
 def rates(work: Work, target: Target) -> Array:
@@ -37,9 +37,8 @@ def share_fetched(work: Work, together: Array) -> Array:
     columns = np.arange(len(work))
     low, high = (work.distinct[below + step, :, columns].T for step in (0, 1))
     span = np.maximum(np.minimum(TOGETHER[below + 1], work.programs) - TOGETHER[below], 1)
-    return np.asarray(
-        np.minimum(1, (low + (high - low) * (together - TOGETHER[below]) / span) / together)
-    )
+    distinct = low + (high - low) * (together - TOGETHER[below]) / span
+    return np.asarray(np.minimum(1, distinct / together))
 
 
 def dram_bytes(
@@ -57,9 +56,8 @@ def dram_bytes(
         fetched = (requested * (work.buffer == row)).sum(0)
         size = work.buffer_bytes[row]
         once += np.minimum(fetched, size)
-        again += np.maximum(0, fetched - size) * (
-            1 - np.minimum(1, cache / np.maximum(1, size)) ** 2
-        )
+        hit_rate = np.minimum(1, cache / np.maximum(1, size)) ** 2
+        again += np.maximum(0, fetched - size) * (1 - hit_rate)
     return once, again
 
 
@@ -79,9 +77,7 @@ def _dot_cycles(work: Work, used: Resources, target: Target, c: Constants) -> tu
     matrix = work.on_matrix_units(target)
     grouped = _by_warp_groups(work, used, target)
     usual = c.legacy_efficiency if backend_for(target).has_warp_groups else c.matrix_efficiency
-    efficiency = np.where(
-        grouped, c.grouped_efficiency, np.where(matrix, usual, c.vector_efficiency)
-    )
+    efficiency = np.select([grouped, matrix], [c.grouped_efficiency, usual], c.vector_efficiency)
     flops = 2 * work.k * np.maximum(work.m * work.n, 128 * warps * matrix)
     arithmetic = flops / (rates(work, target) * per_cycle * efficiency)
 
@@ -118,9 +114,8 @@ def _vector_cycles(work: Work, used: Resources, target: Target, c: Constants) ->
 
 
 def _spill_traffic(work: Work, used: Resources, target: Target, c: Constants) -> Array:
-    return np.asarray(
-        c.spill_moves * used.spill_bytes * used.threads(target) * np.maximum(1, work.trips)
-    )
+    each_trip = c.spill_moves * used.spill_bytes * used.threads(target)
+    return np.asarray(each_trip * np.maximum(1, work.trips))
 
 
 def _program_cycles(
@@ -140,10 +135,8 @@ def _program_cycles(
     busy = _overlapped(c.unit_overlap, matrix, shared, vector, port, c.block_start)
 
     # Few warps leave some of a core's schedulers idle, and can have few loads in flight.
-    working = (
-        _overlapped(c.warp_overlap, matrix, vector, shared)
-        * np.maximum(1, _SCHEDULERS / warps) ** c.idle_schedulers
-    )
+    idleness = np.maximum(1, _SCHEDULERS / warps) ** c.idle_schedulers
+    working = _overlapped(c.warp_overlap, matrix, vector, shared) * idleness
     working += c.lone_warp * (vector + shared) * _SCHEDULERS / np.maximum(warps, _SCHEDULERS)
     direct = work.in_loop & ~used.ahead
     outside = ~work.in_loop & ~work.atomic
@@ -156,16 +149,19 @@ def _program_cycles(
     # With two stages, the next tile is asked for only once the last has been used.
     hidden = np.where(used.stages > 2, c.latency_overlap, c.two_stage_overlap)
     in_flight = ((work.runs * work.useful_bytes * ~used.ahead).sum(0) + spilled) / threads
-    round_trips = np.maximum(
-        direct.any(0) * work.trips * c.direct_wait, in_flight / c.bytes_in_flight
-    )
+    direct_waits = direct.any(0) * work.trips * c.direct_wait
+    round_trips = np.maximum(direct_waits, in_flight / c.bytes_in_flight)
     # Before its first trip, a loop asks for the tiles of all its other stages.
     early = (work.useful_bytes * used.ahead).sum(0) * np.minimum(used.stages - 1, work.trips)
     # Most of that wait is hidden where the copies need no register to wait in.
     exposed = c.filling_stages if backend.copies_skip_registers else 1
     round_trips += exposed * early / (threads * c.bytes_in_flight)
-    round_trips += (work.waits * ~(work.described & (not backend.descriptors_need_scratch))).sum(0)
-    ends = (outside & work.loads).any(0) * 1.0 + (outside & ~work.loads).any(0) + pipelined
+    waits = work.waits if backend.descriptors_need_scratch else work.waits * ~work.described
+    round_trips += waits.sum(0)
+    # Loads before the loop, stores after it and filling the pipeline each wait once.
+    ends = np.count_nonzero(
+        [(outside & work.loads).any(0), (outside & ~work.loads).any(0), pipelined], axis=0
+    )
     alone = (
         (working**hidden + fetching**hidden) ** (1 / hidden)
         + (round_trips + ends) * latency
@@ -217,9 +213,9 @@ def predict(work: Work, used: Resources, target: Target, c: Constants = FITTED) 
     busy, alone, requested = _program_cycles(work, used, latency, target, c)
     if target.block_io:
         by_pointers = (work.feeds_dot & work.in_loop & ~work.described).any(0)
-        busy, alone = (
-            np.where(by_pointers, c.pointer_operands, 1) * each for each in (busy, alone)
-        )
+        penalty = np.where(by_pointers, c.pointer_operands, 1)
+        busy = busy * penalty
+        alone = alone * penalty
     waves, rest = np.divmod(np.ceil(work.programs / target.cores), resident)
     cycles = waves * _overlapped(c.program_overlap, resident * busy, alone)
     cycles += (rest > 0) * _overlapped(c.program_overlap, rest * busy, alone)

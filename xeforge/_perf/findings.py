@@ -45,21 +45,19 @@ def _from_grid(profile: Profile, used: Resources, kernel: str, target: Target) -
         return
     length = max(dot.runs * dot.k for dot in dots)
     resident = int(used.resident(target)[0])
+    waves = profile.programs / resident / target.cores
     if 2 * profile.programs <= target.cores and length >= _LONG_SUM:
         message = (
             f"{profile.programs} programs each sum {length:,.0f} products, while most of the "
             f"{target.name}'s {target.cores} cores are idle"
         )
         yield Finding("few-tiles", dots[0].line, message, _TRACE, kernel)
-    elif (
-        waves := profile.programs / resident / target.cores
-    ) >= _MANY_WAVES and length < _LONG_SUM:
+    elif waves >= _MANY_WAVES and length < _LONG_SUM:
         message = (
             f"{waves:.0f} waves of programs each start, sum only {length:.0f} products, and end"
         )
-        yield Finding(
-            "short-programs", dots[0].line, message, _TRACE, kernel, {"resident": resident}
-        )
+        figures = {"resident": resident}
+        yield Finding("short-programs", dots[0].line, message, _TRACE, kernel, figures)
 
 
 def _from_order(
@@ -76,15 +74,15 @@ def _from_order(
             f"programs that run together share few tiles, so the {target.name} is predicted to "
             f"fetch {fetched / 1e6:,.0f} MB for {needed / 1e6:,.0f} MB of data"
         )
-        yield Finding(
-            "tile-order", profile.dots[0].line, message, _TRACE, kernel, {"bytes": fetched}
-        )
+        line = profile.dots[0].line
+        yield Finding("tile-order", line, message, _TRACE, kernel, {"bytes": fetched})
 
 
 def _from_accesses(profile: Profile, facts: CompileFacts | None, kernel: str) -> Iterator[Finding]:
     for use in profile.memory:
         if use.useful_bytes < 128:
             continue
+        bits = facts.load_bits.get(use.line, 128) if facts else 128
         if use.sector_bytes >= _WASTED * use.useful_bytes:
             share = use.useful_bytes / use.sector_bytes
             message = (
@@ -92,12 +90,7 @@ def _from_accesses(profile: Profile, facts: CompileFacts | None, kernel: str) ->
                 f"it touches, in runs of {use.run_bytes:.0f} bytes"
             )
             yield Finding("uncoalesced", use.line, message, _TRACE, kernel, {"share": share})
-        elif (
-            facts
-            and use.kind == "load"
-            and use.tile_bytes >= 4096
-            and (bits := facts.load_bits.get(use.line, 128)) < 64
-        ):
+        elif facts and use.kind == "load" and use.tile_bytes >= 4096 and bits < 64:
             message = f"`{use.argument}` is loaded {bits} bits at a time, where 128 are possible"
             yield facts.finding("narrow-load", use.line, message, kernel, {"bits": bits})
 
@@ -110,38 +103,36 @@ def _from_compiler(facts: CompileFacts, kernel: str, line: int) -> Iterator[Find
         yield facts.finding("spills", line, message, kernel, {"bytes": spilled})
 
 
-def _from_use(examiner: LaunchAnalyzer, use: Use) -> Iterator[Finding]:
+def _from_use(analyzer: LaunchAnalyzer, use: Use) -> Iterator[Finding]:
     kernel = use.view.kernel
-    definition = index(examiner.variant.text).kernels.get(kernel)
+    definition = index(analyzer.variant.text).kernels.get(kernel)
     if definition is None:
         return  # Its lines are in another file.
-    config, _ = examiner.best_declared(use)
-    profile = examiner.profile(use, config)
-    facts = examiner.facts(use, config)
-    trusted = examiner.trusted_facts(use, config)
-    options = examiner.options(use, config)
+    config, _ = analyzer.best_declared(use)
+    profile = analyzer.profile(use, config)
+    facts = analyzer.facts(use, config)
+    trusted = analyzer.trusted_facts(use, config) is not None
+    options = analyzer.options(use, config)
     if facts:
         yield from _from_compiler(facts, kernel, definition.lineno)
     if use.view.uses_block_pointers:
         message = "it uses tl.make_block_ptr, which Triton 3.9 has removed"
         yield Finding("block-pointer", definition.lineno, message, "front end", kernel)
     if profile is not None:
-        yield from _from_dots(profile, kernel, examiner.target)
+        yield from _from_dots(profile, kernel, analyzer.target)
         work = traced(profile)
-        used = examiner.resources(use, config, work)
-        yield from _from_order(profile, work, used, kernel, examiner.target)
-        yield from _from_grid(profile, used, kernel, examiner.target)
+        used = analyzer.resources(use, config, work)
+        yield from _from_order(profile, work, used, kernel, analyzer.target)
+        yield from _from_grid(profile, used, kernel, analyzer.target)
         yield from _from_accesses(profile, facts, kernel)
-        launch = LaunchEvidence(
-            kernel, definition.lineno, options, profile, work, facts, trusted is not None
-        )
-        yield from examiner.backend.findings(launch)
+        launch = LaunchEvidence(kernel, definition.lineno, options, profile, work, facts, trusted)
+        yield from analyzer.backend.findings(launch)
 
 
-def diagnose(examiner: LaunchAnalyzer, uses: Sequence[Use]) -> list[Finding]:
+def diagnose(analyzer: LaunchAnalyzer, uses: Sequence[Use]) -> list[Finding]:
     """One finding for each id and line, from the heaviest use that shows it."""
     found: dict[tuple[str, int], Finding] = {}
     for use in sorted(uses, key=lambda use: -use.weight):
-        for finding in _from_use(examiner, use):
+        for finding in _from_use(analyzer, use):
             found.setdefault((finding.id, finding.line), finding)
     return sorted(found.values(), key=lambda finding: finding.line)

@@ -39,7 +39,7 @@ _KEPT_UNFILLED = 32
 
 
 class _Collector(launches.Handler):
-    """Notes launches. Those of a whole call also run, if that is on a device or is quick."""
+    """Collects launches. With no `config` they also run, on a device or if they are quick."""
 
     def __init__(self, config: Config | None = None, *, runs: bool = True) -> None:
         self.config = config
@@ -71,6 +71,8 @@ class _Collector(launches.Handler):
 
 @dataclass
 class _Replayed:
+    """A call that has been replayed once, so that its launches can be made again."""
+
     inputs: Inputs
     launches: list[Launch]
     torch_work: list[TorchWork]
@@ -120,18 +122,15 @@ def _launch(entry: Entry, call: Call, position: int, config: Config) -> Launch:
 def _view(launch: Launch) -> LaunchView:
     prepared = _prepare(launch)
     tensors = {n: t for n, value in launch.arguments.items() if (t := tensor_of(value)) is not None}
+    declared = [] if launch.site.fixed_by else launch.site.declared
     with torch._C.DisableTorchFunction():
         return LaunchView(
             kernel=launch.name,
             line=launch.site.line,
-            declared=tuple(launch.site.declared)
-            if not launch.site.fixed_by and launch.site.declared
-            else ({},),
+            declared=tuple(declared or [{}]),
             scalars={name: value for name, value in launch.arguments.items() if type(value) is int},
             tensors={n: (tuple(t.shape), t.stride(), t.element_size()) for n, t in tensors.items()},
-            rewritten={
-                n: t.numel() * t.element_size() for n, t in prepared.read_and_written().items()
-            },
+            rewritten={name: tensor.nbytes for name, tensor in prepared.read_and_written().items()},
             constants=launch.constants(),
             tuned=bool(launch.site.declared),
             fixed_by=launch.site.fixed_by,
@@ -251,13 +250,15 @@ def time_call(entry: Entry, call: Call, count: int) -> list[list[float]]:
 def launch_for_profiler(
     entry: Entry, call: Call, position: int, trials: Sequence[tuple[Config, Config]]
 ) -> int:
-    """Gives how many of the trials were launched. Only the last must be."""
+    """Launches each trial under the profiler, and returns how many ran. Only the last must."""
     count = 0
     for number, (config, options) in enumerate(trials, 1):
         launch = _launch(entry, call, position, config)
         _provide_allocator()
         run = partial(launches.with_options, launch, options) if options else launch.native
-        may_fail = contextlib.suppress(*[Exception] * (number < len(trials)))
+        may_fail = (
+            contextlib.suppress(Exception) if number < len(trials) else contextlib.nullcontext()
+        )
         with may_fail, launches.uncaught():
             timing.profile_call(run, _changed([launch]), GPUS[state.family].profiler().capture)
             count += 1

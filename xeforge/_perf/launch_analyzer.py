@@ -1,10 +1,11 @@
-"""Asks a variant's workers for evidence about its launches, once for each question."""
+"""Traces, compiles, predicts and times the launches of one version of the source."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -52,6 +53,8 @@ def _tiles_only(config: Config) -> Config:
 
 
 class LaunchAnalyzer:
+    """Gathers evidence about a variant's launches from its workers, and caches each answer."""
+
     def __init__(self, variant: Variant) -> None:
         self.variant = variant
         self.target = variant.setup.target
@@ -60,18 +63,16 @@ class LaunchAnalyzer:
         self.backend = backend_for(self.target)
 
     def each(self, function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+        """Maps over the items in parallel, one on each worker."""
         return self.variant.fleet.lanes.each(function, items)
 
     def _ask(self, job: str, operation: Operation, *args: Any) -> Any:
-        where: dict[str, Any] = {
-            "platform": self.variant.platform(operation),
-            "seconds": self.backend.compile_seconds,
-        }
-        return self.variant.fleet.lanes.run(
-            lambda lane: self.variant.ask(_JOBS + job, operation.entry, *args, **where, lane=lane)
-        )
+        ask = partial(self.variant.ask, _JOBS + job, operation.entry, *args)
+        ask = partial(ask, platform=self.variant.platform(operation))
+        seconds = self.backend.compile_seconds
+        return self.variant.fleet.lanes.run(lambda lane: ask(seconds=seconds, lane=lane))
 
-    def _about(self, job: str, use: Use, config: Config) -> Any:
+    def _cached(self, job: str, use: Use, config: Config) -> Any:
         """The job's answer, or its error."""
         key = (job, use, config_key(config))
         if key not in self._answers:
@@ -82,17 +83,13 @@ class LaunchAnalyzer:
         return self._answers[key]
 
     def uses(self, operation: Operation, call: Call) -> list[Use]:
+        """The call's launches. Those that are alike count as one, which has `repeats`."""
         if id(call) not in self._uses:
             views: list[LaunchView] = self._ask("survey", operation, call)
             outlines = [(view.line, view.tensors, view.constants) for view in views]
-            self._uses[id(call)] = (
-                call,
-                [
-                    Use(operation, call, position, view, outlines.count(outlines[position]))
-                    for position, view in enumerate(views)
-                    if outlines.index(outlines[position]) == position
-                ],
-            )
+            firsts = sorted(set(map(outlines.index, outlines)))
+            uses = [Use(operation, call, i, views[i], outlines.count(outlines[i])) for i in firsts]
+            self._uses[id(call)] = call, uses  # Holding the call keeps its id from being reused.
         return self._uses[id(call)][1]
 
     def torch_time(self, operation: Operation, call: Call) -> float:
@@ -113,7 +110,7 @@ class LaunchAnalyzer:
 
     def profile(self, use: Use, config: Config) -> Profile | None:
         """None if the front end refuses the config."""
-        answer = self._about("trace", use, _tiles_only(config))
+        answer = self._cached("trace", use, _tiles_only(config))
         return answer if isinstance(answer, Profile) else None
 
     def programs(self, use: Use, configs: Sequence[Config]) -> list[int]:
@@ -122,7 +119,7 @@ class LaunchAnalyzer:
         return list(self._ask("count_programs", use.operation, *given))
 
     def _compiled(self, use: Use, config: Config) -> CompileFacts:
-        answer = self._about("compile_launch", use, config)
+        answer = self._cached("compile_launch", use, config)
         if isinstance(answer, XeforgeError):
             return CompileFacts("", f"it does not compile ({answer.message})", compiles=False)
         assert isinstance(answer, CompileFacts)
@@ -136,7 +133,7 @@ class LaunchAnalyzer:
             return self.variant.obstacle(use.operation)
         if missing := self.backend.missing_compiler():
             return missing
-        # An old compiler that fails on the kernel as it stands says nothing against it.
+        # If an old compiler fails on every declared config, its failures prove nothing.
         for config in use.view.declared[:_CONTENDERS]:
             facts = self._compiled(use, config)
             if facts.compiles or not facts.other_version:
@@ -166,12 +163,9 @@ class LaunchAnalyzer:
         mode = self.backend.register_option
         tuned = any(mode in declared for declared in use.view.declared)
         others = {k: v for k, v in use.view.constants.items() if k != mode or not tuned}
-        return [
-            others | {k: v for k, v in config.items() if v is not None}
-            if config
-            else use.view.constants
-            for config in configs
-        ]
+        given = [{k: v for k, v in config.items() if v is not None} for config in configs]
+        pairs = zip(configs, given, strict=True)
+        return [others | own if config else use.view.constants for config, own in pairs]
 
     def options(self, use: Use, config: Config) -> Config:
         return self.all_options(use, [config])[0]
@@ -199,10 +193,8 @@ class LaunchAnalyzer:
         if len(declared) <= _CONTENDERS:
             return declared
         times = self.each(lambda config: self.predict(use, config, compiled=False), declared)
-        return [
-            declared[i]
-            for i in sorted(sorted(range(len(times)), key=times.__getitem__)[:_CONTENDERS])
-        ]
+        fastest = sorted(range(len(times)), key=times.__getitem__)[:_CONTENDERS]
+        return [declared[i] for i in sorted(fastest)]
 
     def best_declared(self, use: Use) -> tuple[Config, float]:
         """The config that an autotuner is predicted to choose, and its time."""
@@ -223,23 +215,21 @@ class LaunchAnalyzer:
         """Times the configs in turns, `count` times. One that fails on the device takes infinity.
 
         It stops early if the first takes `cutoff` times as long as the last. Only with `anywhere`
-        may it use any like GPU.
+        may it use another GPU of the same product.
         """
         given = (use.call, use.position, configs, count, cutoff)
         try:
-            rounds = np.log(
-                self._timed("time_launches", use.operation, device, not anywhere, *given)
-            )
+            times = self._timed("time_launches", use.operation, device, not anywhere, *given)
         except XeforgeError as error:
             if len(configs) == 1:
                 self._answers["measure", use, config_key(configs[0])] = error
                 return [math.inf]
-            return [
-                self.measure(use, [each], device, count, anywhere=anywhere)[0] for each in configs
-            ]
+            alone = partial(self.measure, use, device=device, count=count, anywhere=anywhere)
+            return [alone([config])[0] for config in configs]
         for config in configs:
             self._answers.pop(("measure", use, config_key(config)), None)
         # What slows a whole round says nothing about any config.
+        rounds = np.log(times)
         pace = rounds.mean(1, keepdims=True)
         return list(np.exp(np.median(rounds - pace, axis=0) + np.median(pace)).tolist())
 

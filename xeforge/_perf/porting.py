@@ -31,7 +31,8 @@ def _error(name: str, line: int, message: str, origin: str = _SOURCE, kernel: st
 def lines_of(module: Module, operation: Operation, file: str) -> set[int]:
     """The lines that an operation may depend on."""
     roots = [*module.named(operation.kernels), *operation.helpers]
-    roots += [operation.entry.function] * (operation.entry.file == file)
+    if operation.entry.file == file:
+        roots.append(operation.entry.function)
     return dependencies.lines_of(dependencies.needed_by(module, roots))
 
 
@@ -52,10 +53,10 @@ def _block_pointers(module: Module, version: str) -> Iterator[Finding]:
     for _, function in module.definitions:
         calls = [(node, what) for node in own_nodes(function) if (what := _removed(module, node))]
         made = [pair for pair in calls if pair[1].endswith(forms.MAKE)]
-        is_covered = (
-            not made and forms.MAKE in module.text and function.name in module.called_by_kernels
-        )
-        for node, what in made or calls[: int(function in module.jitted and not is_covered)]:
+        is_helper = forms.MAKE in module.text and function.name in module.called_by_kernels
+        # A helper's block pointers are reported where its caller makes them.
+        first_use = calls[:1] if function in module.jitted and not is_helper else []
+        for node, what in made or first_use:
             assert isinstance(node, ast.Call)
             yield _error(NOT_IN_VERSION, node.lineno, f"Triton {version} has no {what}")
 
@@ -74,20 +75,21 @@ def _spellings(module: Module, target: Target) -> Iterator[Finding]:
     version = target.triton
     for each in backend_for(target).misspellings(module):
         yield _error(each.id, each.line, each.message)
-    if lacks_block_pointers(target) and _BLOCK_WORDS.search(module.text):
+    if target.has_block_pointers:
+        return
+    if _BLOCK_WORDS.search(module.text):
         yield from _block_pointers(module, version)
-    for whole, _ in surplus_values(module) if lacks_block_pointers(target) else ():
+    for whole, _ in surplus_values(module):
         message = f"Triton {version} refuses more values than there are names to take them"
         yield _error("surplus-values", whole.lineno, message)
 
 
 def _as_read(module: Module, target: Target, working: Collection[int] = ()) -> list[Finding]:
-    """A test for CUDA is taken to be meant on the `working` lines."""
-    return [
-        _error(each.id, each.line, each.message)
-        for each in backend_for(target).obstacles(module)
-        if not (each.may_be_meant and each.line in working)
-    ] + list(_spellings(module, target))
+    """On the `working` lines, which run on the target, a test for CUDA is no error."""
+    obstacles = backend_for(target).obstacles(module)
+    unmeant = [each for each in obstacles if not (each.may_be_meant and each.line in working)]
+    found = [_error(each.id, each.line, each.message) for each in unmeant]
+    return found + list(_spellings(module, target))
 
 
 def _unique(found: Sequence[Finding]) -> list[Finding]:
@@ -96,7 +98,7 @@ def _unique(found: Sequence[Finding]) -> list[Finding]:
 
 
 def with_reasons(findings: Iterable[Finding], reasons: Mapping[Line, str]) -> list[Finding]:
-    """Says why each block pointer stays. The reasons are of a survey of one nameless file."""
+    """Adds why each block pointer stays. `reasons` are from a survey of one file, named ""."""
     return [
         replace(f, message=f"{f.message}, and this one cannot be rewritten: {reason}")
         if f.id == NOT_IN_VERSION and (reason := reasons.get(("", f.line)))
@@ -116,18 +118,16 @@ def static_errors(module: Module, target: Target, *, is_ported: bool = False) ->
     return found
 
 
-def _as_compiled(examiner: LaunchAnalyzer, operation: Operation) -> Iterator[Finding]:
+def _as_compiled(analyzer: LaunchAnalyzer, operation: Operation) -> Iterator[Finding]:
     """What only the IR shows: float64, and assembly behind a test or in another file."""
-    target = examiner.target
-    variant = examiner.variant
-    wrong = f"PTX assembly can give wrong results on {examiner.backend.vendor}, with no error"
+    target = analyzer.target
+    variant = analyzer.variant
+    wrong = f"PTX assembly can give wrong results on {analyzer.backend.vendor}, with no error"
     messages = {"PTX": ("inline-ptx", wrong)}
     if not target.fp64_tflops:
-        messages["fp64"] = (
-            "fp64",
-            f"the {target.name} has no float64 (--precision fp32 lets kernels do without)",
-        )
-    for use in examiner.all_uses([operation]):
+        remedy = "--precision fp32 lets kernels do without"
+        messages["fp64"] = "fp64", f"the {target.name} has no float64 ({remedy})"
+    for use in analyzer.all_uses([operation]):
         definition = index(variant.text).kernels.get(use.view.kernel)
         for what, file, line in sorted(use.view.vendor_ops):
             if what in messages:
@@ -138,41 +138,42 @@ def _as_compiled(examiner: LaunchAnalyzer, operation: Operation) -> Iterator[Fin
                 yield _error(name, line, message, "front end", use.view.kernel)
 
 
-def _as_run(examiner: LaunchAnalyzer, operation: Operation) -> Finding:
-    variant = examiner.variant
+def _as_run(analyzer: LaunchAnalyzer, operation: Operation) -> Finding:
+    variant = analyzer.variant
     reason = variant.obstacle(operation)
     place = re.search(rf"{re.escape(os.path.basename(variant.setup.path))}:(\d+)$", reason)
     function = index(variant.text).functions.get(operation.entry.function)
     line = int(place[1]) if place else function.lineno if function else 1
-    return _error("not-portable", line, examiner.backend.fails_alone(reason), "a replay")
+    return _error("not-portable", line, analyzer.backend.fails_alone(reason), "a replay")
 
 
-def errors(examiner: LaunchAnalyzer, operations: Sequence[Operation]) -> list[Finding]:
+def errors(analyzer: LaunchAnalyzer, operations: Sequence[Operation]) -> list[Finding]:
     """For the whole file: one for each id and line."""
-    variant = examiner.variant
-    target = examiner.target
+    variant = analyzer.variant
+    target = analyzer.target
     module = index(variant.text)
-    if not examiner.backend.needs_kernel_port:
+    if not analyzer.backend.needs_kernel_port:
         return static_errors(module, target)
     own = {op.name: lines_of(module, op, variant.setup.file) for op in operations}
-    failing = [op for op in operations if examiner.backend.needs_port and not variant.platform(op)]
+    needs_port = analyzer.backend.needs_port
+    failing = [op for op in operations if needs_port and not variant.platform(op)]
     working = {line for op in operations if op not in failing for line in own[op.name]}
     working -= {line for op in failing for line in own[op.name]}
     found = _as_read(module, target, working)
     for operation in operations:
         try:
-            found += _as_compiled(examiner, operation)
+            found += _as_compiled(analyzer, operation)
         except XeforgeError:
             continue  # It is declined for the same reason.
     for operation in failing:
         if not any(finding.line in own[operation.name] for finding in found):
-            found.append(_as_run(examiner, operation))
+            found.append(_as_run(analyzer, operation))
     return _unique(found)
 
 
-def own_errors(examiner: LaunchAnalyzer, operations: Sequence[Operation]) -> list[Finding]:
+def own_errors(analyzer: LaunchAnalyzer, operations: Sequence[Operation]) -> list[Finding]:
     """Those in the operations' own lines, and not in the statements that call them."""
-    module = index(examiner.variant.text)
-    file = examiner.variant.setup.file
+    module = index(analyzer.variant.text)
+    file = analyzer.variant.setup.file
     lines = {line for each in operations for line in lines_of(module, each, file)}
-    return [each for each in errors(examiner, operations) if each.line in lines]
+    return [each for each in errors(analyzer, operations) if each.line in lines]

@@ -1,4 +1,4 @@
-"""The cost model's cheap tier: times for many configs, from a few traces and no compile."""
+"""Predicts the times of many configs of one launch at once: roughly, or with the compiler."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import contextlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -30,37 +31,30 @@ def _tiles(configs: Sequence[Config]) -> list[str]:
 
 
 def _scaled(
-    examiner: LaunchAnalyzer, use: Use, configs: Sequence[Config], tiles: list[str]
+    analyzer: LaunchAnalyzer, use: Use, configs: Sequence[Config], tiles: list[str]
 ) -> Work | None:
-    """None if the kernel runs other ops at other tile sizes."""
+    """Scales a few traces to all configs. None if other tile sizes run other ops."""
     sizes = np.array([[config[name] for config in configs] for name in tiles])
     least = [int(row[row >= min(_LEAST_TILE, row.max())].min()) for row in sizes]
     base = {**configs[0], **dict(zip(tiles, least, strict=True))}
     probes = [base, *({**base, name: 2 * base[name]} for name in tiles)]
-    found = examiner.each(lambda config: examiner.profile(use, config), probes)
-    profiles = [
-        profile for profile in found if profile and found[0] and work.is_alike(found[0], profile)
-    ]
+    found = analyzer.each(partial(analyzer.profile, use), probes)
+    profiles = [each for each in found if each and found[0] and work.is_alike(found[0], each)]
     if len(profiles) < len(probes):
         return None
     alone = [(name, int(size)) for name, row in zip(tiles, sizes, strict=True) for size in set(row)]
-    counts = examiner.programs(use, [*({**base, name: size} for name, size in alone), *configs])
+    counts = analyzer.programs(use, [*({**base, name: size} for name, size in alone), *configs])
     if_alone = dict(zip(alone, counts, strict=False))
-    along = np.array(
-        [
-            [if_alone[name, size] for size in row]
-            for name, row in zip(tiles, sizes.tolist(), strict=True)
-        ]
-    )
+    rows = zip(tiles, sizes.tolist(), strict=True)
+    along = np.array([[if_alone[name, size] for size in row] for name, row in rows])
+    programs = np.array(counts[len(alone) :], float)
     ratios = sizes / np.array(least)[:, None]
     with np.errstate(all="ignore"):
-        return work.scaled(
-            profiles[0], profiles[1:], ratios, np.array(counts[len(alone) :], float), along
-        )
+        return work.scaled(profiles[0], profiles[1:], ratios, programs, along)
 
 
 def works(
-    examiner: LaunchAnalyzer, use: Use, configs: Sequence[Config], *, exact: bool = False
+    analyzer: LaunchAnalyzer, use: Use, configs: Sequence[Config], *, exact: bool = False
 ) -> Iterator[tuple[list[int], Work]]:
     """Positions among `configs`, with their work. Those that the front end refuses are left out."""
     tiles = _tiles(configs)
@@ -74,22 +68,20 @@ def works(
         alike = list(group.values())
         firsts = [configs[positions[0]] for positions in alike]
         worth_it = not exact and len(alike) > 2 * (1 + len(tiles))
-        if worth_it and (found := _scaled(examiner, use, firsts, tiles)) is not None:
+        if worth_it and (found := _scaled(analyzer, use, firsts, tiles)) is not None:
             columns = [column for column, positions in enumerate(alike) for _ in positions]
             yield [position for positions in alike for position in positions], found[columns]
             continue
         for start in range(0, len(alike), 8):
-            profiles = examiner.each(
-                lambda config: examiner.profile(use, config), firsts[start : start + 8]
-            )
+            profiles = analyzer.each(partial(analyzer.profile, use), firsts[start : start + 8])
             for positions, profile in zip(alike[start:], profiles, strict=False):
                 if profile is not None:
-                    yield positions, work.traced(profile)[[0] * len(positions)]
+                    yield positions, work.traced(profile)[np.zeros(len(positions), int)]
 
 
 @dataclass(frozen=True)
-class Rough:
-    """By config. One that was not reached in time is given as not fitting."""
+class RoughEstimates:
+    """An element for each config. One that was not reached in time counts as not fitting."""
 
     microseconds: Array
     pressure: Array
@@ -98,29 +90,31 @@ class Rough:
     """About how many instructions it compiles to."""
 
 
-def rough(examiner: LaunchAnalyzer, use: Use, configs: Sequence[Config]) -> Rough:
-    result = Rough(np.full(len(configs), np.inf), np.zeros(len(configs)), np.zeros(len(configs)))
-    options = examiner.all_options(use, configs)
-    target = examiner.target
+def rough(analyzer: LaunchAnalyzer, use: Use, configs: Sequence[Config]) -> RoughEstimates:
+    """From a few traces, and no compile."""
+    count = len(configs)
+    result = RoughEstimates(np.full(count, np.inf), np.zeros(count), np.zeros(count))
+    options = analyzer.all_options(use, configs)
+    target = analyzer.target
     with contextlib.suppress(OutOfTime):
-        for positions, found in works(examiner, use, configs):
+        for positions, found in works(analyzer, use, configs):
             given = [options[position] for position in positions]
-            used = examiner.backend.estimate_resources(found, given)
+            used = analyzer.backend.estimate_resources(found, given)
             predicted = cost.predict(found, used, target)
             result.microseconds[positions] = np.where(found.programs > 0, predicted, np.inf)
             products = found.m * found.n * found.k * ~found.on_matrix_units(target)
             result.code[positions] = (found.unrolled + products.sum(0)) / used.threads(target)
-            result.pressure[positions] = examiner.backend.register_pressure(found, given)
+            result.pressure[positions] = analyzer.backend.register_pressure(found, given)
     return result
 
 
 def compiled(
-    examiner: LaunchAnalyzer, use: Use, configs: Sequence[Config], *, exact: bool = True
+    analyzer: LaunchAnalyzer, use: Use, configs: Sequence[Config], *, exact: bool = True
 ) -> Array:
-    """The second tier, for many configs at once: with the compiler's facts for estimates."""
+    """Microseconds, with the compiler's registers and shared memory in place of estimates."""
     times = np.full(len(configs), np.inf)
-    examiner.each(lambda config: examiner.trusted_facts(use, config), configs)
-    for positions, found in works(examiner, use, configs, exact=exact):
-        used = [examiner.resources(use, configs[p], found[[i]]) for i, p in enumerate(positions)]
-        times[positions] = cost.predict(found, Resources.join(used), examiner.target)
+    analyzer.each(partial(analyzer.trusted_facts, use), configs)
+    for positions, found in works(analyzer, use, configs, exact=exact):
+        used = [analyzer.resources(use, configs[p], found[[i]]) for i, p in enumerate(positions)]
+        times[positions] = cost.predict(found, Resources.join(used), analyzer.target)
     return times

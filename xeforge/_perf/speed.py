@@ -13,6 +13,7 @@ from xeforge._perf.launch_analyzer import LaunchAnalyzer, Use
 
 Rounds = Sequence[tuple[float, float]]
 """A time before and a time after, for each round."""
+Sides = tuple[LaunchAnalyzer, LaunchAnalyzer]
 PREDICTED_MARGIN = 0.03
 MEASURED_MARGIN = 0.02
 _ROUNDS = 7
@@ -26,6 +27,8 @@ _PATIENCE_SECONDS = 0.5
 
 @dataclass(frozen=True)
 class SpeedComparison:
+    """Whether a candidate is faster than the current source, and the times that say so."""
+
     wins: bool
     reason: str
     times: Mapping[str, tuple[float, float]]
@@ -58,10 +61,8 @@ def decide(timings: Sequence[tuple[Call, Rounds]], margin: float, basis: str) ->
         if gain == -math.inf:
             return False, f"it does not fit the target for {call}"
         if gain < -margin or gain + noise < -margin / 2:
-            return (
-                False,
-                f"it is {basis} to slow a recorded call by {math.expm1(-gain):.0%} ({call})",
-            )
+            slowdown = math.expm1(-gain)
+            return False, f"it is {basis} to slow a recorded call by {slowdown:.0%} ({call})"
     totals = [
         (sum(c.count * r[i][0] for c, r in timings), sum(c.count * r[i][1] for c, r in timings))
         for i in range(len(timings[0][1]))
@@ -71,14 +72,14 @@ def decide(timings: Sequence[tuple[Call, Rounds]], margin: float, basis: str) ->
         return True, "the original does not fit the target, and this does"
     if gain - noise > margin:
         return True, f"{basis} {math.exp(gain):.2f}x"
-    return (
-        False,
-        f"{basis} {math.exp(gain):.2f}x, which is within the {'noise' if noise else 'margin'}",
-    )
+    doubt = "noise" if noise else "margin"
+    return False, f"{basis} {math.exp(gain):.2f}x, which is within the {doubt}"
 
 
 @dataclass(frozen=True)
 class SpeedComparator:
+    """Times two versions of the source on every recorded call, and decides between them."""
+
     device: str | None
     """The device that is the target, if one is attached."""
     kernels_only: bool = False
@@ -92,87 +93,78 @@ class SpeedComparator:
     def basis(self) -> str:
         return "measured" if self.device else "predicted"
 
-    def _launch_time(self, examiner: LaunchAnalyzer, use: Use) -> float:
-        configs = examiner.contenders(use)
+    def _launch_time(self, analyzer: LaunchAnalyzer, use: Use) -> float:
+        configs = analyzer.contenders(use)
         if self.device:
-            time = min(examiner.measure(use, configs, self.device, _TIMINGS))
+            time = min(analyzer.measure(use, configs, self.device, _TIMINGS))
         else:
-            time = examiner.best_declared(use)[1]
-        if math.isinf(time) and (failure := examiner.failure(use, configs)):
+            time = analyzer.best_declared(use)[1]
+        if math.isinf(time) and (failure := analyzer.failure(use, configs)):
             raise failure
         return time
 
-    def _time(self, examiner: LaunchAnalyzer, operation: Operation, call: Call) -> float:
+    def _time(self, analyzer: LaunchAnalyzer, operation: Operation, call: Call) -> float:
         """Infinite if it does not fit the target. Raises if it fails in any other way."""
         if self.device and not self.kernels_only:
             try:
-                return examiner.measure_call(operation, call, self.device, _TIMINGS)
+                return analyzer.measure_call(operation, call, self.device, _TIMINGS)
             except DoesNotFit:
                 return math.inf
-        uses = examiner.uses(operation, call)
-        kernels = sum(use.repeats * self._launch_time(examiner, use) for use in uses)
-        return kernels + (0 if self.kernels_only else examiner.torch_time(operation, call))
+        uses = analyzer.uses(operation, call)
+        kernels = sum(use.repeats * self._launch_time(analyzer, use) for use in uses)
+        return kernels + (0 if self.kernels_only else analyzer.torch_time(operation, call))
 
-    def time(self, examiner: LaunchAnalyzer, operation: Operation, call: Call) -> float:
+    def time(self, analyzer: LaunchAnalyzer, operation: Operation, call: Call) -> float:
         """Infinite if there is none, for whatever cause."""
         try:
-            return self._time(examiner, operation, call)
+            return self._time(analyzer, operation, call)
         except XeforgeError:
             return math.inf
 
-    def baseline(self, examiner: LaunchAnalyzer, operation: Operation, call: Call) -> float:
+    def baseline(self, analyzer: LaunchAnalyzer, operation: Operation, call: Call) -> float:
         """The time that others are set against. Raises `Unmeasured` if it cannot be had."""
         try:
-            return self._time(examiner, operation, call)
+            return self._time(analyzer, operation, call)
         except XeforgeError as error:
-            raise examiner.unmeasured(f"{operation.name} cannot be timed", error) from None
+            raise analyzer.unmeasured(f"{operation.name} cannot be timed", error) from None
 
-    def _rounds(
-        self,
-        before: LaunchAnalyzer,
-        after: LaunchAnalyzer,
-        operation: Operation,
-        call: Call,
-        count: int,
-    ) -> Rounds:
+    def _round(
+        self, sides: Sides, operation: Operation, call: Call, number: int
+    ) -> tuple[float, float]:
+        before, after = sides
+        # Taking turns to go first cancels any drift in the GPU's clock.
+        if number % 2 == 0:
+            return self.baseline(before, operation, call), self._time(after, operation, call)
+        new = self._time(after, operation, call)
+        return self.baseline(before, operation, call), new
+
+    def _rounds(self, sides: Sides, operation: Operation, call: Call, count: int) -> Rounds:
         rounds = []
         for number in range(count):
-            # Taking turns to go first cancels any drift in the GPU's clock.
-            if number % 2 == 0:
-                old = self.baseline(before, operation, call)
-                new = self._time(after, operation, call)
-            else:
-                new = self._time(after, operation, call)
-                old = self.baseline(before, operation, call)
-            if math.isinf(old) or math.isinf(new):
-                return [(old, new)] * count
-            rounds.append((old, new))
+            times = self._round(sides, operation, call, number)
+            if math.inf in times:
+                return [times] * count
+            rounds.append(times)
         return rounds
 
     def _compare(
-        self,
-        before: LaunchAnalyzer,
-        after: LaunchAnalyzer,
-        operations: Sequence[Operation],
-        count: int,
+        self, sides: Sides, operations: Sequence[Operation], count: int
     ) -> SpeedComparison:
         timings = []
         times = {}
         for operation in operations:
-            own = [(c, self._rounds(before, after, operation, c, count)) for c in operation.calls]
-            total = [
+            own = [(call, self._rounds(sides, operation, call, count)) for call in operation.calls]
+            before, after = (
                 sum(c.count * statistics.median(r[side] for r in rounds) for c, rounds in own)
                 for side in (0, 1)
-            ]
-            times[operation.name] = (total[0], total[1])
+            )
+            times[operation.name] = before, after
             timings += own
         margin = self.margin
         gains = [_gain(rounds) for _, rounds in timings]
-        slowest = max(rounds[0][0] for _, rounds in timings)
         noisy = any(noise > margin and abs(gain - margin) < 2 * noise for gain, noise in gains)
-        return SpeedComparison(
-            *decide(timings, margin, self.basis), times, noisy and slowest < 1e6 * _PATIENCE_SECONDS
-        )
+        is_quick = max(rounds[0][0] for _, rounds in timings) < 1e6 * _PATIENCE_SECONDS
+        return SpeedComparison(*decide(timings, margin, self.basis), times, noisy and is_quick)
 
     def compare(
         self, before: LaunchAnalyzer, after: LaunchAnalyzer, operations: Sequence[Operation]
@@ -182,9 +174,9 @@ class SpeedComparator:
         Raises `Unmeasured` if `before` cannot be timed.
         """
         try:
-            found = self._compare(before, after, operations, _ROUNDS if self.device else 1)
+            found = self._compare((before, after), operations, _ROUNDS if self.device else 1)
             if found.in_doubt:
-                return self._compare(before, after, operations, _MORE_ROUNDS)
+                return self._compare((before, after), operations, _MORE_ROUNDS)
             return found
         except Unmeasured:
             raise

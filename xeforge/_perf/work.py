@@ -88,16 +88,14 @@ def _assemble(profile: Profile, programs: Array, parts: dict[str, Array]) -> Wor
 
 
 def traced(profile: Profile) -> Work:
-    moved = {
-        name: _column([getattr(use, name) for use in profile.memory])
-        for name in ("useful_bytes", "sector_bytes")
-    }
-    parts = _sizes(profile) | _counts(profile) | moved | {"distinct": _distinct(profile)}
+    parts = _sizes(profile) | _counts(profile) | {"distinct": _distinct(profile)}
+    for name in ("useful_bytes", "sector_bytes"):
+        parts[name] = _column([getattr(use, name) for use in profile.memory])
     return _assemble(profile, np.array([float(profile.programs)]), parts)
 
 
 def is_alike(one: Profile, other: Profile) -> bool:
-    """Whether two configs run the same ops, so that each figure has its twin."""
+    """Whether two configs run the same ops, so that their figures can be paired."""
     return [op.unit for op in one.arithmetic] == [op.unit for op in other.arithmetic] and all(
         len(getattr(one, name)) == len(getattr(other, name))
         for name in ("memory", "dots", "loop_trips", "live")
@@ -120,10 +118,9 @@ def _powers(
 def _trips(base: Array, factor: Array) -> Array:
     """A loop's last trip may be partial. An average of unlike programs is only scaled."""
     whole = (base == np.round(base)) & (factor < 1)
-    trips: Array = np.where(
-        whole, np.ceil(base * factor - 1e-9), np.maximum(base * factor, np.minimum(base, 1))
-    )
-    return trips
+    trips = base * factor
+    at_least_one = np.maximum(trips, np.minimum(base, 1))
+    return np.asarray(np.where(whole, np.ceil(trips - 1e-9), at_least_one))
 
 
 def scaled(
@@ -156,10 +153,5 @@ def scaled(
     together = np.minimum(TOGETHER[:, None, None], programs)
     was = own.distinct * np.maximum(1, together / min(base.programs, TOGETHER[-1]))
     distinct = np.clip(was, together * tiles / programs, np.minimum(tiles, together))
-    parts |= {
-        "useful_bytes": useful,
-        "run_bytes": run,
-        "sector_bytes": sectors,
-        "distinct": distinct,
-    }
+    parts.update(useful_bytes=useful, run_bytes=run, sector_bytes=sectors, distinct=distinct)
     return _assemble(base, programs, parts)

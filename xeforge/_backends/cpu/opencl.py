@@ -10,7 +10,6 @@ import sys
 import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
@@ -21,7 +20,7 @@ import torch
 from xeforge._backends.cache import cached
 from xeforge._backends.cpu.target import cpu_target
 from xeforge._backends.intel import compiler, toolchain
-from xeforge._backends.intel.shipment import Spirv
+from xeforge._backends.intel.serialise import Spirv
 from xeforge._compat.driver import Deferred, OutOfResources
 from xeforge._compat.frontend import Specialised
 from xeforge._core.errors import CannotRun, XeforgeError, describe
@@ -39,15 +38,9 @@ _KERNEL_ATTRIBUTES = 5892
 _MAX_WORK_GROUP_SIZE = 5893
 
 
-@dataclass(frozen=True)
-class _Runtime:
-    api: Any
-    context: Any
-    queue: Any
-
-
 @cache
-def _runtime() -> _Runtime:
+def _runtime() -> tuple[Any, Any]:
+    """The `pyopencl` module, and a command queue on the CPU."""
     part = toolchain.RUNTIME
     os.environ["OCL_ICD_VENDORS"] = str(part.folder / "vendors")
     # With no matrix units, operands pass through local memory, of which the default is 32 KiB.
@@ -58,13 +51,13 @@ def _runtime() -> _Runtime:
     api = importlib.import_module("pyopencl")
     platforms = [p for p in api.get_platforms() if p.vendor.startswith("Intel")]
     devices = [d for p in platforms for d in p.get_devices() if d.type & api.device_type.CPU]
-    context = api.Context(devices[:1])
-    return _Runtime(api, context, api.CommandQueue(context))
+    return api, api.CommandQueue(api.Context(devices[:1]))
 
 
 def attached() -> dict[str, Any]:
     """What the CPU says of itself, as fields of a `Target`."""
-    device = _runtime().context.devices[0]
+    _, queue = _runtime()
+    device = queue.device
     return {
         "product": f"{device.name.strip()} (OpenCL)",
         "cores": device.max_compute_units,
@@ -80,7 +73,7 @@ def _for_cpu(binary: bytes) -> bytes:
     while at < len(words):
         length, opcode = divmod(int(words[at]), 1 << 16)
         instruction = words[at : at + length]
-        at = at + length
+        at += length
         if not (
             (opcode == _CAPABILITY and instruction[1] == _KERNEL_ATTRIBUTES)
             or (opcode == _EXECUTION_MODE and instruction[2] == _MAX_WORK_GROUP_SIZE)
@@ -91,9 +84,8 @@ def _for_cpu(binary: bytes) -> bytes:
 
 
 def _build(spirv: Spirv) -> Any:
-    runtime = _runtime()
-    api = runtime.api
-    context = runtime.context
+    api, queue = _runtime()
+    context = queue.context
 
     def native_code() -> bytes:
         program = api.Program(context, _for_cpu(spirv.binary)).build()
@@ -152,16 +144,17 @@ def run(
     """Launches, and waits. The CPU's tensors are passed as they are, with no copy."""
     with torch._C.DisableTorchFunction():
         specialised = compiler.specialise(kernel, arguments, options, target)
-        runtime = _runtime()
+        api, queue = _runtime()
         spirv, handle = load(specialised)
-        values = [_argument(runtime.api, *pair) for pair in specialised.typed_arguments()]
+        values = [_argument(api, *pair) for pair in specialised.typed_arguments()]
     if all(size > 0 for size in grid):
-        values += [runtime.api.LocalMemory(spirv.shared_bytes)] if spirv.shared_bytes else []
+        if spirv.shared_bytes:
+            values.append(api.LocalMemory(spirv.shared_bytes))
         for position, value in enumerate(values):
             handle.set_arg(position, value)
         width = spirv.num_warps * spirv.simd_width
         sizes = (grid[0] * width, *grid[1:]), (width, 1, 1)
-        runtime.api.enqueue_nd_range_kernel(runtime.queue, handle, *sizes).wait()
+        api.enqueue_nd_range_kernel(queue, handle, *sizes).wait()
     return Deferred(specialised.compile)
 
 
@@ -173,7 +166,7 @@ def do_bench(
     quantiles: Sequence[float] | None = None,
     return_mode: str = "mean",
 ) -> Any:
-    """Stands for Triton's own, which makes at least eight calls however long each takes."""
+    """Replaces Triton's own, which makes at least eight calls however long each takes."""
 
     def milliseconds() -> float:
         for tensor in grad_to_none or ():

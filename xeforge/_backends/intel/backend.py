@@ -42,7 +42,7 @@ _WITHOUT_FEATURE: dict[str, dict[str, Any]] = {
     "has_subgroup_2d_block_io": {"block_io": False},
     "has_subgroup_matrix_multiply_accumulate": {"matrix_tflops": {}},
 }
-"""An unlisted GPU, such as an integrated one, may lack what its listed kin has."""
+"""An unlisted GPU, such as an integrated one, may lack what the card that it is like has."""
 
 
 def _extension_version() -> str:
@@ -134,6 +134,7 @@ class IntelBackend(XpuBackend, GpuBackend):
     selectors = ("ZE_AFFINITY_MASK", "ONEAPI_DEVICE_SELECTOR", "ZE_FLAT_DEVICE_HIERARCHY")
     # Without libocloc, torch says of any Intel GPU that it has neither.
     unreliable_facts = ("matrix_tflops", "block_io")
+    stream_handle = "sycl_queue"
     float64_test = "torch.xpu.get_device_properties(0).has_fp64"
     needs_port = True
     needs_driver_facts = True

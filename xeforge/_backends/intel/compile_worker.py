@@ -1,4 +1,4 @@
-"""Compiles a shipped kernel to SPIR-V. It runs in a process whose Triton is Intel's 3.3."""
+"""Compiles a serialised kernel to SPIR-V. It runs in a process whose Triton is Intel's 3.3."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ from triton._C.libtriton import ir
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 
-from xeforge._backends.intel import old_ocloc, respelling
-from xeforge._backends.intel.shipment import Packed, Shipment, Spirv, builtins_in
+from xeforge._backends.intel import backports, old_ocloc
+from xeforge._backends.intel.serialise import Packed, SerialisedKernel, Spirv, builtins_in
 from xeforge._compat import fingerprint
 
 
@@ -26,7 +26,7 @@ def _prepare() -> None:
     backend = triton.backends.backends["intel"].compiler
     nameless = SimpleNamespace(parse_device_arch=lambda number: None)
     backend.__init__.__globals__["compile_module_from_src"] = lambda *args: nameless
-    respelling.install()
+    backports.install()
     fingerprint.keep_in_cache()
 
 
@@ -45,13 +45,13 @@ def _named(module: str, name: str) -> Any:
 
 
 class _Unpacker:
-    def __init__(self, shipment: Shipment) -> None:
-        self._shipment = shipment
+    def __init__(self, kernel: SerialisedKernel) -> None:
+        self._kernel = kernel
         self._made: dict[int, Any] = {}
 
     def function(self, position: int) -> Any:
         if position not in self._made:
-            packed = self._shipment.functions[position]
+            packed = self._kernel.functions[position]
             scope = {name: self.value(value) for name, value in packed.scope.items()}
             # The front end tells helpers apart by their module's name and their own.
             scope["__name__"] = f"shipped{position}"
@@ -60,7 +60,7 @@ class _Unpacker:
             linecache.cache[file] = (len(source), None, source.splitlines(True), file)
             defined: dict[str, Any] = {}
             exec(compile(source, file, "exec", dont_inherit=True), scope, defined)
-            wrap = triton.jit if packed.is_jit else respelling.at_compile_time
+            wrap = triton.jit if packed.is_jit else backports.at_compile_time
             self._made[position] = wrap(*defined.values())
         return self._made[position]
 
@@ -84,15 +84,15 @@ class _Unpacker:
 
 
 def compile_spirv(
-    shipment: Shipment, properties: Mapping[str, Any], warp_size: int, adapt: bool
+    kernel: SerialisedKernel, properties: Mapping[str, Any], warp_size: int, adapt: bool
 ) -> Spirv:
     _prepare()
-    respelling.fuse_transposes(properties["has_subgroup_2d_block_io"])
-    unpacker = _Unpacker(shipment)
-    constexprs = {path: unpacker.value(value) for path, value in shipment.constexprs.items()}
-    source = ASTSource(unpacker.function(0), shipment.signature, constexprs, shipment.attributes)
-    # Stages only add prefetches, and the pass that adds them fails on respelled descriptors.
-    given = {**shipment.options, "num_stages": 1}
+    backports.fuse_transposes(properties["has_subgroup_2d_block_io"])
+    unpacker = _Unpacker(kernel)
+    constexprs = {path: unpacker.value(value) for path, value in kernel.constexprs.items()}
+    source = ASTSource(unpacker.function(0), kernel.signature, constexprs, kernel.attributes)
+    # Stages only add prefetches, and the pass that adds them fails on backported descriptors.
+    given = {**kernel.options, "num_stages": 1}
     backend = make_backend(GPUTarget("xpu", dict(properties), warp_size))
     options = backend.parse_options(given)
     context = ir.context()

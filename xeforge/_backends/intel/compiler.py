@@ -14,8 +14,8 @@ from triton.backends import backends
 
 from xeforge._backends import cache as disk_cache
 from xeforge._backends.base import exceeded_limit
-from xeforge._backends.intel import ocloc, options, shipping, toolchain
-from xeforge._backends.intel.shipment import Spirv, builtins_in
+from xeforge._backends.intel import ocloc, options, serialise, toolchain
+from xeforge._backends.intel.serialise import Spirv, builtins_in
 from xeforge._backends.nvidia import compiler as nvidia
 from xeforge._compat import frontend
 from xeforge._compat.frontend import Specialised
@@ -73,7 +73,7 @@ def compile_spirv(specialised: Specialised, target: Target) -> Spirv:
         "has_bfloat16_conversions": not target.is_cpu,
     }
     old_ocloc = target.block_io and ocloc.lacks_block_io(target)
-    given = shipping.pack(specialised), properties, target.warp_size, old_ocloc
+    given = serialise.pack(specialised), properties, target.warp_size, old_ocloc
     spirv: Spirv = disk_cache.cached(
         (toolchain.TRITON, *given),
         lambda: _worker().call(f"{_WORKER}.compile_spirv", *given, seconds=_SECONDS),

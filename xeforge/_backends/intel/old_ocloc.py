@@ -1,8 +1,8 @@
 """Edits LLVM IR so that an old `ocloc` allocates its registers as a newer one would.
 
-It leaves a built-in function that it lacks as a call to the unknown, and then reports no spills
-however many there are. A stand-in fills the same registers with an instruction that it has. It
-also keeps two copies of an accumulator that a loop carries as scalars. The result is never run.
+An old ocloc compiles a built-in that it lacks as an external call, and then reports no spills.
+So each such built-in is defined with instructions that it has, on the same registers. It also
+keeps two copies of an accumulator that a loop carries as scalars. The edited code is never run.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ def _block_access(name: str, needed: dict[str, str]) -> str | None:
     if match is None or name[-1] not in _ELEMENTS:
         return None
     verb = match[1]
-    (bits, rows, columns, blocks) = map(int, match.groups()[1:])
+    bits, rows, columns, blocks = map(int, match.groups()[1:])
     # Pieces of the type that DPAS takes need no copies, as a real 2-D read needs none.
     size, suffix = _ELEMENTS[name[-1]]
     count = max(1, bits * rows * columns * blocks // (size * _LANES))
@@ -102,7 +102,8 @@ def _carry_vectors(llvm: str) -> str:
             if any(scalar.startswith("%") for scalar, _ in edge):
                 for lane, (scalar, _) in enumerate(edge):
                     step = f"insertelement {vector} {value}, {kind} {scalar}, i32 {lane}"
-                    lines += f"  {(value := f'{whole}.{number}.{lane}')} = {step}\n"
+                    value = f"{whole}.{number}.{lane}"
+                    lines += f"  {value} = {step}\n"
                 end = llvm.index("\n  br ", llvm.find(f"\n{block[1:]}:") + 1) + 1
                 llvm = llvm[:end] + lines + llvm[end:]
             pairs.append(f"[ {value}, {block} ]")

@@ -53,7 +53,10 @@ def estimate(work: Work, configs: Sequence[Config], target: Target) -> Resources
     registers = np.where(large, 2.0 * small, small)
     direct = target.block_io & work.on_matrix_units(target).all(0)
     shared = (work.tile_bytes * work.feeds_dot).sum(0) * ~direct
-    return Resources.estimated(target, warps, stages, wanted, registers, shared, load_bytes, ahead)
+    has_registers = registers * target.warp_size * warps <= target.registers_per_core
+    fits = has_registers & (shared <= target.shared_per_block)
+    spills = 4 * np.maximum(0, wanted - registers)
+    return Resources(warps, stages, registers, spills, shared, fits, load_bytes, ahead)
 
 
 def compiled(work: Work, config: Config, facts: CompileFacts, target: Target) -> Resources:

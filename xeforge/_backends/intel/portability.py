@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import copy
+import itertools
 import re
 from collections.abc import Iterator
 from dataclasses import replace
@@ -30,7 +31,7 @@ NOT_IN_INTEL_LIBDEVICE = {
 }
 """Each with the portable function that stands for it, if one does."""
 IN_KERNELS = ("cuda-libdevice", "inline-ptx")
-"""What Intel's compiler may take without a word, and get wrong."""
+"""The obstacles that Intel's compiler may accept with no error, and get wrong."""
 _VENDOR = re.compile(r"cuda|nvidia|hopper|blackwell|ampere|xpu|intel|hip|rocm|amd", re.IGNORECASE)
 _GPU_NAME = re.compile(r"cuda(:\d*)?")
 _CUDA_ONLY = ("get_device_capability", "major", "minor")
@@ -39,16 +40,13 @@ _HARMLESS = ("is_available", "device_count", "manual_seed", "seed", "empty_cache
 
 def _asks_for_vendor(module: Module, test: ast.expr) -> bool:
     scope = function_of(module, test) or module.tree
-    return bool(
-        _VENDOR.search(f"{ast.unparse(test)} {ast.unparse(Flow(module, scope).resolve(test))}")
-    )
+    resolved = Flow(module, scope).resolve(test)
+    return bool(_VENDOR.search(f"{ast.unparse(test)} {ast.unparse(resolved)}"))
 
 
 def _guards(module: Module, node: ast.AST) -> Iterator[ast.expr | None]:
     """The tests that decide whether the node runs. None stands for a `try`."""
-    for child, parent in zip(
-        [node, *enclosing(module, node)], enclosing(module, node), strict=False
-    ):
+    for child, parent in itertools.pairwise([node, *enclosing(module, node)]):
         if isinstance(parent, ast.If | ast.IfExp) and child is not parent.test:
             yield parent.test
         elif isinstance(parent, ast.BoolOp):
@@ -59,19 +57,15 @@ def _guards(module: Module, node: ast.AST) -> Iterator[ast.expr | None]:
             yield None
 
 
-def _is_device_type(node: ast.expr) -> bool:
-    return isinstance(node, ast.Attribute) and node.attr == "type"
-
-
 def _is_cuda_test(module: Module, node: ast.AST) -> bool:
     """A test for CUDA that stands for "on a GPU", since its function knows of no other."""
     match node:
-        case ast.Attribute(_, "is_cuda") if not isinstance(
-            module.parents[node], ast.Call
-        ) or node in getattr(module.parents[node], "args", ()):
-            pass
-        case ast.Compare(left, [ast.Eq() | ast.NotEq()], [ast.Constant("cuda")]) if _is_device_type(
-            left
+        case ast.Attribute(_, "is_cuda"):
+            parent = module.parents[node]
+            if isinstance(parent, ast.Call) and node not in parent.args:
+                return False  # A function of that name, such as Triton's own.
+        case ast.Compare(
+            ast.Attribute(_, "type"), [ast.Eq() | ast.NotEq()], [ast.Constant("cuda")]
         ):
             pass
         case ast.Call(function) if module.dotted(function) == "torch.cuda.is_available":
@@ -86,15 +80,19 @@ def _is_cuda_test(module: Module, node: ast.AST) -> bool:
     return "xpu" not in around and not mentioned(statement).intersection(_CUDA_ONLY)
 
 
-def _is_guarded(module: Module, node: ast.AST, *, by_try: bool = True) -> bool:
+def _has_cuda_test(module: Module, test: ast.expr) -> bool:
+    return any(_is_cuda_test(module, node) for node in ast.walk(test))
+
+
+def _is_guarded(module: Module, node: ast.AST, *, by_try: bool) -> bool:
     """Whether the author has kept the node from running on other GPUs."""
-    return any(
-        by_try
-        if test is None
-        else _asks_for_vendor(module, test)
-        and not any(_is_cuda_test(module, inner) for inner in ast.walk(test))
-        for test in _guards(module, node)
-    )
+    for test in _guards(module, node):
+        if test is None:
+            if by_try:
+                return True
+        elif _asks_for_vendor(module, test) and not _has_cuda_test(module, test):
+            return True
+    return False
 
 
 def _names_gpu(module: Module, node: ast.AST) -> bool:
@@ -106,25 +104,17 @@ def _names_gpu(module: Module, node: ast.AST) -> bool:
     if isinstance(parent, ast.keyword):
         return "device" in (parent.arg or "")
     if isinstance(parent, ast.Call):
-        return (
-            module.dotted(parent.func).startswith("torch.")
-            or getattr(parent.func, "attr", "") == "to"
-        )
+        is_move = getattr(parent.func, "attr", "") == "to"
+        return is_move or module.dotted(parent.func).startswith("torch.")
     return isinstance(parent, ast.Assign | ast.AnnAssign | ast.arguments | ast.Return)
 
 
 def _falls_back_to_cpu(module: Module, node: ast.AST) -> bool:
     match node:
-        case ast.IfExp(ast.Call(test), body, orelse) if (
-            module.dotted(test) == "torch.cuda.is_available"
-        ):
-            words = [
-                n.value
-                for arm in (body, orelse)
-                for n in ast.walk(arm)
-                if isinstance(n, ast.Constant)
-            ]
-            return words == ["cuda", "cpu"]
+        case ast.IfExp(ast.Call(test), body, orelse):
+            nodes = (*ast.walk(body), *ast.walk(orelse))
+            words = [each.value for each in nodes if isinstance(each, ast.Constant)]
+            return module.dotted(test) == "torch.cuda.is_available" and words == ["cuda", "cpu"]
     return False
 
 
@@ -133,9 +123,8 @@ def _on_host(module: Module, node: ast.AST) -> Obstacle | None:
         return None
     text = ast.unparse(node) if isinstance(node, ast.Attribute | ast.Compare | ast.Call) else ""
     if _is_cuda_test(module, node):
-        return Obstacle(
-            "cuda-device", node, f"`{text}` takes an Intel GPU for no GPU", may_be_meant=True
-        )
+        message = f"`{text}` takes an Intel GPU for no GPU"
+        return Obstacle("cuda-device", node, message, may_be_meant=True)
     if _falls_back_to_cpu(module, node):
         return Obstacle("cuda-device", node, "this chooses the CPU where the GPU is Intel's")
     if _names_gpu(module, node):
@@ -155,10 +144,8 @@ def _option(module: Module, node: ast.AST) -> Obstacle | None:
     if isinstance(node, ast.keyword) and isinstance(call := module.parents[node], ast.Call):
         name = node.arg
         value = node.value
-        is_option = isinstance(call.func, ast.Subscript) or module.dotted(call.func) in (
-            "triton.Config",
-            "dict",
-        )
+        is_launch = isinstance(call.func, ast.Subscript)
+        is_option = is_launch or module.dotted(call.func) in ("triton.Config", "dict")
     elif isinstance(node, ast.Constant) and isinstance(table := module.parents[node], ast.Dict):
         is_option = node in table.keys
         name = str(node.value)
@@ -190,20 +177,17 @@ def _in_kernel(module: Module, node: ast.AST) -> Obstacle | None:
         return None
     owner, _, name = module.dotted(node.func).rpartition(".")
     if name == "inline_asm_elementwise":
-        return Obstacle(
-            "inline-ptx", node, "PTX assembly can give wrong results on Intel, with no error"
-        )
+        message = "PTX assembly can give wrong results on Intel, with no error"
+        return Obstacle("inline-ptx", node, message)
     if owner in (LIBDEVICE, NVIDIA_LIBDEVICE) and name in NOT_IN_INTEL_LIBDEVICE:
         return Obstacle("cuda-libdevice", node.func, f"Intel's libdevice has no `{name}`")
     root = ast.unparse(node.func).partition(".")[0]
     if owner == NVIDIA_LIBDEVICE and not module.imports.get(root, "").startswith(NVIDIA_LIBDEVICE):
-        return Obstacle(
-            "cuda-libdevice", node.func, "this is NVIDIA's libdevice, not the portable one"
-        )
+        message = "this is NVIDIA's libdevice, not the portable one"
+        return Obstacle("cuda-libdevice", node.func, message)
     if f"{owner}.".startswith(f"{NVIDIA_EXTRAS}.") and owner != NVIDIA_LIBDEVICE:
-        return Obstacle(
-            "inline-ptx", node, f"`{name}` is PTX assembly, which only NVIDIA's GPUs run"
-        )
+        message = f"`{name}` is PTX assembly, which only NVIDIA's GPUs run"
+        return Obstacle("inline-ptx", node, message)
     return None
 
 
@@ -217,8 +201,7 @@ def obstacles(module: Module) -> list[Obstacle]:
         else:
             obstacle = _import(module, node) or _option(module, node) or _on_host(module, node)
         if obstacle and not _is_guarded(module, node, by_try=obstacle.id != "cuda-libdevice"):
-            tests = (n for test in _guards(module, node) if test for n in ast.walk(test))
-            behind = any(_is_cuda_test(module, test) for test in tests)
+            behind = any(test and _has_cuda_test(module, test) for test in _guards(module, node))
             found.append(replace(obstacle, may_be_meant=obstacle.may_be_meant or behind))
     return sorted(found, key=lambda obstacle: (obstacle.line, obstacle.node.col_offset))
 
@@ -228,16 +211,13 @@ def misspelled_grf_modes(tree: ast.AST, version: str) -> Iterator[ast.Constant]:
     values: list[ast.expr] = []
     for node in ast.walk(tree):
         match node:
-            case ast.keyword("grf_mode", value) | ast.Assign(
-                [ast.Subscript(_, ast.Constant("grf_mode"))], value
-            ):
+            case ast.keyword("grf_mode", value):
+                values.append(value)
+            case ast.Assign([ast.Subscript(_, ast.Constant("grf_mode"))], value):
                 values.append(value)
             case ast.Dict(keys, items):
-                values += [
-                    v
-                    for k, v in zip(keys, items, strict=True)
-                    if getattr(k, "value", "") == "grf_mode"
-                ]
+                pairs = zip(keys, items, strict=True)
+                values += [item for key, item in pairs if getattr(key, "value", "") == "grf_mode"]
     modes = [v for v in values if isinstance(v, ast.Constant) and isinstance(v.value, str)]
     wrong = [mode for mode in modes if grf_mode(str(mode.value), version) != mode.value]
     # A file that has both spellings chooses between them itself.

@@ -1,4 +1,4 @@
-"""How a file keeps one vendor's launch options from the other's Triton, which refuses them."""
+"""Writes the code by which a file hides one vendor's launch options from the other's Triton."""
 
 from __future__ import annotations
 

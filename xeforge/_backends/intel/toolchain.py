@@ -25,7 +25,9 @@ GET_OCLOC = (
 
 
 @dataclass(frozen=True)
-class Part:
+class ToolchainPart:
+    """A set of wheels that is installed into a folder of its own."""
+
     name: str
     title: str
     requirements: tuple[str, ...]
@@ -45,10 +47,10 @@ class Part:
         return self.folder.is_dir()
 
 
-COMPILER = Part(
+COMPILER = ToolchainPart(
     f"triton-xpu-{TRITON}", f"Intel's Triton {TRITON} (0.6 GB)", (f"triton-xpu=={TRITON}",)
 )
-RUNTIME = Part(
+RUNTIME = ToolchainPart(
     "opencl-2026.2",
     "Intel's OpenCL CPU runtime (0.8 GB)",
     (
@@ -68,9 +70,9 @@ def root() -> Path:
 def unsupported() -> str:
     """Why this machine cannot have the toolchain, if it cannot."""
     here = f"{platform.system()} on {platform.machine()}"
-    return (
-        "" if here == "Linux on x86_64" else f"Intel's wheels are for Linux on x86_64, not {here}"
-    )
+    if here == "Linux on x86_64":
+        return ""
+    return f"Intel's wheels are for Linux on x86_64, not {here}"
 
 
 def remedy() -> str:
@@ -90,7 +92,7 @@ def _installer() -> list[str]:
     raise InputError("neither pip nor uv is installed", f"Run {sys.executable} -m ensurepip")
 
 
-def _install(part: Part) -> None:
+def _install(part: ToolchainPart) -> None:
     """The part's folder appears only once it is whole."""
     with tempfile.TemporaryDirectory(dir=root(), prefix="partial-") as scratch:
         fresh = Path(scratch, "prefix")

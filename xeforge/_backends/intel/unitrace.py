@@ -6,7 +6,7 @@ import contextlib
 import csv
 import itertools
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path, PureWindowsPath
 
@@ -49,6 +49,8 @@ _BOOKKEEPING = re.compile(r"Query|Report|MidQuery|Overrun|StreamMarker|CoreFrequ
 
 
 class _Reader:
+    """Adds the rows of unitrace's tables to a digest."""
+
     def __init__(self, digest: Digest) -> None:
         self._digest = digest
         self._header: Sequence[str] = ()
@@ -109,7 +111,8 @@ class _Reader:
                 elif cells[0] in ("Kernel", _GPU_TIME):
                     self._heading([cell.strip() for cell in cells])
                 elif len(cells) == len(self._header):
-                    (self._stalls if _OFFSET in self._header else self._metrics)(cells)
+                    read_row = self._stalls if _OFFSET in self._header else self._metrics
+                    read_row(cells)
             except (ValueError, csv.Error):
                 continue  # The workload's own output, or a row that was cut off.
         self._end_launch()
@@ -143,7 +146,7 @@ def _place(kernel: KernelDigest, lines: dict[int, int]) -> bool:
         return False
     while kernel.offsets:
         offset, samples = kernel.offsets.popitem()
-        kernel.lines[lines[offset]] += Counter(samples)
+        kernel.lines[lines[offset]] += samples
     return True
 
 

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from xeforge._backends.base import Architecture, GpuBackend, LaunchEvidence, has_words, read_table
-from xeforge._backends.nvidia import performance
-from xeforge._core.calls import Config
+import numpy as np
+
+from xeforge._backends import base
+from xeforge._backends.base import HARDWARE_FACTS, Architecture, GpuBackend, LaunchEvidence
+from xeforge._core.calls import DEFAULT_WARPS, Config
 from xeforge._core.errors import UnsupportedGpu
 from xeforge._core.evidence import CompileFacts, Finding
-from xeforge._core.work import Resources, Work
+from xeforge._core.target import Target
+from xeforge._core.work import Resources, Work, option
 
 if TYPE_CHECKING:
     from xeforge._backends.profiler import Profiler
@@ -24,6 +28,12 @@ OPTIONS = frozenset(
     }
 )
 """The launch options that only NVIDIA's Triton has."""
+_MAX_REGISTERS = 255
+_BASE_REGISTERS = 36
+_NARROWEST_COPY = 4
+"""In bytes. Asynchronous copies, which pipelining needs, move at least four."""
+_GROUP_ROWS = 64
+_GROUP_WARPS = 4
 _DESCRIPTOR_HELPERS = '''\
 def _suits_tma(tensor, rows, width, pitch, step=1, offsets=(), *, size):
     """Whether TMA can reach this matrix, whose elements have `size` bytes."""
@@ -55,7 +65,7 @@ def _tma_scratch(device):
 
 def _architecture(arch: int) -> dict[str, Any]:
     """For a compute capability that is not in the table, the one before it."""
-    table = read_table(__package__, "architectures.toml")
+    table = base.read_table(__package__, "architectures.toml")
     known = sorted(map(int, table))
     nearest = max((each for each in known if each <= arch), default=known[0])
     return dict(table[str(nearest)])
@@ -65,7 +75,7 @@ class NvidiaBackend(GpuBackend):
     vendor = "NVIDIA"
     family = device = "cuda"
     default_target = "h100"
-    default_stages = performance.DEFAULT_STAGES
+    default_stages = 3
     triton_packages = ("triton", "pytorch-triton")
     device_files = ("/dev/nvidia*", "/dev/dxg")
     selectors = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
@@ -73,23 +83,32 @@ class NvidiaBackend(GpuBackend):
     descriptors_need_scratch = True
     descriptor_test = "_suits_tma"
     descriptor_helpers = _DESCRIPTOR_HELPERS
+    stream_handle = "cuda_stream"
     float64_test = '{device} == "cuda"'
+
+    def __init__(self, target: Target) -> None:
+        super().__init__(target)
+        # Without `cp.async`, Triton pipelines no loads.
+        self.has_async_copies = target.arch >= 80
+        self.has_tma = target.arch >= 90
+        # `wgmma` or `tcgen05`. Compute capability 12 has only `mma.sync`.
+        self.has_warp_groups = 90 <= target.arch < 120
 
     @classmethod
     def cards(cls) -> dict[str, dict[str, Any]]:
         common = {"registers_per_core": 65536, "warp_size": 32}
         return {
             name: common | facts | _architecture(facts["arch"])["limits"]
-            for name, facts in read_table(__package__, "targets.toml").items()
+            for name, facts in base.read_table(__package__, "targets.toml").items()
         }
 
     @classmethod
     def architecture_of(cls, facts: Mapping[str, Any]) -> tuple[Architecture, bool]:
         fields = _architecture(facts["arch"])
-        geforce_kin = fields.pop("geforce_kin", fields["kin"])
-        if has_words(facts["product"], "GeForce"):
-            fields["kin"] = geforce_kin
-        is_known = str(facts["arch"]) in read_table(__package__, "architectures.toml")
+        geforce_like = fields.pop("geforce_like", fields["like"])
+        if base.has_words(facts["product"], "GeForce"):
+            fields["like"] = geforce_like
+        is_known = str(facts["arch"]) in base.read_table(__package__, "architectures.toml")
         return Architecture(**fields), is_known
 
     @classmethod
@@ -126,17 +145,20 @@ class NvidiaBackend(GpuBackend):
         return divmod(self.target.arch or 80, 10)  # Another vendor's target passes for an Ampere.
 
     @classmethod
+    def fake_extras(cls, is_available: bool, refuse: Callable[..., None] | None) -> None:
+        import torch
+
+        for name in ("range_push", "range_pop", "mark"):
+            setattr(torch.cuda.nvtx, name, refuse or (lambda *args, **kwargs: None))
+        if is_available:
+            vars(torch.version)["cuda"] = torch.version.cuda or "12.8"
+        elif refuse:
+            vars(torch.version)["cuda"] = None
+
+    @classmethod
     def doubtful_facts(cls, product: str) -> set[str]:
         # A slice of a GPU may report the bus of the whole card.
-        return {"bandwidth_gbs"} if has_words(product, "MIG") else set()
-
-    @property
-    def has_tma(self) -> bool:
-        return performance.has_tma(self.target)
-
-    @property
-    def has_warp_groups(self) -> bool:
-        return performance.has_warp_groups(self.target)
+        return {"bandwidth_gbs"} if base.has_words(product, "MIG") else set()
 
     def prompt_facts(self) -> list[str]:
         tma = "; descriptors use TMA, and need triton.set_allocator" if self.has_tma else ""
@@ -182,16 +204,72 @@ class NvidiaBackend(GpuBackend):
         return [2, 4, 8, 16] if has_dots else super().warp_counts(has_dots)
 
     def stage_counts(self) -> list[int]:
-        return [2, 3, 4, 5] if performance.has_async_copies(self.target) else []
+        return [2, 3, 4, 5] if self.has_async_copies else []
 
     def estimate_resources(self, work: Work, configs: Sequence[Config]) -> Resources:
-        return performance.estimate(work, configs, self.target)
+        target = self.target
+        warps = option(configs, "num_warps", DEFAULT_WARPS)
+        stages = option(configs, "num_stages", self.default_stages)
+        threads = target.warp_size * warps
+        load_bytes = work.load_bytes(threads)
+        ahead = work.feeds_dot & work.in_loop & (stages > 1)
+        ahead &= (load_bytes >= _NARROWEST_COPY) & self.has_async_copies
+        grouped = work.suits_warp_groups(warps, target) & self.has_warp_groups
+        # Each warp holds two steps of its operands, and each load in a loop an address.
+        step_words = np.where(work.on_matrix_units(target), 16, np.minimum(work.k, 16) * 2)
+        operands = (work.operand_rows(warps) * step_words * ~grouped).max(0, initial=0)
+        held = work.tile_bytes * work.feeds_dot * (2 / load_bytes + ~ahead / 4)
+        wanted = _BASE_REGISTERS + (work.live_words + operands + held.sum(0)) / threads
+        limit = np.minimum(_MAX_REGISTERS, target.registers_per_core // threads)
+        registers = np.minimum(wanted, limit)
+        # Without warp groups, the stage that is being multiplied is in registers.
+        copies = np.where(ahead, np.maximum(1, stages - ~grouped.any(0)), 1)
+        shared = (work.tile_bytes * work.feeds_dot * copies).sum(0)
+        fits = shared <= target.shared_per_block
+        spills = 4 * (wanted - registers)
+        return Resources(warps, stages, registers, spills, shared, fits, load_bytes, ahead)
 
     def compiled_resources(self, work: Work, config: Config, facts: CompileFacts) -> Resources:
-        return performance.compiled(work, config, facts, self.target)
+        used = self.estimate_resources(work, [config])
+        bits = np.array([facts.load_bits.get(int(line), 0) for line in work.line[:, 0]])[:, None]
+        load_bytes = np.where(work.loads & (bits > 0), bits / 8, used.load_bytes)
+        return replace(
+            used.with_facts(facts),
+            registers=np.array([facts.registers]),
+            spill_bytes=np.array([facts.spill_bytes]),
+            load_bytes=load_bytes,
+            ahead=work.feeds_dot & work.in_loop & (load_bytes >= _NARROWEST_COPY) & facts.pipelined,
+        )
 
     def findings(self, launch: LaunchEvidence) -> Iterator[Finding]:
-        return performance.findings(launch, self.target)
+        """About the matrix units, pipelining and TMA."""
+        target = self.target
+        profile = launch.profile
+        dots = [dot for dot in profile.dots if dot.operand in target.matrix_tflops and dot.in_loop]
+        if not dots:
+            return
+        dot = max(dots, key=lambda dot: dot.runs * dot.m * dot.n * dot.k)
+        warps = launch.config.get("num_warps") or DEFAULT_WARPS
+        stages = launch.config.get("num_stages") or self.default_stages
+        if stages < self.default_stages < dot.runs:
+            message = (
+                f"with num_stages={stages}, each of {dot.runs:.0f} trips waits for its own loads"
+            )
+            yield Finding("shallow-pipeline", dot.line, message, HARDWARE_FACTS, launch.kernel)
+        if not self.has_tma or profile.programs < target.cores:
+            return
+        if self.has_warp_groups and (dot.m < _GROUP_ROWS or warps % _GROUP_WARPS):
+            message = (
+                f"{warps} warps on {dot.m} rows cannot use the {target.name}'s warp-group "
+                f"instructions, which take {_GROUP_WARPS} warps and {_GROUP_ROWS} rows"
+            )
+            yield Finding("no-warp-groups", dot.line, message, HARDWARE_FACTS, launch.kernel)
+        for use in profile.memory:
+            if use.feeds_dot and use.in_loop and use.aligned and not use.described:
+                message = (
+                    f"threads compute the addresses of `{use.argument}`, which TMA could fetch"
+                )
+                yield Finding("no-tma", use.line, message, HARDWARE_FACTS, launch.kernel)
 
     @classmethod
     def profiler(cls) -> Profiler:

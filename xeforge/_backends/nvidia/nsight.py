@@ -1,16 +1,17 @@
-"""Reads the CSV that `ncu --csv` prints: the raw, details and source pages, in any order."""
+"""Runs Nsight Compute, and reads the CSV that it prints: the raw, details and source pages."""
 
 from __future__ import annotations
 
 import contextlib
 import csv
 import itertools
+import os
 import re
+import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path, PureWindowsPath
 
 from xeforge._analysis.files import SourceFile, split_lines
-from xeforge._backends.nvidia import ncu
 from xeforge._backends.profiler import (
     TIME,
     UNPLACED,
@@ -21,7 +22,10 @@ from xeforge._backends.profiler import (
     put,
     read_lines,
 )
+from xeforge._core.errors import InputError, XeforgeError
+from xeforge._isolation.policy import Policy
 from xeforge._store import scratch
+from xeforge._worker import isolation, watch
 
 TOOL = "Nsight Compute"
 HEADS = re.compile(r'"?(ID|File Path|File Name|Kernel Name|Function Name)"?([,;\t])(?! )')
@@ -40,6 +44,11 @@ _SHORT = {
     "sleeping": "sleep",
 }
 """The source page shortens the names that the metrics have."""
+_SECONDS = 300.0
+_SECTIONS = (
+    *("SpeedOfLight", "ComputeWorkloadAnalysis", "MemoryWorkloadAnalysis", "LaunchStats"),
+    *("MemoryWorkloadAnalysis_Tables", "Occupancy", "SourceCounters", "WarpStateStats"),
+)
 _STALL_REASONS = {
     "long_sb": ("memory", "waiting for a load from global memory, or of a spill"),
     "lg": ("memory", "the queue of global accesses is full"),
@@ -103,6 +112,8 @@ def _put(counters: dict[str, float], name: str, unit: str, cell: str) -> None:
 
 
 class _Reader:
+    """Adds rows to a digest. The pages may come in any order, between the workload's output."""
+
     def __init__(self, digest: Digest, source: SourceFile) -> None:
         self._digest = digest
         self._name = source.path.name
@@ -199,6 +210,47 @@ def _with_commas(lines: Iterable[str], separator: str) -> Iterator[str]:
             yield '"{}"'.format('","'.join(next(csv.reader([line], delimiter=separator), [])))
 
 
+def find_ncu() -> str | None:
+    toolkit = Path(os.environ.get("CUDA_HOME") or "/usr/local/cuda", "bin")
+    return shutil.which("ncu") or shutil.which("ncu", path=toolkit)
+
+
+def _run(
+    arguments: Sequence[object], output: Path, env: Mapping[str, str], policy: Policy | None = None
+) -> str:
+    """Why it failed, if it did."""
+    command = [find_ncu() or "ncu", *map(str, arguments)]
+    try:
+        ended = watch.run(command, dict(env, LC_ALL="C"), output, _SECONDS, policy=policy)
+    except OSError as error:
+        return f"ncu does not start: {error.strerror}"
+    if not ended.status:
+        return ended.passed
+    with output.open(errors="replace") as file:
+        lines = [line.strip() for line in file.readlines(1 << 16) if line.strip()]
+    errors = [line.removeprefix("==ERROR== ") for line in lines if line.startswith("==ERROR==")]
+    return (errors or lines[-1:] or [f"exit status {ended.status}"])[0][:300]
+
+
+def _export(report: Path, folder: Path, last: int | None) -> list[Path]:
+    """Writes the raw page and the source page into the folder."""
+    if not find_ncu():
+        raise InputError(
+            f"only ncu can read {report}, and it is not installed",
+            "Where it is, run `ncu -i REPORT --csv --page raw`, and again with "
+            "`--page source --print-source cuda,sass`.",
+        )
+    common = ["--import", report, "--csv"]
+    only = ["--launch-skip", last] if last else []
+    raw = folder / "raw.csv"
+    source = folder / "source.csv"
+    if problem := _run([*common, "--page", "raw"], raw, os.environ):
+        raise InputError(f"ncu cannot read {report}: {problem}")
+    # A report with no source counters has no such page.
+    _run([*common, "--page", "source", "--print-source", "cuda,sass", *only], source, os.environ)
+    return [raw, source]
+
+
 class NsightCompute(Profiler):
     name = TOOL
     command = "ncu"
@@ -228,12 +280,23 @@ class NsightCompute(Profiler):
         return _reason_of(counter)
 
     def can_run(self) -> bool:
-        return bool(ncu.find())
+        return bool(find_ncu())
 
     def run(
         self, program: Sequence[object], kernel: str, folder: Path, env: Mapping[str, str]
     ) -> Path:
-        return ncu.collect(program, kernel, folder, env)
+        options = [word for section in _SECTIONS for word in ("--section", section)]
+        # By default ncu locks the GPU's clocks, and leaves them so if it is killed.
+        options += ["--clock-control", "none"]
+        options += ["--profile-from-start", "off", "--kernel-name", kernel]
+        env = {name: value for name, value in env.items() if name != "TRITON_DISABLE_LINE_INFO"}
+        arguments = [*options, "--export", folder / "launches", *program]
+        with isolation.policy(env, [folder]) as policy:
+            problem = _run(arguments, folder / "log", env, policy)
+        report = next(folder.glob("launches.ncu-rep*"), None)
+        if problem or report is None:
+            raise XeforgeError(problem or "it saw no launch")
+        return report
 
     def capture(self) -> contextlib.AbstractContextManager[object]:
         import torch
@@ -244,5 +307,5 @@ class NsightCompute(Profiler):
         self, path: Path, digest: Digest, source: SourceFile, launch: int | None = None
     ) -> None:
         with scratch.folder() as folder:
-            for table in ncu.export(path, folder, launch):
+            for table in _export(path, folder, launch):
                 _Reader(digest, source).read(read_lines(table))

@@ -13,9 +13,9 @@ from xeforge._core.calls import Array
 CHOSEN = 5
 LEAST_TRIALS = 8
 _RUNS = 200
-_RIVALS = 5
+_CANDIDATES = 5
 _SHARPNESS = 8
-_TWINS = 0.995
+_COLLINEAR = 0.995
 _LEAST_SPREAD = 0.03
 _CLOCKS = re.compile(
     r"elapsed|cycles_active|active_cycles|per_second|per_cycle|duration|frequency|clocks|pcsamp|"
@@ -25,7 +25,7 @@ _CLOCKS = re.compile(
 """These are the run time again, or are divided by it, so they would explain it trivially."""
 
 
-def _standard(values: Array) -> Array:
+def _standardised(values: Array) -> Array:
     centred = values - values.mean(axis=0)
     return np.asarray(centred / np.maximum(np.linalg.norm(centred, axis=0), 1e-300))
 
@@ -38,11 +38,11 @@ def _pursue(columns: Array, times: Array, random: np.random.Generator) -> Array:
     for _ in range(min(CHOSEN, columns.shape[1])):
         fit = np.abs(columns.T @ residual)
         fit[chosen] = 0
-        rivals = np.argsort(-fit)[:_RIVALS]
-        if fit[rivals[0]] < 1e-6:
+        candidates = np.argsort(-fit)[:_CANDIDATES]
+        if fit[candidates[0]] < 1e-6:
             break
-        odds = (fit[rivals] / fit[rivals[0]]) ** _SHARPNESS
-        chosen.append(int(random.choice(rivals, p=odds / odds.sum())))
+        odds = (fit[candidates] / fit[candidates[0]]) ** _SHARPNESS
+        chosen.append(int(random.choice(candidates, p=odds / odds.sum())))
         weights[chosen] = np.linalg.lstsq(columns[:, chosen], times, rcond=1e-3)[0]
         residual = times - columns @ weights
     return weights
@@ -61,12 +61,14 @@ def explain(trials: Sequence[Mapping[str, float]]) -> list[tuple[str, float]]:
         return []
     values = np.array([[trial[name] for name in names] for trial in trials])
     # Counters that move as one would split their votes, so the plainest name stands for all.
-    alike = np.abs(_standard(values).T @ _standard(values)) > _TWINS
+    alike = np.abs(_standardised(values).T @ _standardised(values)) > _COLLINEAR
     distinct = np.flatnonzero(~np.triu(alike, 1).any(axis=0))
     random = np.random.default_rng(0)
     total = np.zeros(len(distinct))
     for _ in range(_RUNS):
         rows = random.permutation(len(trials))[: max(LEAST_TRIALS - 1, len(trials) * 4 // 5)]
-        total += _pursue(_standard(values[rows][:, distinct]), _standard(times[rows]), random)
+        total += _pursue(
+            _standardised(values[rows][:, distinct]), _standardised(times[rows]), random
+        )
     best = [place for place in np.argsort(-np.abs(total))[:CHOSEN] if total[place]]
     return [(names[distinct[p]], float(total[p] / np.abs(total[best]).sum())) for p in best]

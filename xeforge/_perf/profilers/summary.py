@@ -12,8 +12,9 @@ from xeforge._perf.profilers import counter_selection
 from xeforge._perf.profilers.files import PROFILERS
 
 MOST_BYTES = 5000
+"""Of all messages. It leaves room below 6 kB for what is printed around them."""
 DOMINANT = 0.3
-"""The limit counts messages, and leaves room below 6 kB for what is printed around them."""
+"""The share of a line's samples from which a stall reason is named."""
 _OVERHEAD = 40
 _LEAST_SHARE = 0.01
 _RUNNING = ("selected", "not_selected", "active")
@@ -90,5 +91,5 @@ def findings(kernels: Mapping[str, KernelDigest], module: Module) -> list[Findin
 
 
 def stage_of(stall: Finding) -> str:
-    """That of its commonest reason."""
+    """The stage that can mend its commonest reason."""
     return next((REASONS[name][0] for name in stall.figures if name in REASONS), "discovery")

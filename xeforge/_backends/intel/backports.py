@@ -1,4 +1,4 @@
-"""Teaches Intel's Triton 3.3 the newer spellings that kernels use.
+"""Adds to Intel's Triton 3.3 the newer parts of the language that kernels use.
 
 A descriptor becomes a block pointer at the origin, and each access makes one at its own offsets.
 """
@@ -14,12 +14,13 @@ from typing import Any
 import triton.language as tl
 from triton.language import core, semantic
 
-_fusing = [False]
+_fuses_transposes = False
 
 
 def fuse_transposes(wanted: bool) -> None:
-    """Newer compilers read a block transposed if `tl.trans` follows. It moves the load there."""
-    _fusing[0] = wanted
+    """Newer compilers read a block transposed if `tl.trans` follows. This does the same."""
+    global _fuses_transposes
+    _fuses_transposes = wanted
 
 
 def _plain(value: Any) -> Any:
@@ -27,6 +28,8 @@ def _plain(value: Any) -> Any:
 
 
 def at_compile_time(function: Callable[..., Any]) -> Any:
+    """A builtin that runs a Python function on constexprs while the kernel compiles."""
+
     def call(*args: Any, _builder: Any = None, **kwargs: Any) -> Any:
         named = {name: _plain(value) for name, value in kwargs.items()}
         result = function(*map(_plain, args), **named)
@@ -75,7 +78,7 @@ def _load(descriptor: Any, offsets: Any, _builder: Any = None) -> Any:
         return tl.load(_at(descriptor, starts, direction, _builder), **padded, _builder=_builder)
 
     tile = load(1)
-    if _fusing[0] and len(starts) == 2 and hasattr(descriptor, "parts"):
+    if _fuses_transposes and len(starts) == 2 and hasattr(descriptor, "parts"):
         tile.transposed = lambda: load(-1)
     return tile
 

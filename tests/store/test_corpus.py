@@ -13,7 +13,7 @@ from xeforge._backends import catalogue
 from xeforge._cli.app import app
 from xeforge._core.attempts import Attempt
 from xeforge._core.settings import Settings
-from xeforge._driver.history import History
+from xeforge._driver.workspace import History
 from xeforge._store.corpus import Corpus
 from xeforge._store.digests import digest
 

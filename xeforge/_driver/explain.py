@@ -13,8 +13,7 @@ from xeforge._core.evidence import Finding
 from xeforge._core.reports import ConfigReport, Explained, Explanation, LaunchReport
 from xeforge._driver import summary
 from xeforge._driver.context import Context
-from xeforge._driver.diagnosis import findings
-from xeforge._driver.profiling import Profiling
+from xeforge._driver.diagnosis import Profiling, findings
 from xeforge._perf import porting, ranking
 from xeforge._perf.launch_analyzer import LaunchAnalyzer, Use
 from xeforge._perf.roofline import ceilings, of_profiles

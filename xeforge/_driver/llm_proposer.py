@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING
 from xeforge._analysis.index import index
 from xeforge._core.calls import Operation
 from xeforge._core.errors import InputError, XeforgeError
+from xeforge._driver.diagnosis import Profiling
 from xeforge._driver.evaluator import Candidate, Evaluation
 from xeforge._driver.llm_questions import QuestionBuilder
 from xeforge._driver.llm_repair import RepairLoop, Turn
 from xeforge._driver.policies import Check, EditPolicy, PortPolicy, Score, Versions
-from xeforge._driver.profiling import Profiling
 from xeforge._driver.rewriting import RuleProposer
 from xeforge._driver.workspace import Workspace
 from xeforge._llm import alignment

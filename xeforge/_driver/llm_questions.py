@@ -11,8 +11,8 @@ from xeforge._analysis.index import bound, index
 from xeforge._core.calls import Operation
 from xeforge._core.evidence import Finding
 from xeforge._driver import diagnosis
+from xeforge._driver.diagnosis import Profiling
 from xeforge._driver.evaluator import ProposerKind
-from xeforge._driver.profiling import Profiling
 from xeforge._driver.workspace import Workspace
 from xeforge._execution.workload import selection
 from xeforge._llm import structure

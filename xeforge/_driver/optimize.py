@@ -12,9 +12,9 @@ from xeforge._core.reports import Report
 from xeforge._core.settings import STAGES, Settings
 from xeforge._driver import overflow, summary
 from xeforge._driver.context import Context
+from xeforge._driver.diagnosis import Profiling
 from xeforge._driver.llm_proposer import LLMProposer
 from xeforge._driver.port import PortProposer
-from xeforge._driver.profiling import Profiling
 from xeforge._driver.rewriting import RuleProposer, SearchProposer
 from xeforge._driver.searches import SearchRunner
 from xeforge._driver.workspace import Proposer, Workspace

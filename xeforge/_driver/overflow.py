@@ -1,7 +1,7 @@
 """Mends the operations whose 32-bit offsets overflow on a recorded call.
 
-Such an original is no reference. Its copy with 64-bit offsets becomes one, once the two agree at
-sizes that the original handles.
+Such an original cannot be the reference. Its copy with 64-bit offsets takes that place, once the
+two agree at sizes that the original handles.
 """
 
 from __future__ import annotations
@@ -32,13 +32,10 @@ def _may_overflow(workspace: Workspace, operation: Operation) -> bool:
 def _widened(workspace: Workspace, operation: Operation, pattern: Pattern) -> str:
     """The original with the pattern applied to the operation. Its report gains the findings."""
     context = workspace.context
-    text = workspace.context.source.text
+    original = workspace.evaluator.original
+    text = context.source.text
     for kernel in sorted(operation.kernels & index(text).kernels.keys()):
-        first = Diagnosis(
-            context,
-            workspace.evaluator.original,
-            workspace.evaluator.original.uses_of(kernel, [operation]),
-        )
+        first = Diagnosis(context, original, original.uses_of(kernel, [operation]))
         workspace.reports[operation.name].findings += first.own_findings(pattern)
         with context.original.with_text(text) as variant:
             analyzer = LaunchAnalyzer(variant)
@@ -72,9 +69,7 @@ def mend(workspace: Workspace, rules: RuleProposer) -> None:
     if pattern is None:
         return
     faults: list[tuple[Operation, str]] = []
-    for operation in [
-        each for each in workspace.operations.declined if _may_overflow(workspace, each)
-    ]:
+    for operation in [op for op in workspace.operations.declined if _may_overflow(workspace, op)]:
         fault = workspace.reports[operation.name].reason
         with contextlib.suppress(XeforgeError):  # It then stays declined, for its fault.
             if _readmit(workspace, operation, pattern):

@@ -1,4 +1,4 @@
-"""The `port` stage, and the account of what it leaves."""
+"""The `port` stage: proposes fixes for what is wrong on the target, and reports what is left."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from xeforge._backends import backend_for
 from xeforge._core.calls import Operation
 from xeforge._core.errors import XeforgeError
 from xeforge._core.evidence import Finding
-from xeforge._driver.diagnosis import Diagnosis, suitable
+from xeforge._driver.diagnosis import suitable
 from xeforge._driver.evaluator import Candidate
 from xeforge._driver.policies import EditPolicy, PortPolicy
 from xeforge._driver.workspace import Workspace
@@ -35,11 +35,10 @@ def _operations(workspace: Workspace) -> list[Operation]:
 def _replayed_lines(workspace: Workspace) -> set[int]:
     """The lines of the original at which an edit would be run, and so verified."""
     module = index(workspace.context.source.text)
-    file = str(workspace.context.source.path)
     lines = set()
     for verifier in workspace.operations.with_callers:
         operation = verifier.operation
-        own = porting.lines_of(module, operation, file)
+        own = porting.lines_of(module, operation, workspace.path)
         if operation.entry.site is not None:
             own = porting.lines_of(module, operation, "")
             site = module.site(operation.entry.function, operation.entry.site)
@@ -51,15 +50,12 @@ def _replayed_lines(workspace: Workspace) -> set[int]:
 
 
 def _tensors(workspace: Workspace) -> dict[str, str]:
+    """By function, a parameter that is always a tensor on the GPU, and so can name the device."""
     found = {}
     for operation in (op for op in _operations(workspace) if op.entry.site is None):
         calls = [call.tensors() for call in operation.calls]
-        always = (
-            n
-            for n in calls[0]
-            if n.isidentifier() and all(n in c and c[n].on_device for c in calls)
-        )
-        if name := next(always, ""):
+        always = (n for n in calls[0] if all(n in c and c[n].on_device for c in calls))
+        if name := next(filter(str.isidentifier, always), ""):
             found[operation.entry.function] = name
     return found
 
@@ -70,22 +66,14 @@ def _for_block_pointers(
     """`origin` maps the lines of `text` to those that the findings are at."""
     source = workspace.context.source.text
     replayed = _replayed_lines(workspace)
-    arms = [
-        {(branch.line, branch.code) for branch in verifier.unreached if branch.is_arm}
-        for verifier in workspace.operations.with_callers
-    ]
-    first = changes.origins(source, text)
+    unreached = [b for each in workspace.operations.with_callers for b in each.unreached]
+    first = changes.origins(source, text).items()
     by_line = {f.line: f for f in findings}
     return RewriteContext(
         [replace(by_line[old], line=new) for new, old in origin.items() if old in by_line],
         workspace.context.target,
-        replayed={new for new, old in first.items() if old in replayed},
-        idle_arms={
-            (new, code)
-            for line, code in set().union(*arms)
-            for new, old in first.items()
-            if old == line
-        },
+        replayed={new for new, old in first if old in replayed},
+        idle_arms={(n, b.code) for b in unreached if b.is_arm for n, old in first if old == b.line},
     )
 
 
@@ -101,12 +89,13 @@ def mended(workspace: Workspace, text: str, findings: Sequence[Finding]) -> tupl
         own = [finding for finding in findings if finding.id == pattern.finding]
         if not own or not pattern.is_allowed(context.settings.tolerance):
             continue
-        occasion = RewriteContext(own, context.target, tensors=_tensors(workspace))
+        evidence = RewriteContext(own, context.target, tensors=_tensors(workspace))
         if pattern.rule == _MIGRATION:
             editor = Editor(index(text))
-            occasion = _for_block_pointers(workspace, text, own, changes.origins(given, text))
-        rules()[pattern.rule].apply(editor, occasion)
-        used += [pattern.name] * (editor.result() != text)
+            evidence = _for_block_pointers(workspace, text, own, changes.origins(given, text))
+        rules()[pattern.rule].apply(editor, evidence)
+        if editor.result() != text:
+            used.append(pattern.name)
         text = editor.result()
     return text, used
 
@@ -130,7 +119,7 @@ def _try(workspace: Workspace, findings: Sequence[Finding]) -> bool:
     evaluation = workspace.evaluate(candidate, PortPolicy())
     workspace.commit(evaluation)
     # Each operation reports a step for each pattern that concerns it.
-    for operation in reached or [each.operation for each in workspace.operations.verifiers]:
+    for operation in reached or workspace.operations.launchers:
         own = porting.lines_of(index(context.source.text), operation, workspace.path)
         ids = {finding.id for finding in findings if finding.line in own}
         steps = workspace.reports[operation.name].steps
@@ -164,13 +153,14 @@ def _mend(workspace: Workspace, findings: Sequence[Finding]) -> None:
             kept += kind
         elif len(cases := _cases(workspace, kind)) > 1:
             for case in cases:
-                kept += case * _try(workspace, kept + case)
+                if _try(workspace, kept + case):
+                    kept += case
 
 
-def _describe(workspace: Workspace) -> None:
+def _try_descriptors(workspace: Workspace) -> None:
     """A kernel that has lost its block pointers gets descriptors, where they hold and pay."""
     context = workspace.context
-    before = index(workspace.context.source.text)
+    before = index(context.source.text)
     patterns = [each for each in suitable(context) if each.rule == "describe_tiles"]
     for kernel, pattern in itertools.product(workspace.kernels(), patterns):
         old, new = (side.kernels.get(kernel) for side in (before, index(workspace.text)))
@@ -178,20 +168,16 @@ def _describe(workspace: Workspace) -> None:
         if not (old and new and any(made)) or changes.code_of(old) == changes.code_of(new):
             continue
         try:
-            occasion = Diagnosis(
-                context, workspace.current, workspace.uses(kernel)
-            ).rewrite_context(pattern)
-            text = pattern.propose(workspace.text, occasion)
+            evidence = workspace.diagnosis(kernel).rewrite_context(pattern)
+            text = pattern.propose(workspace.text, evidence)
         except XeforgeError as error:
             workspace.note("port", pattern.name, kernel, f"the rule failed: {error}")
             continue
         if text != workspace.text:
             context.progress(f"port: trying {pattern.name} on {kernel}")
             # Under its own stage it has to be faster, which a port need not be.
-            patch = workspace.patch(text)
-            found = occasion.findings
-            candidate = Candidate(pattern.stage, pattern.name, kernel, patch, findings=found)
-            workspace.submit(candidate, EditPolicy())
+            candidate = Candidate(pattern.stage, pattern.name, kernel, workspace.patch(text))
+            workspace.submit(replace(candidate, findings=evidence.findings), EditPolicy())
 
 
 @dataclass
@@ -208,32 +194,28 @@ class PortProposer:
         _mend(workspace, findings)
         had_block_pointers = any(finding.id == porting.NOT_IN_VERSION for finding in findings)
         if had_block_pointers and "tiles" not in workspace.context.settings.stages:
-            _describe(workspace)
+            _try_descriptors(workspace)
 
 
 def _explained(workspace: Workspace, left: Sequence[Finding]) -> list[Finding]:
     """The errors, at the original's lines, with the reason why each block pointer stays."""
     text = workspace.context.source.text
-    if "port" not in workspace.context.settings.stages or not any(
-        f.id == porting.NOT_IN_VERSION for f in left
-    ):
+    has_block_pointers = any(finding.id == porting.NOT_IN_VERSION for finding in left)
+    if not has_block_pointers or "port" not in workspace.context.settings.stages:
         return list(left)
     every = porting.static_errors(index(text), workspace.context.target)
-    occasion = _for_block_pointers(workspace, text, every, changes.origins(text, text))
-    return porting.with_reasons(left, surveyed(index(text), occasion).reasons())
+    evidence = _for_block_pointers(workspace, text, every, changes.origins(text, text))
+    return porting.with_reasons(left, surveyed(index(text), evidence).reasons())
 
 
-def _does_not_compile(workspace: Workspace) -> list[Finding]:
+def _compile_errors(workspace: Workspace) -> list[Finding]:
     found = []
-    for use in workspace.current.all_uses(
-        verifier.operation for verifier in workspace.operations.verifiers
-    ):
+    for use in workspace.current.all_uses(workspace.operations.launchers):
         facts = workspace.current.trusted_facts(use, workspace.current.best_declared(use)[0])
         definition = index(workspace.text).kernels.get(use.view.kernel)
         if facts and definition and not facts.fits:
-            finding = Finding(
-                "does-not-fit", definition.lineno, facts.problem, facts.compiler, use.view.kernel
-            )
+            line = definition.lineno
+            finding = Finding("does-not-fit", line, facts.problem, facts.compiler, use.view.kernel)
             found.append(replace(finding, severity="error", other_version=facts.other_version))
     return found
 
@@ -249,29 +231,24 @@ def report(workspace: Workspace, notes: list[str]) -> list[Finding]:
     module = index(context.source.text)
     origin = changes.origins(context.source.text, workspace.text)
     remaining = porting.errors(workspace.current, operations)
-    remaining += _does_not_compile(workspace) if needs_kernel_port else ()
+    remaining += _compile_errors(workspace) if needs_kernel_port else ()
     placed = [replace(f, line=origin[f.line]) for f in remaining]
     explained = {(f.line, f.id): f for f in _explained(workspace, placed)}
     left = {(f.line, f.id): f for f in placed}
     every = {(f.line, f.id): replace(f, severity="ported") for f in before} | explained
     for operation in operations:
-        own = porting.lines_of(module, operation, str(context.source.path))
+        own = porting.lines_of(module, operation, workspace.path)
         found = workspace.reports[operation.name]
         others = [f for f in found.findings if (f.line, f.id) not in every]
-        found.findings = sorted(
-            [*others, *(f for f in every.values() if f.line in own)], key=lambda f: f.line
-        )
+        others += [f for f in every.values() if f.line in own]
+        found.findings = sorted(others, key=lambda f: f.line)
     claimed = {(f.line, f.id) for each in workspace.reports.values() for f in each.findings}
     unclaimed = [left[key] for key in sorted(left.keys() - claimed)]
-    launching = [
-        site.function for site in module.sites if site.function and site.kernel in module.kernels
-    ]
-    product = dependencies.lines_of(dependencies.needed_by(module, [*launching, *module.kernels]))
-    if lines := sorted(
-        {f.line for f in unclaimed if f.line not in product and f.id == "cuda-device"}
-    ):
-        notes.append(
-            f"CUDA is still named outside the launchers, at lines: {', '.join(map(str, lines))}"
-        )
+    launching = [s.function for s in module.sites if s.function and s.kernel in module.kernels]
+    inside = dependencies.lines_of(dependencies.needed_by(module, [*launching, *module.kernels]))
+    lines = {f.line for f in unclaimed if f.line not in inside and f.id == "cuda-device"}
+    if lines:
+        numbers = ", ".join(map(str, sorted(lines)))
+        notes.append(f"CUDA is still named outside the launchers, at lines: {numbers}")
     unreached = "; the workload never reaches it, so it is left as it is"
     return [replace(f, message=f.message + unreached) for f in unclaimed if f.line not in lines]

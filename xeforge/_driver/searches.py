@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from xeforge._autotune.exploration import SearchSetup
 from xeforge._autotune.tuner import Tuner, Tuning
@@ -21,14 +22,16 @@ _TOGETHER_SHARE = 0.8
 
 @dataclass
 class SearchRunner:
+    """Runs the tuner on one kernel at a time, and adds its trials to the reports."""
+
     workspace: Workspace
     expected: int = 0
-    """How many are still to come."""
+    """How many searches are still to come."""
     spent: float = 0.0
     weights: dict[str, float] = field(default_factory=dict)
     """By kernel, its share of the time, if that is to decide its share of the budget."""
     _searched: set[str] = field(default_factory=set)
-    _made: dict[str, Tuning] = field(default_factory=dict)
+    _on_cluster: dict[str, Tuning] = field(default_factory=dict)
 
     def _tuning(
         self,
@@ -38,49 +41,32 @@ class SearchRunner:
         only: Sequence[str] = (),
         short: bool = False,
     ) -> Tuning:
-        workspace = self.workspace
         context = self.workspace.context
-        stored = kernel in self._made and start is workspace.current
-        plan = SearchSetup(
-            workspace.context.comparator.device,
-            home() / "studies.db",
-            context.progress,
-            budget,
-            stored,
-            short,
-        )
+        operations = self.workspace.operations
+        is_current = start is self.workspace.current
+        stored = kernel in self._on_cluster and is_current
+        given = (context.comparator.device, home() / "studies.db", context.progress)
+        setup = SearchSetup(*given, budget, stored, short, context.settings.sampler)
+        action = "choosing among" if stored else "searching"
         limit = f", for up to {budget:.0f} s" if budget else ""
-        context.progress(
-            f"{'choosing among' if stored else 'searching'} the parameters of {kernel}{limit}"
-        )
+        context.progress(f"{action} the parameters of {kernel}{limit}")
+        verifiers = operations.verifiers_of(kernel)
         autotune = context.settings.autotune
-        is_captured = (
-            workspace.operations.copied_from.get(kernel, kernel) in context.recording.captured
-        )
+        is_captured = operations.copied_from.get(kernel, kernel) in context.recording.captured
         try:
-            return Tuner(
-                start,
-                kernel,
-                workspace.operations.verifiers_of(kernel),
-                autotune,
-                plan,
-                only,
-                is_captured,
-            ).run()
+            return Tuner(start, kernel, verifiers, autotune, setup, only, is_captured).run()
         except Unmeasured as error:
             return Tuning(error.message, failed=True)
         except XeforgeError as error:
-            if (
-                start is workspace.current
-            ):  # Otherwise a rewrite, as yet unverified, may be at fault.
+            if is_current:  # Otherwise a rewrite, as yet unverified, may be at fault.
                 start.unmeasured(f"the search of {kernel} failed", error)
-            return Tuning(f"the search failed: {error}", failed=start is workspace.current)
+            return Tuning(f"the search failed: {error}", failed=is_current)
 
-    def _share(self, share: float) -> float | None:
+    def _budget(self, share: float) -> float | None:
         budget = self.workspace.context.settings.budget
         return None if budget is None else max(_LEAST_SECONDS, (budget - self.spent) * share)
 
-    def _part(self, kernel: str) -> float:
+    def _share_of(self, kernel: str) -> float:
         if not (own := self.weights.get(kernel)):
             return 1 / max(1, self.expected)
         self._searched.add(kernel)
@@ -91,39 +77,36 @@ class SearchRunner:
         self, start: LaunchAnalyzer, kernel: str, only: Sequence[str] = (), *, short: bool = False
     ) -> Tuning:
         began = time.monotonic()
-        tuning = self._tuning(start, kernel, self._share(self._part(kernel)), only, short)
+        tuning = self._tuning(start, kernel, self._budget(self._share_of(kernel)), only, short)
         taken = time.monotonic() - began
-        self.spent, self.expected = self.spent + (tuning.seconds or taken), self.expected - 1
+        self.spent += tuning.seconds or taken
+        self.expected -= 1
         self.workspace.evaluator.verifying_seconds += taken - (tuning.seconds or taken)
-        earlier = self._made.pop(kernel, tuning)
+        earlier = self._on_cluster.pop(kernel, tuning)
         tuning = earlier if earlier.failed else tuning
-        for verifier in self.workspace.operations.verifiers_of(kernel):
-            report = self.workspace.reports[verifier.operation.name]
+        is_current = start is self.workspace.current
+        for operation in self.workspace.operations.launching(kernel):
+            report = self.workspace.reports[operation.name]
             report.failed |= tuning.failed
             if tuning.progress:
-                on_rewrite = start is not self.workspace.current
-                report.searches.append(replace(tuning.progress, on_rewrite=on_rewrite))
+                report.searches.append(replace(tuning.progress, on_rewrite=not is_current))
             if not short:
-                report.out_of_time |= tuning.out_of_time and start is self.workspace.current
-                if start is self.workspace.current or kernel not in report.pinned:
+                report.out_of_time |= tuning.out_of_time and is_current
+                if is_current or kernel not in report.pinned:
                     report.pinned[kernel] = tuning.pinned
                 report.trials[kernel] = tuning.trials, earlier.resumed
         return tuning
 
     def run_together(self, kernels: Sequence[str]) -> None:
         """On a cluster, makes all kernels' trials at once. `run` then finds them stored."""
-        workspace = self.workspace
-        began = time.monotonic()
+        context = self.workspace.context
         # On the opencl device, one kernel's compiles would disturb another's timings.
-        if (
-            not workspace.context.original.fleet.is_cluster
-            or len(kernels) < 2
-            or workspace.context.comparator.device == "opencl"
-        ):
-            return
-        budget = self._share(_TOGETHER_SHARE)
-        made = in_threads(
-            len(kernels), lambda k: self._tuning(workspace.current, k, budget), kernels
-        )
-        self._made = dict(zip(kernels, made, strict=True))
-        self.spent += time.monotonic() - began
+        if context.fleet.is_cluster and len(kernels) > 1 and context.comparator.device != "opencl":
+            began = time.monotonic()
+            tune = partial(
+                self._tuning, self.workspace.current, budget=self._budget(_TOGETHER_SHARE)
+            )
+            self._on_cluster = dict(
+                zip(kernels, in_threads(len(kernels), tune, kernels), strict=True)
+            )
+            self.spent += time.monotonic() - began

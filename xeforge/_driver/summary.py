@@ -22,10 +22,9 @@ from xeforge._core.reports import (
 )
 from xeforge._core.target import Target
 from xeforge._driver import port
-from xeforge._driver.diagnosis import findings
+from xeforge._driver.diagnosis import Profiling, findings
 from xeforge._driver.evaluator import ProposerKind
 from xeforge._driver.policies import Check
-from xeforge._driver.profiling import Profiling
 from xeforge._driver.workspace import Workspace
 from xeforge._perf.launch_analyzer import LaunchAnalyzer, Use
 from xeforge._perf.roofline import ceilings, of_profiles

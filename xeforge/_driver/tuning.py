@@ -24,8 +24,7 @@ from xeforge._core.calls import DEFAULT_WARPS
 from xeforge._core.errors import InputError, XeforgeError
 from xeforge._core.reports import OperationReport, Report
 from xeforge._core.results import Result
-from xeforge._core.settings import Settings
-from xeforge._driver import settings as given_settings
+from xeforge._core.settings import Settings, resolve, validate
 from xeforge._driver.context import Surroundings, open_context
 from xeforge._driver.lone_kernel import LoneKernel
 from xeforge._driver.optimize import FileOptimizer, client_for
@@ -39,19 +38,20 @@ from xeforge._store.saved_calls import SavedCall
 
 BUDGET = 20.0
 _OTHER_SECONDS = 900
+"""Allowed beyond the budget, for recording and verifying."""
 _WORKLOAD = "xeforge._execution.workload.saved"
 
 
 def settings_for(saved: SavedCall, flags: Mapping[str, Any]) -> Settings:
-    """A deployed model must never stall, so the choices are fixed, and no autotuner is written."""
+    """A deployed program must never stall, so configs are fixed, and no autotuner is written."""
     own = {name: value for name, value in flags.items() if value is not None}
-    named = given_settings.resolve(**own)
+    named = resolve(**own)
     asked = dict(saved.options)
     if named.target or named.device:
         asked = {name: value for name, value in asked.items() if name not in ("target", "device")}
-    found = given_settings.resolve(**{**asked, **own, "autotune": False})
+    found = resolve(**{**asked, **own, "autotune": False})
     # What the result may do is in its key, so it is the decorator's to say.
-    allowed = given_settings.resolve_alone(saved.options)
+    allowed = validate(saved.options)
     return replace(
         found, budget=found.budget or BUDGET, tolerance=allowed.tolerance, stages=allowed.stages
     )
@@ -80,6 +80,7 @@ def _without_autotuner(module: Module, kernel: str) -> str:
 
 
 def _for_kernel(result: Result, lone: LoneKernel, workspace: Workspace) -> Result:
+    """Adds the settings that a decorated kernel is launched with, and the grid that they need."""
     (use,) = workspace.uses(result.name)
     after = index(workspace.text)
     settings = {} if use.view.tuned else lone.settings(dict(use.view.constants))
@@ -115,21 +116,16 @@ def _result(blank: Result, saved: SavedCall, workspace: Workspace, report: Repor
     if all(each.declined for each in report.operations):
         raise InputError(next((each.reason for each in report.operations), "it launches nothing"))
     if not changed and any(each.out_of_time for each in report.operations):
-        raise XeforgeError(
-            "its budget ran out before any config was tried", "Give it a larger one."
-        )
+        hint = "Give it a larger one."
+        raise XeforgeError("its budget ran out before any config was tried", hint)
     first = (changed or report.operations)[0]
     result = replace(blank, reason=_headline(first), basis=first.basis, speedup=first.speedup)
     result = replace(result, original_us=first.before.microseconds if first.before else None)
     if not changed:
         return result
     is_general = all(each.verdict and each.verdict.other_sizes for each in changed)
-    return replace(
-        result,
-        text=report.text,
-        shapes="" if is_general else saved.shapes,
-        only_reads=_only_reads(workspace, saved.name),
-    )
+    result = replace(result, text=report.text, shapes="" if is_general else saved.shapes)
+    return replace(result, only_reads=_only_reads(workspace, saved.name))
 
 
 def tune(path: Path, settings: Settings, progress: Progress) -> tuple[Result, Report]:
@@ -144,9 +140,8 @@ def tune(path: Path, settings: Settings, progress: Progress) -> tuple[Result, Re
         command.append(str(settings.gpu or 0))
         client = stack.enter_context(client_for(settings))
         context = stack.enter_context(open_context(source, command, settings, progress))
-        run = FileOptimizer(
-            replace(context, around=Surroundings(keeps_launches=bool(lone))), client
-        )
+        context = replace(context, around=Surroundings(keeps_launches=bool(lone)))
+        run = FileOptimizer(context, client)
         report = run.optimize()
         version = ".".join(map(str, triton_versions.release(context.target.triton)))
         key = replace(saved.key, target=context.target.name, triton=version)
@@ -166,7 +161,7 @@ def _stop(number: int, frame: object) -> None:
 
 
 def _end_with_caller() -> None:
-    """Its end of the pipe closes even if it is killed."""
+    """The caller's end of standard input closes even if the caller is killed."""
     os.read(0, 1)
     signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
 

@@ -21,8 +21,8 @@ from xeforge._driver.policies import EditPolicy
 from xeforge._driver.project.codebase import Codebase
 from xeforge._driver.project.inventory import Node
 from xeforge._driver.project.llm_context import describe_surroundings
-from xeforge._driver.project.memo import Memo
 from xeforge._driver.project.profile import scale_of
+from xeforge._driver.project.resume import Memo
 from xeforge._edit.definitions import definition, needed
 from xeforge._edit.patch import Patch
 from xeforge._passes import library

@@ -14,13 +14,13 @@ from xeforge._analysis.index import Module, bound, bound_by, index, loaded, load
 from xeforge._core import private
 from xeforge._core.calls import TensorSpec
 from xeforge._core.errors import Fault
+from xeforge._driver.diagnosis import Profiling
 from xeforge._driver.evaluator import Candidate, Evaluation
 from xeforge._driver.llm_questions import QuestionBuilder
 from xeforge._driver.llm_repair import RepairLoop
 from xeforge._driver.offload.costs import Decision, is_on_host
 from xeforge._driver.offload.evaluation import STAGE, FastPathTrial, Outcome
 from xeforge._driver.policies import Check
-from xeforge._driver.profiling import Profiling
 from xeforge._edit import merging, slicing
 from xeforge._execution.workload import selection
 from xeforge._llm import guard, structure

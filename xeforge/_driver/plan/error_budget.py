@@ -12,7 +12,7 @@ from xeforge._core.calls import Array
 from xeforge._core.errors import WorkloadError
 from xeforge._driver.project import resume
 from xeforge._driver.project.codebase import Codebase
-from xeforge._driver.project.memo import Memo
+from xeforge._driver.project.resume import Memo
 from xeforge._edit.patch import Patch
 
 

@@ -13,10 +13,9 @@ from xeforge._core.scope import Scope
 from xeforge._core.settings import Settings
 from xeforge._driver.optimize import client_for
 from xeforge._driver.policies import Check
-from xeforge._driver.project import static
+from xeforge._driver.project import whole_patch
 from xeforge._driver.project.by_file import FilePass
 from xeforge._driver.project.codebase import Codebase
-from xeforge._driver.project.confirmation import confirm
 from xeforge._driver.project.inventory import Node
 from xeforge._driver.project.profile import WorkloadProfile
 from xeforge._driver.project.reporting import ReportBuilder
@@ -52,7 +51,7 @@ def _run_stages(project: Codebase, command: Sequence[str], report: ProjectReport
     profile.take()
     report.hotspots = profile.hotspots()
     files = FilePass(project, profile)
-    wrong = static.across_files(project) if "port" in settings.stages else set()
+    wrong = whole_patch.port_across_files(project) if "port" in settings.stages else set()
     files.run()
     if files.resumed:
         project.notes.append(f"files that are as an earlier run left them: {files.resumed}")
@@ -69,9 +68,11 @@ def _run_stages(project: Codebase, command: Sequence[str], report: ProjectReport
         report.offloads = Offloader(project, profile, violation).run()
     builder = ReportBuilder(project, profile, files.outcomes, files.views, files.failures)
     if scope.include_unreached and "port" in settings.stages:
-        builder.unverified = static.unreached(project, wrong | _with_rejected_ports(project, files))
+        builder.unverified = whole_patch.port_unreached(
+            project, wrong | _with_rejected_ports(project, files)
+        )
     if any(text != project.source(path).text for path, text in project.patch.items()):
-        builder.dropped = confirm(project)
+        builder.dropped = whole_patch.confirm(project)
     builder.failing = profile.still_failing()
     if planner:
         planner.finish(bool(builder.dropped))
@@ -105,7 +106,7 @@ def port(
         if command:
             builder = _run_stages(project, command, report)
         else:
-            builder = ReportBuilder(project, unverified=static.unreached(project, set()))
+            builder = ReportBuilder(project, unverified=whole_patch.port_unreached(project, set()))
         edits = [(project.source(path), text) for path, text in sorted(project.patch.items())]
         edits = [(source, text) for source, text in edits if text != source.text]
         report.reports = builder.reports()

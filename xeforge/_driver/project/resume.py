@@ -1,11 +1,14 @@
-"""Keeps what became of each file, so that a rerun skips those for which nothing has changed."""
+"""Caches: each file's outcome, which lets a rerun skip the file, and answers that threads share."""
 
 from __future__ import annotations
 
 import contextlib
+import threading
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
+from typing import Generic, TypeVar
 
 from pydantic import ConfigDict, TypeAdapter
 
@@ -18,10 +21,13 @@ from xeforge._store import state
 from xeforge._store.digests import digest
 
 FORMAT = 1
+Answer = TypeVar("Answer")
 
 
 @dataclass
 class FileOutcome:
+    """What the stages made of one file. Its texts and lines are those of the file's view."""
+
     __pydantic_config__ = ConfigDict(ser_json_inf_nan="constants")
 
     report: Report
@@ -56,3 +62,17 @@ def store(path: Path, outcome: FileOutcome) -> None:
     with contextlib.suppress(ValueError):
         text = _adapter().dump_json(outcome, warnings=False).decode()
         keep(path, private.without_keys(text).encode())
+
+
+class Memo(Generic[Answer]):
+    """A thread-safe cache, in which a second thread waits for the first one's answer."""
+
+    def __init__(self) -> None:
+        self._answers: dict[Hashable, Answer] = {}
+        self._locks: dict[Hashable, threading.Lock] = {}
+
+    def get(self, key: Hashable, find: Callable[[], Answer]) -> Answer:
+        with self._locks.setdefault(key, threading.Lock()):
+            if key not in self._answers:
+                self._answers[key] = find()
+            return self._answers[key]

@@ -55,7 +55,7 @@ def _allclose(verifier: Verifier, candidate: Variant) -> bool:
         if path.startswith("result") and isinstance(value, TensorResult):
             if getattr(got.get(path), "shape", None) != value.shape:
                 return False
-            if not np.allclose(numbers.numbers(got[path]), numbers.numbers(value), 1e-2, 1e-2):
+            if not np.allclose(numbers.as_array(got[path]), numbers.as_array(value), 1e-2, 1e-2):
                 return False
     return True
 

@@ -13,7 +13,7 @@ from xeforge._core.verdicts import Status, Tolerance
 from xeforge._verify.domain import steering
 from xeforge._verify.domain.source_facts import SourceFacts
 from xeforge._verify.on_device import Device
-from xeforge._verify.sizes import Knob
+from xeforge._verify.sizes import Dim
 from xeforge._verify.verifier import Verifier
 
 CASES = Path(__file__).parent / "cases"
@@ -243,8 +243,8 @@ def test_the_values_that_a_kernel_names_are_followed_back_to_the_launchers_argum
 
 
 def test_a_product_of_sizes_is_steered_to_each_side_of_its_bound():
-    knobs = [Knob(64, ()), Knob(64, ())]
-    found = steering.moves(Comparison("x.numel() > 5000", "<", 37 * 83, 5000), knobs, [37, 83])
+    dims = [Dim(64, ()), Dim(64, ())]
+    found = steering.moves(Comparison("x.numel() > 5000", "<", 37 * 83, 5000), dims, [37, 83])
     assert {37 * size for _, position, size in found if position == 1} == {4995, 5032}
 
 

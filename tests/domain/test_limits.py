@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from support import HEADER, edited, opened, xeforge
-from xeforge._verify.limits import Limits
+from xeforge._verify.limits import LaunchLimits
 from xeforge._verify.reference import Reference
 
 CASES = Path(__file__).parent / "cases"
@@ -27,7 +27,9 @@ def checking(folder, text, target="h100"):
     (path := folder / "k.py").write_text(text)
     with opened(path, target) as context:
         (operation,) = context.recording.operations
-        limits = Limits(context.original, operation, Reference(context.original, operation).learned)
+        limits = LaunchLimits(
+            context.original, operation, Reference(context.original, operation).learned
+        )
 
         def check(*edits):
             with context.original.with_text(edited(text, *edits)) as candidate:

@@ -38,21 +38,21 @@ def _tiles(config: Config) -> list[int]:
     return [value for value in constexprs_of(config).values() if type(value) is int and value > 0]
 
 
-def _finding(examiner: LaunchAnalyzer, use: Use, name: str, message: str) -> Finding:
-    kernel = index(examiner.variant.text).kernels.get(use.view.kernel)
+def _finding(analyzer: LaunchAnalyzer, use: Use, name: str, message: str) -> Finding:
+    kernel = index(analyzer.variant.text).kernels.get(use.view.kernel)
     line = kernel.decorator_list[0].lineno if kernel else use.view.line
     return Finding(name, line, message, "a replay", use.view.kernel, severity="error")
 
 
-def _stored_bytes(examiner: LaunchAnalyzer, use: Use, config: Config) -> float:
+def _stored_bytes(analyzer: LaunchAnalyzer, use: Use, config: Config) -> float:
     """NaN if the config cannot be traced."""
-    if (profile := examiner.profile(use, config)) is None:
+    if (profile := analyzer.profile(use, config)) is None:
         return math.nan
     stores = (each for each in profile.memory if each.kind != "load")
     return profile.programs * sum(each.runs * each.useful_bytes for each in stores)
 
 
-def _suspects(examiner: LaunchAnalyzer, use: Use) -> tuple[Config, Config] | None:
+def _suspects(analyzer: LaunchAnalyzer, use: Use) -> tuple[Config, Config] | None:
     """The configs that store the least and the most, if those differ."""
     distinct = {repr(constexprs_of(config)): config for config in use.view.declared}
     configs = sorted(distinct.values(), key=lambda config: math.prod(_tiles(config)))
@@ -64,7 +64,7 @@ def _suspects(examiner: LaunchAnalyzer, use: Use) -> tuple[Config, Config] | Non
         configs = list({repr(config): config for config in (*ends, configs[-1])}.values())
     if len(configs) < 2:
         return None
-    stored = np.array(examiner.each(lambda config: _stored_bytes(examiner, use, config), configs))
+    stored = np.array(analyzer.each(lambda config: _stored_bytes(analyzer, use, config), configs))
     if np.isnan(stored).all() or np.nanmin(stored) >= _SUSPECT * np.nanmax(stored):
         return None
     return configs[np.nanargmin(stored)], configs[np.nanargmax(stored)]
@@ -75,15 +75,15 @@ def _smaller_calls(reference: Reference, call: Call, tile: int) -> Iterator[Call
     yield call
     learned = reference.learn(call)
     for tiles in (2, 1):
-        wanted = (math.lcm(knob.small, tiles * tile) for knob in learned.knobs)
-        yield learned.at([min(k.recorded, n) for k, n in zip(learned.knobs, wanted, strict=True)])
+        wanted = (math.lcm(dim.small, tiles * tile) for dim in learned.dims)
+        yield learned.at([min(k.recorded, n) for k, n in zip(learned.dims, wanted, strict=True)])
 
 
 def _missed(result: TensorResult, whole: TensorResult) -> float:
     """The share of the elements that hold what they held before, where `whole` has a value."""
 
     def idle(each: TensorResult) -> Array:
-        zero = numbers.numbers(each) == 0
+        zero = numbers.as_array(each) == 0
         kept = each.initial if each.initial is not None and len(each.initial) == len(zero) else zero
         return np.asarray(numbers.unwritten(each) | kept)
 
@@ -97,9 +97,9 @@ def _leaves(config: Config, share: float, path: str, call: Call) -> str:
     return f"the config {settings} leaves {share:.0%} of {path} unwritten at {call}"
 
 
-def _unwritten(examiner: LaunchAnalyzer, reference: Reference, use: Use) -> Iterator[Finding]:
-    if (suspects := _suspects(examiner, use)) is None:
-        yield from itertools.islice(_unwritten_by_all(examiner, reference, use), 1)
+def _unwritten(analyzer: LaunchAnalyzer, reference: Reference, use: Use) -> Iterator[Finding]:
+    if (suspects := _suspects(analyzer, use)) is None:
+        yield from itertools.islice(_unwritten_by_all(analyzer, reference, use), 1)
         return
     tile = max(_tiles(suspects[0]) + _tiles(suspects[1]), default=1)
     for call in _smaller_calls(reference, use.call, tile):
@@ -115,13 +115,13 @@ def _unwritten(examiner: LaunchAnalyzer, reference: Reference, use: Use) -> Iter
         for path, share in missed.most_common(1):
             if share > _BY_CHANCE:
                 message = f"{_leaves(suspects[0], share, path, call)}, where another writes it"
-                yield _finding(examiner, use, UNWRITTEN, message)
+                yield _finding(analyzer, use, UNWRITTEN, message)
         return
 
 
-def _stores_half_at_most(examiner: LaunchAnalyzer, use: Use) -> bool:
+def _stores_half_at_most(analyzer: LaunchAnalyzer, use: Use) -> bool:
     """Of some argument. A triangle of tiles, which may be meant, is always more."""
-    if (profile := examiner.profile(use, use.view.declared[0])) is None:
+    if (profile := analyzer.profile(use, use.view.declared[0])) is None:
         return False
     shares: dict[str, float] = defaultdict(float)
     for each in profile.memory:
@@ -133,55 +133,55 @@ def _stores_half_at_most(examiner: LaunchAnalyzer, use: Use) -> bool:
 
 
 def _unwritten_by_all(
-    examiner: LaunchAnalyzer, reference: Reference, use: Use
+    analyzer: LaunchAnalyzer, reference: Reference, use: Use
 ) -> Iterator[Finding]:
     """No config is there to compare with, so one tile's result, which is whole, must do."""
-    if not _stores_half_at_most(examiner, use):
+    if not _stores_half_at_most(analyzer, use):
         return
     learned = reference.learn(use.call)
     config = use.view.declared[0]
     run = Run(seconds=_SECONDS)
     tile = max(_tiles(config), default=1)
-    one_tile = learned.at([min(knob.small, knob.nearest(1)) for knob in learned.knobs])
+    one_tile = learned.at([min(dim.small, dim.nearest(1)) for dim in learned.dims])
     small = reference.run(Case(one_tile, "probe"), run).tensors
     whole = [path for path, value in small.items() if not numbers.unwritten(value).any()]
     for call in _smaller_calls(reference, use.call, 2 * tile):
         if not (outcome := reference.run(Case(call, "probe"), run)).too_big:
             for path in (path for path in whole if path in outcome.tensors):
                 if (share := numbers.unwritten(outcome.tensors[path]).mean()) >= _HALF:
-                    yield _finding(examiner, use, UNWRITTEN, _leaves(config, share, path, call))
+                    yield _finding(analyzer, use, UNWRITTEN, _leaves(config, share, path, call))
             return
 
 
-def _is_spoiled(tuned: Outcome, plain: Outcome) -> bool:
+def _is_corrupted(tuned: Outcome, plain: Outcome) -> bool:
     return not (tuned.trouble or plain.trouble or alike(tuned, plain))
 
 
-def _unrestored(examiner: LaunchAnalyzer, reference: Reference, use: Use) -> Iterator[Finding]:
+def _unrestored(analyzer: LaunchAnalyzer, reference: Reference, use: Use) -> Iterator[Finding]:
     if not use.view.rewritten or len(use.view.declared) < 2:
         return
     learned = reference.learn(use.call)
-    case = Case(learned.at(learned.small) if learned.knobs else use.call, "probe")
+    case = Case(learned.at(learned.small) if learned.dims else use.call, "probe")
     plain = reference.run(case, Run())
     tuned = reference.run(case, Run(tune=True, seconds=_TUNING_SECONDS))
     # The tuner's choice may be any config, and some operations give another result with each.
     others = (reference.run(case, Run(config=n)) for n in range(1, plain.configs))
-    if _is_spoiled(tuned, plain) and all(_is_spoiled(tuned, other) for other in others):
+    if _is_corrupted(tuned, plain) and all(_is_corrupted(tuned, other) for other in others):
         names = ", ".join(f"`{name}`" for name in use.view.rewritten)
         message = (
             f"each trial of the autotuner updates {names} again, so the first call for each key "
             "gives a wrong result: add `restore_value` or `reset_to_zero`"
         )
-        yield _finding(examiner, use, UNRESTORED, message)
+        yield _finding(analyzer, use, UNRESTORED, message)
 
 
-def find(examiner: LaunchAnalyzer, reference: Reference) -> list[Finding]:
-    """One for each id and kernel. `examiner` is of the original."""
-    uses = sorted(examiner.all_uses([reference.operation]), key=lambda use: use.call.elements())
+def find(analyzer: LaunchAnalyzer, reference: Reference) -> list[Finding]:
+    """One for each id and kernel. `analyzer` is of the original."""
+    uses = sorted(analyzer.all_uses([reference.operation]), key=lambda use: use.call.elements())
     largest = {use.view.kernel: use for use in uses if use.view.tuned}
     return [
         finding
         for use in largest.values()
         for look in (_unwritten, _unrestored)
-        for finding in look(examiner, reference, use)
+        for finding in look(analyzer, reference, use)
     ]

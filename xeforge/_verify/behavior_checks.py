@@ -1,4 +1,4 @@
-"""What a candidate may not do, even if its numbers are right."""
+"""Checks a candidate beyond its numbers: layouts, races, lost precision, work left to torch."""
 
 from __future__ import annotations
 
@@ -79,7 +79,7 @@ def _hazards(reference: Outcome, got: Outcome) -> Iterator[str]:
 def _narrowings(reference: Outcome, got: Outcome, tolerance: Tolerance) -> Iterator[str]:
     if tolerance.max_error is not None:
         return
-    leave = UNIT_ROUNDOFF.get(tolerance.precision, 0.0)
+    allowed_rounding = UNIT_ROUNDOFF.get(tolerance.precision, 0.0)
     # What the original hands from one step to the next through memory is rounded on the way.
     stored = {dtype for launch in reference.launches for dtype, _ in launch.tensors}
     chained = len(reference.launches) > 1 or bool(reference.torch_work)
@@ -90,7 +90,7 @@ def _narrowings(reference: Outcome, got: Outcome, tolerance: Tolerance) -> Itera
     by_format = {"fp16": "float16", "bf16": "bfloat16"}
     for how, where in got.narrowings.items():
         name = how.rpartition(" ")[2]
-        if how in reference.narrowings or UNIT_ROUNDOFF[name] <= leave:
+        if how in reference.narrowings or UNIT_ROUNDOFF[name] <= allowed_rounding:
             continue
         if how.startswith("rounds") and chained and by_format.get(name) in stored:
             continue

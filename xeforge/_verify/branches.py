@@ -27,6 +27,8 @@ def _before_port(test: ast.expr) -> str:
 
 @dataclass(frozen=True)
 class Branch:
+    """Code that no input of a check has reached."""
+
     line: int
     last_line: int
     condition: str

@@ -21,12 +21,12 @@ _OUT_OF_RANGE = {
     "fp8": ("tiny", "infinity", "minus infinity", "far below zero", MINUS_INFINITY, LOWEST),
     "int8": ("infinity", "minus infinity", "far below zero", MINUS_INFINITY, LOWEST),
 }
-"""The values that a format cannot hold, so that leave to use it excuses them."""
+"""The values that a format cannot hold, and that are not tried if `--precision` allows it."""
 _CANDIDATE_SECONDS = 30.0
 _ROUNDINGS = 4
 
 
-class Stop(Exception):
+class CheckFailed(Exception):
     """Ends a check, with a verdict other than `equivalent`."""
 
     def __init__(
@@ -46,7 +46,10 @@ def _reduction_length(case: Case, result: TensorResult) -> int:
 
 
 class Comparer:
-    """`conditioning` says how far the original's results on a trial can be trusted."""
+    """Compares a candidate's results and behavior with the original's, one trial at a time.
+
+    `conditioning` gives the original's own rounding error on a trial.
+    """
 
     def __init__(
         self,
@@ -87,20 +90,15 @@ class Comparer:
         if problem := behavior_checks.layout_problem(trial.outcome, got):
             return problem
         got = self.reference.excused(replace(got, torch_work=frozenset()) if prepared else got)
-        broken = (
-            ""
-            if trial.twin
-            else next(behavior_checks.problems(trial.outcome, got, self.tolerance), "")
-        )
+        misbehavior = behavior_checks.problems(trial.outcome, got, self.tolerance)
+        broken = "" if trial.twin else next(misbehavior, "")
         wrong = (self._tensor_problem(trial, p, got.tensors[p]) for p in trial.outcome.tensors)
         return "; ".join(filter(None, (broken, next(filter(None, wrong), ""))))
 
     def platform(self, candidate: Variant) -> str:
-        """What runs on Intel alone must go on doing so."""
-        versions = (self.reference.original, candidate)
-        return next(
-            filter(None, (each.platform(self.reference.operation) for each in versions)), ""
-        )
+        """The vendor to run the candidate as: the original's, if that runs on only one."""
+        operation = self.reference.operation
+        return self.reference.original.platform(operation) or candidate.platform(operation)
 
     def compare(
         self,
@@ -109,27 +107,27 @@ class Comparer:
         config: int,
         forced: tuple[str, Config] | None = None,
     ) -> Outcome:
-        seconds = max(
-            _CANDIDATE_SECONDS, 4 * trial.run.seconds * (trial.run.device != "interpreter")
-        )
+        seconds = _CANDIDATE_SECONDS
+        if trial.run.device != "interpreter":
+            seconds = max(seconds, 4 * trial.run.seconds)
         run = replace(trial.run, config=config, forced=forced, seconds=seconds)
         run = replace(run, platform=run.platform or self.platform(candidate))
         got = candidate.run(self.reference.operation.entry, trial.case, run)
         if got.unknown:
-            raise Stop(Status.UNKNOWN, f"the candidate cannot be run: {got.unknown}", trial.case)
+            raise CheckFailed(
+                Status.UNKNOWN, f"the candidate cannot be run: {got.unknown}", trial.case
+            )
         if got.configs > 1 and got.error.startswith(behavior_checks.PASSED_OVER) and not run.tune:
             return got
         if problem := self._problem(trial, got, candidate in self.prepared):
-            which = ""
-            if got.configs > 1:
-                which = f" (with config {config % got.configs + 1} of {got.configs})"
-            reason = problem + which * (not run.tune)
+            if got.configs > 1 and not run.tune:
+                problem += f" (with config {config % got.configs + 1} of {got.configs})"
             raised = bool(got.error) and not got.fault
-            raise Stop(Status.DIFFERENT, reason, trial.case, raised=raised)
+            raise CheckFailed(Status.DIFFERENT, problem, trial.case, raised=raised)
         return got
 
     def outcomes(self, candidate: Variant, trial: Trial) -> list[Outcome]:
-        """One for each config that the trial asks for. Raises `Stop` at a difference."""
+        """One for each config that the trial asks for. Raises `CheckFailed` at a difference."""
         # The search lists its best config just after the original's. Otherwise this is the first.
         first = trial.outcome.configs
         outcomes = [self.compare(candidate, trial, first)]
@@ -138,7 +136,7 @@ class Comparer:
         others = range(first + 1, first + outcomes[0].configs) if every else ()
         outcomes += [self.compare(candidate, trial, config) for config in others]
         if all(got.error for got in outcomes):
-            raise Stop(Status.DIFFERENT, f"it raises {outcomes[0].error}", trial.case)
+            raise CheckFailed(Status.DIFFERENT, f"it raises {outcomes[0].error}", trial.case)
         return outcomes
 
     def is_in_range(self, trial: Trial) -> bool:
@@ -152,7 +150,7 @@ class Comparer:
             try:
                 self.outcomes(self.reference.original, trial)
                 self._sound.add(trial)
-            except Stop as stop:
+            except CheckFailed as stop:
                 self.unsound.add(trial)
                 self.reference.dropped.append(f"{trial.case.label}: {stop.reason}")
         return trial in self._sound

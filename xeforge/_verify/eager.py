@@ -17,6 +17,8 @@ _NARROW = ("float32", "float16", "bfloat16")
 
 
 class EagerReference(Reference):
+    """Keeps inputs small enough for the interpreter, and adds those that only a library handles."""
+
     @cached_property
     def _has_host_arguments(self) -> bool:
         specs = (spec for call in self.operation.calls for spec in call.tensors().values())

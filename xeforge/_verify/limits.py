@@ -14,18 +14,18 @@ from typing import Any
 
 from xeforge._analysis.index import index
 from xeforge._backends import ORIGIN, backend_for
-from xeforge._core.calls import Call, Operation, TensorSpec
+from xeforge._core.calls import Call, Operation
 from xeforge._core.launch_plans import GRID_LIMITS, Fit, LaunchPlan
 from xeforge._core.outcomes import RECORDED, Case, Run
 from xeforge._execution.workload.variant import Variant
-from xeforge._verify.sizes import Knob, Sizes
+from xeforge._verify.sizes import Dim, Sizes, with_size
 
 _JOBS = "xeforge._execution.workload.launch_plans."
 _GROWN = "a size too big to run"
 _WIDER = {"float32": ("float16", "bfloat16"), "float64": ("float16", "bfloat16", "float32")}
 _LARGEST_SIZE = 1 << 33
 _LARGEST_BLOCK = 1 << 21
-"""The second is just past the most elements that Triton allows in a tile."""
+"""Just past the most elements that Triton allows in a tile."""
 _HOST_ELEMENTS = 1 << 24
 """The most for a launcher that reads a tensor's values, whose inputs must then be real."""
 _ALIGNED = 256
@@ -53,19 +53,17 @@ class _Growth:
     others: tuple[int, ...]
 
     @property
-    def knob(self) -> Knob:
-        return self.learned.knobs[self.position]
+    def dim(self) -> Dim:
+        return self.learned.dims[self.position]
 
     def at(self, size: int) -> Call:
-        sizes = list(self.others)
-        sizes[self.position] = size
-        return self.learned.at(sizes)
+        return self.learned.at(with_size(self.others, self.position, size))
 
     def at_least(self, size: int, multiple: int = 1) -> int:
         """The first valid size from `size` on."""
-        if self.knob.step == 0:
+        if self.dim.step == 0:
             return 1 << (size - 1).bit_length()
-        step = max(self.knob.step, multiple)
+        step = max(self.dim.step, multiple)
         return -(-size // step) * step
 
 
@@ -81,10 +79,7 @@ def _host_code(text: str) -> list[str]:
 
 
 def _without_values(call: Call) -> Call:
-    def strip(path: str, leaf: Any) -> Any:
-        return replace(leaf, values=None) if isinstance(leaf, TensorSpec) else leaf
-
-    return call.map(strip)
+    return call.map_tensors(lambda spec: replace(spec, values=None))
 
 
 def _crossings(growth: _Growth, size: int, plan: LaunchPlan) -> Iterator[int]:
@@ -99,7 +94,7 @@ def _crossings(growth: _Growth, size: int, plan: LaunchPlan) -> Iterator[int]:
                 yield growth.at_least((limit + 1) * size // (programs - 1), _ALIGNED)
 
 
-class _Version:
+class _LaunchPlanner:
     """Asks one version of the file about its launches, once for each call."""
 
     def __init__(self, variant: Variant, operation: Operation, platform: str, backing: str) -> None:
@@ -130,8 +125,11 @@ class _Version:
         return self._fits[key]
 
 
-class Limits:
-    """What the original can launch is learned as it is needed, and kept for the next candidate."""
+class LaunchLimits:
+    """Checks a candidate against the target's limits on grids, shared memory and descriptors.
+
+    What the original can launch is learned as it is needed, and kept for the next candidate.
+    """
 
     def __init__(
         self,
@@ -150,12 +148,14 @@ class Limits:
         self._learned = learned
         self._reads_values = reads_values
         self._target = original.setup.target
-        self._versions: dict[str, _Version] = {}
+        self._versions: dict[str, _LaunchPlanner] = {}
         self._handled: dict[tuple[str, str], bool] = {}
-        self._rungs: dict[int, list[tuple[int, Call]]] = {}
+        self._sizes_by_growth: dict[int, list[tuple[int, Call]]] = {}
 
     def _needs_values(self, variant: Variant) -> bool:
-        on_meta = _Version(variant, self._operation, variant.platform(self._operation), "meta")
+        on_meta = _LaunchPlanner(
+            variant, self._operation, variant.platform(self._operation), "meta"
+        )
         return any(plan.unknown for plan in on_meta.plans([each.call for each in self._learned()]))
 
     @cached_property
@@ -165,12 +165,12 @@ class Limits:
         return "cpu" if on_host or self._needs_values(self._original) else "meta"
 
     @cached_property
-    def _with_values(self) -> Limits:
-        return Limits(self._original, self._operation, self._learned, reads_values=True)
+    def _with_values(self) -> LaunchLimits:
+        return LaunchLimits(self._original, self._operation, self._learned, reads_values=True)
 
-    def _reference(self, platform: str) -> _Version:
+    def _reference(self, platform: str) -> _LaunchPlanner:
         if platform not in self._versions:
-            version = _Version(self._original, self._operation, platform, self._backing)
+            version = _LaunchPlanner(self._original, self._operation, platform, self._backing)
             self._versions[platform] = version
         return self._versions[platform]
 
@@ -179,7 +179,7 @@ class Limits:
             return call.elements() <= _HOST_ELEMENTS
         return call.storage_bytes() <= self._target.memory_gib << 30
 
-    def _handles(self, original: _Version, call: Call) -> bool:
+    def _handles(self, original: _LaunchPlanner, call: Call) -> bool:
         """Whether the original launches the call, and its addresses are right."""
         if (key := (original.platform, repr(call))) not in self._handled:
             plan = original.plan(call)
@@ -199,27 +199,27 @@ class Limits:
         for learned in self._learned():
             if self._backing == "meta":
                 learned = replace(learned, call=_without_values(learned.call))
-            recorded = [knob.recorded for knob in learned.knobs]
-            least = [knob.nearest(min(knob.small, 16)) for knob in learned.knobs]
+            recorded = learned.recorded
+            least = [dim.nearest(min(dim.small, 16)) for dim in learned.dims]
             for others in (recorded, least) if len(recorded) > 1 else (recorded,):
                 found += [_Growth(learned, i, tuple(others)) for i in range(len(others))]
         return found
 
-    def _ladder(self, growth: _Growth) -> list[tuple[int, Call]]:
+    def _growing_sizes(self, growth: _Growth) -> list[tuple[int, Call]]:
         """Each size is four times the last. Every other one is odd, since code branches on that."""
-        if id(growth) not in self._rungs:
-            rungs = self._rungs[id(growth)] = []
-            power = 1 << max(10, growth.knob.recorded.bit_length())
+        if id(growth) not in self._sizes_by_growth:
+            steps = self._sizes_by_growth[id(growth)] = []
+            power = 1 << max(10, growth.dim.recorded.bit_length())
             while power <= _LARGEST_SIZE:
-                size = growth.knob.nearest(power) if len(rungs) % 2 else growth.at_least(power)
+                size = growth.dim.nearest(power) if len(steps) % 2 else growth.at_least(power)
                 if not self._has_room(call := growth.at(size)):
                     break
-                rungs.append((size, call))
+                steps.append((size, call))
                 power *= 4
-        return self._rungs[id(growth)]
+        return self._sizes_by_growth[id(growth)]
 
     def _first_unplanned(
-        self, original: _Version, candidate: _Version, cases: Sequence[Case]
+        self, original: _LaunchPlanner, candidate: _LaunchPlanner, cases: Sequence[Case]
     ) -> LaunchFailure | None:
         plans = candidate.plans([case.call for case in cases])
         failing = [(case, plan) for case, plan in zip(cases, plans, strict=True) if plan.problem]
@@ -229,23 +229,25 @@ class Limits:
                 return LaunchFailure(plan.problem, case)
         return None
 
-    def _grown(self, candidate: _Version, growth: _Growth) -> list[Case]:
-        rungs = dict(self._ladder(growth))
-        plans = candidate.plans(list(rungs.values()))
-        pairs = zip(rungs, plans, strict=True)
+    def _grown(self, candidate: _LaunchPlanner, growth: _Growth) -> list[Case]:
+        steps = dict(self._growing_sizes(growth))
+        plans = candidate.plans(list(steps.values()))
+        pairs = zip(steps, plans, strict=True)
         crossings = {past for size, plan in pairs for past in _crossings(growth, size, plan)}
-        calls = rungs | {size: growth.at(size) for size in crossings}
+        calls = steps | {size: growth.at(size) for size in crossings}
         return [Case(calls[size], _GROWN) for size in sorted(calls) if self._has_room(calls[size])]
 
     def _grid_failure(
-        self, original: _Version, candidate: _Version, recorded_only: bool
+        self, original: _LaunchPlanner, candidate: _LaunchPlanner, recorded_only: bool
     ) -> LaunchFailure | None:
         cases = [Case(call, RECORDED) for call in self._operation.calls]
         for growth in () if recorded_only else self._growths:
             cases += self._grown(candidate, growth)
         return self._first_unplanned(original, candidate, cases)
 
-    def _misfit(self, original: _Version, candidate: _Version, case: Case) -> LaunchFailure | None:
+    def _build_failure(
+        self, original: _LaunchPlanner, candidate: _LaunchPlanner, case: Case
+    ) -> LaunchFailure | None:
         fit = candidate.fit(case.call)
         if fit.problem and self._handles(original, case.call):
             return LaunchFailure(fit.problem, case, fit.compiles and case.label == _FAR_LARGER)
@@ -259,10 +261,10 @@ class Limits:
         return None
 
     def _larger_constexprs(
-        self, planner: _Version, candidate: _Version, growth: _Growth
+        self, planner: _LaunchPlanner, candidate: _LaunchPlanner, growth: _Growth
     ) -> Iterator[Case]:
         """Doubles one size, and gives the calls on which the candidate compiles other kernels."""
-        first = growth.knob.recorded
+        first = growth.dim.recorded
         sizes = [first << n for n in range(32) if first << n <= 2 * _LARGEST_BLOCK]
         calls = list(itertools.takewhile(self._has_room, map(growth.at, sizes)))
         plans = planner.plans(calls)
@@ -282,7 +284,11 @@ class Limits:
             yield Case(call, _FAR_LARGER if is_far else _LARGER)
 
     def _builds(
-        self, planner: _Version, candidate: _Version, checked: Sequence[Case], recorded_only: bool
+        self,
+        planner: _LaunchPlanner,
+        candidate: _LaunchPlanner,
+        checked: Sequence[Case],
+        recorded_only: bool,
     ) -> Iterator[Case]:
         """A call for each set of kernels that the candidate compiles.
 
@@ -312,14 +318,14 @@ class Limits:
         if recorded_only or not (stages_tiles or planner is candidate):
             return
         for growth in self._growths:
-            if growth.others == tuple(knob.recorded for knob in growth.learned.knobs):
+            if growth.others == tuple(growth.learned.recorded):
                 yield from self._larger_constexprs(planner, candidate, growth)
 
     def _failures(
         self, variant: Variant, checked: Sequence[Case], recorded_only: bool
     ) -> Iterator[LaunchFailure | None]:
-        def version(platform: str) -> _Version:
-            return _Version(variant, self._operation, platform, self._backing)
+        def version(platform: str) -> _LaunchPlanner:
+            return _LaunchPlanner(variant, self._operation, platform, self._backing)
 
         original = self._reference(self._original.platform(self._operation))
         candidate = version(variant.platform(self._operation))
@@ -336,7 +342,7 @@ class Limits:
             yield self._grid_failure(original, candidate, recorded_only)
         planner = original if same_launches else candidate
         for case in self._builds(planner, candidate, checked, recorded_only):
-            yield self._misfit(original, candidate, case)
+            yield self._build_failure(original, candidate, case)
 
     def failure(
         self, candidate: Variant, checked: Sequence[Case], *, recorded_only: bool = False

@@ -36,7 +36,7 @@ def is_float(result: TensorResult) -> bool:
     return "float" in result.dtype or "complex" in result.dtype
 
 
-def numbers(result: TensorResult) -> Array:
+def as_array(result: TensorResult) -> Array:
     typed = result.raw.view(_dtype(result))
     with np.errstate(invalid="ignore"):
         return typed.astype(np.float64) if is_float(result) else typed
@@ -48,11 +48,9 @@ def unwritten(result: TensorResult) -> Array:
     poisoned: Array = raw == int.from_bytes(bytes([poison_byte(result.dtype)]) * raw.itemsize)
     # One byte in 256 looks like poison by chance.
     by_chance = raw.itemsize == 1 and not is_float(result) and result.dtype != "bool"
-    return (
-        poisoned
-        if not by_chance or (poisoned.size > 8 and poisoned.mean() > 0.2)
-        else poisoned & False
-    )
+    if by_chance and not (poisoned.size > 8 and poisoned.mean() > 0.2):
+        return np.zeros_like(poisoned)
+    return poisoned
 
 
 def _rms(values: Array) -> float:
@@ -61,7 +59,7 @@ def _rms(values: Array) -> float:
 
 
 def scale_of(result: TensorResult) -> float:
-    values = numbers(result).astype(np.float64)
+    values = as_array(result).astype(np.float64)
     kept = result.initial
     return _rms(values if kept is None or len(kept) != len(values) else values[~kept])
 
@@ -96,14 +94,14 @@ def conditioning(
     nudge: float,
     scale: float,
 ) -> Conditioning:
-    values = numbers(reference).astype(np.float64)
+    values = as_array(reference).astype(np.float64)
     last_place = _epsilon(reference)[0] * np.abs(values) if is_float(reference) else 0
 
     def distance(other: TensorResult | None) -> Array:
         if other is None or other.shape != reference.shape:
             return np.zeros(1)
         with np.errstate(invalid="ignore"):
-            return np.nan_to_num(np.abs(numbers(other) - values) - last_place, posinf=0).clip(0)
+            return np.nan_to_num(np.abs(as_array(other) - values) - last_place, posinf=0).clip(0)
 
     moved = distance(nudged) / nudge if is_float(reference) else np.zeros(1)
     return Conditioning(
@@ -114,11 +112,11 @@ def conditioning(
 def _allowed(
     reference: TensorResult, tolerance: Tolerance, known: Conditioning, length: int
 ) -> Array:
-    size = np.nan_to_num(np.abs(numbers(reference).astype(np.float64)), posinf=0)
+    size = np.nan_to_num(np.abs(as_array(reference).astype(np.float64)), posinf=0)
     scale = scale_of(reference) or known.scale
     if tolerance.max_error is not None:
         return np.asarray(tolerance.max_error * np.maximum(size, scale))
-    leave = _FORMAT_FACTOR * UNIT_ROUNDOFF.get(tolerance.precision, 0.0)
+    allowed_rounding = _FORMAT_FACTOR * UNIT_ROUNDOFF.get(tolerance.precision, 0.0)
     if not is_float(reference):
         return np.full(len(size), known.noise + 0.5 if known.noise else 0.0)
     spacing, smallest = _epsilon(reference)
@@ -128,14 +126,14 @@ def _allowed(
         + 2 * smallest
         + working * scale * (_FLOOR_ULPS + math.sqrt(length))
         + _NOISE_FACTOR * (known.noise + working * known.sensitivity)
-        + leave * (size + max(scale, known.typical_sensitivity / 2))
+        + allowed_rounding * (size + max(scale, known.typical_sensitivity / 2))
     )
     return allowed
 
 
 def error(reference: TensorResult, got: TensorResult) -> float:
     """The least `max_error` that would pass every element that is finite on both sides."""
-    expected, actual = (numbers(each).astype(np.float64) for each in (reference, got))
+    expected, actual = (as_array(each).astype(np.float64) for each in (reference, got))
     with np.errstate(all="ignore"):
         shares = np.abs(actual - expected) / np.maximum(np.abs(expected), scale_of(reference))
     return float(shares[np.isfinite(shares) & ~unwritten(reference)].max(initial=0))
@@ -152,8 +150,8 @@ def compare(
     """Describes the worst element, if any is too far off. `length` is the longest reduction."""
     if np.array_equal(reference.raw, got.raw):
         return ""
-    expected = numbers(reference)
-    actual = numbers(got)
+    expected = as_array(reference)
+    actual = as_array(got)
     with np.errstate(invalid="ignore", over="ignore"):
         error = np.abs(actual.astype(np.float64) - expected)
         same = (actual == expected) | (np.isnan(actual) & np.isnan(expected))

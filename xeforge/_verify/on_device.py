@@ -32,15 +32,18 @@ _PASSING_SECONDS = 3.0
 
 @dataclass(frozen=True)
 class Device:
+    """Where kernels run besides the interpreter."""
+
     name: str = "interpreter"
     thorough: bool = True
     """False where it was not asked for: then only the first config runs, if that is quick."""
 
 
 class DeviceTrials:
-    """On Intel's devices the original may be silently wrong, so the interpreter is the reference.
+    """Chooses the trials that also run on a device, and their reference there.
 
-    At sizes beyond the interpreter, it is a version that has agreed with the interpreter there.
+    Where the device may miscompile the original, the interpreter is the reference. At sizes beyond
+    the interpreter, it is a version that has agreed with the interpreter on the smaller ones.
     """
 
     def __init__(self, reference: Reference, device: Device, trusted: Variant | None) -> None:

@@ -1,4 +1,4 @@
-"""What the original does on each input that an operation is checked on."""
+"""Runs the original on the inputs that an operation is checked on, and keeps its results."""
 
 from __future__ import annotations
 
@@ -14,9 +14,9 @@ from xeforge._core.calls import Call, Operation, TensorSpec
 from xeforge._core.outcomes import HOST_POINTER, RECORDED, Case, Outcome, Run
 from xeforge._execution.workload import values
 from xeforge._execution.workload.variant import Variant
-from xeforge._verify import addresses, numbers, sizes
-from xeforge._verify.domain.explorer import Explorer
-from xeforge._verify.domain.original import Original
+from xeforge._verify import numbers, sizes
+from xeforge._verify.domain.explorer import DomainExplorer
+from xeforge._verify.domain.original import OriginalRunner
 from xeforge._verify.domain.source_facts import SourceFacts
 from xeforge._verify.sizes import Sizes
 from xeforge._verify.trials import Trial
@@ -25,6 +25,20 @@ from xeforge._verify.variations import ODD_SIZES, Variations
 Kind = tuple[object, ...]
 _RECORDED_SECONDS = 1.0
 _LAST_RESORT_SECONDS = 20.0
+ADDRESSES_ONLY = Run(dry="meta")
+_HUGE_ELEMENTS = 3 << 30
+"""Halfway between 2^31 and 2^32, so that an offset which wraps around is negative."""
+
+
+def _huge_cases(learned: Sizes) -> Iterator[Case]:
+    """One for each size, grown until the largest tensor that it shapes passes the 32-bit limit."""
+    specs = learned.call.tensors()
+    for position, dim in enumerate(learned.dims):
+        if dim.step:
+            largest = max(specs[p].numel for p, _ in dim.places + dim.scaled if p in specs)
+            size = dim.recorded * -(-_HUGE_ELEMENTS // largest)
+            call = learned.at(sizes.with_size(learned.recorded, position, size))
+            yield Case(call, "a tensor of over 2^31 elements, judged by its addresses alone")
 
 
 def kind_of(call: Call) -> Kind:
@@ -45,7 +59,10 @@ def kind_of(call: Call) -> Kind:
 
 
 class Reference:
-    """Inputs are made as they are asked for, smallest first, and kept for the next candidate."""
+    """The trials of one operation: each an input, with the original's result on it.
+
+    They are made as they are asked for, smallest first, and kept for the next candidate.
+    """
 
     def __init__(
         self, original: Variant, operation: Operation, *, recorded_only: bool = False
@@ -53,7 +70,7 @@ class Reference:
         self.original = original
         self.operation = operation
         self.recorded_only = recorded_only
-        self.explorers: list[Explorer] = []
+        self.explorers: list[DomainExplorer] = []
         """For each kind of call that another does not lead to, once all `trials` are made."""
         self.dropped: list[str] = []
         self.defects: list[str] = []
@@ -96,8 +113,8 @@ class Reference:
         """The inputs of over 2^31 elements on which the original's addresses are right."""
         if self.recorded_only:
             return []
-        cases = (c for call in self._kinds.values() for c in addresses.huge(self.learn(call)))
-        return [case for case in cases if not self.run(case, addresses.RUN).trouble]
+        cases = (case for learned in self.learned() for case in _huge_cases(learned))
+        return [case for case in cases if not self.run(case, ADDRESSES_ONLY).trouble]
 
     @cached_property
     def _kinds(self) -> dict[Kind, Call]:
@@ -143,7 +160,7 @@ class Reference:
         run = Run(seconds=_LAST_RESORT_SECONDS if self.recorded_only else _RECORDED_SECONDS)
         outcome = self._checked(case, run)
         if outcome.too_big and not (outcome := self._checked(case, Run(dry="cpu"))).fault:
-            if (learned := self.learn(call)).knobs:
+            if (learned := self.learn(call)).dims:
                 case = Case(learned.at(learned.small), f"{RECORDED}, shrunken")
             run = Run(seconds=_LAST_RESORT_SECONDS)
             outcome = self._checked(case, run)
@@ -168,14 +185,15 @@ class Reference:
             for way in (vary.other_values, vary.other_strides, vary.second_call):
                 yield from (replace(trial, resized=small.resized) for trial in way(small))
         for trial in vary.other_sizes():
-            sized += [trial] if trial.sizes else []
+            if trial.sizes:
+                sized.append(trial)
             yield trial
         if any(explorer.covers(base) for explorer in self.explorers):
             return
-        original = Original(self._explore, base, vary.learned, self.dropped)
+        original = OriginalRunner(self._explore, base, vary.learned, self.dropped)
         has_fp64 = bool(self.original.setup.target.fp64_tflops)
         self.explorers.append(
-            Explorer(original, sized, self.facts(self.original), has_fp64=has_fp64)
+            DomainExplorer(original, sized, self.facts(self.original), has_fp64=has_fp64)
         )
 
     def _vary_values(self, base: Trial) -> Iterator[Trial]:
@@ -234,13 +252,13 @@ class Reference:
         return case
 
     def excused(self, got: Outcome) -> Outcome:
-        """A candidate's outcome, without what this original gives it leave to do."""
+        """A candidate's outcome, without the behavior that is harmless for this original."""
         return replace(got, tricks=got.tricks - {HOST_POINTER})  # Such memory may be pinned.
 
     def conditioning(
         self, trial: Trial, version: Variant | None = None
     ) -> dict[str, numbers.Conditioning]:
-        """Two more runs of the original, only worth it once a candidate seems to differ."""
+        """Measures the original's own rounding error, which takes two more runs of it."""
         if trial in self._conditioning:
             return self._conditioning[trial]
         run = replace(trial.run, repeat=False, tune=False)

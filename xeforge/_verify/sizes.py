@@ -14,7 +14,7 @@ from xeforge._verify import numbers
 
 _MAX_PROBES = 250
 _MAX_SPLITS = 40
-Probe = Callable[[Call, float], Outcome]
+SizeProbe = Callable[[Call, float], Outcome]
 """Runs the original on a call: in full if that takes under so many seconds, else as a dry run."""
 _PROBE_SECONDS = 0.1
 _SLOW_PROBE_SECONDS = 1.5
@@ -28,8 +28,12 @@ def _power_of_two(size: int) -> int:
     return 1 << max(0, size - 1).bit_length()
 
 
+def with_size(sizes: Sequence[int], position: int, size: int) -> list[int]:
+    return [*sizes[:position], size, *sizes[position + 1 :]]
+
+
 @dataclass(frozen=True)
-class Knob:
+class Dim:
     """A size that can change alone, and all that must change with it."""
 
     recorded: int
@@ -56,29 +60,35 @@ class Knob:
 
 @dataclass(frozen=True)
 class Sizes:
+    """A recorded call with its dynamic sizes, from which calls of other sizes are made."""
+
     call: Call
-    knobs: tuple[Knob, ...] = ()
+    dims: tuple[Dim, ...] = ()
 
     def at(self, values: Sequence[int], seed: int = 0) -> Call:
         sizes = places(self.call)
-        for knob, value in zip(self.knobs, values, strict=True):
-            for place in knob.places + knob.scaled:
-                sizes[place] = max(1, sizes[place] * value // knob.recorded)
-            for place in knob.shifted:
-                sizes[place] += value - knob.recorded
-            sizes |= dict.fromkeys(knob.rounded, _power_of_two(value))
-            sizes |= {place: -(-value // chunk) for place, chunk in knob.counted}
+        for dim, value in zip(self.dims, values, strict=True):
+            for place in dim.places + dim.scaled:
+                sizes[place] = max(1, sizes[place] * value // dim.recorded)
+            for place in dim.shifted:
+                sizes[place] += value - dim.recorded
+            sizes |= dict.fromkeys(dim.rounded, _power_of_two(value))
+            sizes |= {place: -(-value // chunk) for place, chunk in dim.counted}
         return resized(self.call, sizes, seed)
 
     @property
     def small(self) -> list[int]:
-        return [knob.small for knob in self.knobs]
+        return [dim.small for dim in self.dims]
+
+    @property
+    def recorded(self) -> list[int]:
+        return [dim.recorded for dim in self.dims]
 
     def changed(self, position: int, value: int) -> Call:
-        return self.at([*self.small[:position], value, *self.small[position + 1 :]])
+        return self.at(with_size(self.small, position, value))
 
-    def with_knob(self, position: int, *knobs: Knob) -> Sizes:
-        return replace(self, knobs=(*self.knobs[:position], *knobs, *self.knobs[position + 1 :]))
+    def with_dim(self, position: int, *dims: Dim) -> Sizes:
+        return replace(self, dims=(*self.dims[:position], *dims, *self.dims[position + 1 :]))
 
 
 def _faults(outcome: Outcome) -> float:
@@ -86,11 +96,13 @@ def _faults(outcome: Outcome) -> float:
     if outcome.trouble:
         return math.inf
     unwritten = [value for value in outcome.tensors.values() if numbers.unwritten(value).any()]
-    return len(unwritten) + bool(outcome.race)
+    return len(unwritten) + (1 if outcome.race else 0)
 
 
 class _Learner:
-    def __init__(self, call: Call, probe: Probe) -> None:
+    """Guesses how sizes are related, and keeps each guess on which the original works."""
+
+    def __init__(self, call: Call, probe: SizeProbe) -> None:
         self.sizes = Sizes(call)
         self._probe = probe
         self._left = _MAX_PROBES
@@ -108,23 +120,23 @@ class _Learner:
             return False
         return self._partial is None or outcome.untouched <= self._partial
 
-    def _forms(self, value: int, groups: dict[int, list[Place]]) -> Iterator[Knob]:
+    def _guesses(self, value: int, groups: dict[int, list[Place]]) -> Iterator[Dim]:
         """The ways in which the places that have one value might change."""
         own = tuple(groups[value])
         dimensions = tuple(place for place in own if place[1] != SCALAR)
-        yield Knob(value, own)
+        yield Dim(value, own)
         if dimensions != own:
-            yield Knob(value, dimensions)
+            yield Dim(value, dimensions)
         for other in sorted(groups, reverse=True):
             theirs = tuple(groups[other])
             if 1 < other < value and value % other == 0:
-                yield Knob(other, theirs, scaled=own)
+                yield Dim(other, theirs, scaled=own)
             if other > 1 and 0 < value - other <= 2:
-                yield Knob(other, theirs, shifted=own)
+                yield Dim(other, theirs, shifted=own)
         for base in (size for size in groups if 1 < size <= value and value % size == 0):
             multiples = [size for size in groups if size > base and size % base == 0]
             if len(multiples) > 1 or (multiples and base == value):
-                yield Knob(
+                yield Dim(
                     base, tuple(groups[base]), tuple(p for size in multiples for p in groups[size])
                 )
 
@@ -146,49 +158,49 @@ class _Learner:
         for place, size in places(self.sizes.call).items():
             groups.setdefault(size, []).append(place)
         for value in sorted(set(groups) - {1}, reverse=True):
-            for knob in self._forms(value, groups):
-                if any(known.recorded in (knob.recorded, value) for known in self.sizes.knobs):
+            for dim in self._guesses(value, groups):
+                if any(known.recorded in (dim.recorded, value) for known in self.sizes.dims):
                     continue
-                smaller = [size for size in _SMALL if size < knob.recorded]
+                smaller = [size for size in _SMALL if size < dim.recorded]
                 if not smaller and value > _SMALL[0]:
-                    smaller = [max(1, knob.recorded // 2)]  # To shrink what follows it.
+                    smaller = [max(1, dim.recorded // 2)]  # To shrink what follows it.
                 found = None
-                for size in smaller or [2 * knob.recorded, max(1, knob.recorded // 2)]:
-                    grown = self.sizes.with_knob(len(self.sizes.knobs), replace(knob, small=size))
+                for size in smaller or [2 * dim.recorded, max(1, dim.recorded // 2)]:
+                    grown = self.sizes.with_dim(len(self.sizes.dims), replace(dim, small=size))
                     if self.works(grown.at(grown.small)):
-                        small = size if smaller else knob.recorded
-                        found = replace(knob, small=small, rounded=self._rounded(knob.recorded))
+                        small = size if smaller else dim.recorded
+                        found = replace(dim, small=small, rounded=self._rounded(dim.recorded))
                         break
                 if found is not None:
-                    self.sizes = self.sizes.with_knob(len(self.sizes.knobs), found)
+                    self.sizes = self.sizes.with_dim(len(self.sizes.dims), found)
                     break
 
     def _counting(self, position: int, place: Place, chunk: int) -> Sizes:
-        """The sizes, with one place taken from any knob that has it and made to count chunks."""
-        knobs = [
+        """The sizes, with one place taken from any dim that has it and made to count chunks."""
+        dims = [
             replace(
-                knob,
-                places=tuple(p for p in knob.places if p != place),
-                scaled=tuple(p for p in knob.scaled if p != place),
-                counted=knob.counted + ((place, chunk),) * (i == position),
+                dim,
+                places=tuple(p for p in dim.places if p != place),
+                scaled=tuple(p for p in dim.scaled if p != place),
+                counted=(*dim.counted, (place, chunk)) if i == position else dim.counted,
             )
-            for i, knob in enumerate(self.sizes.knobs)
+            for i, dim in enumerate(self.sizes.dims)
         ]
-        return replace(self.sizes, knobs=tuple(knobs))
+        return replace(self.sizes, dims=tuple(dims))
 
     def link_counts(self) -> None:
         """Finds dimensions such as `cdiv(length, 64)`, as a forward pass hands to its backward."""
         recorded = places(self.sizes.call)
-        for position, knob in enumerate(self.sizes.knobs):
+        for position, dim in enumerate(self.sizes.dims):
             pairs = [
                 (place, chunk)
                 for place, size in recorded.items()
                 for chunk in _CHUNKS
-                if chunk <= knob.recorded and -(-knob.recorded // chunk) == size
+                if chunk <= dim.recorded and -(-dim.recorded // chunk) == size
             ]
             if not pairs:
                 continue
-            value = _power_of_two(knob.small) * 4
+            value = _power_of_two(dim.small) * 4
             best = self._probe(self.sizes.changed(position, value), _SLOW_PROBE_SECONDS)
             for place, chunk in pairs[:_MAX_SPLITS]:
                 if not best.trouble and not best.untouched:
@@ -198,8 +210,8 @@ class _Learner:
                 if outcome.values and (best.trouble or outcome.untouched < best.untouched):
                     self.sizes = linked
                     best = outcome
-        shaping = [k for k in self.sizes.knobs if any(axis != SCALAR for _, axis in k.places)]
-        self.sizes = replace(self.sizes, knobs=tuple(shaping))
+        shaping = [k for k in self.sizes.dims if any(axis != SCALAR for _, axis in k.places)]
+        self.sizes = replace(self.sizes, dims=tuple(shaping))
 
     def _probe_small(self, sizes: Sizes) -> Outcome:
         return self._probe(sizes.at(sizes.small), _SLOW_PROBE_SECONDS)
@@ -214,14 +226,14 @@ class _Learner:
         """The least sizes that do better than `base`, by being multiples as the recorded are."""
         sizes = self.sizes
         for tile in self._tiles():
-            knobs = tuple(
-                replace(knob, small=math.lcm(knob.small, tile), step=math.lcm(knob.step, tile))
-                if knob.recorded % tile == 0 and knob.small % tile
-                else knob
-                for knob in sizes.knobs
+            dims = tuple(
+                replace(dim, small=math.lcm(dim.small, tile), step=math.lcm(dim.step, tile))
+                if dim.recorded % tile == 0 and dim.small % tile
+                else dim
+                for dim in sizes.dims
             )
-            if knobs != sizes.knobs:
-                outcome = self._probe_small(sizes := replace(sizes, knobs=knobs))
+            if dims != sizes.dims:
+                outcome = self._probe_small(sizes := replace(sizes, dims=dims))
                 if not outcome.values and not outcome.trouble:
                     break  # It has become too big to run.
                 if _faults(outcome) < _faults(base):
@@ -231,12 +243,12 @@ class _Learner:
     def keep_divisibility(self) -> None:
         """A kernel with no mask races, overruns or skips a tile at a size that only we chose."""
         base = self._probe_small(self.sizes)
-        shrunken = self.sizes.knobs
+        shrunken = self.sizes.dims
         if _faults(base):
             self.sizes, base = self._multiples(base)
-        for position, knob in enumerate(shrunken):
-            if knob != self.sizes.knobs[position]:
-                outcome = self._probe_small(smaller := self.sizes.with_knob(position, knob))
+        for position, dim in enumerate(shrunken):
+            if dim != self.sizes.dims[position]:
+                outcome = self._probe_small(smaller := self.sizes.with_dim(position, dim))
                 if _faults(outcome) <= _faults(base):
                     self.sizes = smaller
                     base = outcome
@@ -245,17 +257,17 @@ class _Learner:
 
     def add_ones(self) -> None:
         """A batch of one is a size too."""
-        counted = {place for knob in self.sizes.knobs for place, _ in knob.counted}
+        counted = {place for dim in self.sizes.dims for place, _ in dim.counted}
         ones = [p for p, size in places(self.sizes.call).items() if size == 1 and p not in counted]
         for axis in sorted({axis for _, axis in ones}):
-            knob = Knob(1, tuple(place for place in ones if place[1] == axis), small=1)
-            grown = self.sizes.with_knob(len(self.sizes.knobs), knob)
-            if self._partial is not None and self.works(grown.changed(len(grown.knobs) - 1, 3)):
+            dim = Dim(1, tuple(place for place in ones if place[1] == axis), small=1)
+            grown = self.sizes.with_dim(len(self.sizes.dims), dim)
+            if self._partial is not None and self.works(grown.changed(len(grown.dims) - 1, 3)):
                 self.sizes = grown
 
-    def _parts(self, knob: Knob) -> Iterator[tuple[Place, ...]]:
-        dimensions = [place for place in knob.places if place[1] != SCALAR]
-        scalars = [place for place in knob.places if place[1] == SCALAR]
+    def _parts(self, dim: Dim) -> Iterator[tuple[Place, ...]]:
+        dimensions = [place for place in dim.places if place[1] != SCALAR]
+        scalars = [place for place in dim.places if place[1] == SCALAR]
         by_axis = [
             tuple(p for p in dimensions if p[1] == axis)
             for axis in sorted({a for _, a in dimensions})
@@ -269,14 +281,14 @@ class _Learner:
     def split(self) -> None:
         """Separates sizes that were equal by chance, as the three of a square matmul are."""
         position = 0
-        while self._partial is not None and position < len(self.sizes.knobs):
-            knob = self.sizes.knobs[position]
-            for part in itertools.islice(self._parts(knob), _MAX_SPLITS):
-                rest = tuple(place for place in knob.places if place not in part)
-                first = Knob(knob.recorded, part, small=knob.small, step=knob.step)
-                apart = self.sizes.with_knob(position, first, replace(knob, places=rest))
+        while self._partial is not None and position < len(self.sizes.dims):
+            dim = self.sizes.dims[position]
+            for part in itertools.islice(self._parts(dim), _MAX_SPLITS):
+                rest = tuple(place for place in dim.places if place not in part)
+                first = Dim(dim.recorded, part, small=dim.small, step=dim.step)
+                apart = self.sizes.with_dim(position, first, replace(dim, places=rest))
                 if all(
-                    self.works(apart.changed(position + i, 2 * knob.small), _SLOW_PROBE_SECONDS)
+                    self.works(apart.changed(position + i, 2 * dim.small), _SLOW_PROBE_SECONDS)
                     for i in (0, 1)
                 ):
                     self.sizes = apart
@@ -285,24 +297,24 @@ class _Learner:
                 position += 1
 
     def find_steps(self) -> None:
-        for position, knob in enumerate(self.sizes.knobs):
-            scalars = tuple(place for place in knob.places if place[1] == SCALAR)
-            readings = [knob]
+        for position, dim in enumerate(self.sizes.dims):
+            scalars = tuple(place for place in dim.places if place[1] == SCALAR)
+            readings = [dim]
             for scalar in scalars:  # One that equalled a power of two may be a block size.
-                rest = tuple(place for place in knob.places if place != scalar)
-                readings.append(replace(knob, places=rest, rounded=(*knob.rounded, scalar)))
-            found = replace(knob, step=0)
-            steps = [n * knob.step for n in _STEPS if knob.small % (n * knob.step) == 0]
+                rest = tuple(place for place in dim.places if place != scalar)
+                readings.append(replace(dim, places=rest, rounded=(*dim.rounded, scalar)))
+            found = replace(dim, step=0)
+            steps = [n * dim.step for n in _STEPS if dim.small % (n * dim.step) == 0]
             for step, reading in itertools.product(steps, readings):
-                odd = replace(reading, step=step).nearest(max(3 * step, knob.small * 3 // 4))
-                if self.works(self.sizes.with_knob(position, reading).changed(position, odd)):
+                odd = replace(reading, step=step).nearest(max(3 * step, dim.small * 3 // 4))
+                if self.works(self.sizes.with_dim(position, reading).changed(position, odd)):
                     found = replace(reading, step=step)
                     break
-            self.sizes = self.sizes.with_knob(position, found)
+            self.sizes = self.sizes.with_dim(position, found)
 
 
-def learn(call: Call, probe: Probe) -> Sizes:
-    """The knobs of outer dimensions come first."""
+def learn(call: Call, probe: SizeProbe) -> Sizes:
+    """Finds the dynamic sizes of a call. Those of outer dimensions come first."""
     learner = _Learner(call, probe)
     learner.shrink()
     learner.link_counts()
@@ -312,9 +324,9 @@ def learn(call: Call, probe: Probe) -> Sizes:
     learner.find_steps()
     tensors = call.tensors()
 
-    def depth(knob: Knob) -> tuple[int, int]:
-        shapes = [(tensors[path], axis) for path, axis in knob.places if axis != SCALAR]
+    def depth(dim: Dim) -> tuple[int, int]:
+        shapes = [(tensors[path], axis) for path, axis in dim.places if axis != SCALAR]
         inner = min(sum(s < spec.strides[axis] for s in spec.strides) for spec, axis in shapes)
         return -inner, min(axis for _, axis in shapes)
 
-    return replace(learner.sizes, knobs=tuple(sorted(learner.sizes.knobs, key=depth)))
+    return replace(learner.sizes, dims=tuple(sorted(learner.sizes.dims, key=depth)))

@@ -12,6 +12,8 @@ from xeforge._verify import numbers
 
 @dataclass(frozen=True, eq=False)
 class Trial:
+    """One input of an operation, with what the original did on it."""
+
     case: Case
     outcome: Outcome
     run: Run = field(default_factory=Run)
@@ -20,7 +22,7 @@ class Trial:
     twin: Trial | None = None
     """For a run on a device: the trial in the interpreter that `outcome` comes from."""
     sizes: tuple[int, ...] | None = None
-    """The value of each knob, if the call was made from those."""
+    """The value of each dim, if the call was made from those."""
     is_retyped: bool = False
     """Whether its dtypes may be other than the recorded ones."""
 
@@ -38,13 +40,15 @@ def _not_finite(outcome: Outcome, infinite: bool) -> set[str]:
     found = set()
     for path, value in outcome.tensors.items():
         if numbers.is_float(value) and (value.initial is None or not value.initial.all()):
-            written = numbers.numbers(value)[~numbers.unwritten(value)]
+            written = numbers.as_array(value)[~numbers.unwritten(value)]
             if np.isnan(written).any() or (infinite and np.isinf(written).any()):
                 found.add(path)
     return found
 
 
-def mishandling(case: Case, outcome: Outcome, base: Outcome, *, may_ignore: bool = False) -> str:
+def original_failure(
+    case: Case, outcome: Outcome, base: Outcome, *, may_ignore: bool = False
+) -> str:
     """What the original does wrong on a generated input, that it does not on a recorded one."""
     if outcome.trouble:
         return outcome.trouble
@@ -68,7 +72,7 @@ def alike(one: Outcome, other: Outcome) -> bool:
     if first.keys() != second.keys() or any(first[p].shape != second[p].shape for p in first):
         return False
     for path, value in first.items():
-        a, b = (numbers.numbers(v).astype(np.float64) for v in (value, second[path]))
+        a, b = (numbers.as_array(v).astype(np.float64) for v in (value, second[path]))
         slack = 1e-2 if value.raw.itemsize < 4 else 1e-4
         if not np.allclose(a, b, slack, slack * numbers.scale_of(value), equal_nan=True):
             return False

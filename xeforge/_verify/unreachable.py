@@ -145,6 +145,8 @@ def _demands(function: ast.FunctionDef) -> Iterator[tuple[ast.expr, bool, int]]:
 
 
 class _Prover:
+    """Evaluates conditions from the original's asserts, its vendor and its launch grids."""
+
     def __init__(self, module: Module, reference: Reference) -> None:
         self._module = module
         original = index(reference.original.text)

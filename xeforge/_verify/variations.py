@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 
 from xeforge._core.outcomes import Case, Outcome, Run
 from xeforge._execution.workload.resize import restrided
-from xeforge._verify.sizes import Sizes
-from xeforge._verify.trials import Trial, alike, mishandling
+from xeforge._verify.sizes import Sizes, with_size
+from xeforge._verify.trials import Trial, alike, original_failure
 
 ODD_SIZES = "odd sizes"
 ONES = "sizes of one"
@@ -18,9 +18,9 @@ _ODD = (37, 83, 71, 45)
 _TILES = (301, 277, 269, 291)
 _THIN = (19, 23, 21, 27)
 _LONG = 2601
+"""Over eight of the largest tiles, so that a grouped order ends in a partial group."""
 _VERY_LONG = 33001
 _LONGEST = 1 << 20
-"""The first is over eight of the largest tiles, so that a grouped order ends in a partial group."""
 _SIZED_SECONDS = 0.4
 _VARIED_SECONDS = 4.0
 _TUNING_SECONDS = 30.0
@@ -38,7 +38,7 @@ def _one_config(trials: list[Trial]) -> list[Trial]:
 
 @dataclass
 class Variations:
-    """Each method gives the trials that the original handles, and notes the rest in `dropped`."""
+    """Makes the trials that the original handles, and notes the other inputs in `dropped`."""
 
     run: Callable[[Case, Run], Outcome]
     base: Outcome
@@ -52,7 +52,7 @@ class Variations:
         """`twin` is an outcome that this one must equal, if the original handles the case."""
         run = Run(seconds=seconds)
         outcome = self.run(case, run)
-        reason = mishandling(case, outcome, self.base)
+        reason = original_failure(case, outcome, self.base)
         if not reason and twin is not None and not alike(outcome, twin):
             reason = "its result changes"
         if reason:
@@ -61,12 +61,12 @@ class Variations:
             yield Trial(case, outcome, run)
 
     def _near(self, targets: tuple[int, ...]) -> list[int]:
-        knobs = self.learned.knobs
+        dims = self.learned.dims
         # Batches and heads are few, and making them many would only cost time.
-        few = len(knobs) - 2 if len(knobs) > 3 else 0
+        few = len(dims) - 2 if len(dims) > 3 else 0
         return [
-            _TINY[i % 2] if i < few or knob.recorded < 4 else targets[i % 4]
-            for i, knob in enumerate(knobs)
+            _TINY[i % 2] if i < few or dim.recorded < 4 else targets[i % 4]
+            for i, dim in enumerate(dims)
         ]
 
     def _at(self, label: str, sizes: list[int]) -> tuple[Trial, str]:
@@ -74,7 +74,7 @@ class Variations:
         case = Case(self.learned.at(sizes, seed=sum(sizes)), label, seed=sum(sizes))
         outcome = self.run(case, Run(seconds=_SIZED_SECONDS))
         trial = Trial(case, outcome, every_config=True, sizes=tuple(sizes))
-        return trial, mishandling(case, outcome, self.base)
+        return trial, original_failure(case, outcome, self.base)
 
     def _one_by_one(self, label: str, chosen: list[int], keep: int) -> list[Trial]:
         """Sizes may bind one another, as channels and groups do. Moves those that can move."""
@@ -82,7 +82,7 @@ class Variations:
         found = []
         for i in sorted(range(len(sizes)), key=lambda i: (i != keep, -i)):
             if chosen[i] != sizes[i]:
-                moved = [*sizes[:i], chosen[i], *sizes[i + 1 :]]
+                moved = with_size(sizes, i, chosen[i])
                 trial, reason = self._at(label, moved)
                 if not reason:
                     sizes = moved
@@ -93,29 +93,29 @@ class Variations:
 
     def _sized(self, label: str, wanted: list[int], keep: int = -1, step: int = 1) -> list[Trial]:
         """Tries sizes near `wanted`, cutting outer ones until it is quick, and `keep` last."""
-        knobs = [
-            replace(knob, step=max(knob.step, step)) if knob.step and size > 16 else knob
-            for knob, size in zip(self.learned.knobs, wanted, strict=True)
+        dims = [
+            replace(dim, step=max(dim.step, step)) if dim.step and size > 16 else dim
+            for dim, size in zip(self.learned.dims, wanted, strict=True)
         ]
-        while knobs:
-            chosen = [knob.nearest(size) for knob, size in zip(knobs, wanted, strict=True)]
+        while dims:
+            chosen = [dim.nearest(size) for dim, size in zip(dims, wanted, strict=True)]
             trial, reason = self._at(label, chosen)
             if not reason:
                 return [trial]
-            others = [i for i in range(len(knobs)) if i != keep]
+            others = [i for i in range(len(dims)) if i != keep]
             if trial.outcome.too_big:
-                smaller = [i for i in others if knobs[i].nearest(wanted[i] // 2) < chosen[i] > 3]
+                smaller = [i for i in others if dims[i].nearest(wanted[i] // 2) < chosen[i] > 3]
                 longest = [keep] if keep >= 0 and wanted[keep] > 256 else []
                 if not (order := [i for i in smaller if chosen[i] > 64] or smaller or longest):
                     break
                 wanted[order[0]] = min(wanted[order[0]], chosen[order[0]]) // 2
             # A size that must be a power of two often has a range too, as a head's does.
-            elif doubts := [i for i in others if not knobs[i].step and wanted[i] != knobs[i].small]:
-                wanted[doubts[-1]] = knobs[doubts[-1]].small
-                knobs[doubts[-1]] = replace(knobs[doubts[-1]], step=wanted[doubts[-1]])
+            elif bounded := [i for i in others if not dims[i].step and wanted[i] != dims[i].small]:
+                wanted[bounded[-1]] = dims[bounded[-1]].small
+                dims[bounded[-1]] = replace(dims[bounded[-1]], step=wanted[bounded[-1]])
             else:
                 self.dropped.append(f"{label}: {reason}")
-                return self._one_by_one(label, chosen, keep) if len(knobs) > 1 else []
+                return self._one_by_one(label, chosen, keep) if len(dims) > 1 else []
         return []
 
     def small_sizes(self) -> Iterator[Trial]:
@@ -123,37 +123,35 @@ class Variations:
         yield from self._sized(ODD_SIZES, self._near(_ODD))
 
     def _long(self, position: int, label: str, size: int, others: list[int]) -> list[Trial]:
-        wanted = list(others)
-        wanted[position] = min(size, _LONGEST)
-        return self._sized(label, wanted, position)
+        return self._sized(label, with_size(others, position, min(size, _LONGEST)), position)
 
     def other_sizes(self) -> Iterator[Trial]:
-        knobs = self.learned.knobs
-        yield from self._sized(ONES, [1] * len(knobs))
+        dims = self.learned.dims
+        yield from self._sized(ONES, [1] * len(dims))
         yield from self._sized(f"{ODD_SIZES} of several tiles", self._near(_TILES))
         # Code often has a faster path for sizes that are aligned, or that its tiles divide.
         for step in (16, 256):
             yield from self._sized(f"multiples of {step}", self._near(_TILES), step=step)
         tiles = self._near(_TILES)
         small = self._near(_THIN)
-        for position, knob in enumerate(knobs):
-            longest = 3 * knob.recorded + 5
+        for position, dim in enumerate(dims):
+            longest = 3 * dim.recorded + 5
             found = _one_config(
                 self._long(position, "one size several times larger", longest, small)
             )
-            longer = knob.recorded * 5 // 4 + 3
+            longer = dim.recorded * 5 // 4 + 3
             found = found or self._long(position, "one size larger", longer, small)
-            if knob.step and knob.recorded >= 16:
+            if dim.step and dim.recorded >= 16:
                 # An order of tiles shows only where a second size has several too.
                 wide = [i for i, size in enumerate(tiles) if size > 16 and i != position][:1]
                 others = [tiles[i] if i in wide else size for i, size in enumerate(small)]
                 found += self._long(position, MANY_TILES, _LONG, others)
-            if knob.step and 16 <= knob.recorded < _VERY_LONG // 3 and position == len(knobs) - 1:
+            if dim.step and 16 <= dim.recorded < _VERY_LONG // 3 and position == len(dims) - 1:
                 yield from _one_config(
                     self._long(position, "one size beyond any block", _VERY_LONG, small)
                 )
             yield from found
-            if found and position >= len(knobs) - 2:
+            if found and position >= len(dims) - 2:
                 label = "large values at a larger size"
                 yield from self.attempt(replace(found[-1].case, label=label, values="large"))
 

@@ -15,14 +15,14 @@ from xeforge._core.errors import WorkerError
 from xeforge._core.outcomes import Case, Coverage, Outcome, Run
 from xeforge._core.verdicts import Probe, Status, Tolerance, Verdict
 from xeforge._execution.workload.variant import Variant
-from xeforge._verify import addresses, behavior_checks, branches, numbers, unreachable
-from xeforge._verify.comparer import Comparer, Stop
+from xeforge._verify import behavior_checks, branches, numbers, unreachable
+from xeforge._verify.comparer import CheckFailed, Comparer
 from xeforge._verify.domain import summary
 from xeforge._verify.domain.size_search import SteeredCode
 from xeforge._verify.eager import EagerReference
-from xeforge._verify.limits import Limits
+from xeforge._verify.limits import LaunchLimits
 from xeforge._verify.on_device import Device, DeviceTrials
-from xeforge._verify.reference import Reference
+from xeforge._verify.reference import ADDRESSES_ONLY, Reference
 from xeforge._verify.trials import Trial
 from xeforge._verify.variations import MANY_TILES, ODD_SIZES
 
@@ -34,6 +34,8 @@ _COVERING_TRIALS = 3
 
 @dataclass
 class _Progress:
+    """What one check has seen so far."""
+
     checked: list[Trial] = field(default_factory=list)
     original: Coverage = field(default_factory=Coverage)
     candidate: Coverage = field(default_factory=Coverage)
@@ -70,7 +72,7 @@ class Verifier:
         self._comparer = Comparer(self.reference, tolerance, self._conditioning)
         self.unreached: list[branches.Branch] = []
         """The original's branches that no input reaches, once a check has run."""
-        self._limits = Limits(original, operation, self.reference.learned)
+        self._limits = LaunchLimits(original, operation, self.reference.learned)
         self.is_lenient = False
         """Whether two faults far from the recorded calls are only warnings, as in `verify`.
 
@@ -120,7 +122,7 @@ class Verifier:
                     if devices.trusted is not None:
                         self._comparer.compare(devices.trusted, trial, 0)
                     kept.append(trial)
-                except Stop as stop:
+                except CheckFailed as stop:
                     devices.dropped.append(f"{trial.case.label}: {stop.reason}")
                     if stop.status is Status.DIFFERENT and not stop.raised:
                         sound, name = False, self._device.name
@@ -175,7 +177,7 @@ class Verifier:
             return self._note(trial, [trial.outcome], progress)
         try:
             self._try(candidate, trial, progress)
-        except Stop as stop:
+        except CheckFailed as stop:
             if not self._comparer.is_sound(trial):
                 return
             earlier = (got for outcomes in progress.seen.values() for got in outcomes)
@@ -219,43 +221,45 @@ class Verifier:
                 progress.candidate |= run(case, Run()).coverage
             if explorer.postponed:
                 reason = f"it is too slow on the CPU to be tried with other {explorer.postponed[0]}"
-                raise Stop(Status.UNKNOWN, reason)
+                raise CheckFailed(Status.UNKNOWN, reason)
             progress.out_of_reach += version.out_of_reach
 
     def _run(self, candidate: Variant, progress: _Progress) -> None:
         for trial in filter(self._comparer.is_in_range, self.reference.trials()):
             self._try(candidate, trial, progress)
         if self.reference.unknown:
-            raise Stop(Status.UNKNOWN, self.reference.unknown)
+            raise CheckFailed(Status.UNKNOWN, self.reference.unknown)
         self._run_domain(candidate, progress)
         for trial in self.reference.on_origin:
             self._try(candidate, trial, progress)
-        run = replace(addresses.RUN, platform=self._comparer.platform(candidate))
+        run = replace(ADDRESSES_ONLY, platform=self._comparer.platform(candidate))
         for case in self.reference.huge_cases:
             if fault := candidate.run(self.operation.entry, case, run).fault:
                 reason = f"an offset overflows 32 bits, where the original's does not: {fault}"
-                raise Stop(Status.DIFFERENT, reason, case)
+                raise CheckFailed(Status.DIFFERENT, reason, case)
 
     def _check_limits(self, candidate: Variant, progress: _Progress) -> None:
         try:
             cases, recorded_only = [t.case for t in progress.checked], self.reference.recorded_only
             failure = self._limits.failure(candidate, cases, recorded_only=recorded_only)
         except WorkerError as error:
-            raise Stop(Status.UNKNOWN, f"its launch limits cannot be checked: {error}") from None
+            raise CheckFailed(
+                Status.UNKNOWN, f"its launch limits cannot be checked: {error}"
+            ) from None
         if failure and failure.is_remote and self.is_lenient:
             progress.warnings.append(f"{failure.reason}, on {failure.case}")
         elif failure:
-            raise Stop(Status.DIFFERENT, failure.reason, failure.case)
+            raise CheckFailed(Status.DIFFERENT, failure.reason, failure.case)
 
     def _run_and_check_limits(self, candidate: Variant, progress: _Progress) -> None:
         try:
             self._run(candidate, progress)
-        except Stop:
+        except CheckFailed:
             # That a recorded call cannot even start says more than a fault on some other input.
             if self.is_lenient and progress.checked:
                 with contextlib.suppress(WorkerError):
                     if failure := self._limits.failure(candidate, [], recorded_only=True):
-                        raise Stop(Status.DIFFERENT, failure.reason, failure.case) from None
+                        raise CheckFailed(Status.DIFFERENT, failure.reason, failure.case) from None
             raise
         self._check_limits(candidate, progress)
 
@@ -263,11 +267,11 @@ class Verifier:
         self._devices.expect(candidate)
         trials = self._on_device() if self._suits_device(candidate) else []
         if self._devices.failure:
-            raise Stop(Status.UNKNOWN, self._devices.failure)
+            raise CheckFailed(Status.UNKNOWN, self._devices.failure)
         for trial in trials:
             try:
                 self._try(candidate, trial, progress)
-            except Stop as stop:
+            except CheckFailed as stop:
                 # The CPU's compiler is not the user's, so what it cannot build may still be right.
                 if stop.status is Status.DIFFERENT or self._device.name != "opencl":
                     raise
@@ -304,7 +308,7 @@ class Verifier:
         )
 
     def _run_probe(self, candidate: Variant, probe: Probe, progress: _Progress) -> None:
-        """Its lines are the candidate's, so what it reaches counts as reached."""
+        """A probe keeps the line numbers, so the branches that it reaches count as covered."""
         own = _Progress()
         with candidate.with_text(probe.apply(candidate.text)) as probed:
             self._comparer.prepared = {probed} if probe.prepares else set()
@@ -316,6 +320,7 @@ class Verifier:
         progress.error = max(progress.error, own.error)
 
     def check(self, candidate: Variant, probes: Sequence[Probe] = ()) -> Verdict:
+        """`probes` are test-only edits that let small inputs reach the candidate's guarded code."""
         progress = _Progress()
         status = Status.EQUIVALENT
         reason = ""
@@ -327,21 +332,20 @@ class Verifier:
                 self._run_probe(candidate, probe, progress)
             for size in progress.out_of_reach:
                 too_big = f"a loop of the edit repeats only at a size too big to run, {size:,}"
-                raise Stop(Status.UNKNOWN, too_big)
+                raise CheckFailed(Status.UNKNOWN, too_big)
             unreached = self._unreached(candidate, progress.candidate)
             before = self.unreached = self._unreached(self.reference.original, progress.original)
             is_port = self._is_port(candidate)
             old, new = index(self.reference.original.text), index(candidate.text)
-            sides = (
-                branches.uncached(*side) for side in ((before, old, new), (unreached, new, old))
-            )
-            edit = branches.unverified_edit(next(sides), next(sides), old, new if is_port else None)
+            theirs = branches.uncached(before, old, new)
+            ours = branches.uncached(unreached, new, old)
+            edit = branches.unverified_edit(theirs, ours, old, new if is_port else None)
             # What the recorded calls do not reach is outside their domain, if they ran whole.
             is_outside = self.reference.recorded_only and not self._was_shrunken
             if edit and not is_outside:
-                raise Stop(Status.UNKNOWN, edit)
+                raise CheckFailed(Status.UNKNOWN, edit)
             self._run_on_device(candidate, progress)
-        except Stop as stop:
+        except CheckFailed as stop:
             status, reason, case = stop.status, stop.reason, stop.case
         if self.reference.recorded_only and case and case.call not in self.operation.calls:
             status = Status.UNKNOWN
@@ -413,7 +417,7 @@ class Verifier:
         for trial in (*(quick if thorough or len(odd) < 2 else odd), *varied):
             try:
                 self._comparer.compare(candidate, trial, 0, (kernel, config))
-            except Stop as stop:
+            except CheckFailed as stop:
                 if trial not in varied:
                     return stop.reason
                 if self._comparer.is_sound(trial):

@@ -231,7 +231,7 @@ class OffloadTimer:
 
 def _smaller(sizes: Sizes) -> Iterator[Call]:
     """Ever smaller calls: first with fewer rows, and then with shorter ones."""
-    values = [knob.recorded for knob in sizes.knobs]
+    values = sizes.recorded
     while shrinking := [n for n, value in enumerate(values) if value >= _STEP]:
         values[shrinking[0]] = math.ceil(values[shrinking[0]] / _STEP)
         yield sizes.at(values)

@@ -1,4 +1,4 @@
-"""A change to a call that holds at any size, and those that change its tensors."""
+"""Ways to vary a call's tensors: their dtypes, aliases, gradients and layouts."""
 
 from __future__ import annotations
 
@@ -6,11 +6,10 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
-from typing import Any
 
 import numpy as np
 
-from xeforge._core.calls import Call, Named, ObjectSpec, TensorSpec
+from xeforge._core.calls import Call, ObjectSpec, TensorSpec
 from xeforge._core.outcomes import Case, Outcome
 from xeforge._verify.domain.source_facts import SourceFacts
 from xeforge._verify.trials import Trial
@@ -20,7 +19,7 @@ MOST_TENSORS = 6
 """So many at most are each varied by themselves."""
 
 
-class Topic(Enum):
+class Aspect(Enum):
     DTYPE = auto()
     OPTION = auto()
     """A flag, a choice among names, or an optional argument."""
@@ -30,13 +29,15 @@ class Topic(Enum):
     GRADIENT = auto()
 
 
-BY_CONFIG = (Topic.OPTION, Topic.NUMBER, Topic.ALIAS)
+BY_CONFIG = (Aspect.OPTION, Aspect.NUMBER, Aspect.ALIAS)
 """The changes under which one tile size may be right, and another wrong."""
 
 
 @dataclass(frozen=True, eq=False)
 class Change:
-    topic: Topic
+    """One way to vary a call, such as another dtype or value, that can be applied at any size."""
+
+    aspect: Aspect
     subject: str
     """What it varies, such as `dtypes` or an argument's path."""
     value: str
@@ -86,20 +87,16 @@ def _retyped(paths: Sequence[str], dtype: str) -> Callable[[Call], Call]:
 def _all_retyped(old: Sequence[str], new: str) -> Callable[[Call], Call]:
     """Arguments that name one of the old dtypes follow the tensors."""
 
-    def rename(path: str, leaf: Any) -> Any:
-        follows = isinstance(leaf, Named) and leaf.module == "torch" and leaf.qualname in old
-        return replace(leaf, qualname=new) if follows else leaf
-
     def change(call: Call) -> Call:
         paths = [path for path, spec in call.tensors().items() if spec.dtype in old]
-        return _retyped(paths, new)(call.map(rename))
+        return _retyped(paths, new)(call).retyped(old, new)
 
     return change
 
 
 def dtypes(base: Trial, facts: SourceFacts, *, has_fp64: bool) -> Iterator[Change]:
     def change(value: str, label: str, retype: Callable[[Call], Call]) -> Change:
-        return Change(Topic.DTYPE, "dtypes", value, label, on_call(retype))
+        return Change(Aspect.DTYPE, "dtypes", value, label, on_call(retype))
 
     tensors = {p: s for p, s in distinct(base.case.call).items() if facts.may_read(p)}
     floats = {path: spec for path, spec in tensors.items() if spec.dtype in FLOATS}
@@ -134,7 +131,7 @@ def aliased(target: str, source: str) -> Change:
         return call.map_tensors(lambda s: tensors[source] if s.identity == identity else s)
 
     words = f"`{target}` is `{source}`"
-    return Change(Topic.ALIAS, "aliases", words, words, on_call(change))
+    return Change(Aspect.ALIAS, "aliases", words, words, on_call(change))
 
 
 def after(first: Change, second: Change) -> Change:
@@ -169,7 +166,7 @@ def gradients(base: Trial) -> Iterator[Change]:
         return replace(call.map_tensors(learn), grad_enabled=call.grad_enabled or not in_autograd)
 
     label = "parameters that require gradients"
-    yield Change(Topic.GRADIENT, "tensors", label, label, on_call(change))
+    yield Change(Aspect.GRADIENT, "tensors", label, label, on_call(change))
 
 
 def _batched(call: Call) -> Call:
@@ -205,6 +202,6 @@ def layouts(base: Trial, facts: SourceFacts) -> Iterator[Change]:
     if base.case.call.tensors():
         if facts.mentions("^(n?dim|ndimension|len|reshape|view|view_as|flatten|numel)$"):
             for label, change in (("one more axis", _batched), ("one axis fewer", _squeezed)):
-                yield Change(Topic.LAYOUT, "tensors", label, label, on_call(change))
+                yield Change(Aspect.LAYOUT, "tensors", label, label, on_call(change))
         label = "slices that are not aligned"
-        yield Change(Topic.LAYOUT, "tensors", label, label, on_call(_misaligned))
+        yield Change(Aspect.LAYOUT, "tensors", label, label, on_call(_misaligned))

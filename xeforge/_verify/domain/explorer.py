@@ -12,18 +12,19 @@ from typing import Any
 
 from xeforge._core.outcomes import Case, Outcome, Run
 from xeforge._verify.domain import changes, optional, scalars, special_values
-from xeforge._verify.domain.changes import BY_CONFIG, Change, Topic
-from xeforge._verify.domain.original import Original
-from xeforge._verify.domain.scalars import Ways
+from xeforge._verify.domain.changes import BY_CONFIG, Aspect, Change
+from xeforge._verify.domain.original import OriginalRunner
+from xeforge._verify.domain.scalars import Alternatives
 from xeforge._verify.domain.size_search import SizeSearch, SteeredCode, features
 from xeforge._verify.domain.source_facts import SourceFacts
 from xeforge._verify.trials import Trial, alike
 from xeforge._verify.variations import ODD_SIZES, ONES
 
 _QUICK_SECONDS = 0.12
+"""The longest trial that is worth varying, by the interpreter's estimate."""
 _EXPLORING_SECONDS = 90.0
+"""The limit for all the variations of one."""
 _TUNING_SECONDS = 30.0
-"""By the interpreter's estimate: a trial that is worth varying, and all the variations of one."""
 _MOST_ARGUMENTS = 32
 _MOST_BASES = 3
 _MOST_PAIRS = 24
@@ -47,11 +48,19 @@ def _lines(outcome: Outcome) -> frozenset[Hashable]:
     return outcome.coverage.visited | outcome.coverage.ran
 
 
-class Explorer:
-    """Its trials are made as they are asked for. `sized` are the handled calls of other sizes."""
+class DomainExplorer:
+    """Varies a call's dtypes, flags, scalars, aliases and values, alone and in combination.
+
+    Its trials are made as they are asked for. `sized` are the handled calls of other sizes.
+    """
 
     def __init__(
-        self, original: Original, sized: Sequence[Trial], facts: SourceFacts, *, has_fp64: bool
+        self,
+        original: OriginalRunner,
+        sized: Sequence[Trial],
+        facts: SourceFacts,
+        *,
+        has_fp64: bool,
     ) -> None:
         self.original = original
         self._sized = list(sized)
@@ -82,7 +91,7 @@ class Explorer:
     def arguments(self) -> dict[str, Any]:
         return scalars.free_arguments(self.original.learned, self._facts)
 
-    def _proposals(self) -> Iterator[Ways]:
+    def _proposals(self) -> Iterator[Alternatives]:
         base = self._first_base
         facts = self._facts
         call = self.original.learned.call
@@ -99,21 +108,22 @@ class Explorer:
         ):
             yield [change]
 
-    def _accept(self, ways: Ways, found: _Accepted) -> None:
-        found.proposed.add(ways[0].label)
+    def _accept(self, choices: Alternatives, found: _Accepted) -> None:
+        found.proposed.add(choices[0].label)
         bases = [self._first_base]
-        if ways[0].topic in BY_CONFIG and self._round_base not in (None, self._first_base):
+        if choices[0].aspect in BY_CONFIG and self._round_base not in (None, self._first_base):
             bases += filter(None, [self._round_base])
         for base in bases:
             if found.seconds + base.outcome.seconds > _EXPLORING_SECONDS:
-                found.postponed += [ways[0].subject] if base is bases[0] else []
+                if base is bases[0]:
+                    found.postponed.append(choices[0].subject)
                 return
-            for change in ways:
+            for change in choices:
                 if trial := self.original.changed(base, [change]):
                     found.trials[change] = trial
                     found.seconds += trial.outcome.seconds
                     return
-            if len(ways) > 2:
+            if len(choices) > 2:
                 return  # They are guesses, and too many to repeat.
 
     def _accept_aliases(self, found: _Accepted) -> None:
@@ -122,7 +132,7 @@ class Explorer:
         larger = [trial for trial in larger if trial.outcome.seconds <= 4 * _QUICK_SECONDS][:2]
         proposed = {change.value: change for change in changes.aliases(self._first_base)}
         for option, trial in found.trials.items():  # It may have added an output, or an input.
-            for change in changes.aliases(trial) if option.topic is Topic.OPTION else ():
+            for change in changes.aliases(trial) if option.aspect is Aspect.OPTION else ():
                 proposed.setdefault(change.value, changes.after(option, change))
         for change in itertools.islice(proposed.values(), changes.MOST_TENSORS):
             trials = [self.original.changed(t, [change]) for t in (self._first_base, *larger)]
@@ -132,8 +142,8 @@ class Explorer:
     @cached_property
     def _accepted(self) -> _Accepted:
         found = _Accepted()
-        for ways in filter(None, self._proposals()):
-            self._accept(ways, found)
+        for choices in filter(None, self._proposals()):
+            self._accept(choices, found)
         self._accept_aliases(found)
         return found
 
@@ -145,12 +155,12 @@ class Explorer:
         for path, value in self.arguments.items():
             if facts.named_values(path) != self._facts.named_values(path):
                 proposals += scalars.other_values(path, value, facts, call)
-        for ways in proposals:
-            if ways[0].label not in found.proposed:
-                self._accept(ways, found)
+        for choices in proposals:
+            if choices[0].label not in found.proposed:
+                self._accept(choices, found)
         yield from list(found.trials.values())
 
-    def _opening(self, version: SteeredCode) -> list[Change]:
+    def _branch_changes(self, version: SteeredCode) -> list[Change]:
         """The changes that reach code which their base did not, or that write other arguments."""
 
         def opens(trial: Trial) -> bool:
@@ -163,7 +173,7 @@ class Explorer:
 
         firsts: dict[tuple[str, frozenset[Hashable]], Change] = {}
         for change, trial in self._accepted.trials.items():
-            if opens(trial) or (change.topic is Topic.OPTION and change.value == "True"):
+            if opens(trial) or (change.aspect is Aspect.OPTION and change.value == "True"):
                 lines = _lines(trial.outcome).union(*map(_lines, version.seen.get(trial, ())))
                 firsts.setdefault((change.subject, lines), change)
         return list(firsts.values())
@@ -192,19 +202,23 @@ class Explorer:
             covered |= quick[best][0]
             lines |= quick[best][1]
 
-    def _combinations(self, opening: Sequence[Change]) -> Iterator[Sequence[Change]]:
+    def _combinations(self, branch_changes: Sequence[Change]) -> Iterator[Sequence[Change]]:
         """An argument may matter only under a flag, and a flag may be wrong only with another."""
         by_subject: dict[str, list[Change]] = defaultdict(list)
         for change in self._accepted.trials:
-            if change.topic is not Topic.LAYOUT:
+            if change.aspect is not Aspect.LAYOUT:
                 by_subject[change.subject].append(change)
-        partners = [*opening, *(own[0] for own in by_subject.values()), *self._accepted.trials]
+        partners = [
+            *branch_changes,
+            *(own[0] for own in by_subject.values()),
+            *self._accepted.trials,
+        ]
         pairs: dict[frozenset[Change], Sequence[Change]] = {}
-        for second, first in itertools.product(partners, opening):
-            if first.subject != second.subject and second.topic is not Topic.LAYOUT:
+        for second, first in itertools.product(partners, branch_changes):
+            if first.subject != second.subject and second.aspect is not Aspect.LAYOUT:
                 pairs.setdefault(frozenset((first, second)), _in_order([first, second]))
         yield from itertools.islice(pairs.values(), _MOST_PAIRS)
-        together = list({change.subject: change for change in opening}.values())
+        together = list({change.subject: change for change in branch_changes}.values())
         if len(together) > 2:
             yield _in_order(together)
         rng = random.Random(0)
@@ -287,7 +301,7 @@ class Explorer:
     def _large(self) -> Iterator[Trial | None]:
         """A narrow dtype overflows where the recorded one did not."""
         for change, trial in self._accepted.trials.items():
-            if change.value == "float16" and change.topic is Topic.DTYPE:
+            if change.value == "float16" and change.aspect is Aspect.DTYPE:
                 label = f"large values in {trial.case.label}"
                 yield self.original.attempt(replace(trial.case, label=label, values="large"), trial)
 
@@ -325,17 +339,17 @@ class Explorer:
         )
         plain = [trial for trial in (*self._sized, *made) if trial not in self.original.made]
         bases = list(self._other_bases([t for t in plain if t.case.values == "fresh"], version))
-        opening = self._opening(version)
+        branch_changes = self._branch_changes(version)
         for base, is_other_code in bases:
-            wanted = (c for c in accepted if is_other_code or c.topic in BY_CONFIG)
+            wanted = (c for c in accepted if is_other_code or c.aspect in BY_CONFIG)
             yield (self.original.changed(base, [change]) for change in wanted)
         for base in (first, *(base for base, _ in bases)):
             yield self._values(base)
             yield self._once(("overflow", base), partial(self._near_overflow, base))
-        for change in opening[:_MOST_BASES]:
+        for change in branch_changes[:_MOST_BASES]:
             if trial := self.original.changed(bases[0][0] if bases else first, [change]):
                 yield self._values(trial)
-        for chosen in self._combinations(opening):
+        for chosen in self._combinations(branch_changes):
             yield [self.original.changed(self.original.made[accepted[chosen[0]]].base, chosen)]
         yield self._sizes.at_bounds([*self._sized, *made], version)
         yield self._unread([first, self.original.recorded, *made])
@@ -390,5 +404,12 @@ class Explorer:
 
 def _in_order(chosen: Sequence[Change]) -> list[Change]:
     """A new tensor must be there before its dtype can change."""
-    order = (Topic.NUMBER, Topic.OPTION, Topic.DTYPE, Topic.GRADIENT, Topic.ALIAS, Topic.LAYOUT)
-    return sorted(chosen, key=lambda change: order.index(change.topic))
+    order = (
+        Aspect.NUMBER,
+        Aspect.OPTION,
+        Aspect.DTYPE,
+        Aspect.GRADIENT,
+        Aspect.ALIAS,
+        Aspect.LAYOUT,
+    )
+    return sorted(chosen, key=lambda change: order.index(change.aspect))

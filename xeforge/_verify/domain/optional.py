@@ -13,8 +13,8 @@ import numpy as np
 from xeforge._core.calls import Array, Named, TensorSpec
 from xeforge._core.outcomes import Case, Outcome
 from xeforge._execution.workload.resize import Place
-from xeforge._verify.domain.changes import FLOATS, Change, Topic
-from xeforge._verify.domain.scalars import Ways, setting, with_argument
+from xeforge._verify.domain.changes import FLOATS, Aspect, Change
+from xeforge._verify.domain.scalars import Alternatives, setting, with_argument
 from xeforge._verify.domain.source_facts import SourceFacts, name_of
 from xeforge._verify.trials import Trial
 
@@ -84,7 +84,7 @@ def _tensors(path: str, base: Trial) -> list[Change]:
         shapes = [axes for axes in reversed(shapes) if len(axes) == 1]
     return [
         Change(
-            Topic.OPTION,
+            Aspect.OPTION,
             f"`{path}`",
             "a tensor",
             f"a tensor for `{path}`",
@@ -96,26 +96,26 @@ def _tensors(path: str, base: Trial) -> list[Change]:
     ]
 
 
-def given(path: str, facts: SourceFacts, base: Trial) -> Iterator[Ways]:
+def given(path: str, facts: SourceFacts, base: Trial) -> Iterator[Alternatives]:
     annotation = facts.annotation(path)
     name = name_of(path)
     if "dtype" in name or "dtype" in annotation:
         for dtype in FLOATS[:-1]:
-            yield [setting(Topic.OPTION, path, Named("torch", dtype))]
+            yield [setting(Aspect.OPTION, path, Named("torch", dtype))]
     elif "bool" in annotation:
-        yield from ([setting(Topic.OPTION, path, value)] for value in (True, False))
+        yield from ([setting(Aspect.OPTION, path, value)] for value in (True, False))
     elif "float" in annotation:
-        yield [setting(Topic.OPTION, path, 0.5)]
+        yield [setting(Aspect.OPTION, path, 0.5)]
     elif "int" in annotation:
-        yield [setting(Topic.OPTION, path, value) for value in (3, 32)]
+        yield [setting(Aspect.OPTION, path, value) for value in (3, 32)]
     elif not any(type(value) is str for value in facts.named_values(path)):
         # Code that only asks whether it was given takes a number too, and ignores it.
-        numbers = [] if annotation else [setting(Topic.OPTION, path, n) for n in (3, 32)]
+        numbers = [] if annotation else [setting(Aspect.OPTION, path, n) for n in (3, 32)]
         yield [*numbers, *_tensors(path, base)]
 
 
-def omitted(base: Trial, facts: SourceFacts) -> Iterator[Ways]:
+def omitted(base: Trial, facts: SourceFacts) -> Iterator[Alternatives]:
     """None in place of each tensor that the source compares with None."""
     for path in base.case.call.tensors():
         if None in facts.named_values(path):
-            yield [setting(Topic.OPTION, path, None)]
+            yield [setting(Aspect.OPTION, path, None)]

@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 
 from xeforge._core import private
 from xeforge._core.outcomes import Case, Outcome, Run
-from xeforge._verify.domain.changes import BY_CONFIG, FLOATS, Change, Topic
+from xeforge._verify.domain.changes import BY_CONFIG, FLOATS, Aspect, Change
 from xeforge._verify.sizes import Sizes
-from xeforge._verify.trials import Trial, mishandling
+from xeforge._verify.trials import Trial, original_failure
 
 Runner = Callable[[Case, Run], Outcome]
 _QUICK_SECONDS = 0.01
@@ -17,15 +17,15 @@ _LEAST_SECONDS = 4.0
 
 
 @dataclass(frozen=True)
-class Made:
+class Derivation:
     """How a trial came about, so that it can be made again at other sizes."""
 
     base: Trial
     changes: tuple[Change, ...]
 
 
-class Original:
-    """Keeps each trial, so that a call is run once however many candidates are checked on it."""
+class OriginalRunner:
+    """Runs the original on varied calls, once each however many candidates are checked on them."""
 
     def __init__(self, run: Runner, recorded: Trial, learned: Sizes, dropped: list[str]) -> None:
         self.run = run
@@ -36,15 +36,15 @@ class Original:
         self._too_big: dict[tuple[int, ...], float] = {}
         """Each with the seconds that were not enough."""
         self._changed: dict[tuple[Trial, tuple[Change, ...]], Trial | None] = {}
-        self.made: dict[Trial, Made] = {}
+        self.made: dict[Trial, Derivation] = {}
 
     def drop(self, label: str, reason: str) -> None:
         if (line := private.without_keys(f"{label}: {reason}")) not in self._dropped:
             self._dropped.append(line)
 
-    def mishandles(self, case: Case, outcome: Outcome, base: Outcome, *, may_ignore: bool) -> str:
+    def failure_on(self, case: Case, outcome: Outcome, base: Outcome, *, may_ignore: bool) -> str:
         """What the original does wrong here, that it does not on `base`."""
-        if reason := mishandling(case, outcome, base, may_ignore=may_ignore):
+        if reason := original_failure(case, outcome, base, may_ignore=may_ignore):
             return reason
         if not may_ignore and (paths := outcome.untouched - base.untouched):
             return f"it ignores part of {min(paths)}"
@@ -58,7 +58,7 @@ class Original:
         run = Run(seconds=max(_LEAST_SECONDS, 4 * base.outcome.seconds))
         case = replace(case, label=private.without_keys(case.label))
         outcome = self.run(case, run)
-        if reason := self.mishandles(case, outcome, base.outcome, may_ignore=may_ignore):
+        if reason := self.failure_on(case, outcome, base.outcome, may_ignore=may_ignore):
             self.drop(case.label, reason)
             return None
         return Trial(
@@ -80,7 +80,7 @@ class Original:
             self._at[key] = None
             if outcome.too_big:
                 self._too_big[key] = seconds
-            elif reason := mishandling(case, outcome, self.recorded.outcome):
+            elif reason := original_failure(case, outcome, self.recorded.outcome):
                 self.drop(label, reason)
             else:
                 is_quick = outcome.seconds < _QUICK_SECONDS or every_config
@@ -93,7 +93,7 @@ class Original:
         if (key := (base, tuple(changes))) not in self._changed:
             self._changed[key] = trial = self._change(base, changes)
             if trial:
-                self.made[trial] = Made(base, tuple(changes))
+                self.made[trial] = Derivation(base, tuple(changes))
         return self._changed[key]
 
     def _change(self, base: Trial, changes: Sequence[Change]) -> Trial | None:
@@ -109,6 +109,6 @@ class Original:
         # A recorded tensor's values were for its recorded shape and type.
         case = replace(case, label=label, values="fresh")
         trial = self.attempt(case, base, may_ignore=any(change.may_ignore for change in changes))
-        by_config = any(change.topic in BY_CONFIG for change in changes)
-        is_retyped = any(c.topic is Topic.DTYPE or c.value in FLOATS for c in changes)
+        by_config = any(change.aspect in BY_CONFIG for change in changes)
+        is_retyped = any(c.aspect is Aspect.DTYPE or c.value in FLOATS for c in changes)
         return trial and replace(trial, every_config=by_config, is_retyped=is_retyped)

@@ -11,11 +11,11 @@ from typing import Any
 
 from xeforge._core.calls import LAUNCH_OPTIONS, Call, Named, TensorSpec
 from xeforge._execution.workload.resize import SCALAR, Place, places, resized
-from xeforge._verify.domain.changes import FLOATS, MOST_TENSORS, Change, Topic, distinct, on_call
+from xeforge._verify.domain.changes import FLOATS, MOST_TENSORS, Aspect, Change, distinct, on_call
 from xeforge._verify.domain.source_facts import SourceFacts, name_of
 from xeforge._verify.sizes import Sizes
 
-Ways = Sequence[Change]
+Alternatives = Sequence[Change]
 """Ways to give an argument one value. The first that the original handles is used."""
 _MOST_VALUES = 10
 _LARGEST = 1 << 16
@@ -31,16 +31,16 @@ def with_argument(call: Call, path: str, value: Any) -> Call:
     return call.map(lambda at, leaf: value if at == path else leaf)
 
 
-def setting(topic: Topic, path: str, value: Any, *, may_ignore: bool = True) -> Change:
+def setting(aspect: Aspect, path: str, value: Any, *, may_ignore: bool = True) -> Change:
     shown = value.qualname if isinstance(value, Named) else repr(value)
     change = on_call(lambda call: with_argument(call, path, value))
-    return Change(topic, f"`{path}`", shown, f"`{path}` = {shown}", change, may_ignore)
+    return Change(aspect, f"`{path}`", shown, f"`{path}` = {shown}", change, may_ignore)
 
 
 def free_arguments(learned: Sizes, facts: SourceFacts) -> dict[str, Any]:
     """The arguments that are neither tensors nor follow from their sizes, with their values."""
     recorded = dict(learned.call.leaves())
-    grown = dict(learned.at([3 * knob.recorded for knob in learned.knobs]).leaves())
+    grown = dict(learned.at([3 * dim.recorded for dim in learned.dims]).leaves())
 
     def is_free(path: str, value: int) -> bool:
         # A group size may equal some dimension by chance.
@@ -135,14 +135,14 @@ def _others(values: Sequence[Any], recorded: Any) -> list[Any]:
     return [value for value in dict.fromkeys(values) if value != recorded][:_MOST_VALUES]
 
 
-def _integers(path: str, recorded: int, named: list[int], call: Call) -> Iterator[Ways]:
+def _integers(path: str, recorded: int, named: list[int], call: Call) -> Iterator[Alternatives]:
     counts = _group_counts(call, recorded)
     # A tile, or a length, that is too small leaves data out. That is no call to be held to.
     is_extent = (path, SCALAR) in places(call) or (_is_power_of_two(recorded) and recorded >= 16)
     named = [value for value in named if abs(value) <= _LARGEST]
     near = _other_groups(recorded, call) if counts else _near_integers(recorded)
     for value in _others([*named, *near], recorded):
-        plain = setting(Topic.NUMBER, path, value, may_ignore=not is_extent or value in named)
+        plain = setting(Aspect.NUMBER, path, value, may_ignore=not is_extent or value in named)
         if counts and value > 0:
             yield [_regrouped(plain, path, value, counts), replace(plain, may_ignore=False)]
         elif recorded == 0 and value == 3:
@@ -158,7 +158,9 @@ def _names(leaf: Named, facts: SourceFacts) -> list[Named]:
     return [replace(leaf, qualname=f"{enum}.{member}") for member in facts.members(enum)]
 
 
-def other_values(path: str, recorded: Any, facts: SourceFacts, call: Call) -> Iterator[Ways]:
+def other_values(
+    path: str, recorded: Any, facts: SourceFacts, call: Call
+) -> Iterator[Alternatives]:
     """`call` is the recorded one."""
     named = facts.named_values(path)
     options: list[Any] = [None] if None in named else []
@@ -169,36 +171,40 @@ def other_values(path: str, recorded: Any, facts: SourceFacts, call: Call) -> It
     elif type(recorded) is float:
         bounds = [float(n) for n in named if type(n) is float or (type(n) is int and n >= 0)]
         for value in _others([*_near_floats(recorded), *bounds], recorded):
-            yield [setting(Topic.NUMBER, path, value)]
+            yield [setting(Aspect.NUMBER, path, value)]
     elif isinstance(recorded, Named):
         options += _names(recorded, facts)
     if recorded is None or type(recorded) is str:
         options += [value for value in named if type(value) is str]
     for value in _others(options, recorded):
-        yield [setting(Topic.OPTION, path, value)]
+        yield [setting(Aspect.OPTION, path, value)]
 
 
-def spellings(call: Call, facts: SourceFacts) -> Iterator[Ways]:
+def spellings(call: Call, facts: SourceFacts) -> Iterator[Alternatives]:
     """A tuple for an int, an int for a tuple, and keywords by position."""
     for name, value in (facts.defaults() | dict(call.arguments)).items():
         if type(value) is int and facts.has_spellings(name):
             for last in (value, value + 1):
                 tuples = ((*[value] * others, last) for others in (1, 2, 0))
-                yield [setting(Topic.OPTION, name, each) for each in tuples]
+                yield [setting(Aspect.OPTION, name, each) for each in tuples]
         elif type(value) in (tuple, list) and facts.has_spellings(name):
-            yield [setting(Topic.OPTION, name, n) for n in value[:1] if type(n) is int]
+            yield [setting(Aspect.OPTION, name, n) for n in value[:1] if type(n) is int]
     for words, arguments in _repacked(call, *facts.packs()):
-        yield [Change(Topic.OPTION, "arguments", words, words, on_call(arguments), may_ignore=True)]
+        yield [
+            Change(Aspect.OPTION, "arguments", words, words, on_call(arguments), may_ignore=True)
+        ]
 
 
-def left_out(call: Call, original: SourceFacts, edited: SourceFacts) -> Iterator[Ways]:
+def left_out(call: Call, original: SourceFacts, edited: SourceFacts) -> Iterator[Alternatives]:
     """Each argument that was given, where an edit has changed its default."""
     theirs = edited.defaults()
     for name, default in original.defaults().items():
         if name in call.arguments and (name not in theirs or theirs[name] != default):
             change = on_call(partial(_without, name))
             label = f"`{name}` left to its default"
-            yield [Change(Topic.OPTION, f"`{name}`", "its default", label, change, may_ignore=True)]
+            yield [
+                Change(Aspect.OPTION, f"`{name}`", "its default", label, change, may_ignore=True)
+            ]
 
 
 def _repacked(call: Call, args: str, kwargs: str) -> Iterator[tuple[str, Callable[[Call], Call]]]:

@@ -1,4 +1,4 @@
-"""The sizes that a version's own code asks for: none, loops that repeat, and its conditions."""
+"""Finds sizes that exercise the code: empty tensors, repeating loops, bounds of conditions."""
 
 from __future__ import annotations
 
@@ -11,16 +11,16 @@ from xeforge._core.outcomes import Case, Outcome, Run
 from xeforge._execution.workload.resize import SCALAR, places, resized
 from xeforge._verify.domain import steering
 from xeforge._verify.domain.changes import Change
-from xeforge._verify.domain.original import Original, Runner
+from xeforge._verify.domain.original import OriginalRunner, Runner
 from xeforge._verify.domain.source_facts import SourceFacts
-from xeforge._verify.domain.steering import Aim
-from xeforge._verify.sizes import Knob
+from xeforge._verify.domain.steering import Goal
+from xeforge._verify.sizes import with_size
 from xeforge._verify.trials import Trial
 
 _FAR = (1 << 25, 1 << 15, 1 << 11)
 """The sizes at which trips are counted. The first that a version accepts is used."""
-_SHARED_SECONDS = 0.5
-_OWN_SECONDS = 6.0
+_ORIGINAL_SECONDS = 0.5
+_CANDIDATE_SECONDS = 6.0
 """The longest trial for a loop or a condition of the original, and of the candidate alone."""
 _EDGE_SECONDS = 0.05
 _MOST_STEPS = 24
@@ -53,35 +53,34 @@ def features(outcome: Outcome) -> set[Hashable]:
 
 
 class SizeSearch:
-    def __init__(self, original: Original, base: Trial) -> None:
+    """Makes trials at sizes that are worked out from what the code counts and compares."""
+
+    def __init__(self, original: OriginalRunner, base: Trial) -> None:
         self._original = original
         self._base = base
-        self._knobs = original.learned.knobs
-        self._thin = [min(knob.nearest(3 + 2 * (i % 2)), knob.small) for i, knob in self._each()]
+        self._dims = original.learned.dims
+        self._thin = [
+            min(dim.nearest(3 + 2 * (i % 2)), dim.small) for i, dim in enumerate(self._dims)
+        ]
         self._own: dict[int, set[int]] = {}
-        """By knob, the sizes at which the original's loops repeat."""
+        """By dim, the sizes at which the original's loops repeat."""
         self.refused_empty: list[Case] = []
-
-    def _each(self) -> Iterator[tuple[int, Knob]]:
-        return enumerate(self._knobs)
-
-    def _with(self, others: Sequence[int], position: int, size: int) -> list[int]:
-        return [*others[:position], size, *others[position + 1 :]]
 
     def degenerate(self) -> Iterator[Trial | None]:
         """Each size by itself as 0, and as 1, which Triton compiles as a constant."""
         base = self._base
-        for position, knob in self._each():
-            emptied = (*knob.places, *knob.scaled, *(place for place, _ in knob.counted))
+        for position, dim in enumerate(self._dims):
+            emptied = (*dim.places, *dim.scaled, *(place for place, _ in dim.counted))
             sizes = places(base.case.call) | dict.fromkeys(emptied, 0)
             case = replace(base.case, call=resized(base.case.call, sizes), label="empty tensors")
             if any(axis != SCALAR for _, axis in emptied):
                 trial = self._original.attempt(replace(case, values="fresh"), base)
-                self.refused_empty += [] if trial else [case]
+                if trial is None:
+                    self.refused_empty.append(case)
                 yield trial and replace(trial, sizes=None, resized=True)
-            if base.sizes and len(self._knobs) > 1 and base.sizes[position] != 1:
-                ones = self._with(base.sizes, position, 1)
-                trial = self._original.at(ones, "one size of one", _SHARED_SECONDS)
+            if base.sizes and len(self._dims) > 1 and base.sizes[position] != 1:
+                ones = with_size(base.sizes, position, 1)
+                trial = self._original.at(ones, "one size of one", _ORIGINAL_SECONDS)
                 yield trial and replace(trial, every_config=False)
 
     def _counts(self, run: Runner, sizes: Sequence[int], config: int) -> steering.Counts:
@@ -94,10 +93,10 @@ class SizeSearch:
     def _repeating_sizes(self, run: Runner, configs: int) -> dict[int, set[int]]:
         @cache
         def count_at(config: int, position: int, size: int) -> steering.Counts:
-            valid = steering.valid(self._knobs[position], size, 1)
-            return self._counts(run, self._with(self._thin, position, valid), config)
+            valid = steering.valid(self._dims[position], size, 1)
+            return self._counts(run, with_size(self._thin, position, valid), config)
 
-        found: dict[int, set[int]] = {position: set() for position, _ in self._each()}
+        found: dict[int, set[int]] = {position: set() for position, _ in enumerate(self._dims)}
         for config in range(configs):
             few = self._counts(run, self._thin, config)
             for position in found if few else ():
@@ -109,10 +108,10 @@ class SizeSearch:
     def _long(self, position: int, size: int, seconds: float) -> Trial | None:
         """With the other sizes as the base's if that is quick, and otherwise as small as can be."""
         quick = self._base.sizes and self._original.at(
-            self._with(self._base.sizes, position, size), REPEATING, 0.03, every_config=True
+            with_size(self._base.sizes, position, size), REPEATING, 0.03, every_config=True
         )
         return quick or self._original.at(
-            self._with(self._thin, position, size), REPEATING, seconds, every_config=True
+            with_size(self._thin, position, size), REPEATING, seconds, every_config=True
         )
 
     def repeating(self, version: SteeredCode) -> Iterator[Trial | None]:
@@ -128,9 +127,11 @@ class SizeSearch:
                 {min(own, default=0), max(own, default=0), max(new, default=0)} - {0}
             ):
                 is_new = size > max(own, default=0)
-                valid = steering.valid(self._knobs[position], size | 1, 1)
-                yield self._long(position, valid, _OWN_SECONDS if is_new else _SHARED_SECONDS)
-                if is_new and self._original.is_too_big(self._with(self._thin, position, valid)):
+                valid = steering.valid(self._dims[position], size | 1, 1)
+                yield self._long(
+                    position, valid, _CANDIDATE_SECONDS if is_new else _ORIGINAL_SECONDS
+                )
+                if is_new and self._original.is_too_big(with_size(self._thin, position, valid)):
                     version.out_of_reach.append(valid)
 
     def _moved(self, start: Trial, sizes: Sequence[int], seconds: float) -> Trial | None:
@@ -141,37 +142,37 @@ class SizeSearch:
 
     def at_bounds(self, trials: Sequence[Trial], version: SteeredCode) -> Iterator[Trial]:
         """Each new trial may reach the next part of a condition, which is then steered in turn."""
-        done: set[Aim] = set()
+        done: set[Goal] = set()
         lacks_branch = cache(version.lacks_branch)
 
         def note(trial: Trial) -> list[Outcome]:
             outcomes = [trial.outcome, *version.seen.get(trial, ())]
             found = (each for outcome in outcomes for each in outcome.comparisons)
-            done.update(aim for comparison in found for aim in steering.shown(comparison))
+            done.update(goal for comparison in found for goal in steering.shown(comparison))
             return outcomes
 
         for trial in trials:
             note(trial)
         starts = [self._base, *(t for t in trials if t.sizes and t.case.values == "fresh")]
-        tried: set[tuple[Aim, int, bool]] = set()
+        tried: set[tuple[Goal, int, bool]] = set()
         for start in (each for each in starts if each.sizes):
             assert start.sizes is not None
             shared = {each.source for each in start.outcome.comparisons}
             compared = dict.fromkeys(c for outcome in note(start) for c in outcome.comparisons)
             for comparison in compared:
-                for aim, position, size in steering.moves(comparison, self._knobs, start.sizes):
+                for goal, position, size in steering.moves(comparison, self._dims, start.sizes):
                     # A size that is too big beside the base's others may do beside small ones.
-                    attempt = (aim, position, start.outcome.seconds < self._base.outcome.seconds)
-                    if aim in done or attempt in tried or version.steps >= _MOST_STEPS:
+                    attempt = (goal, position, start.outcome.seconds < self._base.outcome.seconds)
+                    if goal in done or attempt in tried or version.steps >= _MOST_STEPS:
                         continue
                     # The original's own condition needs each outcome, and an edit's its very edge.
-                    if aim.source in shared and any(map(aim.is_on_side_of, done)):
+                    if goal.source in shared and any(map(goal.is_on_side_of, done)):
                         continue
                     tried.add(attempt)
                     seconds = _EDGE_SECONDS
-                    if version.spent < _OWN_SECONDS and lacks_branch():
-                        seconds = _SHARED_SECONDS if aim.source in shared else _OWN_SECONDS
-                    sizes = self._with(start.sizes, position, size)
+                    if version.spent < _CANDIDATE_SECONDS and lacks_branch():
+                        seconds = _ORIGINAL_SECONDS if goal.source in shared else _CANDIDATE_SECONDS
+                    sizes = with_size(start.sizes, position, size)
                     if moved := self._moved(start, sizes, seconds):
                         if moved not in version.seen:
                             version.steps += 1
@@ -181,12 +182,12 @@ class SizeSearch:
                         note(moved)
                         starts.append(moved)
                     if not self._original.is_too_big(sizes):
-                        done.add(aim)
+                        done.add(goal)
 
     def at_kernel_bounds(self, bounds: Sequence[int]) -> Iterator[Trial | None]:
         """What a kernel compares cannot be watched, so each size takes each bound in turn."""
         wanted = sorted({bound for bound in bounds if 8 < bound <= _FAR[1]})[:_MOST_BOUNDS]
-        for bound, (position, knob) in itertools.product(wanted, self._each()):
+        for bound, (position, dim) in itertools.product(wanted, enumerate(self._dims)):
             for size in (bound, bound + 1) if self._base.sizes else ():
-                sizes = self._with(self._thin, position, steering.valid(knob, size, 1))
+                sizes = with_size(self._thin, position, steering.valid(dim, size, 1))
                 yield self._original.at(sizes, _BOUND, 2 * _EDGE_SECONDS)

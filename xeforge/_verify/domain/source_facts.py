@@ -40,9 +40,10 @@ def _name(node: ast.AST | None) -> str:
 
 
 class SourceFacts:
-    """Names are followed through assignments and calls, from a launcher into its kernels.
+    """The values that an operation's source names for each argument, and how it uses them.
 
-    Scopes are ignored. A value that is named for no reason costs one run of the original.
+    Names are followed through assignments and calls, from a launcher into its kernels. Scopes are
+    ignored, since a value that is named for no reason costs only one run of the original.
     """
 
     def __init__(self, module: Module, operation: Operation) -> None:

@@ -56,7 +56,7 @@ def _written(outcome: Outcome) -> dict[str, TensorResult]:
 
 def absorbs(outcome: Outcome) -> bool:
     """Whether the original may have taken -inf for a mask, as a softmax or a maximum does."""
-    results = [numbers.numbers(t)[~numbers.unwritten(t)] for t in _written(outcome).values()]
+    results = [numbers.as_array(t)[~numbers.unwritten(t)] for t in _written(outcome).values()]
     has_nan = any(np.isnan(each).any() for each in results)
     return not has_nan and (not results or any(np.isfinite(each).any() for each in results))
 
@@ -64,7 +64,7 @@ def absorbs(outcome: Outcome) -> bool:
 def spreads(outcome: Outcome, spec: TensorSpec) -> bool:
     """Whether the infinities in a tensor reached results of another shape, as through a sum."""
     others = (t for t in _written(outcome).values() if t.shape != spec.shape)
-    return any(np.isinf(numbers.numbers(tensor)).any() for tensor in others)
+    return any(np.isinf(numbers.as_array(tensor)).any() for tensor in others)
 
 
 def masked(case: Case, path: str, spec: TensorSpec, axis: int) -> Iterator[Case]:
@@ -86,7 +86,7 @@ def without_lost(outcome: Outcome, *, keeps_infinities: bool) -> Outcome:
     """The outcome with each result that the original lost marked unwritten, and so not compared."""
     values = dict(outcome.values)
     for path, tensor in _written(outcome).items():
-        found = numbers.numbers(tensor)
+        found = numbers.as_array(tensor)
         lost = np.isnan(found) if keeps_infinities else ~(abs(found) < _HUGE)
         if len(lost) == len(tensor.raw):
             poison = np.frombuffer(bytes([poison_byte(tensor.dtype)]) * 8, tensor.raw.dtype)[0]
@@ -106,7 +106,7 @@ def near_overflow(case: Case, run: Callable[[Case], Outcome]) -> Case | None:
 
     def overflows(step: int) -> bool:
         outcome = run(filled(step))
-        results = (numbers.numbers(t)[~numbers.unwritten(t)] for t in _written(outcome).values())
+        results = (numbers.as_array(t)[~numbers.unwritten(t)] for t in _written(outcome).values())
         return bool(outcome.trouble) or not all(np.isfinite(each).all() for each in results)
 
     first = bisect.bisect_left(range(_STEPS), True, key=overflows)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from xeforge._core.outcomes import Comparison, Outcome
-from xeforge._verify.sizes import Knob
+from xeforge._verify.sizes import Dim
 
 _TRIPS = 2.3
 """Two whole blocks, and a part of a third."""
@@ -53,7 +53,7 @@ def repeating_sizes(few: Counts, count_at: Callable[[int], Counts], far: int) ->
 
 
 @dataclass(frozen=True)
-class Aim:
+class Goal:
     """A relation between the two sides of a comparison, which some input should show."""
 
     source: str
@@ -61,32 +61,33 @@ class Aim:
     distance: int
     """From the bound. Of a remainder: 0 for none, and 1 for any."""
 
-    def is_on_side_of(self, other: Aim) -> bool:
+    def is_on_side_of(self, other: Goal) -> bool:
         is_same = (self.source, self.bound) == (other.source, other.bound)
         return is_same and self.distance * other.distance > 0
 
 
-def shown(comparison: Comparison) -> Iterator[Aim]:
+def shown(comparison: Comparison) -> Iterator[Goal]:
+    """The goals that an input has reached, if it led to this comparison."""
     source = comparison.source
     left = comparison.left
     right = comparison.right
     if comparison.operator == "%":
-        yield Aim(source, right, int(bool(right and left % right)))
+        yield Goal(source, right, int(bool(right and left % right)))
     else:
-        yield Aim(source, right, left - right)
-        yield Aim(source, left, right - left)
+        yield Goal(source, right, left - right)
+        yield Goal(source, left, right - left)
 
 
-def valid(knob: Knob, size: float, direction: int) -> int:
-    """The nearest size that the knob may have, rounded up unless `direction` is negative."""
+def valid(dim: Dim, size: float, direction: int) -> int:
+    """The nearest size that the dim may have, rounded up unless `direction` is negative."""
     rounded = math.floor if direction < 0 else math.ceil
-    if knob.step == 0:
+    if dim.step == 0:
         return int(2 ** rounded(math.log2(max(size, 1))))
-    return int(rounded(size / knob.step)) * knob.step
+    return int(rounded(size / dim.step)) * dim.step
 
 
-def _movers(value: int, knobs: Sequence[Knob], sizes: Sequence[int]) -> list[tuple[int, int]]:
-    """The knobs that a value may be computed from, each with the factor between the two."""
+def _dims_behind(value: int, dims: Sequence[Dim], sizes: Sequence[int]) -> list[tuple[int, int]]:
+    """The dims that a value may be computed from, each with the factor between the two."""
     exact = [(i, 1) for i, size in enumerate(sizes) if size == value]
     factors = [(i, value // n) for i, n in enumerate(sizes) if n > 1 and value and not value % n]
     rounded = [(i, 1) for i, n in enumerate(sizes) if n > 4 and value == 1 << (n - 1).bit_length()]
@@ -94,24 +95,24 @@ def _movers(value: int, knobs: Sequence[Knob], sizes: Sequence[int]) -> list[tup
 
 
 def moves(
-    comparison: Comparison, knobs: Sequence[Knob], sizes: Sequence[int]
-) -> Iterator[tuple[Aim, int, int]]:
-    """Each aim, with a knob and a size for it that would reach the aim."""
+    comparison: Comparison, dims: Sequence[Dim], sizes: Sequence[int]
+) -> Iterator[tuple[Goal, int, int]]:
+    """Each goal, with a dim and a size for it that would reach the goal."""
     source = comparison.source
     left = comparison.left
     right = comparison.right
     if comparison.operator == "%":
-        for position, factor in _movers(left, knobs, sizes) if right > 1 else ():
-            step = math.lcm(right // math.gcd(right, factor), knobs[position].step or 1)
-            yield Aim(source, right, 0), position, step * max(1, sizes[position] // step)
-            yield Aim(source, right, 1), position, valid(knobs[position], step + 1, 1)
+        for position, factor in _dims_behind(left, dims, sizes) if right > 1 else ():
+            step = math.lcm(right // math.gcd(right, factor), dims[position].step or 1)
+            yield Goal(source, right, 0), position, step * max(1, sizes[position] // step)
+            yield Goal(source, right, 1), position, valid(dims[position], step + 1, 1)
         return
     if left == right and comparison.operator == "==":
         return
     distances = (0,) if comparison.operator == "==" else (1, 0, -1)
     for value, bound in ((left, right), (right, left)):
-        for position, factor in _movers(value, knobs, sizes):
+        for position, factor in _dims_behind(value, dims, sizes):
             for distance in distances:
-                size = valid(knobs[position], (bound + distance) / factor, distance)
+                size = valid(dims[position], (bound + distance) / factor, distance)
                 if size > 0 and size * factor <= _LARGEST:
-                    yield Aim(source, bound, distance), position, size
+                    yield Goal(source, bound, distance), position, size

@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 
 from xeforge._core import private
 from xeforge._verify.domain import special_values
-from xeforge._verify.domain.explorer import Explorer
+from xeforge._verify.domain.explorer import DomainExplorer
 from xeforge._verify.trials import Trial
 
 _VALUES = (special_values.MINUS_INFINITY, special_values.LOWEST, special_values.NAN_UNREAD)
@@ -25,14 +25,14 @@ def _values(checked: Sequence[Trial]) -> str:
     return f"values: {', '.join(dict.fromkeys(found))}"
 
 
-def untried(explorers: Sequence[Explorer]) -> tuple[str, ...]:
+def untried(explorers: Sequence[DomainExplorer]) -> tuple[str, ...]:
     """The arguments for which the original handled no other value that was tried."""
     paths = (p for each in explorers for p in each.arguments if f"`{p}`" not in each.varied)
     return tuple(dict.fromkeys(paths))
 
 
 def lines(
-    explorers: Sequence[Explorer], checked: Sequence[Trial], excused: Collection[str]
+    explorers: Sequence[DomainExplorer], checked: Sequence[Trial], excused: Collection[str]
 ) -> tuple[str, ...]:
     varied: dict[str, list[str]] = defaultdict(list)
     for explorer in explorers:

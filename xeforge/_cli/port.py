@@ -63,8 +63,7 @@ def port(
     verbose: options.Verbose = False,
 ) -> None:
     """Print one verified patch for all of DIR. The workload is the command after `--`."""
-    from xeforge._driver import specs
-    from xeforge._driver.project import flow
+    from xeforge._driver import port_codebase, specs
     from xeforge._report import project, terminal
     from xeforge._store import commit
 
@@ -77,7 +76,9 @@ def port(
     if commit.recover():
         terminal.progress("an earlier --write was cut short, and is now finished")
     with specs.opened(spec, variant, None, cli.obj) as run:
-        ported = flow.port(scope, run.command if run else cli.obj, chosen, terminal.progress)
+        ported = port_codebase.port(
+            scope, run.command if run else cli.obj, chosen, terminal.progress
+        )
     if run:
         ported.report.notes[:0] = run.notes
     # The patch comes first, so that a refused write loses no work.

@@ -17,8 +17,7 @@ from xeforge._core import settings
 from xeforge._core.errors import InputError
 from xeforge._core.results import Patch, Result
 from xeforge._core.scope import Scope
-from xeforge._driver import deployment
-from xeforge._driver.project import flow
+from xeforge._driver import deployment, port_codebase
 from xeforge._execution.fake_device.marks import tensors_in
 from xeforge._report import json_report, project
 from xeforge._runtime import options, places
@@ -80,7 +79,7 @@ def _ported(
         raise InputError(f"{name} has no code but that of installed packages, and no kernel")
     scope = replace(scope, folder=Path(os.path.commonpath([f.parent for f in files])), files=files)
     chosen = settings.resolve(**flags, autotune=False, triton_version=wrappers.VERSION)
-    ported = flow.port(scope, command, chosen, say, places.DEFAULT_TARGET)
+    ported = port_codebase.port(scope, command, chosen, say, places.DEFAULT_TARGET)
     if ported.report.failure:
         raise ported.report.failure.error()
     report = json.loads(project.as_json(ported.report))

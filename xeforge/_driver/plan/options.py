@@ -12,10 +12,10 @@ from xeforge._analysis.index import bound_by, index
 from xeforge._core.project import Option
 from xeforge._core.reports import OperationReport
 from xeforge._driver.plan.solver import Plan
-from xeforge._driver.plan.versions import EXACT, FileVersion
 from xeforge._driver.project.by_file import FilePass
 from xeforge._driver.project.codebase import Codebase
 from xeforge._driver.project.profile import WorkloadProfile, scale_of
+from xeforge._driver.project.versions import EXACT, FileVersion
 from xeforge._edit import pieces
 from xeforge._edit.patch import Patch
 from xeforge._edit.pieces import Piece

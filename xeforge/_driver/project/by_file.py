@@ -15,8 +15,7 @@ from xeforge._driver.context import Context, Surroundings
 from xeforge._driver.diagnosis import Diagnosis, suitable
 from xeforge._driver.operations import refreshed, trimmed
 from xeforge._driver.optimize import FileOptimizer
-from xeforge._driver.plan import versions
-from xeforge._driver.project import resume
+from xeforge._driver.project import resume, versions
 from xeforge._driver.project.codebase import Codebase
 from xeforge._driver.project.inventory import Node
 from xeforge._driver.project.llm_context import describe_surroundings

@@ -16,7 +16,7 @@ from xeforge._analysis.writing import write_atomically
 from xeforge._core import private
 from xeforge._core.reports import Report
 from xeforge._core.version import __version__
-from xeforge._driver.plan.versions import FileVersion
+from xeforge._driver.project.versions import FileVersion
 from xeforge._store import state
 from xeforge._store.digests import digest
 

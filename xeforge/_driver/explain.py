@@ -17,6 +17,7 @@ from xeforge._driver.diagnosis import Profiling, findings
 from xeforge._perf import porting, ranking
 from xeforge._perf.launch_analyzer import LaunchAnalyzer, Use
 from xeforge._perf.roofline import ceilings, of_profiles
+from xeforge._perf.speed import labelled
 from xeforge._verify import autotune_faults
 from xeforge._verify.reference import Reference
 
@@ -69,7 +70,7 @@ def _launch(
     reports = []
     for i, config in enumerate(configs):
         shown = summary.shown_config(use, config)
-        time = summary.labelled(context.target, times[i], context.comparator.basis)
+        time = labelled(context.target, times[i], context.comparator.basis)
         reports.append(ConfigReport(shown, time, facts.get(i), i in timed, i in pruned))
     best = min(allowed, key=times.__getitem__)
     return LaunchReport(use.view.kernel, str(use.call), tuple(reports)), configs[best], times[best]
@@ -103,7 +104,7 @@ def _explain(
         operation.name,
         context.comparator.basis,
         sum(call.count for call in operation.calls),
-        summary.labelled(context.target, total, context.comparator.basis),
+        labelled(context.target, total, context.comparator.basis),
         of_profiles(profiles, total, context.target),
         sorted([*known, *findings(context, analyzer, heaviest)], key=lambda finding: finding.line),
         [report for report, _, _ in found.values()],

@@ -11,7 +11,6 @@ from xeforge._analysis.index import index
 from xeforge._backends import backend_for
 from xeforge._core.calls import Config, Operation
 from xeforge._core.errors import Unmeasured, XeforgeError
-from xeforge._core.evidence import Time
 from xeforge._core.reports import (
     ConfigReport,
     LaunchReport,
@@ -20,7 +19,6 @@ from xeforge._core.reports import (
     Roofline,
     Step,
 )
-from xeforge._core.target import Target
 from xeforge._driver import port
 from xeforge._driver.diagnosis import Profiling, findings
 from xeforge._driver.evaluator import ProposerKind
@@ -28,15 +26,10 @@ from xeforge._driver.policies import Check
 from xeforge._driver.workspace import Workspace
 from xeforge._perf.launch_analyzer import LaunchAnalyzer, Use
 from xeforge._perf.roofline import ceilings, of_profiles
-from xeforge._perf.speed import SpeedComparator
+from xeforge._perf.speed import SpeedComparator, labelled
 
 _TUNED_LAUNCH_US = 14.0
 """The Python time of a launch through `triton.autotune`, which is twice that of a bare one."""
-
-
-def labelled(target: Target, microseconds: float, basis: str) -> Time | None:
-    on = target.product if basis == "measured" else target.name
-    return Time(microseconds, basis, on) if math.isfinite(microseconds) else None
 
 
 def shown_config(use: Use, config: Config) -> Config:

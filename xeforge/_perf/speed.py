@@ -9,6 +9,8 @@ from dataclasses import dataclass
 
 from xeforge._core.calls import Call, Operation
 from xeforge._core.errors import DoesNotFit, Unmeasured, XeforgeError
+from xeforge._core.evidence import Time
+from xeforge._core.target import Target
 from xeforge._perf.launch_analyzer import LaunchAnalyzer, Use
 
 Rounds = Sequence[tuple[float, float]]
@@ -43,6 +45,12 @@ class SpeedComparison:
     def speedup(self) -> float | None:
         before, after = map(sum, zip(*self.times.values(), strict=True))
         return before / after if math.isfinite(before + after) and after else None
+
+
+def labelled(target: Target, microseconds: float, basis: str) -> Time | None:
+    """A time that says where it came from, or None if there is no time."""
+    on = target.product if basis == "measured" else target.name
+    return Time(microseconds, basis, on) if math.isfinite(microseconds) else None
 
 
 def _gain(rounds: Rounds) -> tuple[float, float]:

@@ -10,9 +10,8 @@ from typing import Any
 
 from xeforge._core.calls import Call, Operation
 from xeforge._core.evidence import Time
-from xeforge._driver.summary import labelled
 from xeforge._perf.launch_analyzer import LaunchAnalyzer
-from xeforge._perf.speed import MEASURED_MARGIN, SpeedComparator, decide
+from xeforge._perf.speed import MEASURED_MARGIN, SpeedComparator, decide, labelled
 from xeforge._verify.sizes import Sizes
 
 SEND_GBS = 10.0

@@ -25,10 +25,10 @@ from xeforge._driver.context import Project
 from xeforge._driver.project.inventory import Inventory, Node
 from xeforge._driver.project.walk import Walk
 from xeforge._driver.session import Session
-from xeforge._driver.summary import labelled
 from xeforge._edit import changes, skips
 from xeforge._edit.patch import Patch
 from xeforge._execution.workload import request
+from xeforge._perf.speed import labelled
 from xeforge._worker.fleet import in_threads
 
 if TYPE_CHECKING:

@@ -7,7 +7,8 @@ from hypothesis import settings
 import warm
 from xeforge._core import private
 from xeforge._edit import withheld
-from xeforge._worker import forker, watch
+from xeforge._worker import watch
+from xeforge._worker.pool import reused
 
 # Tests run side by side, and a thread pool that waits for work spins.
 os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
@@ -22,7 +23,7 @@ def _own_state(tmp_path_factory):
     os.environ["XEFORGE_HOME"] = str(tmp_path_factory.mktemp("home"))
     os.environ["TRITON_CACHE_DIR"] = str(tmp_path_factory.getbasetemp().parent / "triton")
     workloads = warm.Workloads(tmp_path_factory.getbasetemp() / "workloads.log")
-    with contextlib.closing(workloads), forker.reused(), pytest.MonkeyPatch.context() as patch:
+    with contextlib.closing(workloads), reused(), pytest.MonkeyPatch.context() as patch:
         patch.setattr(watch, "run", workloads.run)
         yield
 

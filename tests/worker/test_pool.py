@@ -7,8 +7,7 @@ import pytest
 
 from xeforge._core.errors import WorkerError
 from xeforge._worker import isolation
-from xeforge._worker.forker import reused
-from xeforge._worker.pool import Pool
+from xeforge._worker.pool import Pool, reused
 
 
 @pytest.fixture

@@ -65,7 +65,7 @@ def check(
     from xeforge._driver import examples
     from xeforge._passes import library
     from xeforge._report import json_report, terminal
-    from xeforge._worker.forker import reused
+    from xeforge._worker.pool import reused
 
     options.check_report_path(json)
     folders = settings.resolve(patterns=patterns).patterns

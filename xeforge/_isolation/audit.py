@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
-from xeforge._isolation import network
+from xeforge._isolation import handles
 from xeforge._isolation.overlay import WRITING
 from xeforge._isolation.policy import Means, Policy, current
 
@@ -109,8 +109,8 @@ def _is_outside(connection: socket.socket, address: Any) -> bool:
     if address is None or connection.family == socket.AF_NETLINK:
         return False
     if connection.family == socket.AF_UNIX:
-        return not network.is_own_path(root, os.fsdecode(address))
-    return not network.is_own_port(root, *address[:2])
+        return not handles.is_own_path(root, os.fsdecode(address))
+    return not handles.is_own_port(root, *address[:2])
 
 
 def _calling_package() -> str:

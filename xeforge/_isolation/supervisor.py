@@ -23,9 +23,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NoReturn
 
-from xeforge._isolation import linux, network, open_files, seccomp
+from xeforge._isolation import handles, linux, seccomp
 from xeforge._isolation.linux import error
-from xeforge._isolation.open_files import TruncationBackups
 from xeforge._isolation.overlay import WRITING, Overlay
 from xeforge._isolation.policy import Policy, is_within
 from xeforge._isolation.seccomp import Rule, Syscall
@@ -137,7 +136,7 @@ class Supervisor:
         self._temporary = os.path.realpath(os.environ.get("TMPDIR") or "/tmp")
         self._own_files: set[str] = set()
         """The temporary files and shared memory that the processes made while unconfined."""
-        self._backups = TruncationBackups(policy.scratch)
+        self._backups = handles.TruncationBackups(policy.scratch)
         self._overlay = Overlay(tempfile.mkdtemp(dir=policy.scratch), self._allows)
 
     def _allows(self, path: str) -> bool:
@@ -187,7 +186,7 @@ class Supervisor:
             follows = form.follows and not flags & _NOFOLLOW
         paths = [self._path(call, place, follows) for place in form.paths]
         if not self._is_confined:
-            return self._while_unconfined(call, form, flags, paths[0])
+            return self._observe(call, form, flags, paths[0])
         if all(map(self._allows, paths)):
             return None
         if only_reads and self._overlay.view(paths[0]) == paths[0] and self._is_direct(call, form):
@@ -203,9 +202,8 @@ class Supervisor:
         path = os.path.join(start, text)
         return os.path.lexists(path) or not os.path.lexists(self._path(call, form.paths[0], True))
 
-    def _while_unconfined(
-        self, call: Syscall, form: _CallForm, flags: int, path: str
-    ) -> int | None:
+    def _observe(self, call: Syscall, form: _CallForm, flags: int, path: str) -> int | None:
+        """Before confinement: lets a call through, and notes what it creates or truncates."""
         if path == self._policy.confined_marker:
             return None if self._confine(call) else -errno.EBUSY
         if form.kind == "open" and flags & os.O_TRUNC and not self._allows(path):
@@ -220,9 +218,9 @@ class Supervisor:
 
     def _confine(self, call: Syscall) -> bool:
         """Swaps the caller's open files for copies. It fails if another process has any open."""
-        found: list[open_files.OpenResource] = []
+        found: list[handles.OpenResource] = []
         try:
-            found += open_files.outside(os.getpid(), self._allows)
+            found += handles.outside(os.getpid(), self._allows)
             caller = _process_of(call.thread)
             if all(each.descriptor is not None and each.process == caller for each in found):
                 for each in found:
@@ -235,7 +233,7 @@ class Supervisor:
                 self._backups.restore(each.path)
         return self._is_confined
 
-    def _swap(self, call: Syscall, opened: open_files.OpenResource) -> None:
+    def _swap(self, call: Syscall, opened: handles.OpenResource) -> None:
         if opened.path:
             copy = self._overlay.open(opened.path, opened.flags & (os.O_ACCMODE | os.O_APPEND), 0)
             os.lseek(copy, opened.position, os.SEEK_SET)
@@ -303,9 +301,8 @@ class Supervisor:
         call.write(call.arguments[at], found.raw)
 
     def _access(self, call: Syscall, form: _CallForm, flags: int, path: str) -> None:
-        linux.syscall(
-            "faccessat", linux.AT_FDCWD, self._overlay.view(path), call.integer(form.rest)
-        )
+        seen = self._overlay.view(path)
+        linux.syscall("faccessat", linux.AT_FDCWD, seen, call.integer(form.rest))
 
     def _readlink(self, call: Syscall, form: _CallForm, flags: int, path: str) -> int:
         target = os.fsencode(os.readlink(self._overlay.view(path)))[: call.integer(form.rest + 1)]
@@ -332,7 +329,7 @@ class Supervisor:
                 packed = address[4:8] if family == socket.AF_INET else address[8:24]
                 host = socket.inet_ntop(family, packed)
                 port = int.from_bytes(address[2:4])
-                if not network.is_own_port(os.getpid(), host, port):
+                if not handles.is_own_port(os.getpid(), host, port):
                     return -errno.ENETUNREACH
         return None
 
@@ -344,7 +341,7 @@ class Supervisor:
             own_folders = (self._policy.scratch, *self._policy.writable)
             if call.name == "bind" or is_within(path, own_folders):
                 return self._allows(path)
-        return call.name == "bind" or network.is_own_path(os.getpid(), name)
+        return call.name == "bind" or handles.is_own_path(os.getpid(), name)
 
 
 def _exit_like(child: int) -> NoReturn:

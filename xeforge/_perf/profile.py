@@ -12,9 +12,9 @@ from xeforge._compat.ir import Op, walk
 from xeforge._core.calls import Array
 from xeforge._core.evidence import SECTOR, DotUse, MemoryUse, OpUse, Profile
 from xeforge._execution.interpreter import formats, trace
-from xeforge._execution.interpreter.accesses import MemoryOp
 from xeforge._execution.interpreter.analysis import READS, UPDATES, WRITES, origin, widened_from
 from xeforge._execution.interpreter.launch import Prepared
+from xeforge._execution.interpreter.machine import MemoryOp
 from xeforge._perf import redundancy
 
 _TILE_SAMPLES = 6

@@ -193,9 +193,8 @@ class Packed:
         if self._path.exists() and (after := texts.get(str(self._path))):
             before = SourceFile.read(self._path).text
             names = {name.partition(".")[0] for name in index(before).functions}
-            requires = {
-                n: patching.digest(self._home, n) for n in sorted(names) if self._can_find(n)
-            }
+            findable = filter(self._can_find, sorted(names))
+            requires = {name: patching.digest(self._home, name) for name in findable}
             found.append(Edit(module_name(vars(self._home)), requires, after, before))
             places += self._script.places
         return found, origins.of(places)

@@ -37,9 +37,8 @@ def _launch(module: str, *arguments: str) -> list[str]:
 @cache
 def _working() -> frozenset[str]:
     with scratch.folder() as folder:
-        done = subprocess.run(
-            _launch("probe", str(folder)), stdin=subprocess.DEVNULL, capture_output=True, text=True
-        )
+        command = _launch("probe", str(folder))
+        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
     return frozenset({*done.stdout.split(), Means.PYTHON})
 
 
@@ -77,9 +76,8 @@ def policy(
     # Only a supervisor can confine processes that are already running.
     means = Means.SECCOMP if deferred and Means.SECCOMP in available() else strongest()
     with scratch.folder() as folder:
-        yield Policy(
-            means, str(folder), (*map(os.path.realpath, writable), *_caches(env)), deferred
-        )
+        paths = (*map(os.path.realpath, writable), *_caches(env))
+        yield Policy(means, str(folder), paths, deferred)
 
 
 def wrapped(command: Sequence[str], under: Policy) -> list[str]:

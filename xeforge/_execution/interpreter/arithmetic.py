@@ -180,6 +180,10 @@ def _histogram(op: Op) -> Function:
     return histogram
 
 
+def _gather(axis: int, source: Array, index: Array) -> Array:
+    return np.take_along_axis(source, np.clip(index, 0, source.shape[axis] - 1), axis)
+
+
 def _rearrange(op: Op) -> Function:
     result = op.types[0]
     inputs = op.operand_types
@@ -213,10 +217,7 @@ def _rearrange(op: Op) -> Function:
             return lambda *values: np.concatenate(whole(values), axis=1)
         case "tt.gather":
             axis = op.number("axis") + 1
-            last = inputs[0].shape[axis - 1] - 1
-            return lambda *values: np.take_along_axis(
-                whole(values)[0], np.clip(whole(values)[1], 0, last), axis
-            )
+            return lambda *values: _gather(axis, *whole(values))
         case "tt.histogram":
             return _histogram(op)
     raise CannotRun(f"the interpreter does not have {op.name}")

@@ -14,10 +14,9 @@ from xeforge._core.errors import CannotRun, KernelFault
 from xeforge._core.launch_plans import grid_problem
 from xeforge._core.outcomes import Hazard
 from xeforge._execution.interpreter import arithmetic, formats, races
-from xeforge._execution.interpreter.accesses import AccessMachine, Mask, MemoryOp, Shape
 from xeforge._execution.interpreter.analysis import Analysis, analyse
 from xeforge._execution.interpreter.arithmetic import Numerics
-from xeforge._execution.interpreter.machine import Grid
+from xeforge._execution.interpreter.machine import AccessMachine, Grid, Mask, MemoryOp, Shape
 from xeforge._execution.interpreter.memory import Arguments, Buffer, Memory, Unrounded, place
 
 _SPIN_LIMIT = 2000

@@ -14,10 +14,9 @@ import numpy as np
 from xeforge._compat.ir import Lowered, Op, Where
 from xeforge._core.calls import Array
 from xeforge._execution.interpreter import formats
-from xeforge._execution.interpreter.accesses import AccessMachine, MemoryOp
 from xeforge._execution.interpreter.analysis import analyse
 from xeforge._execution.interpreter.arithmetic import Numerics
-from xeforge._execution.interpreter.machine import Grid
+from xeforge._execution.interpreter.machine import AccessMachine, Grid, MemoryOp
 from xeforge._execution.interpreter.memory import Arguments, Memory
 
 _MOVES = ("tt.splat", "tt.broadcast", "tt.expand_dims")

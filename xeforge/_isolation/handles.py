@@ -1,20 +1,61 @@
-"""The files and connections that a process tree has open at the moment when it is confined."""
+"""The sockets and files that a process tree has open.
+
+It may connect to its own sockets. Files that it opened while unconfined must be taken from it.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import ipaddress
 import os
 import shutil
+import socket
 import stat
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import IO
+from typing import IO, Any
 
-from xeforge._isolation import network
+from xeforge._isolation.policy import is_within
 
 _MOST_FILES = 64
 _MOST_BYTES = 64 << 20
+_SERVICES = ("/run/nvidia-persistenced", "/run/systemd/userdb", "/var/lib/sss/pipes")
+"""Sockets that any process may use: the GPU driver's, and those that look up users."""
+
+
+def _connections(root: int, kind: str) -> Iterator[Any]:
+    """The sockets of a process and its descendants, as psutil lists them."""
+    import psutil
+
+    top = psutil.Process(root)
+    for process in (top, *top.children(recursive=True)):
+        with contextlib.suppress(psutil.Error):
+            yield from process.net_connections(kind)
+
+
+def _is_local(host: str) -> bool:
+    import psutil
+
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return host in ("", "localhost", socket.gethostname())
+    address = getattr(address, "ipv4_mapped", None) or address
+    own = {each.address for card in psutil.net_if_addrs().values() for each in card}
+    return address.is_loopback or address.is_unspecified or str(address) in own
+
+
+def is_own_port(root: int, host: str, port: int) -> bool:
+    ports = (each.laddr.port for each in _connections(root, "inet") if each.laddr)
+    return _is_local(host) and port in ports
+
+
+def is_own_path(root: int, path: str) -> bool:
+    """For a Unix socket, by the name that it was bound to. An abstract one starts with a null."""
+    if not path.startswith("\0") and is_within(os.path.realpath(path), _SERVICES):
+        return True
+    return any(each.laddr == path.replace("\0", "@") for each in _connections(root, "unix"))
 
 
 @dataclass(frozen=True)
@@ -53,7 +94,7 @@ def outside(root: int, allows: Callable[[str], bool]) -> Iterator[OpenResource]:
         with contextlib.suppress(FileNotFoundError, ProcessLookupError, psutil.NoSuchProcess):
             yield from (each for each in _files(process.pid) if not allows(each.path))
             for each in process.net_connections("inet"):
-                if each.raddr and not network.is_own_port(root, *each.raddr):
+                if each.raddr and not is_own_port(root, *each.raddr):
                     yield OpenResource(process.pid, each.fd)
 
 

@@ -27,7 +27,7 @@ def attach(monkeypatch):
         facts = {"family": "cuda", "product": product, "arch": arch}
         monkeypatch.setattr(gpu, "attached", lambda index: facts)
         place = places._on_gpu.__wrapped__("cuda", 0)
-        place = replace(place, device="interpreter", index=None, is_ours=True)
+        place = replace(place, device="interpreter", index=None, is_emulated=True)
         monkeypatch.setattr(places, "of", lambda *args: place)
 
     return run

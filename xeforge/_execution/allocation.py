@@ -1,4 +1,4 @@
-"""Memory that shows what a kernel did to it: poisoned, and on a GPU between guard zones."""
+"""The memory of a replay: how much it needs, and tensors that show what a kernel did to them."""
 
 from __future__ import annotations
 
@@ -7,8 +7,22 @@ from dataclasses import dataclass, field
 import torch
 
 from xeforge._core.outcomes import poison_byte
+from xeforge._worker.fleet import WORKERS_ON_A_GPU
 
 _GUARD_BYTES = 1 << 16
+_CONTEXT_BYTES = 600 << 20
+"""A round figure for a process's context, with torch's kernels loaded."""
+_SPARE_BYTES = 256 << 20
+"""For flushing the cache, and so that the GPU's other programs can still allocate."""
+
+
+def bytes_for_call(argument_bytes: int) -> int:
+    """Room for the arguments, and as much again for results or for a copy to restore them from."""
+    return 2 * argument_bytes + _SPARE_BYTES
+
+
+def bytes_for_tuning(argument_bytes: int) -> int:
+    return WORKERS_ON_A_GPU * (_CONTEXT_BYTES + bytes_for_call(argument_bytes))
 
 
 @dataclass

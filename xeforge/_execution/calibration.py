@@ -1,4 +1,4 @@
-"""A worker's job that learns from an attached GPU what no list can say of it."""
+"""A worker's job that measures an attached GPU's rates, where the catalogue has only estimates."""
 
 from __future__ import annotations
 
@@ -17,8 +17,8 @@ from xeforge._core.target import Target
 from xeforge._execution import entering, timing
 
 _LONG_ENOUGH_US = 1000.0
-_TIMINGS = 5
 """A problem is doubled until it takes this long, so that a small GPU is given a small one."""
+_TIMINGS = 5
 _COPY_BYTES = [1 << power for power in range(25, 30)]
 _MATRIX_SIZES = [1 << power for power in range(8, 14)]
 
@@ -27,9 +27,8 @@ def _rate(family: str, sizes: list[int], make: Callable[[int], tuple[timing.Acti
     """Work for each microsecond. `make` gives a problem of a size, and the work in it."""
     for size in sizes:
         action, work = make(size)
-        microseconds = statistics.median(
-            t for (t,) in timing.time_calls(family, [action], [], _TIMINGS)
-        )
+        rounds = timing.time_calls(family, [action], [], _TIMINGS)
+        microseconds = statistics.median(times[0] for times in rounds)
         if microseconds > _LONG_ENOUGH_US:
             break
     return work / microseconds

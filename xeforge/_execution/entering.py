@@ -1,4 +1,4 @@
-"""Makes a device the one that this process's kernels run on."""
+"""Selects the device that this process's kernels run on: a GPU, `opencl` or the interpreter."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from xeforge._execution.gpu import select
 def enter(
     device: str, target: Target, family: str, *, strict: bool = False, gpu: Selection | None = None
 ) -> None:
-    """`family` is what the code is written for. With `strict`, it gets the target's alone.
+    """`family` is what the code is written for. With `strict`, only the target's is available.
 
     Without `gpu`, a real GPU's runtime is not started, so that the code can still choose one.
     """

@@ -39,7 +39,7 @@ def attached(ordinal: int = 0) -> dict[str, Any] | None:
 
 
 def _identity(family: str, ordinal: int) -> str:
-    """The slices of one NVIDIA GPU may share its UUID, but then they share its clock too."""
+    """Tells GPUs apart across hosts. Slices of one GPU may share a UUID, and then share a clock."""
     return f"{socket.gethostname()} {getattr(torch, family).get_device_properties(ordinal).uuid}"
 
 
@@ -71,7 +71,7 @@ def visible(under: tuple[str, Selection] | None = None) -> list[VisibleGpu]:
 
 
 def select(family: str, selection: Selection) -> None:
-    """Starts this process on one GPU. The variables count no more once the runtime has started."""
+    """Starts this process on one GPU. It must be called before the GPU's runtime has started."""
     _set_variables(family, selection)
     GPUS[family].prepare_torch()
     getattr(torch, family).init()
@@ -82,7 +82,7 @@ def select(family: str, selection: Selection) -> None:
 
 
 def as_current(family: str, ordinal: int | None) -> contextlib.AbstractContextManager[Any]:
-    """Makes that GPU the current one meanwhile, if there is such a one."""
+    """Makes that GPU the current one for the block, if there is one with that ordinal."""
     api = getattr(torch, family)
     is_there = ordinal is not None and ordinal < api.device_count()
     return api.device(ordinal) if is_there else contextlib.nullcontext()  # type: ignore[no-any-return, unused-ignore]
@@ -115,7 +115,7 @@ def _free_bytes(family: str, ordinal: int) -> float:
 
 
 def shortage(family: str, ordinal: int, needed: int) -> str:
-    """Says so if the GPU has less than `needed` bytes free, even without torch's cache."""
+    """A message if the GPU has less than `needed` bytes free, even without torch's cache."""
     deadline = time.monotonic() + _RELEASE_SECONDS
     while (free := _free_bytes(family, ordinal)) < needed:
         if time.monotonic() > deadline:

@@ -63,7 +63,7 @@ class _Span:
     """Whether the work itself waits for the GPU, so that the host's time is a true part of it."""
 
     def _once(self) -> tuple[float, bool]:
-        """Also whether the GPU reached the first event before the host had queued the second."""
+        """The time, and whether the GPU reached the start before the host had queued the end."""
         api = getattr(torch, self.family)
         start = api.Event(enable_timing=True)
         end = api.Event(enable_timing=True)
@@ -87,7 +87,7 @@ class _Span:
 
 
 class _GpuClock:
-    """Knows what a pair of events adds to a time on this GPU, and takes that off."""
+    """Times calls with events, and subtracts what a pair of events itself costs on this GPU."""
 
     def __init__(self, family: str) -> None:
         self._family = family
@@ -106,7 +106,7 @@ class _GpuClock:
         return max(0.0, one - launch), launch
 
     def _single(self, call: Action, restore: Action) -> Callable[[], float]:
-        (events, launch) = self._overheads
+        events, launch = self._overheads
         span = _Span(self._family, call, restore)
         return lambda: max(launch, span.microseconds() - events)
 
@@ -163,6 +163,7 @@ def _clock(family: str) -> _GpuClock | _HostClock:
 
 
 def _restoring(changed: Sequence[torch.Tensor]) -> Action:
+    """An action that gives the tensors their present values again."""
     saved = [tensor.clone() for tensor in changed]
     return lambda: [tensor.copy_(copy) for tensor, copy in zip(changed, saved, strict=True)]
 
@@ -202,8 +203,8 @@ def time_calls(
 def profile_call(call: Action, changed: Sequence[torch.Tensor], capture: Callable[[], Any]) -> None:
     """Runs it once to compile, and once in a profiler's `capture`. `changed` is put back."""
     restore = _restoring(changed)
-    for sight in (contextlib.nullcontext, capture):
-        with sight():
+    for context in (contextlib.nullcontext, capture):
+        with context():
             call()
             gpu.synchronize(state.family)
         restore()

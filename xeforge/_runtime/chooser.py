@@ -17,6 +17,7 @@ import torch
 from xeforge._compat import wrappers
 from xeforge._core.errors import XeforgeError, describe
 from xeforge._core.results import Key, Result
+from xeforge._execution import gpu
 from xeforge._runtime import guards, keys, live_source, options, places, result_cache, snapshot
 from xeforge._runtime.keys import Lookup
 from xeforge._runtime.live_source import Decorated
@@ -241,7 +242,7 @@ class Dispatcher:
         kind = storable_kind(f"{outline.kind} {lookup.extra}".strip())
         digest = self._snapshot_now().digest
         key = Key(digest, allows, kind, tuple(outline.sizes), where.target.name, wrappers.VERSION)
-        if mode != "frozen" and places.is_capturing():
+        if mode != "frozen" and gpu.is_capturing():
             ranked = result_cache.nearest(self.name, key, where.aliases) if mode == "tune" else []
             return self._first_valid(ranked, key, lookup), False
         if mode == "record":

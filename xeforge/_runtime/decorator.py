@@ -96,8 +96,8 @@ class _Wrapping(live_source.Decorated):
         return optimized
 
 
-def checked(**given: Any) -> dict[str, Any]:
-    """The options that are given, with the stages as a list."""
+def checked_options(**given: Any) -> dict[str, Any]:
+    """Checks the options, and returns those that are given, with the stages as a list."""
     options = {name: value for name, value in given.items() if value is not None}
     if not options:
         return options
@@ -106,7 +106,8 @@ def checked(**given: Any) -> dict[str, Any]:
 
     if isinstance(stages := options.get("stages"), str):
         stages = stages.replace(",", " ").split()
-    options |= {} if stages is None else {"stages": list(stages)}
+    if stages is not None:
+        options["stages"] = list(stages)
     choices: list[tuple[Any, Any]] = [(stage, STAGES) for stage in stages or ()]
     choices += [(options.get("precision"), PRECISIONS), (options.get("device"), DEVICES)]
     for value, known in choices:
@@ -152,8 +153,8 @@ def optimize(
     The options are those of `xeforge optimize`. `XEFORGE_MODE` says whether to `tune`, only
     `record` calls, use `frozen` results, or be `off`.
     """
-    options = checked(target=target, device=device, budget=budget, model=model)
-    options |= checked(stages=stages, precision=precision, max_error=max_error)
+    options = checked_options(target=target, device=device, budget=budget, model=model)
+    options |= checked_options(stages=stages, precision=precision, max_error=max_error)
     frame = sys._getframe(1)
 
     def decorate(original: Any) -> Any:

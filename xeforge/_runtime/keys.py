@@ -1,4 +1,4 @@
-"""What a stored result depends on in a call's arguments."""
+"""The keys of a call: the stored one, which groups like calls, and the exact one for the table."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from xeforge._core.results import Result
 from xeforge._runtime import live_source, snapshot
 
 _EXACT = (type(None), bool, str, bytes, torch.dtype, tl.dtype, Enum)
-_FLAG = 3
+_MAX_FLAG = 3
 _AUTOCAST_DEVICES = (*FAMILIES, "cpu")
 _storage_address = torch._C._data_address  # type: ignore[attr-defined, unused-ignore]
 """As `untyped_storage().data_ptr()`, which would make a Python object for each new tensor."""
@@ -27,26 +27,27 @@ VARYING = re.compile(r"seed|offset|step")
 """Integers that may differ in every call, and say nothing of the work."""
 
 
-class Parts(SimpleNamespace):
-    """Stands for an object, such as `self`, with the attributes that a launcher reads."""
+class AttributeView(SimpleNamespace):
+    """Takes the place of an object, such as `self`, with only what a launcher reads of it."""
 
 
-def parts_of(value: Any, paths: Collection[tuple[str, ...]]) -> Any:
+def view_of(value: Any, paths: Collection[tuple[str, ...]]) -> Any:
+    """The value, or for an object a view with these chains of attributes."""
     is_object = hasattr(value, "__dict__") or hasattr(value, "_fields")
     if not paths or () in paths or not is_object or isinstance(value, (torch.Tensor, *_EXACT)):
         return value
-    found = Parts()
+    found = AttributeView()
     for name in sorted({path[0] for path in paths}):
         inner = getattr(value, name, found)
         if inner is not found and not hasattr(inner, "__self__"):
-            setattr(found, name, parts_of(inner, [p[1:] for p in paths if p[0] == name]))
+            setattr(found, name, view_of(inner, [p[1:] for p in paths if p[0] == name]))
     return found
 
 
 def _items(value: Any) -> list[tuple[Any, Any]] | None:
     if isinstance(value, tuple | list):
         return list(enumerate(value))
-    value = vars(value) if isinstance(value, Parts) else value
+    value = vars(value) if isinstance(value, AttributeView) else value
     return list(value.items()) if isinstance(value, dict) else None
 
 
@@ -97,13 +98,15 @@ NAMES: Mapping[str, Any] = {"_xf_exactly": exactly, "_xf_address": _storage_addr
 
 
 def _layout(tensor: torch.Tensor) -> str:
+    """The order of a tensor's axes in memory. `+` marks a gap, and `*` a broadcast."""
     if tensor.is_contiguous():
         return ""
     axes = sorted((tensor.stride(axis), axis, n) for axis, n in enumerate(tensor.shape) if n > 1)
     marks = []
     dense = 1
     for stride, axis, size in axes:
-        marks.append(f"{axis}{'' if stride == dense else '+' if stride else '*'}")
+        unusual = "+" if stride else "*"
+        marks.append(str(axis) if stride == dense else f"{axis}{unusual}")
         dense = stride * size or dense
     return f"({','.join(marks)})"
 
@@ -113,6 +116,7 @@ def _bucket(size: int) -> int:
 
 
 def _numbers(tensor: torch.Tensor) -> set[int]:
+    """The integers that follow from a tensor: its strides, and products of adjacent sizes."""
     ends = itertools.combinations(range(tensor.dim() + 1), 2)
     return {*tensor.stride(), *(math.prod(tensor.shape[first:last]) for first, last in ends)}
 
@@ -126,15 +130,18 @@ def unstated(arguments: Mapping[str, Any]) -> list[str]:
 
 @dataclass
 class ArgumentOutline:
-    """An integer that a tensor's shape or strides give adds nothing, so it is left out."""
+    """The stored key's view of a call: its `kind` (types, layouts, flags) and bucketed `sizes`.
+
+    An integer that follows from a tensor's shape or strides adds nothing, so it is left out.
+    """
 
     arguments: Mapping[str, Any]
     fixed: Collection[str] = ()
     """The constexprs and options."""
     ignored: Collection[str] = ()
     on_host: bool = False
-    """Whether the CPU's tensors stand for the GPU's."""
-    minds_grad: bool = True
+    """Whether the CPU's tensors take the place of a GPU's."""
+    keys_on_grad: bool = True
     sizes: list[int] = field(default_factory=list)
     inexact: set[str] = field(default_factory=set)
     """The arguments, other than tensors, whose values the kind does not give."""
@@ -142,35 +149,37 @@ class ArgumentOutline:
 
     def __post_init__(self) -> None:
         self.tensors = list(tensors_in(dict(self.arguments)))
-        self._given = {number for tensor in self.tensors for number in _numbers(tensor)}
+        self._tensor_sizes = {number for tensor in self.tensors for number in _numbers(tensor)}
         self.kind = " ".join(f"{n}={self._word(n, v)}" for n, v in sorted(self.arguments.items()))
-        integers = [v for n, v in self.arguments.items() if type(v) is int and self._counts(n)]
+        integers = [v for n, v in self.arguments.items() if type(v) is int and self._matters(n)]
         self.shapes = repr([*((*t.shape, *t.stride()) for t in self.tensors), *integers])
 
     @property
     def shares_memory(self) -> bool:
         return len(self._storages) < len(self.tensors)
 
-    def _counts(self, name: str) -> bool:
+    def _matters(self, name: str) -> bool:
         return name not in self.ignored and not VARYING.search(name)
 
     def is_size(self, value: Any) -> bool:
         """Whether a constexpr is a size. A power of two may be a tile that equals one by chance."""
-        return type(value) is int and value in self._given and bool(value & (value - 1))
+        return type(value) is int and value in self._tensor_sizes and bool(value & (value - 1))
 
     def _integer(self, name: str, value: int) -> str:
-        is_free = value in self._given or not self._counts(name)
-        is_flag = not is_free and value <= _FLAG
+        is_free = value in self._tensor_sizes or not self._matters(name)
+        is_flag = not is_free and value <= _MAX_FLAG
         self.sizes.append(-1 if is_free or is_flag else _bucket(value))
-        return str(value) if is_flag else "int64" if value >> 31 and self._counts(name) else "int"
+        if is_flag:
+            return str(value)
+        return "int64" if value >> 31 and self._matters(name) else "int"
 
     def _tensor(self, tensor: torch.Tensor) -> str:
         self.sizes += map(_bucket, tensor.shape)
         number = self._storages.setdefault(tensor.untyped_storage().data_ptr(), len(self._storages))
-        marks = "'" * (tensor.requires_grad and self.minds_grad)
-        marks += "@host" * (tensor.is_cpu and not self.on_host)
+        grad = "'" if tensor.requires_grad and self.keys_on_grad else ""
+        host = "@host" if tensor.is_cpu and not self.on_host else ""
         dtype = str(tensor.dtype).removeprefix("torch.")
-        return f"{dtype}[{tensor.dim()}]{_layout(tensor)}#{number}{marks}"
+        return f"{dtype}[{tensor.dim()}]{_layout(tensor)}#{number}{grad}{host}"
 
     def _word(self, name: str, value: Any) -> str:
         value = value.value if isinstance(value, tl.constexpr) else value
@@ -193,14 +202,16 @@ def modes() -> str:
     """What torch's ops in a launcher depend on, besides their arguments."""
     casts = [d for d in _AUTOCAST_DEVICES if torch.is_autocast_enabled(d)]
     found = [str(torch.get_autocast_dtype(device)) for device in casts[:1]]
-    return " ".join([*found, *["grad"] * torch.is_grad_enabled()])
+    return " ".join([*found, "grad"] if torch.is_grad_enabled() else found)
 
 
 @dataclass(frozen=True)
 class Lookup:
+    """What the dispatcher needs to know of one call."""
+
     outline: ArgumentOutline
     extra: str
-    """More of the key's kind."""
+    """What is added to the outline's kind: torch's modes, or the form of a kernel's grid."""
     is_valid: Callable[[Result], bool]
     describe: Callable[[snapshot.Snapshot], tuple[dict[str, Any], Any]]
     """The arguments to save, and for a kernel its `SavedLaunch`."""

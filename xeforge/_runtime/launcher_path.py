@@ -96,7 +96,7 @@ class LauncherPath(Dispatcher):
             version=self._version,
         )
         names |= {"_xf_own": own, "_xf_paths": self._paths, "_xf_modes": keys.modes}
-        names |= {"_xf_parts": keys.parts_of, **keys.NAMES, **guards.NAMES}
+        names |= {"_xf_parts": keys.view_of, **keys.NAMES, **guards.NAMES}
         names |= {"_xf_grad": torch.is_grad_enabled, "_xf_casts": torch._C._is_any_autocast_enabled}
         self.key = generate(source, names)
 
@@ -116,7 +116,7 @@ class LauncherPath(Dispatcher):
         except TypeError:
             return self.original, None
         bound.apply_defaults()
-        given = {n: keys.parts_of(v, self._paths.get(n, ())) for n, v in bound.arguments.items()}
+        given = {n: keys.view_of(v, self._paths.get(n, ())) for n, v in bound.arguments.items()}
         if not is_plain(given):
             return self.original, None
         outline = ArgumentOutline(given, on_host=self.is_on_host(given))

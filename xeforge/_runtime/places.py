@@ -1,4 +1,4 @@
-"""Where a call runs, and so which target's results it may use."""
+"""Where a decorated call runs, and so which target's results it may use."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from xeforge._backends.cpu.target import cpu_target
 from xeforge._compat import wrappers
 from xeforge._core.errors import InputError, UnsupportedGpu
 from xeforge._core.target import Target
+from xeforge._execution import gpu
 from xeforge._runtime.notices import Untunable
 
 DEFAULT_TARGET = ORIGIN.default_target
@@ -26,19 +27,21 @@ _current: list[CallTarget] = []
 
 @dataclass(frozen=True)
 class CallTarget:
+    """The target of one call, and the device that it runs on."""
+
     target: Target
     device: str
     index: int | None = None
-    """The GPU's, if it is on one."""
-    is_ours: bool = False
-    """Whether xeforge runs the kernels, since Triton has nowhere to."""
+    """The GPU's ordinal, if the call is on one."""
+    is_emulated: bool = False
+    """Whether xeforge runs the kernels, since Triton has no device for them."""
     aliases: tuple[str, ...] = ()
     """Other target names whose results serve this GPU, where it has none of its own."""
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
-        """Launches that follow stay on the CPU too, as those of a backward pass must."""
-        if not self.is_ours:
+        """Sends launches to this device, now and also later, when a backward pass makes them."""
+        if not self.is_emulated:
             yield
             return
         with _on_cpu:
@@ -46,22 +49,22 @@ class CallTarget:
             yield
 
     def running(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        return self.entered()(function) if self.is_ours else function
+        return self.entered()(function) if self.is_emulated else function
 
 
 @cache
 def _catch_launches() -> None:
+    """From now on, runs launches on the CPU's tensors with the interpreter or with OpenCL."""
     from xeforge._compat import launches
     from xeforge._execution.interpreter.execute import Observed, Options
-    from xeforge._execution.interpreter.launch import Prepared, tensor_of
+    from xeforge._execution.interpreter.launch import Prepared, tensors_of
 
     class OnCpu(launches.Handler):
         def choose(self, kernel: str, declared: list[Any]) -> Any:
             return None if has_gpu() else declared[0]
 
         def launch(self, launch: launches.Launch) -> Any:
-            tensors = [t for t in map(tensor_of, launch.arguments.values()) if t is not None]
-            if not all(tensor.is_cpu for tensor in tensors):
+            if not all(tensor.is_cpu for tensor in tensors_of(launch)):
                 return launch.native()
             with _on_cpu:
                 place = _current[0]
@@ -82,18 +85,8 @@ def has_gpu() -> bool:
     return any(getattr(torch, family).is_available() for family in FAMILIES)
 
 
-def is_capturing() -> bool:
-    for family in FAMILIES:
-        with contextlib.suppress(RuntimeError, AssertionError, AttributeError):
-            if getattr(torch, family).is_current_stream_capturing():
-                return True
-    return False
-
-
 @cache
 def _on_gpu(family: str, index: int) -> CallTarget:
-    from xeforge._execution import gpu
-
     try:
         target = catalogue.attached(gpu.attached(index) or {})
     except UnsupportedGpu as error:
@@ -115,7 +108,7 @@ def _default(bundled: Collection[str]) -> str:
 def of(
     tensors: Sequence[torch.Tensor], options: Mapping[str, Any], bundled: Collection[str] = ()
 ) -> CallTarget:
-    """On a GPU, that GPU is the target, whichever is named. `bundled` are the bundles' targets."""
+    """The call's target. On a GPU it is that GPU, whichever is named. Bundles suggest a default."""
     for own in (tensor.device for tensor in tensors if tensor.device.type in FAMILIES):
         return _on_gpu(own.type, own.index or 0)
     device = options.get("device")
@@ -130,8 +123,8 @@ def of(
     is_cpu = device == "opencl" and not named
     target = cpu_target() if is_cpu else catalogue.named(named or _default(bundled))
     has_own = wrappers.is_interpreted() or (wrappers.has_driver() and not device)
-    place = CallTarget(target, device or "interpreter", is_ours=not has_own)
-    if place.is_ours:
+    place = CallTarget(target, device or "interpreter", is_emulated=not has_own)
+    if place.is_emulated:
         with place.entered():
             _catch_launches()
     return place

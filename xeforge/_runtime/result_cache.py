@@ -155,9 +155,9 @@ def _shortage(where: CallTarget, argument_bytes: int) -> str:
     """Why the workers do not fit on the GPU beside the user's model. Empty if they do."""
     if where.index is None:
         return ""
-    from xeforge._execution import gpu, memory
+    from xeforge._execution import allocation, gpu
 
-    return gpu.shortage(where.device, where.index, memory.for_tuning(argument_bytes))
+    return gpu.shortage(where.device, where.index, allocation.bytes_for_tuning(argument_bytes))
 
 
 def tuned(

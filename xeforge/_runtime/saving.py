@@ -16,7 +16,7 @@ from xeforge._core.results import Key
 from xeforge._edit import withheld
 from xeforge._execution.workload.describe import AutogradContext, Describer, Unrecordable
 from xeforge._runtime import live_source
-from xeforge._runtime.keys import Lookup, Parts
+from xeforge._runtime.keys import AttributeView, Lookup
 from xeforge._runtime.notices import Untunable
 from xeforge._runtime.places import CallTarget
 from xeforge._runtime.snapshot import Snapshot, is_importable
@@ -24,8 +24,8 @@ from xeforge._store.saved_calls import SavedCall, without_strings
 
 
 def _describable(value: Any) -> Any:
-    """The value, with each `Parts` turned into an object that a worker can rebuild."""
-    if not isinstance(value, Parts):
+    """The value, with each `AttributeView` turned into an object that a worker can rebuild."""
+    if not isinstance(value, AttributeView):
         return value
     found = AutogradContext()
     vars(found).update({"needs_input_grad": ()}, **vars(value))

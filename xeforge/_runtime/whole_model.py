@@ -41,8 +41,8 @@ def optimize_module(
         raise TypeError(f"optimize_module takes a torch.nn.Module, not a {type(module).__name__}")
     if agents < 0:
         raise ValueError("agents cannot be below zero")
-    flags = decorator.checked(target=target, device=device, budget=budget, model=model)
-    allowed = decorator.checked(stages=stages, precision=precision, max_error=max_error)
+    flags = decorator.checked_options(target=target, device=device, budget=budget, model=model)
+    allowed = decorator.checked_options(stages=stages, precision=precision, max_error=max_error)
     memory = size_in_bytes(None if max_memory is None else str(max_memory))
     scope = Scope(Path(), hot=1.0, offload=offload, max_memory=memory, agents=agents)
     python = random.getstate()

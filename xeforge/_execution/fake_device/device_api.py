@@ -38,6 +38,8 @@ class _Context(contextlib.AbstractContextManager[Any]):
 
 
 class _Finished(_Context):
+    """An event, a stream or a graph, whose work is always done already."""
+
     def query(self) -> bool:
         return True
 
@@ -109,13 +111,11 @@ def _refusing(family: str) -> Any:
 
 
 def _constant(value: Any) -> Any:
-    def answer(*args: Any, **kwargs: Any) -> Any:
-        return value
-
-    return answer
+    return lambda *args, **kwargs: value
 
 
 def install(target: Target, available: set[str]) -> None:
+    """Replaces the functions of torch's device modules. The `available` families have a GPU."""
     facts = properties(target)
     stream = Stream()
     common: dict[str, Any] = {name: _constant(None) for name in _DO_NOTHING}
@@ -141,19 +141,15 @@ def install(target: Target, available: set[str]) -> None:
     for name in (*FAMILIES, "accelerator"):
         module = getattr(torch, name)
         present = name in available or name == "accelerator"
-        capability = (
-            GPUS[name](target).fake_capability(vars(facts)) if name in GPUS else vars(facts)
-        )
+        capability: Any = vars(facts)
+        if name in GPUS:
+            capability = GPUS[name](target).fake_capability(capability)
         answers = common | {"get_device_capability": _constant(capability)}
         if state.strict and not present:
             refuse = _refusing(name)
-            answers |= {
-                key: type(key, (value,), {"__init__": refuse})
-                if isinstance(value, type)
-                else refuse
-                for key, value in answers.items()
-                if not key.startswith(_HARMLESS)
-            }
+            for key in [key for key in answers if not key.startswith(_HARMLESS)]:
+                is_class = isinstance(value := answers[key], type)
+                answers[key] = type(key, (value,), {"__init__": refuse}) if is_class else refuse
         answers |= {"is_available": _constant(present), "device_count": _constant(int(present))}
         for attribute, value in answers.items():
             if hasattr(module, attribute):

@@ -1,4 +1,4 @@
-"""Turns the stand-in on for the whole process, also where torch would switch its mode off."""
+"""Turns the fake device on for the whole process, also where torch would switch its mode off."""
 
 from __future__ import annotations
 
@@ -19,10 +19,10 @@ from xeforge._compat import driver
 from xeforge._core.target import Target
 from xeforge._execution.fake_device import dependence, device_api, marks
 from xeforge._execution.fake_device.state import state
-from xeforge._execution.fake_device.tensors import StandIn, on_gpu
+from xeforge._execution.fake_device.tensors import FakeDeviceMode, on_gpu
 
 Function = Callable[..., Any]
-_MODE = StandIn()
+_MODE = FakeDeviceMode()
 
 
 def _wrap(owner: Any, name: str, wrapper: Function) -> None:
@@ -48,6 +48,7 @@ def _host_type(device_type: Any) -> Any:
 
 
 def _patch_mode_gaps() -> None:
+    """Keeps the mode on in the backward pass, in new threads and in custom ops."""
     _wrap(torch.autograd, "_engine_run_backward", _in_mode)
     _wrap(threading.Thread, "_bootstrap_inner", _in_mode)
 
@@ -67,16 +68,14 @@ def _patch_mode_gaps() -> None:
 
 def _patch_autocast() -> None:
     def init(
-        original: Function,
-        self: Any,
-        device_type: str,
-        dtype: Any = None,
-        *args: Any,
-        **kwargs: Any,
+        original: Function, self: Any, device_type: str, dtype: Any = None, *args: Any, **more: Any
     ) -> None:
         if device_type in FAMILIES and dtype is None:
             dtype = torch.get_autocast_dtype(device_type)
-        original(self, _host_type(device_type), dtype, *args, **kwargs)
+        original(self, _host_type(device_type), dtype, *args, **more)
+
+    def is_enabled(original: Function, device_type: str = ORIGIN.family) -> Any:
+        return original(_host_type(device_type))
 
     def dtype_of(original: Function, device_type: str) -> Any:
         return original("cpu" if torch.is_autocast_enabled("cpu") else device_type)
@@ -84,11 +83,7 @@ def _patch_autocast() -> None:
     _wrap(torch.autocast, "__init__", init)
     _wrap(torch, "get_autocast_dtype", dtype_of)
     _wrap(torch, "get_autocast_gpu_dtype", lambda _: torch.get_autocast_dtype(ORIGIN.family))
-    _wrap(
-        torch,
-        "is_autocast_enabled",
-        lambda f, device_type=ORIGIN.family: f(_host_type(device_type)),
-    )
+    _wrap(torch, "is_autocast_enabled", is_enabled)
 
 
 def _patch_constructors() -> None:
@@ -107,21 +102,22 @@ def _patch_constructors() -> None:
         marks.put(tensor, marks.HOST)
         return tensor
 
-    def load(
-        original: Function, file: Any, map_location: Any = None, *args: Any, **kwargs: Any
-    ) -> Any:
+    def load(real: Function, file: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
         to_gpu = map_location is None or on_gpu(map_location)
-        return original(file, "cpu" if to_gpu else map_location, *args, **kwargs)
+        return real(file, "cpu" if to_gpu else map_location, *args, **kwargs)
 
     def enter(original: Function, self: Any) -> Any:
         state.default_devices.append(self.device)
         return self
 
+    def leave(*args: Any) -> None:
+        state.default_devices.pop()
+
     vars(torch)["Generator"] = Generator
     _wrap(torch, "from_numpy", from_numpy)
     _wrap(torch, "load", load)
     _wrap(DeviceContext, "__enter__", enter)
-    _wrap(DeviceContext, "__exit__", lambda *_: state.default_devices.pop() and None)
+    _wrap(DeviceContext, "__exit__", leave)
     _wrap(torch, "get_default_device", lambda _: torch.empty(0).device)
 
 
@@ -135,11 +131,13 @@ def _are_alike(tensors: list[torch.Tensor], options: dict[str, Any]) -> bool:
 
 
 def _patch_checks() -> None:
+    """Makes `assert_close` and its kin pass when they are given a made-up value."""
+
     def check(original: Function, *args: Any, **kwargs: Any) -> Any:
         tensors = list(marks.tensors_in((args, kwargs)))
         if original is strict and not _are_alike(tensors, kwargs):
             return original(*args, **kwargs)
-        is_marked = state.skipped and any(marks.has(t, marks.MADE_UP) for t in tensors)
+        is_marked = state.skipped and marks.any_made_up(tensors)
         if is_marked or dependence.is_given_made_up():
             dependence.note_read(is_made_up=True)
             return True
@@ -166,7 +164,7 @@ def _bench_once(
     quantiles: Any = None,
     return_mode: str = "mean",
 ) -> Any:
-    """Stands for `do_bench`: runs the function once, and gives a placeholder for its time."""
+    """Replaces `do_bench`: runs the function once, and returns a made-up time."""
     outer = state.benchmarking
     state.benchmarking = True
     try:

@@ -1,4 +1,4 @@
-"""The stand-in's settings in this process."""
+"""The fake device's state in this process."""
 
 from __future__ import annotations
 
@@ -11,9 +11,11 @@ from xeforge._backends import ORIGIN
 
 @dataclass
 class State:
+    """Which device the process runs on, and what the fake device has had to make up so far."""
+
     installed: bool = False
     interprets: bool = False
-    """False on the `opencl` device, which has the stand-in's tensors but runs compiled kernels."""
+    """False on the `opencl` device, which has fake GPU tensors but runs compiled kernels."""
     strict: bool = False
     """Whether only the target's own family is there, as on a machine with that GPU."""
     family: str = ORIGIN.family

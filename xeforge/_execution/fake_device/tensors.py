@@ -26,13 +26,15 @@ _AUTOCAST_FP32 = {
     *("pow", "__pow__", "rsqrt", "reciprocal"),
 }
 _DIFFERENCES = {"sub", "subtract", "__sub__", "__rsub__", "dist", "mse_loss", "l1_loss"}
-_LIKENESSES = {"isclose", "eq", "__eq__", "cosine_similarity"}
+_SIMILARITIES = {"isclose", "eq", "__eq__", "cosine_similarity"}
 _READS = {
     *("item", "tolist", "numpy", "__array__", "__dlpack__", "__format__", "__repr__"),
     *("__bool__", "__int__", "__index__", "__float__", "__complex__", "__contains__"),
     *("allclose", "equal", "is_nonzero"),
 }
 """By these a tensor's values become Python's or NumPy's, which carry no mark."""
+_MAX_HOST_COPY = 1 << 20
+"""The most elements of a meta tensor that a launcher may copy to the host."""
 _FROM_SHAPE = {
     *(f"{name}_like" for name in ("empty", "zeros", "ones", "full", "rand", "randn", "randint")),
     *(f"new_{name}" for name in ("empty", "empty_strided", "zeros", "ones", "full")),
@@ -40,6 +42,7 @@ _FROM_SHAPE = {
 
 
 def on_gpu(device: Any) -> bool:
+    """Whether a device argument names a GPU. Tensors report that family from then on."""
     if isinstance(device, int):
         return True
     kind = str(device).partition(":")[0]
@@ -55,14 +58,10 @@ def is_on_gpu(tensor: torch.Tensor) -> bool:
         return tensor.device.type == state.backing and not marks.has(tensor, marks.HOST)
 
 
-_MOST_MADE_UP = 1 << 20
-"""Elements that a launcher may copy to the host, where only its launches are looked at."""
-
-
 def _move(tensor: torch.Tensor, gpu: bool, **options: Any) -> torch.Tensor:
     if is_on_gpu(tensor) == gpu:
         return tensor.to(**options) if options else tensor
-    if tensor.is_meta and not gpu and state.backing == "meta" and tensor.numel() > _MOST_MADE_UP:
+    if tensor.is_meta and not gpu and state.backing == "meta" and tensor.numel() > _MAX_HOST_COPY:
         raise RuntimeError("a meta tensor of this size would fill the host's memory")
     source = torch.ones_like(tensor, device="cpu") if tensor.is_meta and not gpu else tensor
     options["copy"] = True
@@ -98,8 +97,8 @@ def _mover(family: str) -> Function:
     return lambda tensor, *args, **kwargs: _move(tensor, on_gpu(family))
 
 
-def _read(function: Function) -> Function:
-    """A tensor that holds nothing still answers, so that a launcher can run on it."""
+def _scalar_reader(function: Function) -> Function:
+    """Makes a meta tensor read as 1, so that a launcher can run on it."""
     return lambda tensor: function(torch.ones((), dtype=tensor.dtype) if tensor.is_meta else tensor)
 
 
@@ -114,9 +113,9 @@ _METHODS: dict[Any, Function] = {
     torch.Tensor.pin_memory: lambda tensor, *args, **kwargs: tensor,
     torch.Tensor.record_stream: lambda tensor, stream: None,
     torch.Tensor.get_device: lambda tensor: 0 if is_on_gpu(tensor) else -1,
-    torch.Tensor.item: _read(torch.Tensor.item),
-    torch.Tensor.__bool__: _read(torch.Tensor.__bool__),
-    torch.Tensor.__int__: _read(torch.Tensor.__int__),
+    torch.Tensor.item: _scalar_reader(torch.Tensor.item),
+    torch.Tensor.__bool__: _scalar_reader(torch.Tensor.__bool__),
+    torch.Tensor.__int__: _scalar_reader(torch.Tensor.__int__),
     torch.device: _device,
     torch._C._nn._parse_to: torch._C._nn._parse_to,
 }
@@ -130,15 +129,15 @@ _PROPERTIES: dict[str, Callable[[], Any]] = {
 
 def _widened(function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
     def widen(value: Any) -> Any:
-        return (
-            value.float() if isinstance(value, torch.Tensor) and value.dtype in _HALVES else value
-        )
+        is_half = isinstance(value, torch.Tensor) and value.dtype in _HALVES
+        return value.float() if is_half else value
 
     with torch.autocast("cpu", enabled=False):
         return function(*map(widen, args), **{key: widen(value) for key, value in kwargs.items()})
 
 
 def _compute(function: Function, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Runs an op in the precision that a GPU would use for it."""
     if name in _PRODUCTS or name in _AUTOCAST_FP32:
         inputs = list(marks.tensors_in((args, kwargs)))
         autocast = torch.is_autocast_enabled("cpu")
@@ -146,11 +145,8 @@ def _compute(function: Function, name: str, args: Any, kwargs: dict[str, Any]) -
         if plain and autocast and name in _AUTOCAST_FP32:
             return _widened(function, args, kwargs)
         dtypes = {tensor.dtype for tensor in inputs if tensor.is_floating_point()}
-        dtypes = (
-            {torch.get_autocast_dtype("cpu")}
-            if autocast and torch.float64 not in dtypes
-            else dtypes
-        )
+        if autocast and torch.float64 not in dtypes:
+            dtypes = {torch.get_autocast_dtype("cpu")}
         # The CPU's half-precision products are up to seventy times slower.
         is_slow = plain and name in _PRODUCTS
         # A GPU sums the gradients of a norm's weights in float32, and the CPU in halves.
@@ -165,13 +161,12 @@ def _agreeing(name: str, result: Any) -> Any:
     """Makes a comparison with a made-up result succeed, so that the script goes on."""
     if name in ("allclose", "equal"):
         return True
-    if isinstance(result, torch.Tensor) and not result.requires_grad:
-        if name in _DIFFERENCES:
-            return torch.zeros_like(result)
-        if name in _LIKENESSES:
-            return torch.ones_like(result)
-    if name in _DIFFERENCES and isinstance(result, torch.Tensor):
-        return result.nan_to_num(0, 0, 0) * math.ulp(0)
+    if isinstance(result, torch.Tensor) and name in _DIFFERENCES:
+        if result.requires_grad:
+            return result.nan_to_num(0, 0, 0) * math.ulp(0)
+        return torch.zeros_like(result)
+    if isinstance(result, torch.Tensor) and name in _SIMILARITIES and not result.requires_grad:
+        return torch.ones_like(result)
     return result
 
 
@@ -187,10 +182,10 @@ def _mark_gradients(roots: list[torch.Tensor]) -> None:
                 marks.put(node.variable.grad, marks.MADE_UP)
 
 
-class StandIn(TorchFunctionMode):
-    def __torch_function__(
-        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
+class FakeDeviceMode(TorchFunctionMode):
+    """Intercepts every torch call, keeps GPU tensors on the CPU, and passes marks on."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
         name = getattr(func, "__name__", "")
         if name == "__get__":
@@ -214,8 +209,7 @@ class StandIn(TorchFunctionMode):
             if device is not None and inputs and result is inputs[0]:  # As `as_tensor` may.
                 result = _move(result, not host)
                 host = False
-        made_up = state.skipped and any(marks.has(tensor, marks.MADE_UP) for tensor in inputs)
-        made_up = made_up and name not in _FROM_SHAPE
+        made_up = state.skipped and name not in _FROM_SHAPE and marks.any_made_up(inputs)
         if state.skipped and name in _READS:
             dependence.note_read(is_made_up=made_up)
         if made_up and name == "__setitem__":

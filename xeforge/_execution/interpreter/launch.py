@@ -1,4 +1,4 @@
-"""A caught launch, made ready for the interpreter."""
+"""Takes a caught launch to the interpreter."""
 
 from __future__ import annotations
 
@@ -27,7 +27,13 @@ def tensor_of(argument: Any) -> torch.Tensor | None:
     return None
 
 
+def tensors_of(launch: Launch) -> list[torch.Tensor]:
+    return [each for each in map(tensor_of, launch.arguments.values()) if each is not None]
+
+
 class Prepared:
+    """A launch whose kernel has been lowered to IR for the target, ready to run or to trace."""
+
     def __init__(self, launch: Launch, target: Target) -> None:
         backend = backend_for(target)
         with torch._C.DisableTorchFunction():
@@ -61,20 +67,21 @@ class Prepared:
         with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
             execute(self.kernel, self.arguments, self.grid, options, observed)
 
+    def _trace(self, **how: bool) -> trace.Trace:
+        programs = trace.spread(math.prod(self.grid), 4)
+        with torch._C.DisableTorchFunction():
+            return trace.trace(self.kernel, self.arguments, self.grid, programs, **how)
+
     def check_addresses(self) -> None:
         """Raises `KernelFault` if one of a few programs goes out of bounds. It needs no data."""
-        programs = trace.spread(math.prod(self.grid), 4)
-        with torch._C.DisableTorchFunction():
-            trace.trace(self.kernel, self.arguments, self.grid, programs, checked=True)
+        self._trace(checked=True)
 
     def most_trips(self) -> dict[Where, int]:
-        """Of each loop, in a few programs. It needs no data."""
-        programs = trace.spread(math.prod(self.grid), 4)
-        with torch._C.DisableTorchFunction():
-            traced = trace.trace(self.kernel, self.arguments, self.grid, programs, corner=True)
-        return traced.most_trips
+        """The most trips that each loop makes in a few programs. It needs no data."""
+        return self._trace(corner=True).most_trips
 
     def result(self) -> Deferred:
+        """What `kernel[grid](...)` returns. It is compiled only if the caller looks at it."""
         return Deferred(self.specialised.compile)
 
     def _tensors(self, positions: frozenset[int]) -> dict[str, torch.Tensor]:
@@ -86,9 +93,8 @@ class Prepared:
 
     def read_and_written(self) -> dict[str, torch.Tensor]:
         """The outputs whose memory is also read, so that a second run gives another result."""
-        read = {
-            t.untyped_storage()._cdata for t in self._tensors(analyse(self.kernel).read).values()
-        }
+        inputs = self._tensors(analyse(self.kernel).read)
+        read = {tensor.untyped_storage()._cdata for tensor in inputs.values()}
         return {n: t for n, t in self.written().items() if t.untyped_storage()._cdata in read}
 
 

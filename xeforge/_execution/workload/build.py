@@ -103,7 +103,7 @@ class Inputs:
         return type(value)(map(self._build, value)) if isinstance(value, list | tuple) else value
 
     def fill(self, case: Case, *, nudge: bool = False, floats: bool = True) -> None:
-        """Writes in a way that leaves no trace in a tensor's address or version."""
+        """Fills the tensors with the case's values, and keeps their addresses and versions."""
         specs = [spec for spec, _ in self.tensors.values() if spec.is_float]
         first = max(specs, key=lambda spec: len(spec.shape), default=None)
         with torch._C.DisableTorchFunction():
@@ -127,17 +127,14 @@ class Inputs:
         self.fill(replace(case, values="fresh", seed=case.seed + 1))
         with torch._C.DisableTorchFunction():
             for spec, tensor in self.tensors.values():
-                known = spec.values is not None and not spec.is_float and all(spec.strides)
-                if (
-                    known
-                    and spec.values is not None
-                    and (np.diff(spec.values.reshape(-1).astype(np.int64)) < 0).any()
-                ):
+                if spec.values is None or spec.is_float or not all(spec.strides):
+                    continue
+                if (np.diff(spec.values.reshape(-1).astype(np.int64)) < 0).any():
                     tensor.data.copy_(torch.from_numpy(np.roll(tensor.cpu().numpy(), 1, 0)))
 
     @contextlib.contextmanager
     def modes(self, seed: int) -> Iterator[None]:
-        """Autograd, autocast, torch's defaults and Triton's allocator as recorded, and a seed."""
+        """Sets autograd, autocast, torch's defaults and Triton's allocator as recorded."""
         call = self.call
         if call.has_allocator and not state.installed:
             driver.provide_allocator(_gpu())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import functools
 import os
@@ -27,6 +28,7 @@ from xeforge._execution.fake_device.state import state
 from xeforge._execution.fake_device.tensors import is_on_gpu
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, slice, type(Ellipsis), Unknown)
+_CODE = (type, FunctionType, BuiltinFunctionType)
 _MAX_DEPTH = 24
 _MAX_PARTS = 20_000
 _ALL_FLOATS = 1 << 17
@@ -36,11 +38,11 @@ _SIGNED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Unrecordable(Exception):
-    pass
+    """A value cannot be built again in another process. The message says why."""
 
 
 class AutogradContext:
-    """Stands for the `ctx` of an autograd function."""
+    """Takes the place of an autograd function's `ctx` in a replay."""
 
     def save_for_backward(self, *tensors: Any) -> None:
         self.saved_tensors = tensors
@@ -87,7 +89,7 @@ def _named(value: Any) -> Named:
 
 
 def values_of(tensor: torch.Tensor, whole: int = 0) -> Array | None:
-    """A sample of a large one, unless it has no more than `whole` elements."""
+    """A tensor's values, or a sample if it is large and has more than `whole` elements."""
     is_float = tensor.is_floating_point()
     if tensor.is_meta or tensor.is_complex() or (is_float and marks.has(tensor, marks.MADE_UP)):
         return None
@@ -160,11 +162,9 @@ class Describer:
 
     def _context(self, context: Any) -> ObjectSpec:
         attributes = dict(vars(context), needs_input_grad=context.needs_input_grad)
-        try:
+        with contextlib.suppress(RuntimeError, AttributeError):  # Nothing has been saved yet.
             if context.saved_tensors:
                 attributes["saved_tensors"] = context.saved_tensors
-        except (RuntimeError, AttributeError):
-            pass  # Nothing has been saved yet.
         return ObjectSpec("context", self._attributes(attributes))
 
     def _compound(self, value: Any) -> Any:
@@ -181,11 +181,8 @@ class Describer:
             parts = {"func": value.func, "args": value.args, "keywords": value.keywords}
             return ObjectSpec("partial", self.describe(parts))
         slots = [name for cls in type(value).__mro__ for name in getattr(cls, "__slots__", ())]
-        if (
-            isinstance(value, dict)
-            or not (slots or hasattr(value, "__dict__"))
-            or hasattr(value, "__self__")
-        ):
+        has_attributes = slots or hasattr(value, "__dict__")
+        if isinstance(value, dict) or hasattr(value, "__self__") or not has_attributes:
             raise Unrecordable(f"a {type(value).__name__} cannot be rebuilt")
         attributes = {name: getattr(value, name) for name in slots if hasattr(value, name)}
         attributes |= getattr(value, "__dict__", {})
@@ -210,16 +207,13 @@ class Describer:
         if type(value) is tl.dtype:
             return ObjectSpec("keywords", {"name": value.name}, _named(tl.dtype))
         if isinstance(value, tl.constexpr):
-            return ObjectSpec(
-                "keywords", {"value": self.describe(value.value)}, _named(tl.constexpr)
-            )
+            inner = self.describe(value.value)
+            return ObjectSpec("keywords", {"value": inner}, _named(tl.constexpr))
         if isinstance(value, enum.Enum):
             return replace(owner := _named(type(value)), qualname=f"{owner.qualname}.{value.name}")
         if isinstance(value, ModuleType):
             return Named(value.__name__, "")
-        if isinstance(value, type | FunctionType | BuiltinFunctionType) or wrappers.is_kernel(
-            value
-        ):
+        if isinstance(value, _CODE) or wrappers.is_kernel(value):
             return _named(value)
         if id(value) in self._open or len(self._open) > _MAX_DEPTH or self._parts > _MAX_PARTS:
             raise Unrecordable("its arguments are circular, or have too many parts")
@@ -258,11 +252,10 @@ class Describer:
             )
 
     def with_values(self, call: Call) -> Call:
-        def fill(path: str, leaf: Any) -> Any:
-            is_tensor = isinstance(leaf, TensorSpec)
-            return (
-                replace(leaf, values=values_of(self.tensors[leaf.identity])) if is_tensor else leaf
-            )
-
         with torch._C.DisableTorchFunction():
-            return call.map(fill)
+            return call.map(self._with_values)
+
+    def _with_values(self, path: str, leaf: Any) -> Any:
+        if isinstance(leaf, TensorSpec):
+            return replace(leaf, values=values_of(self.tensors[leaf.identity]))
+        return leaf

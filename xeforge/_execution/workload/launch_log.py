@@ -7,13 +7,13 @@ import torch
 from xeforge._compat.launches import CaughtSite, Launch
 from xeforge._core.calls import LaunchRecord
 from xeforge._core.paths import real_path
-from xeforge._execution.interpreter.launch import tensor_of
+from xeforge._execution.interpreter.launch import tensors_of
 from xeforge._execution.workload.describe import dtype_name
 
 
 def record_of(launch: Launch, skipped: str = "") -> LaunchRecord:
     frame = launch.site.frame
-    tensors = [t for value in launch.arguments.values() if (t := tensor_of(value)) is not None]
+    tensors = tensors_of(launch)
     with torch._C.DisableTorchFunction():
         described = tuple((dtype_name(tensor.dtype), tuple(tensor.shape)) for tensor in tensors)
     return LaunchRecord(

@@ -23,7 +23,7 @@ from xeforge._execution.allocation import Allocator
 from xeforge._execution.fake_device.state import state
 from xeforge._execution.interpreter import formats
 from xeforge._execution.interpreter.analysis import analyse
-from xeforge._execution.interpreter.launch import tensor_of
+from xeforge._execution.interpreter.launch import tensors_of
 from xeforge._execution.workload import program
 from xeforge._execution.workload.build import Inputs
 
@@ -42,6 +42,8 @@ class _Site:
 
 @dataclass
 class _Collector(launches.Handler):
+    """Collects the launches of a call, and runs none of them."""
+
     config: Config | None = None
     sites: list[_Site] = field(default_factory=list)
 
@@ -68,6 +70,7 @@ def _specialised(launch: Launch) -> Specialised:
 
 
 def _sites(entry: Entry, call: Call, backing: str) -> list[_Site]:
+    """Makes the call, and lists each launch once for every config that it might use."""
     state.backing = backing
     try:
         inputs = Inputs(call, program.current().find, Allocator())
@@ -87,12 +90,8 @@ def _sites(entry: Entry, call: Call, backing: str) -> list[_Site]:
         state.backing = "cpu"
 
 
-def _tensors(launch: Launch) -> list[torch.Tensor]:
-    return [t for value in launch.arguments.values() if (t := tensor_of(value)) is not None]
-
-
 def _memory_bytes(launch: Launch) -> int:
-    storages = (tensor.untyped_storage() for tensor in _tensors(launch))
+    storages = (tensor.untyped_storage() for tensor in tensors_of(launch))
     return sum({storage._cdata: storage.nbytes() for storage in storages}.values())
 
 
@@ -111,7 +110,7 @@ def _plan(entry: Entry, call: Call, backing: str) -> LaunchPlan:
         return LaunchPlan(
             grids=tuple((launch.name, launch.grid) for launch in found),
             builds=frozenset(
-                repr((launch.name, launch.constants(), [t.dtype for t in _tensors(launch)]))
+                repr((launch.name, launch.constants(), [t.dtype for t in tensors_of(launch)]))
                 for launch in found
             ),
             memory_bytes=max((_memory_bytes(site.configs[0]) for site in sites), default=0),
@@ -128,13 +127,12 @@ def _tile_bytes(kind: Type) -> int:
 
 
 def _stages_tiles(kernel: Lowered) -> bool:
-    return any(
-        op.name.startswith(_STAGING) or "tt.num_stages" in op.attributes for op in walk(kernel.body)
-    )
+    ops = walk(kernel.body)
+    return any(op.name.startswith(_STAGING) or "tt.num_stages" in op.attributes for op in ops)
 
 
 def _shared_bound(kernel: Lowered, launch: Launch) -> int:
-    """A generous count of the shared memory that it may take, which spares most compiles."""
+    """An upper bound on the kernel's shared memory, which spares most compiles."""
     ops = list(walk(kernel.body))
     tiles = (kind for op in ops for kind in op.types if len(kind.shape) > 1 and kind.is_float)
     changing_layout = max(map(_tile_bytes, tiles), default=0)
@@ -143,9 +141,8 @@ def _shared_bound(kernel: Lowered, launch: Launch) -> int:
     asked = launch.options.get("num_stages", backend_for(_target()).default_stages)
     stages = max(asked, *(op.number("tt.num_stages") for op in ops))
     loaded = sum(_tile_bytes(op.types[0]) for op in ops if op.name.endswith("load"))
-    staged = sum(
-        _tile_bytes(kind) for op in ops if op.name.startswith(_STAGING) for kind in op.operand_types
-    )
+    staging = (op for op in ops if op.name.startswith(_STAGING))
+    staged = sum(_tile_bytes(kind) for op in staging for kind in op.operand_types)
     return int((stages + 1) * loaded + max(staged, changing_layout))
 
 
@@ -153,25 +150,19 @@ _problems: dict[tuple[Any, str], str] = {}
 """By specialisation, which launches of many shapes share."""
 
 
-def _resource_problem(launch: Launch, specialised: Specialised) -> str:
-    target = _target()
-    kernel = specialised.lower()
-    may_overflow = _shared_bound(kernel, launch) > target.shared_per_block
-    return backend_for(target).misfit(specialised, may_overflow)
-
-
 def _problem(launch: Launch) -> str:
     specialised = _specialised(launch)
     if (key := (launch.kernel.fn, specialised.key())) not in _problems:
         try:
-            _problems[key] = _resource_problem(launch, specialised)
+            may_overflow = _shared_bound(specialised.lower(), launch) > _target().shared_per_block
+            _problems[key] = backend_for(_target()).misfit(specialised, may_overflow)
         except Exception as error:
             _problems[key] = f"{_NOT_COMPILED} ({describe(error)})"
     return _problems[key]
 
 
 def _size(launch: Launch) -> float:
-    """Configs with smaller tiles and fewer stages are likelier to fit."""
+    """An order for configs: those with smaller tiles and fewer stages are likelier to fit."""
     tiles = [value for value in constexprs_of(launch.constants()).values() if type(value) is int]
     return math.prod(max(1, tile) for tile in tiles) * int(launch.options.get("num_stages", 1))
 
@@ -181,7 +172,7 @@ def _lowered(configs: Sequence[Launch]) -> Iterator[Lowered]:
         try:
             yield _specialised(launch).lower()
         except launches.CompilationError:
-            continue  # An autotuner may pass over it, and its other faults show in a run.
+            continue  # An autotuner may skip it, and its other faults show in a run.
 
 
 def _lacks_allocator(site: _Site) -> bool:
@@ -189,15 +180,12 @@ def _lacks_allocator(site: _Site) -> bool:
     if site.has_allocator or not backend_for(_target()).has_tma:
         return False
     mentioned = "make_tensor_descriptor" in program.current().setup.text
-    return any(
-        op.name == "tt.make_tensor_descriptor"
-        for kernel in _lowered(site.configs if mentioned else site.configs[:1])
-        for op in walk(kernel.body)
-    )
+    kernels = _lowered(site.configs if mentioned else site.configs[:1])
+    return any(op.name == "tt.make_tensor_descriptor" for each in kernels for op in walk(each.body))
 
 
 def fit(entry: Entry, call: Call, backing: str) -> Fit:
-    """Of a call whose plan has no problem. An autotuner needs only one config that fits."""
+    """Whether a call's kernels fit the target. An autotuner needs only one config that does."""
     kernels = []
     missing = ""
     for site in _sites(entry, call, backing):

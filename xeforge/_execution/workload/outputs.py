@@ -1,4 +1,4 @@
-"""Keeps what a model puts out, so that two runs of a workload can be compared."""
+"""Keeps the outputs of the user's model, so that two runs of a workload can be compared."""
 
 from __future__ import annotations
 
@@ -20,13 +20,13 @@ from xeforge._execution.workload.describe import values_of
 from xeforge._execution.workload.events import Eager, OutputEvent
 from xeforge._execution.workload.request import Codebase
 
-_MOST = 64
-_MOST_ELEMENTS = 1 << 24
-"""Tensors, and the elements up to which they are kept whole, at each depth."""
+_MAX_TENSORS = 64
+_MAX_ELEMENTS = 1 << 24
+"""At each depth of calls. Past this many elements, only samples are kept."""
 
 
 class Outputs(threading.local):
-    """Of the outermost modules that launch a kernel, and of the functions that do."""
+    """Reports what the outermost modules and functions that launch a kernel return."""
 
     def __init__(self, emit: Callable[[object], None], codebase: Codebase) -> None:
         self._emit = emit
@@ -38,6 +38,7 @@ class Outputs(threading.local):
         self.launches = 0
 
     def offer(self, result: Any, depth: int, giver: str, has_launched: bool) -> None:
+        """Keeps the result if its `giver`, a function or a module, is one whose outputs count."""
         if giver in self._codebase.givers:
             self._keep(result, 0, giver)
         elif has_launched and not self._codebase.givers:
@@ -47,8 +48,8 @@ class Outputs(threading.local):
         with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
             for tensor in tensors_in(result):
                 self._counts[depth] += 1
-                if self._counts[depth] <= _MOST:
-                    values = values_of(tensor, _MOST_ELEMENTS - self._elements[depth])
+                if self._counts[depth] <= _MAX_TENSORS:
+                    values = values_of(tensor, _MAX_ELEMENTS - self._elements[depth])
                     self._elements[depth] += 0 if values is None else values.size
                     self._emit(OutputEvent(depth, giver, values))
 
@@ -71,7 +72,7 @@ class Outputs(threading.local):
             self._emit(Eager(giver))
 
     def start(self) -> None:
-        """A workload that seeds nothing must still make the same inputs each time."""
+        """Hooks into every module, and seeds a workload that may not seed itself."""
         random.seed(0)
         np.random.seed(0)
         torch.default_generator.manual_seed(0)

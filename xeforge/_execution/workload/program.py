@@ -25,7 +25,7 @@ from xeforge._core.errors import ImportFailure, NoRoom, StartError, WorkerError,
 from xeforge._core.paths import real_path
 from xeforge._edit.lone_launch import launch_alone
 from xeforge._edit.slicing import drop_workload
-from xeforge._execution import entering, gpu, memory
+from xeforge._execution import allocation, entering, gpu
 from xeforge._execution.fake_device.state import state
 from xeforge._execution.workload import comparisons, instrument, loader
 from xeforge._execution.workload.variant import Setup
@@ -99,7 +99,7 @@ class LoadedProgram:
 
     def require_memory(self, call: Call) -> None:
         """Raises unless the GPU, which other programs may be using, has room for the call."""
-        needed = 0 if state.installed else memory.for_call(call.storage_bytes())
+        needed = 0 if state.installed else allocation.bytes_for_call(call.storage_bytes())
         if needed and (shortage := gpu.shortage(state.family, state.ordinal, needed)):
             raise NoRoom(shortage)
 

@@ -21,11 +21,9 @@ from xeforge._core import private
 from xeforge._core.calls import LaunchRecord, Process, Recording
 from xeforge._core.errors import WorkloadError
 from xeforge._core.target import Target
-from xeforge._execution.workload import bootstrap, channel, events
-from xeforge._execution.workload.failures import cause_in, failed_tests, identity, shows_refusal
+from xeforge._execution.workload import bootstrap, events, reruns, script
 from xeforge._execution.workload.request import Codebase, RecordRequest
-from xeforge._execution.workload.reruns import NotRepeatable, Precedent
-from xeforge._execution.workload.script import MODEL_CLASSES
+from xeforge._execution.workload.reruns import Baseline, NotRepeatable
 from xeforge._isolation.policy import Means, Policy
 from xeforge._store import scratch
 from xeforge._worker import isolation, logs, watch
@@ -33,17 +31,16 @@ from xeforge._worker import isolation, logs, watch
 _FAMILY = re.compile(rf"[\"'._]({'|'.join(FAMILIES)})\b")
 _NO_PROCESS = Process("", (), (), "", {}, "", "", frozenset())
 _STARTUP = str(Path(__file__).parent / "startup")
-
-
-_REPLAYS = frozenset(
-    {"xeforge._execution.workload.saved", "xeforge._execution.workload.saved_model"}
-)
+_REPLAYS = {"xeforge._execution.workload.saved", "xeforge._execution.workload.saved_model"}
 """These run a call that the user's own program has already made."""
+_ISOLATED = "It ran isolated: with no network, and with its writes kept from your files."
 Texts = Mapping[str, str]
 
 
 @dataclass(frozen=True)
 class _Run:
+    """What one run of the workload reported, and how it failed."""
+
     found: list[object]
     failure: str
     failures: frozenset[str]
@@ -59,6 +56,8 @@ class _Run:
 
 @dataclass(frozen=True)
 class Workload:
+    """The command that exercises the kernels. It can be recorded again with edited files."""
+
     source: SourceFile | None
     """None for a whole codebase."""
     command: Sequence[str]
@@ -71,7 +70,7 @@ class Workload:
     codebase: Codebase | None = None
     before: Callable[[], None] = lambda: None
     """Clears the GPU of workers, since the workload may need all its memory."""
-    precedent: Precedent = field(default_factory=Precedent, compare=False)
+    baseline: Baseline = field(default_factory=Baseline, compare=False)
 
     @property
     def launching(self) -> list[str]:
@@ -82,28 +81,23 @@ class Workload:
         return [SourceFile.read(path).text for path in self.codebase.launching]
 
     def _own_command(self) -> list[str]:
+        """With no command given, the file itself is run."""
         assert self.source is not None
         tree = index(self.source.text).tree
         names = bound_by(tree.body)
         mode = []
         relative = any(isinstance(n, ast.ImportFrom) and n.level for n in ast.walk(tree))
-        if "get_inputs" in names and names.intersection(MODEL_CLASSES):
+        if "get_inputs" in names and names.intersection(script.MODEL_CLASSES):
             mode = ["--model"]
         elif relative and "." in import_root(self.source.path)[1]:
             mode = ["--module"]
-        return [
-            sys.executable,
-            "-m",
-            "xeforge._execution.workload.script",
-            *mode,
-            str(self.source.path),
-        ]
+        return [sys.executable, "-m", script.__name__, *mode, str(self.source.path)]
 
     def _family(self) -> str:
         """The target's device type, unless the file is written for the other one alone."""
         named = {name for text in self.launching for name in _FAMILY.findall(text)}
-        stands_in = self.device in ("interpreter", "opencl")
-        return named.pop() if len(named) == 1 and stands_in else self.target.family
+        is_fake = self.device in ("interpreter", "opencl")
+        return named.pop() if len(named) == 1 and is_fake else self.target.family
 
     def _environment(self, request: Path) -> dict[str, str]:
         env = dict(self.env)
@@ -118,7 +112,7 @@ class Workload:
         return env
 
     def _start(self, request: Path, policy: Policy | None) -> str:
-        """How the workload failed, or nothing."""
+        """Runs the command. Returns how it failed, or an empty string."""
         command = list(self.command) or self._own_command()
         env = self._environment(request)
         setting = "XEFORGE_WORKLOAD_TIMEOUT"
@@ -130,7 +124,7 @@ class Workload:
         if not (code := ended.status):
             return ended.passed
         how = f"exit status {code}" if code > 0 else f"signal {signal.Signals(-code).name}"
-        return f"{cause_in(self.log.read_text(errors='replace'))} ({how})".strip()
+        return f"{reruns.cause_in(self.log.read_text(errors='replace'))} ({how})".strip()
 
     def _request(self, texts: Mapping[str, str], folder: str) -> RecordRequest:
         file = str(self.source.path) if self.source else ""
@@ -144,16 +138,14 @@ class Workload:
         return RecordRequest(file, dict(texts), codebase, *given)
 
     def _run(self, texts: Texts, *, isolated: bool, writable: Sequence[Path] = ()) -> _Run:
-        """One that is not isolated still has a policy if it may need to be held, or watched."""
+        """A run that is not isolated gets a deferred policy, if it may need confining later."""
         self.before()
-        needs_policy = (
-            isolated or self.device == "interpreter" or isolation.strongest() is Means.PYTHON
-        )
+        may_confine = self.device == "interpreter" or isolation.strongest() is Means.PYTHON
         with contextlib.ExitStack() as stack:
             folder = stack.enter_context(scratch.folder())
             policy = None
-            found = stack.enter_context(channel.receiving(str(folder)))
-            if needs_policy:
+            found = stack.enter_context(events.receiving(str(folder)))
+            if isolated or may_confine:
                 wanted = isolation.policy(self.env, [folder, *writable], deferred=not isolated)
                 policy = stack.enter_context(wanted)
             request = self._request(texts, str(folder))
@@ -165,21 +157,21 @@ class Workload:
         _note_private(found)
         failure = private.blanked(failure)
         output = self.log.read_text(errors="replace") if failure else ""
-        tests = failed_tests(output)
-        failures = tests or ([identity(failure, output, request.texts)] if failure else [])
-        is_refused = (isolated or was_confined) and shows_refusal(output)
+        tests = reruns.failed_tests(output)
+        failures = tests or ([reruns.identity(failure, output, request.texts)] if failure else [])
+        is_refused = (isolated or was_confined) and reruns.shows_refusal(output)
         return _Run(found, failure, frozenset(failures), bool(tests), is_refused)
 
     def record(self, texts: Texts | None = None) -> Recording:
-        """The workload runs as if these files held these texts.
+        """Records a run in which these files are taken to hold these texts.
 
-        The first time, it is free for as long as its values are real. Later runs are isolated.
+        The first run is unconfined until a value is made up. Later runs are isolated.
         """
-        if self.precedent.first is None:
+        if self.baseline.first is None:
             return self._record_first(texts or {})
         self._check_repeatable()
         run = self._run(texts or {}, isolated=True)
-        excused = self.precedent.excuses(run.failures, self._failures_of_original)
+        excused = self.baseline.excuses(run.failures, self._failures_of_original)
         return replace(self._gather(run, excused == run.failures), blamed=run.failures - excused)
 
     def run_isolated(self, texts: Texts, writable: Sequence[Path]) -> None:
@@ -188,7 +180,7 @@ class Workload:
         self._gather(self._run(texts, isolated=True, writable=writable), False)
 
     def _check_repeatable(self) -> None:
-        if hazard := self.precedent.hazard:
+        if hazard := self.baseline.hazard:
             raise NotRepeatable(
                 f"the workload was not run again, since it {hazard}, and nothing on this machine "
                 "can isolate it",
@@ -206,15 +198,16 @@ class Workload:
         means = isolation.strongest()
         was_cut_short = run.failure == watch.STOPPED or (run.is_refused and not is_replay)
         if means is Means.PYTHON:
-            self.precedent.hazard = self._hazard(run)
+            self.baseline.hazard = self._hazard(run)
         elif was_cut_short:
             # A run that is isolated from its start has nothing open, and can read what it writes.
             again = self._run(texts, isolated=True)
             run = again if not again.failure or again.calls >= run.calls else run
-        self.precedent.first = self._gather(run, run.is_refused)
-        return self.precedent.first
+        self.baseline.first = self._gather(run, run.is_refused)
+        return self.baseline.first
 
     def _hazard(self, run: _Run) -> str:
+        """Why the workload must not be run again, on a machine that cannot isolate it."""
         if run.failure == watch.STOPPED:
             return "was not seen to its end"
         if self.command and not os.path.basename(self.command[0]).startswith(("python", "pytest")):
@@ -247,18 +240,15 @@ class Workload:
         skipped = any(isinstance(event, LaunchRecord) for event in found)
         # A codebase's tests may fail here and there, as they did before xeforge came.
         may_fail = skipped or failure == watch.STOPPED or (run.has_tests and self.codebase)
-        is_rerun = self.precedent.first is not None
+        is_rerun = self.baseline.first is not None
         if failure and not ((operations and (may_fail or is_excused)) or (is_excused and is_rerun)):
             hint = f"Its output is in {self.log}"
             if run.is_refused:
-                hint += (
-                    "\nIt ran isolated: with no network, and with its writes kept from your files."
-                )
+                hint += f"\n{_ISOLATED}"
             raise WorkloadError(f"the workload failed: {failure}", hint)
-        unusable = {
-            e.name: e.reason for e in found if isinstance(e, events.Unusable) and e.is_kernel
-        }
-        notes = [f"{name} could not be recorded: {reason}" for name, reason in unusable.items()]
+        unusable = (event for event in found if isinstance(event, events.Unusable))
+        reasons = {each.name: each.reason for each in unusable if each.is_kernel}
+        notes = [f"{name} could not be recorded: {reason}" for name, reason in reasons.items()]
         notes += events.cap_notes(found)
         processes = [event for event in found if isinstance(event, Process)]
         if not operations and self.source and not failure:
@@ -292,7 +282,7 @@ class Workload:
 
 def _note_private(found: Sequence[object]) -> None:
     for event in found:
-        if isinstance(event, channel.PrivateValues):
+        if isinstance(event, events.PrivateValues):
             private.note(event.values)
         elif isinstance(event, Process):
             private.note(event.environ.values())

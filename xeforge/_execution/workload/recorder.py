@@ -36,9 +36,9 @@ from xeforge._execution.fake_device.state import state
 from xeforge._execution.interpreter.arithmetic import Numerics
 from xeforge._execution.interpreter.execute import Observed, Options
 from xeforge._execution.interpreter.launch import Prepared, pass_on
-from xeforge._execution.workload import channel, instrument
+from xeforge._execution.workload import events, instrument
 from xeforge._execution.workload.describe import Describer, Unrecordable, module_name
-from xeforge._execution.workload.events import TOO_BIG, Captured, Effect, MadeUpTime, Seen, Unusable
+from xeforge._execution.workload.events import Seen, Unusable
 from xeforge._execution.workload.launch_log import LaunchLog, record_of
 from xeforge._execution.workload.outputs import Outputs
 from xeforge._execution.workload.request import RecordRequest
@@ -162,11 +162,11 @@ class Recorder(launches.Handler):
     def _make_up_time(self) -> None:
         if not self._has_timed:
             self._has_timed = True
-            self._emit(MadeUpTime())
+            self._emit(events.MadeUpTime())
             isolation.confine()
 
     def _emit(self, event: object) -> None:
-        channel.send(self._request.folder, event)
+        events.send(self._request.folder, event)
 
     def _report_private(self, arguments: Mapping[str, Any], with_callers: bool) -> None:
         if with_callers:
@@ -174,7 +174,7 @@ class Recorder(launches.Handler):
         private.note_objects(arguments.values())
         if new := private.noted() - self._private:
             self._private |= new
-            self._emit(channel.PrivateValues(new))
+            self._emit(events.PrivateValues(new))
 
     def _begin(self, entry: Entry, arguments: Mapping[str, Any]) -> Seen:
         """Describes a call. Its tensors' values are read only if it is to be recorded."""
@@ -232,7 +232,7 @@ class Recorder(launches.Handler):
         finally:
             self._thread.stack.pop()
             if self._monitor and (what := self._monitor.since(mark)):
-                self._emit(Effect(what, entry))
+                self._emit(events.Effect(what, entry))
         if self._outputs:
             depth = len(self._thread.stack)
             self._outputs.offer(result, depth, f"{depth} {path} {name}", bool(running.log.records))
@@ -315,7 +315,7 @@ class Recorder(launches.Handler):
         try:
             seconds = prepared.seconds()
             if seconds > (_SMALL_SECONDS if only_if_small else _LAUNCH_SECONDS):
-                raise TooBig(TOO_BIG)
+                raise TooBig("too big to interpret")
             self._seconds += seconds
             prepared.run(Options() if self._outputs else _OPTIONS, Observed())
         except (CannotRun, KernelFault) as error:
@@ -351,7 +351,7 @@ class Recorder(launches.Handler):
         seen = self._begin_site(launch) if ours and launch.site is not self._thread.site else None
         self._thread.site = launch.site
         if ours and (state.capturing if state.installed else gpu.is_capturing()):
-            self._emit(Captured(launch.name))
+            self._emit(events.Captured(launch.name))
         if state.interprets:
             prepared = Prepared(launch, self._request.target)
             skipped = self._interpret(launch, prepared)

@@ -28,9 +28,8 @@ from xeforge._execution.interpreter.memory import place
 from xeforge._execution.workload import program
 from xeforge._execution.workload.build import Inputs, on_gpu
 from xeforge._execution.workload.describe import Describer, Unrecordable
-from xeforge._execution.workload.exact_torch import ExactTorch
 from xeforge._execution.workload.launch_log import LaunchLog, record_of
-from xeforge._execution.workload.watchers import TorchWatcher
+from xeforge._execution.workload.watchers import ExactTorch, TorchWatcher
 from xeforge._isolation.audit import meter
 
 _ELEMENTS_PER_SECOND = 1e7
@@ -41,12 +40,13 @@ _COMPARED_ELEMENTS = 1 << 22
 
 
 class _Replayer(launches.Handler):
+    """Handles the launches of one replay: it picks their configs, runs them and logs them."""
+
     def __init__(self, case: Case, run: Run, allocator: Allocator) -> None:
         self.run = run
         self.allocator = allocator
-        self.options = Options(
-            Numerics(exact=run.exact), not (run.exact or run.nudge), case.undefined, run.notes_reads
-        )
+        watch = not (run.exact or run.nudge)
+        self.options = Options(Numerics(exact=run.exact), watch, case.undefined, run.notes_reads)
         self.observed = Observed()
         self.log = LaunchLog()
         self.watcher = TorchWatcher(allocator, self.observed.written, self.observed.accumulated)
@@ -116,6 +116,7 @@ def _storages(tensors: Iterable[torch.Tensor]) -> set[int]:
 
 
 def _bits(tensor: torch.Tensor) -> tuple[Array, int]:
+    """The bits of a tensor's elements, or of every `step`th one, and that step."""
     step = max(1, tensor.numel() // _COMPARED_ELEMENTS) | 1
     flat = tensor.detach().reshape(-1)[::step].clone(memory_format=torch.contiguous_format).cpu()
     if not flat.numel():
@@ -134,14 +135,12 @@ def _leaves(named: dict[str, Any]) -> Iterator[tuple[str, Any, torch.Tensor | No
         for path, leaf in call.leaves():
             # A candidate's classes live in another file than the original's.
             leaf = leaf.qualname if isinstance(leaf, Named) else on_gpu(leaf, ORIGIN.family)
-            yield (
-                path,
-                leaf,
-                describer.tensors[leaf.identity] if isinstance(leaf, TensorSpec) else None,
-            )
+            tensor = describer.tensors[leaf.identity] if isinstance(leaf, TensorSpec) else None
+            yield path, leaf, tensor
 
 
 def _snapshot(named: dict[str, Any], before: dict[int, Array], written: set[int]) -> dict[str, Any]:
+    """The values by path. `before` has the arguments' bits, and `written` the kernels' storages."""
     values: dict[str, Any] = {}
     owners: dict[int, str] = {}
     for path, leaf, tensor in _leaves(named):
@@ -192,6 +191,7 @@ def _gaps(inputs: Inputs, observed: Observed) -> tuple[frozenset[str], str]:
 
 
 def _unread(inputs: Inputs, observed: Observed) -> dict[int, Array]:
+    """For each float argument, a mask of the elements that no kernel read."""
     found = {}
     for spec, tensor in inputs.tensors.values():
         with torch._C.DisableTorchFunction():
@@ -218,6 +218,7 @@ def _call(entry: Entry, inputs: Inputs, case: Case, replayer: _Replayer) -> Any:
 
 
 def _saves_unseen(replayer: _Replayer, inputs: Inputs, result: Any) -> bool:
+    """Whether the launcher wrote a file, while some kernel's output is in no result."""
     if not (replayer.has_written and replayer.outputs):
         return False
     leaves = _leaves(inputs.arguments | {"result": result})
@@ -292,6 +293,7 @@ def _replay(entry: Entry, case: Case, replayer: _Replayer) -> Outcome:
 
 
 def replay(entry: Entry, case: Case, run: Run) -> Outcome:
+    """The worker's job. An error of the user's code is part of the outcome, and is not raised."""
     outcome = _outcome(entry, case, run)
     if not state.installed and not outcome.error:
         gpu.release_memory(state.family)

@@ -13,15 +13,8 @@ from functools import partial
 from typing import Any, Self
 
 from xeforge._backends import backend_for, catalogue
+from xeforge._core import errors
 from xeforge._core.calls import Call, Entry, Operation, Process
-from xeforge._core.errors import (
-    Fatal,
-    ImportFailure,
-    OutOfTime,
-    StartError,
-    WorkerError,
-    XeforgeError,
-)
 from xeforge._core.gpus import Selection
 from xeforge._core.outcomes import Case, Outcome, Run
 from xeforge._core.target import Target
@@ -33,6 +26,8 @@ _log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Setup:
+    """All that a worker needs in order to load one version of the user's file."""
+
     file: str
     """The file that was recorded."""
     path: str
@@ -67,14 +62,14 @@ def _logged(job: str) -> Iterator[None]:
     start = time.monotonic()
     try:
         yield
-    except XeforgeError as error:
+    except errors.XeforgeError as error:
         _log.debug("%s failed after %.2f s: %s", job, time.monotonic() - start, error)
         raise
     _log.debug("%s took %.2f s", job, time.monotonic() - start)
 
 
 class Variant:
-    """Each version has workers of its own, so a candidate cannot touch the reference."""
+    """One version of the code, with workers of its own, so that it cannot affect another."""
 
     def __init__(self, fleet: Fleet, setup: Setup) -> None:
         self.fleet = fleet
@@ -112,7 +107,7 @@ class Variant:
         """Runs a job. Jobs in different lanes may run at the same time."""
         with self._locks.setdefault(key := (device, platform, lane), threading.Lock()):
             if (left := self.deadline - time.monotonic()) <= 0:
-                raise OutOfTime
+                raise errors.OutOfTime
             if key not in self._workers:
                 self._workers[key] = self._start(*key)
             if (place := self.fleet.place(device, lane)).gpu is not None:
@@ -120,16 +115,18 @@ class Variant:
             try:
                 with _logged(f"{job.rpartition('.')[2]} on {device} {lane}"):
                     return self._workers[key].call(job, *args, seconds=min(seconds, left))
-            except StartError as error:
+            except errors.StartError as error:
                 if lane and place.gpu is not None:
                     _log.info("a spare GPU is left out, since a worker cannot start: %s", error)
                     raise Lost(error.message) from None
-                raise Fatal(f"a worker cannot start on the {device} device: {error}") from None
-            except WorkerError as error:
+                message = f"a worker cannot start on the {device} device: {error}"
+                raise errors.Fatal(message) from None
+            except errors.WorkerError as error:
                 if time.monotonic() >= self.deadline:
-                    raise OutOfTime from None
+                    raise errors.OutOfTime from None
                 # On one vendor's platform alone, that is how code shows that it needs a port.
-                if isinstance(error, ImportFailure) and self.setup.is_original and not platform:
+                fails_to_import = isinstance(error, errors.ImportFailure)
+                if fails_to_import and self.setup.is_original and not platform:
                     self.fleet.note_failure(f"a worker cannot start, since {error}")
                 if device != "interpreter":
                     self._workers[key].close()  # A failed launch can leave the context unusable.
@@ -149,7 +146,7 @@ class Variant:
         where: dict[str, Any] = {"device": run.device, "platform": run.platform, "lane": lane}
         try:
             outcome: Outcome = self.ask(job, entry, case, run, **where, seconds=seconds)
-        except WorkerError as error:
+        except errors.WorkerError as error:
             return Outcome(unknown=error.message)
         if outcome.trouble:
             _log.debug("%s, on %s: %s", case, run.device, outcome.trouble)
@@ -158,6 +155,7 @@ class Variant:
         return outcome
 
     def run(self, entry: Entry, case: Case, run: Run) -> Outcome:
+        """Replays one case."""
         if run.device == "interpreter":
             return self._replay(entry, case, run, 0)
         # It must not disturb a timing.

@@ -17,7 +17,7 @@ VENDOR_WORDS = re.compile(r"nvidia|intel(?!l)|cuda|xpu|grf|ocloc|nsight|unitrace
 FOREIGN_NAMES = {"use_cuda_graph", "do_bench_cudagraph", "bench-xpu"}
 """Names that only sound like a vendor's: two in every Triton's API, and one of the spec format."""
 HELP = ("help", "short_help", "metavar")
-VENDOR_FIELDS = r"target\.(arch|architectures|sub_groups|driver_facts)$"
+VENDOR_FIELDS = re.compile(r"target\.(arch|architectures|sub_groups|driver_facts)\b")
 """Fields of a `Target` that only its backend can interpret."""
 EXCEPTIONS = {
     "the porting rules read the user's `torch.cuda`, and write `torch.xpu` beside it": (
@@ -40,11 +40,13 @@ EXCEPTIONS = {
 
 def _mentions(source):
     """The vendors' names in a module's code. Comments, docstrings and `--help` may have them."""
+    if not VENDOR_WORDS.search(source) and not VENDOR_FIELDS.search(source):
+        return
     nodes = list(ast.walk(ast.parse(source)))
     prose = {node.value for node in nodes if isinstance(node, ast.Expr)}
     prose |= {node.value for node in nodes if isinstance(node, ast.keyword) and node.arg in HELP}
     for node in nodes:
-        if isinstance(node, ast.Attribute) and re.search(VENDOR_FIELDS, ast.unparse(node)):
+        if isinstance(node, ast.Attribute) and VENDOR_FIELDS.search(ast.unparse(node)):
             yield node.lineno, node.attr
         if isinstance(node, ast.Constant) and node in prose:
             continue

@@ -39,8 +39,8 @@ _MAX_WORK_GROUP_SIZE = 5893
 
 
 @cache
-def _runtime() -> tuple[Any, Any]:
-    """The `pyopencl` module, and a command queue on the CPU."""
+def _runtime() -> tuple[Any, Any, Any]:
+    """The `pyopencl` module, a context on the CPU, and a queue, which needs the context kept."""
     part = toolchain.RUNTIME
     os.environ["OCL_ICD_VENDORS"] = str(part.folder / "vendors")
     # With no matrix units, operands pass through local memory, of which the default is 32 KiB.
@@ -51,13 +51,14 @@ def _runtime() -> tuple[Any, Any]:
     api = importlib.import_module("pyopencl")
     platforms = [p for p in api.get_platforms() if p.vendor.startswith("Intel")]
     devices = [d for p in platforms for d in p.get_devices() if d.type & api.device_type.CPU]
-    return api, api.CommandQueue(api.Context(devices[:1]))
+    context = api.Context(devices[:1])
+    return api, context, api.CommandQueue(context)
 
 
 def attached() -> dict[str, Any]:
     """What the CPU says of itself, as fields of a `Target`."""
-    _, queue = _runtime()
-    device = queue.device
+    _, context, _ = _runtime()
+    device = context.devices[0]
     return {
         "product": f"{device.name.strip()} (OpenCL)",
         "cores": device.max_compute_units,
@@ -84,8 +85,7 @@ def _for_cpu(binary: bytes) -> bytes:
 
 
 def _build(spirv: Spirv) -> Any:
-    api, queue = _runtime()
-    context = queue.context
+    api, context, _ = _runtime()
 
     def native_code() -> bytes:
         program = api.Program(context, _for_cpu(spirv.binary)).build()
@@ -144,7 +144,7 @@ def run(
     """Launches, and waits. The CPU's tensors are passed as they are, with no copy."""
     with torch._C.DisableTorchFunction():
         specialised = compiler.specialise(kernel, arguments, options, target)
-        api, queue = _runtime()
+        api, _, queue = _runtime()
         spirv, handle = load(specialised)
         values = [_argument(api, *pair) for pair in specialised.typed_arguments()]
     if all(size > 0 for size in grid):

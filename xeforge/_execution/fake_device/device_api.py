@@ -63,7 +63,7 @@ class Event(_Finished):
 
 
 class Stream(_Finished):
-    cuda_stream = sycl_queue = stream_id = device_index = priority = 0
+    stream_id = device_index = priority = 0
 
     @property
     def device(self) -> torch.device:
@@ -156,13 +156,10 @@ def install(target: Target, available: set[str]) -> None:
                 # torch keeps tables of its own functions, and refuses one that has two names.
                 fresh = value if isinstance(value, type) else _named(value, attribute)
                 setattr(module, attribute, fresh)
-    for name in ("range_push", "range_pop", "mark"):
-        refuses = state.strict and "cuda" not in available
-        setattr(torch.cuda.nvtx, name, _refusing("cuda") if refuses else _constant(None))
-    if "cuda" in available:
-        vars(torch.version)["cuda"] = torch.version.cuda or "12.8"
-    elif state.strict:
-        vars(torch.version)["cuda"] = None
+    for family, backend in GPUS.items():
+        setattr(Stream, backend.stream_handle, 0)
+        is_refused = state.strict and family not in available
+        backend.fake_extras(family in available, _refusing(family) if is_refused else None)
 
 
 def _named(function: Any, name: str) -> Any:

@@ -29,7 +29,7 @@ from xeforge._execution.interpreter.launch import Prepared, pass_on, tensor_of
 from xeforge._execution.workload import program
 from xeforge._execution.workload.build import Inputs
 from xeforge._execution.workload.watchers import TorchMeter
-from xeforge._perf.profile import profile
+from xeforge._perf.trace_summary import profile
 
 _QUICK_SECONDS = 0.2
 _SMALL_CALL = 1 << 22

@@ -1,21 +1,23 @@
-"""Sums up a traced launch: its bytes, sectors and operations."""
+"""Sums up a traced launch as a `Profile`: its bytes, sectors and operations.
+
+Work that Triton's own passes remove is left out, so that no rewrite is credited with removing it.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 import numpy as np
 
-from xeforge._compat.ir import Op, walk
+from xeforge._compat.ir import Block, Op, walk
 from xeforge._core.calls import Array
 from xeforge._core.evidence import SECTOR, DotUse, MemoryUse, OpUse, Profile
 from xeforge._execution.interpreter import formats, trace
 from xeforge._execution.interpreter.analysis import READS, UPDATES, WRITES, origin, widened_from
 from xeforge._execution.interpreter.launch import Prepared
 from xeforge._execution.interpreter.machine import MemoryOp
-from xeforge._perf import redundancy
 
 _TILE_SAMPLES = 6
 _FIRST_PROGRAMS = 2048
@@ -24,8 +26,9 @@ _LIBRARY = ("math.erf", "tt.extern_elementwise", "tt.precise_divf", "tt.precise_
 _COSTS = {"math.exp": 5, "math.log": 12, "arith.divf": 3, **dict.fromkeys(_LIBRARY, 12)}
 """Instructions for each element. `exp` and a division scale values that are out of range, and a
 library function is a polynomial."""
+_EFFECTS = (*WRITES, *UPDATES, "gpu.barrier", "ttg.barrier", "tt.call")
 _RELAXED = 1
-_ON_THE_WAY = ("tt.trans", "arith.extf", "arith.truncf", "tt.fp_to_fp", "arith.sitofp")
+_CONVERSIONS = ("tt.trans", "arith.extf", "arith.truncf", "tt.fp_to_fp", "arith.sitofp")
 _DIVISIBILITY = 16
 """All that Triton learns of an integer argument is whether this divides it."""
 
@@ -54,15 +57,15 @@ def _footprint(access: MemoryOp, active: Array) -> tuple[float, float, float, bo
     return useful / count, sectors * SECTOR / count, useful / max(1, runs), aligned
 
 
-def _summed_axes(dots: list[Op], makers: dict[int, Op]) -> dict[Op, int]:
+def _summed_axes(dots: list[Op], producers: dict[int, Op]) -> dict[Op, int]:
     """For each load that feeds a dot, the axis of its tile that is summed: -1 or -2."""
     found = {}
     for dot in dots:
         for axis, value in zip((-1, -2), dot.operands, strict=False):
-            op = makers.get(value)
-            while op is not None and op.name not in READS and op.name in _ON_THE_WAY:
+            op = producers.get(value)
+            while op is not None and op.name not in READS and op.name in _CONVERSIONS:
                 axis = -3 - axis if op.name == "tt.trans" else axis
-                op = makers.get(op.operands[0])
+                op = producers.get(op.operands[0])
             if op is not None and op.name in READS:
                 found[op] = axis
     return found
@@ -84,15 +87,16 @@ def _distinct(access: MemoryOp | None, count: int) -> tuple[tuple[int, int], ...
     return tuple((n, int(np.searchsorted(firsts, n))) for n in sizes)
 
 
-def _dot(op: Op, makers: dict[int, Op], runs: float, in_loop: bool) -> DotUse:
+def _dot(op: Op, producers: dict[int, Op], runs: float, in_loop: bool) -> DotUse:
     left = op.operand_types[0]
     operand = formats.NAMES.get(left.element, "fp32")
     if operand == "fp32" and op.number("inputPrecision", 2) == 0:
         operand = "tf32"
-    sources = {widened_from(value, makers) for value in op.operands[:2]}
+    sources = {widened_from(value, producers) for value in op.operands[:2]}
     narrow = formats.NAMES.get(sources.pop(), "") if len(sources) == 1 else ""
     batch = math.prod(left.shape[:-2])
-    m, k, n = *left.shape[-2:], op.types[0].shape[-1]
+    m, k = left.shape[-2:]
+    n = op.types[0].shape[-1]
     return DotUse(op.where[1], operand, m, n, k, runs * batch, in_loop, narrow)
 
 
@@ -102,7 +106,9 @@ def _words(op: Op) -> int:
     return math.prod(op.types[0].shape) * max(2, formats.stored(op.types[0].element).itemsize) // 4
 
 
-def _live(ops: list[Op], makers: dict[int, Op], staged: set[Op]) -> Iterator[tuple[int, int, int]]:
+def _live(
+    ops: list[Op], producers: dict[int, Op], staged: set[Op]
+) -> Iterator[tuple[int, int, int]]:
     """The float data in registers, taking the ops in order. `staged` loads skip registers."""
     ops = [op for op in ops if op.name != "arith.constant"]
     last_use = {value: position for position, op in enumerate(ops) for value in op.operands}
@@ -112,7 +118,9 @@ def _live(ops: list[Op], makers: dict[int, Op], staged: set[Op]) -> Iterator[tup
             length = sum(inner.name != "arith.constant" for inner in walk(op.regions[0]))
             yield position, position + length, carried
         elif (
-            _words(op) and op.name not in trace.FREE and origin(op.results[0], makers) not in staged
+            _words(op)
+            and op.name not in trace.FREE
+            and origin(op.results[0], producers) not in staged
         ):
             end = last_use.get(op.results[0], position)
             # A product that is added to an accumulator goes straight into it.
@@ -125,7 +133,7 @@ def _waits(op: Op, runs: float) -> int:
     if op.name == "tt.atomic_rmw" and op.number("sem", _RELAXED) != _RELAXED:
         return math.ceil(runs)
     # A descriptor is written to memory, and then fetched by the unit that uses it.
-    return 2 * ("descriptor" in op.name)
+    return 2 if "descriptor" in op.name else 0
 
 
 def _memory_use(op: Op, tiles: trace.Trace, first: trace.Trace, runs: float) -> MemoryUse:
@@ -152,8 +160,9 @@ def _memory_use(op: Op, tiles: trace.Trace, first: trace.Trace, runs: float) -> 
     )
 
 
-def _unit(op: Op, makers: dict[int, Op]) -> str:
-    source = origin(op.operands[-1], makers) if op.operands else None
+def _unit(op: Op, producers: dict[int, Op]) -> str:
+    """The kind of execution unit that an op keeps busy: see `OpUse`."""
+    source = origin(op.operands[-1], producers) if op.operands else None
     accumulates_dot = op.name == "arith.addf" and source is not None and source.name == "tt.dot"
     kinds = op.types + op.operand_types
     if accumulates_dot or op.name.startswith(("scf.", "tt.dot", "tt.trans", "tt.reshape")):
@@ -164,11 +173,72 @@ def _unit(op: Op, makers: dict[int, Op]) -> str:
         return "reduction"
     if any(kind.element == "f64" for kind in kinds):
         return "double"
-    if op.name == "arith.divf" and getattr(makers.get(op.operands[1]), "name", "") in trace.FREE:
+    if op.name == "arith.divf" and getattr(producers.get(op.operands[1]), "name", "") in trace.FREE:
         return "float"  # The lanes of a thread share one reciprocal.
     if op.name.startswith(_SPECIAL + _LIBRARY):
         return "library" if op.name in _LIBRARY else "special"
     return "float" if any(kind.is_float for kind in kinds) else "integer"
+
+
+def _is_load(op: Op) -> bool:
+    return op.name == "tt.load" and op.attributes.get("isVolatile") != "true"
+
+
+def _is_pure(op: Op) -> bool:
+    has_effects = op.name in (*READS, *_EFFECTS) or op.attributes.get("pure") == "false"
+    return bool(op.results) and not op.regions and not has_effects
+
+
+def _writes(op: Op) -> bool:
+    inner = (each for region in op.regions for each in walk(region))
+    return any(each.name in _EFFECTS for each in (op, *inner))
+
+
+def _counts(op: Op) -> bool:
+    """Integer arithmetic is left as it is, since the cost model's constants were fitted with it."""
+    return _is_load(op) or (op.types[0].is_float and op.name != "arith.constant")
+
+
+def _repeats(blocks: list[Block], seen: dict[object, int], same: dict[int, int]) -> list[Op]:
+    """Ops that equal an earlier one. Loads do only within a block, with no write between them."""
+    found = []
+    for block in blocks:
+        known = dict(seen)
+        loads = dict[object, int]()
+        for op in block.ops:
+            found += [each for region in op.regions for each in _repeats(region, known, same)]
+            if _writes(op):
+                loads.clear()
+            if _is_pure(op) or _is_load(op):
+                operands = tuple(same.get(value, value) for value in op.operands)
+                key = (op.name, operands, tuple(op.attributes.items()), tuple(op.types))
+                first = (loads if _is_load(op) else known).setdefault(key, op.results[0])
+                if first != op.results[0]:
+                    same[op.results[0]] = first
+                    found.append(op)
+    return found
+
+
+def _invariants(loop: Op) -> list[Op]:
+    """A load leaves only a loop that writes nothing."""
+    body = loop.regions[0][0]
+    found = []
+    varying = set(body.arguments)
+    may_load = not _writes(loop)
+    for op in body.ops:
+        if (_is_pure(op) or (may_load and _is_load(op))) and varying.isdisjoint(op.operands):
+            found.append(op)
+        else:
+            varying.update(op.results)
+    return found
+
+
+def _optimised_runs(body: list[Block], runs: Mapping[Op, float]) -> dict[Op, float]:
+    """How often each op runs that the compiler hoists out of a loop, or merges with another."""
+    loops = [op for op in walk(body) if op.name == "scf.for" and op in runs]
+    found = {op: min(runs[loop], runs.get(op, 0)) for loop in loops for op in _invariants(loop)}
+    found |= dict.fromkeys(_repeats(body, {}, {}), 0.0)
+    return {op: count for op, count in found.items() if op in runs and _counts(op)}
 
 
 def profile(prepared: Prepared) -> Profile:
@@ -178,21 +248,22 @@ def profile(prepared: Prepared) -> Profile:
     counts = trace.trace(*given, trace.spread(count, 256), corner=True)
     first = trace.trace(*given, np.arange(min(count, _FIRST_PROGRAMS)), corner=True)
     ops = list(walk(prepared.kernel.body))
-    makers = {result: op for op in ops for result in op.results}
+    producers = {result: op for op in ops for result in op.results}
     runs = {op: float(each.mean()) for op, each in counts.runs.items()}
-    runs |= (spared := redundancy.spared(prepared.kernel.body, runs))
+    optimised = _optimised_runs(prepared.kernel.body, runs)
+    runs |= optimised
     dots = [op for op in runs if op.name == "tt.dot"]
-    operands = {origin(value, makers) for op in dots for value in op.operands[:2]}
+    operands = {origin(value, producers) for op in dots for value in op.operands[:2]}
     staged = {op for op in operands if op is not None and op.name in READS}
-    feeding = staged | {origin(op.operands[0], makers) for op in operands if op and op.operands}
-    summed = _summed_axes(dots, makers)
+    feeding = staged | {origin(op.operands[0], producers) for op in operands if op and op.operands}
+    summed = _summed_axes(dots, producers)
     memory = [
         replace(
             _memory_use(op, tiles, first, runs.get(op, 0.0)),
             feeds_dot=op in feeding,
             described="descriptor" in op.name or op.where in prepared.kernel.block_pointers,
             across=_is_across(access, summed.get(op)),
-            in_loop=op in tiles.loops and op not in spared,
+            in_loop=op in tiles.loops and op not in optimised,
         )
         for op, (access, _) in tiles.accesses.items()
     ]
@@ -202,12 +273,12 @@ def profile(prepared: Prepared) -> Profile:
     return Profile(
         programs=count,
         memory=tuple(memory),
-        dots=tuple(_dot(op, makers, runs[op], op in counts.loops) for op in dots),
+        dots=tuple(_dot(op, producers, runs[op], op in counts.loops) for op in dots),
         arithmetic=tuple(
-            OpUse(_unit(op, makers), runs[op], trace.elements(op), _COSTS.get(op.name, 1))
+            OpUse(_unit(op, producers), runs[op], trace.elements(op), _COSTS.get(op.name, 1))
             for op in runs
         ),
         loop_trips=tuple(trips.values()),
         imbalance=float(load.max() / max(load.mean(), 1)),
-        live=tuple(_live(ops, makers, staged)),
+        live=tuple(_live(ops, producers, staged)),
     )

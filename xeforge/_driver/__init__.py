@@ -1,1 +1,1 @@
-"""The flows behind the commands."""
+"""The flows behind the commands: sessions, proposers, and the evaluator that judges them."""

@@ -79,7 +79,7 @@ class LLMProposer:
                 except InputError as error:
                     notes.append(f"a learned pattern is lost: {error}")
         if stopped := self._client.usage.stopped:
-            notes.append(f"the model was asked no more: {stopped}. Rules and search went on")
+            notes.append(f"the LLM was asked no more: {stopped}. Rules and search went on")
         return notes
 
     def _improve(self, operation: Operation, stages: Sequence[str]) -> None:

@@ -78,7 +78,7 @@ class RepairLoop:
                 try:
                     reply, shown = self._ask(sample, chain)
                 except (PromptTooLong, Unavailable) as error:
-                    return f"the model was not asked in full: {error}"
+                    return f"the LLM was not asked in full: {error}"
                 answer = Answer.of(reply.text)
                 if not self.turns:
                     self.order = ordering.ordered(self.order, answer.order)
@@ -175,7 +175,7 @@ class RepairLoop:
         )
         if reply.is_refusal:
             said = " ".join(reply.text.split())[:200]
-            return Evaluation(candidate, Check.REPLY, f"the model refused: {said}")
+            return Evaluation(candidate, Check.REPLY, f"the LLM refused: {said}")
         try:
             text = before.text if answer.declines else self._edited(reply, answer)
         except Fault as fault:
@@ -183,7 +183,7 @@ class RepairLoop:
             return Evaluation(candidate, Check(fault.check), detail, is_malformed=True)
         meaning = ast.dump(index(text).tree)
         if meaning == ast.dump(before.tree):
-            return Evaluation(candidate, Check.REPLY, "the model proposed no change")
+            return Evaluation(candidate, Check.REPLY, "the LLM proposed no change")
         if meaning not in self._evaluations:
             patch = Patch({str(self._context.source.path): text})
             found = self._evaluate(replace(candidate, patch=patch))

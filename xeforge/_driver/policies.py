@@ -32,6 +32,8 @@ class Check(StrEnum):
 
 @dataclass(frozen=True)
 class Score:
+    """A policy's judgement of whether a candidate is worth keeping."""
+
     failed: Check | None
     detail: str
     speedup: float | None = None

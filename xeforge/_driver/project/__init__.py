@@ -1,1 +1,1 @@
-"""Whole codebases: the inventory, the profile, the plan, offload, and applying a patch."""
+"""Whole codebases: the inventory, the profile, the pass over each file, and the report."""

@@ -60,8 +60,8 @@ def _proposal(workspace: Workspace, pattern: Pattern, operation: Operation) -> P
                 workspace.current if found.text == workspace.text else LaunchAnalyzer(variant)
             )
             if uses := analyzer.uses_of(kernel, [operation]):
-                occasion = Diagnosis(workspace.context, analyzer, uses).rewrite_context(pattern)
-                made = pattern.proposal(found.text, occasion)
+                evidence = Diagnosis(workspace.context, analyzer, uses).rewrite_context(pattern)
+                made = pattern.proposal(found.text, evidence)
                 found = Proposal(made.text, found.probes + made.probes)
     return found
 

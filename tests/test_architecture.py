@@ -28,7 +28,7 @@ EXCEPTIONS = {
     ),
     "what may leave the sandbox, or be stored unblanked, is listed in full for review": (
         "_core/private.py",
-        "_isolation/network.py",
+        "_isolation/handles.py",
         "_worker/isolation.py",
     ),
     "the values of `--device` and the names of launch options are read before there is a target": (

@@ -11,8 +11,8 @@ from xeforge._backends import catalogue
 from xeforge._core.calls import Call, Entry, LaunchRecord, Operation
 from xeforge._core.errors import Fault
 from xeforge._core.evidence import Finding
-from xeforge._llm import alignment, guard, ordering, other_callers, splicing, structure
-from xeforge._llm.reading import Answer
+from xeforge._llm import alignment, guard, other_callers, splicing, structure
+from xeforge._llm.reading import Answer, ordered
 
 FILE = HEADER + SOURCE
 WANTED = FILE.replace(KERNEL, SQUARED)
@@ -234,8 +234,8 @@ def test_an_edited_helper_or_constant_is_copied_with_all_that_leads_to_it(edit):
 def test_the_model_orders_the_stages_within_their_dependencies():
     wish = Answer.of("**Order:** device -> memory, tiles, then port").order
     stages = ["dtype", "memory", "tiles", "device"]
-    assert ordering.ordered(stages, wish) == ["memory", "dtype", "tiles", "device"]
-    assert ordering.ordered(stages, []) == stages
+    assert ordered(stages, wish) == ["memory", "dtype", "tiles", "device"]
+    assert ordered(stages, []) == stages
 
 
 def test_an_edit_is_set_against_the_findings_that_it_cites():

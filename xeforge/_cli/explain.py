@@ -35,7 +35,7 @@ def explain(
     from xeforge._driver import explain as pipeline
     from xeforge._driver import specs
     from xeforge._driver.context import open_context
-    from xeforge._report import explanation, json_report, terminal
+    from xeforge._report import json_report, terminal
 
     chosen = settings.resolve(**options.flags(cli))
     source = SourceFile.read(file)
@@ -47,7 +47,7 @@ def explain(
             found = pipeline.explain(context)
     if run:
         found = replace(found, notes=[*run.notes, *run.rate(found), *found.notes])
-    terminal.output(explanation.lines(found))
+    terminal.output(terminal.explanation_lines(found))
     options.write_report(json, json_report.explained(found))
     if html:
         from xeforge._report import html as page

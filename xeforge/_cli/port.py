@@ -64,7 +64,7 @@ def port(
 ) -> None:
     """Print one verified patch for all of DIR. The workload is the command after `--`."""
     from xeforge._driver import port_codebase, specs
-    from xeforge._report import project, terminal
+    from xeforge._report import json_report, terminal
     from xeforge._store import commit
 
     chosen = settings.resolve(**options.flags(cli))
@@ -83,8 +83,8 @@ def port(
         ported.report.notes[:0] = run.notes
     # The patch comes first, so that a refused write loses no work.
     terminal.patch(b"".join(source.diff(text, source.shown) for source, text in ported.edits))
-    project.summarise(ported.report)
-    options.write_report(json, project.as_json(ported.report))
+    terminal.ported(ported.report)
+    options.write_report(json, json_report.ported(ported.report))
     if html:
         from xeforge._report import html as page
 

@@ -15,8 +15,8 @@ from xeforge._driver.evaluator import Candidate, Evaluation, ProposerKind
 from xeforge._driver.llm_questions import QuestionBuilder
 from xeforge._driver.policies import Check
 from xeforge._edit.patch import Patch
-from xeforge._llm import alignment, guard, ordering, other_callers, prompt, splicing
-from xeforge._llm.reading import Answer
+from xeforge._llm import alignment, guard, other_callers, prompt, splicing
+from xeforge._llm.reading import Answer, ordered
 from xeforge._store.digests import digest
 from xeforge._worker.env_filter import redacted
 
@@ -81,7 +81,7 @@ class RepairLoop:
                     return f"the LLM was not asked in full: {error}"
                 answer = Answer.of(reply.text)
                 if not self.turns:
-                    self.order = ordering.ordered(self.order, answer.order)
+                    self.order = ordered(self.order, answer.order)
                 turn = Turn(reply, answer, shown, self._evaluation(reply, answer, shown))
                 self._context.progress(f"  {turn.evaluation.reason}")
                 chain.append(turn)

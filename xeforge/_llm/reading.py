@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import re
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from xeforge._analysis.files import parse
@@ -16,6 +16,12 @@ _PYTHON = ("", "python", "python3", "py", "triton")
 _NUMBERED = re.compile(r"^ *\d+ ?[|:] ?", re.MULTILINE)
 _DEFINES = re.compile(r"^[ \t]*(def|class) \w", re.MULTILINE)
 _CODE_LIMIT = 200_000
+_AFTER = {
+    "tiles": ("algorithmic", "dtype", "fusion"),
+    "persistent": ("algorithmic", "fusion"),
+    "device": ("algorithmic", "dtype", "fusion", "tiles", "persistent"),
+}
+"""What is computed, and in which types, is settled before it is fitted to the hardware."""
 
 
 @dataclass(frozen=True)
@@ -111,3 +117,13 @@ def _checked(text: str) -> str:
         quoted = text.split("\n")[int(place[1]) - 1 :][:1] if place else []
         raise Fault("syntax", message + "".join(f": {q.strip()[:200]}" for q in quoted)) from None
     return text
+
+
+def ordered(stages: Sequence[str], wish: Sequence[str]) -> list[str]:
+    """The stages in the order that a reply asks for, as far as their dependencies allow."""
+    left = [s for s in dict.fromkeys([*wish, *stages]) if s in stages]
+    found = []
+    while left:
+        found.append(next(s for s in left if not set(_AFTER.get(s, ())) & set(left)))
+        left.remove(found[-1])
+    return found

@@ -9,6 +9,7 @@ from typing import Any
 
 from xeforge._core import private
 from xeforge._core.evidence import Time
+from xeforge._core.project import ProjectReport
 from xeforge._core.reports import (
     Check,
     ConfigReport,
@@ -144,57 +145,76 @@ def _explained(operation: Explained) -> dict[str, Any]:
     }
 
 
-def encode(document: dict[str, Any]) -> bytes:
+def _encode(document: dict[str, Any]) -> bytes:
     text = json.dumps({"format": FORMAT} | document, indent=2, allow_nan=False)
     return f"{private.without_keys(text)}\n".encode()
 
 
+def _run_fields(report: Report | ProjectReport) -> dict[str, Any]:
+    return {
+        "notes": report.notes,
+        "failure": report.failure and report.failure.message,
+        "model": report.model and asdict(report.model),
+        "seconds": {part: round(seconds, 2) for part, seconds in report.seconds.items()},
+    }
+
+
 def optimized(report: Report) -> bytes:
-    return encode(
-        {
-            "file": report.file,
-            "target": report.target,
-            "device": report.device,
-            "triton": report.triton,
-            "written_for_triton": report.written_for,
-            "findings": [asdict(finding) for finding in report.findings],
-            "operations": [operation_fields(operation) for operation in report.operations],
-            "notes": report.notes,
-            "failure": report.failure and report.failure.message,
-            "model": report.model and asdict(report.model),
-            "seconds": {part: round(seconds, 2) for part, seconds in report.seconds.items()},
-        }
-    )
+    document = {
+        "file": report.file,
+        "target": report.target,
+        "device": report.device,
+        "triton": report.triton,
+        "written_for_triton": report.written_for,
+        "findings": [asdict(finding) for finding in report.findings],
+        "operations": [operation_fields(operation) for operation in report.operations],
+    }
+    return _encode(document | _run_fields(report))
+
+
+def ported(report: ProjectReport) -> bytes:
+    operations = ((op, each.file) for each in report.reports for op in each.operations)
+    document = {
+        "folder": report.folder,
+        "target": report.target,
+        "device": report.device,
+        "written_for_triton": report.written_for,
+        "operations": [operation_fields(op) | {"file": file} for op, file in operations],
+        "kernels": list(map(asdict, report.kernels)),
+        "hotspots": list(map(asdict, report.hotspots)),
+        "offloads": list(map(asdict, report.offloads)),
+        "plan": report.planning and asdict(report.planning),
+        "changed_files": [each.file for each in report.changes],
+        "passed_over": report.passed_over,
+    }
+    return _encode(document | _run_fields(report))
 
 
 def together(reports: Sequence[Report]) -> bytes:
-    return encode(
-        {"operations": [operation_fields(op) for each in reports for op in each.operations]}
-    )
+    operations = [operation_fields(op) for each in reports for op in each.operations]
+    return _encode({"operations": operations})
 
 
 def explained(explanation: Explanation) -> bytes:
-    return encode(
-        {
-            "file": explanation.file,
-            "target": explanation.target,
-            "operations": [_explained(operation) for operation in explanation.operations],
-            "findings": [asdict(finding) for finding in explanation.findings],
-            "notes": explanation.notes,
-            "failure": explanation.failure and explanation.failure.message,
-        }
-    )
+    document = {
+        "file": explanation.file,
+        "target": explanation.target,
+        "operations": [_explained(operation) for operation in explanation.operations],
+        "findings": [asdict(finding) for finding in explanation.findings],
+        "notes": explanation.notes,
+        "failure": explanation.failure and explanation.failure.message,
+    }
+    return _encode(document)
 
 
 def verified(status: Status, verdicts: Sequence[Verdict], notes: Sequence[str]) -> bytes:
-    return encode(
-        {"verdict": status.value, "operations": [_verdict(v) for v in verdicts], "notes": notes}
-    )
+    operations = list(map(_verdict, verdicts))
+    return _encode({"verdict": status.value, "operations": operations, "notes": notes})
 
 
 def checked(checks: Sequence[Check]) -> bytes:
-    return encode({"checks": [asdict(check) for check in checks]})
+    return _encode({"checks": [asdict(check) for check in checks]})
 
 
 def patterns(found: Sequence[dict[str, Any]]) -> bytes:
-    return encode({"patterns": found})
+    return _encode({"patterns": found})

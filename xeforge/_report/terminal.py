@@ -6,17 +6,30 @@ import itertools
 import os
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 
 from rich.console import Console
 
 from xeforge._core.attempts import Alignment, Usage
 from xeforge._core.errors import XeforgeError
-from xeforge._core.evidence import Finding
-from xeforge._core.reports import Check, OperationReport, Report
+from xeforge._core.evidence import Finding, Time
+from xeforge._core.project import KernelReport, Planning, ProjectReport
+from xeforge._core.reports import (
+    Check,
+    ConfigReport,
+    Explained,
+    Explanation,
+    LaunchReport,
+    OperationReport,
+    Report,
+)
 from xeforge._core.verdicts import Status, Verdict
 from xeforge._worker.env_filter import redacted
 
+_MAX_LAUNCHES = 20
+_STATUSES = ("changed", "unchanged", "not reached", "failed")
+_MOST_ROWS = 25  # Of a list that may have thousands. The JSON and the page have them all.
 _STYLES = {
     Status.EQUIVALENT: "bold green",
     Status.DIFFERENT: "bold red",
@@ -78,11 +91,11 @@ def _coverage(verdict: Verdict) -> None:
         say(f"  warning: {warning}", "yellow")
 
 
-def recorded(calls: int) -> str:
+def _recorded(calls: int) -> str:
     return f"{calls} recorded calls" if calls > 1 else f"{calls} recorded call"
 
 
-def headline(operation: OperationReport) -> str:
+def _headline(operation: OperationReport) -> str:
     before = operation.before
     after = operation.after
     if operation.declined:
@@ -102,7 +115,7 @@ def headline(operation: OperationReport) -> str:
     if before is None:
         return f"now fits the target ({after.microseconds:,.1f} us, {after.source})"
     times = f"{before.microseconds:,.1f} us -> {after.microseconds:,.1f} us"
-    gain = f"{operation.speedup:.2f}x, {after.source} ({times} over {recorded(operation.calls)})"
+    gain = f"{operation.speedup:.2f}x, {after.source} ({times} over {_recorded(operation.calls)})"
     return f"ported, then {gain}" if operation.ported else gain
 
 
@@ -113,13 +126,13 @@ def finding_line(file: str, finding: Finding) -> str:
 
 
 def _findings(file: str, findings: Sequence[Finding]) -> None:
-    if ported := sorted({finding.line for finding in findings if finding.severity == "ported"}):
-        say(f"  ported at lines: {', '.join(map(str, ported))}")
+    if lines := sorted({finding.line for finding in findings if finding.severity == "ported"}):
+        say(f"  ported at lines: {', '.join(map(str, lines))}")
     for finding in (finding for finding in findings if finding.severity != "ported"):
         say(finding_line(file, finding), "bold red" if finding.severity == "error" else "")
 
 
-def show_notes(notes: Sequence[str]) -> None:
+def _notes(notes: Sequence[str]) -> None:
     for note in notes:
         say(f"note: {note}")
 
@@ -132,7 +145,7 @@ def _alignment(alignment: Alignment) -> None:
         say(f"    warning: invented citations: {', '.join(alignment.invented)}", "yellow")
 
 
-def show_usage(usage: Usage) -> None:
+def _usage(usage: Usage) -> None:
     say(
         f"{usage.name}: requests sent: {usage.requests}, answered from the store: {usage.cached}; "
         f"{usage.prompt_tokens:,} tokens of prompts and {usage.reply_tokens:,} of replies"
@@ -143,7 +156,7 @@ def optimized(report: Report) -> None:
     file = os.path.basename(report.file)
     for operation in report.operations:
         style = "bold green" if operation.changed else "bold"
-        say(f"\n{operation.name}: {headline(operation)}", style)
+        say(f"\n{operation.name}: {_headline(operation)}", style)
         _findings(file, operation.findings)
         for step in operation.steps if operation.changed else ():
             outcome = "kept" if step.kept else "dropped"
@@ -163,8 +176,8 @@ def optimized(report: Report) -> None:
         _findings(file, report.findings)
     say("")
     if report.model:
-        show_usage(report.model)
-    show_notes(report.notes)
+        _usage(report.model)
+    _notes(report.notes)
 
 
 def verified(verdicts: Sequence[Verdict], notes: Sequence[str]) -> None:
@@ -177,7 +190,7 @@ def verified(verdicts: Sequence[Verdict], notes: Sequence[str]) -> None:
         _coverage(verdict)
         for line in verdict.domain:
             say(f"    {line}")
-    show_notes(notes)
+    _notes(notes)
 
 
 def checked(checks: Sequence[Check], failed: str = "gap") -> None:
@@ -190,3 +203,148 @@ def checked(checks: Sequence[Check], failed: str = "gap") -> None:
             if check.remedy:
                 lines.append(f"{'':<22}to mend: {check.remedy}")
         output(lines)
+
+
+def _explained_headline(operation: Explained) -> Iterator[str]:
+    time = operation.time
+    roofline = operation.roofline
+    if time is None:
+        yield f"{operation.name}: {operation.reason or 'it does not fit the target'}"
+        return
+    calls = _recorded(operation.calls)
+    yield f"{operation.name}: {time.microseconds:,.1f} us over {calls}, {time.source}"
+    if roofline is not None:
+        rates = (
+            f"{roofline.flops / time.microseconds / 1e6:,.1f} TFLOPS, "
+            f"{roofline.bytes / time.microseconds / 1e3:,.0f} GB/s"
+        )
+        yield (
+            f"  roofline: {roofline.shares[roofline.bound]:.0%} of the {roofline.bound} ceiling, "
+            f"{'saturated' if roofline.saturated else 'not saturated'} "
+            f"({rates}, {roofline.flops / max(roofline.bytes, 1):,.1f} FLOP a byte)"
+        )
+
+
+def _config_row(config: ConfigReport) -> list[str]:
+    facts = config.facts
+    settings = " ".join(f"{k}={v}" for k, v in config.config.items())
+    known = facts is not None and facts.registers > 0
+    remarks = []
+    if facts and facts.problem:
+        remarks.append(facts.problem + (f" [{facts.compiler}]" if facts.other_version else ""))
+    if config.pruned:
+        remarks.append("pruned by its author")
+    return [
+        settings or "(defaults)",
+        "yes" if config.fits else "no",
+        str(facts.registers) if facts and known else "-",
+        f"{facts.spill_bytes:,}" if facts and known else "-",
+        f"{config.time.microseconds:,.1f}" if config.time else "-",
+        "; ".join(remarks),
+    ]
+
+
+def _config_table(launch: LaunchReport) -> Iterator[str]:
+    rows = [
+        ["config", "fits", "registers", "spilled bytes", "us", ""],
+        *map(_config_row, launch.configs),
+    ]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    yield f"  {launch.kernel}, for {launch.call}"
+    for first, *figures, remark in rows:
+        cells = (figure.rjust(width) for figure, width in zip(figures, widths[1:], strict=False))
+        yield "  ".join(["  ", first.ljust(widths[0]), *cells, remark]).rstrip()
+
+
+def explanation_lines(explanation: Explanation) -> Iterator[str]:
+    file = os.path.basename(explanation.file)
+    for operation in explanation.operations:
+        yield from _explained_headline(operation)
+        yield from (finding_line(file, finding) for finding in operation.findings)
+        for launch in operation.launches[:_MAX_LAUNCHES]:
+            yield from _config_table(launch)
+        if rest := operation.launches[_MAX_LAUNCHES:]:
+            yield f"  and {len(rest)} more launches, which --json lists"
+        yield ""
+    if explanation.findings:
+        yield "elsewhere in the file:"
+        yield from (finding_line(file, finding) for finding in explanation.findings)
+    yield from (f"note: {note}" for note in explanation.notes)
+
+
+def _shown(time: Time | None) -> str:
+    return f"{time.microseconds:,.1f} us, {time.source}" if time else "no time"
+
+
+def _section(title: str, rows: list[str], *, whole: bool = False) -> None:
+    if not rows:
+        return
+    say(f"\n{title}:", "bold")
+    for row in rows if whole else rows[:_MOST_ROWS]:
+        say(f"  {row}")
+    if not whole and len(rows) > _MOST_ROWS:
+        say(f"  and {len(rows) - _MOST_ROWS:,} more: see --json or --html")
+
+
+def _kernel(kernel: KernelReport) -> str:
+    found = (f"\n  {finding_line(kernel.file, each)}" for each in kernel.findings[:3])
+    return f"{kernel.file}:{kernel.line}  {kernel.name}: {kernel.reason}{''.join(found)}"
+
+
+def _planning(planning: Planning) -> None:
+    rows = [
+        f"{each.operation}: {each.chosen.label}, of {', '.join(o.label for o in each.options)}"
+        for each in planning.choices
+    ]
+    if planning.error is not None:
+        rows.append(f"the measured error of the model's output is {planning.error:.2g}")
+    _section("the plan", rows, whole=True)
+    rows = [
+        f"from plan {each.plan}{' (won)' if each.won else ''}: {_shown(each.time)}; "
+        + ("; ".join(each.moves) or "it found nothing")
+        for each in planning.agents
+    ]
+    _section("agents", rows, whole=True)
+    rows = [f"{name}: {_shown(time)}" for name, time in planning.totals.items()]
+    _section("all operations together", rows, whole=True)
+
+
+def ported(report: ProjectReport) -> None:
+    rows = [
+        f"{each.share:6.1%}  {each.name or 'top level'} ({each.kind}, {each.file}:{each.line}): "
+        + _shown(each.time)
+        for each in report.hotspots
+        if each.hot or each.share >= 0.01
+    ]
+    _section("where the time goes", rows)
+    rows = [
+        f"{op.name} ({each.file}): {_headline(op)}"
+        for each in report.reports
+        for op in each.operations
+        if op.changed or op.declined or any(f.severity == "error" for f in op.findings)
+    ]
+    _section("operations that changed or need a look", rows, whole=True)
+    if report.planning:
+        _planning(report.planning)
+    rows = [
+        f"{each.file}:{each.line}  {each.name}: {'offloaded' if each.offloaded else 'left'}: "
+        + each.reason
+        for each in report.offloads
+    ]
+    _section("offload", rows, whole=True)
+    kernels = report.kernels
+    _section("failed", [_kernel(each) for each in kernels if each.status == "failed"])
+    unverified = [_kernel(each) for each in kernels if not each.verified]
+    _section("changed, and not verified", unverified)
+    unreached = (each for each in kernels if each.status == "not reached")
+    _section("not reached", list(map(_kernel, sorted(unreached, key=lambda k: not k.findings))))
+    _section("passed over", [f"{file}: {why}" for file, why in report.passed_over.items()])
+    counts = Counter(k.status for k in kernels)
+    tally = ", ".join(f"{counts[status]:,} {status}" for status in _STATUSES)
+    if unverified:
+        tally += f"; {len(unverified):,} of the changed are not verified"
+    files = f"Files in the patch: {len(report.changes):,}"
+    say(f"\n{len(kernels):,} kernels and helpers: {tally}. {files}", "bold")
+    if report.model:
+        _usage(report.model)
+    _notes(report.notes)

@@ -19,7 +19,7 @@ from xeforge._core.results import Patch, Result
 from xeforge._core.scope import Scope
 from xeforge._driver import deployment, port_codebase
 from xeforge._execution.fake_device.marks import tensors_in
-from xeforge._report import json_report, project
+from xeforge._report import json_report
 from xeforge._runtime import options, places
 from xeforge._runtime.bundle import Bundle
 from xeforge._runtime.notices import Untunable, say
@@ -82,7 +82,7 @@ def _ported(
     ported = port_codebase.port(scope, command, chosen, say, places.DEFAULT_TARGET)
     if ported.report.failure:
         raise ported.report.failure.error()
-    report = json.loads(project.as_json(ported.report))
+    report = json.loads(json_report.ported(ported.report))
     report["diff"] = b"".join(s.diff(text, s.shown) for s, text in ported.edits).decode(
         errors="replace"
     )

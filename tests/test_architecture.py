@@ -22,8 +22,7 @@ VENDOR_FIELDS = re.compile(r"target\.(arch|architectures|sub_groups|driver_facts
 EXCEPTIONS = {
     "the porting rules read the user's `torch.cuda`, and write `torch.xpu` beside it": (
         "_driver/port.py",
-        "_passes/rules/port_host.py",
-        "_passes/rules/port_kernels.py",
+        "_passes/rules/porting.py",
         "_passes/unverified.py",
     ),
     "what may leave the sandbox, or be stored unblanked, is listed in full for review": (

@@ -9,7 +9,7 @@ from xeforge._analysis.index import Module
 from xeforge._backends import catalogue
 from xeforge._llm.generalising import generalise
 from xeforge._passes.rewrite_context import RewriteContext
-from xeforge._passes.subject import Subject
+from xeforge._passes.rule import Subject
 
 FRAME = """
 @triton.jit

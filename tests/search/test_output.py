@@ -14,8 +14,8 @@ from xeforge._backends import catalogue
 from xeforge._core.evidence import LaunchView
 from xeforge._driver.agents import inlining
 from xeforge._edit.file_view import FileView, ImportedKernel
-from xeforge._edit.lone_launch import launch_alone
 from xeforge._edit.patch import Patch
+from xeforge._edit.slicing import launch_alone
 from xeforge._perf.launch_analyzer import Use
 
 KERNEL = """

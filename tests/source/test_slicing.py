@@ -1,8 +1,7 @@
 import ast
 
 from xeforge._analysis.index import Module
-from xeforge._edit.lone_launch import launch_alone
-from xeforge._edit.slicing import drop_workload
+from xeforge._edit.slicing import drop_workload, launch_alone
 
 SCRIPT = """
 import sys, torch, triton

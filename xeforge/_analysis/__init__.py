@@ -1,1 +1,1 @@
-"""Reading, analysing, editing and safely writing the user's source."""
+"""Static analyses of the user's source, none of which imports it."""

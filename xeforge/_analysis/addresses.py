@@ -4,15 +4,22 @@ from __future__ import annotations
 
 import ast
 import itertools
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from xeforge._analysis.index import Module, bound, bound_by, loaded, parameters
+from xeforge._analysis.language import HINTS, range_bounds
 from xeforge._analysis.polynomials import ONE, Atom, Polynomial
+from xeforge._analysis.syntax import calls_in
 
-_HINTS = ("multiple_of", "max_contiguous", "max_constancy")
 _MAKES_TENSOR = ("arange", "zeros", "full", "make_block_ptr", "make_tensor_descriptor")
-_LOOPS = ("range", "static_range")
+_ARITHMETIC: dict[type, Callable[..., Polynomial]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+}
+_NEW_AXES = {"(:, None)": 0, "(None, :)": 1}
 
 
 @dataclass(frozen=True)
@@ -27,11 +34,13 @@ class AddressValue:
 
     @property
     def is_scalar(self) -> bool:
-        return not any(atom.is_index for each in (self.number, *self.bounds) for atom in each.atoms)
+        return not any(each.indices for each in (self.number, *self.bounds))
 
 
 @dataclass(frozen=True)
 class Loop:
+    """The bounds of a `range`."""
+
     start: Polynomial
     stop: Polynomial
     step: Polynomial
@@ -49,6 +58,8 @@ class Point:
 
 
 class Addresses:
+    """Evaluates a kernel's integers, pointers and masks symbolically, at every statement."""
+
     def __init__(self, module: Module, kernel: ast.FunctionDef) -> None:
         self.module = module
         self._serials = itertools.count(1)
@@ -62,18 +73,14 @@ class Addresses:
         self._block(kernel.body, Point(known, {}))
 
     def _opaque(self, node: ast.expr, point: Point) -> AddressValue | None:
+        """A scalar that is not taken apart, as one atom. None if it may be a tensor."""
         names = sorted(loaded(node))
         inputs = [point.values.get(name, AddressValue()) for name in names]
-        called = [
-            self.module.builtin(n) or "a helper"
-            for n in ast.walk(node)
-            if isinstance(n, ast.Call)
-            and self.module.dotted(n.func).startswith(("triton.", *self.module.kernels))
-        ]
-        if any(value is None or not value.is_scalar for value in inputs) or {
-            *_MAKES_TENSOR,
-            "a helper",
-        }.intersection(called):
+        known = ("triton.", *self.module.kernels)
+        calls = (c for c in calls_in(node) if self.module.dotted(c.func).startswith(known))
+        called = {self.module.builtin(call) for call in calls}  # A helper has no name here.
+        is_scalar = all(value and value.is_scalar for value in inputs)
+        if not is_scalar or called & {*_MAKES_TENSOR, ""}:
             return None
         text = ast.unparse(node)
         wide = "int64" in text or "load" in called or any(value and value.wide for value in inputs)
@@ -92,28 +99,20 @@ class Addresses:
         bounds = frozenset(each.renamed(place) for each in value.bounds)
         return replace(value, number=value.number.renamed(place), bounds=bounds)
 
-    def _combined(self, node: ast.BinOp | ast.Compare, point: Point) -> AddressValue | None:
-        op, second = (
-            (node.op, node.right)
-            if isinstance(node, ast.BinOp)
-            else (node.ops[0], node.comparators[0])
-        )
-        a = self.value(node.left, point)
-        b = self.value(second, point)
-        if a is None or b is None or len(getattr(node, "ops", ())) > 1:
+    def _combined(
+        self, left: ast.expr, op: ast.AST, right: ast.expr, point: Point
+    ) -> AddressValue | None:
+        a = self.value(left, point)
+        b = self.value(right, point)
+        if a is None or b is None:
             return None
         bounds = a.bounds | b.bounds
         wide = a.wide or b.wide
         if a.is_mask or b.is_mask:
             both = a.is_mask and b.is_mask and isinstance(op, ast.BitAnd)
             return AddressValue(bounds=bounds, is_mask=True) if both else None
-        arithmetic: dict[type, Callable[[Polynomial, Polynomial], Polynomial]] = {
-            ast.Add: Polynomial.__add__,
-            ast.Sub: Polynomial.__sub__,
-            ast.Mult: Polynomial.__mul__,
-        }
-        if type(op) in arithmetic:
-            return AddressValue(arithmetic[type(op)](a.number, b.number), bounds, wide=wide)
+        if type(op) in _ARITHMETIC:
+            return AddressValue(_ARITHMETIC[type(op)](a.number, b.number), bounds, wide=wide)
         if (a.is_scalar and b.is_scalar) or bounds:
             return None
         if isinstance(op, ast.Mod) and b.is_scalar:
@@ -122,14 +121,11 @@ class Addresses:
         below: dict[type, Polynomial] = {
             ast.Lt: difference,
             ast.LtE: difference - ONE,
-            ast.Gt: Polynomial() - difference,
-            ast.GtE: Polynomial() - difference - ONE,
+            ast.Gt: -difference,
+            ast.GtE: -difference - ONE,
         }
-        return (
-            AddressValue(bounds=frozenset({below[type(op)]}), is_mask=True)
-            if type(op) in below
-            else None
-        )
+        bound = below.get(type(op))
+        return None if bound is None else AddressValue(bounds=frozenset({bound}), is_mask=True)
 
     def _called(self, node: ast.Call, point: Point) -> AddressValue | None:
         name = self.module.builtin(node)
@@ -137,12 +133,9 @@ class Addresses:
             case "arange", _, [ast.Constant(0), size]:
                 found = self.value(size, point)
                 text = found.number.spelled() if found else ""
-                return (
-                    AddressValue(Polynomial.single(Atom(text, axis=-1)))
-                    if text.isidentifier() or text.isdigit()
-                    else None
-                )
-            case _, _, [inner, *_] if name in _HINTS:
+                if text.isidentifier() or text.isdigit():
+                    return AddressValue(Polynomial.single(Atom(text, axis=-1)))
+            case _, _, [inner, *_] if name in HINTS:
                 return self.value(inner, point)
             case "expand_dims", _, [inner, ast.Constant(0 | 1 as axis)]:
                 return self._on_axis(self.value(inner, point), int(axis == 0))
@@ -164,16 +157,17 @@ class Addresses:
                 return AddressValue(Polynomial.single(number))
             case ast.Name(name) if name in point.values:
                 return point.values[name]
-            case ast.BinOp() | ast.Compare():
-                found = self._combined(node, point)
-            case ast.Subscript(inner, index) if (text := ast.unparse(index).strip("()")) in (
-                ":, None",
-                "None, :",
-            ):
-                return self._on_axis(self.value(inner, point), int(text == "None, :"))
+            case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]):
+                found = self._combined(left, op, right, point)
+            case ast.Subscript(inner, index) if ast.unparse(index) in _NEW_AXES:
+                return self._on_axis(self.value(inner, point), _NEW_AXES[ast.unparse(index)])
             case ast.Call():
                 found = self._called(node, point)
         return found or self._opaque(node, point)
+
+    def at(self, node: ast.expr, statement: ast.stmt) -> AddressValue | None:
+        """The value of an expression just before a statement."""
+        return self.value(node, self.before[statement]) if statement in self.before else None
 
     def _assign(self, name: str, value: AddressValue | None, point: Point) -> None:
         point.versions[name] = next(self._serials)
@@ -187,7 +181,7 @@ class Addresses:
         point.values[name] = value
 
     def _forget(self, name: str, point: Point, *values: AddressValue | None) -> None:
-        """The name now holds one of `values`, or something like them."""
+        """Gives the name an unknown value, which is a scalar if all of `values` are."""
         scalar = all(value and value.is_scalar for value in values)
         wide = any(value and value.wide for value in values)
         unknown = AddressValue(Polynomial.single(Atom("?", wide=wide)), wide=wide)
@@ -195,25 +189,23 @@ class Addresses:
 
     def _step(self, name: str, loop: ast.For, point: Point) -> AddressValue | None:
         """What each trip adds to a name, if that is always the same."""
-        writes = [statement for statement in loop.body if name in bound(statement)]
-        match writes:
-            case [ast.AugAssign(_, ast.Add(), step)]:
+        match [statement for statement in loop.body if name in bound(statement)]:
+            case [ast.AugAssign(own, ast.Add(), step)]:
                 pass
-            case [ast.Assign([ast.Name()], ast.BinOp(ast.Name(same), ast.Add(), step))] if (
-                same == name
-            ):
+            case [ast.Assign([ast.Name()], ast.BinOp(own, ast.Add(), step))]:
                 pass
             case _:
                 return None
-        return None if loaded(step) & bound(loop) else self.value(step, point)
+        return (
+            None
+            if ast.unparse(own) != name or loaded(step) & bound(loop)
+            else self.value(step, point)
+        )
 
     def _range(self, loop: ast.For, point: Point) -> tuple[Loop, bool] | None:
-        if not isinstance(loop.iter, ast.Call) or self.module.builtin(loop.iter) not in _LOOPS:
-            return None
-        given = [self.value(argument, point) for argument in loop.iter.args]
+        given = [self.value(each, point) for each in range_bounds(self.module, loop.iter)]
         numbers = [value.number for value in given if value]
-        named = any(keyword.arg in ("arg1", "arg2", "step") for keyword in loop.iter.keywords)
-        if named or not numbers or len(numbers) != len(given):
+        if not numbers or len(numbers) != len(given):
             return None
         numbers = [Polynomial(), *numbers] if len(numbers) == 1 else numbers
         return Loop(*[*numbers, ONE][:3]), any(value and value.wide for value in given)
@@ -225,7 +217,7 @@ class Addresses:
         for name in bound(loop):
             self._forget(name, inside, point.values.get(name))
         if counted and isinstance(loop, ast.For) and isinstance(loop.target, ast.Name):
-            (bounds, wide) = counted
+            bounds, wide = counted
             variable = loop.target.id
             self._forget(variable, inside, AddressValue(wide=wide))
             counter = (inside.values[variable] or AddressValue()).number
@@ -253,10 +245,9 @@ class Addresses:
                     for target, value in zip(names, values, strict=True):
                         self._assign(ast.unparse(target), self.value(value, earlier), point)
                 case ast.AugAssign(ast.Name(name), op, value):
-                    found = self._combined(
-                        ast.BinOp(ast.Name(name, ast.Load()), op, value), earlier
+                    self._assign(
+                        name, self._combined(ast.Name(name, ast.Load()), op, value, earlier), point
                     )
-                    self._assign(name, found, point)
                 case ast.For() | ast.While():
                     self._loop(statement, point)
                 case ast.If(_, body, orelse):
@@ -264,9 +255,8 @@ class Addresses:
                     self._block(body, arms[0])
                     self._block(orelse, arms[1])
                     for name in bound(statement):
-                        self._forget(
-                            name, point, *(arm.values[name] for arm in arms if name in arm.values)
-                        )
+                        options = [arm.values[name] for arm in arms if name in arm.values]
+                        self._forget(name, point, *options)
                 case ast.Assign(_, value):
                     # As in `i, j = tl.swizzle2d(...)`.
                     for name in bound(statement):

@@ -1,4 +1,4 @@
-"""Works out a formula of numbers and names. It is read as a tree, and never run."""
+"""Evaluates a spec's formula of numbers and names, without running it as Python."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ def _value(node: ast.expr, names: Mapping[str, float]) -> float:
 
 
 def evaluate(formula: str, names: Mapping[str, float]) -> float:
-    """Whole numbers stay ints, as in Python."""
+    """The formula's value, which is an int wherever Python's would be."""
     if len(formula) > _LONGEST:
         raise InputError(f"a formula is longer than {_LONGEST} characters")
     try:

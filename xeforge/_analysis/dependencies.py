@@ -6,13 +6,14 @@ import ast
 from collections.abc import Iterable
 
 from xeforge._analysis.index import Module, bound, is_main_block, mentioned
+from xeforge._analysis.syntax import first_line
 
 
 def needed_by(module: Module, roots: Iterable[str]) -> list[ast.stmt]:
     """The functions that `roots` may call, and the top-level statements that those depend on."""
     found: list[ast.stmt] = list(module.reachable(roots))
-    others = [s for s in module.tree.body if not isinstance(s, ast.FunctionDef | ast.ClassDef)]
-    others = [s for s in others if not is_main_block(s)]
+    kinds = ast.FunctionDef | ast.ClassDef
+    others = [s for s in module.tree.body if not isinstance(s, kinds) and not is_main_block(s)]
     for statement in found:
         names = mentioned(statement)
         found += [s for s in others if s not in found and bound(s) & names]
@@ -21,9 +22,4 @@ def needed_by(module: Module, roots: Iterable[str]) -> list[ast.stmt]:
 
 
 def lines_of(statements: Iterable[ast.stmt]) -> set[int]:
-    return {
-        line
-        for s in statements
-        for first in [min(node.lineno for node in (s, *getattr(s, "decorator_list", ())))]
-        for line in range(first, (s.end_lineno or 0) + 1)
-    }
+    return {n for each in statements for n in range(first_line(each), (each.end_lineno or 0) + 1)}

@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from xeforge._analysis.flow import Flow, Value
-from xeforge._analysis.index import Module, calls_in
+from xeforge._analysis.index import Module
 from xeforge._analysis.language import FENCES, HINTS, Effect, builtin, builtin_name, effect
+from xeforge._analysis.syntax import calls_in
 
 _PURE = {
     *("program_id", "num_programs", "cdiv", "min", "max", "minimum", "maximum", "where", "abs"),
@@ -75,7 +76,7 @@ class Access:
 
 
 def terms(node: ast.expr) -> list[ast.expr]:
-    """The parts of a sum."""
+    """The operands of a chain of additions."""
     if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add):
         return [*terms(node.left), *terms(node.right)]
     return [node]

@@ -46,7 +46,7 @@ def parse(text: str, path: str) -> ast.Module:
 
 
 def _check_nesting(tree: ast.AST, path: str) -> None:
-    """Analyses follow the tree by recursion, as Triton's own compiler does."""
+    """Refuses a tree so deep that the recursive analyses would overflow the stack."""
     level = [tree]
     for _ in range(MAX_DEPTH):
         if not (level := [child for node in level for child in ast.iter_child_nodes(node)]):
@@ -69,6 +69,8 @@ def read_bytes(path: str | Path, limit: int) -> bytes:
 
 @dataclass(frozen=True)
 class SourceFile:
+    """A Python file as it was read: its bytes, its encoding and its text."""
+
     path: Path
     """With links resolved."""
     shown: str

@@ -13,19 +13,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 
-from xeforge._analysis.index import (
-    Module,
-    Scope,
-    blocks,
-    bound,
-    calls_in,
-    loaded,
-    own_nodes,
-    parameters,
-    unpack,
-)
+from xeforge._analysis.index import Module, Scope, bound, loaded, own_nodes, parameters
 from xeforge._analysis.language import Effect, builtin, builtin_name, effect, number
-from xeforge._analysis.nesting import block_of
+from xeforge._analysis.syntax import blocks, calls_in, unpack
 
 Loop = ast.For | ast.AsyncFor | ast.While
 _DEFINITIONS = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
@@ -339,10 +329,6 @@ class Flow:
         statement = self.statement(node)
         found = [each for each in self.around(statement) if isinstance(each, Loop)]
         return [statement, *found] if isinstance(statement, ast.While) else found
-
-    def block(self, statement: ast.stmt) -> list[ast.stmt]:
-        """The list of statements that holds this one."""
-        return block_of(self.module, statement)
 
     def upstream(self, node: ast.AST, *, through_loads: bool = True) -> list[ast.AST]:
         """Every node that the value of `node` may be computed from, its own included."""

@@ -8,9 +8,10 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache, cached_property, lru_cache
-from itertools import dropwhile
+from itertools import dropwhile, takewhile
 
 from xeforge._analysis.files import parse, split_lines
+from xeforge._analysis.syntax import calls_in, covers, keywords, unpack
 from xeforge._core.decoration import DECORATOR
 
 Scope = ast.Module | ast.FunctionDef
@@ -22,46 +23,11 @@ _PASSED_ON = {"tl": "triton.language", "triton": "triton"}
 
 def own_nodes(scope: ast.AST) -> Iterator[ast.AST]:
     """The nodes of a scope in source order, with nested definitions but not what is inside them."""
-    children = (
-        scope.body if isinstance(scope, (ast.Module, *_NESTED)) else ast.iter_child_nodes(scope)
-    )
-    for child in children:
+    body = scope.body if isinstance(scope, (ast.Module, *_NESTED)) else None
+    for child in body or ast.iter_child_nodes(scope):
         yield child
         if not isinstance(child, _NESTED):
             yield from own_nodes(child)
-
-
-def blocks(statement: ast.AST) -> list[list[ast.stmt]]:
-    """The lists of statements that a compound statement holds, the empty ones too."""
-    own = (getattr(statement, name, None) for name in ("body", "orelse", "finalbody"))
-    clauses = [*getattr(statement, "handlers", ()), *getattr(statement, "cases", ())]
-    return [*(each for each in own if each is not None), *(each.body for each in clauses)]
-
-
-def covers(node: ast.expr | ast.stmt, lines: Iterable[int]) -> bool:
-    """Whether the node spans any of these lines."""
-    return any(node.lineno <= line <= (node.end_lineno or 0) for line in lines)
-
-
-def calls_in(*nodes: ast.AST) -> list[ast.Call]:
-    return [each for node in nodes for each in ast.walk(node) if isinstance(each, ast.Call)]
-
-
-def unpack(
-    target: ast.expr, value: ast.expr | None, position: int | None = None
-) -> Iterator[tuple[ast.Name, ast.expr | None, int | None]]:
-    """Each name in an assignment's target, its expression, and which item of that it takes."""
-    if isinstance(target, ast.Name):
-        yield target, value, position
-    elif isinstance(target, ast.Starred):
-        yield from unpack(target.value, None)
-    targets = getattr(target, "elts", [])
-    values = value.elts if isinstance(value, ast.Tuple | ast.List) and position is None else []
-    for place, item in enumerate(targets):
-        if len(values) == len(targets) and not any(isinstance(v, ast.Starred) for v in values):
-            yield from unpack(item, values[place])
-        else:
-            yield from unpack(item, value if position is None else None, place)
 
 
 def loaded(node: ast.AST) -> set[str]:
@@ -102,7 +68,7 @@ def bound_by(nodes: Iterable[ast.AST]) -> set[str]:
 
 
 def mentioned(node: ast.AST) -> set[str]:
-    """Names and attribute names alike: a call graph by name cannot tell `f` from `self.f`."""
+    """The names and attribute names that it reads, since `f` and `self.f` may be one function."""
     return loaded(node) | {n.attr for n in ast.walk(node) if isinstance(n, ast.Attribute)}
 
 
@@ -130,11 +96,8 @@ def defaults(function: ast.FunctionDef) -> dict[str, ast.expr]:
 
 
 def constexprs(kernel: ast.FunctionDef) -> list[str]:
-    return [
-        p.arg
-        for p in parameters(kernel)
-        if p.annotation and "constexpr" in ast.unparse(p.annotation)
-    ]
+    annotations = {p.arg: p.annotation for p in parameters(kernel)}
+    return [name for name, kind in annotations.items() if kind and "constexpr" in ast.unparse(kind)]
 
 
 def _unwrapped(target: ast.expr) -> ast.expr:
@@ -145,12 +108,10 @@ def _assigned(nodes: Iterable[ast.AST]) -> dict[str, list[ast.expr]]:
     """The values that plain assignments give each name."""
     found: dict[str, list[ast.expr]] = {}
     for node in nodes:
-        match node:
-            case ast.Assign([ast.Name(name)], value):
-                found.setdefault(name, []).append(value)
-            case ast.Assign([ast.Tuple(names)], ast.Tuple(values)) if len(names) == len(values):
-                for target, value in zip(names, values, strict=True):
-                    found.setdefault(ast.unparse(target), []).append(value)
+        if isinstance(node, ast.Assign) and len(node.targets) == 1:
+            for name, value, position in unpack(node.targets[0], node.value):
+                if value and position is None:
+                    found.setdefault(name.id, []).append(value)
     return found
 
 
@@ -170,14 +131,16 @@ class Site:
 
     @property
     def launched(self) -> ast.expr:
-        """The target, or what it holds in `wrap_triton(kernel)[grid]`."""
+        """The target, or the kernel in `wrap_triton(kernel)[grid]`."""
         return _unwrapped(self.target)
 
     def covers(self, line: int) -> bool:
-        return self.call.lineno <= line <= (self.call.end_lineno or self.call.lineno)
+        return covers(self.call, [line])
 
 
 class Module:
+    """The index of one source file: its functions, imports, kernels and launch sites."""
+
     def __init__(self, text: str, path: str = "<source>") -> None:
         self.text = text
         self.lines = split_lines(text)
@@ -205,6 +168,24 @@ class Module:
         while not isinstance(node, ast.stmt):
             node = self.parents[node]
         return node
+
+    def enclosing(self, node: ast.AST) -> Iterator[ast.AST]:
+        """The node's ancestors, innermost first."""
+        while node in self.parents:
+            yield (node := self.parents[node])
+
+    def function_of(self, node: ast.AST) -> ast.FunctionDef | None:
+        return next((n for n in self.enclosing(node) if isinstance(n, ast.FunctionDef)), None)
+
+    def block_of(self, statement: ast.stmt) -> list[ast.stmt]:
+        """The list of statements that holds this one."""
+        fields = ast.iter_fields(self.parents[statement])
+        return next(each for _, each in fields if isinstance(each, list) and statement in each)
+
+    def is_alone(self, statement: ast.stmt) -> bool:
+        """Whether the statement has its first line to itself."""
+        line = self.lines[statement.lineno - 1]
+        return not line[: statement.col_offset].strip() and ";" not in line
 
     @cached_property
     def imports(self) -> dict[str, str]:
@@ -262,7 +243,7 @@ class Module:
         return self.dotted(decorator.func if isinstance(decorator, ast.Call) else decorator)
 
     def own_decorators(self, kernel: ast.FunctionDef) -> list[ast.expr]:
-        """Without those above that must stay outermost."""
+        """The kernel's decorators, without the leading ones that must stay outermost."""
         outer = (DECORATOR, "staticmethod")
         return list(dropwhile(lambda d: self.decorator_name(d) in outer, kernel.decorator_list))
 
@@ -276,9 +257,7 @@ class Module:
     def jitted(self) -> list[ast.FunctionDef]:
         """Every function that Triton compiles: the kernels and their helpers."""
         wrapped = {
-            ast.unparse(node.args[0])
-            for node in ast.walk(self.tree)
-            if isinstance(node, ast.Call) and node.args and self.is_jit(node.func)
+            ast.unparse(c.args[0]) for c in calls_in(self.tree) if c.args and self.is_jit(c.func)
         }
         return [
             node
@@ -358,27 +337,18 @@ class Module:
         return found
 
     def site(self, function: str, position: int | None) -> Site | None:
-        found = (
-            s for s in reversed(self.sites) if (s.function, s.position) == (function, position)
-        )
-        return next(found, None)
+        own = (site for site in reversed(self.sites) if site.function == function)
+        return next((site for site in own if site.position == position), None)
 
     def site_at(self, line: int) -> Site | None:
         return next((site for site in reversed(self.sites) if site.covers(line)), None)
 
     def arguments(self, site: Site) -> dict[str, ast.expr]:
         """A launch's arguments by name, as far as the source shows them."""
-        names = (
-            [p.arg for p in parameters(self.kernels[site.kernel])]
-            if site.kernel in self.kernels
-            else []
-        )
-        given = {}
-        for name, value in zip(names, site.call.args, strict=False):
-            if isinstance(value, ast.Starred):
-                break
-            given[name] = value
-        return given | {keyword.arg: keyword.value for keyword in site.call.keywords if keyword.arg}
+        kernel = self.kernels.get(site.kernel)
+        names = [p.arg for p in parameters(kernel)] if kernel else []
+        plain = takewhile(lambda node: not isinstance(node, ast.Starred), site.call.args)
+        return dict(zip(names, plain, strict=False)) | keywords(site.call)
 
     def reaching(self, names: set[str]) -> dict[str, ast.FunctionDef]:
         """The plain functions that launch, or that mention one of `names`, at any remove."""
@@ -396,12 +366,9 @@ class Module:
     def runs_at_top_level(self) -> bool:
         """Whether importing the module would call one of its own launchers."""
         top = ast.Module([s for s in self.tree.body if not is_main_block(s)], [])
-        called = {
-            node.func.id
-            for node in own_nodes(top)
-            if isinstance(node, ast.Call) and isinstance(node.func, ast.Name)
-        }
-        return bool(called & set(self.reaching(set(self.kernels))))
+        calls = (node for node in own_nodes(top) if isinstance(node, ast.Call))
+        called = {getattr(call.func, "id", "") for call in calls}
+        return not called.isdisjoint(self.reaching(set(self.kernels)))
 
     def named(self, names: Collection[str]) -> list[str]:
         """The qualified names of the functions that have one of these short names."""

@@ -1,4 +1,4 @@
-"""Reads a call of one of Triton's functions, however it is spelled."""
+"""Recognises the calls of Triton's and torch's functions, however they are spelled."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import enum
 from dataclasses import dataclass
 
 from xeforge._analysis.index import Module
+from xeforge._analysis.syntax import keywords
 
 ELEMENTWISE = frozenset(
     (
@@ -97,7 +98,7 @@ def builtin(module: Module, node: ast.AST | None) -> Builtin | None:
         return None
     names = _PARAMETERS.get(name, _PARAMETERS.get(name.partition("_")[0], "")).split()
     names += map(str, range(len(names), len(arguments)))
-    given = dict(zip(names, arguments, strict=False)) | {str(k.arg): k.value for k in node.keywords}
+    given = dict(zip(names, arguments, strict=False)) | keywords(node)
     return Builtin(name, {name: given[name] for name in names if name in given} | given)
 
 
@@ -107,9 +108,17 @@ def builtin_name(module: Module, node: ast.AST | None) -> str:
 
 
 def called(module: Module, node: ast.AST | None, *names: str) -> dict[str, ast.expr]:
-    """The arguments, if the node calls one of these. Otherwise there are none."""
+    """The arguments by name, if the node calls one of these functions. Otherwise none."""
     found = builtin(module, node)
     return found.given if found and found.name in names else {}
+
+
+def range_bounds(module: Module, node: ast.AST) -> list[ast.expr]:
+    """The bounds of a `range` or a `tl.static_range`, if they are all given by position."""
+    if not isinstance(node, ast.Call) or module.builtin(node) not in ("range", "static_range"):
+        return []
+    is_named = {keyword.arg for keyword in node.keywords} & {None, "arg1", "arg2", "step"}
+    return [] if is_named or any(isinstance(n, ast.Starred) for n in node.args) else node.args
 
 
 def number(node: ast.AST | None) -> float | None:
@@ -122,3 +131,18 @@ def number(node: ast.AST | None) -> float | None:
         case ast.Call(ast.Name("float"), [ast.Constant(str(text))]) if "inf" in text.lower():
             return float("-inf" if "-" in text else "inf")
     return None
+
+
+VIEWS = ("view", "reshape", "flatten", "squeeze", "unsqueeze", "t", "transpose", "permute")
+_ALLOCATES = ("empty", "zeros", "ones", "full", "empty_strided")
+
+
+def allocation(module: Module, node: ast.AST) -> str:
+    """How a call makes a new tensor, such as `empty` or `zeros_like`, if it does."""
+    if not isinstance(node, ast.Call) or any(k.arg in ("out", None) for k in node.keywords):
+        return ""
+    method = getattr(node.func, "attr", "")
+    name = method.removeprefix("new_") if method.startswith("new_") else ""
+    if (dotted := module.dotted(node.func)).startswith("torch."):
+        name = dotted.removeprefix("torch.")
+    return name if name.removesuffix("_like") in _ALLOCATES else ""

@@ -1,4 +1,4 @@
-"""Tells, without importing anything, whether a definition on disk is still what it was."""
+"""Fingerprints of definitions on disk, which tell whether a stored result is out of date."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from xeforge._core.results import Origin
 
 
 def meaning(node: object) -> str:
-    """The same for any layout and comments, and on every version of Python."""
+    """A dump of a tree that is the same for any layout, comments and version of Python."""
     if isinstance(node, ast.AST):
         given = ((k, v) for k, v in ast.iter_fields(node) if v is not None and v != [])
         return f"{type(node).__name__}({','.join(f'{k}={meaning(v)}' for k, v in given)})"
@@ -28,7 +28,7 @@ def _short(text: str) -> str:
 
 
 def digest(file: str, name: str = "", text: str = "") -> str:
-    """Of a definition or of the whole file, or nothing if it is not there."""
+    """The hash of a definition, or with no name of the whole file. Empty if it is not there."""
     try:
         module = index(text or SourceFile.read(file).text)
     except InputError:
@@ -44,10 +44,7 @@ def digest(file: str, name: str = "", text: str = "") -> str:
 
 
 def of(places: Iterable[tuple[str, str]], texts: Mapping[str, str] = {}) -> tuple[Origin, ...]:
-    """For each file and name. What is in no file, as in a notebook, has none.
-
-    `texts` has some files as they were imported.
-    """
+    """The origin of each file and name that is on disk. `texts` has files as they were imported."""
     found = (
         Origin(os.path.realpath(file), name, digest(file, name, texts.get(file, "")))
         for file, name in dict.fromkeys(places)
@@ -61,7 +58,7 @@ def changed(origins: Iterable[Origin]) -> Origin | None:
 
 
 def portable(origins: Iterable[Origin]) -> tuple[Origin, ...]:
-    """From the working folder, so that another checkout can check them."""
+    """With paths relative to the working folder, so that another checkout can check them."""
     here = Path.cwd().resolve()
     return tuple(
         replace(each, file=os.path.relpath(each.file, here))

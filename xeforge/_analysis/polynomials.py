@@ -36,6 +36,8 @@ Product = tuple[Atom, ...]
 
 @dataclass(frozen=True)
 class Polynomial:
+    """A sum of products of atoms, each with an integer factor, in a canonical order."""
+
     terms: tuple[tuple[Product, int], ...] = ()
 
     @classmethod
@@ -52,8 +54,11 @@ class Polynomial:
     def __add__(self, other: Polynomial) -> Polynomial:
         return Polynomial.of(self.terms + other.terms)
 
+    def __neg__(self) -> Polynomial:
+        return self * Polynomial.single(-1)
+
     def __sub__(self, other: Polynomial) -> Polynomial:
-        return self + other * Polynomial.single(-1)
+        return self + -other
 
     def __mul__(self, other: Polynomial) -> Polynomial:
         return Polynomial.of((p + q, a * b) for p, a in self.terms for q, b in other.terms)
@@ -67,6 +72,14 @@ class Polynomial:
     @property
     def atoms(self) -> set[Atom]:
         return {atom for product, _ in self.terms for atom in product}
+
+    @property
+    def indices(self) -> list[Atom]:
+        return sorted((atom for atom in self.atoms if atom.is_index), key=lambda atom: atom.axis)
+
+    @property
+    def without_indices(self) -> Polynomial:
+        return self.where(lambda product, _: not any(atom.is_index for atom in product))
 
     @property
     def is_positive(self) -> bool:
@@ -98,7 +111,9 @@ class Polynomial:
         for product, factor in sorted(self.terms, key=lambda term: (term[1] < 0, not term[0])):
             # A 64-bit factor goes first, so that the whole product has 64 bits. Constants go last.
             ordered = sorted(product, key=lambda atom: (not atom.wide, atom.text.isupper()))
-            factors = [*map(text, ordered), *[str(abs(factor))] * (abs(factor) != 1 or not product)]
+            factors = [text(atom) for atom in ordered]
+            if abs(factor) != 1 or not product:
+                factors.append(str(abs(factor)))
             parts.append(f"{'-' if factor < 0 else '+'} {' * '.join(factors)}")
         return " ".join(parts).removeprefix("+ ") or "0"
 

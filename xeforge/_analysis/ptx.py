@@ -13,6 +13,8 @@ _USUAL_NAMES = {"ex2": "exp2", "lg2": "log2"}
 
 @dataclass(frozen=True)
 class Instruction:
+    """One instruction, under the name that Triton or libdevice has for it."""
+
     name: str
     element: str
     """`f32`, `f16` or `bf16`."""
@@ -21,7 +23,7 @@ class Instruction:
 
 
 def instruction(text: str) -> Instruction | None:
-    """As in `tanh.approx.f32 $0, $1;`. Anything longer gives None."""
+    """Parses text such as `tanh.approx.f32 $0, $1;`. Anything longer gives None."""
     match = _ONE.fullmatch(text.strip("{} \t\n"))
     if match is None:
         return None

@@ -6,15 +6,17 @@ import ast
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from xeforge._analysis.addresses import Addresses, AddressValue, Point
-from xeforge._analysis.polynomials import ONE, Atom, Polynomial, Product
+from xeforge._analysis.addresses import Addresses, AddressValue
+from xeforge._analysis.language import called
+from xeforge._analysis.polynomials import ONE, Atom, Polynomial
 
-_PARAMETERS = {"load": ("pointer", "mask", "other"), "store": ("pointer", "value", "mask")}
-_HINTS = ("cache_modifier", "eviction_policy")
+_PLAIN_PARAMETERS = {"pointer", "value", "mask", "other", "cache_modifier", "eviction_policy"}
 
 
 @dataclass(frozen=True)
 class Axis:
+    """One axis of a matrix, and where a tile starts along it."""
+
     tile: str
     stride: Polynomial
     start: Polynomial
@@ -28,6 +30,8 @@ class Axis:
 
 @dataclass(frozen=True)
 class TileAccess:
+    """A load or a store of one 2-D tile of a matrix."""
+
     call: ast.Call
     statement: ast.stmt
     pointer: Atom
@@ -39,16 +43,12 @@ class TileAccess:
 
 
 def _floors(bounds: frozenset[Polynomial]) -> frozenset[Polynomial]:
-    """Those that hold an index from below, as `rows >= 0` does."""
-    return frozenset(
-        bound
-        for bound in bounds
-        if any(factor < 0 and any(a.is_index for a in product) for product, factor in bound.terms)
-    )
+    """The bounds that limit an index from below, as `rows >= 0` does."""
+    return frozenset(each for each in bounds if each.where(lambda _, factor: factor < 0).indices)
 
 
 class TileReader:
-    """`known` are the parameters whose values the host has before a config is chosen."""
+    """Recognises tile accesses. `known` are the parameters that the host has before tuning."""
 
     def __init__(
         self, addresses: Addresses, pointers: Collection[str], known: Collection[str]
@@ -57,18 +57,13 @@ class TileReader:
         self._pointers = {addresses.parameters[n] for n in pointers if n in addresses.parameters}
         self.known = {addresses.parameters[n] for n in known if n in addresses.parameters}
 
-    def is_known(self, product: Product) -> bool:
-        return self.known.issuperset(product)
-
     def _bounded(
         self, index: Atom, stride: Polynomial, bound: Polynomial, wraps: bool
     ) -> Axis | None:
         rest = bound - Polynomial.single(index)
-        size = Polynomial() - rest.where(
-            lambda product, factor: factor < 0 and self.is_known(product)
-        )
+        size = -rest.where(lambda product, factor: factor < 0 and self.known.issuperset(product))
         start = rest + size
-        if not size or not start.is_positive or any(atom.is_index for atom in start.atoms):
+        if not size or not start.is_positive or start.indices:
             return None
         return Axis(index.text, stride, start, size, wraps=wraps)
 
@@ -77,39 +72,29 @@ class TileReader:
         tile = self.size_of(index.text)
         for counter, loop in self.addresses.loops.items():
             start = rest.having(counter).over(stride)
-            if loop.start or not start:
-                continue
-            if (
-                start == Polynomial.single(counter)
-                and loop.step == tile
-                and self.known >= loop.stop.atoms
-            ):
+            walks = not loop.start and loop.step == tile and self.known >= loop.stop.atoms
+            if walks and start == Polynomial.single(counter):
                 return Axis(index.text, stride, start, loop.stop, rounded=True)
         return Axis(index.text, stride, Polynomial(), Polynomial())
 
     def size_of(self, tile: str) -> Polynomial:
-        return Polynomial.single(
-            int(tile)
-            if tile.isdigit()
-            else self.addresses.parameters.get(tile, Atom(tile, ((tile, 0),)))
-        )
+        return Polynomial.single(int(tile) if tile.isdigit() else Atom(tile, ((tile, 0),)))
 
     def _axes(
         self, address: AddressValue, masked: frozenset[Polynomial]
     ) -> tuple[list[Axis], Polynomial] | None:
-        indices = sorted((a for a in address.number.atoms if a.is_index), key=lambda a: a.axis)
+        indices = address.number.indices
         if [index.axis for index in indices] != [0, 1]:
             return None
-        rest = address.number.where(lambda product, _: not any(a.is_index for a in product))
+        rest = address.number.without_indices
         found: dict[Atom, Axis | None] = {}
         floors = _floors(masked)
-        strides = {
-            i: address.number.having(i).over(Polynomial.single(i)) or Polynomial() for i in indices
-        }
-        if not all(
-            len(s.terms) == 1 and s.is_positive and self.known >= s.atoms for s in strides.values()
-        ):
-            return None
+        strides = {}
+        for index in indices:
+            stride = address.number.having(index).over(Polynomial.single(index)) or Polynomial()
+            if len(stride.terms) != 1 or not stride.is_positive or stride.atoms - self.known:
+                return None
+            strides[index] = stride
         for bound in (masked - floors) | address.bounds:
             own = [i for i in indices if bound.having(i) == Polynomial.single(i)]
             if len(own) != 1 or own[0] in found:
@@ -122,39 +107,22 @@ class TileReader:
                 return None
             rest = rest - axis.start * axis.stride
             found[index] = axis
-            floors -= {Polynomial() - Polynomial.single(index) - axis.start - ONE}
+            floors -= {-Polynomial.single(index) - axis.start - ONE}
         axes = [axis for index in indices if (axis := found[index])]
         return None if floors else (axes, rest)
 
     def read(self, call: ast.Call) -> TileAccess | None:
         module = self.addresses.module
-        names = _PARAMETERS.get(module.builtin(call), ())
+        given = called(module, call, "load", "store")
         statement = module.statement(call)
-        given = dict(zip(names, call.args, strict=False)) | {
-            str(k.arg): k.value for k in call.keywords
-        }
-        point: Point | None = self.addresses.before.get(statement)
-        if (
-            point is None
-            or "pointer" not in given
-            or not given.keys() <= {*names, *_HINTS}
-            or len(call.args) > 3
-        ):
+        if "pointer" not in given or not given.keys() <= _PLAIN_PARAMETERS:
             return None
-        address = self.addresses.value(given["pointer"], point)
-        mask = (
-            self.addresses.value(given["mask"], point)
-            if "mask" in given
-            else AddressValue(is_mask=True)
-        )
+        address = self.addresses.at(given["pointer"], statement)
+        mask: AddressValue | None = AddressValue(is_mask=True)
+        if "mask" in given:
+            mask = self.addresses.at(given["mask"], statement)
         pads_with_zero = getattr(given.get("other", ast.Constant(0)), "value", None) == 0
-        if (
-            address is None
-            or mask is None
-            or address.is_mask
-            or not mask.is_mask
-            or not pads_with_zero
-        ):
+        if not (address and mask and pads_with_zero) or address.is_mask or not mask.is_mask:
             return None
         # A descriptor pads a load that starts below zero, but TMA refuses such a store.
         if "value" in given and _floors(mask.bounds):
@@ -162,14 +130,8 @@ class TileReader:
         if (found := self._axes(address, mask.bounds)) is None:
             return None
         (first, second), rest = found
-        pointers = [
-            atom
-            for atom in rest.atoms & self._pointers
-            if rest.having(atom) == Polynomial.single(atom) * ONE
-        ]
-        offset = rest - Polynomial.single(pointers[0]) if len(pointers) == 1 else None
-        if offset is None or not offset.is_positive:
+        bases = [a for a in rest.atoms & self._pointers if rest.having(a) == Polynomial.single(a)]
+        if len(bases) != 1 or not (offset := rest - Polynomial.single(bases[0])).is_positive:
             return None
-        return TileAccess(
-            call, statement, pointers[0], offset, (first, second), address.wide, given.get("value")
-        )
+        stored = given.get("value")
+        return TileAccess(call, statement, bases[0], offset, (first, second), address.wide, stored)

@@ -7,6 +7,7 @@ import copy
 from collections.abc import Collection
 
 from xeforge._analysis.index import Module, bound, constexprs, loaded
+from xeforge._analysis.syntax import calls_in
 
 _LANE_BY_LANE = {
     *("abs", "cast", "clamp", "cos", "erf", "exp", "exp2", "fma", "log", "log2", "maximum"),
@@ -18,7 +19,7 @@ _INSIDE = "<inside>"
 
 
 def has_same_kernels(one: Module, other: Module) -> bool:
-    """Their decorators aside."""
+    """Whether two modules have the same compiled functions, apart from decorators."""
 
     def code(module: Module) -> list[str]:
         return [ast.dump(part) for kernel in module.jitted for part in (kernel.args, *kernel.body)]
@@ -52,7 +53,7 @@ class _Indexing(ast.NodeTransformer):
 
 def _is_lane_by_lane(module: Module, node: ast.AST, callers: Collection[str] = ()) -> bool:
     helpers = {each.name: each for each in module.jitted if each.name not in callers}
-    for call in (each for each in ast.walk(node) if isinstance(each, ast.Call)):
+    for call in calls_in(node):
         name = module.builtin(call)
         called = ast.unparse(call.func)
         if name in _MASK_POSITION:
@@ -73,7 +74,7 @@ def _is_lane_by_lane(module: Module, node: ast.AST, callers: Collection[str] = (
 
 
 def holds(module: Module, name: str, size: str, tile: str, changed: Collection[str]) -> bool:
-    """For a grid of `cdiv(size, tile)`, where the `changed` settings get other values."""
+    """Whether the `changed` settings are free, on a grid of `cdiv(size, tile)`."""
     kernel = module.kernels[name]
     indexing = _Indexing(module, size, tile)
     if len(kernel.decorator_list) > 1 or set(changed) & set(constexprs(kernel)) - {tile}:

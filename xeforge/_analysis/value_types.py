@@ -7,8 +7,9 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 
-from xeforge._analysis.flow import Flow, Value
-from xeforge._analysis.language import ELEMENTWISE, HINTS, REDUCTIONS, builtin, number
+from xeforge._analysis.flow import Flow, Value, flow_of
+from xeforge._analysis.index import Module
+from xeforge._analysis.language import ELEMENTWISE, HINTS, REDUCTIONS, builtin, called, number
 from xeforge._core.evidence import LaunchView, ValueType
 
 _UNKNOWN = ValueType("", None)
@@ -19,7 +20,7 @@ _PROMOTION = ("fp64", "fp32", "", "fp16", "bf16", "int64", "int32")
 
 
 def _promoted(types: Sequence[ValueType]) -> ValueType:
-    """A literal takes the type of what it meets."""
+    """The type of an operation on these. A literal takes the type of the other operand."""
     shapes = [each.shape for each in types]
     shape = None if None in shapes else max((each or () for each in shapes), key=len, default=())
     elements = {each.element for each in types if not each.constant}
@@ -30,18 +31,17 @@ def _promoted(types: Sequence[ValueType]) -> ValueType:
 
 
 class Types:
-    """A size that only a launch would show is 0."""
+    """Infers the element type and shape of expressions. A size that needs a launch is 0."""
 
     def __init__(self, flow: Flow, views: Sequence[LaunchView], *, is_launched: bool) -> None:
         self._flow = flow
         self._module = flow.module
         self._views = views
         self._known: dict[Value, ValueType] = {}
-        self._parameters = flow.parameters
         self._is_launched = is_launched
 
     def recorded(self, node: ast.AST) -> list[ValueType]:
-        """Empty if no recorded launch compiled the node."""
+        """The node's types in the recorded launches. Empty if none of them compiled it."""
         if not isinstance(node, ast.expr):
             return []
         if isinstance(node, ast.BinOp) and node in self._flow.updates:
@@ -61,11 +61,11 @@ class Types:
         return next(filter(None, map(self.recorded, filter(None, (*reads, value.expression)))), [])
 
     def of(self, node: ast.AST) -> list[ValueType]:
-        """One for each way in which the kernel was specialised."""
+        """The node's types, one for each way in which the kernel was specialised."""
         return self.recorded(node) or [self.declared(node)]
 
     def element(self, node: ast.AST) -> str:
-        """Empty unless it is known, and always the same."""
+        """The element type, if it is known and always the same."""
         found = {each.element for each in self.of(node)}
         return found.pop() if len(found) == 1 else ""
 
@@ -89,7 +89,7 @@ class Types:
                 found = self.declared(value.expression)
             elif value.merged:
                 options = [self._of_value(each) for each in value.merged if each.statement]
-                is_given = value.name in self._parameters and not value.merged[0].statement
+                is_given = value.name in self._flow.parameters and not value.merged[0].statement
                 options = [self._of_value(value.merged[0])] if is_given else options
                 # What a loop carries keeps its type. The arms of an `if` may differ.
                 alike = isinstance(value.statement, ast.For | ast.While) or len(set(options)) == 1
@@ -97,7 +97,7 @@ class Types:
             elif isinstance(value.statement, ast.For):
                 found = ValueType("int32", ())
             elif value.statement is None:
-                given = self._parameters.get(value.name)
+                given = self._flow.parameters.get(value.name)
                 constant = given is None or "constexpr" in ast.unparse(given)
                 found = ValueType("", () if constant or self._is_launched else None, constant)
             self._known[value] = found
@@ -116,15 +116,13 @@ class Types:
             shape = given.get("block_shape") or given.get("shape")
             return ValueType(self.named(given.get("dtype")), self._shape(shape) if shape else None)
         if name in ("program_id", "num_programs", "arange"):
-            return ValueType("int32", (0,) * (name == "arange"))
+            return ValueType("int32", (0,) if name == "arange" else ())
         if name == "dot":
             wide = "out_dtype" not in given and not first.element.startswith(("int", "fp64"))
-            return ValueType("fp32" * wide, first.shape or (0, 0))
+            return ValueType("fp32" if wide else "", first.shape or (0, 0))
         if name in REDUCTIONS and given.keys() <= {"input", "axis"}:
-            whole = "axis" not in given
-            return replace(
-                first, shape=() if whole else first.shape and (0,) * (len(first.shape) - 1)
-            )
+            shape_left = first.shape and (0,) * (len(first.shape) - 1)
+            return replace(first, shape=shape_left if "axis" in given else ())
         if name in _WIDE_ONLY:
             return replace(first, element=first.element or "fp32")
         if name == "where":
@@ -138,7 +136,7 @@ class Types:
         return _promoted(types) if name in ELEMENTWISE else _UNKNOWN
 
     def declared(self, node: ast.AST) -> ValueType:
-        """What the source says, for whatever the kernel is called with short of float64."""
+        """The type that the source shows, assuming that no argument is float64."""
         if (literal := number(node)) is not None:
             return ValueType("fp32" if isinstance(literal, float) else "int32", (), True)
         if node in self._flow.of:
@@ -160,3 +158,33 @@ class Types:
                 shape = tuple(int(not isinstance(axis, ast.Slice)) for axis in axes)
                 return replace(self.declared(inner), shape=shape)
         return _UNKNOWN
+
+
+def _is_about_types(flow: Flow, node: ast.expr) -> bool:
+    match node := flow.resolve(node):
+        case ast.Attribute(_, "dtype") | ast.Compare(_, [ast.Is()], [ast.Constant(None)]):
+            return True
+        case ast.Attribute() if flow.module.dotted(node).startswith("triton.language."):
+            return True
+        case ast.Attribute(inner) | ast.Call(inner, [], []):
+            return _is_about_types(flow, inner)
+        case ast.BinOp() | ast.BoolOp() | ast.Compare() | ast.IfExp():
+            parts = (each for each in ast.iter_child_nodes(node) if isinstance(each, ast.expr))
+            return all(_is_about_types(flow, part) for part in parts)
+    return False
+
+
+def keeps_other_types(module: Module, arm: ast.AST) -> bool:
+    """Whether it is the `else` of a test of types, and only names a type or hands a value on.
+
+    No input reaches such an arm if the launcher refuses every other type.
+    """
+    choice = module.parents[arm]
+    function = module.function_of(arm)
+    if not isinstance(choice, ast.IfExp) or arm is not choice.orelse or function is None:
+        return False
+    flow = flow_of(module, function)
+    value = called(module, arm, "cast").get("input", choice.orelse)
+    tested = (n.value for n in ast.walk(choice.test) if isinstance(n, ast.Attribute))
+    is_plain = _is_about_types(flow, value) or ast.dump(value) in map(ast.dump, tested)
+    return is_plain and _is_about_types(flow, choice.test)

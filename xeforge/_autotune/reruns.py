@@ -11,9 +11,9 @@ import math
 from collections.abc import Sequence
 
 from xeforge._analysis import tuned_objects
-from xeforge._analysis.allocations import VIEWS, allocation
 from xeforge._analysis.flow import Binding
 from xeforge._analysis.index import constexprs, parameters
+from xeforge._analysis.language import VIEWS, allocation
 from xeforge._autotune import tiles
 from xeforge._autotune.launch_sites import LaunchSite
 from xeforge._autotune.tunables import OPTIONS, Freedom

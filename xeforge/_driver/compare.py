@@ -14,7 +14,7 @@ from xeforge._core.verdicts import Status, Verdict
 from xeforge._driver import operations
 from xeforge._driver.context import Context
 from xeforge._edit import changes
-from xeforge._edit.lone_launch import launch_alone, surroundings
+from xeforge._edit.slicing import launch_alone, surroundings
 from xeforge._execution.workload.variant import Variant
 from xeforge._perf import porting
 from xeforge._perf.launch_analyzer import LaunchAnalyzer

@@ -20,8 +20,8 @@ from xeforge._driver.policies import EditPolicy, PortPolicy
 from xeforge._driver.workspace import Workspace
 from xeforge._edit import changes
 from xeforge._edit.editor import Editor
-from xeforge._passes.registry import rules
 from xeforge._passes.rewrite_context import RewriteContext
+from xeforge._passes.rule import rules
 from xeforge._passes.rules.block_pointers import surveyed
 from xeforge._perf import porting
 

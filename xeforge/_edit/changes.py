@@ -8,12 +8,12 @@ from collections.abc import Sequence
 
 from xeforge._analysis.files import split_lines
 from xeforge._analysis.index import Module, bound, loaded, loaded_by, mentioned, own_nodes
+from xeforge._analysis.syntax import body_of
 from xeforge._edit.definitions import needed
 
 
 def code_of(function: ast.FunctionDef) -> str:
-    body = function.body[1:] if ast.get_docstring(function) is not None else function.body
-    return "\n".join(map(ast.dump, (*function.decorator_list, function.args, *body)))
+    return "\n".join(map(ast.dump, (*function.decorator_list, function.args, *body_of(function))))
 
 
 def _globals(module: Module) -> dict[str, list[str]]:
@@ -34,9 +34,9 @@ def edited_functions(before: Module, after: Module, *, by_imports: bool = True) 
     if not by_imports:
         moved -= {name for name, meaning in before.imports.items() if ".libdevice" in meaning}
     # A global that is computed from one that has changed has changed too.
-    assignments = [node for node in own_nodes(after.tree) if isinstance(node, ast.Assign)]
-    for node in assignments:
-        moved |= bound(node) if loaded(node) & moved else set()
+    for node in own_nodes(after.tree):
+        if isinstance(node, ast.Assign) and loaded(node) & moved:
+            moved |= bound(node)
     return {
         name
         for name, node in after.functions.items()

@@ -5,8 +5,9 @@ from __future__ import annotations
 import ast
 from collections.abc import Collection
 
-from xeforge._analysis.flow import Flow
+from xeforge._analysis.flow import flow_of
 from xeforge._analysis.index import Module, bound, index
+from xeforge._analysis.syntax import calls_in
 from xeforge._edit.editor import Editor
 
 
@@ -22,25 +23,21 @@ def _remove_bindings(editor: Editor, statement: ast.AST, dead: set[str]) -> None
 
 
 def _must_stay(module: Module, statement: ast.AST) -> bool:
-    """An atomic or a helper may be called for its effect, and a block needs one statement."""
-    calls = [ast.unparse(n.func) for n in ast.walk(statement) if isinstance(n, ast.Call)]
+    """Whether it may be there for its effect, or is the only statement of its block."""
+    calls = [ast.unparse(call.func) for call in calls_in(statement)]
     blocks = (value for _, value in ast.iter_fields(module.parents[statement]))
     return [statement] in blocks or any("atomic_" in n or n in module.kernels for n in calls)
 
 
 def drop_dead(before: Module, text: str, functions: Collection[str]) -> str:
-    """`functions` are qualified names, with an empty one for the top level."""
+    """Cleans `functions`, which are qualified names, with "" for the top level."""
     while True:
         module = index(text)
         editor = Editor(module)
         for name in functions:
-            old, flow = (Flow(m, m.functions.get(name, m.tree)) for m in (before, module))
+            old, flow = (flow_of(m, m.functions.get(name, m.tree)) for m in (before, module))
             dead = {n for n in flow.bindings if old.uses(n) and not flow.uses(n)}
-            dead -= {
-                name
-                for name in dead
-                if any(isinstance(b.statement, ast.AugAssign) for b in flow.bindings[name])
-            }
+            dead -= {ast.unparse(update.target) for update in flow.updates.values()}
             for statement in {binding.statement for n in dead for binding in flow.bindings[n]}:
                 if not _must_stay(module, statement):
                     _remove_bindings(editor, statement, dead)

@@ -34,4 +34,5 @@ def importing(name: str, meaning: str) -> str:
     owner, _, last = meaning.rpartition(".")
     if meaning == "triton.language" and name != last:
         return f"import {meaning} as {name}"
-    return f"from {owner} " * bool(owner) + f"import {last}" + f" as {name}" * (name != last)
+    statement = f"from {owner} import {last}" if owner else f"import {last}"
+    return statement if name == last else f"{statement} as {name}"

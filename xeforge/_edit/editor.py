@@ -8,14 +8,13 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 
 from xeforge._analysis.index import Module, defaults, parameters
+from xeforge._analysis.syntax import first_line
 from xeforge._core.errors import XeforgeError
-from xeforge._edit.merging import first_line
 
 Node = ast.expr | ast.stmt | ast.keyword | ast.arg
 LINE_WIDTH = 100
-
-
-_BINDING: tuple[tuple[type, ...], ...] = (
+_ATOMS = (ast.Name, ast.Attribute, ast.Call, ast.Subscript, ast.Constant)
+_PRECEDENCE: tuple[tuple[type, ...], ...] = (
     (ast.Compare,),
     (ast.BitOr,),
     (ast.BitXor,),
@@ -25,25 +24,25 @@ _BINDING: tuple[tuple[type, ...], ...] = (
     (ast.Mult, ast.Div, ast.FloorDiv, ast.Mod, ast.MatMult),
     (ast.USub, ast.UAdd, ast.Invert),
     (ast.Pow,),
-    (ast.Name, ast.Attribute, ast.Call, ast.Subscript, ast.Constant, ast.List),
+    (*_ATOMS, ast.List),
 )
 """From the loosest to the tightest."""
 
 
-def _binding(node: ast.AST) -> int:
+def _precedence(node: ast.AST) -> int:
     kind = type(getattr(node, "op", node))
-    return next((level for level, kinds in enumerate(_BINDING) if kind in kinds), -1)
+    return next((level for level, kinds in enumerate(_PRECEDENCE) if kind in kinds), -1)
 
 
 def fit(text: str, parent: ast.AST, place: ast.AST) -> str:
     """An expression, in brackets if it needs them in the place of one of `parent`'s parts."""
-    own = _binding(ast.parse(f"({text})", mode="eval").body)
-    outer = _binding(parent)
+    own = _precedence(ast.parse(f"({text})", mode="eval").body)
+    outer = _precedence(parent)
     if isinstance(parent, ast.BinOp | ast.UnaryOp | ast.Compare | ast.BoolOp | ast.IfExp):
         is_safe = own > outer or (own == outer > 0 and place is getattr(parent, "left", None))
     else:
         is_owner = isinstance(parent, ast.Attribute | ast.Subscript) and place is parent.value
-        is_safe = not is_owner or own == len(_BINDING) - 1
+        is_safe = not is_owner or own == len(_PRECEDENCE) - 1
     try:
         ast.parse(text, mode="eval")
     except SyntaxError:
@@ -56,14 +55,10 @@ class Editor:
 
     def __init__(self, module: Module) -> None:
         self.module = module
-        self._starts = [0]
-        for line in module.lines:
-            self._starts.append(self._starts[-1] + len(line))
+        self._starts = [0, *itertools.accumulate(map(len, module.lines))]
         self._changes: list[tuple[int, int, str]] = []
         self.newline: str = (re.findall(r"\r\n|\r|\n", module.text) or ["\n"])[0]
-        indents = (
-            self.indent(f.body[0]).removeprefix(self.indent(f)) for _, f in module.definitions
-        )
+        indents = (self.indent(f.body[0])[len(self.indent(f)) :] for _, f in module.definitions)
         self.unit = next(filter(None, indents), "    ")
         single, double = (len(re.findall(rf"[\[(=]{q}\w", module.text)) for q in "'\"")
         self._quote = "'" if single > double else '"'
@@ -83,12 +78,12 @@ class Editor:
     def outer_span(self, node: Node) -> tuple[int, int]:
         """The span of an item of a list or a call, with any brackets of its own."""
         text = self.module.text
-        (start, end) = self.span(node)
+        start, end = self.span(node)
         while (opening := re.search(r"[,(]\s*(\(\s*)\Z", text[max(0, start - 200) : start])) and (
             closing := re.match(r"\s*\)", text[end:])
         ):
-            start = start - len(opening[1])
-            end = end + len(closing[0])
+            start -= len(opening[1])
+            end += len(closing[0])
         return start, end
 
     def source(self, node: Node) -> str:
@@ -97,7 +92,7 @@ class Editor:
 
     def excerpt(self, node: Node, changes: Mapping[ast.AST, str] | None = None) -> str:
         """The node's text in the form that new text has, with some of its parts replaced."""
-        (at, end) = self.span(node)
+        at, end = self.span(node)
         text = self.module.text
         pieces = []
         inside = (n for n in ast.walk(node) if n in (changes or ()) and isinstance(n, Node))
@@ -114,10 +109,7 @@ class Editor:
 
     def operand(self, node: ast.expr) -> str:
         """The node's text, safe to use inside a larger expression."""
-        simple = isinstance(
-            node, ast.Name | ast.Attribute | ast.Call | ast.Subscript | ast.Constant
-        )
-        return self.source(node) if simple else f"({self.source(node)})"
+        return self.source(node) if isinstance(node, _ATOMS) else f"({self.source(node)})"
 
     def call(self, function: str, arguments: Sequence[str], place: Node) -> str:
         """New text for a call, over several lines if one would be too long at that place."""
@@ -157,12 +149,12 @@ class Editor:
         self.splice(*self.span(node), self._lay_out(text, self.indent(node)))
 
     def replace_lines(self, first: int, last: int, text: str) -> None:
-        """`text` is already in the file's style."""
+        """Replaces whole lines with text that is already in the file's style."""
         self.splice(self._starts[first - 1], self._starts[last], text)
 
     def replace_operand(self, node: ast.expr, text: str) -> None:
-        """With brackets if its place needs them, and without any that it no longer needs."""
-        (start, end) = self.span(node)
+        """Replaces an expression, adding or dropping brackets as its place needs."""
+        start, end = self.span(node)
         parent = self.module.parents[node]
         is_bracketed = self.module.text[start - 1] + self.module.text[end : end + 1] == "()"
         if is_bracketed and isinstance(parent, ast.BinOp) and self.as_operand(text) == text:
@@ -171,19 +163,19 @@ class Editor:
             self.replace(node, self.fitted(text, node))
 
     def wrap(self, node: Node, before: str, after: str) -> None:
-        """Leaves the node itself open to other edits."""
+        """Adds text around a node, which itself stays open to other edits."""
         start, end = self.span(node)
         self._changes += [(start, start, before), (end, end, after)]
 
     def insert_at(self, offset: int, text: str, like: Node) -> None:
-        """Any further lines of `text` are indented as the line of `like` is."""
+        """Inserts text, whose further lines are indented as the line of `like` is."""
         self.splice(offset, offset, self._lay_out(text, self.indent(like)))
 
     def insert_above(self, node: Node, text: str) -> None:
         """Adds whole lines above a statement or a decorator."""
-        start = self._starts[node.lineno - 1]
         indent = self.indent(node)
-        self.splice(start, start, indent + self._lay_out(text, indent) + self.newline)
+        lines = indent + self._lay_out(text, indent) + self.newline
+        self.replace_lines(node.lineno, node.lineno - 1, lines)
 
     def insert_below(self, node: Node, text: str) -> None:
         start = self._starts[node.end_lineno or 0]
@@ -231,11 +223,11 @@ class Editor:
             head = text[:start].rstrip(" \t")
             if newline := re.match(r"\r\n|\r|\n", text[end:]):
                 start = len(head)
-                end = end + len(newline[0]) * head.endswith(("\n", "\r"))
+                end += len(newline[0]) if head.endswith(("\n", "\r")) else 0
             self.splice(start, end, "")
 
     def append_items(self, items: Sequence[Node], texts: Sequence[str]) -> None:
-        """If they would make a list's one line too long, each item gets a line of its own."""
+        """Adds to a list, and gives each item a line of its own if one line would be too long."""
         ordered = sorted(items, key=self.span)
         source = self.module.text
         first = ordered[0]
@@ -260,7 +252,7 @@ class Editor:
         self.splice(end, end + 1, "".join(f",{inner}{text}" for text in laid_out) + f",{outer})")
 
     def add_parameters(self, function: ast.FunctionDef, texts: Sequence[str]) -> None:
-        """Each must have a default, so that earlier calls go on working."""
+        """Adds parameters, which need defaults so that existing calls go on working."""
         self.append_items([*parameters(function), *defaults(function).values()], texts)
 
     def append_item(self, items: Sequence[Node], text: str) -> None:
@@ -287,7 +279,7 @@ class Editor:
         return self.require(f"triton.language.{name}")
 
     def add_import(self, statement: str) -> None:
-        """After the last import of Triton's."""
+        """Adds an import after the last import of Triton."""
         self.insert_below(self._import_anchor(last=True), statement)
 
     def define(self, text: str, before: ast.AST) -> None:
@@ -298,10 +290,9 @@ class Editor:
         line = first_line(before)
         while line > 1 and self.module.lines[line - 2].startswith("#"):
             line -= 1
-        text = "\n\n" * (line > 1 and bool(self.module.lines[line - 2].strip())) + text
-        self.splice(
-            self._starts[line - 1], self._starts[line - 1], self._lay_out(f"{text}\n\n\n", "")
-        )
+        if line > 1 and self.module.lines[line - 2].strip():
+            text = f"\n\n{text}"
+        self.replace_lines(line, line - 1, self._lay_out(f"{text}\n\n\n", ""))
 
     def nest(self, first: ast.stmt, last: ast.stmt, head: str) -> None:
         """Puts `head` above these statements, and indents them under its last line."""

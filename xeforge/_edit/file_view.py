@@ -13,10 +13,10 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from xeforge._analysis.index import Module, bound, bound_by, dotted_path, index, loaded, loaded_by
+from xeforge._analysis.syntax import first_line
 from xeforge._core.errors import XeforgeError
 from xeforge._edit.definitions import definition, importing, needed
 from xeforge._edit.editor import Editor
-from xeforge._edit.merging import first_line
 from xeforge._edit.patch import Patch
 
 _MARK = "# Kernels of other files:"

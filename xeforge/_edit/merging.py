@@ -10,6 +10,7 @@ import tokenize
 from dataclasses import dataclass
 
 from xeforge._analysis.index import Module
+from xeforge._analysis.syntax import first_line
 
 _SKIPPED = (tokenize.NL, tokenize.COMMENT, tokenize.ENDMARKER)
 
@@ -32,10 +33,6 @@ class _Line:
         return len(self.words) == 1 and self.words[0][0] in "'\""
 
 
-def first_line(node: ast.stmt) -> int:
-    return min(each.lineno for each in (node, *getattr(node, "decorator_list", ())))
-
-
 def _word(token: tokenize.TokenInfo) -> str:
     is_plain = token.type == tokenize.STRING and token.string[0] in "'\""
     return repr(ast.literal_eval(token.string)) if is_plain else token.string
@@ -52,7 +49,8 @@ def _lines(module: Module, node: ast.stmt) -> list[_Line]:
     comments = set()
     for token in tokenize.generate_tokens(io.StringIO(module.text, newline=None).readline):
         depth += {tokenize.INDENT: 1, tokenize.DEDENT: -1}.get(token.type, 0)
-        comments |= {token.start[0]} if token.type == tokenize.COMMENT else set()
+        if token.type == tokenize.COMMENT:
+            comments.add(token.start[0])
         if token.type in (*_SKIPPED, tokenize.INDENT, tokenize.DEDENT) or token.start[0] < first:
             continue
         if token.type != tokenize.NEWLINE:
@@ -84,7 +82,7 @@ def _indent(row: str) -> str:
 
 
 def _moved(line: _Line, indent: str, unit: str, newline: str) -> tuple[list[str], list[str]]:
-    """The lines above it, and its own, in the file's style."""
+    """The comments above a line, and its own rows, indented in the file's style."""
     own = _indent(line.rows[0])
 
     def row(text: str, is_quoted: bool = False) -> str:
@@ -121,7 +119,7 @@ def merged(module: Module, old: ast.stmt, code: Module, new: ast.stmt, unit: str
     for kind, i, j, k, m in difflib.SequenceMatcher(None, was, now, autojunk=False).get_opcodes():
         if kind == "equal":
             rows += [row for line in ours[i:j] for row in (*line.above, *line.rows)]
-            rows[-1] += end * (not rows[-1].endswith(("\n", "\r")))
+            rows[-1] += "" if rows[-1].endswith(("\n", "\r")) else end
             continue
         for place, line in enumerate(theirs[k:m], i):
             above, own = _moved(line, indent + unit * line.depth, unit, end)

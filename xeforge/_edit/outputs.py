@@ -19,7 +19,7 @@ _BUNDLE_START = b'{"format":,"results":'
 
 
 def _fields(data: bytes) -> dict[str, Any]:
-    """Those of a JSON object that has a format number, as all of xeforge's do."""
+    """The fields of a JSON object that has a format number, as all of xeforge's do."""
     try:
         document = json.loads(data)
     except (ValueError, RecursionError):
@@ -32,7 +32,7 @@ def _is_report(data: bytes) -> bool:
 
 
 def _is_bundle(data: bytes) -> bool:
-    """One that was cut short counts too, so that it can be exported again."""
+    """A bundle that was cut short counts too, so that it can be exported again."""
     start = re.sub(rb"[\s\d]", b"", data[:64])[: len(_BUNDLE_START)]
     is_begun = data.startswith(b"{") and _BUNDLE_START.startswith(start)
     return is_begun or {"results", "patches"} <= _fields(data).keys()
@@ -44,6 +44,8 @@ def _is_corpus_export(data: bytes) -> bool:
 
 @dataclass(frozen=True)
 class OutputKind:
+    """A kind of output file, with the test that recognises an earlier one."""
+
     name: str
     recognises: Callable[[bytes], bool]
     is_python: bool = False
@@ -58,7 +60,7 @@ class OutputKind:
         return not data.strip() or self.recognises(data)
 
     def check(self, path: Path) -> None:
-        """Fails now, rather than after the work is done."""
+        """Raises `InputError` if the path cannot take this output, before any work is done."""
         check_writable(path)
         try:
             if self._may_replace(path):

@@ -16,6 +16,8 @@ Change = tuple[int, int, int, str]
 
 @dataclass(frozen=True)
 class Piece:
+    """Edits to one file's top-level statements that can be kept or dropped together."""
+
     changes: frozenset[Change]
     names: frozenset[str]
     """The top-level names that it binds."""
@@ -64,7 +66,7 @@ def _interface(nodes: Iterable[ast.stmt]) -> set[tuple[str, str]]:
 
 
 def split(before: str, after: str) -> list[Piece]:
-    """Edits belong together if one's code uses the other's. What is new goes with each user."""
+    """The pieces of a difference. Edits whose code uses one another stay in one piece."""
     modules = index(before), index(after)
     edits = list(_edits(*modules))
     uses = defaultdict[str, set[str]](set)
@@ -103,7 +105,7 @@ def _piece(edits: set[_Edit]) -> Piece:
 
 
 def joined(before: str, pieces: Iterable[Piece]) -> str:
-    """Pieces of several versions may be joined, if they replace different lines."""
+    """The text with these pieces, which may be of several versions if they do not overlap."""
     lines = index(before).lines
     parts = []
     at = 0

@@ -9,7 +9,7 @@ import tokenize
 from dataclasses import dataclass
 
 from xeforge._analysis.index import Module
-from xeforge._edit.merging import first_line
+from xeforge._analysis.syntax import first_line
 
 _MARK = re.compile(r"#\s*xeforge\s*:\s*skip\b")
 REASON = "it is marked `# xeforge: skip`"
@@ -17,13 +17,15 @@ REASON = "it is marked `# xeforge: skip`"
 
 @dataclass(frozen=True)
 class Skips:
+    """The parts of a file that are marked."""
+
     whole_file: bool = False
     functions: frozenset[str] = frozenset()
     """By qualified name."""
 
 
 def _lines(module: Module, node: ast.stmt) -> range:
-    """With the comments straight above it."""
+    """The lines of a statement, with the comments straight above it."""
     first = first_line(node)
     while first > 1 and module.lines[first - 2].lstrip().startswith("#"):
         first -= 1

@@ -1,4 +1,4 @@
-"""Stands a marker in for each string that a decorated function gets from the running program.
+"""Replaces with a marker each string that a decorated function gets from the running program.
 
 Stored source and saved calls hold only `<withheld DIGEST>`. A process that runs them puts the
 value back if it has it: the program has its own, and hands them to its tuner in variables.
@@ -31,7 +31,7 @@ _to_hand: dict[str, Text] = {}
 
 
 class WithheldError(BaseException):
-    """It is no `Exception`, so that the program cannot catch it and take another path."""
+    """Code needs a withheld value. As it is no `Exception`, a program cannot swallow it."""
 
 
 class Unknown(str):
@@ -64,7 +64,7 @@ def marker_of(value: Text) -> str:
 
 
 def remember(value: Text) -> None:
-    """So that this process can run stored source that has its marker."""
+    """Notes a value, so that this process can run stored source that has its marker."""
     _known[marker_of(value)] = value
 
 
@@ -119,7 +119,7 @@ class _Restorer(ast.NodeTransformer):
 
 
 def restoring(tree: ast.Module) -> ast.Module:
-    """Changes the tree, so that each marker gives its value as the code runs."""
+    """Changes the tree in place, so that each marker gives its value as the code runs."""
     _Restorer().visit(tree)
     return tree
 
@@ -144,7 +144,7 @@ def _data(node: ast.AST) -> Iterator[ast.Constant]:
 
 
 class Withholder:
-    """For one copy of a function, in which each global is a top-level assignment of its value."""
+    """Replaces the strings in a stored function, whose globals are top-level assignments."""
 
     def __init__(self, text: str, files: Iterable[str] = ()) -> None:
         """The strings of its code stay, and those written in `files` unless they look like keys."""
@@ -158,7 +158,7 @@ class Withholder:
         self.hidden: set[Text] = set()
 
     def value(self, value: Text) -> Text:
-        """Its marker, unless it may be stored."""
+        """The value's marker, or the value itself if it may be stored."""
         is_plain = isinstance(value, str) and (private.is_harmless(value) or MARKER.match(value))
         if is_plain or not value or value in self._public:
             return value
@@ -179,7 +179,7 @@ class Withholder:
 
 
 def withhold(value: Text) -> str:
-    """Its marker, which this process and its children can restore."""
+    """Gives the value's marker, which this process and its children can restore."""
     marker = marker_of(value)
     _to_hand.pop(marker, None)
     _known[marker] = _to_hand[marker] = value

@@ -8,10 +8,10 @@ from collections.abc import Mapping, Sequence
 
 from xeforge._analysis.flow import flow_of
 from xeforge._analysis.index import Module
+from xeforge._analysis.syntax import first_line
 from xeforge._core.attempts import Alignment, Citation
 from xeforge._core.evidence import Finding
 from xeforge._edit import changes
-from xeforge._edit.merging import first_line
 from xeforge._llm.reading import Answer
 
 _BETTER = {

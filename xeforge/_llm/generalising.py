@@ -16,7 +16,7 @@ from xeforge._analysis.index import Module, loaded, own_nodes
 from xeforge._analysis.language import Effect, effect
 from xeforge._passes.matching import HOLE, written
 from xeforge._passes.pattern import Form
-from xeforge._passes.subject import Subject
+from xeforge._passes.rule import Subject
 
 _SHORT = {"triton.language": "tl", "triton": "triton", "torch": "torch"}
 _MATCHABLE = (ast.Call, ast.BinOp, ast.UnaryOp, ast.Compare)

@@ -8,19 +8,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from xeforge._analysis.index import index
-from xeforge._analysis.nesting import enclosing
+from xeforge._analysis.syntax import first_line
 from xeforge._backends import GPUS
 from xeforge._core import private
 from xeforge._core.calls import Call, Operation, TensorSpec
 from xeforge._core.errors import InputError
 from xeforge._core.target import Target
 from xeforge._edit import changes
-from xeforge._edit.merging import first_line
 from xeforge._llm import structure
 from xeforge._llm.generalising import generalise
 from xeforge._passes.pattern import Form, Pattern, Provenance
 from xeforge._passes.rewrite_context import RewriteContext
-from xeforge._passes.subject import Subject
+from xeforge._passes.rule import Subject
 from xeforge._store.digests import digest
 from xeforge._worker.env_filter import redacted
 
@@ -73,7 +72,7 @@ class Lesson:
     def _example(self, text: str) -> str:
         module = index(text)
         needed = structure.needed(module, [self.operation], self.file)
-        around = {n for node in needed for n in (node, *enclosing(module, node))}
+        around = {n for node in needed for n in (node, *module.enclosing(node))}
         tops = [statement for statement in module.tree.body if statement in around]
         imports = [ast.unparse(n) for n in tops if isinstance(n, ast.Import | ast.ImportFrom)]
         head = sorted((line for line in imports if line not in _GIVEN), reverse=True)

@@ -11,10 +11,10 @@ from collections.abc import Collection, Iterator
 
 from xeforge._analysis.flow import Flow
 from xeforge._analysis.index import Module, bound, bound_by, index, loaded, loaded_by, parameters
+from xeforge._analysis.syntax import first_line
 from xeforge._core.target import Target
 from xeforge._edit import changes
 from xeforge._edit.editor import Editor
-from xeforge._edit.merging import first_line
 from xeforge._llm import structure
 
 

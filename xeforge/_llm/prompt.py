@@ -11,13 +11,13 @@ from typing import Any
 
 from xeforge._analysis.files import hunks
 from xeforge._analysis.index import Module
+from xeforge._analysis.syntax import first_line
 from xeforge._backends import backend_for
 from xeforge._core import triton_versions
 from xeforge._core.calls import Call
 from xeforge._core.evidence import Finding
 from xeforge._core.target import Target
 from xeforge._core.verdicts import Tolerance
-from xeforge._edit.merging import first_line
 from xeforge._passes.pattern import Pattern
 
 INSTRUCTIONS = """\

@@ -15,6 +15,7 @@ from xeforge._analysis.index import (
     loaded_by,
     mentioned,
 )
+from xeforge._analysis.syntax import first_line
 from xeforge._core.errors import Fault
 from xeforge._edit import changes, merging
 from xeforge._edit.editor import Editor
@@ -98,7 +99,7 @@ class _Splicer:
             )
         for old, (code, new) in self._replaced.items():
             text = merging.merged(self._module, old, code, new, editor.unit, editor.newline)
-            editor.replace_lines(merging.first_line(old), old.end_lineno or 0, text)
+            editor.replace_lines(first_line(old), old.end_lineno or 0, text)
         used = loaded_by(node for _, node in (*self._replaced.values(), *needed))
         for statement in (text for name, text in self._imports.items() if name in used):
             editor.add_import(statement)

@@ -8,7 +8,6 @@ from collections.abc import Collection, Iterator, Sequence
 
 from xeforge._analysis import dependencies
 from xeforge._analysis.index import Module, bound, bound_by, defaults, loaded, mentioned, parameters
-from xeforge._analysis.nesting import enclosing
 from xeforge._autotune import restrictions
 from xeforge._backends import GPUS
 from xeforge._core import triton_versions
@@ -22,7 +21,7 @@ def needed(module: Module, operations: Sequence[Operation], file: str) -> list[a
     roots = [name for each in operations for name in module.named(each.kernels)]
     roots += [each.entry.function for each in operations if each.entry.file == file]
     found = dependencies.needed_by(module, roots)
-    outer = (n for n in found if not set(found) & set(enclosing(module, n)))
+    outer = (n for n in found if not set(found) & set(module.enclosing(n)))
     return sorted(outer, key=lambda node: node.lineno)
 
 
@@ -43,7 +42,7 @@ def _users(module: Module, node: ast.stmt, inside: Collection[ast.AST]) -> bool:
     """Whether code that is not `inside` names what the statement defines."""
     named = (n for n in module.parents if isinstance(n, ast.Name | ast.Attribute))
     return any(
-        not set(inside) & set(enclosing(module, each))
+        not set(inside) & set(module.enclosing(each))
         for each in named
         if getattr(each, "id", getattr(each, "attr", "")) in bound(node)
     )

@@ -6,14 +6,14 @@ import ast
 import inspect
 import math
 from collections.abc import Callable, Collection
-from typing import Any
 
 from xeforge._analysis.flow import Value
 from xeforge._analysis.language import number
+from xeforge._analysis.syntax import factors
 from xeforge._core.choices import did_you_mean
 from xeforge._core.errors import InputError
 from xeforge._passes.matching import Holes, hole_of, matches, written
-from xeforge._passes.subject import Subject
+from xeforge._passes.rule import Subject
 
 _PREDICATES: dict[str, Callable[..., bool]] = {}
 _HOLE = "a hole"
@@ -71,7 +71,7 @@ def is_constant(subject: Subject, node: ast.expr) -> bool:
 def is_smaller(subject: Subject, one: ast.expr, other: ast.expr) -> bool:
     def axes(node: ast.expr, unknown: float) -> list[float]:
         shapes = (each.shape for each in subject.types.of(node))
-        return [unknown if shape is None else sum(n != 1 for n in shape) for shape in shapes]
+        return [unknown if shape is None else len(shape) - shape.count(1) for shape in shapes]
 
     return max(axes(one, math.inf)) < min(axes(other, -1))
 
@@ -88,7 +88,7 @@ def has_fixed_type(subject: Subject, node: ast.expr) -> bool:
 
 
 def float64_sources(subject: Subject, node: ast.expr) -> set[str]:
-    """What makes it float64 by being so itself: tensors, and a helper's parameters, by name."""
+    """The tensors, helper parameters and dtypes that would make it float64 if they were."""
     nodes = list[ast.AST]([node])
     seen = set[Value]()
     found = set[str]()
@@ -102,11 +102,8 @@ def float64_sources(subject: Subject, node: ast.expr) -> set[str]:
                 values += inner.merged[: 1 if isinstance(inner.statement, ast.For) else None]
                 own = inner.expression or getattr(inner.statement, "value", None)
                 nodes += [own] if own else []
-                if (
-                    inner.statement is None
-                    and subject.is_helper
-                    and inner.name in subject.parameters
-                ):
+                is_passed = inner.statement is None and inner.name in subject.parameters
+                if is_passed and subject.is_helper:
                     found.add(inner.name)
         elif "dtype" in given:
             if subject.types.named(given["dtype"]) in ("", "fp64"):
@@ -132,16 +129,13 @@ def is_name(subject: Subject, node: ast.expr) -> bool:
 
 
 def _sums_softmax_weights(subject: Subject, node: ast.expr) -> bool:
-    """Such a sum has a term of one, where the maximum is."""
+    """Whether it sums `exp(x - max(x))`. One term of such a sum is 1."""
     behind = subject.flow.upstream(node, through_loads=False)
     powers = (subject.called(each, "exp", "exp2").get("x") for each in behind)
     shifted = (subject.flow.expand(each) for each in powers if each)
-    return any(
-        isinstance(each, ast.BinOp)
-        and isinstance(each.op, ast.Sub)
-        and comes_from(subject, each.right, "max")
-        for each in shifted
-    ) and comes_from(subject, node, "sum")
+    differences = (n for n in shifted if isinstance(n, ast.BinOp) and isinstance(n.op, ast.Sub))
+    is_shifted = any(comes_from(subject, each.right, "max") for each in differences)
+    return is_shifted and comes_from(subject, node, "sum")
 
 
 @_predicate
@@ -187,8 +181,7 @@ def in_loop(subject: Subject, node: ast.expr) -> bool:
 @_predicate
 def is_invariant(subject: Subject, node: ast.expr) -> bool:
     loops = subject.flow.loops(node)
-    reads_memory = subject.flow.reads_memory(node)
-    return bool(loops) and not reads_memory and not subject.flow.varies(node, loops[0])
+    return bool(loops) and subject.is_steady(node, loops[0])
 
 
 @_predicate
@@ -218,11 +211,8 @@ def is_linear_in_dot(subject: Subject, node: ast.expr) -> bool:
             return [each.expression for each in values if each.expression]
         if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add | ast.Sub):
             return [node.left, node.right]
-        if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult | ast.Div):
-            pairs = [(node.left, node.right), (node.right, node.left)][
-                : 1 + isinstance(node.op, ast.Mult)
-            ]
-            return [one for one, other in pairs if is_scalar(subject, other)]
+        if factors(node):
+            return [rest for rest, factor in factors(node) if is_scalar(subject, factor)]
         return [*subject.called(node, "cast", "trans").values()][:1]
 
     nodes: list[ast.AST] = [node]
@@ -233,7 +223,7 @@ def is_linear_in_dot(subject: Subject, node: ast.expr) -> bool:
 
 @_predicate
 def synchronises(subject: Subject) -> bool:
-    """A helper's callers may, and they can be in any file."""
+    """Whether programs may wait for each other. A helper's callers, in any file, may."""
     is_called = subject.function.name in subject.module.called_by_kernels
     return is_called or subject.effects.synchronises
 
@@ -266,8 +256,10 @@ def _check_arguments(call: ast.Call, name: str, rests: Collection[str]) -> None:
     for key, value in list(bound.items())[1:]:
         wanted = _KINDS.get(signature.parameters[key].annotation, _LITERAL)
         for each in value if isinstance(value, tuple) else [value]:
-            hole = _REST if hole_of(each) in rests else _HOLE
-            if wanted != (hole if hole_of(each) else _LITERAL * isinstance(each, ast.Constant)):
+            kind = _LITERAL if isinstance(each, ast.Constant) else ""
+            if hole_of(each):
+                kind = _REST if hole_of(each) in rests else _HOLE
+            if kind != wanted:
                 raise InputError(f"{written(call)} needs {wanted} for {written(each)}")
 
 
@@ -286,9 +278,8 @@ def check(test: ast.expr, rests: Collection[str]) -> None:
         case _:
             known = sorted([*_PREDICATES, "occurs_again"])
             hint = did_you_mean(written(getattr(test, "func", test)), known)
-            raise InputError(
-                f"{written(test)} is no condition", f"{hint}They are: {' '.join(known)}"
-            )
+            hint += f"They are: {' '.join(known)}"
+            raise InputError(f"{written(test)} is no condition", hint)
 
 
 def holds(subject: Subject, test: ast.expr, holes: Holes) -> bool:
@@ -301,7 +292,5 @@ def holds(subject: Subject, test: ast.expr, holes: Holes) -> bool:
     assert isinstance(test, ast.Call) and isinstance(test.func, ast.Name)
     if test.func.id == "occurs_again":
         return _occurs_again(subject, test.args[0], holes)
-    given: list[Any] = [
-        each.value if isinstance(each, ast.Constant) else holes[hole_of(each)] for each in test.args
-    ]
+    given = (n.value if isinstance(n, ast.Constant) else holes[hole_of(n)] for n in test.args)
     return _PREDICATES[test.func.id](subject, *given)

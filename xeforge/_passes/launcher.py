@@ -6,27 +6,24 @@ import ast
 import functools
 from collections.abc import Sequence
 
-from xeforge._analysis.allocations import VIEWS, allocation
 from xeforge._analysis.flow import Value, flow_of
 from xeforge._analysis.index import Module, Site, bound_by, constexprs, parameters
+from xeforge._analysis.language import VIEWS, allocation
+from xeforge._analysis.syntax import calls_in, start_of
 from xeforge._autotune.launch_sites import LaunchSite
 from xeforge._backends import FAMILIES
-from xeforge._edit.editor import Editor, Node
+from xeforge._edit.editor import Editor
 from xeforge._edit.names import unused, visible_in
+from xeforge._passes.launch_edits import pass_at
 
 _NUMBERS = ("stride", "size", "numel", "dim", "element_size", "next_power_of_2", "cdiv", "len")
-_METADATA = (
-    *_NUMBERS,
-    "shape",
-    "dtype",
-    "device",
-    "ndim",
-    "is_contiguous",
-    *(f"is_{family}" for family in FAMILIES),
-)
+_LAYOUT = ("shape", "dtype", "device", "ndim", "is_contiguous")
+_METADATA = (*_NUMBERS, *_LAYOUT, *(f"is_{family}" for family in FAMILIES))
 
 
 class Launcher:
+    """One launch of a kernel, with what the function around it shows about its arguments."""
+
     def __init__(self, module: Module, site: Site, kernel: ast.FunctionDef) -> None:
         assert isinstance(site.scope, ast.FunctionDef)
         self.module = module
@@ -72,8 +69,8 @@ class Launcher:
                 return self.origin(inner)
         return node
 
-    def are_apart(self, one: str, other: str) -> bool:
-        """Whether one of two arguments is made here, and the other is not made of it."""
+    def are_disjoint(self, one: str, other: str) -> bool:
+        """Whether two arguments cannot share memory, since one is freshly allocated here."""
         if one not in self.arguments or other not in self.arguments:
             return False
         first, second = (self.origin(self.arguments[name]) for name in (one, other))
@@ -96,7 +93,7 @@ class Launcher:
 
     @property
     def neighbours(self) -> list[ast.stmt]:
-        return self.flow.block(self.outer)
+        return self.module.block_of(self.outer)
 
     @property
     def outer(self) -> ast.stmt:
@@ -107,7 +104,7 @@ class Launcher:
         return statement
 
     def reads_of_data(self, value: Value) -> list[ast.Name]:
-        """The uses of a tensor that may reach its elements, in order."""
+        """The uses of a tensor that may reach its elements, in source order."""
 
         def is_metadata(name: ast.Name) -> bool:
             up = self.module.parents[name]
@@ -115,65 +112,56 @@ class Launcher:
             return getattr(up, "attr", "") in _METADATA or bool(allocation(self.module, owner))
 
         found = (name for name in self.flow.readers(value) if not is_metadata(name))
-        return sorted(found, key=lambda name: (name.lineno, name.col_offset))
+        return sorted(found, key=start_of)
 
     def data_readers(self, made: ast.Assign) -> list[ast.Name]:
         return self.reads_of_data(self.flow.made[made][0])
 
     def is_bookkeeping(self, statement: ast.stmt) -> bool:
         """Whether it only allocates, or works out sizes."""
-        calls = (node for node in ast.walk(statement) if isinstance(node, ast.Call))
+        calls = (call for call in calls_in(statement) if not allocation(self.module, call))
+        names = {ast.unparse(call.func).rpartition(".")[2] for call in calls}
         match statement:
             case ast.Assign([ast.Name() | ast.Tuple()]) | ast.Assert() | ast.FunctionDef():
-                return all(
-                    allocation(self.module, call)
-                    or ast.unparse(call.func).rpartition(".")[2] in (*_METADATA, "min", "max")
-                    for call in calls
-                )
+                return names <= {*_METADATA, "min", "max"}
         return False
 
-    def _shape(self, made: ast.Assign) -> list[ast.expr]:
-        sizes = list(getattr(made.value, "args", ())) * (
-            allocation(self.module, made.value) == "empty"
-        )
+    def _given(self, made: ast.Assign, kind: str) -> list[ast.expr]:
+        """The positional arguments of an allocation, if it is of this kind."""
         return (
-            list(getattr(self.flow.expand(sizes[0]), "elts", sizes)) if len(sizes) == 1 else sizes
+            getattr(made.value, "args", []) if allocation(self.module, made.value) == kind else []
         )
+
+    def _shape(self, made: ast.Assign) -> list[ast.expr]:
+        sizes = self._given(made, "empty")
+        return getattr(self.flow.expand(sizes[0]), "elts", sizes) if len(sizes) == 1 else sizes
 
     def has_rows(self, made: ast.Assign) -> bool:
         """Whether the source shows that a new tensor has two axes or more."""
         return len(self._shape(made)) > 1
 
     def is_product(self, node: ast.expr, factors: Sequence[ast.expr]) -> bool:
-        """Of the factors, or as the `numel` of a tensor whose shape they are unpacked from."""
+        """Whether a node is the factors' product, or the `numel` of a tensor of that shape."""
         match self.flow.expand(node):
             case ast.Call(ast.Attribute(owner, "numel")):
                 made = {getattr(self.flow.of.get(each), "statement", None) for each in factors}
-                names = sorted(map(ast.unparse, factors))
-                return (
-                    any(
-                        isinstance(each, ast.Assign)
-                        and ast.unparse(each.value) == f"{ast.unparse(owner)}.shape"
-                        and sorted(bound_by(each.targets)) == names
-                        for each in made
-                    )
-                    and len(made) == 1
-                )
-        whole = (
-            functools.reduce(lambda a, b: ast.BinOp(a, ast.Mult(), b), factors) if factors else None
-        )
-        return whole is not None and self.flow.same(node, whole)
+                match list(made):
+                    case [ast.Assign(targets, ast.Attribute(tensor, "shape"))]:
+                        is_whole = sorted(bound_by(targets)) == sorted(map(ast.unparse, factors))
+                        return is_whole and ast.unparse(tensor) == ast.unparse(owner)
+                return False
+        if not factors:
+            return False
+        whole = functools.reduce(lambda a, b: ast.BinOp(a, ast.Mult(), b), factors)
+        return self.flow.same(node, whole)
 
     def counts(self, node: ast.expr, made: ast.Assign) -> bool:
         """Whether a node is the number of elements of a new tensor."""
-        like = getattr(made.value, "args", ())[:1] * (
-            allocation(self.module, made.value) == "empty_like"
-        )
+        like = self._given(made, "empty_like")[:1]
         match self.flow.expand(node):
             case ast.Call(ast.Attribute(owner, "numel")):
-                if self.flow.expand(owner) is made.value or any(
-                    self.flow.same(owner, each) for each in like
-                ):
+                is_like = any(self.flow.same(owner, each) for each in like)
+                if is_like or self.flow.expand(owner) is made.value:
                     return True
         return self.is_product(node, self._shape(made))
 
@@ -187,10 +175,8 @@ class Launcher:
 
     def is_known_to_grid(self, node: ast.expr) -> bool:
         """Whether a name would mean the same in the grid as it does in the launch."""
-        holder = self.settings.holder
-        return (
-            bool(self.settings.meta) or holder is None or self.flow.holds_at(node, holder.statement)
-        )
+        holder = None if self.settings.meta else self.settings.holder
+        return holder is None or self.flow.holds_at(node, holder.statement)
 
     @property
     def meta(self) -> str:
@@ -203,20 +189,16 @@ class Launcher:
     @property
     def axes(self) -> list[ast.expr]:
         """The grid's sizes, if they are written out, and for this launch alone."""
-        grid = self.settings.grid
-        name = self.site.grid
-        value = self.flow.of.get(name)
+        value = self.flow.of.get(self.site.grid)
         is_own = value is None or (bool(value.statement) and len(self.flow.readers(value)) == 1)
-        sizes = list(getattr(grid, "elts", ())) if is_own else []
+        sizes = list(getattr(self.settings.grid, "elts", ())) if is_own else []
         return [] if any(isinstance(size, ast.Starred) for size in sizes) else sizes
 
     def _same(self, one: ast.expr, other: ast.expr) -> bool:
-        resolve = self.flow.resolve
-        return ast.dump(resolve(one)) == ast.dump(resolve(other)) and all(
-            len(self.flow.bindings.get(n.id, ())) + (n.id in self.flow.parameters) < 2
-            or self.flow.holds_at(n, self.statement)
-            for n in self.flow.names(one)
-        )
+        flow = self.flow
+        names = (n for n in flow.names(one) if flow.bindings.get(n.id) and not flow.only(n.id))
+        is_current = all(flow.holds_at(name, self.statement) for name in names)
+        return is_current and ast.dump(flow.resolve(one)) == ast.dump(flow.resolve(other))
 
     def in_kernel(self, node: ast.expr, cdiv: str) -> str | None:
         """A size of the grid in terms of the kernel's parameters, if it can be put so."""
@@ -243,15 +225,14 @@ class Launcher:
         return None if inner is node else self.in_kernel(inner, cdiv)
 
     def set_grid(self, editor: Editor, sizes: Sequence[str], meta: str = "") -> None:
-        """With `meta`, the sizes look settings up under that name."""
+        """Replaces the grid. With `meta`, the sizes look settings up under that name."""
         assert self.settings.grid is not None
-        text = f"({', '.join(sizes)}{',' * (len(sizes) == 1)})"
-        editor.replace(
-            self.settings.grid, f"lambda {meta}: " * bool(meta and not self.settings.meta) + text
-        )
+        text = f"({sizes[0]},)" if len(sizes) == 1 else f"({', '.join(sizes)})"
+        if meta and not self.settings.meta:
+            text = f"lambda {meta}: {text}"
+        editor.replace(self.settings.grid, text)
 
     def add_arguments(self, editor: Editor, added: Sequence[tuple[str, str, str]]) -> None:
-        """Each is a name, the rest of its declaration, and what the launch passes for it."""
+        """Adds parameters, each as a name, the rest of its declaration, and its argument."""
         editor.add_parameters(self.kernel, [name + rest for name, rest, _ in added])
-        given: list[Node] = [*self.site.call.args, *self.site.call.keywords]
-        editor.append_items(given, [f"{name}={value}" for name, _, value in added])
+        pass_at(editor, self.site, {name: value for name, _, value in added})

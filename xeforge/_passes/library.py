@@ -34,13 +34,15 @@ def _problem(error: ValidationError) -> tuple[str, str]:
     return (f"it lacks {field!r}" if kind == "missing" else f"{field}: {errors[0]['msg']}"), ""
 
 
+def _load(path: Path) -> Pattern:
+    return Pattern.model_validate(tomllib.loads(path.read_text("utf-8-sig")) | {"name": path.stem})
+
+
 def read(path: Path) -> Pattern:
     try:
         if path.stat().st_size > _MAX_BYTES:
             raise InputError(f"it is larger than {_MAX_BYTES >> 20} MiB")
-        return Pattern.model_validate(
-            tomllib.loads(path.read_text("utf-8-sig")) | {"name": path.stem}
-        )
+        return _load(path)
     except ValidationError as error:
         cause, hint = _problem(error)
     except InputError as error:
@@ -55,7 +57,7 @@ def learned_folder() -> Path:
 
 
 def write(pattern: Pattern) -> Path:
-    """Into the folder of learned ones. One that is there may have been edited, so it stays."""
+    """Saves a learned pattern. An existing file may have been edited, so it is kept."""
     path = learned_folder() / f"{pattern.name}.toml"
     fields = {"format": FORMAT} | pattern.model_dump(exclude_defaults=True, exclude={"name"})
     try:
@@ -74,7 +76,7 @@ def files_in(folder: Path) -> list[Path]:
 def _damage(path: Path) -> str:
     """What is wrong with a file that was cut short or garbled. A slip in an edit is not damage."""
     try:
-        Pattern.model_validate(tomllib.loads(path.read_text("utf-8-sig")) | {"name": path.stem})
+        _load(path)
     except ValidationError as error:
         if all(each["type"] == "missing" for each in error.errors()):
             return _problem(error)[0]
@@ -86,7 +88,7 @@ def _damage(path: Path) -> str:
 
 
 def files(folders: Sequence[Path] = ()) -> dict[str, Path]:
-    """By name. A later folder's file replaces one of the same name."""
+    """The pattern files by name. A later folder's file replaces one of the same name."""
     if missing := [folder for folder in folders if not folder.is_dir()]:
         raise InputError(f"there is no folder of patterns at {missing[0]}")
     for path in files_in(learned_folder()):
@@ -97,5 +99,5 @@ def files(folders: Sequence[Path] = ()) -> dict[str, Path]:
 
 
 def patterns(folders: Sequence[Path] = ()) -> list[Pattern]:
-    """By stage, and then by name."""
+    """Every pattern, in order of stage and then of name."""
     return sorted(map(read, files(folders).values()), key=lambda p: (STAGES.index(p.stage), p.name))

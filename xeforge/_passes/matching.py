@@ -8,7 +8,7 @@ from typing import Any
 
 from xeforge._analysis.index import Module
 from xeforge._analysis.language import builtin, number
-from xeforge._passes.subject import Subject
+from xeforge._passes.rule import Subject
 
 HOLE = "_hole_"
 Holes = dict[str, ast.expr | dict[str, ast.expr]]
@@ -24,13 +24,15 @@ def written(node: ast.AST) -> str:
 
 
 def hole_of(node: ast.AST) -> str:
-    is_hole = isinstance(node, ast.Name) and node.id.startswith(HOLE)
-    return node.id.removeprefix(HOLE) if isinstance(node, ast.Name) and is_hole else ""
+    name: str = getattr(node, "id", "")
+    return name.removeprefix(HOLE) if name.startswith(HOLE) else ""
 
 
 class _Matcher:
+    """Unifies a template with the code at one place, by backtracking."""
+
     def __init__(self, subject: Subject, root: ast.expr) -> None:
-        self._subject = subject
+        self._module = subject.module
         self._flow = subject.flow
         self._place = subject.flow.statement(root)
 
@@ -43,9 +45,8 @@ class _Matcher:
 
     def _can_move(self, node: ast.expr) -> bool:
         """Whether what stands in an earlier statement would mean the same at the match."""
-        return self._flow.statement(node) is self._place or (
-            self._flow.holds_at(node, self._place) and not self._flow.reads_memory(node)
-        )
+        is_steady = self._flow.holds_at(node, self._place) and not self._flow.reads_memory(node)
+        return is_steady or self._flow.statement(node) is self._place
 
     def _all(self, pairs: Sequence[tuple[Any, Any]], holes: Holes) -> Iterator[Holes]:
         if not pairs:
@@ -58,7 +59,7 @@ class _Matcher:
         rest = next((hole_of(k.value) for k in pattern.keywords if k.arg is None), "")
         named = [keyword for keyword in pattern.keywords if keyword.arg]
         wanted = builtin(_NAMES, ast.Call(pattern.func, pattern.args, named))
-        if wanted and (found := builtin(self._subject.module, node)):
+        if wanted and (found := builtin(self._module, node)):
             if wanted.name != found.name:
                 return
             ours = wanted.given
@@ -88,9 +89,11 @@ class _Matcher:
         node = self._flow.expand(node) if isinstance(node, ast.expr) else node
         dotted = _NAMES.dotted(pattern)
         if dotted and not dotted.startswith(HOLE):
-            yield from [holes] * (self._subject.module.dotted(node) == dotted)
+            if self._module.dotted(node) == dotted:
+                yield holes
         elif (literal := number(pattern)) is not None:
-            yield from [holes] * (number(node) == literal)
+            if number(node) == literal:
+                yield holes
         elif isinstance(pattern, ast.Call):
             yield from self._call(pattern, node, holes)
         elif type(pattern) is type(node):
@@ -98,12 +101,8 @@ class _Matcher:
             yield from self._all([(getattr(pattern, f), getattr(node, f)) for f in fields], holes)
             if isinstance(pattern, ast.BinOp) and isinstance(pattern.op, _COMMUTES):
                 assert isinstance(node, ast.BinOp)
-                swapped = [
-                    (pattern.op, node.op),
-                    (pattern.left, node.right),
-                    (pattern.right, node.left),
-                ]
-                yield from self._all(swapped, holes)
+                swapped = [(pattern.left, node.right), (pattern.right, node.left)]
+                yield from self._all([(pattern.op, node.op), *swapped], holes)
 
 
 def matches(

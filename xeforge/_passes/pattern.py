@@ -13,6 +13,7 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from xeforge._analysis.files import parse
 from xeforge._analysis.index import Module, index
+from xeforge._analysis.syntax import covers
 from xeforge._backends import FAMILIES
 from xeforge._core.errors import InputError
 from xeforge._core.evidence import Finding
@@ -21,10 +22,9 @@ from xeforge._core.verdicts import Probe, Tolerance
 from xeforge._edit.changes import edited_functions
 from xeforge._edit.cleanup import drop_dead
 from xeforge._edit.editor import Editor
-from xeforge._passes import copies
-from xeforge._passes.registry import Matcher, Rule, rules
+from xeforge._passes.launch_edits import move_to_copy
 from xeforge._passes.rewrite_context import RewriteContext
-from xeforge._passes.subject import Match, Subject
+from xeforge._passes.rule import Match, Matcher, Rule, Subject, rules
 from xeforge._passes.templates import Template
 from xeforge._verify.numbers import UNIT_ROUNDOFF
 
@@ -62,6 +62,8 @@ class Provenance(_Table):
 
 @dataclass(frozen=True)
 class Proposal:
+    """The source as a pattern would rewrite it, with the probes that verify the edit."""
+
     text: str
     probes: tuple[Probe, ...] = ()
     cases: int = 0
@@ -71,6 +73,8 @@ class Proposal:
 
 
 class Pattern(_Table):
+    """One file of the library: a finding, the rewrite that answers it, and an example."""
+
     name: str
     format: Annotated[int, Field(ge=1, le=FORMAT)] = 1
     title: str
@@ -107,7 +111,7 @@ class Pattern(_Table):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if sum(map(bool, (self.forms, self.rule, self.searches))) > 1:
+        if len([each for each in (self.forms, self.rule, self.searches) if each]) > 1:
             raise InputError("it may have only one of `forms`, `rule` and `searches`")
         if self.rule and self.rule not in rules():
             known = " ".join(sorted(rules()))
@@ -146,24 +150,20 @@ class Pattern(_Table):
         return "template" if any(form.replace for form in self.forms) else "advice"
 
     def is_allowed(self, tolerance: Tolerance) -> bool:
-        """Leave for one format is leave for those that are finer, and have float32's range."""
+        """Allowing one format also allows those that are finer and have float32's range."""
         if self.precision and self.precision != tolerance.precision:
-            leave = UNIT_ROUNDOFF.get(tolerance.precision, 0.0)
-            return self.precision in ("tf32", "bf16") and UNIT_ROUNDOFF[self.precision] <= leave
+            allowed = UNIT_ROUNDOFF.get(tolerance.precision, 0.0)
+            return self.precision in ("tf32", "bf16") and UNIT_ROUNDOFF[self.precision] <= allowed
         return not self.loses_precision or tolerance.allows_loss
 
     def _functions(self, module: Module, kernel: str) -> list[ast.FunctionDef]:
         if self.scope == "launcher":
-            sites = (
-                s
-                for s in module.sites
-                if s.kernel == kernel or (not kernel and s.kernel in module.kernels)
-            )
+            names = {kernel} if kernel else module.kernels.keys()
+            sites = (site for site in module.sites if site.kernel in names)
             return list({s.scope: None for s in sites if isinstance(s.scope, ast.FunctionDef)})
         reached = module.reachable(module.named({kernel})) if kernel else module.jitted
-        return [
-            f for f in reached if f in module.jitted and f"def {f.name}(" not in self.definitions
-        ]
+        jitted = (function for function in reached if function in module.jitted)
+        return [each for each in jitted if f"def {each.name}(" not in self.definitions]
 
     def matches(self, module: Module, context: RewriteContext) -> Iterator[Match]:
         if not self.message and not context.findings:
@@ -176,18 +176,16 @@ class Pattern(_Table):
             subject = Subject(module, function, context)
             seen = set()
             for match in (each for find in self._matchers for each in find(subject)):
-                statement = (
-                    module.statement(match.node) if match.node in module.parents else match.node
-                )
-                lines = range(statement.lineno, (statement.end_lineno or 0) + 1)
-                is_called_for = self.message or self.rule or set(lines) & set(context.lines)
+                is_written = match.node in module.parents
+                statement = module.statement(match.node) if is_written else match.node
+                is_called_for = self.message or self.rule or covers(statement, context.lines)
                 is_reached = match.node not in subject.nodes or subject.was_compiled(statement)
                 if match.node not in seen and is_called_for and is_reached:
                     seen.add(match.node)
                     yield match
 
     def findings(self, module: Module, context: RewriteContext) -> Iterator[Finding]:
-        """Those that it makes itself."""
+        """The findings of a pattern that has a `message`, one for each case."""
         for match in self.matches(module, context) if self.message else ():
             message = re.sub(r"\$(\w+)", partial(_word, match), self.message.strip())
             yield Finding(self.finding, match.node.lineno, message, "data flow", context.kernel)
@@ -201,12 +199,11 @@ class Pattern(_Table):
         made = [match for match in chosen if match.edit and editor.attempt(match.edit)]
         result = editor.result()
         if result != text and not self._file_rule:
-            result = drop_dead(
-                module, result, edited_functions(module, index(result)) & set(module.functions)
-            )
+            edited = edited_functions(module, index(result)) & set(module.functions)
+            result = drop_dead(module, result, edited)
         probes = tuple(dict.fromkeys(probe for match in made for probe in match.probes))
         if copy := next((match.copy for match in made if match.copy), None):
-            result = copies.moved(module, result, copy)
+            result = move_to_copy(module, result, copy)
         return Proposal(result, probes, len(edits), copy.name(module) if copy else "")
 
     def propose(self, text: str, context: RewriteContext) -> str:

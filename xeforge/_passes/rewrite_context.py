@@ -13,6 +13,8 @@ from xeforge._core.target import Target
 
 @dataclass(frozen=True)
 class RewriteContext:
+    """The evidence for a rewrite: findings, the target, and the recorded launches and calls."""
+
     findings: Sequence[Finding]
     """Those that call for the rule, if it does not find its own cases."""
     target: Target

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from functools import partial
 
 from xeforge._analysis.index import Module, bound_by
+from xeforge._analysis.syntax import first_line
 from xeforge._core.errors import InputError
 from xeforge._edit.editor import Editor, fit
-from xeforge._edit.merging import first_line
 from xeforge._passes import conditions
 from xeforge._passes.matching import HOLE, Holes, hole_of, matches
-from xeforge._passes.subject import Match, Subject
+from xeforge._passes.rule import Match, Subject
 
 _LIBRARIES = {
     "tl": "triton.language",
@@ -43,7 +43,7 @@ def _rests(node: ast.AST) -> set[str]:
 
 
 def spelled(editor: Editor, text: str) -> str:
-    """With Triton's and torch's names as the edited module writes them."""
+    """The text with Triton's and torch's names as the edited module writes them."""
     return re.sub(
         rf"(?<![\w.\"'])({'|'.join(_LIBRARIES)})\.(\w+)",
         lambda found: editor.require(f"{_LIBRARIES[found[1]]}.{found[2]}"),
@@ -63,6 +63,8 @@ def define(editor: Editor, definitions: str, before: ast.AST) -> None:
 
 @dataclass(frozen=True)
 class Template:
+    """One parsed form of a pattern. Its `find` is a rule like any other."""
+
     pattern: ast.expr
     conditions: tuple[ast.expr, ...]
     replacement: str
@@ -80,9 +82,8 @@ class Template:
             conditions.check(test, rests)
         written = _parse(replace or "0")
         if odd := sorted(_rests(written) ^ (rests & _holes(written))):
-            raise InputError(
-                f"${odd[0]} must have `**` in both `match` and `replace`, or in neither"
-            )
+            problem = "must have `**` in both `match` and `replace`, or in neither"
+            raise InputError(f"${odd[0]} {problem}")
         used = _holes(ast.Tuple([*tests, written]))
         if unknown := sorted(used - _holes(pattern) - {"it", "_"}):
             raise InputError(f"${unknown[0]} is not a hole of {match!r}")
@@ -115,7 +116,7 @@ class Template:
             define(editor, self.definitions, subject.module.jitted[0])
 
     def _keeps_effects(self, subject: Subject, holes: Holes) -> bool:
-        """What writes to memory must run as often as it did."""
+        """Whether whatever writes to memory would run as often as it did."""
         for name, node in holes.items():
             is_once = len(re.findall(rf"\${name}\b", self.replacement)) == 1
             parts = node.values() if isinstance(node, dict) else [node]

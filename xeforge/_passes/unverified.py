@@ -1,4 +1,4 @@
-"""The `port` rules that keep a kernel's meaning, applied by reading alone, with no verdict."""
+"""Applies the `port` rules that keep a kernel's meaning by reading alone, with no verification."""
 
 from __future__ import annotations
 
@@ -22,11 +22,11 @@ from xeforge._core.target import Target
 from xeforge._edit.block_survey import Survey, survey
 from xeforge._edit.editor import Editor
 from xeforge._passes.blocks.migration import migrate
-from xeforge._passes.registry import rules
 from xeforge._passes.rewrite_context import RewriteContext
+from xeforge._passes.rule import rules
 from xeforge._perf.porting import lacks_block_pointers, static_errors, surplus_values
 
-Leave = Callable[[str, str], bool]
+IsSkipped = Callable[[str, str], bool]
 _FAILURES = (XeforgeError, RecursionError)
 _RULES = {
     "cuda-libdevice": "use_portable_libdevice",
@@ -37,16 +37,16 @@ _MAY_NEED_RULES = re.compile("|".join(["libdevice", "grf_mode", *NVIDIA_OPTIONS]
 
 
 def _block_pointers(
-    texts: Mapping[str, str], resolve: Resolver, leave: Leave, only_across_files: bool
+    texts: Mapping[str, str], resolve: Resolver, is_skipped: IsSkipped, only_across_files: bool
 ) -> dict[str, str]:
-    def hold(found: Survey, web: Web) -> str:
-        if any(leave(routine.path, routine.name) for routine in web.routines):
+    def veto(found: Survey, web: Web) -> str:
+        if any(is_skipped(routine.path, routine.name) for routine in web.routines):
             return "a function that it reaches is to be left"
         is_local = len({routine.path for routine in web.routines}) == 1
-        return "it stays in its file" * (only_across_files and is_local)
+        return "it stays in its file" if only_across_files and is_local else ""
 
     def migrated(modules: Mapping[str, Module]) -> dict[str, str]:
-        changed = migrate(survey(modules, resolve, hold))
+        changed = migrate(survey(modules, resolve, veto))
         for path, text in changed.items():
             parse(text, path)
         return changed
@@ -69,24 +69,24 @@ def _approximates(module: Module, node: ast.AST) -> bool:
     return module.dotted(node).rpartition(".")[2] in portability.NOT_IN_INTEL_LIBDEVICE
 
 
-def _left(path: str, module: Module, leave: Leave) -> set[int]:
-    return dependencies.lines_of(f for name, f in module.definitions if leave(path, name))
+def _skipped_lines(path: str, module: Module, is_skipped: IsSkipped) -> set[int]:
+    return dependencies.lines_of(f for name, f in module.definitions if is_skipped(path, name))
 
 
-def _without_surplus(path: str, text: str, leave: Leave) -> str:
+def _without_surplus(path: str, text: str, is_skipped: IsSkipped) -> str:
     editor = Editor(module := Module(text, path))
     for whole, surplus in surplus_values(module):
         # With one value left, it would no longer be a tuple.
         is_idle = len(whole.elts) > len(surplus) + 1 and all(is_pure(module, v) for v in surplus)
-        if is_idle and whole.lineno not in _left(path, module, leave):
+        if is_idle and whole.lineno not in _skipped_lines(path, module, is_skipped):
             editor.remove_items(whole.elts, surplus)
     return editor.result()
 
 
-def _for_intel(path: str, text: str, target: Target, leave: Leave) -> str:
+def _for_intel(path: str, text: str, target: Target, is_skipped: IsSkipped) -> str:
     for kind, rule in _RULES.items():
         module = Module(text, path)
-        left = _left(path, module, leave)
+        left = _skipped_lines(path, module, is_skipped)
         left |= {o.line for o in portability.obstacles(module) if _approximates(module, o.node)}
         own = [f for f in static_errors(module, target) if f.id == kind and f.line not in left]
         if own:
@@ -100,22 +100,22 @@ def port_statically(
     texts: Mapping[str, str],
     target: Target,
     resolve: Resolver,
-    leave: Leave,
+    is_skipped: IsSkipped,
     *,
     only_across_files: bool = False,
 ) -> dict[str, str]:
     """The new text of each file that changes. A file that cannot be handled stays as it is.
 
-    `leave` is given a file and a function's qualified name, and says that it must not be edited.
+    `is_skipped` says, of a file and a function's qualified name, that it must not be edited.
     With `only_across_files`, only the block pointers that pass between files are rewritten.
     """
     ported = dict(texts)
     if lacks_block_pointers(target) and any(MAKE in t for t in texts.values()):
-        ported |= _block_pointers(texts, resolve, leave, only_across_files)
+        ported |= _block_pointers(texts, resolve, is_skipped, only_across_files)
     for path in () if only_across_files else texts:
         with contextlib.suppress(*_FAILURES):
             if lacks_block_pointers(target) and "jit" in ported[path]:
-                ported[path] = _without_surplus(path, ported[path], leave)
+                ported[path] = _without_surplus(path, ported[path], is_skipped)
             if backend_for(target).needs_port and _MAY_NEED_RULES.search(ported[path]):
-                ported[path] = _for_intel(path, ported[path], target, leave)
+                ported[path] = _for_intel(path, ported[path], target, is_skipped)
     return {path: text for path, text in ported.items() if text != texts[path]}

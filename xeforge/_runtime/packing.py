@@ -20,12 +20,12 @@ import torch
 from xeforge._analysis import origins
 from xeforge._analysis.files import SourceFile, split_lines
 from xeforge._analysis.index import index
+from xeforge._analysis.syntax import first_line
 from xeforge._compat import wrappers
 from xeforge._core import private
 from xeforge._core.errors import InputError, describe
 from xeforge._core.results import Edit, Origin
 from xeforge._edit import withheld
-from xeforge._edit.merging import first_line
 from xeforge._execution.workload import saved_model
 from xeforge._execution.workload.describe import dtype_name, module_name
 from xeforge._execution.workload.instrument import is_installed

@@ -21,12 +21,12 @@ from typing import Any
 from xeforge._analysis import origins
 from xeforge._analysis.files import SourceFile
 from xeforge._analysis.index import Module, bound, bound_by, index, loaded
+from xeforge._analysis.syntax import first_line
 from xeforge._compat import wrappers
 from xeforge._core.errors import describe
 from xeforge._core.results import Edit, Patch
 from xeforge._edit import withheld
 from xeforge._edit.changes import code_of
-from xeforge._edit.merging import first_line
 from xeforge._runtime import live_source, options, places, snapshot
 from xeforge._runtime.notices import Untunable, warn_once
 

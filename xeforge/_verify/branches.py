@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from xeforge._analysis import dependencies
 from xeforge._analysis.flow import Flow
 from xeforge._analysis.index import Module, constexprs, defaults, loaded, own_nodes
-from xeforge._analysis.type_guards import keeps_other_types
+from xeforge._analysis.value_types import keeps_other_types
 from xeforge._backends import GPUS
 from xeforge._core.outcomes import Coverage
 from xeforge._edit import changes

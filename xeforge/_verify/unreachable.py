@@ -13,7 +13,6 @@ from dataclasses import replace
 
 from xeforge._analysis.flow import Flow
 from xeforge._analysis.index import Module, Site, index, loaded, own_nodes, parameters
-from xeforge._analysis.nesting import enclosing, function_of
 from xeforge._backends import FAMILIES
 from xeforge._verify.branches import Branch, only_raises
 from xeforge._verify.reference import Reference
@@ -256,11 +255,11 @@ class _Prover:
         return axis is not None and all(self._covers(site, axis, size, tile) for site in sites)
 
     def is_unreachable(self, node: ast.AST) -> bool:
-        function = function_of(self._module, node)
+        function = self._module.function_of(node)
         if function is None:
             return False
         flow = Flow(self._module, function)
-        outer = list(enclosing(self._module, node))
+        outer = list(self._module.enclosing(node))
         for child, parent in zip([node, *outer], outer, strict=False):
             if isinstance(parent, ast.If | ast.IfExp) and child is not parent.test:
                 body = parent.body if isinstance(parent.body, list) else [parent.body]

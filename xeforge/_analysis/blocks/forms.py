@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from xeforge._analysis.blocks.routines import Program, Routine
 from xeforge._analysis.effects import is_pure
 from xeforge._analysis.flow import flow_of
-from xeforge._analysis.index import Module, calls_in
+from xeforge._analysis.index import Module
+from xeforge._analysis.syntax import calls_in, start_of
 
 MAKE = "make_block_ptr"
 PARAMETERS = {
@@ -30,6 +31,8 @@ class Unreadable(Exception):
 
 @dataclass(frozen=True)
 class BlockCall:
+    """A call of `make_block_ptr`, `advance`, `load` or `store`, with its arguments by name."""
+
     name: str
     call: ast.Call
     given: dict[str, ast.expr]
@@ -41,10 +44,9 @@ class BlockCall:
 
     @property
     def is_complete(self) -> bool:
-        """False if it unpacks arguments, which may then be any."""
-        return "None" not in self.given and not any(
-            isinstance(each, ast.Starred) for each in self.call.args
-        )
+        """Whether all of its arguments are written out, with no `*` or `**`."""
+        has_star = any(isinstance(each, ast.Starred) for each in self.call.args)
+        return not has_star and "None" not in self.given
 
     @property
     def needs_block(self) -> bool:
@@ -57,18 +59,17 @@ def form_of(module: Module, node: ast.AST | None) -> BlockCall | None:
     if not isinstance(node, ast.Call):
         return None
     name = module.builtin(node)
-    arguments = list(node.args)
-    is_method = False
+    arguments = node.args
     if not name and isinstance(node.func, ast.Attribute) and node.func.attr != MAKE:
         if ast.unparse(node.func.value).partition(".")[0] in module.imports:
             return None
         name = node.func.attr
         arguments = [node.func.value, *arguments]
-        is_method = True
     if name not in PARAMETERS:
         return None
     given = dict(zip(PARAMETERS[name], arguments, strict=False))
-    return BlockCall(name, node, given | {str(k.arg): k.value for k in node.keywords}, is_method)
+    given |= {str(keyword.arg): keyword.value for keyword in node.keywords}
+    return BlockCall(name, node, given, is_method=not module.builtin(node))
 
 
 def can_be_copied(module: Module, node: ast.AST) -> bool:
@@ -89,7 +90,7 @@ def origins(program: Program, routine: Routine, node: ast.expr) -> list[ast.expr
         more: list[tuple[Routine, ast.expr | None]] = []
         match each:
             case ast.Name() if definitions := own.reaching(each):
-                ordered = sorted(definitions, key=lambda d: (d.node.lineno, d.node.col_offset))
+                ordered = sorted(definitions, key=lambda each: start_of(each.node))
                 more = [source for d in ordered for source in program.sources(d)]
             case ast.Name(name):
                 binding = flow_of(own.module, own.module.tree).only(name)
@@ -141,7 +142,7 @@ def _is_tuple(program: Program, routine: Routine, node: ast.expr) -> bool | None
 
 
 def items(program: Program, routine: Routine, node: ast.expr, rank: int) -> list[ast.expr]:
-    """One expression for each axis. Those of a tuple in a name are new nodes."""
+    """One expression for each axis. For a name that holds a tuple, these are new subscripts."""
     if isinstance(node, ast.Tuple | ast.List):
         if len(node.elts) != rank or any(isinstance(each, ast.Starred) for each in node.elts):
             raise Unreadable(f"`{ast.unparse(node)}` does not list {rank} axes")
@@ -167,7 +168,7 @@ def rank_of(program: Program, routine: Routine, form: BlockCall) -> int | None:
 
 @dataclass(frozen=True)
 class ConditionalAxes:
-    """Checked axes that hang on a test."""
+    """A `boundary_check` whose axes depend on a test."""
 
     test: ast.expr
     body: Checked
@@ -178,7 +179,9 @@ Checked = tuple[int, ...] | ConditionalAxes
 
 
 def _literal_axes(node: ast.expr | None) -> tuple[int, ...] | None:
-    parts = node.elts if isinstance(node, ast.Tuple | ast.List) else [node] * (not is_none(node))
+    if is_none(node):
+        return ()
+    parts = node.elts if isinstance(node, ast.Tuple | ast.List) else [node]
     axes = [part.value for part in parts if isinstance(part, ast.Constant)]
     numbers = [axis for axis in axes if isinstance(axis, int)]
     return tuple(sorted(numbers)) if len(numbers) == len(parts) else None
@@ -189,9 +192,8 @@ def checked(program: Program, routine: Routine, node: ast.expr | None) -> Checke
     if node is None:
         return ()
     if isinstance(node, ast.IfExp):
-        return ConditionalAxes(
-            node.test, *(checked(program, routine, n) for n in (node.body, node.orelse))
-        )
+        arms = (checked(program, routine, arm) for arm in (node.body, node.orelse))
+        return ConditionalAxes(node.test, *arms)
     values: dict[str, tuple[ast.expr, tuple[int, ...]]] = {}
     for each in origins(program, routine, node):
         if each is None or (axes := _literal_axes(each)) is None:
@@ -199,10 +201,9 @@ def checked(program: Program, routine: Routine, node: ast.expr | None) -> Checke
         values[ast.unparse(each)] = each, axes
     *others, (_, last) = sorted(values.values(), key=lambda pair: not is_none(pair[0]))
     found: Checked = last
-    for value, axes in reversed(others if len({a for _, a in values.values()}) > 1 else []):
-        if not is_none(value) and not all(
-            isinstance(each, ast.Tuple | ast.List) or is_none(each) for each, _ in values.values()
-        ):
+    are_tuples = all(isinstance(n, ast.Tuple | ast.List) or is_none(n) for n, _ in values.values())
+    for value, axes in reversed(others) if any(a != last for _, a in others) else ():
+        if not is_none(value) and not are_tuples:
             raise Unreadable(f"`{ast.unparse(node)}` is a tuple only at times")
         test = ast.Compare(node, [ast.Is() if is_none(value) else ast.Eq()], [value])
         found = ConditionalAxes(test, axes, found)

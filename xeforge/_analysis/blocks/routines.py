@@ -66,16 +66,19 @@ class Routine:
 
 @dataclass(frozen=True)
 class Invocation:
+    """One call of a helper by a kernel or another helper."""
+
     caller: Routine
     call: ast.Call
     callee: Routine
 
     @cached_property
     def arguments(self) -> dict[str, ast.expr]:
-        """By parameter. There are none if the call or the function unpacks any."""
+        """The arguments by parameter. There are none if the call or the function unpacks any."""
         call = self.call
-        function = self.callee.function
-        if function.args.vararg or any(isinstance(each, ast.Starred) for each in call.args):
+        if self.callee.function.args.vararg or any(
+            isinstance(each, ast.Starred) for each in call.args
+        ):
             return {}
         given = dict(zip(self.callee.parameters, call.args, strict=False))
         given |= {str(keyword.arg): keyword.value for keyword in call.keywords}
@@ -83,7 +86,7 @@ class Invocation:
 
 
 class Program:
-    """The compiled functions of some files."""
+    """The compiled functions of some files, and their call graph."""
 
     def __init__(self, modules: Mapping[str, Module], resolve: Resolver) -> None:
         self.modules = modules
@@ -101,12 +104,10 @@ class Program:
         self.callers: dict[Routine, list[Invocation]] = defaultdict(list)
         for routine in self.routines:
             for call in (node for node in routine.nodes if isinstance(node, ast.Call)):
-                module = routine.module
-                if module.builtin(call) or not module.dotted(call.func):
+                is_named = routine.module.dotted(call.func) and not routine.module.builtin(call)
+                if not is_named or routine.reaching(call.func):  # A local hides a function.
                     continue
                 name = ast.unparse(call.func)
-                if routine.reaching(call.func):
-                    continue  # A local name hides the function.
                 found = named.get((routine.path, name)) or named[resolve(routine.path, name)]
                 if len(found) == 1:
                     self.invocations[call] = Invocation(routine, call, found[0])
@@ -117,7 +118,7 @@ class Program:
         return (found.callee.module, found.callee.function) if found else None
 
     def sources(self, definition: Definition) -> list[tuple[Routine, ast.expr | None]]:
-        """What it is set to, by its statement or by the known callers. None is unknown."""
+        """The expressions that it is set to, by its statement or by callers. None is unknown."""
         routine = definition.routine
         name = definition.name
         if not isinstance(definition.node, ast.arg):

@@ -6,12 +6,21 @@ import ast
 import re
 
 from xeforge._analysis.blocks import forms
-from xeforge._analysis.blocks.aliases import Aliases, length
 from xeforge._analysis.blocks.forms import MAKE, BlockCall, Unreadable, form_of, is_none
 from xeforge._analysis.blocks.routines import Definition, Invocation, Program, Routine
-from xeforge._analysis.blocks.webs import BlockAccess, BlockAxis, Handover, Make, Move, Web
+from xeforge._analysis.blocks.webs import (
+    Aliases,
+    BlockAccess,
+    BlockAxis,
+    Make,
+    Move,
+    PassedPointer,
+    Web,
+    length,
+)
 from xeforge._analysis.effects import is_pure
 from xeforge._analysis.index import defaults
+from xeforge._analysis.syntax import start_of
 
 _ELEMENT_TYPES = {
     f"{first}.element_ty{last}"
@@ -44,23 +53,23 @@ def _check_not_rewritten(invocation: Invocation, parameter: str) -> None:
             raise Unreadable(f"`{function.name}` expects `{name}` along with it")
 
 
-class _Tracer:
+class Tracer:
+    """Visits each use of a block pointer, and records it in its web or refuses the web."""
+
     def __init__(self, program: Program) -> None:
         self.program = program
-        self.holders = Aliases(program)
+        self.aliases = Aliases(program)
         self._advances: list[tuple[Web, Definition, ast.Name, BlockCall]] = []
 
     def _is_mixed(self, web: Web) -> bool:
         """Whether it may hold plain pointers too, which are then used in branches of their own."""
-        return any(
-            not is_none(node) and not self.holders.keys(routine, node, each.position)
-            for each in web.definitions
-            for routine, node in (
-                self.program.sources(each)
-                if each.position is None
-                else [(each.routine, each.value)]
-            )
-        )
+        for each in web.definitions:
+            is_unpacked = each.position is not None
+            sources = [(each.routine, each.value)] if is_unpacked else self.program.sources(each)
+            for routine, node in sources:
+                if not is_none(node) and not self.aliases.keys(routine, node, each.position):
+                    return True
+        return False
 
     def _make(self, web: Web, target: Definition, form: BlockCall, guard: ast.IfExp | None) -> None:
         routine = target.routine
@@ -73,7 +82,8 @@ class _Tracer:
     def _produced(self, web: Web, routine: Routine, form: BlockCall) -> None:
         call = form.call
         module = routine.module
-        web.calls += [(routine, call)] * (form.name == MAKE)
+        if form.name == MAKE:
+            web.calls.append((routine, call))
         if not form.is_complete or set(form.given) != set(forms.PARAMETERS[form.name]):
             raise Unreadable(f"the arguments of `{form.name}` are not all written out")
         guard = _guard(routine, call) if form.name == MAKE else None
@@ -83,16 +93,16 @@ class _Tracer:
         values = (node for name, node in form.given.items() if name not in ("block_shape", "order"))
         parts = [part for node in values for part in getattr(node, "elts", [node])]
         if not target and not isinstance(parent, ast.Expr):
-            web.loose.append((routine, call))
+            web.nested.append((routine, call))
         elif moved := [part for part in parts if not forms.can_be_copied(module, part)]:
-            web.loose.append((routine, min(moved, key=lambda n: (n.lineno, n.col_offset))))
+            web.nested.append((routine, min(moved, key=start_of)))
         elif isinstance(parent, ast.Expr):
             web.discarded.append((routine, parent))
         elif target and form.name == MAKE:
             self._make(web, target, form, guard)
         elif target and isinstance(form.pointer, ast.Name):
             self._advances.append((web, target, form.pointer, form))
-        elif not self.holders.keys(routine, form.pointer):
+        elif not self.aliases.keys(routine, form.pointer):
             raise Unreadable(f"`{ast.unparse(form.given['base'])}` cannot be followed")
 
     def _advance(self, web: Web, target: Definition, source: ast.Name, form: BlockCall) -> None:
@@ -109,7 +119,7 @@ class _Tracer:
         if form.is_method:
             if not form.needs_block and self._is_mixed(web):
                 raise Unreadable(f"`{node.id}.{form.name}` may be a descriptor's")
-            web.loose.append((routine, form.call))
+            web.nested.append((routine, form.call))
         elif form.needs_block:
             if not all(is_none(form.given[n]) for n in ("mask", "other") if n in form.given):
                 raise Unreadable(f"one `{form.name}` has both a mask and a boundary check")
@@ -136,6 +146,7 @@ class _Tracer:
         form = form_of(routine.module, call)
         invocation = self.program.invocations.get(call)
         given = {value: name for name, value in invocation.arguments.items()} if invocation else {}
+        is_arm = isinstance(parent, ast.IfExp) and node is not parent.test
         web.uses.append((routine, node))
         if form and form.pointer is node and form.name != MAKE:
             if form.name != "advance":
@@ -144,13 +155,11 @@ class _Tracer:
             self._attribute(web, routine, node)
         elif target := _target(routine, node):
             web.moves.append(Move(target, node))
-        elif node in routine.by_value or (
-            isinstance(parent, ast.IfExp) and node is not parent.test
-        ):
-            web.loose.append((routine, node))
+        elif node in routine.by_value or is_arm:
+            web.nested.append((routine, node))
         elif invocation and node in given:
             _check_not_rewritten(invocation, given[node])
-            web.handovers.append(Handover(invocation, given[node], node))
+            web.passed.append(PassedPointer(invocation, given[node], node))
         elif isinstance(parent, ast.Compare) and isinstance(parent.ops[0], ast.Is | ast.IsNot):
             pass
         elif isinstance(parent, ast.Tuple | ast.List):
@@ -163,8 +172,8 @@ class _Tracer:
             raise Unreadable(f"`{ast.unparse(parent).splitlines()[0]}` is not understood")
 
     def _result(self, routine: Routine, position: int | None) -> None:
-        """Every `return` of the helper and every call of it must make room for the companions."""
-        web = self.holders.web((routine, position))
+        """Records a returned block pointer, which each `return` and each caller must pass on."""
+        web = self.aliases.web((routine, position))
         name = routine.function.name
         for statement in routine.returns:
             value = statement.value
@@ -173,7 +182,7 @@ class _Tracer:
             elif isinstance(value, ast.Tuple | ast.List) and len(value.elts) > (position or 0):
                 web.returned.append((routine, value.elts[position or 0]))
             elif value and length(self.program, value):
-                web.loose.append((routine, value))
+                web.nested.append((routine, value))
             else:
                 web.refuse(f"`{name}` returns it only at times")
         callers = self.program.callers[routine]
@@ -182,7 +191,7 @@ class _Tracer:
             web.refuse(f"`{name}` returns it to callers that cannot be changed along with it")
         for each in callers:
             caller = each.caller
-            parent = each.caller.module.parents[each.call]
+            parent = caller.module.parents[each.call]
             takers = [
                 d.node
                 for d in caller.definitions.values()
@@ -197,16 +206,14 @@ class _Tracer:
             if position is not None and isinstance(parent, ast.Assign | ast.AnnAssign):
                 web.refuse(f"the result of `{name}` is kept in a tuple")
             else:
-                web.loose.append((caller, each.call))
+                web.nested.append((caller, each.call))
 
     def _routine(self, routine: Routine) -> None:
-        holders = self.holders
         for node in routine.nodes:
-            if not isinstance(node, ast.Name | ast.Call) or not (
-                keys := holders.keys(routine, node)
-            ):
+            keys = self.aliases.keys(routine, node) if isinstance(node, ast.Name | ast.Call) else []
+            if not keys:
                 continue
-            web = holders.web(keys[0])
+            web = self.aliases.web(keys[0])
             try:
                 if isinstance(node, ast.Name):
                     self._used(web, routine, node)
@@ -216,16 +223,16 @@ class _Tracer:
                 web.refuse(str(error))
         lengths = (length(self.program, each.value) for each in routine.returns)
         for position in (None, *range(max(lengths, default=0))):
-            if (routine, position) in holders.known:
+            if (routine, position) in self.aliases.known:
                 self._result(routine, position)
 
     def trace(self) -> list[Web]:
-        holders = self.holders
         for routine in self.program.routines:
-            for each in filter(holders.is_joined, routine.definitions.values()):
-                web = holders.web(each)
+            for each in filter(self.aliases.is_joined, routine.definitions.values()):
+                web = self.aliases.web(each)
                 web.definitions.append(each)
-                web.foreign += [each] * (each not in holders.known)
+                if each not in self.aliases.known:
+                    web.others.append(each)
         for routine in self.program.routines:
             self._routine(routine)
         for web, target, source, form in self._advances:
@@ -233,11 +240,7 @@ class _Tracer:
                 self._advance(web, target, source, form)
             except Unreadable as error:
                 web.refuse(str(error))
-        for web in holders.webs:
+        for web in self.aliases.webs:
             if not web.calls:
                 web.refuse("it is made in code that cannot be changed along with this")
-        return holders.webs
-
-
-def trace(program: Program) -> list[Web]:
-    return _Tracer(program).trace()
+        return self.aliases.webs

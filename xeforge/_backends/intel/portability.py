@@ -12,7 +12,6 @@ from functools import lru_cache
 
 from xeforge._analysis.flow import Flow
 from xeforge._analysis.index import Module, mentioned
-from xeforge._analysis.nesting import enclosing, function_of
 from xeforge._backends.base import Obstacle
 from xeforge._backends.intel.options import grf_mode
 from xeforge._backends.nvidia.backend import OPTIONS as NVIDIA_OPTIONS
@@ -39,14 +38,14 @@ _HARMLESS = ("is_available", "device_count", "manual_seed", "seed", "empty_cache
 
 
 def _asks_for_vendor(module: Module, test: ast.expr) -> bool:
-    scope = function_of(module, test) or module.tree
+    scope = module.function_of(test) or module.tree
     resolved = Flow(module, scope).resolve(test)
     return bool(_VENDOR.search(f"{ast.unparse(test)} {ast.unparse(resolved)}"))
 
 
 def _guards(module: Module, node: ast.AST) -> Iterator[ast.expr | None]:
     """The tests that decide whether the node runs. None stands for a `try`."""
-    for child, parent in itertools.pairwise([node, *enclosing(module, node)]):
+    for child, parent in itertools.pairwise([node, *module.enclosing(node)]):
         if isinstance(parent, ast.If | ast.IfExp) and child is not parent.test:
             yield parent.test
         elif isinstance(parent, ast.BoolOp):
@@ -76,7 +75,7 @@ def _is_cuda_test(module: Module, node: ast.AST) -> bool:
         case _:
             return False
     statement = module.statement(node)
-    around = ast.unparse(function_of(module, node) or statement)
+    around = ast.unparse(module.function_of(node) or statement)
     return "xpu" not in around and not mentioned(statement).intersection(_CUDA_ONLY)
 
 
@@ -167,7 +166,7 @@ def _import(module: Module, node: ast.AST) -> Obstacle | None:
     if not any(f"{prefix}{alias.name}".startswith(NVIDIA_LIBDEVICE) for alias in node.names):
         return None
     # A fallback for old versions of Triton is never taken on one that has the portable module.
-    if any(isinstance(outer, ast.ExceptHandler) for outer in enclosing(module, node)):
+    if any(isinstance(outer, ast.ExceptHandler) for outer in module.enclosing(node)):
         return None
     return Obstacle("cuda-libdevice", node, "this imports NVIDIA's libdevice, not the portable one")
 

@@ -120,7 +120,7 @@ class _Follower:
         match statement:
             case ast.Assign([ast.Name()]) if statement in self.flow.made:
                 readers = self.flow.readers(self.flow.made[statement][0])
-                block = self.flow.block(statement)
+                block = self.module.block_of(statement)
                 after = block[block.index(statement) + 1 :][:1]
                 if len(readers) == 1 and after == [self.module.statement(readers[0])]:
                     around = set(self.flow.around(readers[0]))

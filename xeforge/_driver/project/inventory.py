@@ -16,12 +16,12 @@ import networkx as nx
 
 from xeforge._analysis.files import SourceFile, import_root
 from xeforge._analysis.index import Module, bound, dotted_path, own_nodes
+from xeforge._analysis.syntax import first_line
 from xeforge._core.decoration import DECORATOR
 from xeforge._core.errors import InputError, describe
 from xeforge._core.evidence import Finding
 from xeforge._core.target import Target
 from xeforge._edit import skips
-from xeforge._edit.merging import first_line
 from xeforge._perf import porting
 
 Node = tuple[str, str]

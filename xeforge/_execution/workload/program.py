@@ -23,8 +23,7 @@ from xeforge._compat import launches
 from xeforge._core.calls import BARE_LAUNCH, Call, Entry, Named
 from xeforge._core.errors import ImportFailure, NoRoom, StartError, WorkerError, describe
 from xeforge._core.paths import real_path
-from xeforge._edit.lone_launch import launch_alone
-from xeforge._edit.slicing import drop_workload
+from xeforge._edit.slicing import drop_workload, launch_alone
 from xeforge._execution import allocation, entering, gpu
 from xeforge._execution.fake_device.state import state
 from xeforge._execution.workload import comparisons, instrument, loader

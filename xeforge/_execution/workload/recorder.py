@@ -29,7 +29,7 @@ from xeforge._core import private
 from xeforge._core.calls import BARE_LAUNCH, Call, Entry, Process, TensorSpec
 from xeforge._core.errors import CannotRun, InputError, KernelFault, TooBig
 from xeforge._core.paths import real_path, working_folder
-from xeforge._edit.lone_launch import launch_alone
+from xeforge._edit.slicing import launch_alone
 from xeforge._execution import entering, gpu
 from xeforge._execution.fake_device import dependence, marks
 from xeforge._execution.fake_device.state import state

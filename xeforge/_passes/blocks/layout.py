@@ -1,28 +1,93 @@
-"""What must travel with a web's tile of pointers, for its masks and its advances."""
+"""Decides which variables must travel with a tile of pointers, for its masks and advances."""
 
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 from xeforge._analysis.blocks.forms import alternatives
-from xeforge._analysis.blocks.routines import Routine
-from xeforge._analysis.blocks.webs import BlockAxis, Web
+from xeforge._analysis.blocks.routines import Definition, Routine
+from xeforge._analysis.blocks.webs import BlockAxis, Make, Web
 from xeforge._analysis.effects import is_pure
 from xeforge._analysis.index import loaded
-from xeforge._analysis.language import number
-from xeforge._analysis.nesting import block_of
-from xeforge._passes.blocks.signs import Signs
+from xeforge._analysis.language import HINTS, builtin, number, range_bounds
+from xeforge._analysis.syntax import start_of
+
+_Assumed = frozenset[Definition]
+_KEEP_SIGN = ast.Add | ast.Mult | ast.FloorDiv | ast.LShift | ast.RShift
+
+
+class Signs:
+    """Proves offsets non-negative, so that their masks need no lower bound."""
+
+    def __init__(self, routine: Routine, makes: Iterable[Make]) -> None:
+        self._routine = routine
+        extents = (node for make in makes for axis in make.axes for node in (axis.size, axis.width))
+        self._extents = {node.id for node in extents if isinstance(node, ast.Name)}
+        """A parameter or a global that is the size of a tensor or a tile."""
+
+    def _defined(self, each: Definition, assumed: _Assumed) -> bool:
+        if each in assumed:
+            return True
+        assumed |= {each}
+        match each.statement:
+            case ast.FunctionDef():
+                return each.name in self._extents
+            case ast.For(_, call) if bounds := range_bounds(self._routine.module, call):
+                rising = bounds[::2] if len(bounds) > 1 else []
+                return all(self.is_non_negative(node, assumed) for node in rising)
+            case ast.AugAssign(target, op, value):
+                return self.is_non_negative(ast.BinOp(target, op, value), assumed)
+        return each.position is None and self.is_non_negative(each.value, assumed)
+
+    def is_non_negative(self, node: ast.AST | None, assumed: _Assumed = frozenset()) -> bool:
+        def holds(*nodes: ast.AST) -> bool:
+            return all(self.is_non_negative(each, assumed) for each in nodes)
+
+        match node:
+            case ast.Constant(int(value)):
+                return value >= 0
+            case ast.Name(name):
+                if found := self._routine.reaching(node):
+                    return all(self._defined(each, assumed) for each in found)
+                return name in self._extents
+            case ast.BinOp(left, ast.Mod(), right):
+                # A tensor's remainder has the sign of the left side, and a constant's the right.
+                return holds(left) and (holds(right) or self._is_program(left))
+            case ast.BinOp(left, op, right):
+                return isinstance(op, _KEEP_SIGN) and holds(left, right)
+            case ast.IfExp(_, body, orelse):
+                return holds(body, orelse)
+        if (call := builtin(self._routine.module, node)) is None:
+            return False
+        if call.name == "maximum":
+            return any(holds(each) for name, each in call.given.items() if name in ("x", "y"))
+        if call.name == "cast":
+            kind = ast.unparse(call.given.get("dtype", call.first))
+            return kind.endswith(("int32", "int64")) and holds(call.first)
+        if call.name in HINTS:
+            return holds(call.first)
+        return call.name in ("program_id", "num_programs") or (
+            call.name in ("cdiv", "minimum") and holds(*call.given.values())
+        )
+
+    def _is_program(self, node: ast.AST) -> bool:
+        values: list[ast.AST] = [each.value or each.node for each in self._routine.reaching(node)]
+        return all(self._routine.module.builtin(n) == "program_id" for n in values or [node])
 
 
 class Companion(NamedTuple):
+    """A variable that is assigned and passed along with a tile of pointers."""
+
     kind: str
     """`mask` for axes that never move. For one that does: `offs`, `size` and `stride`."""
     axes: tuple[int, ...]
 
 
 class Layout:
+    """The companions of one web, and the axes along which it advances."""
+
     def __init__(self, web: Web, signs: Mapping[Routine, Signs]) -> None:
         self.web = web
         self._signs = signs
@@ -52,32 +117,28 @@ class Layout:
         if number(nodes[0]) is not None:
             return nodes[0]
         routine = web.makes[0].target.routine
-        if len(web.routines) > 1 or web.handovers or not is_pure(routine.module, nodes[0]):
+        if len(web.routines) > 1 or web.passed or not is_pure(routine.module, nodes[0]):
             return None
         names = loaded(nodes[0])
-        since = _start(_earliest(routine, web))
+        since = start_of(_earliest(routine, web))
         assigned = (d for d in routine.definitions.values() if isinstance(d.node, ast.Name))
-        is_changed = any(d.name in names and _start(d.node) >= since for d in assigned)
+        is_changed = any(d.name in names and start_of(d.node) >= since for d in assigned)
         return None if is_changed else nodes[0]
 
     def may_be_negative(self, axis: int) -> bool:
-        """Of an axis that moves."""
+        """Whether the offset along a moving axis may be below zero."""
         web = self.web
         parts = [(m.target, m.axes[axis].offset) for m in web.makes if axis < len(m.axes)]
         parts += [(m.target, m.steps[axis]) for m in web.moves if axis < len(m.steps)]
-        return not all(self._signs[target.routine].is_natural(node) for target, node in parts)
+        return not all(self._signs[target.routine].is_non_negative(node) for target, node in parts)
 
 
 def _earliest(routine: Routine, web: Web) -> ast.stmt:
-    """The statement before which nothing can run between a make and a use."""
-    first = min((each.statement for each in web.definitions), key=_start)
+    """The first statement that can run between the making of the pointer and a use."""
+    first = min((each.statement for each in web.definitions), key=start_of)
     if first is routine.function or not (loops := routine.flow.loops(first)):
         return first
-    block = block_of(routine.module, first)
+    block = routine.module.block_of(first)
     later = {node for each in block[block.index(first) + 1 :] for node in ast.walk(each)}
     is_made_on_each_trip = all(node in later for _, node in web.uses)
     return first if is_made_on_each_trip else loops[-1]
-
-
-def _start(node: ast.stmt | ast.expr | ast.arg) -> tuple[int, int]:
-    return node.lineno, node.col_offset

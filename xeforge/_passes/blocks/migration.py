@@ -9,15 +9,12 @@ from collections.abc import Mapping, Sequence
 from xeforge._analysis.blocks.forms import MAKE, is_none
 from xeforge._analysis.blocks.routines import Definition, Program, Routine
 from xeforge._analysis.index import Module
-from xeforge._analysis.nesting import block_of
-from xeforge._edit.block_statements import is_alone, restate
-from xeforge._edit.block_survey import Survey
+from xeforge._analysis.syntax import body_of
+from xeforge._edit.block_survey import Survey, is_alone, replacement
 from xeforge._edit.editor import Editor
-from xeforge._passes.blocks.accesses import mask_access
-from xeforge._passes.blocks.definitions import UNUSED, Definitions, moved
-from xeforge._passes.blocks.layout import Layout
-from xeforge._passes.blocks.signs import Signs
-from xeforge._passes.blocks.spelling import Speller
+from xeforge._passes.blocks.layout import Layout, Signs
+from xeforge._passes.blocks.spelling import ExpressionWriter
+from xeforge._passes.blocks.statements import UNUSED, Definitions, mask_access, moved
 
 
 class _Function:
@@ -27,16 +24,13 @@ class _Function:
         self.editor = editor
         self.routine = routine
         self.layouts = layouts
-        self.speller = Speller(editor, routine, [layout.web for layout in layouts])
+        self.writer = ExpressionWriter(editor, routine, [layout.web for layout in layouts])
 
     def companions(self, layout: Layout, name: str) -> list[str]:
-        return [self.speller.names.companion(layout.web, name, c) for c in layout.companions]
-
-    def _append(self, node: ast.expr | ast.stmt, text: str) -> None:
-        self.editor.wrap(node, "", text)
+        return [self.writer.names.companion(layout.web, name, c) for c in layout.companions]
 
     def _fill_in(self, layout: Layout, each: Definition) -> None:
-        """What is handed on needs companions, even in a branch where it is no block pointer."""
+        """Sets companions where a name holds no block pointer, since they are passed on anyway."""
         editor = self.editor
         statement = each.statement
         function = self.routine.function
@@ -44,14 +38,14 @@ class _Function:
         lines = [f"{name} = {filler}" for name in self.companions(layout, each.name)]
         used = {node for _, node in layout.web.uses if node.id == each.name}
         if statement is function:
-            first = function.body[ast.get_docstring(function) is not None]
+            first = body_of(function)[0]
             editor.insert_above(first, "\n".join(lines))
         elif not used.isdisjoint(ast.walk(statement)):
             pass  # As in `p += step`: it has them already.
         elif is_alone(editor, statement):
             editor.insert_below(statement, "\n".join(lines))
         else:
-            self._append(statement, "".join(f"; {line}" for line in lines))
+            self.editor.wrap(statement, "", "".join(f"; {line}" for line in lines))
 
     def _across_calls(self, layout: Layout) -> None:
         web = layout.web
@@ -61,8 +55,8 @@ class _Function:
             texts = ["None" if is_none(node) else UNUSED] * len(layout.companions)
             if isinstance(node, ast.Name) and (node in uses or isinstance(node.ctx, ast.Store)):
                 texts = self.companions(layout, node.id)
-            self._append(node, "".join(f", {text}" for text in texts))
-        for each in web.foreign if web.is_handed_on and layout.companions else ():
+            self.editor.wrap(node, "", "".join(f", {text}" for text in texts))
+        for each in web.others if web.is_passed_on and layout.companions else ():
             if each.routine is routine:
                 self._fill_in(layout, each)
 
@@ -70,7 +64,7 @@ class _Function:
         """Companions come last and have defaults, so a call with plain pointers stays as it is."""
         parameters: list[str] = []
         arguments: dict[ast.Call, list[str]] = defaultdict(list)
-        for layout, each in ((x, each) for x in self.layouts for each in x.web.handovers):
+        for layout, each in ((x, each) for x in self.layouts for each in x.web.passed):
             names = functions[each.invocation.callee].companions(layout, each.parameter)
             if each.invocation.callee is self.routine:
                 parameters += [f"{name}=None" for name in names]
@@ -83,8 +77,8 @@ class _Function:
             self.editor.append_items([*call.args, *call.keywords], texts)
 
     def _discard(self, statement: ast.stmt) -> None:
-        """A result that nothing takes has no effect."""
-        block = block_of(self.routine.module, statement)
+        """Removes a statement whose block pointer nothing uses."""
+        block = self.routine.module.block_of(statement)
         if all(isinstance(each, ast.Expr) for each in block):
             self.editor.replace(statement, "pass")
         else:
@@ -93,33 +87,31 @@ class _Function:
     def write(self, program: Program, signs: Signs, functions: Mapping[Routine, _Function]) -> None:
         editor = self.editor
         routine = self.routine
-        speller = self.speller
+        writer = self.writer
         makes = {
             make.target.statement: (layout, make)
             for layout in self.layouts
             for make in layout.web.makes
             if make.target.routine is routine
         }
-        lines = Definitions(speller, signs, makes).lines
+        lines = Definitions(writer, signs, makes).lines
         discarded = []
         for layout in self.layouts:
             web = layout.web
             for move in (each for each in web.moves if each.target.routine is routine):
-                lines[move.target.statement] = moved(speller, layout, move)
+                lines[move.target.statement] = moved(writer, layout, move)
             for access in (each for each in web.accesses if each.routine is routine):
-                mask_access(program, speller, layout, access)
+                mask_access(program, writer, layout, access)
             discarded += [statement for own, statement in web.discarded if own is routine]
             self._across_calls(layout)
         self._signatures(functions)
         for statement, own in lines.items():
-            editor.replace(statement, restate(editor, statement, own))
+            editor.replace(statement, replacement(editor, statement, own))
         for statement in discarded:
             self._discard(statement)
-        for node, text in speller.changes.items():
-            if isinstance(node, ast.expr) and routine.module.statement(node) not in (
-                *lines,
-                *discarded,
-            ):
+        for node, text in writer.changes.items():
+            is_kept = routine.module.statement(node) not in (*lines, *discarded)
+            if is_kept and isinstance(node, ast.expr):
                 editor.replace(node, text)
 
 
@@ -161,7 +153,4 @@ def migrate(found: Survey) -> dict[str, str]:
     }
     for routine, function in functions.items():
         function.write(found.program, signs[routine], functions)
-    return {
-        path: _without_dead_imports(editor.module, editor.result())
-        for path, editor in editors.items()
-    }
+    return {path: _without_dead_imports(e.module, e.result()) for path, e in editors.items()}

@@ -15,7 +15,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from xeforge._analysis.index import Module, bound_by, loaded, own_nodes
-from xeforge._analysis.nesting import enclosing
 from xeforge._core.errors import XeforgeError
 from xeforge._passes import torch_ops
 
@@ -112,7 +111,7 @@ class _Scope:
     def __init__(self, module: Module, function: ast.FunctionDef) -> None:
         self.module = module
         self.function = function
-        outer = [n for n in enclosing(module, function) if isinstance(n, ast.FunctionDef)]
+        outer = [n for n in module.enclosing(function) if isinstance(n, ast.FunctionDef)]
         self._local = {
             name
             for each in (function, *outer)
@@ -153,13 +152,13 @@ class _Scope:
         """Whether anything may read it after the chain."""
         kept = {n for leaf in reader.inputs for n in ast.walk(leaf)}
         own = {n for part in inside for n in ast.walk(part)} - kept
-        loops = {n for n in enclosing(self.module, inside[0]) if isinstance(n, ast.For | ast.While)}
+        loops = {n for n in self.module.enclosing(inside[0]) if isinstance(n, ast.For | ast.While)}
         last = max(getattr(part, "lineno", 0) for part in reader.statements)
         for node in self.names:
             updates = isinstance(self.module.parents[node], ast.AugAssign)
             if node.id != name or node in own or (isinstance(node.ctx, ast.Store) and not updates):
                 continue
-            around = list(enclosing(self.module, node))
+            around = list(self.module.enclosing(node))
             scopes = (n for n in around if isinstance(n, (ast.FunctionDef, *_NOT_STATEMENTS)))
             is_later = node.lineno > last and node not in kept
             if is_later or loops.intersection(around) or next(scopes) is not self.function:

@@ -9,7 +9,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from xeforge._analysis.index import Module, bound_by, loaded, parameters
-from xeforge._analysis.nesting import enclosing
 from xeforge._backends import FAMILIES
 from xeforge._core.verdicts import Probe
 from xeforge._edit.editor import Editor
@@ -164,7 +163,7 @@ def _extract(editor: Editor, region: Region, chain: Chain, guard: str) -> str:
 
 
 def _top(module: Module, node: ast.AST) -> ast.AST:
-    return [node, *enclosing(module, node)][-2]
+    return [node, *module.enclosing(node)][-2]
 
 
 def _imports_before(module: Module, node: ast.AST) -> list[ast.stmt]:

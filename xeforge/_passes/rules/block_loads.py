@@ -6,19 +6,18 @@ import ast
 from collections.abc import Iterator
 from functools import partial
 
-from xeforge._analysis.addresses import Addresses
 from xeforge._analysis.effects import Access
 from xeforge._analysis.flow import Value
 from xeforge._analysis.index import bound
 from xeforge._analysis.language import ELEMENTWISE, number
 from xeforge._edit.editor import Editor
-from xeforge._passes.registry import rule
+from xeforge._passes.rule import Match, Subject, rule
 from xeforge._passes.rules import loops
 from xeforge._passes.rules.kernel_edits import add_flag, add_mask, has_own_lines, takes_flags
-from xeforge._passes.subject import Match, Subject
 
 _BLOCK = 256
 _PLAIN = {*ELEMENTWISE, "load", "store", "program_id", "num_programs"}
+_SIMPLE = ast.Assign | ast.AugAssign | ast.Expr
 _TYPES = ("fp32", "int32", "int64")
 Reduction = tuple[Value, str, ast.expr]
 """A carried value, the reduction that it stands for, and what each trip gives it."""
@@ -32,21 +31,19 @@ def _reduction(subject: Subject, value: Value) -> Reduction | None:
     expression = loops.update(value)
     sides = list(subject.called(expression, "maximum", "minimum").values())
     if len(sides) == 2 and value.readers[0] in sides:
-        return value, subject.name_of(expression)[:3], sides[sides[0] is value.readers[0]]
+        sides.remove(value.readers[0])
+        return value, subject.name_of(expression)[:3], sides[0]
     return None
 
 
 def _moves(subject: Subject, node: ast.AST, loop: ast.For) -> bool:
     counter = loops.variable(subject, loop)
-    flow = subject.flow
-    return any(flow.of.get(each) is counter for each in flow.upstream(node))
+    return any(subject.flow.of.get(each) is counter for each in subject.flow.upstream(node))
 
 
 def _is_elementwise(subject: Subject, loop: ast.For) -> bool:
     for node in (node for statement in loop.body for node in ast.walk(statement)):
-        if isinstance(node, ast.stmt) and not isinstance(
-            node, ast.Assign | ast.AugAssign | ast.Expr
-        ):
+        if isinstance(node, ast.stmt) and not isinstance(node, _SIMPLE):
             return False
         if isinstance(node, ast.IfExp | ast.BoolOp) and _moves(subject, node, loop):
             return False
@@ -59,22 +56,15 @@ def _is_elementwise(subject: Subject, loop: ast.For) -> bool:
 
 def _is_independent(subject: Subject, store: Access, loop: ast.For) -> bool:
     """Whether each trip writes an element of its own, which no other trip reads."""
-    addresses = Addresses(subject.module, subject.function)
     pointer = store.given["pointer"]
-    address = addresses.value(pointer, addresses.before[subject.flow.statement(store.node)])
-    moving = [
-        [atom for atom in product if bound(loop) & dict(atom.reads).keys()]
-        for product, _ in (address.number.terms if address else ())
-    ]
-    atoms = [atom for product in moving for atom in product]
-    return (
-        len(atoms) == 1
-        and atoms[0] in addresses.loops
-        and all(
-            subject.are_apart(store, other) or subject.flow.same(pointer, other.given["pointer"])
-            for other in subject.effects.within(loop)
-        )
+    address = subject.addresses.at(pointer, subject.flow.statement(store.node))
+    atoms = [atom for product, _ in address.number.terms for atom in product] if address else []
+    moving = [atom for atom in atoms if bound(loop) & dict(atom.reads).keys()]
+    others = (
+        each for each in subject.effects.within(loop) if not subject.are_disjoint(store, each)
     )
+    is_own = all(subject.flow.same(pointer, each.given["pointer"]) for each in others)
+    return len(moving) == 1 and moving[0] in subject.addresses.loops and is_own
 
 
 def _may_overlap(subject: Subject, loop: ast.For) -> bool:
@@ -127,13 +117,9 @@ def load_blocks(subject: Subject) -> Iterator[Match]:
             any(each.kind == "load" for each in moving)
             and len(found) == len(totals)
             and set(loops.results(subject, loop)) <= {value for value, _, _ in found}
-            and all(
-                each.is_plain and subject.types.rank(each.given["pointer"]) == 0
-                for each in accesses
-            )
+            and all(a.is_plain and subject.types.rank(a.given["pointer"]) == 0 for a in accesses)
             and all(_is_independent(subject, each, loop) for each in accesses if each.writes)
-            and not subject.flow.varies(bounds.stop, loop)
-            and not subject.flow.reads_memory(bounds.stop)
+            and subject.is_steady(bounds.stop, loop)
             and subject.flow.holds_at(bounds.stop, loop.body[0])
             and has_own_lines(subject)
             and (takes_flags(subject) or not _may_overlap(subject, loop))

@@ -10,32 +10,28 @@ from xeforge._analysis.blocks.webs import Web
 from xeforge._analysis.index import Module
 from xeforge._edit.block_survey import Survey, survey
 from xeforge._passes.blocks.migration import migrate
-from xeforge._passes.registry import rule
 from xeforge._passes.rewrite_context import RewriteContext
-from xeforge._passes.subject import Match, Subject
+from xeforge._passes.rule import Match, Subject, rule
 
 UNREACHED = "the workload never reaches line {}, which must change along with it"
 
 
 def _never_run(context: RewriteContext, found: Survey, web: Web) -> int | None:
     """The first line where an edit could not be verified."""
-    branched = {line for _, line in found.restated_for(web)}
+    branched = {line for _, line in found.normalised_for(web)}
     lines = branched & {line for line, code in context.idle_arms if code != "None"}
     for routine, node in web.edited:
         line = found.line(routine, node)
         around = [node, *routine.flow.around(node)] if context.idle_arms else []
         arms = (n for n in around if isinstance(routine.module.parents[n], ast.IfExp))
-        is_idle = any(
-            (found.line(routine, arm), ast.unparse(arm)) in context.idle_arms
-            for arm in arms
-            if isinstance(arm, ast.expr)
-        )
+        places = ((found.line(routine, n), ast.unparse(n)) for n in arms if isinstance(n, ast.expr))
+        is_idle = any(place in context.idle_arms for place in places)
         if is_idle or (context.replayed is not None and line not in context.replayed):
             lines.add(line)
     return min(lines, default=None)
 
 
-def _hold(context: RewriteContext, found: Survey, web: Web) -> str:
+def _veto(context: RewriteContext, found: Survey, web: Web) -> str:
     if (line := _never_run(context, found, web)) is not None:
         return UNREACHED.format(line)
     statements = ((routine, routine.module.statement(call)) for routine, call in web.calls)
@@ -44,7 +40,7 @@ def _hold(context: RewriteContext, found: Survey, web: Web) -> str:
 
 
 def surveyed(module: Module, context: RewriteContext) -> Survey:
-    return survey({"": module}, hold=partial(_hold, context))
+    return survey({"": module}, veto=partial(_veto, context))
 
 
 @rule("migrate_block_pointers", whole_file=True)

@@ -3,26 +3,26 @@
 from __future__ import annotations
 
 import ast
+import itertools
 from collections.abc import Iterator
 from functools import partial
 
-from xeforge._analysis.addresses import Addresses
 from xeforge._analysis.effects import Access
 from xeforge._analysis.language import ELEMENTWISE, REDUCTIONS, number
 from xeforge._analysis.polynomials import Atom
-from xeforge._edit.editor import Editor, Node
+from xeforge._analysis.syntax import covers
+from xeforge._edit.editor import Editor
 from xeforge._passes.launcher import Launcher
-from xeforge._passes.registry import rule
+from xeforge._passes.rule import Match, Subject, rule
 from xeforge._passes.rules import loops
 from xeforge._passes.rules.kernel_edits import (
     add_mask,
     at_top,
+    flag_off_probe,
     has_own_lines,
-    if_promised,
+    replace_if_flag,
     takes_flags,
-    without,
 )
-from xeforge._passes.subject import Match, Subject
 
 _RUN_BYTES = 64
 _LARGEST_TILE = 16384
@@ -32,18 +32,12 @@ _LIFTED = {*_PLAIN, *REDUCTIONS, "num_programs", "zeros", "full", "range", "stat
 
 
 def _strided(subject: Subject) -> list[Access]:
-    lines = subject.context.lines
-    return [
-        access
-        for access in subject.effects.accesses
-        if access.given
-        and any(access.node.lineno <= n <= (access.node.end_lineno or 0) for n in lines)
-    ]
+    accesses = (each for each in subject.effects.accesses if each.given)
+    return [each for each in accesses if covers(each.node, subject.context.lines)]
 
 
 def _uses_only(subject: Subject, names: set[str]) -> bool:
-    calls = (node for node in subject.nodes if isinstance(node, ast.Call))
-    return all(subject.name_of(call) in names for call in calls)
+    return all(subject.name_of(call) in names for call in subject.calls)
 
 
 def axis_of(subject: Subject, atom: Atom, statement: ast.stmt) -> int | None:
@@ -58,9 +52,8 @@ def axis_of(subject: Subject, atom: Atom, statement: ast.stmt) -> int | None:
 
 def _adjacent_axis(subject: Subject, access: Access) -> int | None:
     """The axis along which programs take neighbouring elements."""
-    addresses = Addresses(subject.module, subject.function)
     statement = subject.flow.statement(access.node)
-    address = addresses.value(access.given["pointer"], addresses.before[statement])
+    address = subject.addresses.at(access.given["pointer"], statement)
     ones = {name for name, value in subject.context.views[0].scalars.items() if value == 1}
     for product, factor in address.number.terms if address else ():
         others = [atom for atom in product if atom.text not in ones]
@@ -78,11 +71,7 @@ class _Lanes:
         self.launcher = launcher
         self.axis = axis
         self.access = access
-        self.ids = [
-            n
-            for n in subject.nodes
-            if isinstance(n, ast.Call) and subject.flow.program_axis(n) == axis
-        ]
+        self.ids = [call for call in subject.calls if subject.flow.program_axis(call) == axis]
 
     def differs(self, node: ast.AST) -> bool:
         return any(each in self.ids for each in self.subject.flow.upstream(node))
@@ -102,42 +91,37 @@ class _Lanes:
         return bool(is_counted) and all(map(self.differs, stores))
 
     def _width(self, editor: Editor) -> str:
-        """A tile that the launcher computes may be long, and must stay within Triton's limit."""
+        """How many programs to merge. The wider tile must stay within Triton's limit."""
         subject = self.subject
-        view = self.subject.context.views[0]
-        element = min(
-            (view.tensors[n][2] for n in self.access.roots if n in view.tensors), default=4
-        )
-        width = _RUN_BYTES // element
+        view = subject.context.views[0]
+        sizes = [view.tensors[name][2] for name in self.access.roots if name in view.tensors]
+        width = _RUN_BYTES // min(sizes, default=4)
         for given in filter(None, (subject.called(node, "arange") for node in subject.nodes)):
             name = subject.parameter(given["end"])
             passed = self.launcher.arguments.get(name)
             if passed is not None and self.launcher.settings.literal(passed) is None:
                 tile = editor.as_operand(editor.excerpt(passed))
                 return f"max(1, min({width}, {_LARGEST_TILE} // {tile}))"
-            width = min(
-                width, _LARGEST_TILE // (view.constants.get(name) or int(number(given["end"]) or 1))
-            )
+            length = view.constants.get(name) or int(number(given["end"]) or 1)
+            width = min(width, _LARGEST_TILE // length)
         return str(max(2, width))
 
     def _reshape(self, editor: Editor, lanes: str) -> None:
         subject = self.subject
-        for node in (node for node in subject.nodes if isinstance(node, ast.Call)):
+        for node in subject.calls:
             if subject.name_of(node) == "arange":
                 editor.wrap(node, "", "[:, None]")
             elif given := subject.called(node, *REDUCTIONS):
-                added = "axis=0, " * ("axis" not in given) + "keep_dims=True"
-                items: list[Node] = [*node.args, *node.keywords]
-                if items:
-                    editor.append_item(items, added)
+                added = "keep_dims=True" if "axis" in given else "axis=0, keep_dims=True"
+                if node.args or node.keywords:
+                    editor.append_item([*node.args, *node.keywords], added)
                 else:
                     editor.insert_at(editor.span(node)[1] - 1, added, node)
             elif shape := subject.called(node, "zeros", "full").get("shape"):
                 sizes = [*map(editor.excerpt, getattr(shape, "elts", ())), "1"]
                 editor.replace(shape, f"({sizes[0]}, {lanes})")
-        for value in (
-            v for loop, _ in loops.counted(subject) for v in loops.carried(subject, loop)
-        ):
+        carried = (loops.carried(subject, loop) for loop, _ in loops.counted(subject))
+        for value in itertools.chain.from_iterable(carried):
             start = value.merged[0].expression
             if start and (literal := number(start)) is not None and self.differs(value.readers[0]):
                 kind = editor.tl("float32" if isinstance(literal, float) else "int32")
@@ -159,7 +143,7 @@ class _Lanes:
             f"+ {editor.tl('arange')}(0, {lanes})[None, :]\n"
             f"{inside} = ({ids} < {count}) | ({lanes} == 1)",
         )
-        for node in (node for node in subject.nodes if isinstance(node, ast.Call)):
+        for node in subject.calls:
             if node in self.ids:
                 subject.replace(editor, node, ids)
             elif number(subject.called(node, "num_programs").get("axis")) == self.axis:
@@ -168,11 +152,9 @@ class _Lanes:
         for access in subject.effects.accesses:
             if self.differs(access.given["pointer"]):
                 add_mask(editor, access, inside)
-        meta = launcher.meta
-        sizes[self.axis] = (
-            f"{editor.require('triton.cdiv')}({sizes[self.axis]}, {meta}[{editor.quote(lanes)}])"
-        )
-        launcher.set_grid(editor, sizes, meta)
+        width = f"{launcher.meta}[{editor.quote(lanes)}]"
+        sizes[self.axis] = f"{editor.require('triton.cdiv')}({sizes[self.axis]}, {width})"
+        launcher.set_grid(editor, sizes, launcher.meta)
         launcher.add_arguments(editor, added)
 
 
@@ -185,7 +167,8 @@ def merge_programs(subject: Subject) -> Iterator[Match]:
         axis = _adjacent_axis(subject, access)
         if axis is not None and axis < len(launcher.axes):
             lanes = _Lanes(subject, launcher, axis, access)
-            yield from [Match(access.node, lanes.edit)] * lanes.is_possible()
+            if lanes.is_possible():
+                yield Match(access.node, lanes.edit)
             return
 
 
@@ -210,7 +193,6 @@ def _other_size(subject: Subject, total: ast.expr, size: ast.expr) -> str:
 
 def _covers(launcher: Launcher, one: str, other: str) -> bool:
     """Whether the grid has a lane for every pair of indices below two of the kernel's sizes."""
-    settings = launcher.settings
     flow = launcher.flow
     factors = [launcher.arguments[name] for name in (one, other) if name in launcher.arguments]
     written = {ast.unparse(flow.expand(factor)) for factor in factors}
@@ -220,19 +202,21 @@ def _covers(launcher: Launcher, one: str, other: str) -> bool:
         sides = ({f"{owner}{form.format(axis)}" for axis in (0, 1)} for form in _SIDES)
         return written in sides or launcher.is_product(total, factors)
 
-    divisions = (settings.division(settings.flow.resolve(axis)) for axis in launcher.axes)
+    divisions = (launcher.settings.division(flow.resolve(axis)) for axis in launcher.axes)
     return len(factors) == 2 and any(d and d.rounds_up and is_enough(d.total) for d in divisions)
 
 
 def _swap(subject: Subject, parts: list[ast.BinOp], size: str, flag: str, editor: Editor) -> None:
     for part in parts:
         operator = "//" if isinstance(part.op, ast.Mod) else "%"
-        if_promised(subject, editor, flag, part, f"{editor.excerpt(part.left)} {operator} {size}")
+        replace_if_flag(
+            subject, editor, flag, part, f"{editor.excerpt(part.left)} {operator} {size}"
+        )
 
 
 @rule("swap_indices")
 def swap_indices(subject: Subject) -> Iterator[Match]:
-    """Both ways to split an index below `a * b` visit every pair once."""
+    """Swaps `i // n` and `i % n`. Either way, an index below `a * b` visits each pair once."""
     flow = subject.flow
     if not _uses_only(subject, _PLAIN) or not subject.launchers or not takes_flags(subject):
         return
@@ -258,4 +242,4 @@ def swap_indices(subject: Subject) -> Iterator[Match]:
         if is_masked and is_whole and not is_guarded and size not in subject.flow.bindings:
             flag = subject.fresh("ALONG_ROWS")
             edit = partial(_swap, subject, parts, size, flag)
-            yield Match(parts[0], edit, probes=[without(flag)])
+            yield Match(parts[0], edit, probes=[flag_off_probe(flag)])

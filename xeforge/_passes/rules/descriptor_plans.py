@@ -8,16 +8,18 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from xeforge._analysis.addresses import Addresses, Point
-from xeforge._analysis.flow import Flow
+from xeforge._analysis.flow import flow_of
 from xeforge._analysis.index import Module, defaults
-from xeforge._analysis.nesting import enclosing
 from xeforge._analysis.polynomials import ONE, Atom, Polynomial
+from xeforge._analysis.syntax import calls_in, covers, keywords, start_of
 from xeforge._analysis.tile_access import Axis, TileAccess, TileReader
 from xeforge._core.evidence import LaunchView
 
 
 @dataclass(frozen=True)
 class DescriptorPlan:
+    """How one tile access goes through a descriptor, and what a launch must test first."""
+
     access: TileAccess
     rows: Axis
     columns: Axis
@@ -33,28 +35,22 @@ class DescriptorPlan:
 
 
 def recorded(number: Polynomial, view: LaunchView) -> int:
+    """The value of a polynomial for the scalars of a recorded launch."""
     return sum(f * math.prod(view.scalars.get(a.text, 0) for a in p) for p, f in number.terms)
 
 
 class DescriptorPlanner:
+    """Decides which of a kernel's tile accesses can go through a descriptor."""
+
     def __init__(self, module: Module, kernel: ast.FunctionDef, view: LaunchView) -> None:
         self.module = module
         self.kernel = kernel
         self.view = view
         self.addresses = Addresses(self.module, kernel)
-        decorated = {
-            n.value
-            for d in kernel.decorator_list
-            for table in ast.walk(d)
-            if isinstance(table, ast.Dict)
-            for n in table.keys
-            if isinstance(n, ast.Constant)
-        }
-        later = {
-            *decorated,
-            *defaults(kernel),
-            *(name for config in view.declared for name in config),
-        }
+        nodes = (node for each in kernel.decorator_list for node in ast.walk(each))
+        keys = (key for node in nodes if isinstance(node, ast.Dict) for key in node.keys)
+        later = {key.value for key in keys if isinstance(key, ast.Constant)}
+        later.update(defaults(kernel), *view.declared)
         self.reader = TileReader(self.addresses, view.tensors, set(view.scalars) - later)
 
     def _whole_tiles(self, number: Polynomial, tile: str) -> bool:
@@ -72,23 +68,20 @@ class DescriptorPlanner:
         for product, factor in (access.offset + columns.start).terms:
             term = Polynomial(((product, factor),))
             if term.over(rows.stride) is None and not self._whole_tiles(term, columns.tile):
-                offsets.append(
-                    Polynomial.of([((a for a in product if a in self.reader.known), factor)])
-                )
+                known = [atom for atom in product if atom in self.reader.known]
+                offsets.append(Polynomial.of([(known, factor)]))
         width = columns.size or rows.stride
         return (rows.size or ONE, width, rows.stride, columns.stride, *dict.fromkeys(offsets))
 
     def _place(self, access: TileAccess, rows: Axis, columns: Axis) -> ast.stmt | None:
-        """Outside as many loops as its values allow, but inside any branch."""
-        parts = (rows.size, rows.stride, columns.size)
+        """Where to make the descriptor: outside as many loops as can be, but inside any branch."""
+        atoms = rows.size.atoms | rows.stride.atoms | columns.size.atoms
         places = [access.statement]
         while isinstance(outer := self.module.parents[places[-1]], ast.For | ast.While):
             places.append(outer)
         for place in reversed(places):
             point = self.addresses.before[place]
-            if base_of(access, point) and all(
-                a.holds_at(point.versions) for p in parts for a in p.atoms
-            ):
+            if base_of(access, point) and all(atom.holds_at(point.versions) for atom in atoms):
                 return place
         return None
 
@@ -110,52 +103,33 @@ class DescriptorPlanner:
         """Whether every store leaves out what was computed from the indices that wrap round."""
         wanted = axis.start - axis.size
         for store in stores:
-            point = self.addresses.before[self.module.statement(store)]
-            masks = (
-                self.addresses.value(node, point)
-                for node in (*store.args[2:], *(k.value for k in store.keywords))
-            )
+            nodes = (*store.args[2:], *keywords(store).values())
+            masks = (self.addresses.at(node, self.module.statement(store)) for node in nodes)
             bounds = (bound for mask in masks if mask and mask.is_mask for bound in mask.bounds)
-            if not any(
-                b.where(lambda p, _: not any(a.is_index for a in p)) == wanted for b in bounds
-            ):
+            if not any(bound.without_indices == wanted for bound in bounds):
                 return False
         return bool(stores)
 
     def plans(self, lines: Sequence[int]) -> Iterator[DescriptorPlan]:
-        flow = Flow(self.module, self.kernel)
+        flow = flow_of(self.module, self.kernel)
         builtin = self.module.builtin
-        calls = sorted(
-            (n for n in ast.walk(self.kernel) if isinstance(n, ast.Call)),
-            key=lambda n: (n.lineno, n.col_offset),
-        )
+        calls = sorted(calls_in(self.kernel), key=start_of)
         writes = [call for call in calls if builtin(call).startswith(("store", "atomic_"))]
         for call in calls:
-            loads = builtin(call) == "load" and any(
-                call.lineno <= n <= (call.end_lineno or 0) for n in lines
-            )
-            if (
-                not (loads or builtin(call) == "store")
-                or (access := self.reader.read(call)) is None
-            ):
+            is_found = builtin(call) == "load" and covers(call, lines)
+            access = self.reader.read(call) if is_found or builtin(call) == "store" else None
+            if access is None:
                 continue
             if access.stored is not None:
                 # A store in a branch may be one that no recorded call reaches.
-                in_branch = any(isinstance(n, ast.If) for n in enclosing(self.module, call))
+                in_branch = any(isinstance(n, ast.If) for n in self.module.enclosing(call))
                 from_dot = any(builtin(n) == "dot" for n in flow.behind(access.stored))
                 if in_branch or not from_dot or any(axis.wraps for axis in access.axes):
                     continue
             simple = isinstance(access.statement, ast.Assign | ast.AugAssign | ast.Expr)
-            line = self.module.lines[access.statement.lineno - 1]
-            alone = not line[: access.statement.col_offset].strip() and ";" not in line
             safe = all(self._is_cut_off(axis, writes) for axis in access.axes if axis.wraps)
-            if (
-                simple
-                and alone
-                and safe
-                and (plan := self.plan(access))
-                and not (access.stored and plan.transposed)
-            ):
+            plan = simple and safe and self.module.is_alone(access.statement) and self.plan(access)
+            if plan and not (access.stored and plan.transposed):
                 yield plan
 
 
@@ -163,12 +137,10 @@ def base_of(access: TileAccess, point: Point, widen: str = "") -> str:
     """The matrix's first address, in the author's own names where those hold parts of it."""
     rest = Polynomial.single(access.pointer) + access.offset
     names: list[str] = []
-    scalars = [
-        (n, v) for n, v in point.values.items() if v and v.is_scalar and v.number and not v.is_mask
-    ]
-    for name, value in sorted(
-        scalars, key=lambda pair: (-len(pair[1].number.terms), not pair[1].wide)
-    ):
+    known = ((name, value) for name, value in point.values.items() if value)
+    scalars = [(n, v) for n, v in known if v.is_scalar and v.number and not v.is_mask]
+    scalars.sort(key=lambda pair: (-len(pair[1].number.terms), not pair[1].wide))
+    for name, value in scalars:
         is_pointer = access.pointer in value.number.atoms
         if value.number in rest and (is_pointer or value.wide or not access.wide):
             rest -= value.number

@@ -16,17 +16,24 @@ from xeforge._backends import backend_for
 from xeforge._core import triton_versions
 from xeforge._edit.editor import LINE_WIDTH, Editor
 from xeforge._edit.names import claim, unused, used_in
-from xeforge._passes import launch_flags
-from xeforge._passes.registry import rule
+from xeforge._passes import launch_edits
 from xeforge._passes.rewrite_context import RewriteContext
+from xeforge._passes.rule import Match, Subject, rule
 from xeforge._passes.rules.descriptor_plans import DescriptorPlan, DescriptorPlanner, base_of
-from xeforge._passes.subject import Match, Subject
 from xeforge._passes.templates import define
 
 FLAG = "USE_DESCRIPTORS"
+_Plans = Sequence[DescriptorPlan]
+
+
+def _spread(function: str, arguments: Sequence[str]) -> str:
+    """A call with each argument on a line of its own."""
+    return f"{function}(\n" + "".join(f"    {each},\n" for each in arguments) + ")"
 
 
 class _Writer:
+    """Writes the new path, with descriptors, or with block pointers on a Triton that has none."""
+
     def __init__(self, editor: Editor, planner: DescriptorPlanner, version: str) -> None:
         self.editor = editor
         self.planner = planner
@@ -82,11 +89,7 @@ class _Writer:
             both(axis.tile for axis in axes),
             "(0, 1)" if plan.transposed else "(1, 0)",
         )
-        return (
-            f"{self.editor.tl('make_block_ptr')}(\n"
-            + "".join(f"        {part},\n" for part in parts)
-            + "    )"
-        )
+        return _spread(self.editor.tl("make_block_ptr"), parts).replace("\n", "\n    ")
 
     def _stored(self, plan: DescriptorPlan, value: ast.expr) -> str:
         suffix = f".to({plan.access.pointer.text}.dtype.element_ty)"
@@ -96,26 +99,18 @@ class _Writer:
     def access(self, plan: DescriptorPlan) -> str:
         stored = plan.access.stored and self._stored(plan, plan.access.stored)
         if not self.has_descriptors:
-            items = [
-                self._block_pointer(plan),
-                *([stored] if stored else []),
-                "boundary_check=(0, 1)",
-            ]
-            items += [] if stored else [f"padding_option={self.editor.quote('zero')}"]
-            return (
-                f"{self.editor.tl('store' if stored else 'load')}(\n"
-                + "".join(f"    {item},\n" for item in items)
-                + ")"
-            )
+            items = [self._block_pointer(plan), "boundary_check=(0, 1)"]
+            if stored:
+                return _spread(self.editor.tl("store"), [items[0], stored, items[1]])
+            padding = f"padding_option={self.editor.quote('zero')}"
+            return _spread(self.editor.tl("load"), [*items, padding])
         name = self._descriptor(plan)
         at = f"[{self._start(plan.rows)}, {self._start(plan.columns)}]"
-        return (
-            f"{name}.store({at}, {stored})"
-            if stored
-            else f"{name}.load({at}){'.T' * plan.transposed}"
-        )
+        if stored:
+            return f"{name}.store({at}, {stored})"
+        return f"{name}.load({at}).T" if plan.transposed else f"{name}.load({at})"
 
-    def statement(self, statement: ast.stmt, plans: Sequence[DescriptorPlan]) -> str:
+    def statement(self, statement: ast.stmt, plans: _Plans) -> str:
         start = self.editor.span(statement)[0]
         text = self.editor.source(statement)
         for plan in reversed(plans):
@@ -132,15 +127,14 @@ def _under_flag(texts: Sequence[str]) -> str:
     return f"if {FLAG}:" + "".join(f"\n    {line}" for text in texts for line in text.split("\n"))
 
 
-def _runs(editor: Editor, plans: Sequence[DescriptorPlan]) -> list[list[ast.stmt]]:
+def _runs(editor: Editor, plans: _Plans) -> list[list[ast.stmt]]:
     """The statements, with those on neighbouring lines together."""
     runs: list[list[ast.stmt]] = []
     parents = editor.module.parents
     for statement in dict.fromkeys(plan.access.statement for plan in plans):
         last = runs[-1][-1] if runs else None
-        beside = (
-            last and parents[last] is parents[statement] and last.end_lineno == statement.lineno - 1
-        )
+        is_next = last and last.end_lineno == statement.lineno - 1
+        beside = last and is_next and parents[last] is parents[statement]
         if beside and not any(plan.place is statement for plan in plans):
             runs[-1].append(statement)
         else:
@@ -149,12 +143,9 @@ def _runs(editor: Editor, plans: Sequence[DescriptorPlan]) -> list[list[ast.stmt
 
 
 def _tests(
-    editor: Editor,
-    plans: Sequence[DescriptorPlan],
-    given: Mapping[str, str],
-    context: RewriteContext,
+    editor: Editor, plans: _Plans, given: Mapping[str, str], context: RewriteContext
 ) -> list[str]:
-    """What one launch must ask of its arguments. None can be asked if one is out of sight."""
+    """The tests of one launch's arguments. There are none if an argument is out of sight."""
 
     def lookup(atom: Atom) -> str:
         return editor.as_operand(given[atom.text], "*")
@@ -186,7 +177,7 @@ def _launch_with_scratch(editor: Editor, site: Site, tests: Sequence[str], tenso
     module = editor.module
     statement = editor.module.statement(site.call)
     flag = unused("use_tma", used_in(site.scope))
-    launch_flags.pass_at(passing := Editor(module), site, {FLAG: flag})
+    launch_edits.pass_at(passing := Editor(module), site, {FLAG: flag})
     nesting = Editor(passed := index(passing.result()))
     moved = passed.site(site.function, site.position)
     assert moved is not None
@@ -202,46 +193,39 @@ def _launch_with_scratch(editor: Editor, site: Site, tests: Sequence[str], tenso
 
 def _can_nest(module: Module, site: Site, context: RewriteContext) -> bool:
     statement = module.statement(site.call)
-    line = module.lines[statement.lineno - 1]
-    is_alone = not line[: statement.col_offset].strip() and ";" not in line
     is_launch = isinstance(statement, ast.Expr | ast.Assign) and statement.value is site.call
-    return is_alone and is_launch and site.function in context.calls
+    return module.is_alone(statement) and is_launch and site.function in context.calls
 
 
 def _tune_apart(editor: Editor, kernel: ast.FunctionDef) -> None:
-    """The two paths need different amounts of shared memory, so each is tuned by itself."""
+    """Adds the flag to the autotuner's key, as the two paths differ in shared memory."""
     module = editor.module
-    tuners = [
-        each
-        for each in kernel.decorator_list
-        if isinstance(each, ast.Call) and module.decorator_name(each) == "triton.autotune"
-    ]
+    calls = (each for each in kernel.decorator_list if isinstance(each, ast.Call))
+    tuners = [each for each in calls if module.decorator_name(each) == "triton.autotune"]
     tuners += [each.autotune for each in tuned_objects.find(module) if each.kernel == kernel.name]
-    for tuner in tuners:
-        for key in [*tuner.args[1:2], *(k.value for k in tuner.keywords if k.arg == "key")]:
-            if isinstance(key, ast.List | ast.Tuple):
-                if key.elts:
-                    editor.append_item(key.elts, editor.quote(FLAG))
-                else:
-                    editor.replace(key, f"[{editor.quote(FLAG)}]")
-            else:
-                editor.replace(key, f"[*{editor.operand(key)}, {editor.quote(FLAG)}]")
+    flag = editor.quote(FLAG)
+    for key in (tuned_objects.arguments(tuner).get("key") for tuner in tuners):
+        match key:
+            case ast.List([]) | ast.Tuple([]):
+                editor.replace(key, f"[{flag}]")
+            case ast.List(items) | ast.Tuple(items):
+                editor.append_item(items, flag)
+            case ast.expr():
+                editor.replace(key, f"[*{editor.operand(key)}, {flag}]")
 
 
-def _guard(
-    editor: Editor, kernel: ast.FunctionDef, plans: list[DescriptorPlan], context: RewriteContext
-) -> bool:
+def _guard(editor: Editor, kernel: ast.FunctionDef, plans: _Plans, context: RewriteContext) -> bool:
     """Has the recorded launches ask for the new path. False if none of them can."""
     module = editor.module
     backend = backend_for(context.target)
     views = context.views
     guarded = []
-    for site in launch_flags.recorded_sites(module, kernel.name, views):
-        given = launch_flags.passed(site, kernel, views)
+    for site in launch_edits.recorded_sites(module, kernel.name, views):
+        given = launch_edits.passed(site, kernel, views)
         if not (tests := _tests(editor, plans, given, context)):
             continue
         if not backend.descriptors_need_scratch:
-            launch_flags.pass_at(editor, site, {FLAG: _all_of(tests)})
+            launch_edits.pass_at(editor, site, {FLAG: _all_of(tests)})
         elif _can_nest(module, site, context):
             _launch_with_scratch(editor, site, tests, given[plans[0].access.pointer.text])
         else:
@@ -249,7 +233,7 @@ def _guard(
         guarded.append(site)
     if guarded:
         define(editor, backend.descriptor_helpers, min(guarded, key=lambda s: s.call.lineno).call)
-        launch_flags.declare(editor, kernel, {FLAG: "False"})
+        launch_edits.declare(editor, kernel, {FLAG: "False"})
         _tune_apart(editor, kernel)
     return bool(guarded)
 
@@ -273,7 +257,7 @@ def describe_tiles(subject: Subject) -> Iterator[Match]:
 
 
 def _describe(
-    planner: DescriptorPlanner, plans: list[DescriptorPlan], context: RewriteContext, editor: Editor
+    planner: DescriptorPlanner, plans: _Plans, context: RewriteContext, editor: Editor
 ) -> None:
     if not _guard(editor, planner.kernel, plans, context):
         return

@@ -6,35 +6,45 @@ import ast
 from collections.abc import Iterator
 from functools import partial
 
-from xeforge._analysis.flow import Flow
+from xeforge._analysis.flow import Flow, flow_of
+from xeforge._analysis.index import Module
+from xeforge._analysis.language import called
+from xeforge._analysis.syntax import calls_in, covers
 from xeforge._edit.editor import Editor
 from xeforge._edit.names import claim, used_in
-from xeforge._passes.registry import rule
-from xeforge._passes.rules.dots import dots_at, operands
+from xeforge._passes.rule import Match, Subject, rule
 from xeforge._passes.rules.kernel_edits import above_comments
-from xeforge._passes.subject import Match, Subject
+
+
+def operands(module: Module, node: ast.AST) -> list[ast.expr]:
+    """The two operands, if the node is a dot."""
+    given = called(module, node, "dot")
+    return [given["input"], given["other"]] if {"input", "other"} <= given.keys() else []
+
+
+def dots_at(module: Module, line: int) -> Iterator[tuple[Flow, list[ast.expr]]]:
+    """The operands of each dot on a line, with the analysis of its function."""
+    for function in (each for each in module.jitted if covers(each, [line])):
+        for call in calls_in(function):
+            if covers(call, [line]) and (found := operands(module, call)):
+                yield flow_of(module, function), found
+
+
+_Pairs = list[list[ast.expr]]
 
 
 def _widened(flow: Flow, node: ast.expr) -> ast.expr | None:
     """The value that `node` converts to float32, if that is what it does."""
-    if not isinstance(node, ast.Call):
+    given = called(flow.module, node, "cast")
+    if given.keys() != {"input", "dtype"}:
         return None
-    given = [*node.args, *(keyword.value for keyword in node.keywords)]
-    if flow.module.builtin(node) != "cast":
-        if not isinstance(node.func, ast.Attribute) or node.func.attr not in ("to", "cast"):
-            return None
-        given.insert(0, node.func.value)
-    is_float32 = len(given) == 2 and flow.module.dotted(flow.resolve(given[1])).endswith(".float32")
-    return given[0] if is_float32 else None
+    is_float32 = flow.module.dotted(flow.resolve(given["dtype"])).endswith(".float32")
+    return given["input"] if is_float32 else None
 
 
 def _untransposed(flow: Flow, node: ast.expr) -> ast.expr:
-    match node:
-        case ast.Call(_, [inner, *_]) if flow.module.builtin(node) in ("trans", "permute"):
-            return _untransposed(flow, inner)
-        case ast.Attribute(inner, "T") | ast.Call(ast.Attribute(inner, "trans" | "permute")):
-            return _untransposed(flow, inner)
-    return node
+    inner = called(flow.module, node, "trans", "permute").get("input")
+    return _untransposed(flow, inner) if inner else node
 
 
 def _linked(flow: Flow, dot: list[ast.expr]) -> list[list[ast.expr]]:
@@ -44,9 +54,8 @@ def _linked(flow: Flow, dot: list[ast.expr]) -> list[list[ast.expr]]:
     group = [[_untransposed(flow, operand) for operand in dot]]
     for linked in group:
         names = {operand.id for operand in linked if isinstance(operand, ast.Name)}
-        group += [
-            pair for pair in others if pair not in group and names & {*map(ast.unparse, pair)}
-        ]
+        sharing = (pair for pair in others if names & {*map(ast.unparse, pair)})
+        group += [pair for pair in sharing if pair not in group]
     return group
 
 
@@ -65,13 +74,11 @@ def _conversion(flow: Flow, node: ast.expr, group: list[ast.expr]) -> ast.expr |
 
 def _remove(editor: Editor, conversion: ast.expr, inner: ast.expr) -> None:
     statement = editor.module.statement(conversion)
-    match statement, inner:
-        case ast.Assign([ast.Name(name)], value), ast.Name(same) if (
-            value is conversion and name == same
-        ):
-            editor.remove_lines(statement)
-        case _:
-            editor.splice(*editor.span(conversion), editor.operand(inner))
+    is_same = ast.unparse(statement) == f"{ast.unparse(inner)} = {ast.unparse(conversion)}"
+    if is_same and isinstance(inner, ast.Name):
+        editor.remove_lines(statement)
+    else:
+        editor.splice(*editor.span(conversion), editor.operand(inner))
 
 
 def _can_choose(flow: Flow, pair: list[ast.expr]) -> bool:
@@ -115,11 +122,7 @@ def _choose_type(editor: Editor, flow: Flow, pair: list[ast.expr], taken: set[st
 
 
 def _narrow(
-    flow: Flow,
-    pairs: list[list[ast.expr]],
-    conversions: list[ast.expr],
-    taken: set[str],
-    editor: Editor,
+    flow: Flow, pairs: _Pairs, conversions: list[ast.expr], taken: set[str], editor: Editor
 ) -> None:
     taken |= used_in(flow.scope)
     for conversion in conversions:

@@ -10,16 +10,17 @@ from functools import partial
 
 from xeforge._analysis.flow import Value
 from xeforge._analysis.language import number
+from xeforge._analysis.syntax import factors
 from xeforge._edit.editor import Editor
 from xeforge._passes import conditions
-from xeforge._passes.registry import rule
+from xeforge._passes.rule import Match, Subject, rule
 from xeforge._passes.rules import loops
-from xeforge._passes.subject import Match, Subject
 
 _LOG2_E = repr(math.log2(math.e))
 _LN_2 = repr(math.log(2))
 _AS_GOOD_AS_INFINITE = 1e9
 _FAR_FROM_OVERFLOW = 1e31
+_WIDE = ("fp32", "int32")
 _BOUNDED = ("log", "log2", "tanh", "sin", "cos", "sigmoid", "erf")
 
 
@@ -38,17 +39,10 @@ def _parts(subject: Subject, node: ast.AST) -> list[ast.expr]:
     return [given["input"]] if is_plain and is_exact else []
 
 
-def _scaled(product: ast.BinOp, scale: ast.expr) -> ast.expr:
-    return product.left if scale is product.right else product.right
-
-
 def _is_moderate(subject: Subject, node: ast.expr, seen: set[Value]) -> bool:
     """Whether it is made of dots, bounded functions and infinities, with no loaded value added."""
     if value := subject.flow.of.get(node):
-        sources = [value]
-        for each in sources:
-            sources += [inner for inner in each.merged if inner not in sources]
-        new = [each for each in sources if each not in seen and not each.merged]
+        new = [each for each in value.origins if each not in seen]
         seen.update(new)
         return all(v.expression and _is_moderate(subject, v.expression, seen) for v in new)
     if (filled := loops.filling(subject, node)) is not None:
@@ -63,12 +57,12 @@ def _is_moderate(subject: Subject, node: ast.expr, seen: set[Value]) -> bool:
 
 
 def _stays_in_range(subject: Subject, product: ast.BinOp, scale: ast.expr) -> bool:
-    """A loaded value may be padding such as `finfo.min`, which a factor above one overflows."""
+    """Whether the new factor cannot overflow, as it would on padding such as `finfo.min`."""
     if literal := number(subject.flow.expand(scale)):
         factor = literal if isinstance(product.op, ast.Mult) else 1 / literal
         if abs(factor) <= math.log(2):
             return True
-    return _is_moderate(subject, _scaled(product, scale), set())
+    return _is_moderate(subject, product.left if scale is product.right else product.right, set())
 
 
 @dataclass
@@ -81,24 +75,15 @@ class _Group:
     scales: dict[ast.BinOp, ast.expr] = field(default_factory=dict)
     exponentials: list[ast.Call] = field(default_factory=list)
 
-    def _scale_of(self, node: ast.expr) -> ast.expr | None:
-        if not isinstance(node, ast.BinOp) or not isinstance(node.op, ast.Mult | ast.Div):
-            return None
-        types = self.subject.types
+    def _scale_of(self, node: ast.BinOp) -> ast.expr | None:
+        """The scalar factor of a product that can take the change of base."""
         subject = self.subject
-        sides = [node.right, node.left][: 1 + isinstance(node.op, ast.Mult)]
-        scalars = (
-            n
-            for n in sides
-            if types.rank(n) == 0 and isinstance(getattr(n, "ctx", ast.Load()), ast.Load)
-        )
+        types = subject.types
+        reads = (n for _, n in factors(node) if not isinstance(getattr(n, "ctx", None), ast.Store))
+        scalars = (n for n in reads if types.rank(n) == 0)
         # A narrower scale would be rounded by the new factor.
-        wide = (
-            n
-            for n in scalars
-            if types.declared(n).element in ("fp32", "int32") or subject.parameter(n)
-        )
-        scale = next(wide, None) if types.element(node) == "fp32" else None
+        wide = (n for n in scalars if types.declared(n).element in _WIDE or subject.parameter(n))
+        scale = next(wide, None) if factors(node) and types.element(node) == "fp32" else None
         return scale if scale and _stays_in_range(subject, node, scale) else None
 
     def add_value(self, value: Value) -> bool:
@@ -125,7 +110,7 @@ class _Group:
         self.exponentials.append(call)
         return len(call.args) == 1 and self.add(call.args[0])
 
-    def _follow(self, reader: ast.expr) -> bool:
+    def _follow(self, reader: ast.expr) -> None:
         """Takes in what a read leads to, if all of that can be converted."""
         subject = self.subject
         node = reader
@@ -133,15 +118,15 @@ class _Group:
             assert isinstance(above, ast.expr)
             node = above
         trial = _Group(
-            subject, set(self.nodes), set(self.values), dict(self.scales), list(self.exponentials)
+            subject, {*self.nodes}, {*self.values}, {**self.scales}, [*self.exponentials]
         )
         made = [v for v in subject.flow.made.get(above, ()) if v.expression is node]
         if isinstance(above, ast.Call) and subject.name_of(above) == "exp":
             is_done = trial.add_exponential(above)
         else:
             is_done = bool(made) and all(map(trial.add_value, made))
-        vars(self).update(vars(trial) if is_done else {})
-        return is_done
+        if is_done:
+            vars(self).update(vars(trial))
 
     def _above(self, node: ast.expr) -> ast.AST:
         flow = self.subject.flow
@@ -154,7 +139,8 @@ class _Group:
         """The reads that need the old unit back, or None if the group cannot be converted."""
         flow = self.subject.flow
         size = 0
-        while size != (size := len(self.nodes) + len(self.values)):
+        while size < len(self.nodes) + len(self.values):
+            size = len(self.nodes) + len(self.values)
             for value in list(self.values):
                 if not all(self.add_value(j) for j in value.joins if flow.readers(j)):
                     return None
@@ -166,16 +152,16 @@ class _Group:
 
     @property
     def is_precise(self) -> bool:
-        """A scale that is passed has 32 bits, and so would its product, even for float64 values."""
+        """False if values may be float64, since a scale that is passed has only 32 bits."""
         subject = self.subject
         if all(number(scale) is not None for scale in self.scales.values()):
             return True
         # What a loop carries keeps its type, so nothing wider can be mixed into it.
         carried = (v for v in self.values if v.merged and isinstance(v.statement, ast.For))
         starts = (value.merged[0].expression for value in carried)
-        return any(each and subject.types.declared(each).element == "fp32" for each in starts) or (
-            not any(conditions.float64_sources(subject, product) for product in self.scales)
-        )
+        if any(each and subject.types.declared(each).element == "fp32" for each in starts):
+            return True
+        return not any(conditions.float64_sources(subject, product) for product in self.scales)
 
     def _is_unitless(self, reader: ast.Name) -> bool:
         above = self.subject.flow.parent(reader)
@@ -202,8 +188,8 @@ def _convert(group: _Group, escapes: list[ast.Name], editor: Editor) -> None:
 @rule("fold_into_exp2")
 def fold_into_exp2(subject: Subject) -> Iterator[Match]:
     done: list[ast.Call] = []
-    for node in subject.nodes:
-        if not isinstance(node, ast.Call) or subject.name_of(node) != "exp" or node in done:
+    for node in subject.calls:
+        if subject.name_of(node) != "exp" or node in done:
             continue
         group = _Group(subject)
         if not group.add_exponential(node) or (escapes := group.close()) is None:

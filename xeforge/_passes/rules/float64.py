@@ -10,9 +10,8 @@ from xeforge._analysis.effects import Access
 from xeforge._autotune.restrictions import warning_near
 from xeforge._edit.editor import LINE_WIDTH, Editor
 from xeforge._passes import conditions
-from xeforge._passes.registry import rule
+from xeforge._passes.rule import Match, Subject, rule
 from xeforge._passes.rules.kernel_edits import at_top, has_own_lines
-from xeforge._passes.subject import Match, Subject
 
 _NARROW = {"*fp32": "float32", "*fp16": "float16", "*bf16": "bfloat16"}
 
@@ -23,7 +22,7 @@ def _call_with(subject: Subject, node: ast.expr) -> ast.AST:
 
 
 def _is_needless(subject: Subject, node: ast.expr) -> bool:
-    """Float64 holds every int32 exactly, and rounds otherwise than float32 would."""
+    """Whether this use of float64 is neither for integers, nor rounded, nor commented on."""
     call = _call_with(subject, node)
     given = subject.called(call, "cast", "zeros", "full")
     if not isinstance(call, ast.expr) or given.get("dtype") is not node or "bitcast" in given:
@@ -37,7 +36,7 @@ def _is_needless(subject: Subject, node: ast.expr) -> bool:
 
 
 def _subtracts_sums(subject: Subject, computed: Sequence[ast.AST]) -> bool:
-    """As the mean of squares less the squared mean does, which needs the extra bits."""
+    """Whether it subtracts one sum from another, as a variance may. That needs the extra bits."""
 
     def is_sum(side: ast.expr) -> bool:
         return any(

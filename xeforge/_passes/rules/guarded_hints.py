@@ -7,17 +7,17 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 
-from xeforge._analysis.addresses import Addresses
+from xeforge._analysis.addresses import Loop
 from xeforge._analysis.index import constexprs
 from xeforge._analysis.language import number
 from xeforge._analysis.polynomials import ONE, Atom, Polynomial
+from xeforge._analysis.syntax import covers
 from xeforge._edit.editor import Editor
-from xeforge._passes import launch_flags
-from xeforge._passes.registry import rule
+from xeforge._passes import launch_edits
+from xeforge._passes.rule import Match, Subject, rule
 from xeforge._passes.rules import loops
 from xeforge._passes.rules.coalescing import axis_of
 from xeforge._passes.rules.kernel_edits import at_top, takes_flags
-from xeforge._passes.subject import Match, Subject
 from xeforge._passes.templates import define
 
 _KNOWN_TO_TRITON = 16
@@ -28,30 +28,29 @@ _HELPER = '''def _are_multiples(factor, *sizes):
         isinstance(size, int) and size > 0 and size % factor == 0 for size in sizes
     )
 '''
+_Multiples = tuple[int, Sequence[str]]
+"""A factor, and the parameters that must be multiples of it."""
 Guard = tuple[str, str]
 """A size, and a tile that must divide it."""
 
 
 def _is_passed(subject: Subject, name: str) -> bool:
     """Whether each recorded launch can test the argument."""
-    kernel = subject.function
     views = subject.context.views
-    return all(name in launch_flags.passed(site, kernel, views) for site in subject.sites)
+    return all(name in launch_edits.passed(site, subject.function, views) for site in subject.sites)
 
 
-def _add_tests(
-    subject: Subject, editor: Editor, flags: Mapping[str, tuple[int, Sequence[str]]]
-) -> None:
-    """Each flag has a factor, and the parameters that must be multiples of it."""
-    launch_flags.declare(editor, subject.function, dict.fromkeys(flags, "False"))
+def _add_tests(subject: Subject, editor: Editor, flags: Mapping[str, _Multiples]) -> None:
+    """Declares the flags, and has each recorded launch work out their values."""
+    launch_edits.declare(editor, subject.function, dict.fromkeys(flags, "False"))
     define(editor, _HELPER, min(subject.sites, key=lambda site: site.call.lineno).call)
     for site in subject.sites:
-        given = launch_flags.passed(site, subject.function, subject.context.views)
+        given = launch_edits.passed(site, subject.function, subject.context.views)
         tests = {
             flag: f"_are_multiples({factor}, {', '.join(given[name] for name in names)})"
             for flag, (factor, names) in flags.items()
         }
-        launch_flags.pass_at(editor, site, tests)
+        launch_edits.pass_at(editor, site, tests)
 
 
 def _align(subject: Subject, names: Sequence[str], factor: int, editor: Editor) -> None:
@@ -70,17 +69,9 @@ def align_sizes(subject: Subject) -> Iterator[Match]:
     if not takes_flags(subject):
         return
     scalars = subject.context.views[0].scalars
-    lines = subject.context.lines
-    narrow = [
-        access.node
-        for access in subject.effects.accesses
-        if any(access.node.lineno <= line <= (access.node.end_lineno or 0) for line in lines)
-    ]
-    behind = (n for node in narrow for n in subject.flow.upstream(node) if isinstance(n, ast.expr))
-    used = set(map(subject.parameter, behind)) - {
-        *constexprs(subject.function),
-        *subject.flow.bindings,
-    }
+    narrow = [a.node for a in subject.effects.accesses if covers(a.node, subject.context.lines)]
+    used = {name for node in narrow for name in subject.parameters_behind(node)}
+    used -= {*constexprs(subject.function), *subject.flow.bindings}
     names = [
         name
         for name in subject.parameters
@@ -109,15 +100,15 @@ def _counts_tiles(subject: Subject, atom: Atom, size: str, tile: str, test: ast.
     return False
 
 
-def _guard(subject: Subject, addresses: Addresses, test: ast.Compare) -> Guard | None:
+def _guard(subject: Subject, test: ast.Compare) -> Guard | None:
     """What makes a comparison of a tile's indices with a size true in every lane."""
-    point = addresses.before.get(subject.flow.statement(test))
-    value = point and addresses.value(test, point)
+    addresses = subject.addresses
+    value = addresses.at(test, subject.flow.statement(test))
     if not value or not value.is_mask or len(value.bounds) != 1:
         return None
     (bound,) = value.bounds
-    indices = [atom for atom in bound.atoms if atom.is_index]
-    size = Polynomial() - bound.where(lambda _, factor: factor < 0)
+    indices = bound.indices
+    size = -bound.where(lambda _, factor: factor < 0)
     names = [size.spelled(), *(atom.text for atom in indices)]
     if len(indices) != 1 or not set(names) <= set(subject.parameters):
         return None
@@ -129,11 +120,7 @@ def _guard(subject: Subject, addresses: Addresses, test: ast.Compare) -> Guard |
     for atom in start.atoms - tile.atoms:
         own = Polynomial.single(atom)
         loop = addresses.loops.get(atom)
-        is_whole |= (
-            start == own
-            and loop is not None
-            and (loop.start, loop.stop, loop.step) == (Polynomial(), size, tile)
-        )
+        is_whole |= start == own and loop == Loop(Polynomial(), size, tile)
         counts = start == own * tile and (loop is None or loop.step == ONE)
         is_whole |= counts and _counts_tiles(subject, atom, names[0], names[1], test)
     is_known = _is_passed(subject, names[0]) and names[1] in constexprs(subject.function)
@@ -172,16 +159,12 @@ def drop_masks(subject: Subject) -> Iterator[Match]:
         return
     masks = (access.given["mask"] for access in subject.effects.accesses if "mask" in access.given)
     behind = {n for mask in masks for n in subject.flow.upstream(mask, through_loads=False)}
-    addresses = Addresses(subject.module, subject.function)
     found = {}
     for node in subject.nodes:
         if isinstance(node, ast.Compare) and node in behind and subject.was_compiled(node):
             is_done = isinstance(getattr(subject.flow.parent(node), "op", None), ast.BitOr)
-            if (
-                not is_done
-                and (guard := _guard(subject, addresses, node))
-                and _factor(subject, guard)
-            ):
+            guard = None if is_done else _guard(subject, node)
+            if guard and _factor(subject, guard):
                 found[node] = guard
     if found:
         sizes = ", ".join(dict.fromkeys(f"`{size}`" for size, _ in found.values()))

@@ -8,32 +8,31 @@ from functools import partial
 
 from xeforge._analysis.effects import Access
 from xeforge._analysis.language import number
+from xeforge._analysis.syntax import factors
 from xeforge._edit.editor import Editor, fit
-from xeforge._passes.registry import rule
+from xeforge._passes.rule import Match, Subject, rule
 from xeforge._passes.rules import loops
 from xeforge._passes.rules.kernel_edits import (
     above_comments,
     both,
+    flag_off_probe,
     has_own_lines,
-    if_promised,
+    replace_if_flag,
     takes_flags,
-    without,
 )
-from xeforge._passes.subject import Match, Subject
+
+_CONTROL = (ast.IfExp, ast.BoolOp, ast.If, ast.For, ast.While)
+_Product = tuple[ast.BinOp, ast.expr, ast.expr]
+"""A product, the part of it that stays in the loop, and the factor that leaves."""
 
 
-def _is_invariant(
-    subject: Subject, node: ast.AST, loop: ast.For, but: ast.AST | None = None
-) -> bool:
+def _can_hoist(subject: Subject, node: ast.AST, loop: ast.For, but: ast.AST | None = None) -> bool:
     """Whether it could be computed above the loop, reading no memory except through `but`."""
     flow = subject.flow
     if flow.reads_memory(node, but):
         return False
     inner = (flow.of[name].expression for name in flow.names(node) if flow.varies(name, loop))
-    return all(
-        each is not None and each not in flow.updates and _is_invariant(subject, each, loop)
-        for each in inner
-    )
+    return all(n and n not in flow.updates and _can_hoist(subject, n, loop) for n in inner)
 
 
 def _inlined(subject: Subject, editor: Editor, node: ast.expr, loop: ast.For) -> dict[ast.AST, str]:
@@ -48,7 +47,7 @@ def _inlined(subject: Subject, editor: Editor, node: ast.expr, loop: ast.For) ->
 
 
 def _runs_at_all(subject: Subject, editor: Editor, bounds: loops.Range) -> str:
-    """Empty if the loop is sure to."""
+    """The test that the loop makes a trip. It is empty if the loop is sure to."""
     start = 0 if bounds.start is None else number(bounds.start)
     stop = number(subject.flow.expand(bounds.stop))
     if start is not None and stop is not None and start < stop:
@@ -65,11 +64,11 @@ def _hoist(
     statement = flow.statement(load)
     name = ""
     moved: ast.expr = load
-    needs_promise = any(each.writes for each in subject.effects.within(loop))
+    needs_flag = any(each.writes for each in subject.effects.within(loop))
     match statement, flow.made.get(statement):
-        case _ if needs_promise and not subject.is_private:
+        case _ if needs_flag and not subject.is_private:
             pass
-        case ast.Assign([ast.Name()], whole), [value] if _is_invariant(subject, whole, loop, load):
+        case ast.Assign([ast.Name()], whole), [value] if _can_hoist(subject, whole, loop, load):
             # The name may go along if the loop is the only place that assigns it.
             if len(subject.flow.bindings[value.name]) == 1 and value.name not in subject.parameters:
                 moved = whole
@@ -78,7 +77,7 @@ def _hoist(
     # A loop that makes no trip loads nothing, so its address may then be out of bounds.
     if guard := _runs_at_all(subject, editor, bounds):
         if mask := access.given.get("mask"):
-            changes[mask] = both(editor, editor.excerpt(mask, changes), guard)
+            changes[mask] = both(editor.excerpt(mask, changes), guard)
         else:
             last = max([*load.args, *(each.value for each in load.keywords)], key=editor.span)
             changes[last] = f"{editor.excerpt(last, changes)}, mask={guard}"
@@ -87,8 +86,8 @@ def _hoist(
     else:
         stem = min(subject.pointers(access)).removesuffix("_ptr").lower()
         name = subject.fresh(f"{stem}_once")
-        if needs_promise:
-            if_promised(subject, editor, subject.no_alias, load, name)
+        if needs_flag:
+            replace_if_flag(subject, editor, subject.no_alias, load, name)
         else:
             editor.replace(load, name)
     above_comments(editor, loop, f"{name} = {editor.excerpt(moved, changes)}")
@@ -99,44 +98,39 @@ def hoist_loads(subject: Subject) -> Iterator[Match]:
     for loop, bounds in loops.counted(subject) if has_own_lines(subject) else ():
         inside = subject.effects.within(loop)
         writes = [access for access in inside if access.writes]
-        if subject.flow.reads_memory(bounds.call):
+        if subject.flow.reads_memory(loop.iter):
             continue
         for access in (each for each in inside if each.kind == "load" and each.is_plain):
             statement = subject.flow.statement(access.node)
-            chosen = (ast.IfExp, ast.BoolOp, ast.If, ast.For, ast.While)
             around = subject.flow.around(access.node)
-            is_always = (
-                statement in loop.body and next(n for n in around if isinstance(n, chosen)) is loop
-            )
+            control = next(node for node in around if isinstance(node, _CONTROL))
+            is_always = control is loop and statement in loop.body
             behind = subject.flow.upstream(access.node)
             if (
                 is_always
                 and access.roots
-                and _is_invariant(subject, access.node, loop, access.node)
+                and _can_hoist(subject, access.node, loop, access.node)
                 and not any(subject.name_of(each) == "make_block_ptr" for each in behind)
-                and all(subject.are_apart(access, other) for other in writes)
+                and all(subject.are_disjoint(access, other) for other in writes)
                 and (not writes or takes_flags(subject))
             ):
                 edit = partial(_hoist, subject, loop, bounds, access)
-                yield Match(access.node, edit, probes=[without(subject.no_alias)] if writes else [])
+                yield Match(
+                    access.node, edit, probes=[flag_off_probe(subject.no_alias)] if writes else []
+                )
 
 
 def _factors(
     subject: Subject, node: ast.expr, loop: ast.For, total: ast.expr, scalar: bool = False
-) -> Iterator[tuple[ast.BinOp, ast.expr, ast.expr]]:
-    """Products in which a sum is linear, each with what stays and the factor that can go."""
+) -> Iterator[_Product]:
+    """The products in which a sum is linear."""
     node = loops.only_use(subject, node)
     types = subject.types
-    if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult | ast.Div):
-        sides = [(node.left, node.right), (node.right, node.left)]
-        for rest, factor in sides[: 1 + isinstance(node.op, ast.Mult)]:
-            reads = subject.flow.reads_memory(factor)
-            if reads or subject.flow.varies(factor, loop) or node in subject.flow.updates:
-                continue
+    if isinstance(node, ast.BinOp) and node not in subject.flow.updates:
+        for rest, factor in factors(node):
             # A dot or a reduction must go on being given the type that it was.
-            if not scalar or (
-                types.rank(factor) == 0 and types.element(rest) == types.element(node)
-            ):
+            keeps_type = types.rank(factor) == 0 and types.element(rest) == types.element(node)
+            if subject.is_steady(factor, loop) and (keeps_type or not scalar):
                 yield node, rest, factor
     elif (given := subject.called(node, "dot", "sum")) and given.get("acc", total) is total:
         operands = (given[name] for name in ("input", "other") if name in given)
@@ -144,12 +138,7 @@ def _factors(
 
 
 def _scale_once(
-    subject: Subject,
-    loop: ast.For,
-    bounds: loops.Range,
-    name: str,
-    found: tuple[ast.BinOp, ast.expr, ast.expr],
-    editor: Editor,
+    subject: Subject, loop: ast.For, bounds: loops.Range, name: str, found: _Product, editor: Editor
 ) -> None:
     product, rest, factor = found
     subject.replace(editor, product, editor.excerpt(rest))
@@ -176,7 +165,7 @@ def hoist_scales(subject: Subject) -> Iterator[Match]:
             found = next(_factors(subject, term, loop, value.readers[0]), None)
             if found and subject.types.declared(value.readers[0]).element == "fp32":
                 words = {"factor": ast.unparse(found[2]), "total": value.name}
-                is_steady = not subject.flow.varies(bounds.call, loop)
+                is_steady = not subject.flow.varies(loop.iter, loop)
                 is_safe = is_steady and _adds_up(subject, term, found[1])
                 edit = partial(_scale_once, subject, loop, bounds, value.name, found)
                 yield Match(found[0], edit if is_safe else None, words)

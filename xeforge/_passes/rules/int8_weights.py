@@ -6,17 +6,16 @@ import ast
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from xeforge._analysis.addresses import Addresses
+from xeforge._analysis.syntax import body_of
 from xeforge._analysis.tile_access import Axis, TileReader
 from xeforge._core.calls import TensorSpec
 from xeforge._core.verdicts import Probe
 from xeforge._edit.editor import Editor
 from xeforge._passes.launcher import Launcher
-from xeforge._passes.registry import rule
+from xeforge._passes.rule import Match, Subject, rule
 from xeforge._passes.rules import loops
 from xeforge._passes.rules.descriptor_plans import recorded
-from xeforge._passes.rules.kernel_edits import has_own_lines, statements
-from xeforge._passes.subject import Match, Subject
+from xeforge._passes.rules.kernel_edits import has_own_lines
 from xeforge._passes.templates import define
 
 _STEP = '''def {step}(weight):
@@ -30,6 +29,8 @@ _STEP = '''def {step}(weight):
 
 @dataclass(frozen=True)
 class _Weight:
+    """A frozen weight that a matmul's loop loads, and the edit that lets it be int8."""
+
     subject: Subject
     launcher: Launcher
     name: str
@@ -62,10 +63,8 @@ class _Weight:
             padding=(0, 1) if self.summed else (0, 0, 0, 1),
         )
         define(editor, text, launcher.function)
-        first = statements(launcher.function)[0]
-        editor.insert_above(
-            first, f"{self.unpacking} isinstance({name}, tuple) else ({name}, None)"
-        )
+        line = f"{self.unpacking} isinstance({name}, tuple) else ({name}, None)"
+        editor.insert_above(body_of(launcher.function)[0], line)
         scales = subject.fresh("scale_ptr")
         channels = subject.fresh("channels")
         launcher.add_arguments(editor, [(scales, "=None", launcher.fresh(f"{name}_scale"))])
@@ -73,8 +72,8 @@ class _Weight:
         other = subject.text(editor, self.operands["input"])
         if not subject.called(subject.flow.expand(own), "cast"):
             editor.replace(own, f"{subject.text(editor, own)}.to({other}.dtype)")
-        start = f"{axis.start.spelled()} + " * bool(axis.start)
-        mask = f", mask={channels} < {axis.size.spelled()}, other=0.0" * bool(axis.size)
+        start = f"{axis.start.spelled()} + " if axis.start else ""
+        mask = f", mask={channels} < {axis.size.spelled()}, other=0.0" if axis.size else ""
         editor.insert_below(
             self.loop,
             f"if {scales} is not None:\n"
@@ -106,35 +105,28 @@ def _frozen(subject: Subject, launcher: Launcher, pointer: str) -> str:
 def _weight(subject: Subject, launcher: Launcher, loop: ast.For) -> _Weight | None:
     if (found := loops.dot_total(subject, loop)) is None:
         return None
-    (total, operands) = found
+    total, operands = found
     view = subject.context.views[0]
     node = loops.only_use(subject, operands["other"])
-    turns = 0
+    is_transposed = False
     while given := subject.called(node, "trans", "cast"):
-        node, turns = (
-            loops.only_use(subject, given["input"]),
-            turns + (subject.name_of(node) == "trans"),
-        )
-    addresses = Addresses(subject.module, subject.function)
-    reader = TileReader(addresses, view.tensors, view.scalars)
-    tile = (
-        reader.read(node)
-        if isinstance(node, ast.Call) and subject.name_of(node) == "load"
-        else None
-    )
+        is_transposed ^= subject.name_of(node) == "trans"
+        node = loops.only_use(subject, given["input"])
+    reader = TileReader(subject.addresses, view.tensors, view.scalars)
+    is_load = subject.name_of(node) == "load"
+    tile = reader.read(node) if is_load and isinstance(node, ast.Call) else None
     if tile is None or tile.offset or not (name := _frozen(subject, launcher, tile.pointer.text)):
         return None
-    channels = tile.axes[(turns + 1) % 2]
+    channels = tile.axes[0 if is_transposed else 1]
     strides = view.tensors[tile.pointer.text][1]
     uses = [a for a in subject.effects.accesses if not a.roots or tile.pointer.text in a.roots]
     stride = recorded(channels.stride, view)
-    versions = addresses.before[loop].versions
+    versions = subject.addresses.before[loop].versions
     is_steady = all(atom.holds_at(versions) for atom in (channels.start + channels.size).atoms)
     if len(uses) != 1 or strides.count(stride) != 1 or not is_steady:
         return None
-    return _Weight(
-        subject, launcher, name, loop, total.name, operands, channels, 1 - strides.index(stride)
-    )
+    summed = 1 - strides.index(stride)
+    return _Weight(subject, launcher, name, loop, total.name, operands, channels, summed)
 
 
 @rule("take_int8_weight")
@@ -143,15 +135,10 @@ def take_int8_weight(subject: Subject) -> Iterator[Match]:
     if launcher is None or not subject.context.views or not has_own_lines(subject):
         return
     for loop, _ in loops.counted(subject):
-        if (
-            weight := _weight(subject, launcher, loop)
-        ) and f"isinstance({weight.name}, tuple)" not in subject.module.text:
+        weight = _weight(subject, launcher, loop)
+        if weight and f"isinstance({weight.name}, tuple)" not in subject.module.text:
             prepared = f"{weight.name} = {weight.step}({weight.name}); {weight.unpacking}"
             words = {"weight": weight.name, "step": weight.step}
-            yield Match(
-                weight.operands["other"],
-                weight.edit,
-                words,
-                [Probe(weight.unpacking, prepared, weight.step)],
-            )
+            probe = Probe(weight.unpacking, prepared, weight.step)
+            yield Match(weight.operands["other"], weight.edit, words, [probe])
             return

@@ -5,19 +5,16 @@ from __future__ import annotations
 import ast
 
 from xeforge._analysis.effects import Access
+from xeforge._analysis.syntax import body_of
 from xeforge._core.verdicts import Probe
 from xeforge._edit.editor import Editor, fit
-from xeforge._passes import launch_flags
-from xeforge._passes.copies import Copy
-from xeforge._passes.subject import Subject
-
-
-def statements(function: ast.FunctionDef) -> list[ast.stmt]:
-    return function.body[ast.get_docstring(function) is not None :]
+from xeforge._passes import launch_edits
+from xeforge._passes.launch_edits import Copy
+from xeforge._passes.rule import Subject
 
 
 def has_own_lines(subject: Subject) -> bool:
-    """Lines can be added and removed only where each statement starts one."""
+    """Whether each statement starts a line, so that lines can be added and removed."""
     starts = (n for n in subject.nodes if isinstance(n, ast.stmt))
     return all(not subject.module.lines[n.lineno - 1][: n.col_offset].strip() for n in starts)
 
@@ -32,25 +29,26 @@ def above_comments(editor: Editor, statement: ast.stmt, text: str) -> None:
 
 
 def at_top(subject: Subject, editor: Editor, text: str) -> None:
-    above_comments(editor, statements(subject.function)[0], text)
+    above_comments(editor, body_of(subject.function)[0], text)
 
 
-def both(editor: Editor, mask: str, other: str) -> str:
-    outer = ast.parse("a & b", mode="eval").body
-    assert isinstance(outer, ast.BinOp)
+def both(mask: str, other: str) -> str:
+    """`mask & other`, with brackets where they are needed."""
+    outer = ast.BinOp(ast.Name("mask"), ast.BitAnd(), ast.Name("other"))
     return f"{fit(mask, outer, outer.left)} & {fit(other, outer, outer.right)}"
 
 
 def add_mask(editor: Editor, access: Access, name: str) -> None:
-    """Leaves the access's own arguments open to other edits."""
+    """Adds a mask to an access, whose own arguments stay open to other edits."""
     mask = access.given.get("mask")
     if mask is None:
         editor.append_item([*access.node.args, *access.node.keywords], f"mask={name}")
     elif isinstance(mask, ast.Constant) and mask.value is None:
         editor.replace(mask, name)
+    elif both(ast.unparse(mask), name) == f"{ast.unparse(mask)} & {name}":
+        editor.wrap(mask, "", f" & {name}")
     else:
-        is_loose = both(editor, ast.unparse(mask), name) != f"{ast.unparse(mask)} & {name}"
-        editor.wrap(mask, "(" * is_loose, f"{')' * is_loose} & {name}")
+        editor.wrap(mask, "(", f") & {name}")
 
 
 def takes_flags(subject: Subject) -> bool:
@@ -61,13 +59,13 @@ def takes_flags(subject: Subject) -> bool:
 
 
 def add_flag(subject: Subject, editor: Editor, name: str, default: str, value: str) -> None:
-    """The recorded launches pass `value`. The default must leave the kernel as it was."""
-    launch_flags.declare(editor, subject.function, {name: default})
+    """Adds a parameter that the recorded launches set. The default must change nothing."""
+    launch_edits.declare(editor, subject.function, {name: default})
     for site in subject.sites:
-        launch_flags.pass_at(editor, site, {name: value})
+        launch_edits.pass_at(editor, site, {name: value})
 
 
-def if_promised(subject: Subject, editor: Editor, flag: str, node: ast.expr, text: str) -> None:
+def replace_if_flag(subject: Subject, editor: Editor, flag: str, node: ast.expr, text: str) -> None:
     """Replaces an expression for the launches that pass the flag, and keeps it for all others."""
     if subject.is_private:
         editor.replace(node, text)
@@ -76,12 +74,12 @@ def if_promised(subject: Subject, editor: Editor, flag: str, node: ast.expr, tex
     editor.replace(node, editor.fitted(f"{text} if {flag} else {editor.excerpt(node)}", node))
 
 
-def without(flag: str) -> Probe:
-    """Has the verifier also run the kernel as the launches that do not pass a flag would."""
+def flag_off_probe(flag: str) -> Probe:
+    """A probe that has the verifier also run the kernel without a flag, as other launches do."""
     return Probe(f"{flag}=True", f"{flag}=False")
 
 
 def in_copy(subject: Subject, suffix: str, comment: str) -> Copy | None:
-    """Where an edit goes that changes what the kernel means. None is the kernel itself."""
+    """The copy for an edit that changes what the kernel means. None if it needs no copy."""
     assert subject.launcher is not None
     return None if subject.is_private else Copy(subject.launcher.site, suffix, comment)

@@ -6,8 +6,7 @@ import ast
 from collections.abc import Iterator
 
 from xeforge._core.calls import TensorSpec
-from xeforge._passes.registry import rule
-from xeforge._passes.subject import Match, Subject
+from xeforge._passes.rule import Match, Subject, rule
 
 
 def _is_contiguous(spec: TensorSpec) -> bool:
@@ -40,12 +39,10 @@ def find_copies(subject: Subject) -> Iterator[Match]:
             case ast.Call(ast.Attribute(owner, "contiguous"), [], []):
                 specs = [each[p] for each in recorded if (p := subject.parameter(owner)) in each]
                 strides = _strides_passed(subject, node)
-                words = {"tensor": ast.unparse(owner)}
                 if "*" in strides or (specs and len(strides) == len(specs[0].shape)):
-                    yield Match(
-                        node, words=words | {"reason": "the kernel is given all its strides"}
-                    )
+                    reason = "the kernel is given all its strides"
                 elif not all(map(_is_contiguous, specs)):
-                    yield Match(
-                        node, words=words | {"reason": "a recorded call does make that copy"}
-                    )
+                    reason = "a recorded call does make that copy"
+                else:
+                    continue
+                yield Match(node, words={"tensor": ast.unparse(owner), "reason": reason})

@@ -7,15 +7,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from xeforge._analysis.flow import Value
-from xeforge._analysis.language import number
-from xeforge._passes.subject import Subject
+from xeforge._analysis.language import number, range_bounds
+from xeforge._passes.rule import Subject
 
 
 @dataclass(frozen=True)
 class Range:
-    """A bound that is left out is None."""
+    """The bounds of a loop's `range`. One that is left out is None."""
 
-    call: ast.Call
     start: ast.expr | None
     stop: ast.expr
     step: ast.expr | None
@@ -26,15 +25,12 @@ def counted(subject: Subject) -> Iterator[tuple[ast.For, Range]]:
     for loop in subject.nodes:
         if not isinstance(loop, ast.For) or not isinstance(loop.target, ast.Name) or loop.orelse:
             continue
-        call = loop.iter
-        if not isinstance(call, ast.Call) or subject.name_of(call) not in ("range", "static_range"):
-            continue
-        if not call.args or {k.arg for k in call.keywords} & {"arg1", "arg2", "step"}:
-            continue
-        start, stop, step = [*[None] * (len(call.args) == 1), *call.args, None, None][:3]
+        bounds = range_bounds(subject.module, loop.iter)
+        step = bounds[2] if len(bounds) > 2 else None
         behind = subject.flow.upstream(step) if step else []
-        if stop is not None and not any(isinstance(node, ast.UnaryOp) for node in behind):
-            yield loop, Range(call, start, stop, step)
+        if bounds and not any(isinstance(node, ast.UnaryOp) for node in behind):
+            start, stop = bounds[:2] if len(bounds) > 1 else (None, bounds[0])
+            yield loop, Range(start, stop, step)
 
 
 def variable(subject: Subject, loop: ast.For) -> Value:
@@ -47,15 +43,14 @@ def carried(subject: Subject, loop: ast.For) -> list[Value]:
 
 
 def afterwards(value: Value) -> Value:
-    """What a loop leaves in the name of a value that it makes."""
+    """The value that a name of the loop's has once the loop has ended."""
     joins = value.merged[-1].joins if value.merged else value.joins
     return next(j for j in joins if j is not value and j.statement is value.statement)
 
 
 def results(subject: Subject, loop: ast.For) -> list[Value]:
     """The values of a loop that something reads after it."""
-    flow = subject.flow
-    return [each for each in flow.made[loop] if flow.readers(afterwards(each))]
+    return [each for each in subject.flow.made[loop] if subject.flow.readers(afterwards(each))]
 
 
 def update(value: Value) -> ast.expr | None:

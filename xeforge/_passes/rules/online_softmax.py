@@ -11,14 +11,15 @@ from functools import partial
 
 from xeforge._analysis.flow import Value
 from xeforge._edit.editor import Editor
-from xeforge._passes.registry import rule
+from xeforge._passes.rule import Match, Subject, rule
 from xeforge._passes.rules import loops
 from xeforge._passes.rules.kernel_edits import has_own_lines
-from xeforge._passes.subject import Match, Subject
 
 
 @dataclass(frozen=True)
 class _Maximum:
+    """The maximum that the first loop finds."""
+
     value: Value
     """What holds it after the loop."""
     reduction: ast.expr
@@ -28,6 +29,8 @@ class _Maximum:
 
 @dataclass(frozen=True)
 class _Sum:
+    """The sum of exponentials that the second loop carries."""
+
     name: str
     block: ast.expr
     top: ast.expr
@@ -35,14 +38,12 @@ class _Sum:
     is_reduced: bool
 
 
-def _rival(subject: Subject, running: Value) -> ast.expr | None:
+def _compared(subject: Subject, running: Value) -> ast.expr | None:
     """What each trip compares with the running maximum."""
     following = running.merged[-1]
     flow = subject.flow
-    if (
-        following.statement not in getattr(running.statement, "body", ())
-        or not following.expression
-    ):
+    is_every_trip = following.statement in getattr(running.statement, "body", ())
+    if not is_every_trip or not following.expression:
         return None
     expression = flow.expand(following.expression)
     given = subject.called(expression, "maximum", "where")
@@ -65,14 +66,18 @@ def _maximum(subject: Subject, loop: ast.For) -> _Maximum | None:
     found = loops.results(subject, loop)
     if found != loops.carried(subject, loop) or len(found) != 1:
         return None
-    if loops.starts_at(subject, found[0]) != -math.inf or not (rival := _rival(subject, found[0])):
+    if loops.starts_at(subject, found[0]) != -math.inf or not (
+        rival := _compared(subject, found[0])
+    ):
         return None
     after = loops.afterwards(found[0])
     if given := subject.called(reduction := flow.expand(rival), "max"):
         return _Maximum(after, reduction, given["input"])
     for reader in after.readers if flow.readers(after) == after.readers[:1] else ():
         statement = flow.statement(reader)
-        for value in flow.made.get(statement, ()) if statement in flow.block(loop) else ():
+        for value in (
+            flow.made.get(statement, ()) if statement in flow.module.block_of(loop) else ()
+        ):
             if value.expression and subject.called(value.expression, "max").get("input") is reader:
                 return _Maximum(value, value.expression, rival)
     return None
@@ -100,9 +105,8 @@ def _join(subject: Subject, first: ast.For, top: _Maximum, total: _Sum, editor: 
     shift = subject.fresh("shift")
     lowest = f"float({editor.quote('-inf')})"
     operand = subject.called(top.reduction, "max")["input"]
-    reduction = editor.excerpt(
-        top.reduction, {operand: editor.fitted(editor.excerpt(total.block), operand)}
-    )
+    block = editor.fitted(editor.excerpt(total.block), operand)
+    reduction = editor.excerpt(top.reduction, {operand: block})
     axis = "" if total.is_reduced else ast.unparse(total.top).removeprefix(name)
     lines = [
         f"{new} = {editor.tl('maximum')}({name}, {reduction})",
@@ -122,7 +126,7 @@ def _join(subject: Subject, first: ast.For, top: _Maximum, total: _Sum, editor: 
 def join_softmax_passes(subject: Subject) -> Iterator[Match]:
     flow = subject.flow
     for (first, _), (second, _) in itertools.pairwise(loops.counted(subject)):
-        block = flow.block(first)
+        block = flow.module.block_of(first)
         if second not in block or not flow.same(first.iter, second.iter):
             continue
         span = block[block.index(first) : block.index(second) + 1]

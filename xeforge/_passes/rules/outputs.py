@@ -7,14 +7,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from xeforge._analysis.effects import Access, terms
+from xeforge._analysis.syntax import start_of
 from xeforge._edit.editor import Editor
 from xeforge._passes.launcher import Launcher
+from xeforge._passes.rule import Subject
 from xeforge._passes.rules.kernel_edits import has_own_lines
-from xeforge._passes.subject import Subject
 
 
 @dataclass(frozen=True)
 class StoredOutput:
+    """An output tensor: its parameter in the kernel, its allocation, and its stores."""
+
     subject: Subject
     launcher: Launcher
     parameter: str
@@ -23,7 +26,7 @@ class StoredOutput:
 
     @property
     def name(self) -> str:
-        """In the launcher."""
+        """The tensor's name in the launcher."""
         return ast.unparse(self.made.targets[0])
 
     def offsets(self, store: Access) -> list[ast.expr] | None:
@@ -34,10 +37,7 @@ class StoredOutput:
         found = []
         for term in left:
             value = flow.of.get(term)
-            behind = (
-                n for n in flow.upstream(term, through_loads=False) if isinstance(n, ast.expr)
-            )
-            if self.parameter not in map(subject.parameter, behind):
+            if self.parameter not in subject.parameters_behind(term, through_loads=False):
                 found.append(term)
             elif value and value.expression:
                 left += terms(value.expression)
@@ -45,9 +45,7 @@ class StoredOutput:
                 return None
         reads = any(map(flow.reads_memory, found))
         holds = all(flow.holds_at(term, flow.statement(store.node)) for term in found)
-        return (
-            sorted(found, key=lambda n: (n.lineno, n.col_offset)) if holds and not reads else None
-        )
+        return sorted(found, key=start_of) if holds and not reads else None
 
     def offset_text(self, editor: Editor, parts: list[ast.expr]) -> str:
         return " + ".join(editor.as_operand(editor.excerpt(part), "+") for part in parts) or "0"
@@ -68,21 +66,13 @@ class StoredOutput:
 def outputs(subject: Subject) -> Iterator[StoredOutput]:
     launcher = subject.launcher
     accesses = subject.effects.accesses
-    if (
-        launcher is None
-        or not all(access.roots for access in accesses)
-        or not has_own_lines(subject)
-    ):
+    if launcher is None or not all(a.roots for a in accesses) or not has_own_lines(subject):
         return
     for parameter in subject.parameters:
         own = tuple(access for access in accesses if parameter in access.roots)
         if not own or (made := launcher.made_here(parameter)) is None:
             continue
-        early = [
-            r
-            for r in launcher.data_readers(made)
-            if r.lineno <= (launcher.statement.end_lineno or 0)
-        ]
+        early = [r for r in launcher.data_readers(made) if r.lineno <= launcher.last_line]
         if len(early) == 1 and all(
             store.kind == "store"
             and subject.pointers(store) == {parameter}

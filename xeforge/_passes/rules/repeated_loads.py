@@ -8,9 +8,13 @@ from functools import partial
 
 from xeforge._analysis.effects import Access
 from xeforge._edit.editor import Editor
-from xeforge._passes.registry import rule
-from xeforge._passes.rules.kernel_edits import has_own_lines, if_promised, takes_flags, without
-from xeforge._passes.subject import Match, Subject
+from xeforge._passes.rule import Match, Subject, rule
+from xeforge._passes.rules.kernel_edits import (
+    flag_off_probe,
+    has_own_lines,
+    replace_if_flag,
+    takes_flags,
+)
 
 
 def _writes_between(subject: Subject, first: Access, second: Access) -> list[Access]:
@@ -22,19 +26,19 @@ def _writes_between(subject: Subject, first: Access, second: Access) -> list[Acc
     return [access for access in between if access.writes]
 
 
-def _is_still_good(subject: Subject, first: Access, second: Access) -> bool:
+def _is_available(subject: Subject, first: Access, second: Access) -> bool:
     flow = subject.flow
     statement = flow.statement(first.node)
     around = list(flow.around(second.node))
     if any(isinstance(each, ast.IfExp | ast.BoolOp) for each in flow.around(first.node)):
         return False
-    if isinstance(statement, ast.While) or not set(flow.block(statement)) & set(around):
+    if isinstance(statement, ast.While) or not set(flow.module.block_of(statement)) & set(around):
         return False
     if not (writes := _writes_between(subject, first, second)):
         return True
     is_guarded = any(isinstance(each, ast.IfExp) for each in around)
-    are_apart = all(subject.are_apart(first, other) for other in writes)
-    return are_apart and takes_flags(subject) and not is_guarded
+    are_disjoint = all(subject.are_disjoint(first, other) for other in writes)
+    return are_disjoint and takes_flags(subject) and not is_guarded
 
 
 def _named(subject: Subject, first: ast.expr, second: ast.expr) -> tuple[ast.expr, str] | None:
@@ -46,7 +50,7 @@ def _named(subject: Subject, first: ast.expr, second: ast.expr) -> tuple[ast.exp
         for value in flow.made.get(above, ()):
             if value.expression is first and flow.at(flow.statement(second), value.name) is value:
                 return second, value.name
-        if not isinstance(above, ast.expr) or not isinstance(beside, ast.expr):
+        if not (isinstance(above, ast.expr) and isinstance(beside, ast.expr)):
             return None
         if not flow.same(above, beside):
             return None
@@ -65,7 +69,7 @@ def _reuse(subject: Subject, first: Access, later: list[Access], editor: Editor)
             editor.replace(first.node, name)
         node, text = found or (access.node, name)
         if _writes_between(subject, first, access):
-            if_promised(subject, editor, subject.no_alias, node, text)
+            replace_if_flag(subject, editor, subject.no_alias, node, text)
         else:
             editor.replace(node, text)
 
@@ -78,11 +82,10 @@ def reuse_loads(subject: Subject) -> Iterator[Match]:
     while loads and has_own_lines(subject):
         first, *loads = loads
         alike = (each for each in loads if keys[each.node] == keys[first.node])
-        later = [
-            e for e in alike if _is_still_good(subject, first, e) and subject.was_compiled(e.node)
-        ]
+        available = (each for each in alike if _is_available(subject, first, each))
+        later = [each for each in available if subject.was_compiled(each.node)]
         if later:
             loads = [each for each in loads if each not in later]
             words = {"first": str(first.node.lineno)}
             edit = partial(_reuse, subject, first, later)
-            yield Match(later[0].node, edit, words, [without(subject.no_alias)])
+            yield Match(later[0].node, edit, words, [flag_off_probe(subject.no_alias)])

@@ -6,17 +6,15 @@ import ast
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from xeforge._analysis.allocations import allocation
 from xeforge._analysis.flow import Value
 from xeforge._analysis.index import constexprs
-from xeforge._analysis.language import number
+from xeforge._analysis.language import allocation, number
 from xeforge._core.verdicts import Probe
 from xeforge._edit.editor import Editor
-from xeforge._passes.registry import rule
+from xeforge._passes.rule import Match, Subject, rule
 from xeforge._passes.rules import loops
 from xeforge._passes.rules.kernel_edits import above_comments, at_top
 from xeforge._passes.rules.outputs import StoredOutput, outputs
-from xeforge._passes.subject import Match, Subject
 
 _MOST_SPLITS = 16
 _SHORTEST = 256
@@ -25,6 +23,8 @@ _ELEMENTS_A_CORE = 8192
 
 @dataclass(frozen=True)
 class _Split:
+    """A matmul whose loop can be split, and the edit that splits it."""
+
     output: StoredOutput
     loop: ast.For
     bounds: loops.Range
@@ -55,16 +55,12 @@ class _Split:
             f"{self.output.parameter} += {split} * {stride}",
         )
         step = f" * {subject.text(editor, bounds.step)}" if bounds.step else ""
-        start = (
-            f"{editor.excerpt(bounds.start)} + "
-            if bounds.start and number(bounds.start) != 0
-            else ""
-        )
-        first = editor.span(bounds.call.args[0])[0]
-        last = editor.span(bounds.call.args[-1])[1]
-        editor.splice(
-            first, last, f"{start}{split}{step}, {editor.source(bounds.stop)}, {splits}{step}"
-        )
+        start = f"{split}{step}"
+        if bounds.start and number(bounds.start) != 0:
+            start = f"{editor.excerpt(bounds.start)} + {start}"
+        first = editor.span(bounds.start or bounds.stop)[0]
+        last = editor.span(bounds.step or bounds.stop)[1]
+        editor.splice(first, last, f"{start}, {editor.source(bounds.stop)}, {splits}{step}")
         for name, node in self.steps.items():
             text = editor.as_operand(editor.excerpt(node), "*")
             above_comments(editor, self.loop, f"{name} += {text} * {split}")
@@ -102,9 +98,8 @@ class _Split:
         sizes = [*map(editor.excerpt, launcher.axes), f"{launcher.meta}[{editor.quote(splits)}]"]
         launcher.set_grid(editor, sizes, launcher.meta)
         constant = f": {editor.tl('constexpr')} = 1"
-        launcher.add_arguments(
-            editor, [(stride, "=0", f"{name}.numel()"), (splits, constant, count)]
-        )
+        added = [(stride, "=0", f"{name}.numel()"), (splits, constant, count)]
+        launcher.add_arguments(editor, added)
         editor.insert_below(launcher.outer, f"if {count} > 1:\n    {name}.copy_({parts}.sum(0))")
 
 
@@ -121,7 +116,7 @@ def _casts(output: StoredOutput) -> tuple[list[str], ast.expr]:
 
 def _is_stored_as_it_is(output: StoredOutput, total: Value) -> bool:
     subject = output.subject
-    (types, node) = _casts(output)
+    types, node = _casts(output)
     if not all(each.endswith(("element_ty", "float16", "float32")) for each in types):
         return False
     after = loops.afterwards(total)
@@ -145,10 +140,8 @@ def _steps(subject: Subject, loop: ast.For, total: Value) -> dict[str, ast.expr]
 def _length(output: StoredOutput, bounds: loops.Range) -> ast.expr | None:
     subject = output.subject
     scalars = output.subject.context.views[0].scalars
-    behind = (n for n in subject.flow.upstream(bounds.stop) if isinstance(n, ast.expr))
-    names = sorted(
-        set(map(subject.parameter, behind)) & scalars.keys() & output.launcher.arguments.keys()
-    )
+    passed = scalars.keys() & output.launcher.arguments.keys()
+    names = sorted(subject.parameters_behind(bounds.stop) & passed)
     sizes = [name for name in names if name not in constexprs(subject.function)] or names
     return output.launcher.arguments[max(sizes, key=scalars.__getitem__)] if sizes else None
 
@@ -162,9 +155,9 @@ def split_sum(subject: Subject) -> Iterator[Match]:
         if axes - set(range(len(output.launcher.axes))):
             return
         is_dense = allocation(subject.module, output.made.value) == "empty"
-        for loop, bounds in (
-            loops.counted(subject) if is_dense and 0 < len(output.launcher.axes) < 3 else ()
-        ):
+        if not is_dense or len(output.launcher.axes) not in (1, 2):
+            continue
+        for loop, bounds in loops.counted(subject):
             found = loops.dot_total(subject, loop) if loop in subject.function.body else None
             if found is None or not _is_stored_as_it_is(output, found[0]):
                 continue

@@ -11,9 +11,8 @@ from functools import partial
 from xeforge._analysis.flow import Flow
 from xeforge._edit.editor import Editor
 from xeforge._edit.names import unused, used_in
-from xeforge._passes.registry import rule
-from xeforge._passes.rules.dots import dots_at
-from xeforge._passes.subject import Match, Subject
+from xeforge._passes.rule import Match, Subject, rule
+from xeforge._passes.rules.dot_operands import dots_at
 
 _GROUP = 8
 _COMMENT = (
@@ -23,6 +22,8 @@ _COMMENT = (
 
 @dataclass(frozen=True)
 class _Sizes:
+    """The extent of the two tile indices, as arguments for `tl.swizzle2d`."""
+
     text: str
     """How many tiles there are along each index."""
     test: str = ""
@@ -34,13 +35,12 @@ class _Sizes:
 
 
 def _sizes(editor: Editor, flow: Flow, slow: ast.AST, fast: ast.AST) -> _Sizes | None:
-    """None unless `fast` runs through its range first."""
+    """The extent of two tile indices. None unless `fast` runs through its range first."""
     count = editor.tl("num_programs")
     match slow, fast:
         case ast.BinOp(left, ast.FloorDiv(), right), ast.BinOp(same_left, ast.Mod(), same_right):
-            alike = ast.dump(left) == ast.dump(same_left) and ast.dump(right) == ast.dump(
-                same_right
-            )
+            alike = ast.dump(left) == ast.dump(same_left)
+            alike = alike and ast.dump(right) == ast.dump(same_right)
             pair = (ast.dump(slow), ast.dump(fast))
             # Any other quotient or remainder of them means that the author has chosen an order.
             reordered = any(
@@ -50,11 +50,8 @@ def _sizes(editor: Editor, flow: Flow, slow: ast.AST, fast: ast.AST) -> _Sizes |
                 and ast.dump(flow.resolve(n.left)) in (*pair, ast.dump(flow.resolve(left)))
                 for n in ast.walk(flow.scope)
             )
-            if (
-                alike
-                and not reordered
-                and (axis := flow.program_axis(flow.resolve(left))) is not None
-            ):
+            axis = flow.program_axis(flow.resolve(left))
+            if alike and not reordered and axis is not None:
                 total = f"{count}({axis})"
                 across = editor.operand(right)
                 return _Sizes(f"{total} // {across}, {across}", f"{total} % {across} == 0")
@@ -65,33 +62,23 @@ def _sizes(editor: Editor, flow: Flow, slow: ast.AST, fast: ast.AST) -> _Sizes |
 
 
 def _named(flow: Flow, node: ast.expr) -> str | None:
-    return next(
-        (name for name in flow.bindings if (b := flow.only(name)) and b.value is node), None
-    )
+    bindings = filter(None, map(flow.only, flow.bindings))
+    return next((each.name for each in bindings if each.value is node), None)
 
 
 def _reorder(editor: Editor, flow: Flow, slow: ast.expr, fast: ast.expr, sizes: _Sizes) -> None:
     body = flow.scope.body
     swizzle = editor.tl("swizzle2d")
-    copies = [
-        [
-            n
-            for n in ast.walk(flow.scope)
-            if isinstance(n, ast.expr) and ast.dump(n) == ast.dump(node)
-        ]
-        for node in (slow, fast)
-    ]
+    nodes = [node for node in ast.walk(flow.scope) if isinstance(node, ast.expr)]
+    copies = [[n for n in nodes if ast.dump(n) == ast.dump(index)] for index in (slow, fast)]
     statements = [editor.module.statement(node) for node in (slow, fast)]
     if any(statement not in body for statement in statements):
         return
     names = [_named(flow, node) for node in (slow, fast)]
     last = max(map(body.index, statements))
     uses = [use for name in names if name for use in flow.uses(name)]
-    if (
-        all(names)
-        and sum(map(len, copies)) == 2
-        and all(u.lineno > (body[last].end_lineno or 0) for u in uses)
-    ):
+    is_used_later = all(use.lineno > (body[last].end_lineno or 0) for use in uses)
+    if all(names) and sum(map(len, copies)) == 2 and is_used_later:
         pair = f"{names[0]}, {names[1]}"
         line = f"{pair} = {swizzle}({pair}, {sizes.text}, {_GROUP})"
         editor.insert_below(body[last], f"{_COMMENT}\n{sizes.guarded(line)}")
@@ -113,9 +100,8 @@ def _group(flow: Flow, operands: list[ast.expr], editor: Editor) -> None:
     own = []
     for mine, theirs in ((left, set(right)), (right, set(left))):
         nodes = [n for n in mine if n not in theirs and isinstance(n, ast.BinOp | ast.Call)]
-        own.append(
-            [n for n in nodes if isinstance(n, ast.BinOp) or flow.program_axis(n) is not None]
-        )
+        ids = [node for node in nodes if flow.program_axis(node) is not None]
+        own.append([node for node in nodes if isinstance(node, ast.BinOp) or node in ids])
     for pair in itertools.product(*own):
         for slow, fast in (pair, pair[::-1]):
             if sizes := _sizes(editor, flow, slow, fast):

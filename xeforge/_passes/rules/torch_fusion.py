@@ -15,10 +15,9 @@ from xeforge._core.calls import TensorSpec
 from xeforge._core.verdicts import Probe
 from xeforge._edit.editor import Editor
 from xeforge._passes import torch_ops
-from xeforge._passes.registry import rule
+from xeforge._passes.rule import Match, Subject, rule
 from xeforge._passes.rules.outputs import StoredOutput, outputs
-from xeforge._passes.rules.port_kernels import libdevice
-from xeforge._passes.subject import Match, Subject
+from xeforge._passes.rules.porting import libdevice
 from xeforge._passes.templates import define, spelled
 
 _GUARD = '''def _can_fuse(out, *operands):

@@ -7,8 +7,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 
 from xeforge._edit.editor import Editor
-from xeforge._passes.registry import rule
-from xeforge._passes.subject import Match, Subject
+from xeforge._passes.rule import Match, Subject, rule
 
 NEAR_THE_LIMIT = 1 << 30
 
@@ -29,12 +28,10 @@ def _to_widen(subject: Subject, product: ast.BinOp, stride: int) -> list[ast.exp
     behind = subject.flow.upstream(product, through_loads=False)
     if ids := [n for n in behind if isinstance(n, ast.Call) and subject.name_of(n) == "program_id"]:
         return list(ids)
-    scalars = {
-        n for v in subject.context.views for n, each in v.scalars.items() if each == stride > 1
-    }
-    return [side for side in (product.left, product.right) if subject.parameter(side) in scalars][
-        :1
-    ]
+    scalars = (pair for view in subject.context.views for pair in view.scalars.items())
+    strides = {name for name, value in scalars if value == stride > 1}
+    sides = [side for side in (product.left, product.right) if subject.parameter(side) in strides]
+    return sides[:1]
 
 
 def _widen(subject: Subject, nodes: Sequence[ast.expr], editor: Editor) -> None:
@@ -47,15 +44,13 @@ def _widen(subject: Subject, nodes: Sequence[ast.expr], editor: Editor) -> None:
 
 
 def _narrow_products(subject: Subject, nodes: Sequence[ast.AST]) -> Iterator[ast.BinOp]:
-    for node in nodes:
-        is_product = isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult)
-        if isinstance(node, ast.BinOp) and is_product and subject.types.element(node) == "int32":
-            yield node
+    products = (n for n in nodes if isinstance(n, ast.BinOp) and isinstance(n.op, ast.Mult))
+    return (node for node in products if subject.types.element(node) == "int32")
 
 
 @rule("widen_offsets")
 def widen_offsets(subject: Subject) -> Iterator[Match]:
-    """Far from the limit there is only advice, since 64-bit offsets are slower."""
+    """Widens offsets near the limit. Elsewhere it only advises, as 64-bit offsets are slower."""
     # Descriptors and block pointers take 32-bit indices, and compute in 64 bits themselves.
     if subject.is_helper or any(subject.name_of(n).startswith("make_") for n in subject.nodes):
         return

@@ -1,32 +1,34 @@
-"""Parameters by which the recorded launches ask a kernel for a faster path.
+"""Keeps an edit from a kernel's other launches, which may be in any file.
 
-Each has a default that leaves the kernel as it was, so no other launch notices it.
+A faster path goes behind a new parameter, whose default leaves the kernel as it was. An edit that
+changes what the kernel means goes into a copy.
 """
 
 from __future__ import annotations
 
 import ast
+import re
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
-from xeforge._analysis.index import Module, Site, parameters
+from xeforge._analysis.index import Module, Site, index, parameters
+from xeforge._analysis.syntax import calls_in, first_line, keywords
 from xeforge._core.evidence import LaunchView
-from xeforge._edit.editor import Editor, Node
+from xeforge._edit.editor import Editor
+from xeforge._edit.names import in_module, unused
 
 _QUERIES = ("numel", "size", "stride", "dim", "len", "min", "max", "cdiv", "next_power_of_2")
 
 
 def recorded_sites(module: Module, kernel: str, views: Sequence[LaunchView]) -> list[Site]:
     """The kernel's launches in this file that the workload made. With no recording, all of them."""
-    return [
-        site
-        for site in module.sites
-        if site.kernel == kernel and (not views or any(site.covers(view.line) for view in views))
-    ]
+    own = (site for site in module.sites if site.kernel == kernel)
+    return [site for site in own if not views or any(site.covers(view.line) for view in views)]
 
 
 def _is_repeatable(node: ast.expr) -> bool:
     """Whether it can be evaluated once more, cheaply and with no effect."""
-    calls = (each.func for each in ast.walk(node) if isinstance(each, ast.Call))
+    calls = (each.func for each in calls_in(node))
     assigns = any(isinstance(each, ast.NamedExpr) for each in ast.walk(node))
     return not assigns and all(ast.unparse(f).rpartition(".")[2] in _QUERIES for f in calls)
 
@@ -66,8 +68,7 @@ def passed(site: Site, kernel: ast.FunctionDef, views: Sequence[LaunchView]) -> 
         if (items := _unpacked(node.value, ranks)) is None:
             break
         given += items
-    found = dict(zip(names, given, strict=False))
-    found |= {keyword.arg: keyword.value for keyword in site.call.keywords if keyword.arg}
+    found = dict(zip(names, given, strict=False)) | keywords(site.call)
     return {name: ast.unparse(node) for name, node in found.items() if _is_repeatable(node)}
 
 
@@ -77,5 +78,44 @@ def declare(editor: Editor, kernel: ast.FunctionDef, defaults: Mapping[str, str]
 
 
 def pass_at(editor: Editor, site: Site, values: Mapping[str, str]) -> None:
-    given: list[Node] = [*site.call.args, *site.call.keywords]
-    editor.append_items(given, [f"{name}={value}" for name, value in values.items()])
+    texts = [f"{name}={value}" for name, value in values.items()]
+    editor.append_items([*site.call.args, *site.call.keywords], texts)
+
+
+@dataclass(frozen=True)
+class Copy:
+    """A new kernel, made from an edited one, for a single launch."""
+
+    site: Site
+    """The launch that is to use the copy."""
+    suffix: str
+    comment: str
+
+    def name(self, module: Module) -> str:
+        return unused(f"{self.site.kernel}_{self.suffix}", in_module(module))
+
+
+def can_copy(module: Module, kernel: ast.FunctionDef, site: Site) -> bool:
+    is_alone = [each.name for each in module.jitted].count(kernel.name) == 1
+    is_bare = isinstance(site.target, ast.Name) and site.target.id == kernel.name
+    return is_alone and is_bare and kernel in module.tree.body and bool(kernel.decorator_list)
+
+
+def _lines(module: Module, kernel: ast.FunctionDef) -> str:
+    return "".join(module.lines[first_line(kernel) - 1 : kernel.end_lineno]).rstrip("\r\n")
+
+
+def move_to_copy(before: Module, edited: str, copy: Copy) -> str:
+    """The edited source with the kernel as it was before, and the edited one below it."""
+    editor = Editor(after := index(edited))
+    old = copy.site.kernel
+    name = copy.name(before)
+    newline = editor.newline
+    kernel = after.kernels[old]
+    renamed = re.sub(rf"\bdef\s+{old}\b", f"def {name}", _lines(after, kernel), count=1)
+    parts = [_lines(before, before.kernels[old]), "", "", f"# {copy.comment}", renamed, ""]
+    editor.replace_lines(first_line(kernel), kernel.end_lineno or 0, newline.join(parts))
+    site = after.site(copy.site.function, copy.site.position)
+    assert site is not None
+    editor.replace(site.target, name)
+    return editor.result()

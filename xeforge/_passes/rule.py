@@ -1,28 +1,37 @@
-"""One function as a rule sees it, and what a rule finds there."""
+"""What a rule is: the subject that it is given, the matches that it yields, and the registry.
+
+A rule is a generator in any module of `_passes/rules/`, with `@rule("its_name")` above it.
+"""
 
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable, Mapping, Sequence
+import importlib
+import itertools
+import pkgutil
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 
 from xeforge._analysis import language
+from xeforge._analysis.addresses import Addresses
 from xeforge._analysis.effects import Access, Effects
 from xeforge._analysis.flow import flow_of
 from xeforge._analysis.index import Module, Scope, Site
+from xeforge._analysis.syntax import start_of
 from xeforge._analysis.value_types import Types
 from xeforge._core.verdicts import Probe
 from xeforge._edit.editor import Editor
 from xeforge._edit.names import claim, visible_in
-from xeforge._passes.copies import Copy, can_copy
-from xeforge._passes.launch_flags import recorded_sites
+from xeforge._passes.launch_edits import Copy, can_copy, recorded_sites
 from xeforge._passes.launcher import Launcher
 from xeforge._passes.rewrite_context import RewriteContext
 
 
 @dataclass(frozen=True)
 class Match:
+    """One case that a rule has found, and the edit that rewrites it."""
+
     node: ast.expr | ast.stmt
     edit: Callable[[Editor], None] | None = None
     """None where there is only advice to give."""
@@ -55,7 +64,11 @@ class Subject:
         """Every node of the body in source order, with an `a + b` for each `a += b`."""
         nodes = [node for statement in self.function.body for node in ast.walk(statement)]
         nodes += self.flow.updates
-        return sorted(nodes, key=lambda n: (getattr(n, "lineno", 0), getattr(n, "col_offset", 0)))
+        return sorted(nodes, key=start_of)
+
+    @cached_property
+    def calls(self) -> list[ast.Call]:
+        return [node for node in self.nodes if isinstance(node, ast.Call)]
 
     @cached_property
     def _taken(self) -> set[str]:
@@ -70,13 +83,15 @@ class Subject:
         return Effects(self.flow)
 
     @cached_property
+    def addresses(self) -> Addresses:
+        return Addresses(self.module, self.function)
+
+    @cached_property
     def is_helper(self) -> bool:
         """Whether it is called by a kernel, or by nothing that is known."""
         name = self.function.name
-        is_launched = name == self.context.kernel or any(
-            site.kernel == name for site in self.module.sites
-        )
-        return not is_launched or name in self.module.called_by_kernels
+        launched = {self.context.kernel, *(site.kernel for site in self.module.sites)}
+        return name not in launched or name in self.module.called_by_kernels
 
     @cached_property
     def sites(self) -> list[Site]:
@@ -109,7 +124,7 @@ class Subject:
 
     @cached_property
     def no_alias(self) -> str:
-        """The name of a new flag, by which a launch promises what `are_apart` has found."""
+        """The name of a new flag, by which a launch promises what `are_disjoint` has found."""
         return self.fresh("NO_ALIAS")
 
     @cached_property
@@ -134,32 +149,34 @@ class Subject:
         value = self.flow.of.get(self.flow.expand(node))
         return value.name if value and not value.statement and value.name in self.parameters else ""
 
+    def parameters_behind(self, node: ast.AST, *, through_loads: bool = True) -> set[str]:
+        """The parameters that a value may be computed from."""
+        nodes = self.flow.upstream(node, through_loads=through_loads)
+        return {self.parameter(each) for each in nodes if isinstance(each, ast.expr)} - {""}
+
+    def is_steady(self, node: ast.AST, loop: ast.AST) -> bool:
+        """Whether it has the same value on every trip of a loop."""
+        return not self.flow.reads_memory(node) and not self.flow.varies(node, loop)
+
     def was_compiled(self, node: ast.AST) -> bool:
-        """An edit in a branch that no recorded launch takes could not be verified."""
+        """Whether a recorded launch compiled the node. If none did, no edit can be verified."""
         if not self.context.views or self.function not in self.module.jitted:
             return True
         return any(self.types.recorded(each) for each in ast.walk(node))
 
-    def are_apart(self, one: Access, other: Access) -> bool:
+    def are_disjoint(self, one: Access, other: Access) -> bool:
         """Whether two accesses never reach the same memory in `launchers`. In others they may."""
-        if not one.roots or not other.roots or not self.launchers:
-            return False
-        return all(
-            launcher.are_apart(a, b)
-            for launcher in self.launchers
-            for a in self.pointers(one)
-            for b in self.pointers(other)
-        )
+        pairs = list(itertools.product(self.pointers(one), self.pointers(other)))
+        found = [each.are_disjoint(*pair) for each in self.launchers for pair in pairs]
+        return bool(found) and all(found)
 
     def pointers(self, access: Access) -> frozenset[str]:
         """Those of an access's roots that may be tensors."""
         numbers = {n for view in self.context.views for n in (*view.scalars, *view.constants)}
-        found = (
-            name
-            for name in access.roots - numbers
-            if not self.launchers or not all(each.is_number(name) for each in self.launchers)
-        )
-        return frozenset(found) or access.roots
+        for name in access.roots if self.launchers else ():
+            if all(each.is_number(name) for each in self.launchers):
+                numbers.add(name)
+        return access.roots - numbers or access.roots
 
     def fresh(self, wish: str) -> str:
         """A name that is new to the function, and shadows nothing of the module's."""
@@ -177,3 +194,45 @@ class Subject:
         if node in self.flow.updates:
             return f"({ast.unparse(node)})"
         return editor.as_operand(editor.excerpt(node))
+
+
+Matcher = Callable[[Subject], Iterator[Match]]
+"""Yields the cases of a pattern, and leaves out any that it cannot show to be safe."""
+
+
+@dataclass(frozen=True)
+class Rule:
+    """A registered rule. Its subject is one function at a time, or else the whole file."""
+
+    find: Matcher
+    whole_file: bool
+
+    def apply(self, editor: Editor, context: RewriteContext) -> None:
+        """Makes all the edits of a whole-file rule."""
+        for match in self.find(Subject(editor.module, editor.module.tree, context)):
+            if match.edit:
+                match.edit(editor)
+
+
+_RULES: dict[str, Rule] = {}
+
+
+def rule(name: str, *, whole_file: bool = False) -> Callable[[Matcher], Matcher]:
+    """Registers a rule. Users' pattern files store `name`, so it must never change."""
+
+    def register(find: Matcher) -> Matcher:
+        if name in _RULES:
+            raise ValueError(f"two rules are named {name!r}")
+        _RULES[name] = Rule(find, whole_file)
+        return find
+
+    return register
+
+
+@cache
+def rules() -> Mapping[str, Rule]:
+    """Every rule by name, after importing the modules that define them."""
+    package = importlib.import_module("xeforge._passes.rules")
+    for module in pkgutil.iter_modules(package.__path__):
+        importlib.import_module(f"{package.__name__}.{module.name}")
+    return _RULES

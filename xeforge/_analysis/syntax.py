@@ -1,0 +1,67 @@
+"""Small questions about a syntax tree, which need nothing but the nodes."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterable, Iterator
+
+
+def blocks(statement: ast.AST) -> list[list[ast.stmt]]:
+    """The lists of statements that a compound statement holds, the empty ones too."""
+    own = (getattr(statement, name, None) for name in ("body", "orelse", "finalbody"))
+    clauses = [*getattr(statement, "handlers", ()), *getattr(statement, "cases", ())]
+    return [*(each for each in own if each is not None), *(each.body for each in clauses)]
+
+
+def body_of(function: ast.FunctionDef) -> list[ast.stmt]:
+    """Its statements, without the docstring."""
+    return function.body if ast.get_docstring(function) is None else function.body[1:]
+
+
+def covers(node: ast.expr | ast.stmt, lines: Iterable[int]) -> bool:
+    """Whether the node spans any of these lines."""
+    return any(node.lineno <= line <= (node.end_lineno or 0) for line in lines)
+
+
+def calls_in(*nodes: ast.AST) -> list[ast.Call]:
+    return [each for node in nodes for each in ast.walk(node) if isinstance(each, ast.Call)]
+
+
+def factors(node: ast.AST) -> list[tuple[ast.expr, ast.expr]]:
+    """Each way to read `a * b` or `a / b` as a value and a factor that scales it."""
+    match node:
+        case ast.BinOp(left, ast.Mult(), right):
+            return [(left, right), (right, left)]
+        case ast.BinOp(left, ast.Div(), right):
+            return [(left, right)]
+    return []
+
+
+def keywords(call: ast.Call) -> dict[str, ast.expr]:
+    return {keyword.arg: keyword.value for keyword in call.keywords if keyword.arg}
+
+
+def start_of(node: ast.AST) -> tuple[int, int]:
+    return getattr(node, "lineno", 0), getattr(node, "col_offset", 0)
+
+
+def first_line(node: ast.stmt) -> int:
+    """Where a statement starts, with its decorators."""
+    return min(each.lineno for each in (node, *getattr(node, "decorator_list", ())))
+
+
+def unpack(
+    target: ast.expr, value: ast.expr | None, position: int | None = None
+) -> Iterator[tuple[ast.Name, ast.expr | None, int | None]]:
+    """Each name in an assignment's target, its expression, and which item of that it takes."""
+    if isinstance(target, ast.Name):
+        yield target, value, position
+    elif isinstance(target, ast.Starred):
+        yield from unpack(target.value, None)
+    targets = getattr(target, "elts", [])
+    values = value.elts if isinstance(value, ast.Tuple | ast.List) and position is None else []
+    for place, item in enumerate(targets):
+        if len(values) == len(targets) and not any(isinstance(v, ast.Starred) for v in values):
+            yield from unpack(item, values[place])
+        else:
+            yield from unpack(item, value if position is None else None, place)

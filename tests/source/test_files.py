@@ -8,6 +8,7 @@ from xeforge._analysis.files import SourceFile
 from xeforge._analysis.index import index
 from xeforge._core.errors import InputError
 from xeforge._edit.editor import Editor
+from xeforge._edit.writing import write_source
 
 FORMS = {
     "plain": lambda text: text.encode(),
@@ -39,7 +40,7 @@ def test_a_file_is_written_and_patched_the_way_it_came(tmp_path, monkeypatch, fo
     assert path.read_bytes() == form(AFTER)
     path.write_bytes(form(BEFORE))
     path.chmod(0o751)
-    source.write(edited(source))
+    write_source(source, edited(source))
     assert path.read_bytes() == form(AFTER) and path.stat().st_mode & 0o777 == 0o751
     assert list(tmp_path.iterdir()) == [path]
 
@@ -47,7 +48,7 @@ def test_a_file_is_written_and_patched_the_way_it_came(tmp_path, monkeypatch, fo
 def test_a_link_stays_a_link(tmp_path):
     (tmp_path / "real.py").write_text(BEFORE)
     (link := tmp_path / "link.py").symlink_to("real.py")
-    SourceFile.read(link).write(AFTER)
+    write_source(SourceFile.read(link), AFTER)
     assert link.is_symlink() and (tmp_path / "real.py").read_text() == AFTER
 
 
@@ -56,7 +57,7 @@ def test_a_file_that_changed_meanwhile_is_not_overwritten(tmp_path):
     source = SourceFile.read(path)
     path.write_text("mine = 1\n")
     with pytest.raises(InputError, match="changed while"):
-        source.write(AFTER)
+        write_source(source, AFTER)
     assert path.read_text() == "mine = 1\n"
 
 
@@ -71,12 +72,12 @@ def test_a_failed_write_through_a_hard_link_leaves_the_file_as_it_was(tmp_path, 
 
     monkeypatch.setattr(os, "fsync", fsync)
     with pytest.raises(InputError, match="No space"):
-        SourceFile.read(path).write(AFTER)
+        write_source(SourceFile.read(path), AFTER)
     assert [each.read_text() for each in tmp_path.iterdir()] == [BEFORE] * 2
 
 
 def test_an_output_that_is_a_hard_link_to_the_source_leaves_the_source_alone(tmp_path):
     (path := tmp_path / "k.py").write_text(BEFORE)
     (output := tmp_path / "out.py").hardlink_to(path)
-    SourceFile.read(path).write(AFTER, output)
+    write_source(SourceFile.read(path), AFTER, output)
     assert (path.read_text(), output.read_text()) == (BEFORE, AFTER)

@@ -1,21 +1,17 @@
-"""Reads a source file, and writes it back the way it came."""
+"""Reads a source file in its own encoding, and gives diffs of it."""
 
 from __future__ import annotations
 
 import ast
-import contextlib
 import difflib
-import fcntl
 import io
 import os
 import re
 import tokenize
 import warnings
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from xeforge._analysis.writing import write_atomically, write_back
 from xeforge._core.errors import InputError
 
 MAX_BYTES = 4 << 20
@@ -106,33 +102,6 @@ class SourceFile:
 
     def encode(self, text: str) -> bytes:
         return self.raw if text == self.text else text.encode(self.encoding)
-
-    def write(self, text: str, destination: Path | None = None) -> None:
-        """Replaces the file, or `destination`. A failure leaves it as it was."""
-        target = (destination or self.path).resolve()
-        try:
-            with _turn(target.parent):
-                if target == self.path and self.path.read_bytes() != self.raw:
-                    hint = "Nothing was written. Run the command again."
-                    raise InputError(f"{self.shown} changed while xeforge was running", hint)
-                if target != self.path:
-                    write_atomically(target, self.encode(text), like=self.path)
-                elif text != self.text:
-                    write_back(target, self.encode(text))
-        except OSError as error:
-            raise InputError(
-                f"cannot write {destination or self.shown}: {error.strerror}"
-            ) from None
-
-
-@contextlib.contextmanager
-def _turn(folder: Path) -> Iterator[None]:
-    """So that of two runs, the second sees what the first wrote. It leaves no lock file."""
-    with contextlib.ExitStack() as stack:
-        with contextlib.suppress(OSError):  # Not every file system can lock a folder.
-            stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
 
 
 def import_root(path: Path) -> tuple[Path, str]:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
-from xeforge._analysis.writing import write_atomically
+from xeforge._edit.writing import write_atomically
 
 Result = TypeVar("Result")
 _LAYOUT = 2

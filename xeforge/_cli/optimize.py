@@ -12,11 +12,11 @@ from typing import Annotated, Any
 import typer
 
 from xeforge._analysis.files import SourceFile
-from xeforge._analysis.writing import check_writable
 from xeforge._cli import options
 from xeforge._core import settings
 from xeforge._core.errors import InputError
 from xeforge._edit import outputs
+from xeforge._edit.writing import check_writable, write_source
 from xeforge._store import state
 
 _OF_THE_DECORATOR = ("stages", "precision", "max_error")
@@ -142,7 +142,7 @@ def optimize(
     if output:
         _check_output(output, source, cli.obj)
     if output or write:
-        source.write(report.text, output)
+        write_source(source, report.text, output)
     options.write_report(json, json_report.optimized(report))
     if html:
         from xeforge._report import html as page

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from xeforge._analysis.writing import check_writable, write_atomically
 from xeforge._core.errors import InputError
+from xeforge._edit.writing import check_writable, write_atomically
 
 _PYTHON_SUFFIXES = (".py", ".pyi", ".pyw")
 _MAX_BYTES = 256 << 20

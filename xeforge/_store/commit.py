@@ -20,8 +20,8 @@ from pathlib import Path
 from subprocess import DEVNULL, PIPE
 
 from xeforge._analysis.files import SourceFile
-from xeforge._analysis.writing import check_writable, write_atomically, write_back
 from xeforge._core.errors import InputError
+from xeforge._edit.writing import check_writable, write_atomically, write_back
 from xeforge._store import damaged, state
 
 FORMAT = 1

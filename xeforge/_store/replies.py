@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from xeforge._analysis.writing import write_atomically
+from xeforge._edit.writing import write_atomically
 from xeforge._store.digests import digest
 
 FORMAT = 1

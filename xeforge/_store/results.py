@@ -9,11 +9,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from xeforge._analysis.writing import write_atomically
 from xeforge._core import private
 from xeforge._core.errors import InputError
 from xeforge._core.results import Key, Origin, Result
 from xeforge._edit import withheld
+from xeforge._edit.writing import write_atomically
 from xeforge._store import damaged, layouts, state
 from xeforge._store.keys import file_name, storable_kind
 

@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from xeforge._analysis.writing import write_atomically
 from xeforge._core import settings
 from xeforge._core.calls import Call, Named, ObjectSpec, TensorSpec
 from xeforge._core.errors import InputError
 from xeforge._core.results import Key, Origin
 from xeforge._edit import withheld
+from xeforge._edit.writing import write_atomically
 from xeforge._store import damaged, keys, layouts, state
 from xeforge._store.spreads import Spread, spread_of
 

@@ -17,11 +17,11 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from xeforge._analysis.writing import write_atomically
 from xeforge._core import private
 from xeforge._core.errors import InputError
 from xeforge._edit import withheld
 from xeforge._edit.withheld import Text, Withholder
+from xeforge._edit.writing import write_atomically
 from xeforge._store import layouts, results, state
 from xeforge._store.keys import file_name
 

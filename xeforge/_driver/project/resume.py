@@ -12,11 +12,11 @@ from typing import Generic, TypeVar
 
 from pydantic import ConfigDict, TypeAdapter
 
-from xeforge._analysis.writing import write_atomically
 from xeforge._core import private
 from xeforge._core.reports import Report
 from xeforge._core.version import __version__
 from xeforge._driver.project.versions import FileVersion
+from xeforge._edit.writing import write_atomically
 from xeforge._store import state
 from xeforge._store.digests import digest
 

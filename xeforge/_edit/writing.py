@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import os
 import signal
 import stat
@@ -10,6 +11,7 @@ import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
+from xeforge._analysis.files import SourceFile
 from xeforge._core.errors import InputError
 
 _ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -75,6 +77,32 @@ def write_back(path: Path, data: bytes) -> None:
             raise
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
+
+
+@contextlib.contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """So that of two runs, the second sees what the first wrote. It leaves no lock file."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):  # Not every file system can lock a folder.
+            stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+
+
+def write_source(source: SourceFile, text: str, destination: Path | None = None) -> None:
+    """Replaces the file, or `destination`. A failure leaves it as it was."""
+    target = (destination or source.path).resolve()
+    try:
+        with _locked(target.parent):
+            if target == source.path and source.path.read_bytes() != source.raw:
+                hint = "Nothing was written. Run the command again."
+                raise InputError(f"{source.shown} changed while xeforge was running", hint)
+            if target != source.path:
+                write_atomically(target, source.encode(text), like=source.path)
+            elif text != source.text:
+                write_back(target, source.encode(text))
+    except OSError as error:
+        raise InputError(f"cannot write {destination or source.shown}: {error.strerror}") from None
 
 
 def check_writable(path: Path) -> None:

@@ -3,9 +3,12 @@
 It prints, as JSON, what went wrong for each pattern and each way of using its result.
 """
 
+import functools
 import importlib
+import inspect
 import json
 import traceback
+from pathlib import Path
 
 import torch
 from triton.runtime import _allocation
@@ -39,7 +42,23 @@ CALLS = {
     "unmasked-tiles": ("double", lambda n: (rand(32 * n),)),
     "wide-loads": ("double", lambda n: (rand(n, dtype=torch.float16),)),
 }
-"""For each, its launcher and the arguments at a size."""
+"""A launcher, and its arguments at a size. Any other pattern gets the call in its `run`."""
+
+
+def call_in(run):
+    """The last call of the example's own functions that `NAME.run` makes, as an entry of CALLS."""
+    own = vars(importlib.import_module(f"{run.stem}_before"))
+    calls = []
+
+    def noted(function, *args, **kwargs):
+        given = inspect.signature(function).bind(*args, **kwargs)
+        given.apply_defaults()
+        calls.append((function.__name__, lambda n: given.args))
+        return function(*args, **kwargs)
+
+    spies = {n: functools.partial(noted, f) for n, f in own.items() if inspect.isfunction(f)}
+    exec(run.read_text(), own | spies)
+    return calls[-1]
 
 
 def matmul_on_a_part(module):
@@ -146,5 +165,6 @@ def problem(check, name):
 
 
 if __name__ == "__main__":
+    CALLS |= {run.stem: call_in(run) for run in Path().glob("*.run") if run.stem not in CALLS}
     checks = (old_launches, global_state, compiled)
     print(json.dumps({c.__name__: {name: problem(c, name) for name in CALLS} for c in checks}))

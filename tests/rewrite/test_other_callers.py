@@ -14,23 +14,29 @@ from xeforge._edit.changes import edited_functions
 pytestmark = pytest.mark.slow
 
 
+def launcher_editors():
+    for name, pattern in PATTERNS.items():
+        if pattern.kind in ("rule", "template") and pattern.stage != "port":
+            before, after = (index(source_of(side)) for side in (pattern.before, pattern.after))
+            if edited_functions(before, after) - after.kernels.keys():
+                yield name
+
+
 @pytest.fixture(scope="module")
 def problems(tmp_path_factory):
     folder = tmp_path_factory.mktemp("examples")
     for name, pattern in PATTERNS.items():
         for side in ("before", "after"):
             (folder / f"{name}_{side}.py").write_text(source_of(getattr(pattern, side)))
+    # `rsqrt` keeps the path for a pattern with no entry in CALLS tested.
+    for name in (*launcher_editors(), "rsqrt"):
+        (folder / f"{name}.run").write_text(PATTERNS[name].run)
     program = Path(__file__).with_name("other_callers.py").read_text()
     return json.loads(Machine(folder).python(program).stdout.splitlines()[-1])
 
 
 def test_every_rule_that_edits_a_launcher_is_tried(problems):
-    def edits_launcher(pattern):
-        before, after = (index(source_of(side)) for side in (pattern.before, pattern.after))
-        return bool(edited_functions(before, after) - after.kernels.keys())
-
-    rules = (p for p in PATTERNS.values() if p.kind in ("rule", "template") and p.stage != "port")
-    assert {p.name for p in rules if edits_launcher(p)} <= problems["compiled"].keys()
+    assert set(launcher_editors()) <= problems["compiled"].keys()
 
 
 @pytest.mark.parametrize("use", ["old_launches", "global_state", "compiled"])

@@ -1,5 +1,6 @@
 """Each rule fires on a case that is written otherwise than its example, and the result is right."""
 
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,22 +10,12 @@ from support import PATTERNS, sampled
 from xeforge._core.verdicts import Tolerance
 from xeforge._driver import examples
 
+FOLDER = Path(__file__).with_name("variants")
 VARIANTS = {
-    "projection": [
-        *("tf32-dot", "bf16-dot", "fp16-dot", "fp8-dot", "int8-dot", "int8-weights"),
-        *("split-k", "persistent-tiles"),
-    ],
-    "scores": ["exp2", "reciprocal"],
-    "three_passes": ["online-softmax", "hoist-loads", "reciprocal", "unmasked-tiles"],
-    "moments": [
-        *("rsqrt", "needless-fp64", "needless-cast"),
-        *("repeated-loads", "relaxed-atomics", "wide-loads"),
-    ],
-    "dense_layer": ["fuse-kernels", "hoist-scales", "unmasked-tiles", "tma-descriptors"],
-    "residual": ["fuse-torch-ops", "program-lanes"],
-    "by_element": ["block-loads", "swapped-indices"],
-    "long_rows": ["wide-offsets"],
+    path.stem: " ".join(re.findall(r"^# Patterns: (.*)", path.read_text(), re.M)).split()
+    for path in sorted(FOLDER.glob("*.py"))
 }
+"""Each file's first lines name the patterns that must rewrite it."""
 ELSEWHERE = {"dot-upcast", "grouped-order", "tile-descriptors"}
 """Their variants are in the files beside this one, as are those of the `port` stage."""
 
@@ -36,7 +27,7 @@ def test_every_rule_has_a_variant():
 
 @pytest.mark.parametrize("file", sampled(VARIANTS, "scores", "residual"))
 def test_a_variant_is_rewritten_and_verified(file):
-    text = (Path(__file__).with_name("variants") / f"{file}.py").read_text()
+    text = (FOLDER / f"{file}.py").read_text()
     problems = {}
     with examples.recorded(PATTERNS[VARIANTS[file][0]], text) as example:
         for pattern in map(PATTERNS.get, VARIANTS[file]):

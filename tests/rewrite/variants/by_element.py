@@ -1,3 +1,4 @@
+# Patterns: block-loads swapped-indices
 """A row at a time and an element at a time, and a flat index that is split the slow way."""
 
 import torch

@@ -1,3 +1,4 @@
+# Patterns: fuse-kernels hoist-scales unmasked-tiles tma-descriptors
 """A matmul into float32, then a kernel that adds a bias and narrows it."""
 
 import torch

@@ -1,3 +1,4 @@
+# Patterns: wide-offsets
 """A loop that walks down the rows of a tensor of over 2^30 elements."""
 
 import torch

@@ -1,3 +1,4 @@
+# Patterns: rsqrt needless-fp64 needless-cast repeated-loads relaxed-atomics wide-loads
 """A norm that adds up its variances, with a helper, a float64 sum and a load in a branch."""
 
 import torch

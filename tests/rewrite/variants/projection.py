@@ -1,3 +1,5 @@
+# Patterns: tf32-dot bf16-dot fp16-dot fp8-dot int8-dot int8-weights split-k
+# Patterns: persistent-tiles
 """A float32 matmul with a flat grid, moving pointers, a transposed weight and its own configs."""
 
 import torch

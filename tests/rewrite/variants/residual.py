@@ -1,3 +1,4 @@
+# Patterns: fuse-torch-ops program-lanes
 """A kernel whose result goes through several statements of torch, and which reads by columns."""
 
 import torch

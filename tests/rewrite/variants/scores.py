@@ -1,3 +1,4 @@
+# Patterns: exp2 reciprocal
 """Attention that also gives its log-sum-exp, with the scale applied in place."""
 
 import torch

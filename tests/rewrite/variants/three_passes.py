@@ -1,3 +1,4 @@
+# Patterns: online-softmax hoist-loads reciprocal unmasked-tiles
 """A softmax in three passes that keep a value for each lane, times a gain for each row."""
 
 import torch

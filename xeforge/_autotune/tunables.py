@@ -6,7 +6,7 @@ import ast
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from xeforge._analysis import tuned_objects
+from xeforge._analysis import factories, tuned_objects
 from xeforge._analysis.index import Module, constexprs, loaded
 from xeforge._autotune import restrictions, tiles
 from xeforge._autotune.launch_sites import LaunchSite
@@ -63,7 +63,7 @@ class Freedom:
     @property
     def home(self) -> ast.stmt | None:
         """Where to define what is made from the kernel, if the sites could see it anywhere."""
-        return tuned_objects.home(self.sites[0].module, self.kernel, [s.site for s in self.sites])
+        return factories.home(self.sites[0].module, self.kernel, [s.site for s in self.sites])
 
     @property
     def spelled(self) -> str:

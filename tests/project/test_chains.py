@@ -5,7 +5,7 @@ import pytest
 
 from support import HEADER, SCALE
 from xeforge._analysis.index import index
-from xeforge._driver.agents import chains, inlining
+from xeforge._driver.plan.agents import chains, inlining
 
 PRODUCER = """
 @triton.jit

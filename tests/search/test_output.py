@@ -12,7 +12,7 @@ from xeforge._autotune.output import Output
 from xeforge._autotune.study import ConfigTrial
 from xeforge._backends import catalogue
 from xeforge._core.evidence import LaunchView
-from xeforge._driver.agents import inlining
+from xeforge._driver.plan.agents import inlining
 from xeforge._edit.file_view import FileView, ImportedKernel
 from xeforge._edit.patch import Patch
 from xeforge._edit.slicing import launch_alone

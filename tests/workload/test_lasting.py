@@ -9,7 +9,7 @@ import pytest
 
 from support import SCALE, workload, write, xeforge
 from xeforge._core.calls import Call, TensorSpec
-from xeforge._execution.workload import events
+from xeforge._execution.workload import channel
 from xeforge._execution.workload.recorder import CallFilter
 
 X = 'x = torch.ones(4096, device="cuda")\n'
@@ -76,16 +76,16 @@ def test_a_size_that_keeps_growing_brings_in_few_calls():
 def test_long_records_of_many_writers_arrive_whole(tmp_path):
     killed = """
 import os, sys
-from xeforge._execution.workload import events
-events.send(sys.argv[1], "whole")
+from xeforge._execution.workload import channel
+channel.send(sys.argv[1], "whole")
 write = os.write
 os.write = lambda *given: (write(*given), os._exit(0))
-events.send(sys.argv[1], "cut short" * 9000)
+channel.send(sys.argv[1], "cut short" * 9000)
 """
     records = [bytes([number]) * 300_000 for number in range(8)]
-    with events.receiving(str(tmp_path)) as found, ThreadPoolExecutor(8) as threads:
+    with channel.receiving(str(tmp_path)) as found, ThreadPoolExecutor(8) as threads:
         subprocess.run([sys.executable, "-c", killed, tmp_path], check=True)
-        list(threads.map(lambda record: events.send(str(tmp_path), record), records))
+        list(threads.map(lambda record: channel.send(str(tmp_path), record), records))
     assert set(found) == {"whole", *records} and len(found) == 9
 
 

@@ -214,8 +214,11 @@ def test_a_kernelbench_model_is_run(tmp_path):
     def get_init_inputs():
         return [3]
     """
-    operations = workload(write(tmp_path / "k.py", SCALE, model)).record().operations
+    recording = workload(write(tmp_path / "k.py", SCALE, model)).record()
+    operations = recording.operations
     assert {op.name: op.is_launcher for op in operations} == {"scale": True, "Model.forward": False}
+    # A worker cuts the top level out of each script, so xeforge's own runner must not be one.
+    assert not [path for path in recording.process.scripts if "/xeforge/_" in path]
 
 
 def test_checks_of_a_skipped_launch_do_not_end_the_recording(tmp_path):

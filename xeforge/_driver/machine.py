@@ -58,7 +58,7 @@ def _calibrated(pool: Pool, target: Target, selection: Selection) -> Target:
     if not has_estimates and not backend_for(target).needs_driver_facts:
         return target
     try:
-        found: Target = _ask(pool, "xeforge._execution.calibration.calibrated", target, selection)
+        found: Target = _ask(pool, "xeforge._execution.probe.calibrated", target, selection)
     except WorkerError as error:
         raise Fatal(f"a worker cannot start on the {target.product}: {error}") from None
     return found

@@ -45,7 +45,7 @@ _PATH_MAX = 4096
 
 
 @dataclass(frozen=True)
-class Rule:
+class FilterRule:
     """What a filter does with one system call."""
 
     action: int
@@ -54,11 +54,11 @@ class Rule:
     bits: int = (1 << 64) - 1
 
 
-def failing_with(number: int) -> Rule:
-    return Rule(_ERRNO | number)
+def failing_with(number: int) -> FilterRule:
+    return FilterRule(_ERRNO | number)
 
 
-def _instructions(rule: Rule) -> list[tuple[int, int, int, int]]:
+def _instructions(rule: FilterRule) -> list[tuple[int, int, int, int]]:
     if rule.argument is None:
         return [(_RETURN, 0, 0, rule.action)]
     at = _ARGUMENTS_AT + 8 * rule.argument
@@ -72,7 +72,7 @@ def _instructions(rule: Rule) -> list[tuple[int, int, int, int]]:
     ]
 
 
-def install(rules: Mapping[str, Rule]) -> int:
+def install(rules: Mapping[str, FilterRule]) -> int:
     """Filters this thread and all that it starts. Returns the listener, if a rule notifies."""
     absent = (_RETURN, 0, 0, _ERRNO | errno.ENOSYS)
     # The 32-bit and x32 ABIs number their calls differently, and would get past every rule.

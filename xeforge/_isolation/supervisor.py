@@ -27,7 +27,7 @@ from xeforge._isolation import handles, linux, seccomp
 from xeforge._isolation.linux import error
 from xeforge._isolation.overlay import WRITING, Overlay
 from xeforge._isolation.policy import Policy, is_within
-from xeforge._isolation.seccomp import Rule, Syscall
+from xeforge._isolation.seccomp import FilterRule, Syscall
 
 _NOFOLLOW = 0x100
 _REMOVEDIR = 0x200
@@ -107,14 +107,15 @@ _READING = {
 _FORMS = _CHANGING | _READING
 
 
-def _rules(policy: Policy) -> dict[str, Rule]:
+def _rules(policy: Policy) -> dict[str, FilterRule]:
     """Under a deferred policy reads are not supervised, for speed, so they miss later writes."""
     names = [*_CHANGING, "connect", "bind", "sendmsg", "sendmmsg"]
-    rules = dict.fromkeys(names if policy.deferred else [*names, *_READING], Rule(seccomp.NOTIFY))
-    rules["sendto"] = Rule(seccomp.NOTIFY, 4)
+    supervised = names if policy.deferred else [*names, *_READING]
+    rules = dict.fromkeys(supervised, FilterRule(seccomp.NOTIFY))
+    rules["sendto"] = FilterRule(seccomp.NOTIFY, 4)
     if policy.deferred:
-        rules["open"] = Rule(seccomp.NOTIFY, 1, WRITING)
-        rules["openat"] = Rule(seccomp.NOTIFY, 2, WRITING)
+        rules["open"] = FilterRule(seccomp.NOTIFY, 1, WRITING)
+        rules["openat"] = FilterRule(seccomp.NOTIFY, 2, WRITING)
     return rules | dict.fromkeys(_ABSENT, seccomp.failing_with(errno.ENOSYS))
 
 

@@ -61,8 +61,11 @@ def _store() -> Results | None:
 
 def _warn_of_mismatch(name: str, key: Key) -> None:
     found = [each.key for each in _bundled() if each.name == name]
-    if not found and any(map(_bundle, options.bundle_paths())):
-        warn_once((name, "name"), f"the original {name} runs, since its bundle has nothing for it")
+    if not found:
+        if any(map(_bundle, options.bundle_paths())):
+            message = f"the original {name} runs, since its bundle has nothing for it"
+            warn_once((name, "name"), message)
+        return
     checks: dict[str, Callable[[str], str]] = {
         "target": lambda have: f"is for {have}, and this is {key.target}",
         "triton": lambda have: f"is for Triton {have}, and this is {key.triton}",
@@ -70,7 +73,7 @@ def _warn_of_mismatch(name: str, key: Key) -> None:
         "allows": lambda have: "was tuned with another precision, or other stages",
         "kind": lambda have: f"has nothing for arguments like these ({key.kind})",
     }
-    for part, problem in checks.items() if found else ():
+    for part, problem in checks.items():
         have = ", ".join(sorted({getattr(each, part) for each in found}))
         if not (found := [each for each in found if getattr(each, part) == getattr(key, part)]):
             warn_once((name, part), f"the original {name} runs, since its bundle {problem(have)}")

@@ -72,6 +72,8 @@ class RemoteHost:
 
 @dataclass(frozen=True, eq=False)
 class _RemoteWorker:
+    """A worker in an actor's pool. It raises `Lost` if the actor is gone."""
+
     _ray: Any
     _actor: Any
     _setup: tuple[Any, ...]

@@ -10,8 +10,8 @@ from dataclasses import replace
 from xeforge._core.errors import InputError
 from xeforge._core.project import Choice, Exploration, Planning
 from xeforge._core.reports import OperationReport, Step
-from xeforge._driver.agents.explorers import Agents, Solution
 from xeforge._driver.plan import solver
+from xeforge._driver.plan.agents.explorers import Agents, Solution
 from xeforge._driver.plan.error_budget import ErrorBudget
 from xeforge._driver.plan.options import ORIGINAL, OptionGroup, PlanOption, PlanSpace
 from xeforge._driver.plan.solver import Plan

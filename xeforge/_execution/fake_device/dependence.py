@@ -16,18 +16,9 @@ from dataclasses import dataclass, field
 from types import CodeType, FrameType
 from typing import Any
 
-from xeforge._execution.fake_device.assignments import (
-    Function,
-    Source,
-    Span,
-    is_inside,
-    read_by,
-    source_of,
-    span_of,
-    written_by,
-)
+from xeforge._execution.fake_device import assignments
+from xeforge._execution.fake_device.assignments import Function, Source, Span, source_of, span_of
 
-__all__ = ["Span", "is_given_made_up", "is_made_up", "note_read"]
 _LIBRARIES = ("xeforge.", "torch.", "numpy.", "triton.")
 
 
@@ -71,7 +62,7 @@ def _calls(frame: FrameType) -> list[tuple[_Call, int]]:
 
 
 def note_read(*, is_made_up: bool) -> None:
-    """The running code is being handed a value that can carry no mark."""
+    """Notes that the running code is being handed a value that can carry no mark."""
     read: _Call | bool = is_made_up
     for call, offset in reversed(_calls(sys._getframe())):
         call.latest[offset] = read
@@ -87,7 +78,7 @@ def _span_at(code: CodeType, offset: int) -> Span:
 
 
 class _Search:
-    """One walk back from an expression."""
+    """One walk back from an expression, to see whether it depends on a made-up value."""
 
     def __init__(self) -> None:
         self._seen: set[tuple[Any, ...]] = set()
@@ -98,11 +89,11 @@ class _Search:
         return is_new
 
     def depends(self, call: _Call, node: ast.AST, *, accumulates: bool = False) -> bool:
-        """What `accumulates` holds what every run of it read, and not only the last."""
+        """Whether it does. With `accumulates`, any run of it counts, and not only the last."""
         source = source_of(call.code)
         if source is None or not self._is_new(call, node, accumulates):
             return False
-        names, attributes = read_by(node)
+        names, attributes = assignments.read_by(node)
         return (
             self._reads(call, span_of(node), accumulates)
             or any(self._variable(call, source, name, node) for name in names)
@@ -111,11 +102,12 @@ class _Search:
 
     def _reads(self, call: _Call, span: Span, accumulates: bool) -> bool:
         reads = call.last_made_up if accumulates else call.latest
-        own = (read for at, read in list(reads.items()) if is_inside(_span_at(call.code, at), span))
+        placed = ((_span_at(call.code, at), read) for at, read in list(reads.items()))
+        own = (read for where, read in placed if assignments.is_inside(where, span))
         return any(map(self._gives, own))
 
     def _gives(self, read: _Call | bool) -> bool:
-        """A function that only prints a made-up value does not pass it on."""
+        """Whether a read yields a made-up value. A function that only prints one does not."""
         if isinstance(read, bool) or not read.last_made_up:
             return read is True
         source = source_of(read.code)
@@ -167,7 +159,7 @@ class _Search:
                 and _shares(call.code, name, reader.code)
             ):
                 continue
-            writers = (each for each in source.statements if name in written_by(each))
+            writers = (each for each in source.statements if name in assignments.written_by(each))
             if any(self._statement(call, source, each, name) for each in writers):
                 return True
         return False
@@ -181,7 +173,7 @@ def _shares(code: CodeType, name: str, reader: CodeType) -> bool:
 
 
 def is_made_up(frame: FrameType, span: Span) -> bool:
-    """For the expression at this place, which the frame has just evaluated."""
+    """Whether the expression at this place, which the frame has just evaluated, depends on one."""
     source = source_of(frame.f_code) if _involved else None
     if source is None or not (calls := _calls(frame)):
         return False
@@ -190,7 +182,7 @@ def is_made_up(frame: FrameType, span: Span) -> bool:
 
 
 def is_given_made_up() -> bool:
-    """For the arguments of the library's function that the running code has called."""
+    """Whether the user's code has passed a made-up value to the library function now running."""
     if not _involved or not (calls := _calls(sys._getframe())):
         return False
     call, offset = calls[-1]

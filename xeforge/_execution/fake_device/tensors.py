@@ -218,9 +218,8 @@ class FakeDeviceMode(TorchFunctionMode):
             _mark_gradients(inputs)
         if made_up and (len(inputs) > 1 or name in _DIFFERENCES):
             result = _agreeing(name, result)
-        for tensor in marks.tensors_in(result) if host or made_up else ():
-            if host:
-                marks.put(tensor, marks.HOST)
-            if made_up:
-                marks.put(tensor, marks.MADE_UP)
+        for mark, applies in ((marks.HOST, host), (marks.MADE_UP, made_up)):
+            if applies:
+                for tensor in marks.tensors_in(result):
+                    marks.put(tensor, mark)
         return result

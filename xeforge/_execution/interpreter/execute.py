@@ -275,13 +275,11 @@ class _Launch:
         self, op: Op, verb: str, addresses: Array, dtype: np.dtype[Any]
     ) -> list[tuple[Buffer, Array | slice, Array]]:
         parts = list(self.memory.resolve(op, verb, addresses, dtype.itemsize))
-        touches = self.options.watch and not (self.options.notes_reads and verb == "writes")
-        for buffer, _, index in parts if touches else ():
-            touched = self.observed.touched[buffer.storage.key]
-            if dtype.itemsize == buffer.storage.item_size:
-                touched[index] = True
-            else:
-                touched[:] = True
+        if self.options.watch and not (self.options.notes_reads and verb == "writes"):
+            for buffer, _, index in parts:
+                # Through a pointer of another width, the whole storage counts as touched.
+                elements = index if dtype.itemsize == buffer.storage.item_size else slice(None)
+                self.observed.touched[buffer.storage.key][elements] = True
         return parts
 
 

@@ -60,7 +60,7 @@ def _rerun_as_module() -> None:
 def _report_private(folder: str) -> None:
     """Sends the process's private strings as it ends, so that its log can be blanked."""
     from xeforge._core import private
-    from xeforge._execution.workload import events, instrument
+    from xeforge._execution.workload import channel, instrument
 
     spaces = [vars(module) for module in list(sys.modules.values()) if type(module) is ModuleType]
     files = ((space, str(space.get("__file__") or "")) for space in spaces)
@@ -68,15 +68,16 @@ def _report_private(folder: str) -> None:
     if error := getattr(sys, "last_value", None):
         private.note_error(error)
     with contextlib.suppress(OSError):
-        events.send(folder, events.PrivateValues(private.noted().union(os.environ.values())))
+        channel.send(folder, channel.PrivateValues(private.noted().union(os.environ.values())))
 
 
 def _report_effects(folder: str) -> None:
-    from xeforge._execution.workload import events
     from xeforge._isolation import audit
 
     if (monitor := audit.monitor()) and (what := monitor.since(0)):
-        events.send(folder, events.Effect(what))
+        from xeforge._execution.workload import channel, events
+
+        channel.send(folder, events.SideEffect(what))
 
 
 def start() -> None:

@@ -23,6 +23,8 @@ def _noted(source: str, operators: list[str], operands: list[ast.expr]) -> list[
 
 
 class _Instrumenter(ast.NodeVisitor):
+    """Wraps the operands of comparisons, `%`, `min` and `max` in calls of a hook."""
+
     def __init__(self, module: Module) -> None:
         self._module = module
 

@@ -1,35 +1,17 @@
-"""The events that a workload's processes report, and how they become a list of operations.
-
-They hold the environment and the values of arguments, so they travel through a named pipe, and are
-never written to disk.
-"""
+"""The events that a workload's processes report, and how they become a list of operations."""
 
 from __future__ import annotations
 
-import contextlib
 import math
-import os
-import pickle
-import select
-import struct
-import threading
 from collections import Counter, defaultdict
-from collections.abc import Iterator
 from dataclasses import astuple, dataclass, replace
-from typing import Any, BinaryIO
+from typing import Any
 
 from xeforge._core.calls import Array, Call, Entry, Operation, Spent
-from xeforge._isolation import audit
-
-_PIPE_NAME = "events"
-_HEADER = struct.Struct("=iQH?")
-"""A chunk's process, its thread, its length, and whether it is the last of its record."""
-_CHUNK = select.PIPE_BUF - _HEADER.size
-"""The kernel never interleaves writes of up to `PIPE_BUF` bytes, so writers need no lock."""
 
 
 @dataclass(frozen=True)
-class Seen:
+class CallEvent:
     """One call of a function, or one launch."""
 
     entry: Entry
@@ -70,7 +52,7 @@ class Unusable:
 
 
 @dataclass(frozen=True)
-class Effect:
+class SideEffect:
     """A side effect that a replay would repeat, since this machine cannot isolate one."""
 
     what: str
@@ -90,13 +72,13 @@ class MadeUpTime:
     """The workload asked the fake device how long something took on the GPU."""
 
 
-def _calls(seen_calls: list[Seen]) -> tuple[Call, ...]:
+def _calls(seen_calls: list[CallEvent]) -> tuple[Call, ...]:
     counts = Counter(seen.key for seen in seen_calls)
     first = {seen.key: seen.call for seen in reversed(seen_calls) if seen.call is not None}
     return tuple(replace(first[key], count=count) for key, count in counts.items() if key in first)
 
 
-def _quickest(seen_calls: list[Seen]) -> dict[str, float]:
+def _quickest(seen_calls: list[CallEvent]) -> dict[str, float]:
     timed = sorted(seen_calls, key=lambda seen: -seen.microseconds)
     least = {seen.key: seen.microseconds for seen in timed if seen.microseconds < math.inf}
     return {s.call.outline: least[s.key] for s in seen_calls if s.call and s.key in least}
@@ -104,7 +86,9 @@ def _quickest(seen_calls: list[Seen]) -> dict[str, float]:
 
 def cap_notes(events: list[object]) -> list[str]:
     """A note for each function, or launch outside any, that passed the cap on distinct calls."""
-    every = [e for e in events if isinstance(e, Seen) and (e.entry.site is None or not e.callers)]
+    every = [
+        e for e in events if isinstance(e, CallEvent) and (e.entry.site is None or not e.callers)
+    ]
     notes = []
     for entry, cap in {seen.entry: seen.cap for seen in every if seen.cap}.items():
         distinct = {seen.key for seen in every if seen.entry == entry}
@@ -118,10 +102,10 @@ def cap_notes(events: list[object]) -> list[str]:
 
 def operations(events: list[object]) -> list[Operation]:
     """Groups the events. A launch belongs to the innermost replayable function around it."""
-    seen_calls: dict[Entry, list[Seen]] = defaultdict(list)
-    effects = {e.entry: e.what for e in events if isinstance(e, Effect) and e.entry}
+    seen_calls: dict[Entry, list[CallEvent]] = defaultdict(list)
+    effects = {e.entry: e.what for e in events if isinstance(e, SideEffect) and e.entry}
     for event in events:
-        if isinstance(event, Seen) and event.entry not in effects:
+        if isinstance(event, CallEvent) and event.entry not in effects:
             seen_calls[event.entry].append(event)
     functions = {entry for entry in seen_calls if entry.site is None}
     reasons = {e.name: e.reason for e in events if isinstance(e, Unusable) and not e.is_kernel}
@@ -129,16 +113,18 @@ def operations(events: list[object]) -> list[Operation]:
         reasons[entry.function] = f"it {what}, and nothing on this machine can isolate a replay"
     taken: Counter[str] = Counter()
 
-    def operation(name: str, entry: Entry, seen: list[Seen]) -> Operation:
+    def operation(name: str, entry: Entry, seen: list[CallEvent]) -> Operation:
         taken[name] += 1
         unique = name if taken[name] == 1 else f"{name}#{taken[name]}"
         return Operation(unique, entry, _calls(seen), host_us=_quickest(seen))
 
     lone_launches: dict[Entry | None, list[Operation]] = defaultdict(list)
     for entry, all_seen in seen_calls.items():
-        by_owner: dict[Entry | None, list[Seen]] = defaultdict(list)
+        if entry in functions:
+            continue
+        by_owner: dict[Entry | None, list[CallEvent]] = defaultdict(list)
         known = {seen.key: seen.call for seen in all_seen if seen.call is not None}
-        for seen in all_seen if entry.site is not None else ():
+        for seen in all_seen:
             owner = next((each for each in reversed(seen.callers) if each in functions), None)
             by_owner[owner].append(replace(seen, call=known.get(seen.key)))
         for owner, owned in by_owner.items():
@@ -181,62 +167,3 @@ def outputs(events: list[object]) -> tuple[Array | None, ...]:
 def givers(events: list[object]) -> frozenset[str]:
     eager = (event.giver for event in events if isinstance(event, Eager))
     return frozenset(each.giver for each in _outermost(events)).union(eager)
-
-
-@dataclass(frozen=True)
-class PrivateValues:
-    """Strings that a process holds, which must be blanked out of its log and its errors."""
-
-    values: frozenset[str]
-
-
-def send(folder: str, event: object) -> None:
-    """Writes an event at once, because a process of the workload may end without any exit hook."""
-    with audit.unmonitored():
-        _send(folder, pickle.dumps(event))
-
-
-def _send(folder: str, data: bytes) -> None:
-    sender = os.getpid(), threading.get_ident()
-    # With no reader left, this fails where it would otherwise wait for ever.
-    pipe = os.open(os.path.join(folder, _PIPE_NAME), os.O_WRONLY | os.O_NONBLOCK)
-    try:
-        os.set_blocking(pipe, True)
-        for start in range(0, len(data), _CHUNK):
-            chunk = data[start : start + _CHUNK]
-            is_last = start + _CHUNK >= len(data)
-            os.write(pipe, _HEADER.pack(*sender, len(chunk), is_last) + chunk)
-    finally:
-        os.close(pipe)
-
-
-def _read(pipe: BinaryIO, records: dict[int, list[bytes]]) -> None:
-    """Until the chunk of process 0. A record that a killed process cut short is left out."""
-    unfinished: dict[tuple[int, int], list[bytes]] = defaultdict(list)
-    while True:
-        process, thread, length, is_last = _HEADER.unpack(pipe.read(_HEADER.size))
-        if not process:
-            return
-        unfinished[process, thread].append(pipe.read(length))
-        if is_last:
-            records[process].append(b"".join(unfinished.pop((process, thread))))
-
-
-@contextlib.contextmanager
-def receiving(folder: str) -> Iterator[list[object]]:
-    """Once the block has ended, the list has all that was sent, process by process."""
-    path = os.path.join(folder, _PIPE_NAME)
-    os.mkfifo(path, 0o600)
-    events: list[object] = []
-    records: dict[int, list[bytes]] = defaultdict(list)
-    # It is open for writing too, so that reading does not end between two writers.
-    with open(os.open(path, os.O_RDWR), "rb") as pipe:
-        reader = threading.Thread(target=_read, args=(pipe, records), daemon=True)
-        reader.start()
-        try:
-            yield events
-        finally:
-            os.write(pipe.fileno(), _HEADER.pack(0, 0, 0, True))
-            reader.join()
-    for process in sorted(records):
-        events.extend(map(pickle.loads, records.pop(process)))

@@ -21,10 +21,8 @@ from xeforge._execution.workload import loader
 from xeforge._execution.workload.request import RecordRequest
 
 Function = Callable[..., Any]
-_INSTALLED = tuple(
-    os.path.realpath(path) + os.sep
-    for path in (sysconfig.get_path("stdlib"), Path(__file__).parents[2])
-)
+OWN_FOLDER = str(Path(__file__).resolve().parents[2]) + os.sep
+_INSTALLED = (os.path.realpath(sysconfig.get_path("stdlib")) + os.sep, OWN_FOLDER)
 
 
 def is_installed(path: str) -> bool:
@@ -68,11 +66,11 @@ def _checked(test: ast.expr) -> ast.expr:
 
 def _mark_asserts(module: Module) -> None:
     """Lets the recorder waive an `assert` that depends on a made-up value."""
-    scopes: list[Scope] = [module.tree, *(node for _, node in module.definitions)]
-    for scope in scopes:
-        for node in own_nodes(scope) if scope not in module.jitted else ():
-            if isinstance(node, ast.Assert):
-                node.test = _checked(node.test)
+    on_host = (node for _, node in module.definitions if node not in module.jitted)
+    scopes: list[Scope] = [module.tree, *on_host]
+    for node in (node for scope in scopes for node in own_nodes(scope)):
+        if isinstance(node, ast.Assert):
+            node.test = _checked(node.test)
 
 
 class IgnoreSystemErrors:

@@ -81,9 +81,11 @@ def _sites(entry: Entry, call: Call, backing: str) -> list[_Site]:
                 program.current().call(entry, inputs.arguments)
             for found in collector.sites:
                 site = found.configs[0].site
-                for config in site.declared[1:] if site.again else ():
+                if site.again is None:
+                    continue
+                for config in site.declared[1:]:
                     with launches.handled_by(other := _Collector(config)):
-                        site.again()  # type: ignore[misc]
+                        site.again()
                     found.configs += other.sites[-1].configs
         return collector.sites
     finally:

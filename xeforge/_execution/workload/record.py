@@ -21,7 +21,7 @@ from xeforge._core import private
 from xeforge._core.calls import LaunchRecord, Process, Recording
 from xeforge._core.errors import WorkloadError
 from xeforge._core.target import Target
-from xeforge._execution.workload import bootstrap, events, reruns, script
+from xeforge._execution.workload import bootstrap, channel, events, reruns, script
 from xeforge._execution.workload.request import Codebase, RecordRequest
 from xeforge._execution.workload.reruns import Baseline, NotRepeatable
 from xeforge._isolation.policy import Means, Policy
@@ -51,7 +51,7 @@ class _Run:
 
     @property
     def calls(self) -> int:
-        return sum(isinstance(event, events.Seen) for event in self.found)
+        return sum(isinstance(event, events.CallEvent) for event in self.found)
 
 
 @dataclass(frozen=True)
@@ -144,7 +144,7 @@ class Workload:
         with contextlib.ExitStack() as stack:
             folder = stack.enter_context(scratch.folder())
             policy = None
-            found = stack.enter_context(events.receiving(str(folder)))
+            found = stack.enter_context(channel.receiving(str(folder)))
             if isolated or may_confine:
                 wanted = isolation.policy(self.env, [folder, *writable], deferred=not isolated)
                 policy = stack.enter_context(wanted)
@@ -212,7 +212,7 @@ class Workload:
             return "was not seen to its end"
         if self.command and not os.path.basename(self.command[0]).startswith(("python", "pytest")):
             return "is not a Python program"
-        return next((event.what for event in run.found if isinstance(event, events.Effect)), "")
+        return next((event.what for event in run.found if isinstance(event, events.SideEffect)), "")
 
     def _made_up_notes(self, run: _Run) -> list[str]:
         skipped = {(e.kernel, e.skipped): None for e in run.found if isinstance(e, LaunchRecord)}
@@ -282,7 +282,7 @@ class Workload:
 
 def _note_private(found: Sequence[object]) -> None:
     for event in found:
-        if isinstance(event, events.PrivateValues):
+        if isinstance(event, channel.PrivateValues):
             private.note(event.values)
         elif isinstance(event, Process):
             private.note(event.environ.values())

@@ -31,14 +31,14 @@ from xeforge._core.errors import CannotRun, InputError, KernelFault, TooBig
 from xeforge._core.paths import real_path, working_folder
 from xeforge._edit.slicing import launch_alone
 from xeforge._execution import entering, gpu
-from xeforge._execution.fake_device import dependence, marks
+from xeforge._execution.fake_device import assignments, dependence, marks
 from xeforge._execution.fake_device.state import state
 from xeforge._execution.interpreter.arithmetic import Numerics
 from xeforge._execution.interpreter.execute import Observed, Options
 from xeforge._execution.interpreter.launch import Prepared, pass_on
-from xeforge._execution.workload import events, instrument
+from xeforge._execution.workload import channel, events, instrument
 from xeforge._execution.workload.describe import Describer, Unrecordable, module_name
-from xeforge._execution.workload.events import Seen, Unusable
+from xeforge._execution.workload.events import CallEvent, Unusable
 from xeforge._execution.workload.launch_log import LaunchLog, record_of
 from xeforge._execution.workload.outputs import Outputs
 from xeforge._execution.workload.request import RecordRequest
@@ -155,7 +155,7 @@ class Recorder(launches.Handler):
         elif self._codebase.wants == "profile":
             Sampler(self._codebase.files, self._emit).start()
 
-    def holds(self, test: object, frame: FrameType, span: dependence.Span) -> bool:
+    def holds(self, test: object, frame: FrameType, span: assignments.Span) -> bool:
         """Whether the test of an `assert` is true, or depends on a made-up value."""
         return bool(test) or dependence.is_made_up(frame, span)
 
@@ -166,7 +166,7 @@ class Recorder(launches.Handler):
             isolation.confine()
 
     def _emit(self, event: object) -> None:
-        events.send(self._request.folder, event)
+        channel.send(self._request.folder, event)
 
     def _report_private(self, arguments: Mapping[str, Any], with_callers: bool) -> None:
         if with_callers:
@@ -174,9 +174,9 @@ class Recorder(launches.Handler):
         private.note_objects(arguments.values())
         if new := private.noted() - self._private:
             self._private |= new
-            self._emit(events.PrivateValues(new))
+            self._emit(channel.PrivateValues(new))
 
-    def _begin(self, entry: Entry, arguments: Mapping[str, Any]) -> Seen:
+    def _begin(self, entry: Entry, arguments: Mapping[str, Any]) -> CallEvent:
         """Describes a call. Its tensors' values are read only if it is to be recorded."""
         describer = Describer()
         call = describer.call(arguments)
@@ -196,15 +196,15 @@ class Recorder(launches.Handler):
             self._report_private(arguments, is_first)
         callers = tuple(running.entry for running in self._thread.stack)
         call = replace(describer.with_values(call), stack=self._stack()) if fresh else call
-        return Seen(entry, key, call if fresh else None, callers, cap=passed_cap)
+        return CallEvent(entry, key, call if fresh else None, callers, cap=passed_cap)
 
     def _stack(self) -> tuple[tuple[str, str], ...]:
         codes = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe()))
         places = ((real_path(code.co_filename), code.co_qualname) for code in codes)
         return tuple(place for place in places if place[0] in self._codebase.files)
 
-    def _finish(self, seen: Seen | Unusable, log: LaunchLog) -> None:
-        if isinstance(seen, Seen) and (call := seen.call) is not None:
+    def _finish(self, seen: CallEvent | Unusable, log: LaunchLog) -> None:
+        if isinstance(seen, CallEvent) and (call := seen.call) is not None:
             self._filters[seen.entry].add(seen.key, call)
             callers = tuple(entry.function for entry in seen.callers)
             seen = replace(seen, call=replace(call, launches=tuple(log.records), callers=callers))
@@ -215,7 +215,7 @@ class Recorder(launches.Handler):
         if self._idle_calls[path, name] > _MAX_IDLE:
             return function(*args, **kwargs)
         running = _ActiveCall(entry := Entry(path, module_name(function.__globals__), name))
-        seen: Seen | Unusable
+        seen: CallEvent | Unusable
         try:
             bound = inspect.signature(function).bind(*args, **kwargs)
             if self._codebase.wants == "eager":
@@ -232,7 +232,7 @@ class Recorder(launches.Handler):
         finally:
             self._thread.stack.pop()
             if self._monitor and (what := self._monitor.since(mark)):
-                self._emit(events.Effect(what, entry))
+                self._emit(events.SideEffect(what, entry))
         if self._outputs:
             depth = len(self._thread.stack)
             self._outputs.offer(result, depth, f"{depth} {path} {name}", bool(running.log.records))
@@ -243,13 +243,13 @@ class Recorder(launches.Handler):
         elif name in self._codebase.watched.get(path, ()) and not multiprocessing.parent_process():
             is_unusable = isinstance(seen, Unusable) and entry not in self._filters
             self._idle_calls[path, name] += _UNUSABLE_CALL_COST if is_unusable else 1
-            if isinstance(seen, Seen):
+            if isinstance(seen, CallEvent):
                 if seen.call:
                     self._note_process(sys._getframe())
                 self._finish(replace(seen, microseconds=microseconds), running.log)
         return result
 
-    def _begin_site(self, launch: Launch) -> Seen | Unusable:
+    def _begin_site(self, launch: Launch) -> CallEvent | Unusable:
         """Describes a launch, so that it can be replayed without its function."""
         frame = launch.site.frame
         path = real_path(frame.f_code.co_filename)
@@ -284,8 +284,9 @@ class Recorder(launches.Handler):
             if real_path(namespace.get("__file__", "")) == self._request.file:
                 self._module = module_name(namespace)
         while frame is not None:
-            if frame.f_code.co_name == "<module>":
-                scripts.add(real_path(frame.f_code.co_filename))
+            path = real_path(frame.f_code.co_filename)
+            if frame.f_code.co_name == "<module>" and not path.startswith(instrument.OWN_FOLDER):
+                scripts.add(path)
             frame = frame.f_back
         folder = working_folder()
         process = Process(

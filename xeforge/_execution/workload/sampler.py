@@ -71,6 +71,7 @@ class Sampler(TorchMeter):
         return None
 
     def _add(self, frame: FrameType | None, *amounts: float) -> None:
+        """Adds to a function's totals: microseconds on the host, ops, bytes and FLOPs."""
         if frame is not None:
             with self._lock:
                 name = _INNER.sub("", frame.f_code.co_qualname)
@@ -89,13 +90,13 @@ class Sampler(TorchMeter):
             # The fake device marks a result as the host's only later, so the inputs must tell.
             inputs = list(tensors_in((args, kwargs))) if work and state.installed else []
             is_on_host = self.ran_on_host or (bool(inputs) and not any(map(on_device, inputs)))
-        for each in () if is_on_host else work:
-            with torch._C.DisableTorchFunction():
+            if is_on_host:
+                self._add(owner, 1e6 * seconds)
+                return result
+            for each in work:
                 left = args[_PRODUCTS[each.name]] if each.name in _PRODUCTS else None
                 flops = 0 if left is None else 2 * result.numel() * left.shape[-1]
-            self._add(owner, 0, 1, each.bytes, flops)
-        if is_on_host:
-            self._add(owner, 1e6 * seconds)
+                self._add(owner, 0, 1, each.bytes, flops)
         return result
 
     def _flush(self) -> None:

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from xeforge._core.reports import OperationReport
-from xeforge._driver.agents.chains import OperationChain
-from xeforge._driver.agents.joining import JoinedChain, Joiner
 from xeforge._driver.plan import solver
+from xeforge._driver.plan.agents.chains import OperationChain
+from xeforge._driver.plan.agents.joining import JoinedChain, Joiner
 from xeforge._driver.plan.error_budget import ErrorBudget
 from xeforge._driver.plan.options import OptionGroup, PlanSpace
 from xeforge._driver.plan.solver import Plan

@@ -12,11 +12,11 @@ from dataclasses import dataclass, replace
 from xeforge._analysis.index import Module, bound, bound_by, index
 from xeforge._core.calls import Operation
 from xeforge._core.reports import OperationReport
-from xeforge._driver.agents import chains, inlining
-from xeforge._driver.agents.chains import ChainSite, OperationChain
 from xeforge._driver.context import Context, Surroundings
 from xeforge._driver.evaluator import Candidate
 from xeforge._driver.optimize import FileOptimizer
+from xeforge._driver.plan.agents import chains, inlining
+from xeforge._driver.plan.agents.chains import ChainSite, OperationChain
 from xeforge._driver.policies import EditPolicy
 from xeforge._driver.project.codebase import Codebase
 from xeforge._driver.project.inventory import Node

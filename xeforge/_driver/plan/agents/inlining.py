@@ -23,7 +23,7 @@ from xeforge._analysis.index import (
     loaded_by,
     parameters,
 )
-from xeforge._driver.agents.chains import HOLE, OperationChain
+from xeforge._driver.plan.agents.chains import HOLE, OperationChain
 from xeforge._edit.definitions import definition, importing, needed
 from xeforge._edit.editor import Editor
 

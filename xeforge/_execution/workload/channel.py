@@ -1,0 +1,84 @@
+"""Carries records from a workload's processes to xeforge through a named pipe.
+
+They hold the environment and the values of arguments, so they are never written to disk.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pickle
+import select
+import struct
+import threading
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import BinaryIO
+
+from xeforge._isolation import audit
+
+_NAME = "events"
+_HEADER = struct.Struct("=iQH?")
+"""A chunk's process, its thread, its length, and whether it is the last of its record."""
+_CHUNK = select.PIPE_BUF - _HEADER.size
+"""The kernel never interleaves writes of up to `PIPE_BUF` bytes, so writers need no lock."""
+
+
+@dataclass(frozen=True)
+class PrivateValues:
+    """Strings that a process holds, which must be blanked out of its log and its errors."""
+
+    values: frozenset[str]
+
+
+def send(folder: str, event: object) -> None:
+    """Writes at once, because a process of the workload may end without running any hook."""
+    with audit.unmonitored():
+        _send(folder, pickle.dumps(event))
+
+
+def _send(folder: str, data: bytes) -> None:
+    sender = os.getpid(), threading.get_ident()
+    # With no reader left, this fails where it would otherwise wait for ever.
+    pipe = os.open(os.path.join(folder, _NAME), os.O_WRONLY | os.O_NONBLOCK)
+    try:
+        os.set_blocking(pipe, True)
+        for start in range(0, len(data), _CHUNK):
+            chunk = data[start : start + _CHUNK]
+            is_last = start + _CHUNK >= len(data)
+            os.write(pipe, _HEADER.pack(*sender, len(chunk), is_last) + chunk)
+    finally:
+        os.close(pipe)
+
+
+def _read(pipe: BinaryIO, records: dict[int, list[bytes]]) -> None:
+    """Until the chunk of process 0. A record that a killed process cut short is left out."""
+    unfinished: dict[tuple[int, int], list[bytes]] = defaultdict(list)
+    while True:
+        process, thread, length, is_last = _HEADER.unpack(pipe.read(_HEADER.size))
+        if not process:
+            return
+        unfinished[process, thread].append(pipe.read(length))
+        if is_last:
+            records[process].append(b"".join(unfinished.pop((process, thread))))
+
+
+@contextlib.contextmanager
+def receiving(folder: str) -> Iterator[list[object]]:
+    """Once the block has ended, the list has all that was sent, process by process."""
+    path = os.path.join(folder, _NAME)
+    os.mkfifo(path, 0o600)
+    events: list[object] = []
+    records: dict[int, list[bytes]] = defaultdict(list)
+    # It is open for writing too, so that reading does not end between two writers.
+    with open(os.open(path, os.O_RDWR), "rb") as pipe:
+        reader = threading.Thread(target=_read, args=(pipe, records), daemon=True)
+        reader.start()
+        try:
+            yield events
+        finally:
+            os.write(pipe.fileno(), _HEADER.pack(0, 0, 0, True))
+            reader.join()
+    for process in sorted(records):
+        events.extend(map(pickle.loads, records.pop(process)))

@@ -7,7 +7,7 @@ from hypothesis import settings
 import warm
 from xeforge._core import private
 from xeforge._edit import withheld
-from xeforge._worker import watch
+from xeforge._worker import child_process
 from xeforge._worker.pool import reused
 
 # Tests run side by side, and a thread pool that waits for work spins.
@@ -24,14 +24,14 @@ def _own_state(tmp_path_factory):
     os.environ["TRITON_CACHE_DIR"] = str(tmp_path_factory.getbasetemp().parent / "triton")
     workloads = warm.Workloads(tmp_path_factory.getbasetemp() / "workloads.log")
     with contextlib.closing(workloads), reused(), pytest.MonkeyPatch.context() as patch:
-        patch.setattr(watch, "run", workloads.run)
+        patch.setattr(child_process, "run", workloads.run)
         yield
 
 
 @pytest.fixture(autouse=True)
 def _cold(request, monkeypatch):
     if request.node.get_closest_marker("cold") or request.node.get_closest_marker("gpu"):
-        monkeypatch.setattr(watch, "run", warm.COLD_RUN)
+        monkeypatch.setattr(child_process, "run", warm.COLD_RUN)
 
 
 @pytest.fixture(autouse=True)

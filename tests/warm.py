@@ -18,11 +18,11 @@ from unittest import mock
 
 from xeforge._core.errors import WorkerError
 from xeforge._execution.workload import bootstrap
-from xeforge._isolation import entering
-from xeforge._worker import watch
+from xeforge._isolation import confinement
+from xeforge._worker import child_process
 from xeforge._worker.pool import Pool
 
-_SCRIPT, COLD_RUN = "xeforge._execution.workload.script", watch.run
+_SCRIPT, COLD_RUN = "xeforge._execution.workload.script", child_process.run
 _READ_AT_START = ("LD_", "OCL_", "SIMULATED_")
 _OTHER_WORLD = ("sitecustomize.py", "triton")
 
@@ -39,8 +39,8 @@ def _workload(module, arguments, env, folder, log, policy):
     os.environ.clear()
     os.environ.update(env)
     if policy:
-        entering.wait_to_be_killed = lambda: os._exit(0)
-        entering.enter(policy)
+        confinement.wait_to_be_killed = lambda: os._exit(0)
+        confinement.enter(policy)
     sys.path[:1], sys.argv[:] = [folder, *_folders(env)[1:]], ["-m", *arguments]
     bootstrap.start()
     sys.meta_path.pop(0)._action()
@@ -76,7 +76,7 @@ class Workloads:
             self._pool.close()
 
     def run(self, command, env, log, seconds, setting="", policy=None):
-        """Stands for `watch.run`."""
+        """Stands for `child_process.run`."""
         python, *words = (word for word in command if word != "-P")
         words = ["-m", _SCRIPT, *words] if words and words[0].endswith(".py") else words
         added = set(_folders(env)[1:]) - set(self._folders)
@@ -91,14 +91,16 @@ class Workloads:
         log.write_bytes(b"")
         job = ("warm._workload", words[1], words[2:], dict(env), os.getcwd(), str(log), policy)
         with contextlib.suppress(WorkerError), contextlib.closing(self._pool.worker()) as worker:
-            return watch.Ended(worker.call(*job, seconds=seconds))
+            return child_process.CommandResult(worker.call(*job, seconds=seconds))
         if policy and os.path.exists(policy.stop_marker):
-            return watch.Ended(None, watch.STOPPED)
+            return child_process.CommandResult(None, child_process.STOPPED)
         raise AssertionError("a test whose workload hangs or crashes must be marked `cold`")
 
 
 def can_run(env):
-    return watch.run is not COLD_RUN and not any(name.startswith(_READ_AT_START) for name in env)
+    return child_process.run is not COLD_RUN and not any(
+        name.startswith(_READ_AT_START) for name in env
+    )
 
 
 def command_line(arguments, folder, env):

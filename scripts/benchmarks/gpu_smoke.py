@@ -5,13 +5,13 @@ import triton
 
 from xeforge._backends import catalogue
 from xeforge._core.gpus import Selection
-from xeforge._execution import entering, gpu, probe, timing
+from xeforge._execution import devices, gpu, probe, timing
 from xeforge._execution.workload.watchers import TrickWatcher
 
 target = catalogue.attached(gpu.attached())
 family = target.family
 print(f"torch {torch.__version__}, Triton {triton.__version__}: {target}", flush=True)
-entering.enter(family, target, family, gpu=Selection())
+devices.enter(family, target, family, gpu=Selection())
 TrickWatcher()
 assert not (problem := probe.run(family, target)), problem
 x = torch.ones(1 << 22, device=family)

@@ -20,10 +20,10 @@ _KERNEL = Path(__file__).parents[2] / "kernels/matmul.py"
 _UNISOLATED = """
 import sys
 from xeforge._cli.app import main
-from xeforge._worker import isolation, pool, watch
+from xeforge._worker import isolation, pool, child_process
 
-run = watch.run
-watch.run = lambda *given: run(*given[:5])
+run = child_process.run
+child_process.run = lambda *given: run(*given[:5])
 pool.Worker._policy = lambda worker: None
 isolation._working = lambda: {"namespaces", "python"}
 sys.exit(main())

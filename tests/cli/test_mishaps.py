@@ -15,7 +15,7 @@ from support import SCALE, write, xeforge
 from xeforge._analysis.files import SourceFile
 from xeforge._core.errors import InputError
 from xeforge._store import state
-from xeforge._worker import watch
+from xeforge._worker import child_process
 
 BIG = 'scale(torch.ones(1 << 20, device="cuda"))\n'
 OPTIMIZE = ["optimize", "k.py", "--target", "h100", "--device", "interpreter", "--stages", "tune"]
@@ -74,7 +74,7 @@ def test_of_many_writes_at_once_only_one_lands(tmp_path):
 )
 def test_a_workload_past_a_limit_is_stopped(tmp_path, monkeypatch, program, said):
     write(tmp_path / "k.py", SCALE)
-    monkeypatch.setattr(watch, "memory_limit", lambda: 200 << 20)
+    monkeypatch.setattr(child_process, "memory_limit", lambda: 200 << 20)
     env = {"XEFORGE_WORKLOAD_TIMEOUT": "60" if "memory" in said else "2"}
     done = xeforge(tmp_path, *OPTIMIZE, env=env, workload=[sys.executable, "-c", program])
     assert done.status == 2 and said in done.err

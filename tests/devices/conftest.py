@@ -3,7 +3,7 @@ import pytest
 from xeforge._backends import catalogue
 from xeforge._compat import launches
 from xeforge._execution.interpreter.execute import Observed, Options
-from xeforge._execution.interpreter.launch import Prepared
+from xeforge._execution.interpreter.launch import PreparedLaunch
 
 
 class Interpreter(launches.Handler):
@@ -12,7 +12,7 @@ class Interpreter(launches.Handler):
 
     def launch(self, launch):
         self.observed = Observed()
-        Prepared(launch, catalogue.named("h100")).run(Options(watch=True), self.observed)
+        PreparedLaunch(launch, catalogue.named("h100")).run(Options(watch=True), self.observed)
 
 
 @pytest.fixture(scope="module")

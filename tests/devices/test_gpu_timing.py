@@ -9,11 +9,11 @@ from support import SCALE, write
 
 TIMER = """
 import json, sys, time
-from xeforge._execution import entering, timing
+from xeforge._execution import devices, timing
 from xeforge._core.gpus import Selection
 
 family = "cuda" if torch.cuda.is_available() else "xpu"
-entering.enter(family, None, family, gpu=Selection())
+devices.enter(family, None, family, gpu=Selection())
 x = torch.ones(2000, device=family)
 
 def dawdle(seconds):

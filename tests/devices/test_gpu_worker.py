@@ -1,4 +1,4 @@
-"""The worker for a GPU, with the installed torch as it is: no stand-in, simulator or mock."""
+"""The worker for a GPU, with the installed torch as it is: no fake device, simulator or mock."""
 
 import contextlib
 from dataclasses import replace
@@ -34,6 +34,6 @@ def test_it_gets_as_far_as_the_first_call_that_needs_the_device(context, family)
 @pytest.mark.parametrize("family", ABSENT)
 def test_one_that_is_given_a_gpu_that_is_not_there_says_so(context, family):
     setup = replace(context.original.setup, device=family, gpu=Selection())
-    worker = context.original.fleet.place(family, 0).host.worker()
+    worker = context.original.fleet.slot(family, 0).host.worker()
     with contextlib.closing(worker), pytest.raises(StartError, match=NO_DEVICE):
         worker.call("xeforge._execution.workload.program.open_session", setup)

@@ -14,20 +14,20 @@ KERNELS = [machine for machine in MACHINES if machine != "nothing"]
 REDIRECTING = [machine for machine in KERNELS if machine != "only Landlock"]
 DRIVER = """
 import os, pathlib, sys
-from xeforge._worker import isolation, watch
+from xeforge._worker import child_process, isolation
 
 mode, log, *command = sys.argv[1:]
 with isolation.policy(os.environ, deferred=mode == "deferred") as policy:
-    ended = watch.run(command, os.environ, pathlib.Path(log), 60, policy=policy)
+    ended = child_process.run(command, os.environ, pathlib.Path(log), 60, policy=policy)
 print(ended.status, ended.passed)
 """
 PRELUDE = """
 import ctypes, mmap, multiprocessing, os, shutil, socket, sqlite3, subprocess, sys, tempfile
 import threading
 from pathlib import Path
-from xeforge._isolation import entering
+from xeforge._isolation import confinement
 
-entering.begin_process()
+confinement.begin_process()
 libc = ctypes.CDLL(None)
 
 def native(path):
@@ -120,7 +120,7 @@ def test_nothing_of_the_users_changes(machine, mode, home, monkeypatch):
         service.listen()
         service.setblocking(False)
         before = contents(home)
-        code = ("entering.confine()", MISCHIEF)
+        code = ("confinement.confine()", MISCHIEF)
         ended, output = isolated(machine, home, *code, mode=mode, port=port)
         with pytest.raises(BlockingIOError):
             service.accept()
@@ -192,7 +192,7 @@ def test_a_running_tree_is_held_with_what_it_has_open(machine, home):
     go = threading.Event()
     thread = threading.Thread(target=lambda: go.wait() and native("../outside/kept"))
     thread.start()
-    entering.confine()
+    confinement.confine()
     go.set()
     thread.join()
     waiting.communicate(b"go\\n")
@@ -230,7 +230,7 @@ def test_the_way_that_it_ended_is_passed_on(machine, home, ending, status):
 
 def test_with_no_means_writes_are_seen_and_printing_is_not(home):
     program = """
-    watch = entering.audit.monitor()
+    watch = confinement.audit.monitor()
     for action in (
         lambda: print("only output", file=sys.stderr),
         lambda: native("new"),

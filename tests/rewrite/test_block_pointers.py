@@ -16,7 +16,7 @@ from xeforge._analysis.index import index
 from xeforge._backends import catalogue
 from xeforge._compat import launches, wrappers
 from xeforge._execution.interpreter.execute import Observed, Options
-from xeforge._execution.interpreter.launch import Prepared
+from xeforge._execution.interpreter.launch import PreparedLaunch
 from xeforge._passes.unverified import port_statically
 from xeforge._perf import porting
 from xeforge._perf.porting import static_errors
@@ -30,7 +30,7 @@ MAKE = "tl.make_block_ptr(x, (n,), (1,), (0,), (16,), (0,))"
 
 class Interpreter(launches.Handler):
     def launch(self, launch):
-        Prepared(launch, H100).run(Options(watch=True), Observed())
+        PreparedLaunch(launch, H100).run(Options(watch=True), Observed())
 
 
 def ported(texts, target=H100, leave=lambda path, name: False, **options):

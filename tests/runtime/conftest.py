@@ -12,7 +12,7 @@ from support import HEADER
 from xeforge._compat import launches, wrappers
 from xeforge._core.results import Result
 from xeforge._driver import tuning
-from xeforge._runtime import notices, patching, places, result_cache
+from xeforge._runtime import call_target, notices, patching, result_cache
 from xeforge._store import saved_calls
 from xeforge._store.results import Results
 
@@ -45,12 +45,12 @@ def spy(request, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("xeforge._store.state.folder", lambda: tmp_path / "home")
     if not request.node.get_closest_marker("gpu"):
-        monkeypatch.setattr(places, "has_gpu", lambda: False)
+        monkeypatch.setattr(call_target, "has_gpu", lambda: False)
     for owner, name in ((notices, "_given"), (result_cache, "applied"), (patching, "_applied")):
         monkeypatch.setattr(owner, name, type(getattr(owner, name))())
     warnings.simplefilter("error", xeforge.TuningWarning)
-    places._catch_launches.cache_clear()
-    places.of((), {"device": "interpreter"})
+    call_target._catch_launches.cache_clear()
+    call_target.of((), {"device": "interpreter"})
     with launches.handled_by(found := Spy()):
         yield found
     launches._handlers.pop()

@@ -19,7 +19,7 @@ from xeforge._core import guards
 from xeforge._driver import deployment, result_guards, tuning
 from xeforge._edit import withheld
 from xeforge._execution.workload.describe import Describer
-from xeforge._runtime import chooser, result_cache
+from xeforge._runtime import dispatcher, result_cache
 from xeforge._runtime import guards as evaluation
 from xeforge._store import bundles, layouts, saved_calls
 from xeforge._store.keys import file_name
@@ -61,7 +61,7 @@ def served(spy, monkeypatch):
         for number in range(5):
             with monkeypatch.context() as patch:
                 if number == 4:
-                    patch.delattr(chooser.Dispatcher, "dispatch")
+                    patch.delattr(dispatcher.Dispatcher, "dispatch")
                 rounds.append([(call(), spy.is_tuned)[1] for call in calls])
         assert rounds == rounds[:1] * 5
         return rounds[0]
@@ -95,7 +95,7 @@ def test_a_call_that_fails_a_guard_is_tuned_anew_a_few_times_and_then_stays_fast
         mix(*apart(), offset=offset)
         assert spy.is_tuned == (offset < 104)
     assert len(searches) == len(Results().of()) == len(saved_calls.paths()) == 4
-    monkeypatch.delattr(chooser.Dispatcher, "dispatch")
+    monkeypatch.delattr(dispatcher.Dispatcher, "dispatch")
     mix(*apart(), offset=500)
     assert not spy.is_tuned
 

@@ -14,7 +14,7 @@ from xeforge._analysis import origins
 from xeforge._compat import wrappers
 from xeforge._core.results import Edit, Patch
 from xeforge._execution import gpu
-from xeforge._runtime import patching, places
+from xeforge._runtime import call_target, patching
 from xeforge._store import bundles
 from xeforge._store.results import Results
 
@@ -26,9 +26,9 @@ def attach(monkeypatch):
     def run(product, arch):
         facts = {"family": "cuda", "product": product, "arch": arch}
         monkeypatch.setattr(gpu, "attached", lambda index: facts)
-        place = places._on_gpu.__wrapped__("cuda", 0)
+        place = call_target._on_gpu.__wrapped__("cuda", 0)
         place = replace(place, device="interpreter", index=None, is_emulated=True)
-        monkeypatch.setattr(places, "of", lambda *args: place)
+        monkeypatch.setattr(call_target, "of", lambda *args: place)
 
     return run
 

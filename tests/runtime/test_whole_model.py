@@ -17,8 +17,7 @@ from xeforge._compat import wrappers
 from xeforge._core.errors import InputError
 from xeforge._core.results import Edit, Patch
 from xeforge._runtime import patching
-from xeforge._runtime.packing import Packed
-from xeforge._runtime.rehearsal import rehearse
+from xeforge._runtime.model_export import ExportedModel, trial_run
 from xeforge._store import bundles
 
 PLAIN = KERNEL.replace("@xeforge.optimize\n", "").replace("BLOCK=256", "BLOCK=TILE")
@@ -196,7 +195,9 @@ def test_what_a_notebook_defines_is_copied_for_the_workers_and_patched_in_place(
     net = Net()
     """
     net, x = define(OPS, cells, into=notebook).net, torch.ones(10)
-    (packed := Packed(tmp_path, rehearse(net, (x,), {}, False, tmp_path))).save(net, ((x,), {}))
+    (packed := ExportedModel(tmp_path, trial_run(net, (x,), {}, False, tmp_path))).save(
+        net, ((x,), {})
+    )
     text = (path := packed.files[-1]).read_text()
     assert "def scale_four" in text and "unrelated" not in text and "Net()" not in text
     assert "# xeforge: skip\nclass Inner" in text
@@ -221,9 +222,9 @@ def test_the_backward_pass_is_seen_on_request_and_leaves_no_gradient(define, tmp
             return Scale.apply(super().forward(x))
     """
     model, x = define(HELPER, KERNEL, layer).Layer(4, 4), torch.ones(4, requires_grad=True) * 2
-    assert not rehearse(model, (x,), {}, False, tmp_path).saved
+    assert not trial_run(model, (x,), {}, False, tmp_path).saved
     assert (
-        len(rehearse(model, (), {"x": x}, True, tmp_path).saved) == 1 and model.weight.grad is None
+        len(trial_run(model, (), {"x": x}, True, tmp_path).saved) == 1 and model.weight.grad is None
     )
 
 

@@ -1,4 +1,4 @@
-"""`scripts/gpu-check`, on the simulated GPU and behind the stand-in."""
+"""`scripts/gpu-check`, on the simulated GPU and on the fake device."""
 
 import csv
 import json

@@ -14,7 +14,7 @@ import pytest
 
 import simulator
 from support import SCALE, sampled, write, xeforge
-from xeforge._worker.fleet import Lost, Place, Places
+from xeforge._worker.fleet import Slot, SlotPool, WorkerLost
 
 RUN = 'scale(torch.ones(50_000, device="cuda"))\n'
 
@@ -66,15 +66,15 @@ def test_trials_go_to_every_like_gpu_and_to_no_other(tmp_path):
 
 
 def test_a_lost_place_is_not_used_again():
-    places, used = Places([Place(None)] * 2), []
+    places, used = SlotPool([Slot(None)] * 2), []
 
     def job(number):
         used.append(number)
         if number:
-            raise Lost
+            raise WorkerLost
         return "done"
 
-    with places._taken(first=True), pytest.raises(Lost), places._taken(first=False) as number:
+    with places._taken(first=True), pytest.raises(WorkerLost), places._taken(first=False) as number:
         job(number)
     assert places.each(lambda _: places.run(job), range(4)) == ["done"] * 4 and used.count(1) == 1
 

@@ -1,4 +1,4 @@
-"""What scripts expect of a GPU. It must pass under the stand-in for an H100."""
+"""What scripts expect of a GPU. It must pass on the fake device for an H100."""
 
 import threading
 

@@ -146,7 +146,7 @@ class Profiling:
         context.progress(f"profiling {use.view.kernel} with {self._profiler.command}")
         variant.fleet.vacate()
         family = context.target.family
-        setup = replace(variant.setup, device=family, gpu=variant.fleet.place(family, 0).gpu)
+        setup = replace(variant.setup, device=family, gpu=variant.fleet.slot(family, 0).gpu)
         # The request is a file, so the workload's environment goes beside it.
         process = setup.process
         setup = replace(setup, process=replace(process, environ={}))

@@ -15,7 +15,7 @@ from xeforge._core.reports import Check
 from xeforge._core.target import Target
 from xeforge._core.triton_versions import CURRENT_TRITON, release
 from xeforge._driver import machine
-from xeforge._isolation.policy import Means
+from xeforge._isolation.policy import Mechanism
 from xeforge._store import scratch
 from xeforge._worker import isolation
 from xeforge._worker.pool import Pool
@@ -23,10 +23,10 @@ from xeforge._worker.pool import Pool
 _PROBE = "xeforge._execution.probe."
 _GET_TRITON = "pip install 'triton>=3.6,<3.10' (or the one that your GPU's build of torch brings)"
 _ISOLATES = {
-    Means.NAMESPACES: "writes go to a private copy, and there is no network",
-    Means.SECCOMP: "writes go to a scratch folder, and connections are refused",
-    Means.LANDLOCK: "writes and connections are refused",
-    Means.PYTHON: "Python's own writes are refused, and what was seen to write is not replayed",
+    Mechanism.NAMESPACES: "writes go to a private copy, and there is no network",
+    Mechanism.SECCOMP: "writes go to a scratch folder, and connections are refused",
+    Mechanism.LANDLOCK: "writes and connections are refused",
+    Mechanism.PYTHON: "Python's own writes are refused, and what was seen to write is not replayed",
 }
 _GET_ISOLATION = "use Linux 5.9 or later, with seccomp filters or user namespaces allowed"
 
@@ -63,9 +63,9 @@ def _isolation() -> Iterator[Check]:
     remedy = "" if means.redirects else _GET_ISOLATION
     yield Check("isolation", "replays", means.redirects, f"{means}: {_ISOLATES[means]}", remedy)
     remedy = ""
-    if Means.SECCOMP in isolation.available():
+    if Mechanism.SECCOMP in isolation.available():
         state = "seccomp: it goes on, and its later writes are discarded"
-    elif means is Means.PYTHON:
+    elif means is Mechanism.PYTHON:
         state = "it is stopped, so later calls are not recorded"
         remedy = _GET_ISOLATION
     else:

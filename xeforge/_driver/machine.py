@@ -18,7 +18,7 @@ from xeforge._core.settings import Settings
 from xeforge._core.target import Target
 from xeforge._core.triton_versions import same_release
 from xeforge._verify.on_device import Device
-from xeforge._worker.fleet import Host, Lost, Place
+from xeforge._worker.fleet import Host, Slot, WorkerLost
 from xeforge._worker.pool import Pool
 
 _GPU_NODES = {nodes for backend in GPUS.values() for nodes in backend.device_files}
@@ -66,7 +66,7 @@ def _calibrated(pool: Pool, target: Target, selection: Selection) -> Target:
 
 def follow(
     machine: Hardware, settings: Settings, used: Selection, cluster: Sequence[Host]
-) -> tuple[Target, list[Place]]:
+) -> tuple[Target, list[Slot]]:
     """The target and the places for timing, once it is known which GPU the workload `used`."""
     pool = machine.pool
     family = machine.device.name
@@ -78,7 +78,7 @@ def follow(
     own = gpus[used.ordinal]
     targets = [catalogue.attached(each.facts) for each in gpus]
     target = targets[used.ordinal]
-    places = {own.alone.identity: Place(pool, used)}
+    places = {own.alone.identity: Slot(pool, used)}
     # Code that names a GPU by its number would not run where that GPU is the only one.
     is_bound = used.ordinal != 0 or settings.gpu is not None
     if settings.target and target.name != machine.target.name and machine.measures:
@@ -93,10 +93,10 @@ def follow(
     elif not machine.measures:
         return machine.target, list(places.values())
     for host in () if is_bound else (pool, *cluster):
-        with contextlib.suppress(Lost, WorkerError):
+        with contextlib.suppress(WorkerLost, WorkerError):
             for gpu in gpus if host is pool else _visible(host):
                 if gpu.facts["product"] == target.product:
-                    places.setdefault(gpu.alone.identity, Place(host, gpu.alone))
+                    places.setdefault(gpu.alone.identity, Slot(host, gpu.alone))
     stations = list(places.values())
     assert stations[0].gpu is not None
     return _with_named_triton(_calibrated(pool, target, stations[0].gpu), settings), stations

@@ -18,7 +18,7 @@ from xeforge._driver.port import PortProposer
 from xeforge._driver.rewriting import RuleProposer, SearchProposer
 from xeforge._driver.searches import SearchRunner
 from xeforge._driver.workspace import Proposer, Workspace
-from xeforge._execution.workload.reruns import NotRepeatable
+from xeforge._execution.workload.failures import NotRepeatable
 
 if TYPE_CHECKING:
     from xeforge._llm.client import Client

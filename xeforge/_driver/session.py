@@ -30,7 +30,7 @@ from xeforge._store import state
 from xeforge._verify.on_device import Device
 from xeforge._worker import cluster
 from xeforge._worker.env_filter import EnvFilter
-from xeforge._worker.fleet import Fleet, Host, Place, Places
+from xeforge._worker.fleet import Fleet, Host, Slot, SlotPool
 from xeforge._worker.logs import log_folder
 from xeforge._worker.pool import Pool
 
@@ -134,7 +134,7 @@ class Session:
         target, places = machine.follow(self.hardware, self.settings, used, self.cluster_gpus)
         _log.info("the target is %s", target)
         _log.info("timing on %s", [place.gpu for place in places])
-        fleet = replace(self.fleet, stations=Places(places))
+        fleet = replace(self.fleet, stations=SlotPool(places))
         return replace(self, hardware=replace(self.hardware, target=target), fleet=fleet)
 
     def record(self, workload: Workload) -> tuple[Session, Workload, Recording]:
@@ -193,8 +193,8 @@ def open_session(
                 cluster.hosts(settings.ray, _PRELOAD, single | _WORKER_ENV, env_filter, with_gpus)
             )
         local = Fleet.local(pool)
-        lanes = [Place(host) for host in (pool, *cpus)] if cpus else local.lanes.all
-        fleet = Fleet(Places(lanes), local.stations, bool(settings.ray))
+        lanes = [Slot(host) for host in (pool, *cpus)] if cpus else local.lanes.all
+        fleet = Fleet(SlotPool(lanes), local.stations, bool(settings.ray))
         try:
             yield Session(settings, chosen, fleet, gpus, env, logs, progress, started)
         except DiskFull:

@@ -17,9 +17,9 @@ from xeforge._backends.cache import cached
 from xeforge._compat import driver, launches
 from xeforge._core.gpus import Selection
 from xeforge._core.target import Target
-from xeforge._execution import entering, timing
+from xeforge._execution import devices, timing
 from xeforge._execution.interpreter.execute import Observed, Options
-from xeforge._execution.interpreter.launch import Prepared
+from xeforge._execution.interpreter.launch import PreparedLaunch
 
 _LONG_ENOUGH_US = 1000.0
 """A problem is doubled until it takes this long, so that a small GPU is given a small one."""
@@ -38,9 +38,9 @@ def run(device: str, target: Target) -> str:
 
     class Interpreting(launches.Handler):
         def launch(self, launch: launches.Launch) -> Any:
-            Prepared(launch, target).run(Options(), Observed())
+            PreparedLaunch(launch, target).run(Options(), Observed())
 
-    entering.enter(device, target, target.family)
+    devices.enter(device, target, target.family)
     if device == "interpreter":
         launches.install(Interpreting())
     out = torch.zeros(64, dtype=torch.int32, device=target.family)
@@ -89,7 +89,7 @@ def calibrated(target: Target, selection: Selection) -> Target:
     A rate is measured once for each product, and kept beside Triton's cache.
     """
     family = target.family
-    enter = partial(entering.enter, family, target, family, gpu=selection)
+    enter = partial(devices.enter, family, target, family, gpu=selection)
 
     def measured(rate: Callable[[str], float]) -> float:
         def measure() -> float:

@@ -1,5 +1,5 @@
 """Keeps a process that runs the user's code from changing files or reaching the network.
 
-`policy` says what a process may change, and `entering` confines it with the strongest mechanism
+`policy` says what a process may change. `confinement` enforces that with the strongest mechanism
 that the machine has: `namespaces`, a seccomp `supervisor`, `landlock`, or Python's `audit` hooks.
 """

@@ -15,7 +15,7 @@ from typing import Any
 
 from xeforge._isolation import handles
 from xeforge._isolation.overlay import WRITING
-from xeforge._isolation.policy import Means, Policy, current
+from xeforge._isolation.policy import Mechanism, Policy, current
 
 _PATHS: dict[str, tuple[tuple[int, int | None], ...]] = {
     "open": ((0, None),),
@@ -126,7 +126,7 @@ def _effect(policy: Policy, event: str, arguments: tuple[Any, ...]) -> str:
     if event in _SENDING:
         return "reaches the network" if _is_outside(*arguments) else ""
     if event in _STARTING:
-        is_confined = policy.means is Means.LANDLOCK
+        is_confined = policy.means is Mechanism.LANDLOCK
         return "" if is_confined or _calling_package() in _COMPILERS else "starts a program"
     paths = (path for path in _changed_paths(event, arguments) if not path.startswith("/dev/shm/"))
     return next((f"writes to {path}" for path in paths if not policy.allows(path)), "")
@@ -195,7 +195,7 @@ class EffectMonitor:
 def monitor() -> EffectMonitor | None:
     """This process's monitor. There is one only where the kernel cannot isolate a replay."""
     policy = current()
-    return EffectMonitor(policy) if policy and policy.means is Means.PYTHON else None
+    return EffectMonitor(policy) if policy and policy.means is Mechanism.PYTHON else None
 
 
 def unmonitored() -> contextlib.AbstractContextManager[None]:

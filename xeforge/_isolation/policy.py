@@ -12,7 +12,7 @@ VARIABLE = "XEFORGE_ISOLATED"
 """Holds the policy, for every process that is under it."""
 
 
-class Means(enum.StrEnum):
+class Mechanism(enum.StrEnum):
     """The mechanisms of isolation, from the strongest to the weakest."""
 
     NAMESPACES = "namespaces"
@@ -23,14 +23,14 @@ class Means(enum.StrEnum):
     @property
     def redirects(self) -> bool:
         """Whether a write is sent elsewhere, and not refused."""
-        return self in (Means.NAMESPACES, Means.SECCOMP)
+        return self in (Mechanism.NAMESPACES, Mechanism.SECCOMP)
 
 
 @dataclass(frozen=True)
 class Policy:
     """The isolation of one process tree. It travels to each process in an environment variable."""
 
-    means: Means
+    means: Mechanism
     scratch: str
     """The real path of a folder of the process's own, which is removed after it."""
     writable: tuple[str, ...] = ()
@@ -64,7 +64,8 @@ class Policy:
     @classmethod
     def decode(cls, text: str) -> Policy:
         given = json.loads(text)
-        return cls(**given | {"means": Means(given["means"]), "writable": tuple(given["writable"])})
+        given |= {"means": Mechanism(given["means"]), "writable": tuple(given["writable"])}
+        return cls(**given)
 
 
 def is_within(path: str, folders: Iterable[str]) -> bool:

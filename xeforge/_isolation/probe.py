@@ -9,8 +9,8 @@ import socket
 import tempfile
 from pathlib import Path
 
-from xeforge._isolation import entering, landlock
-from xeforge._isolation.policy import Means, Policy
+from xeforge._isolation import confinement, landlock
+from xeforge._isolation.policy import Mechanism, Policy
 
 _TEXT = "as it was"
 _SECONDS = 20
@@ -19,7 +19,7 @@ _SECONDS = 20
 def _misbehave(policy: Policy, folder: str, port: int) -> None:
     """Tries to connect and to change `folder`. Raises if a worker could not work under it."""
     os.chdir(os.path.dirname(folder))
-    entering.enter(policy)
+    confinement.enter(policy)
     with socket.socket() as client:
         if not client.connect_ex(("127.0.0.1", port)) and policy.means.redirects:
             raise OSError("it reaches the network")
@@ -35,7 +35,7 @@ def _misbehave(policy: Policy, folder: str, port: int) -> None:
             raise
 
 
-def _works(means: Means, top: str, server: socket.socket) -> bool:
+def _works(means: Mechanism, top: str, server: socket.socket) -> bool:
     scratch = os.path.join(top, means)
     folder = os.path.join(top, f"{means}-outside", "folder")
     os.mkdir(scratch)
@@ -57,7 +57,7 @@ def _works(means: Means, top: str, server: socket.socket) -> bool:
 def main(top: str) -> None:
     """Prints the name of each that works. `top` is an empty folder."""
     with socket.create_server(("127.0.0.1", 0)) as server:
-        for means in (Means.NAMESPACES, Means.SECCOMP, Means.LANDLOCK):
-            is_possible = means is not Means.LANDLOCK or landlock.is_available()
+        for means in (Mechanism.NAMESPACES, Mechanism.SECCOMP, Mechanism.LANDLOCK):
+            is_possible = means is not Mechanism.LANDLOCK or landlock.is_available()
             if is_possible and _works(means, top, server):
                 print(means, flush=True)

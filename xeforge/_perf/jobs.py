@@ -25,7 +25,7 @@ from xeforge._execution.allocation import Allocator
 from xeforge._execution.fake_device.state import state
 from xeforge._execution.interpreter.analysis import analyse
 from xeforge._execution.interpreter.execute import Observed, Options, check_grid
-from xeforge._execution.interpreter.launch import Prepared, pass_on, tensor_of
+from xeforge._execution.interpreter.launch import PreparedLaunch, pass_on, tensor_of
 from xeforge._execution.workload import program
 from xeforge._execution.workload.build import Inputs
 from xeforge._execution.workload.watchers import TorchMeter
@@ -86,8 +86,8 @@ _compiled: dict[tuple[Any, str], CompileFacts] = {}
 """By specialisation, which launches of many shapes share."""
 
 
-def _prepare(launch: Launch) -> Prepared:
-    return Prepared(launch, program.current().setup.target)
+def _prepare(launch: Launch) -> PreparedLaunch:
+    return PreparedLaunch(launch, program.current().setup.target)
 
 
 def _replayed(entry: Entry, call: Call) -> _Replayed:

@@ -18,7 +18,7 @@ from xeforge._core.work import Resources, Work
 from xeforge._execution.workload.variant import Variant
 from xeforge._perf import cost
 from xeforge._perf.work import traced
-from xeforge._worker.fleet import Lost
+from xeforge._worker.fleet import WorkerLost
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -269,6 +269,6 @@ class LaunchAnalyzer:
             try:
                 return self.variant.ask(_JOBS + job, operation.entry, *args, **where, lane=lane)
             except NoRoom as error:
-                raise Lost(error.message) if lane else error from None
+                raise WorkerLost(error.message) if lane else error from None
 
         return self.variant.fleet.stations.run(timed, first=first)

@@ -16,7 +16,7 @@ from xeforge._core.calls import Array
 from xeforge._core.evidence import SECTOR, DotUse, MemoryUse, OpUse, Profile
 from xeforge._execution.interpreter import formats, trace
 from xeforge._execution.interpreter.analysis import READS, UPDATES, WRITES, origin, widened_from
-from xeforge._execution.interpreter.launch import Prepared
+from xeforge._execution.interpreter.launch import PreparedLaunch
 from xeforge._execution.interpreter.machine import MemoryOp
 
 _TILE_SAMPLES = 6
@@ -241,7 +241,7 @@ def _optimised_runs(body: list[Block], runs: Mapping[Op, float]) -> dict[Op, flo
     return {op: count for op, count in found.items() if op in runs and _counts(op)}
 
 
-def profile(prepared: Prepared) -> Profile:
+def profile(prepared: PreparedLaunch) -> Profile:
     count = math.prod(prepared.grid)
     given = (prepared.kernel, prepared.arguments, prepared.grid)
     tiles = trace.trace(*given, trace.spread(count, _TILE_SAMPLES))

@@ -55,8 +55,8 @@ class Bundle:
 
         Call it once the model's modules are imported, and before the model first runs.
         """
-        from xeforge._runtime import chooser, patching, result_cache
+        from xeforge._runtime import dispatcher, patching, result_cache
 
         result_cache.applied += self._results
         patching.apply(self._patches)
-        chooser.forget_all()
+        dispatcher.forget_all()

@@ -14,7 +14,7 @@ from xeforge._compat import wrappers
 from xeforge._core.errors import describe
 from xeforge._core.results import GRID_LIMITS, Result, grid_of
 from xeforge._runtime import guards, keys
-from xeforge._runtime.chooser import MISSING, Dispatcher, generate, is_plain, type_of
+from xeforge._runtime.dispatcher import MISSING, Dispatcher, generate, is_plain, type_of
 from xeforge._runtime.keys import ArgumentOutline, Lookup
 from xeforge._runtime.live_source import Decorated
 from xeforge._runtime.snapshot import Snapshot

@@ -14,7 +14,7 @@ import torch
 from xeforge._analysis.index import dotted_path
 from xeforge._core.errors import describe
 from xeforge._runtime import guards, keys, live_source
-from xeforge._runtime.chooser import Dispatch, Dispatcher, generate, is_plain, type_of
+from xeforge._runtime.dispatcher import Dispatch, Dispatcher, generate, is_plain, type_of
 from xeforge._runtime.keys import ArgumentOutline, Lookup
 from xeforge._runtime.live_source import Decorated
 from xeforge._runtime.notices import Untunable

@@ -20,12 +20,11 @@ from xeforge._core.scope import Scope
 from xeforge._driver import deployment, port_codebase
 from xeforge._execution.fake_device.marks import tensors_in
 from xeforge._report import json_report
-from xeforge._runtime import options, places
+from xeforge._runtime import call_target, options
 from xeforge._runtime.bundle import Bundle
+from xeforge._runtime.call_target import CallTarget
+from xeforge._runtime.model_export import ExportedModel, TrialRun, trial_run
 from xeforge._runtime.notices import Untunable, say
-from xeforge._runtime.packing import Packed
-from xeforge._runtime.places import CallTarget
-from xeforge._runtime.rehearsal import Rehearsal, rehearse
 from xeforge._store import saved_calls, scratch
 
 
@@ -35,10 +34,10 @@ def _arguments(example: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
     return tuple(example) if isinstance(example, tuple | list) else (example,), {}
 
 
-def _place(module: torch.nn.Module, inputs: Any, given: Mapping[str, Any]) -> CallTarget:
+def _call_target(module: torch.nn.Module, inputs: Any, given: Mapping[str, Any]) -> CallTarget:
     tensors = [*tensors_in(inputs), *module.parameters(), *module.buffers()]
     try:
-        return places.of(tensors, options.gathered(given))
+        return call_target.of(tensors, options.gathered(given))
     except Untunable as error:
         hint = "Move it to the GPU, or pass device='interpreter'."
         raise InputError(f"the model cannot be tuned, since {error}", hint) from None
@@ -66,20 +65,24 @@ def _decorated(
     return entries, results
 
 
-def _is_decorated(entry: Mapping[str, Any], seen: Rehearsal) -> bool:
+def _is_decorated(entry: Mapping[str, Any], seen: TrialRun) -> bool:
     """`port` lists these too, as left alone."""
     kernels = {launch["kernel"] for launch in entry["launches"]}
     return bool(kernels) and not entry["changed"] and kernels.isdisjoint(seen.names)
 
 
 def _ported(
-    packed: Packed, name: str, command: Sequence[str], scope: Scope, flags: Mapping[str, Any]
+    exported: ExportedModel,
+    name: str,
+    command: Sequence[str],
+    scope: Scope,
+    flags: Mapping[str, Any],
 ) -> tuple[dict[str, Any], list[Patch]]:
-    if not (files := packed.files):
+    if not (files := exported.files):
         raise InputError(f"{name} has no code but that of installed packages, and no kernel")
     scope = replace(scope, folder=Path(os.path.commonpath([f.parent for f in files])), files=files)
     chosen = settings.resolve(**flags, autotune=False, triton_version=wrappers.VERSION)
-    ported = port_codebase.port(scope, command, chosen, say, places.DEFAULT_TARGET)
+    ported = port_codebase.port(scope, command, chosen, say, call_target.DEFAULT_TARGET)
     if ported.report.failure:
         raise ported.report.failure.error()
     report = json.loads(json_report.ported(ported.report))
@@ -88,7 +91,7 @@ def _ported(
     )
     if not ported.edits:
         return report, []
-    edits, origins = packed.edits({str(source.path): text for source, text in ported.edits})
+    edits, origins = exported.edits({str(source.path): text for source, text in ported.edits})
     return report, [Patch(name, ported.report.target, wrappers.VERSION, edits, origins)]
 
 
@@ -104,28 +107,28 @@ def tune(
     settings.resolve(**flags, **allowed)
     inputs = _arguments(example_inputs)
     name = type(module).__name__
-    place = _place(module, inputs, flags)
-    if place.index is None and not place.target.is_cpu:
-        flags["target"] = place.target.name
-    flags["gpu"] = place.index
+    where = _call_target(module, inputs, flags)
+    if where.index is None and not where.target.is_cpu:
+        flags["target"] = where.target.name
+    flags["gpu"] = where.index
     with scratch.folder() as folder, scratch.folder() as calls:
-        devices = [] if place.index is None else [place.index]
-        family = place.device if devices else ORIGIN.family
+        devices = [] if where.index is None else [where.index]
+        family = where.device if devices else ORIGIN.family
         with torch.random.fork_rng(devices, device_type=family):
-            seen = rehearse(module, *inputs, backward, calls)
+            seen = trial_run(module, *inputs, backward, calls)
         if not (seen.saved or seen.kernels or scope.offload):
             hint = "With offload=True, xeforge looks for torch and NumPy code to make kernels of."
             raise InputError(f"{name} runs no Triton operation that can be tuned", hint)
         report: dict[str, Any] = {"format": json_report.FORMAT, "operations": [], "notes": []}
         patches: list[Patch] = []
         if seen.kernels or scope.offload:
-            (packed := Packed(folder, seen)).save(module, inputs)
-            command = packed.command(place, backward)
-            report, patches = _ported(packed, name, command, scope, {**flags, **allowed})
+            (exported := ExportedModel(folder, seen)).save(module, inputs)
+            command = exported.command(where, backward)
+            report, patches = _ported(exported, name, command, scope, {**flags, **allowed})
         entries, results = _decorated(list(dict.fromkeys(seen.saved)), flags)
     own = (each for each in report["operations"] if not (entries and _is_decorated(each, seen)))
     report["operations"] = [*own, *entries]
-    report.setdefault("target", results[0].key.target if results else place.target.name)
+    report.setdefault("target", results[0].key.target if results else where.target.name)
     if entries and (allowed or scope.agents or scope.max_memory is not None):
         report["notes"].append("a decorated function keeps its own options, and is in no plan")
     return report, Bundle._of(results, patches)

@@ -27,7 +27,7 @@ from xeforge._core.errors import describe
 from xeforge._core.results import Edit, Patch
 from xeforge._edit import withheld
 from xeforge._edit.changes import code_of
-from xeforge._runtime import live_source, options, places, snapshot
+from xeforge._runtime import call_target, live_source, options, snapshot
 from xeforge._runtime.notices import Untunable, warn_once
 
 Step = Callable[[], object]
@@ -247,7 +247,7 @@ def _apply(patch: Patch) -> None:
         wrappers.forget_compiled(kernel)
 
 
-def _fitting(patches: Sequence[Patch], where: places.CallTarget) -> Patch:
+def _fitting(patches: Sequence[Patch], where: call_target.CallTarget) -> Patch:
     """The last of a model's patches that is for this target and this Triton."""
     here = where.target.name
     fitting = [
@@ -264,7 +264,7 @@ def _fitting(patches: Sequence[Patch], where: places.CallTarget) -> Patch:
     problem = f"it is for {', '.join(targets)}, and this is {here}"
     if versions := sorted({each.triton for each in patches if each.target == here}):
         problem = f"it is for Triton {', '.join(versions)}, and this is {wrappers.VERSION}"
-    if where.index is not None and places.has_unlike_gpus(where.device):
+    if where.index is not None and call_target.has_unlike_gpus(where.device):
         problem += " (it goes by the current GPU, so make the model's current first)"
     raise Untunable(problem)
 
@@ -273,7 +273,7 @@ def apply(patches: Sequence[Patch]) -> None:
     """Applies the patches for this machine. One that does not fit warns, and changes nothing."""
     try:
         # With no GPU, this also gives the model's kernels somewhere to run.
-        where = places.of((), options.gathered({}), [each.target for each in patches])
+        where = call_target.of((), options.gathered({}), [each.target for each in patches])
     except Untunable as error:
         warn_once(error.args, f"the bundle is not used, since {error}")
         return

@@ -19,8 +19,8 @@ from xeforge._core.paths import working_folder
 from xeforge._core.results import Key, Result
 from xeforge._edit import withheld
 from xeforge._runtime import options
+from xeforge._runtime.call_target import CallTarget
 from xeforge._runtime.notices import Untunable, say, warn_once
-from xeforge._runtime.places import CallTarget
 from xeforge._store import bundles, damaged, state, upgrade
 from xeforge._store.results import Results
 

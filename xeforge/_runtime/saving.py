@@ -16,9 +16,9 @@ from xeforge._core.results import Key
 from xeforge._edit import withheld
 from xeforge._execution.workload.describe import AutogradContext, Describer, Unrecordable
 from xeforge._runtime import live_source
+from xeforge._runtime.call_target import CallTarget
 from xeforge._runtime.keys import AttributeView, Lookup
 from xeforge._runtime.notices import Untunable
-from xeforge._runtime.places import CallTarget
 from xeforge._runtime.snapshot import Snapshot, is_importable
 from xeforge._store.saved_calls import SavedCall, without_strings
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from xeforge._core.calls import Call
 from xeforge._core.outcomes import Outcome
-from xeforge._execution.workload.resize import SCALAR, Place, places, resized
+from xeforge._execution.workload.resize import SCALAR, SizeSite, places, resized
 from xeforge._verify import numbers
 
 _MAX_PROBES = 250
@@ -37,14 +37,14 @@ class Dim:
     """A size that can change alone, and all that must change with it."""
 
     recorded: int
-    places: tuple[Place, ...]
-    scaled: tuple[Place, ...] = ()
+    places: tuple[SizeSite, ...]
+    scaled: tuple[SizeSite, ...] = ()
     """Multiples of it, such as `2 * n` or `batch * n`."""
-    shifted: tuple[Place, ...] = ()
+    shifted: tuple[SizeSite, ...] = ()
     """Such as `n + 1`."""
-    rounded: tuple[Place, ...] = ()
+    rounded: tuple[SizeSite, ...] = ()
     """Scalars that are the next power of two."""
-    counted: tuple[tuple[Place, int], ...] = ()
+    counted: tuple[tuple[SizeSite, int], ...] = ()
     """Numbers of chunks, each with the length of its chunk."""
     small: int = 0
     """A small value that is known to work."""
@@ -120,7 +120,7 @@ class _Learner:
             return False
         return self._partial is None or outcome.untouched <= self._partial
 
-    def _guesses(self, value: int, groups: dict[int, list[Place]]) -> Iterator[Dim]:
+    def _guesses(self, value: int, groups: dict[int, list[SizeSite]]) -> Iterator[Dim]:
         """The ways in which the places that have one value might change."""
         own = tuple(groups[value])
         dimensions = tuple(place for place in own if place[1] != SCALAR)
@@ -140,7 +140,7 @@ class _Learner:
                     base, tuple(groups[base]), tuple(p for size in multiples for p in groups[size])
                 )
 
-    def _rounded(self, value: int) -> tuple[Place, ...]:
+    def _rounded(self, value: int) -> tuple[SizeSite, ...]:
         """Integers such as a block size that a forward pass worked out and handed on."""
         known = places(self.sizes.call)
         return tuple(
@@ -154,7 +154,7 @@ class _Learner:
 
     def shrink(self) -> None:
         """Largest first, so that the probes soon become cheap."""
-        groups: dict[int, list[Place]] = {}
+        groups: dict[int, list[SizeSite]] = {}
         for place, size in places(self.sizes.call).items():
             groups.setdefault(size, []).append(place)
         for value in sorted(set(groups) - {1}, reverse=True):
@@ -175,7 +175,7 @@ class _Learner:
                     self.sizes = self.sizes.with_dim(len(self.sizes.dims), found)
                     break
 
-    def _counting(self, position: int, place: Place, chunk: int) -> Sizes:
+    def _counting(self, position: int, place: SizeSite, chunk: int) -> Sizes:
         """The sizes, with one place taken from any dim that has it and made to count chunks."""
         dims = [
             replace(
@@ -265,7 +265,7 @@ class _Learner:
             if self._partial is not None and self.works(grown.changed(len(grown.dims) - 1, 3)):
                 self.sizes = grown
 
-    def _parts(self, dim: Dim) -> Iterator[tuple[Place, ...]]:
+    def _parts(self, dim: Dim) -> Iterator[tuple[SizeSite, ...]]:
         dimensions = [place for place in dim.places if place[1] != SCALAR]
         scalars = [place for place in dim.places if place[1] == SCALAR]
         by_axis = [

@@ -14,11 +14,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from xeforge._core.errors import InputError, XeforgeError
-from xeforge._isolation.policy import Means
+from xeforge._isolation.policy import Mechanism
 from xeforge._store import scratch
 from xeforge._worker import isolation
 from xeforge._worker.env_filter import EnvFilter
-from xeforge._worker.fleet import Lost
+from xeforge._worker.fleet import WorkerLost
 from xeforge._worker.pool import Pool, Worker
 
 _MAX_ACTORS = 64
@@ -41,7 +41,7 @@ class _Actor:
 
     def ready(self, needs_kernel: bool) -> None:
         """Raises if the recording counted on the kernel's isolation, and this node has none."""
-        if needs_kernel and isolation.strongest() is Means.PYTHON:
+        if needs_kernel and isolation.strongest() is Mechanism.PYTHON:
             raise XeforgeError("this node cannot isolate a worker")
 
     def call(
@@ -72,7 +72,7 @@ class RemoteHost:
 
 @dataclass(frozen=True, eq=False)
 class _RemoteWorker:
-    """A worker in an actor's pool. It raises `Lost` if the actor is gone."""
+    """A worker in an actor's pool. It raises `WorkerLost` if the actor is gone."""
 
     _ray: Any
     _actor: Any
@@ -84,7 +84,7 @@ class _RemoteWorker:
             pending = self._actor.call.remote(self._number, self._setup, job, args, seconds)
             succeeded, result = self._ray.get(pending, timeout=seconds + _GRACE_SECONDS)
         except self._ray.exceptions.RayError as error:
-            raise Lost(str(error)) from None
+            raise WorkerLost(str(error)) from None
         if not succeeded:
             raise result
         return result
@@ -126,7 +126,7 @@ def hosts(
         count = min(_MAX_ACTORS, int(ray.available_resources().get(resource, 0)))
         remote = ray.remote(_Actor).options(**needs).remote
         actors = [remote(preload, environ, env_filter) for _ in range(count)]
-        needs_kernel = isolation.strongest() is not Means.PYTHON
+        needs_kernel = isolation.strongest() is not Mechanism.PYTHON
         answers = [actor.ready.remote(needs_kernel) for actor in actors]
         if answers:
             ray.wait(answers, num_returns=len(answers), timeout=_START_SECONDS)

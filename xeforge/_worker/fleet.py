@@ -21,7 +21,7 @@ _WORKERS_IN_A_CLUSTER = 8
 """On a cluster, the searches of several kernels share each GPU."""
 
 
-class Lost(Exception):
+class WorkerLost(Exception):
     """A remote worker is gone, or a spare GPU is unusable, through no fault of the job."""
 
 
@@ -40,7 +40,7 @@ class Host(Protocol):
 
 
 @dataclass(frozen=True)
-class Place:
+class Slot:
     """Where one job can run at a time: on a host, and perhaps on one of its GPUs."""
 
     host: Host
@@ -74,11 +74,11 @@ def in_threads(
         executor.shutdown(wait=False, cancel_futures=True)
 
 
-class Places:
-    """Hands out free places. The first is on this machine, so it is never lost."""
+class SlotPool:
+    """Hands out free slots. The first is on this machine, so it is never lost."""
 
-    def __init__(self, places: Iterable[Place]) -> None:
-        self.all = list(places)
+    def __init__(self, slots: Iterable[Slot]) -> None:
+        self.all = list(slots)
         self._free = set(range(len(self.all)))
         self._lost: set[int] = set()
         self._changed = threading.Condition()
@@ -90,7 +90,7 @@ class Places:
             self._free.remove(number := min(self._free))
         try:
             yield number
-        except Lost:
+        except WorkerLost:
             self._lost.add(number)
             raise
         finally:
@@ -100,28 +100,28 @@ class Places:
 
     @contextlib.contextmanager
     def idle(self, number: int) -> Iterator[None]:
-        """Waits for the job that a place is running, and lets no other start meanwhile."""
+        """Waits for the job that a slot is running, and lets no other start meanwhile."""
         with self._changed:
             self._changed.wait_for(lambda: number in self._free | self._lost)
             yield
 
     def run(self, job: Callable[[int], Result], *, first: bool = False) -> Result:
-        """Gives the job a free place's number, and another's if that one is lost."""
+        """Gives the job a free slot's number, and another's if that one is lost."""
         while True:
-            with contextlib.suppress(Lost), self._taken(first) as number:
+            with contextlib.suppress(WorkerLost), self._taken(first) as number:
                 return job(number)
 
     def each(self, function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
-        """Calls the function from as many threads as there are places."""
+        """Calls the function from as many threads as there are slots."""
         return in_threads(len(self.all), function, items)
 
 
 @dataclass(frozen=True)
 class Fleet:
-    """The places of a run: `lanes` for work on CPUs, and `stations` for work on the device."""
+    """The slots of a run: `lanes` for work on CPUs, and `stations` for work on the device."""
 
-    lanes: Places
-    stations: Places
+    lanes: SlotPool
+    stations: SlotPool
     """One for each GPU, all of one kind."""
     is_cluster: bool = False
     failures: list[str] = field(default_factory=list)
@@ -129,8 +129,8 @@ class Fleet:
 
     @classmethod
     def local(cls, host: Host) -> Fleet:
-        lanes = [Place(host)] * min(_MAX_LOCAL_LANES, len(os.sched_getaffinity(0)))
-        return cls(Places(lanes), Places(lanes[:1]))
+        lanes = [Slot(host)] * min(_MAX_LOCAL_LANES, len(os.sched_getaffinity(0)))
+        return cls(SlotPool(lanes), SlotPool(lanes[:1]))
 
     def note_failure(self, message: str) -> None:
         if message not in self.failures:
@@ -142,10 +142,10 @@ class Fleet:
 
     def vacate(self) -> None:
         """Leaves the GPUs to a program that may need all their memory."""
-        for number, place in enumerate(self.stations.all):
+        for number, slot in enumerate(self.stations.all):
             with self.stations.idle(number):
-                place.vacate()
+                slot.vacate()
 
-    def place(self, device: str, number: int) -> Place:
-        places = (self.lanes if device == "interpreter" else self.stations).all
-        return places[number % len(places)]
+    def slot(self, device: str, number: int) -> Slot:
+        slots = (self.lanes if device == "interpreter" else self.stations).all
+        return slots[number % len(slots)]

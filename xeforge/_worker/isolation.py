@@ -16,7 +16,7 @@ import psutil
 from xeforge import _isolation
 from xeforge._core.errors import InputError
 from xeforge._core.paths import working_folder
-from xeforge._isolation.policy import Means, Policy, is_within
+from xeforge._isolation.policy import Mechanism, Policy, is_within
 from xeforge._store import scratch
 
 SETTING = "XEFORGE_ISOLATION"
@@ -39,21 +39,21 @@ def _working() -> frozenset[str]:
     with scratch.folder() as folder:
         command = _launch("probe", str(folder))
         done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
-    return frozenset({*done.stdout.split(), Means.PYTHON})
+    return frozenset({*done.stdout.split(), Mechanism.PYTHON})
 
 
-def available() -> list[Means]:
+def available() -> list[Mechanism]:
     """The mechanisms that work here and that the setting allows, from the strongest on."""
-    ranked = list(Means)
-    named = os.environ.get(SETTING) or Means.NAMESPACES
+    ranked = list(Mechanism)
+    named = os.environ.get(SETTING) or Mechanism.NAMESPACES
     if named not in ranked[:-1]:
         raise InputError(f"{SETTING} is {named!r}", f"It takes {', '.join(ranked[:-1])}.")
-    found = [means for means in ranked[ranked.index(Means(named)) :] if means in _working()]
+    found = [means for means in ranked[ranked.index(Mechanism(named)) :] if means in _working()]
     # The setting chooses among the kernel's mechanisms. It does not switch them all off.
     return found if len(found) > 1 else [means for means in ranked if means in _working()]
 
 
-def strongest() -> Means:
+def strongest() -> Mechanism:
     return available()[0]
 
 
@@ -74,7 +74,7 @@ def policy(
 ) -> Iterator[Policy]:
     """A policy for a child with this environment. Its scratch folder lasts as long as the block."""
     # Only a supervisor can confine processes that are already running.
-    means = Means.SECCOMP if deferred and Means.SECCOMP in available() else strongest()
+    means = Mechanism.SECCOMP if deferred and Mechanism.SECCOMP in available() else strongest()
     with scratch.folder() as folder:
         paths = (*map(os.path.realpath, writable), *_caches(env))
         yield Policy(means, str(folder), paths, deferred)
@@ -82,4 +82,4 @@ def policy(
 
 def wrapped(command: Sequence[str], under: Policy) -> list[str]:
     """The command line that runs `command` under a policy."""
-    return _launch("entering", under.encode(), *command)
+    return _launch("confinement", under.encode(), *command)

@@ -20,7 +20,7 @@ import psutil
 from xeforge._core.errors import Aborted, StartError, WorkerError
 from xeforge._isolation.policy import Policy
 from xeforge._worker import isolation, serve
-from xeforge._worker.watch import ChildProcess, check_room, memory_limit
+from xeforge._worker.child_process import ChildProcess, check_room, memory_limit
 
 _START_SECONDS = 300.0
 _EXIT_SECONDS = 5.0

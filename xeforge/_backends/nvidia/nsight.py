@@ -25,7 +25,7 @@ from xeforge._backends.profiler import (
 from xeforge._core.errors import InputError, XeforgeError
 from xeforge._isolation.policy import Policy
 from xeforge._store import scratch
-from xeforge._worker import isolation, watch
+from xeforge._worker import child_process, isolation
 
 TOOL = "Nsight Compute"
 HEADS = re.compile(r'"?(ID|File Path|File Name|Kernel Name|Function Name)"?([,;\t])(?! )')
@@ -221,7 +221,7 @@ def _run(
     """Why it failed, if it did."""
     command = [find_ncu() or "ncu", *map(str, arguments)]
     try:
-        ended = watch.run(command, dict(env, LC_ALL="C"), output, _SECONDS, policy=policy)
+        ended = child_process.run(command, dict(env, LC_ALL="C"), output, _SECONDS, policy=policy)
     except OSError as error:
         return f"ncu does not start: {error.strerror}"
     if not ended.status:

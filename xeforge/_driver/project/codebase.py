@@ -133,7 +133,7 @@ class Codebase(Project):
             lines = inventory.definitions[path, name].lines
             if role == "caller" and any(f.line in lines for f in inventory.outlines[path].errors):
                 watched.setdefault(path, set()).add(name)
-        wanted = request.Codebase(
+        wanted = request.CodebaseRequest(
             frozenset(inventory.outlines),
             frozenset(each.name.rpartition(".")[2] for _, each in inventory.jitted()),
             tuple({path: None for (path, _), role in inventory.roles.items() if role != "caller"}),

@@ -19,7 +19,7 @@ from xeforge._driver.project.inventory import Node
 from xeforge._edit import pieces
 from xeforge._edit.patch import Patch
 from xeforge._edit.pieces import Piece
-from xeforge._execution.workload.reruns import NotRepeatable
+from xeforge._execution.workload.failures import NotRepeatable
 from xeforge._passes.unverified import port_statically
 from xeforge._verify.verifier import Verifier
 

@@ -31,7 +31,7 @@ def tensors_of(launch: Launch) -> list[torch.Tensor]:
     return [each for each in map(tensor_of, launch.arguments.values()) if each is not None]
 
 
-class Prepared:
+class PreparedLaunch:
     """A launch whose kernel has been lowered to IR for the target, ready to run or to trace."""
 
     def __init__(self, launch: Launch, target: Target) -> None:
@@ -100,4 +100,4 @@ class Prepared:
 
 def pass_on(launch: Launch, target: Target) -> Any:
     """Leaves a launch to the device. On the interpreter, only gives its compiled kernel."""
-    return Prepared(launch, target).result() if state.interprets else launch.native()
+    return PreparedLaunch(launch, target).result() if state.interprets else launch.native()

@@ -86,11 +86,11 @@ def start() -> None:
         return
     _rerun_as_module()
     from xeforge._execution.workload import instrument
-    from xeforge._isolation import entering
+    from xeforge._isolation import confinement
 
     with open(os.environ[VARIABLE], "rb") as file:
         request = pickle.load(file)
-    entering.begin_process()
+    confinement.begin_process()
     instrument.for_recording(request)
     atexit.register(_report_private, request.folder)
     atexit.register(_report_effects, request.folder)

@@ -18,7 +18,7 @@ from xeforge._core.paths import real_path
 from xeforge._execution.fake_device.marks import tensors_in
 from xeforge._execution.workload.describe import values_of
 from xeforge._execution.workload.events import Eager, OutputEvent
-from xeforge._execution.workload.request import Codebase
+from xeforge._execution.workload.request import CodebaseRequest
 
 _MAX_TENSORS = 64
 _MAX_ELEMENTS = 1 << 24
@@ -28,7 +28,7 @@ _MAX_ELEMENTS = 1 << 24
 class Outputs(threading.local):
     """Reports what the outermost modules and functions that launch a kernel return."""
 
-    def __init__(self, emit: Callable[[object], None], codebase: Codebase) -> None:
+    def __init__(self, emit: Callable[[object], None], codebase: CodebaseRequest) -> None:
         self._emit = emit
         self._codebase = codebase
         self._eager: set[str] = set()

@@ -24,7 +24,7 @@ from xeforge._core.calls import BARE_LAUNCH, Call, Entry, Named
 from xeforge._core.errors import ImportFailure, NoRoom, StartError, WorkerError, describe
 from xeforge._core.paths import real_path
 from xeforge._edit.slicing import drop_workload, launch_alone
-from xeforge._execution import allocation, entering, gpu
+from xeforge._execution import allocation, devices, gpu
 from xeforge._execution.fake_device.state import state
 from xeforge._execution.workload import comparisons, instrument, loader
 from xeforge._execution.workload.variant import Setup
@@ -76,7 +76,7 @@ class LoadedProgram:
             sys.path.insert(0, str(import_root(Path(setup.path))[0]))
         try:
             given = (setup.device, setup.target, process.family)
-            entering.enter(*given, strict=bool(setup.platform), gpu=setup.gpu)
+            devices.enter(*given, strict=bool(setup.platform), gpu=setup.gpu)
             launches.install(_NoLaunches())
             self.tricks = TrickWatcher()
         except Exception as error:

@@ -21,12 +21,12 @@ from xeforge._core import private
 from xeforge._core.calls import LaunchRecord, Process, Recording
 from xeforge._core.errors import WorkloadError
 from xeforge._core.target import Target
-from xeforge._execution.workload import bootstrap, channel, events, reruns, script
-from xeforge._execution.workload.request import Codebase, RecordRequest
-from xeforge._execution.workload.reruns import Baseline, NotRepeatable
-from xeforge._isolation.policy import Means, Policy
+from xeforge._execution.workload import bootstrap, channel, events, failures, script
+from xeforge._execution.workload.failures import Baseline, NotRepeatable
+from xeforge._execution.workload.request import CodebaseRequest, RecordRequest
+from xeforge._isolation.policy import Mechanism, Policy
 from xeforge._store import scratch
-from xeforge._worker import isolation, logs, watch
+from xeforge._worker import child_process, isolation, logs
 
 _FAMILY = re.compile(rf"[\"'._]({'|'.join(FAMILIES)})\b")
 _NO_PROCESS = Process("", (), (), "", {}, "", "", frozenset())
@@ -67,7 +67,7 @@ class Workload:
     log: Path
     seconds: float
     reading: bool = False
-    codebase: Codebase | None = None
+    codebase: CodebaseRequest | None = None
     before: Callable[[], None] = lambda: None
     """Clears the GPU of workers, since the workload may need all its memory."""
     baseline: Baseline = field(default_factory=Baseline, compare=False)
@@ -118,13 +118,13 @@ class Workload:
         setting = "XEFORGE_WORKLOAD_TIMEOUT"
         try:
             with logs.filtered(self.log) as output:
-                ended = watch.run(command, env, output, self.seconds, setting, policy)
+                ended = child_process.run(command, env, output, self.seconds, setting, policy)
         except OSError as error:
             raise WorkloadError(f"cannot run {shlex.join(command)}: {error.strerror}") from None
         if not (code := ended.status):
             return ended.passed
         how = f"exit status {code}" if code > 0 else f"signal {signal.Signals(-code).name}"
-        return f"{reruns.cause_in(self.log.read_text(errors='replace'))} ({how})".strip()
+        return f"{failures.cause_in(self.log.read_text(errors='replace'))} ({how})".strip()
 
     def _request(self, texts: Mapping[str, str], folder: str) -> RecordRequest:
         file = str(self.source.path) if self.source else ""
@@ -132,7 +132,7 @@ class Workload:
         if self.source:
             texts = {file: self.source.text, **texts}
         own = frozenset(name for text in texts.values() for name in index(text).kernels)
-        codebase = codebase or Codebase(frozenset(texts), own, (file,))
+        codebase = codebase or CodebaseRequest(frozenset(texts), own, (file,))
         codebase = replace(codebase, kernels=codebase.kernels | own)
         given = (self.target, self.device, self._family(), folder, self.reading)
         return RecordRequest(file, dict(texts), codebase, *given)
@@ -140,7 +140,7 @@ class Workload:
     def _run(self, texts: Texts, *, isolated: bool, writable: Sequence[Path] = ()) -> _Run:
         """A run that is not isolated gets a deferred policy, if it may need confining later."""
         self.before()
-        may_confine = self.device == "interpreter" or isolation.strongest() is Means.PYTHON
+        may_confine = self.device == "interpreter" or isolation.strongest() is Mechanism.PYTHON
         with contextlib.ExitStack() as stack:
             folder = stack.enter_context(scratch.folder())
             policy = None
@@ -157,10 +157,10 @@ class Workload:
         _note_private(found)
         failure = private.blanked(failure)
         output = self.log.read_text(errors="replace") if failure else ""
-        tests = reruns.failed_tests(output)
-        failures = tests or ([reruns.identity(failure, output, request.texts)] if failure else [])
-        is_refused = (isolated or was_confined) and reruns.shows_refusal(output)
-        return _Run(found, failure, frozenset(failures), bool(tests), is_refused)
+        tests = failures.failed_tests(output)
+        failed = tests or ([failures.identity(failure, output, request.texts)] if failure else [])
+        is_refused = (isolated or was_confined) and failures.shows_refusal(output)
+        return _Run(found, failure, frozenset(failed), bool(tests), is_refused)
 
     def record(self, texts: Texts | None = None) -> Recording:
         """Records a run in which these files are taken to hold these texts.
@@ -196,8 +196,8 @@ class Workload:
         is_replay = not _REPLAYS.isdisjoint(self.command)
         run = self._run(texts, isolated=is_replay)
         means = isolation.strongest()
-        was_cut_short = run.failure == watch.STOPPED or (run.is_refused and not is_replay)
-        if means is Means.PYTHON:
+        was_cut_short = run.failure == child_process.STOPPED or (run.is_refused and not is_replay)
+        if means is Mechanism.PYTHON:
             self.baseline.hazard = self._hazard(run)
         elif was_cut_short:
             # A run that is isolated from its start has nothing open, and can read what it writes.
@@ -208,7 +208,7 @@ class Workload:
 
     def _hazard(self, run: _Run) -> str:
         """Why the workload must not be run again, on a machine that cannot isolate it."""
-        if run.failure == watch.STOPPED:
+        if run.failure == child_process.STOPPED:
             return "was not seen to its end"
         if self.command and not os.path.basename(self.command[0]).startswith(("python", "pytest")):
             return "is not a Python program"
@@ -223,7 +223,7 @@ class Workload:
             causes.append("the workload asked for a GPU's times")
         if not causes:
             return []
-        if run.failure == watch.STOPPED:
+        if run.failure == child_process.STOPPED:
             stopped = "the workload was stopped before it got made-up values, since it could not be"
             return [*causes, f"{stopped} isolated, so later calls may be missing"]
         return [
@@ -239,7 +239,7 @@ class Workload:
         operations = events.operations(found)
         skipped = any(isinstance(event, LaunchRecord) for event in found)
         # A codebase's tests may fail here and there, as they did before xeforge came.
-        may_fail = skipped or failure == watch.STOPPED or (run.has_tests and self.codebase)
+        may_fail = skipped or failure == child_process.STOPPED or (run.has_tests and self.codebase)
         is_rerun = self.baseline.first is not None
         if failure and not ((operations and (may_fail or is_excused)) or (is_excused and is_rerun)):
             hint = f"Its output is in {self.log}"
@@ -256,7 +256,7 @@ class Workload:
             message = f"the workload launched no kernel of {self.source.shown}"
             raise WorkloadError(notes[0] if notes else message, "" if notes else hint)
         notes += self._made_up_notes(run)
-        if failure and failure != watch.STOPPED:
+        if failure and failure != child_process.STOPPED:
             notes.append(f"the workload then failed, so later calls may be missing: {failure}")
         own = import_root(self.source.path)[1] if self.source else ""
         process = replace(

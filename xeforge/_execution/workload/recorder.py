@@ -30,12 +30,12 @@ from xeforge._core.calls import BARE_LAUNCH, Call, Entry, Process, TensorSpec
 from xeforge._core.errors import CannotRun, InputError, KernelFault, TooBig
 from xeforge._core.paths import real_path, working_folder
 from xeforge._edit.slicing import launch_alone
-from xeforge._execution import entering, gpu
+from xeforge._execution import devices, gpu
 from xeforge._execution.fake_device import assignments, dependence, marks
 from xeforge._execution.fake_device.state import state
 from xeforge._execution.interpreter.arithmetic import Numerics
 from xeforge._execution.interpreter.execute import Observed, Options
-from xeforge._execution.interpreter.launch import Prepared, pass_on
+from xeforge._execution.interpreter.launch import PreparedLaunch, pass_on
 from xeforge._execution.workload import channel, events, instrument
 from xeforge._execution.workload.describe import Describer, Unrecordable, module_name
 from xeforge._execution.workload.events import CallEvent, Unusable
@@ -44,7 +44,7 @@ from xeforge._execution.workload.outputs import Outputs
 from xeforge._execution.workload.request import RecordRequest
 from xeforge._execution.workload.sampler import HostClock, Sampler
 from xeforge._isolation import audit
-from xeforge._isolation import entering as isolation
+from xeforge._isolation import confinement as isolation
 
 _LAUNCH_SECONDS = 3.0
 _TOTAL_SECONDS = 40.0
@@ -305,7 +305,7 @@ class Recorder(launches.Handler):
             self._process = process
             self._emit(process)
 
-    def _interpret(self, launch: Launch, prepared: Prepared) -> str:
+    def _interpret(self, launch: Launch, prepared: PreparedLaunch) -> str:
         """Runs the launch on the interpreter. Returns why it did not, if it did not."""
         only_if_small = state.benchmarking or (self._seconds > _TOTAL_SECONDS and not self._outputs)
         if self._request.reading and not only_if_small:
@@ -332,7 +332,7 @@ class Recorder(launches.Handler):
         if not state.interprets:
             return launch.native()
         if launch.site is not self._thread.tuned:
-            Prepared(launch, self._request.target)
+            PreparedLaunch(launch, self._request.target)
             self._thread.tuned = launch.site
         return None
 
@@ -354,7 +354,7 @@ class Recorder(launches.Handler):
         if ours and (state.capturing if state.installed else gpu.is_capturing()):
             self._emit(events.Captured(launch.name))
         if state.interprets:
-            prepared = Prepared(launch, self._request.target)
+            prepared = PreparedLaunch(launch, self._request.target)
             skipped = self._interpret(launch, prepared)
             result = prepared.result()
         else:
@@ -404,7 +404,7 @@ def _comes_with_module(frame: FrameType, name: str) -> bool:
     return is_code and not local
 
 
-def _make_up(prepared: Prepared) -> None:
+def _make_up(prepared: PreparedLaunch) -> None:
     """Fills the outputs of a skipped launch with numbers that later code can digest."""
     updated = prepared.read_and_written()
     with torch._C.DisableTorchFunction(), torch.no_grad():
@@ -415,7 +415,7 @@ def _make_up(prepared: Prepared) -> None:
 
 
 def start(request: RecordRequest) -> None:
-    entering.enter(request.device, request.target, request.family)
+    devices.enter(request.device, request.target, request.family)
     instrument.hooks.recorder = Recorder(request)
     launches.install(instrument.hooks.recorder)
     instrument.hooks.recorder.start()

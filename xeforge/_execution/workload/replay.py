@@ -23,7 +23,7 @@ from xeforge._execution.fake_device.state import state
 from xeforge._execution.interpreter.analysis import analyse
 from xeforge._execution.interpreter.arithmetic import Numerics
 from xeforge._execution.interpreter.execute import Observed, Options
-from xeforge._execution.interpreter.launch import Prepared, pass_on
+from xeforge._execution.interpreter.launch import PreparedLaunch, pass_on
 from xeforge._execution.interpreter.memory import place
 from xeforge._execution.workload import program
 from xeforge._execution.workload.build import Inputs, on_gpu
@@ -73,7 +73,7 @@ class _Replayer(launches.Handler):
         with meter().paused():
             return pass_on(launch, program.current().setup.target)
 
-    def _interpret(self, prepared: Prepared) -> None:
+    def _interpret(self, prepared: PreparedLaunch) -> None:
         self.seconds += prepared.seconds()
         if self.seconds > self.run.seconds:
             raise TooBig("it is too big to interpret")
@@ -89,15 +89,16 @@ class _Replayer(launches.Handler):
     def _launch(self, launch: Launch) -> Any:
         program.current().tricks.note_launch(launch.arguments)
         self.log.add(launch.site, record_of(launch))
+        target = program.current().setup.target
         if not state.interprets:
             if state.installed:
-                self.seconds += Prepared(launch, program.current().setup.target).compiled_seconds()
+                self.seconds += PreparedLaunch(launch, target).compiled_seconds()
             if self.seconds > self.run.seconds:
                 raise TooBig("it would take the CPU too long")
             return launch.native()
         if launch.site.benchmarking and self.log.trials > _TRIALS:
             return None  # The first trials have shown whether tuning leaves a trace.
-        prepared = Prepared(launch, program.current().setup.target)
+        prepared = PreparedLaunch(launch, target)
         self.outputs |= _storages(prepared.written().values())
         if self.run.counts_only:
             if len(self.log.records) > _COUNTED_LAUNCHES:

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Codebase:
+class CodebaseRequest:
     """The code whose calls and launches are to be recorded."""
 
     files: frozenset[str]
@@ -34,7 +34,7 @@ class RecordRequest:
     """Empty for a whole codebase."""
     texts: Mapping[str, str]
     """What some files are taken to hold, which may be a rewrite of what is on disk."""
-    codebase: Codebase
+    codebase: CodebaseRequest
     target: Target
     device: str
     family: str

@@ -12,13 +12,13 @@ import numpy as np
 
 from xeforge._core.calls import Array, Call, TensorSpec
 
-Place = tuple[str, int]
+SizeSite = tuple[str, int]
 """Where a size occurs: a tensor's path and an axis, or a scalar's path and SCALAR."""
 SCALAR = -1
 _PADDING = 16
 
 
-def places(call: Call) -> dict[Place, int]:
+def places(call: Call) -> dict[SizeSite, int]:
     """Every dimension, and every integer that equals one and so may have to move with it."""
     found = {
         (path, axis): size
@@ -105,7 +105,7 @@ def _indices(
 
 
 def _rebuild(
-    call: Call, change: Callable[[str, TensorSpec], TensorSpec], sizes: Mapping[Place, int]
+    call: Call, change: Callable[[str, TensorSpec], TensorSpec], sizes: Mapping[SizeSite, int]
 ) -> Call:
     """Applies `change` to each tensor. Scalars that equalled a stride or a count go along."""
     scalars = {path: size for (path, axis), size in sizes.items() if axis == SCALAR}
@@ -142,7 +142,7 @@ def _rebuild(
     return replace(call.map(follow), launches=())
 
 
-def resized(call: Call, sizes: Mapping[Place, int], seed: int = 0) -> Call:
+def resized(call: Call, sizes: Mapping[SizeSite, int], seed: int = 0) -> Call:
     """The call with a new size at each place."""
     became: dict[int, int] = {}
     for place, size in places(call).items():

@@ -16,7 +16,7 @@ from xeforge._core.errors import describe
 from xeforge._core.specs import SpecCase, SpecInput
 from xeforge._execution.fake_device.state import state
 from xeforge._execution.workload.script import MODEL_CLASSES, load
-from xeforge._worker.watch import memory_limit
+from xeforge._worker.child_process import memory_limit
 
 _RTOL = 0.01
 _INTEGERS = (0, 10)

@@ -18,7 +18,7 @@ from xeforge._core.calls import Call, Entry, Operation, Process
 from xeforge._core.gpus import Selection
 from xeforge._core.outcomes import Case, Outcome, Run
 from xeforge._core.target import Target
-from xeforge._worker.fleet import Fleet, Lost, Runner
+from xeforge._worker.fleet import Fleet, Runner, WorkerLost
 
 _PROBED_CALLS = 24
 _log = logging.getLogger(__name__)
@@ -89,7 +89,7 @@ class Variant:
 
     def close(self) -> None:
         for (device, _, lane), worker in self._workers.items():
-            self.fleet.place(device, lane).forget(worker)
+            self.fleet.slot(device, lane).forget(worker)
             worker.close()
 
     def with_text(self, text: str, path: str | None = None) -> Variant:
@@ -110,15 +110,15 @@ class Variant:
                 raise errors.OutOfTime
             if key not in self._workers:
                 self._workers[key] = self._start(*key)
-            if (place := self.fleet.place(device, lane)).gpu is not None:
-                place.make_room_for(self._workers[key], self.fleet.workers_on_a_gpu)
+            if (slot := self.fleet.slot(device, lane)).gpu is not None:
+                slot.make_room_for(self._workers[key], self.fleet.workers_on_a_gpu)
             try:
                 with _logged(f"{job.rpartition('.')[2]} on {device} {lane}"):
                     return self._workers[key].call(job, *args, seconds=min(seconds, left))
             except errors.StartError as error:
-                if lane and place.gpu is not None:
+                if lane and slot.gpu is not None:
                     _log.info("a spare GPU is left out, since a worker cannot start: %s", error)
-                    raise Lost(error.message) from None
+                    raise WorkerLost(error.message) from None
                 message = f"a worker cannot start on the {device} device: {error}"
                 raise errors.Fatal(message) from None
             except errors.WorkerError as error:
@@ -133,12 +133,12 @@ class Variant:
                 raise
 
     def _start(self, device: str, platform: str, lane: int) -> Runner:
-        place = self.fleet.place(device, lane)
-        setup = replace(self.setup, device=device, platform=platform, gpu=place.gpu)
-        setup = replace(setup, remote=place.host is not self.fleet.lanes.all[0].host)
+        slot = self.fleet.slot(device, lane)
+        setup = replace(self.setup, device=device, platform=platform, gpu=slot.gpu)
+        setup = replace(setup, remote=slot.host is not self.fleet.lanes.all[0].host)
         if platform not in ("", setup.target.family):
             setup = replace(setup, target=catalogue.origin_twin(setup.target))
-        return place.host.worker("xeforge._execution.workload.program.open_session", setup)
+        return slot.host.worker("xeforge._execution.workload.program.open_session", setup)
 
     def _replay(self, entry: Entry, case: Case, run: Run, lane: int) -> Outcome:
         job = "xeforge._execution.workload.replay.replay"

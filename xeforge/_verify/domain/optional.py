@@ -12,13 +12,13 @@ import numpy as np
 
 from xeforge._core.calls import Array, Named, TensorSpec
 from xeforge._core.outcomes import Case, Outcome
-from xeforge._execution.workload.resize import Place
+from xeforge._execution.workload.resize import SizeSite
 from xeforge._verify.domain.changes import FLOATS, Aspect, Change
 from xeforge._verify.domain.scalars import Alternatives, setting, with_argument
 from xeforge._verify.domain.source_facts import SourceFacts, name_of
 from xeforge._verify.trials import Trial
 
-Axes = tuple[Place, ...]
+Axes = tuple[SizeSite, ...]
 """A shape, as the axes of other arguments and results that it is made of."""
 _MOST_SHAPES = 16
 _BOUNDARIES = re.compile(r"cu_|indptr")

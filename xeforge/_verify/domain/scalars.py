@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from xeforge._core.calls import LAUNCH_OPTIONS, Call, Named, TensorSpec
-from xeforge._execution.workload.resize import SCALAR, Place, places, resized
+from xeforge._execution.workload.resize import SCALAR, SizeSite, places, resized
 from xeforge._verify.domain.changes import FLOATS, MOST_TENSORS, Aspect, Change, distinct, on_call
 from xeforge._verify.domain.source_facts import SourceFacts, name_of
 from xeforge._verify.sizes import Sizes
@@ -69,7 +69,7 @@ def _is_power_of_two(value: int) -> bool:
     return value > 0 and not value & (value - 1)
 
 
-def _group_counts(call: Call, group: int) -> dict[Place, Place]:
+def _group_counts(call: Call, group: int) -> dict[SizeSite, SizeSite]:
     """The axes that count the groups of another, as quantization scales do, each with that one."""
     sizes = {place: size for place, size in places(call).items() if place[1] != SCALAR}
     return {
@@ -80,7 +80,9 @@ def _group_counts(call: Call, group: int) -> dict[Place, Place]:
     }
 
 
-def _regrouped(change: Change, path: str, value: int, counts: Mapping[Place, Place]) -> Change:
+def _regrouped(
+    change: Change, path: str, value: int, counts: Mapping[SizeSite, SizeSite]
+) -> Change:
     def regroup(call: Call) -> Call:
         sizes = places(call)
         moved = {count: -(-sizes[whole] // value) for count, whole in counts.items()}

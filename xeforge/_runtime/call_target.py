@@ -57,7 +57,7 @@ def _catch_launches() -> None:
     """From now on, runs launches on the CPU's tensors with the interpreter or with OpenCL."""
     from xeforge._compat import launches
     from xeforge._execution.interpreter.execute import Observed, Options
-    from xeforge._execution.interpreter.launch import Prepared, tensors_of
+    from xeforge._execution.interpreter.launch import PreparedLaunch, tensors_of
 
     class OnCpu(launches.Handler):
         def choose(self, kernel: str, declared: list[Any]) -> Any:
@@ -67,13 +67,13 @@ def _catch_launches() -> None:
             if not all(tensor.is_cpu for tensor in tensors_of(launch)):
                 return launch.native()
             with _on_cpu:
-                place = _current[0]
-                if place.device == "opencl":
+                where = _current[0]
+                if where.device == "opencl":
                     from xeforge._backends.cpu import opencl
 
                     given = (launch.kernel, launch.arguments, launch.options, launch.grid)
-                    return opencl.run(*given, place.target)
-                prepared = Prepared(launch, place.target)
+                    return opencl.run(*given, where.target)
+                prepared = PreparedLaunch(launch, where.target)
                 prepared.run(Options(), Observed())
                 return prepared.result()
 
@@ -123,8 +123,8 @@ def of(
     is_cpu = device == "opencl" and not named
     target = cpu_target() if is_cpu else catalogue.named(named or _default(bundled))
     has_own = wrappers.is_interpreted() or (wrappers.has_driver() and not device)
-    place = CallTarget(target, device or "interpreter", is_emulated=not has_own)
-    if place.is_emulated:
-        with place.entered():
+    where = CallTarget(target, device or "interpreter", is_emulated=not has_own)
+    if where.is_emulated:
+        with where.entered():
             _catch_launches()
-    return place
+    return where

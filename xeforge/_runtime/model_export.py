@@ -1,18 +1,23 @@
-"""Hands a live model to `port` as a codebase with a workload, and takes its edits back."""
+"""Hands a live model to `port` as a codebase with a workload, and takes its edits back.
+
+A trial run of a copy of the model shows which Triton operations it has.
+"""
 
 from __future__ import annotations
 
 import ast
 import contextlib
+import copy
 import json
 import os
 import pickle
 import sys
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from types import SimpleNamespace
+from types import FrameType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -26,18 +31,91 @@ from xeforge._core import private
 from xeforge._core.errors import InputError, describe
 from xeforge._core.results import Edit, Origin
 from xeforge._edit import withheld
+from xeforge._execution.fake_device.marks import tensors_in
 from xeforge._execution.workload import saved_model
 from xeforge._execution.workload.describe import dtype_name, module_name
 from xeforge._execution.workload.instrument import is_installed
-from xeforge._runtime import live_source, patching, snapshot
+from xeforge._runtime import decorator, dispatcher, kernel_path, live_source, patching, snapshot
+from xeforge._runtime.call_target import CallTarget
 from xeforge._runtime.notices import Untunable
-from xeforge._runtime.places import CallTarget
-from xeforge._runtime.rehearsal import Rehearsal
 from xeforge._runtime.saving import search_path
 from xeforge._runtime.snapshot import LIBRARIES, Snapshot, is_importable
 
 _SCRIPT = "xeforge_script"
 """The module that holds a copy of what the script or the notebook defines."""
+_DECORATED = (vars(decorator), vars(kernel_path))
+
+
+@dataclass
+class TrialRun:
+    """What one run of the model launched."""
+
+    saved: list[Path] = field(default_factory=list)
+    """The calls of decorated functions."""
+    kernels: dict[int, Any] = field(default_factory=dict)
+    """The kernels that were launched outside any decorated function."""
+    modules: set[str] = field(default_factory=set)
+    """The modules of the code that led to those launches."""
+
+    @property
+    def names(self) -> set[str]:
+        return {kernel.fn.__name__ for kernel in self.kernels.values()}
+
+    def watch(self, frame: FrameType, event: str, argument: object) -> None:
+        """A `sys.setprofile` hook, which sees each call of a kernel's `run`."""
+        if event != "call" or frame.f_code.co_name != "run":
+            return
+        if not wrappers.is_kernel(kernel := frame.f_locals.get("self")):
+            return
+        spaces = []
+        outer = frame.f_back
+        while outer is not None and outer.f_globals is not globals():
+            spaces.append(outer.f_globals)
+            outer = outer.f_back
+        if not any(space is own for space in spaces for own in _DECORATED):
+            inner = wrappers.layers(kernel)[-1]
+            self.kernels[id(inner)] = inner
+            self.modules.update(space.get("__name__", "") for space in spaces)
+
+
+def _copied(model: torch.nn.Module, inputs: Any) -> Any:
+    """Copies the model and its inputs. Only the weights' memory is shared with the original."""
+    shared: dict[int, Any] = {
+        id(each): torch.nn.Parameter(each.detach(), each.requires_grad)
+        for each in model.parameters()
+        if type(each) is torch.nn.Parameter
+    }
+    members = [each for part in model.modules() for each in vars(part).values()]
+    shared |= {id(each): each for each in members if wrappers.is_kernel(each)}
+    for each in (*members, *tensors_in(inputs)):
+        if isinstance(each, torch.Tensor) and not each.is_leaf:  # torch refuses to copy these.
+            shared[id(each)] = each.detach().clone().requires_grad_()
+    return copy.deepcopy((model, inputs), shared)
+
+
+def trial_run(
+    model: torch.nn.Module,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    backward: bool,
+    folder: Path,
+) -> TrialRun:
+    """Runs the copy. The calls of decorated functions are saved in `folder`."""
+    found = TrialRun()
+    profiler = sys.getprofile()
+    model, (args, kwargs) = _copied(model, (args, kwargs))
+    dispatcher.forget_all()
+    # The backward pass must run in this thread to be seen.
+    with torch.autograd.set_multithreading_enabled(False):
+        dispatcher.collector.saved = found.saved
+        dispatcher.collector.folder = folder
+        sys.setprofile(found.watch)
+        try:
+            saved_model.run(model, args, kwargs, backward)
+        finally:
+            sys.setprofile(profiler)
+            dispatcher.collector.saved = None
+    return found
 
 
 def _package(module: str) -> str:
@@ -59,12 +137,12 @@ def _is_in_script(value: Any) -> bool:
     return not is_importable(home) or "<locals>" in name
 
 
-class Packed:
+class ExportedModel:
     """A live model written to a folder: its pickle, and the source of what its script defines."""
 
-    def __init__(self, folder: Path, rehearsal: Rehearsal) -> None:
+    def __init__(self, folder: Path, trial: TrialRun) -> None:
         self._folder = folder
-        self._rehearsal = rehearsal
+        self._trial = trial
         self._script = Snapshot("", copies=False, keeps_decorator=True)
         self._path = folder / f"{_SCRIPT}.py"
 
@@ -117,7 +195,7 @@ class Packed:
 
     def _add_other_users(self) -> None:
         """A kernel's other launchers limit how it may change, though the model never calls them."""
-        names = self._rehearsal.names
+        names = self._trial.names
         for name, value in list(vars(self._home).items()):
             if name in self._script.objects or not _is_in_script(value):
                 continue
@@ -142,14 +220,14 @@ class Packed:
                 lines.insert(first_line(node) - 1, "# xeforge: skip\n")
         return "".join(lines)
 
-    def command(self, place: CallTarget, backward: bool) -> list[str]:
+    def command(self, where: CallTarget, backward: bool) -> list[str]:
         """The command that runs the saved model, as the workload."""
-        here = "cpu" if place.index is None else place.device
+        here = "cpu" if where.index is None else where.device
         is_casting = torch.is_autocast_enabled(here)
         facts = {
             "sys_path": [str(self._folder), *search_path()],
-            "family": place.target.family,
-            "index": place.index,
+            "family": where.target.family,
+            "index": where.index,
             "autocast": dtype_name(torch.get_autocast_dtype(here)) if is_casting else "",
             "backward": backward,
         }
@@ -159,12 +237,12 @@ class Packed:
     @cached_property
     def _modules(self) -> dict[str, Any]:
         """By file: the user's own, and all of each package that has a part in a launch."""
-        kernels = self._rehearsal.kernels.values()
+        kernels = self._trial.kernels.values()
         wanted = {_package(name) for name in map(_home_of, kernels)}
         found: dict[str, Any] = {}
         for name, module in list(sys.modules.items()):
             file = getattr(module, "__dict__", {}).get("__file__") or ""
-            is_used = name in self._rehearsal.modules or _package(name) in wanted
+            is_used = name in self._trial.modules or _package(name) in wanted
             is_code = file.endswith(".py") and os.path.isfile(file) and is_importable(name)
             is_candidate = is_code and _package(name) not in LIBRARIES
             if is_candidate and (is_used or not is_installed(os.path.realpath(file))):
@@ -178,9 +256,9 @@ class Packed:
 
     def _relied_on(self) -> Iterator[str]:
         """The files of the kernels, of their helpers and of the code that leads to them."""
-        for kernel in self._rehearsal.kernels.values():
+        for kernel in self._trial.kernels.values():
             yield from (os.path.realpath(file) for file, _ in snapshot.survey(kernel).places)
-        yield from (p for p, m in self._modules.items() if m.__name__ in self._rehearsal.modules)
+        yield from (p for p, m in self._modules.items() if m.__name__ in self._trial.modules)
 
     def edits(self, texts: Mapping[str, str]) -> tuple[Sequence[Edit], Sequence[Origin]]:
         """The edits of a bundle, from the new text of each file that has changed."""

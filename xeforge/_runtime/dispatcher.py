@@ -18,11 +18,11 @@ from xeforge._compat import wrappers
 from xeforge._core.errors import XeforgeError, describe
 from xeforge._core.results import Key, Result
 from xeforge._execution import gpu
-from xeforge._runtime import guards, keys, live_source, options, places, result_cache, snapshot
+from xeforge._runtime import call_target, guards, keys, live_source, options, result_cache, snapshot
+from xeforge._runtime.call_target import CallTarget
 from xeforge._runtime.keys import Lookup
 from xeforge._runtime.live_source import Decorated
 from xeforge._runtime.notices import Untunable, warn_once
-from xeforge._runtime.places import CallTarget
 from xeforge._store import scratch, state, upgrade
 from xeforge._store.keys import storable_kind
 
@@ -276,14 +276,14 @@ class Dispatcher:
         mode = "record" if collector.saved is not None else options.mode()
         try:
             bundled = [] if mode == "off" else result_cache.bundled_targets()
-            where = places.of(tensors, self._options, bundled)
+            where = call_target.of(tensors, self._options, bundled)
         except Untunable as error:
             # A launcher may have a path for the CPU, and its next call may be on the GPU.
             if mode != "off":
                 warn_once((self, "device"), f"the original {self.name} runs where {error}")
             return Dispatch(self.original, is_cacheable=False)
         if where.index is not None:
-            self.keys_on_device = places.has_unlike_gpus(where.device)
+            self.keys_on_device = call_target.has_unlike_gpus(where.device)
         if self._is_off or mode == "off" or not all(tensor.numel() for tensor in tensors):
             return Dispatch(self.original, where)
         try:

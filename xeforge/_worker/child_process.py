@@ -103,7 +103,7 @@ class ChildProcess:
 
 
 @dataclass(frozen=True)
-class Ended:
+class CommandResult:
     """How a command ended: with an exit status, or by passing a limit."""
 
     status: int | None
@@ -123,7 +123,7 @@ def run(
     seconds: float,
     setting: str = "",
     policy: Policy | None = None,
-) -> Ended:
+) -> CommandResult:
     """`setting` names what sets the time limit. Raises `OSError` if the command does not start."""
     log.write_bytes(b"")
     if policy:
@@ -135,14 +135,14 @@ def run(
     try:
         while (status := child.status(0.5)) is None:
             if policy and os.path.exists(policy.stop_marker):
-                return Ended(None, STOPPED)
+                return CommandResult(None, STOPPED)
             check_room(log, env)
             if child.memory() > limit:
-                return Ended(None, f"it used more than {limit >> 30} GiB of memory")
+                return CommandResult(None, f"it used more than {limit >> 30} GiB of memory")
             if time.monotonic() > deadline:
                 remedy = f" ({setting} sets the limit)" if setting else ""
-                return Ended(None, f"it did not finish within {seconds:.0f} s{remedy}")
+                return CommandResult(None, f"it did not finish within {seconds:.0f} s{remedy}")
         check_room(log, env)
-        return Ended(status)
+        return CommandResult(status)
     finally:
         child.stop()

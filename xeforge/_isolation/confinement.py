@@ -12,7 +12,7 @@ import threading
 from dataclasses import replace
 
 from xeforge._isolation import audit, landlock, namespaces, supervisor
-from xeforge._isolation.policy import VARIABLE, Means, Policy, current
+from xeforge._isolation.policy import VARIABLE, Mechanism, Policy, current
 
 
 def _use_scratch(policy: Policy) -> None:
@@ -27,17 +27,17 @@ def enter(policy: Policy) -> None:
         policy = replace(policy, writable=(*policy.writable, log))
     os.makedirs(policy.temporary, exist_ok=True)
     os.environ[VARIABLE] = policy.encode()
-    if policy.means is Means.SECCOMP:
+    if policy.means is Mechanism.SECCOMP:
         supervisor.enter(policy)
     if policy.deferred:
         return
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    if policy.means is Means.NAMESPACES:
+    if policy.means is Mechanism.NAMESPACES:
         namespaces.enter(policy)
     # Under a supervisor, Landlock closes the gap between the check of a path and the use of it.
-    is_backup = policy.means is Means.SECCOMP and landlock.is_available()
-    if policy.means is Means.LANDLOCK or is_backup:
-        landlock.restrict((policy.scratch, *policy.writable), tcp=policy.means is Means.LANDLOCK)
+    is_backup = policy.means is Mechanism.SECCOMP and landlock.is_available()
+    if policy.means is Mechanism.LANDLOCK or is_backup:
+        landlock.restrict((policy.scratch, *policy.writable), tcp=not is_backup)
     _use_scratch(policy)
 
 
@@ -64,7 +64,7 @@ def confine() -> None:
     policy = current()
     if policy is None:
         return
-    if policy.deferred and policy.means is not Means.SECCOMP:
+    if policy.deferred and policy.means is not Mechanism.SECCOMP:
         _stop(policy)
     try:
         with contextlib.suppress(FileExistsError):

@@ -77,7 +77,7 @@ def test_the_examples_run(tmp_path, page):
 
 @pytest.mark.slow
 def test_each_whole_program_runs(tmp_path):
-    programs = [b for page in PAGES for b in blocks(page, "python") if b.startswith("import ")]
+    programs = [b for page in PAGES for b in blocks(page, "python") if "import xeforge" in b]
     assert programs
     for program in programs:
         (path := tmp_path / "example.py").write_text(program)
@@ -95,6 +95,13 @@ def test_python_parses_and_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"(?m)^#+ (.*)", target.read_text().lower())
             assert anchor in (re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings), file
+
+
+@pytest.mark.parametrize("page", ["architecture.md", "contributing.md"])
+def test_the_source_files_that_a_page_names_exist(page):
+    named = re.findall(r"`((?:_\w+|tests)/[\w/.*]*)`", PAGES[page].read_text())
+    folders = {name: ROOT / "xeforge" if name[0] == "_" else ROOT for name in named}
+    assert named and [name for name in named if not any(folders[name].glob(name))] == []
 
 
 def test_every_page_option_and_setting_is_listed():

@@ -93,6 +93,7 @@ def test_the_backends_import_neither_torch_nor_triton():
     program = (
         "import sys; from xeforge._backends import GPUS, backend_for, catalogue\n"
         "for name in catalogue.names(): backend_for(catalogue.named(name)).prompt_facts()\n"
+        "assert not {'numpy', 'xeforge._core.evidence'} & sys.modules.keys()\n"
         "for backend in GPUS.values(): backend.profiler()\n"
         "assert not {'torch', 'triton'} & sys.modules.keys()"
     )

@@ -94,6 +94,7 @@ class Backend(ABC):
 
     An instance is bound to a target. What holds for all of a vendor's GPUs is on the class.
     The parent process uses backends too, so a method that needs torch or Triton imports it itself.
+    So does one that needs the cost model's records, which the decorator should not wait for.
     """
 
     vendor: ClassVar[str]
@@ -124,6 +125,7 @@ class Backend(ABC):
     descriptor_helpers: ClassVar[str] = ""
     """Source for the user's file. It defines `descriptor_test`, which guards the descriptors."""
 
+    has_async_copies = False
     has_tma = False
     has_warp_groups = False
     """Whether four warps can multiply together, with their operands in shared memory."""

@@ -9,12 +9,12 @@ from xeforge._backends.base import Obstacle
 from xeforge._backends.intel import toolchain
 from xeforge._backends.intel.backend import XpuBackend
 from xeforge._core.errors import InputError
-from xeforge._core.evidence import CompileFacts
 from xeforge._core.target import CPU
 
 if TYPE_CHECKING:
     from xeforge._analysis.index import Module
     from xeforge._compat.frontend import Specialised
+    from xeforge._core.evidence import CompileFacts
 
 
 class CpuBackend(XpuBackend):

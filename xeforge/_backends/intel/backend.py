@@ -10,18 +10,18 @@ from typing import TYPE_CHECKING, Any
 
 from xeforge._backends import base
 from xeforge._backends.base import Architecture, Backend, GpuBackend, LaunchEvidence, Obstacle
-from xeforge._backends.intel import ocloc, options, performance, toolchain
+from xeforge._backends.intel import ocloc, options, toolchain
 from xeforge._backends.nvidia.backend import OPTIONS as NVIDIA_OPTIONS
-from xeforge._core.calls import Array, Config
-from xeforge._core.evidence import CompileFacts, Finding
 from xeforge._core.triton_versions import release, same_release
-from xeforge._core.work import Resources, Work
 
 if TYPE_CHECKING:
     from xeforge._analysis.index import Module
     from xeforge._backends.profiler import Profiler
     from xeforge._compat.frontend import Specialised
+    from xeforge._core.calls import Array, Config
+    from xeforge._core.evidence import CompileFacts, Finding
     from xeforge._core.reports import Check
+    from xeforge._core.work import Resources, Work
     from xeforge._edit.editor import Editor
 
 _DESCRIPTOR_HELPERS = '''\
@@ -120,9 +120,13 @@ class XpuBackend(Backend):
         return [each for each in portability.obstacles(module) if each.id in portability.IN_KERNELS]
 
     def estimate_resources(self, work: Work, configs: Sequence[Config]) -> Resources:
+        from xeforge._backends.intel import performance
+
         return performance.estimate(work, configs, self.target)
 
     def compiled_resources(self, work: Work, config: Config, facts: CompileFacts) -> Resources:
+        from xeforge._backends.intel import performance
+
         return performance.compiled(work, config, facts, self.target)
 
 
@@ -309,9 +313,13 @@ class IntelBackend(XpuBackend, GpuBackend):
         return [1, 2, 3, 4] if self.target.block_io else []
 
     def register_pressure(self, work: Work, configs: Sequence[Config]) -> Array:
+        from xeforge._backends.intel import performance
+
         return performance.register_pressure(work, configs, self.target)
 
     def findings(self, launch: LaunchEvidence) -> Iterator[Finding]:
+        from xeforge._backends.intel import performance
+
         return performance.findings(launch, self.target)
 
     @classmethod

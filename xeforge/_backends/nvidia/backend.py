@@ -3,22 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from xeforge._backends import base
-from xeforge._backends.base import HARDWARE_FACTS, Architecture, GpuBackend, LaunchEvidence
-from xeforge._core.calls import DEFAULT_WARPS, Config
+from xeforge._backends.base import Architecture, GpuBackend, LaunchEvidence
 from xeforge._core.errors import UnsupportedGpu
-from xeforge._core.evidence import CompileFacts, Finding
 from xeforge._core.target import Target
-from xeforge._core.work import Resources, Work, option
 
 if TYPE_CHECKING:
     from xeforge._backends.profiler import Profiler
     from xeforge._compat.frontend import Specialised
+    from xeforge._core.calls import Config
+    from xeforge._core.evidence import CompileFacts, Finding
+    from xeforge._core.work import Resources, Work
 
 OPTIONS = frozenset(
     {
@@ -28,12 +25,6 @@ OPTIONS = frozenset(
     }
 )
 """The launch options that only NVIDIA's Triton has."""
-_MAX_REGISTERS = 255
-_BASE_REGISTERS = 36
-_NARROWEST_COPY = 4
-"""In bytes. Asynchronous copies, which pipelining needs, move at least four."""
-_GROUP_ROWS = 64
-_GROUP_WARPS = 4
 _DESCRIPTOR_HELPERS = '''\
 def _suits_tma(tensor, rows, width, pitch, step=1, offsets=(), *, size):
     """Whether TMA can reach this matrix, whose elements have `size` bytes."""
@@ -207,69 +198,19 @@ class NvidiaBackend(GpuBackend):
         return [2, 3, 4, 5] if self.has_async_copies else []
 
     def estimate_resources(self, work: Work, configs: Sequence[Config]) -> Resources:
-        target = self.target
-        warps = option(configs, "num_warps", DEFAULT_WARPS)
-        stages = option(configs, "num_stages", self.default_stages)
-        threads = target.warp_size * warps
-        load_bytes = work.load_bytes(threads)
-        ahead = work.feeds_dot & work.in_loop & (stages > 1)
-        ahead &= (load_bytes >= _NARROWEST_COPY) & self.has_async_copies
-        grouped = work.suits_warp_groups(warps, target) & self.has_warp_groups
-        # Each warp holds two steps of its operands, and each load in a loop an address.
-        step_words = np.where(work.on_matrix_units(target), 16, np.minimum(work.k, 16) * 2)
-        operands = (work.operand_rows(warps) * step_words * ~grouped).max(0, initial=0)
-        held = work.tile_bytes * work.feeds_dot * (2 / load_bytes + ~ahead / 4)
-        wanted = _BASE_REGISTERS + (work.live_words + operands + held.sum(0)) / threads
-        limit = np.minimum(_MAX_REGISTERS, target.registers_per_core // threads)
-        registers = np.minimum(wanted, limit)
-        # Without warp groups, the stage that is being multiplied is in registers.
-        copies = np.where(ahead, np.maximum(1, stages - ~grouped.any(0)), 1)
-        shared = (work.tile_bytes * work.feeds_dot * copies).sum(0)
-        fits = shared <= target.shared_per_block
-        spills = 4 * (wanted - registers)
-        return Resources(warps, stages, registers, spills, shared, fits, load_bytes, ahead)
+        from xeforge._backends.nvidia import performance
+
+        return performance.estimate(self, work, configs)
 
     def compiled_resources(self, work: Work, config: Config, facts: CompileFacts) -> Resources:
-        used = self.estimate_resources(work, [config])
-        bits = np.array([facts.load_bits.get(int(line), 0) for line in work.line[:, 0]])[:, None]
-        load_bytes = np.where(work.loads & (bits > 0), bits / 8, used.load_bytes)
-        return replace(
-            used.with_facts(facts),
-            registers=np.array([facts.registers]),
-            spill_bytes=np.array([facts.spill_bytes]),
-            load_bytes=load_bytes,
-            ahead=work.feeds_dot & work.in_loop & (load_bytes >= _NARROWEST_COPY) & facts.pipelined,
-        )
+        from xeforge._backends.nvidia import performance
+
+        return performance.compiled(self, work, config, facts)
 
     def findings(self, launch: LaunchEvidence) -> Iterator[Finding]:
-        """About the matrix units, pipelining and TMA."""
-        target = self.target
-        profile = launch.profile
-        dots = [dot for dot in profile.dots if dot.operand in target.matrix_tflops and dot.in_loop]
-        if not dots:
-            return
-        dot = max(dots, key=lambda dot: dot.runs * dot.m * dot.n * dot.k)
-        warps = launch.config.get("num_warps") or DEFAULT_WARPS
-        stages = launch.config.get("num_stages") or self.default_stages
-        if stages < self.default_stages < dot.runs:
-            message = (
-                f"with num_stages={stages}, each of {dot.runs:.0f} trips waits for its own loads"
-            )
-            yield Finding("shallow-pipeline", dot.line, message, HARDWARE_FACTS, launch.kernel)
-        if not self.has_tma or profile.programs < target.cores:
-            return
-        if self.has_warp_groups and (dot.m < _GROUP_ROWS or warps % _GROUP_WARPS):
-            message = (
-                f"{warps} warps on {dot.m} rows cannot use the {target.name}'s warp-group "
-                f"instructions, which take {_GROUP_WARPS} warps and {_GROUP_ROWS} rows"
-            )
-            yield Finding("no-warp-groups", dot.line, message, HARDWARE_FACTS, launch.kernel)
-        for use in profile.memory:
-            if use.feeds_dot and use.in_loop and use.aligned and not use.described:
-                message = (
-                    f"threads compute the addresses of `{use.argument}`, which TMA could fetch"
-                )
-                yield Finding("no-tma", use.line, message, HARDWARE_FACTS, launch.kernel)
+        from xeforge._backends.nvidia import performance
+
+        return performance.findings(self, launch)
 
     @classmethod
     def profiler(cls) -> Profiler:

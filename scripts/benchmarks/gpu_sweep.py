@@ -20,9 +20,9 @@ from pathlib import Path
 from benchmarks import bundled
 from xeforge._analysis.files import SourceFile
 from xeforge._autotune import space
+from xeforge._autotune.bench import TileChecker
 from xeforge._autotune.exploration import SearchSetup
-from xeforge._autotune.screen import Screen
-from xeforge._autotune.tuner import Tuner
+from xeforge._autotune.tuner import Tuner, Tuning
 from xeforge._core.calls import Config
 from xeforge._core.settings import Settings
 from xeforge._driver.context import open_context
@@ -106,20 +106,24 @@ class Sweep(Tuner):
             if not start or time.monotonic() < self.deadline:
                 yield list(configs[start : start + width])
 
-    def _search(self, freedom, analyzer, output, axes, tuning, start) -> None:
-        uses, screen = self._uses(analyzer), Screen(freedom, partial(self._check, analyzer))
-        configs = list(space.ranked(axes, space.all_configs(freedom, axes), analyzer, uses).configs)
+    def _search(self, tunables, analyzer, writer, start) -> Tuning:
+        if not (axes := self._choices(tunables, analyzer, writer)):
+            return Tuning("none of its settings is free")
+        uses = self._uses(analyzer)
+        tiles = TileChecker(tunables, partial(self._check, analyzer))
+        every = space.all_configs(tunables, axes)
+        configs = list(space.ranked(axes, every, analyzer, uses).configs)
         random.Random(0).shuffle(configs)
         left = [c for c in configs if any(_subject(analyzer, u, c) not in self.table for u in uses)]
         done = len(configs) - len(left)
         for batch in self._batches(analyzer, left):
-            right = list(filter(screen.is_likely, batch))
+            right = list(filter(tiles.is_likely, batch))
             analyzer.each(lambda config: [analyzer.predict(use, config) for use in uses], right)
             for use, config in ((use, config) for use in uses for config in right):
                 if _subject(analyzer, use, config) not in self.table:
-                    self.table.add(_row(analyzer, use, config, self.plan.device))
+                    self.table.add(_row(analyzer, use, config, self.setup.device))
             done += len(batch)
-        tuning.reason = f"{done} of {len(configs)} configs, at {len(uses)} shapes"
+        return Tuning(f"{done} of {len(configs)} configs, at {len(uses)} shapes")
 
 
 def main() -> None:

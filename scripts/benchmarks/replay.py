@@ -9,8 +9,8 @@ import numpy as np
 import optuna
 
 from xeforge._autotune import exploration
-from xeforge._autotune.space import Space
-from xeforge._autotune.study import ConfigTrial, Search
+from xeforge._autotune.space import ConfigTrial, Space
+from xeforge._autotune.study import Search
 
 _JITTER = 0.02
 

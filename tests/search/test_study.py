@@ -11,8 +11,8 @@ import pytest
 
 from xeforge._autotune import shortlist, store, surrogate
 from xeforge._autotune.sampler import Effort
-from xeforge._autotune.space import Space
-from xeforge._autotune.study import ConfigTrial, Search
+from xeforge._autotune.space import ConfigTrial, Space
+from xeforge._autotune.study import Search
 from xeforge._core.errors import OutOfTime, XeforgeError
 from xeforge._core.settings import SAMPLERS
 

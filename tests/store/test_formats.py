@@ -15,8 +15,7 @@ import pytest
 
 from support import ROOT
 from xeforge._autotune import store
-from xeforge._autotune.space import Space
-from xeforge._autotune.study import ConfigTrial
+from xeforge._autotune.space import ConfigTrial, Space
 from xeforge._core.attempts import Alignment, Attempt, Citation
 from xeforge._core.evidence import Finding
 from xeforge._core.verdicts import Tolerance

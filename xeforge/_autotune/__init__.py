@@ -1,1 +1,1 @@
-"""Which parameters are free, and the search for their best values."""
+"""Finds a kernel's tunable parameters, searches them, and writes the best configs back."""

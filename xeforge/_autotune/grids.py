@@ -10,10 +10,9 @@ from xeforge._analysis.flow import Flow
 from xeforge._analysis.index import constexprs, mentioned
 from xeforge._autotune import tiles
 from xeforge._autotune.launch_sites import Division, LaunchSite, is_repeatable
-from xeforge._autotune.tunables import Freedom
+from xeforge._autotune.tunables import Tunables
 from xeforge._core.calls import Config
 from xeforge._edit.editor import Editor
-from xeforge._edit.names import unused, used_in
 
 _MOST_PROGRAMS = ("2**31 - 1", "65535", "65535")
 """Along each axis of a CUDA grid."""
@@ -39,7 +38,7 @@ def _following(
         is_call = isinstance(ast.parse(f"({text})", mode="eval").body, ast.Call)
         return f"({text})" if is_operand and not is_call else text
     text = editor.source(node)
-    (start, _) = editor.span(node)
+    start, _ = editor.span(node)
     children = [child for child in ast.iter_child_nodes(node) if isinstance(child, ast.expr)]
     for child in sorted(children, key=editor.span, reverse=True):
         first, last = (offset - start for offset in editor.span(child))
@@ -47,36 +46,30 @@ def _following(
     return text
 
 
-def _hard_coded(site: LaunchSite, freedom: Freedom) -> dict[Division, str]:
-    found = site.hard_coded(constexprs(freedom.kernel))
-    return {division: tile for division, tile in found.items() if tile in freedom.free}
+def _hard_coded(site: LaunchSite, tunables: Tunables) -> dict[Division, str]:
+    found = site.hard_coded(constexprs(tunables.kernel))
+    return {division: tile for division, tile in found.items() if tile in tunables.free}
 
 
 def _meta(site: LaunchSite) -> str:
-    return (
-        site.meta.arg
-        if site.meta and site.meta.arg != "_"
-        else unused("meta", used_in(site.flow.scope))
-    )
+    return site.meta.arg if site.meta and site.meta.arg != "_" else site.unused_name("meta")
 
 
-def follow_tiles(editor: Editor, site: LaunchSite, freedom: Freedom) -> None:
-    follow = _hard_coded(site, freedom)
+def follow_tiles(editor: Editor, site: LaunchSite, tunables: Tunables) -> None:
+    """Makes a grid that repeats a tile's value look the tile up instead."""
+    follow = _hard_coded(site, tunables)
     if not follow or site.grid is None:
         return
     meta = _meta(site)
     text = _following(editor, site, site.grid, follow, meta)
     if not text.startswith(("(", "[")):
         text = f"({text})"
-    ours = {other.site.grid for other in freedom.sites}
-    shared = site.holder is not None and (
-        site.holder.statement not in site.flow.statements
-        or any(
-            use not in ours
-            for use in site.flow.uses(ast.unparse(site.site.grid))
-            if site.binding(use) is site.holder
-        )
-    )
+    ours = {other.site.grid for other in tunables.sites}
+    shared = False
+    if site.holder is not None:
+        others = (use for use in site.flow.uses(ast.unparse(site.site.grid)) if use not in ours)
+        is_global = site.holder.statement not in site.flow.statements
+        shared = is_global or any(site.binding(use) is site.holder for use in others)
     if shared or site.meta is None:
         text = f"lambda {meta}: {text}"
     elif site.meta.arg != meta:
@@ -89,15 +82,14 @@ class _Filler(ast.NodeTransformer):
 
     def __init__(self, site: LaunchSite, config: Config) -> None:
         self._site = site
+        self._meta = _meta(site)
         self._config = config
         self.tiles: set[str] = set()
         self.is_complete = True
 
     def visit_Subscript(self, node: ast.Subscript) -> ast.AST:
         match node:
-            case ast.Subscript(ast.Name(meta), ast.Constant(str(name))) if meta == _meta(
-                self._site
-            ):
+            case ast.Subscript(ast.Name(meta), ast.Constant(str(name))) if meta == self._meta:
                 if self._config.get(name) is not None:
                     self.tiles.add(name)
                     return ast.Constant(self._config[name])
@@ -107,14 +99,14 @@ class _Filler(ast.NodeTransformer):
         return self.generic_visit(node)
 
     def visit_Name(self, node: ast.Name) -> ast.AST:
-        self.is_complete &= node.id != _meta(self._site)
+        self.is_complete &= node.id != self._meta
         return node
 
 
-def _axes(site: LaunchSite, freedom: Freedom, config: Config) -> list[tuple[ast.expr, _Filler]]:
+def _axes(site: LaunchSite, tunables: Tunables, config: Config) -> list[tuple[ast.expr, _Filler]]:
     """The size of each axis at this config, as the launcher could compute it."""
     editor = Editor(site.module)
-    follow = _hard_coded(site, freedom)
+    follow = _hard_coded(site, tunables)
     found = []
     for size in getattr(site.grid, "elts", []):
         text = _following(editor, site, size, follow, _meta(site))
@@ -133,11 +125,11 @@ def _may_overflow(site: LaunchSite, axis: int, sizes: Collection[int]) -> bool:
 
 
 def limits(
-    site: LaunchSite, freedom: Freedom, least: Config, floor: Mapping[str, int]
+    site: LaunchSite, tunables: Tunables, least: Config, floor: Mapping[str, int]
 ) -> list[str]:
-    """Tests that the grid can be launched with the tiles of `least`, where `floor`'s could."""
+    """Guards that the grid launches with the tiles of `least`, if it did with those of `floor`."""
     tests = []
-    for axis, (size, filler) in enumerate(_axes(site, freedom, least)):
+    for axis, (size, filler) in enumerate(_axes(site, tunables, least)):
         is_longer = any(least[name] < floor[name] for name in filler.tiles & floor.keys())
         if not is_longer or not _may_overflow(site, axis, [least[name] for name in filler.tiles]):
             continue
@@ -145,40 +137,34 @@ def limits(
         division = site.division(size)
         if axis and division and division.rounds_up and isinstance(division.divisor, ast.Constant):
             size = division.total
-            most += "" if division.divisor.value == 1 else f" * {division.divisor.value!r}"
+            if division.divisor.value != 1:
+                most += f" * {division.divisor.value!r}"
         tests.append(ast.unparse(ast.Compare(size, [ast.LtE()], [ast.Name(most)])))
     return tests
 
 
-def unguardable(site: LaunchSite, freedom: Freedom) -> set[str]:
+def unguardable(site: LaunchSite, tunables: Tunables) -> set[str]:
     """The tiles that may not shrink, since no test could show that the grid still launches."""
     if site.grid is not None and not any(isinstance(n, ast.Starred) for n in ast.walk(site.grid)):
-        axes = enumerate(_axes(site, freedom, freedom.original))
+        axes = enumerate(_axes(site, tunables, tunables.original))
         return {
             name
             for axis, (_, filler) in axes
             if not filler.is_complete and _may_overflow(site, axis, ())
             for name in filler.tiles
         }
-    return on_long_axes(site, freedom)
+    return on_long_axes(site, tunables)
 
 
-def on_long_axes(site: LaunchSite, freedom: Freedom) -> set[str]:
-    """The tiles that an axis with a limit within reach may follow, going by the kernel alone."""
+def on_long_axes(site: LaunchSite, tunables: Tunables) -> set[str]:
+    """The tiles that may lengthen an axis past its limit, as far as the kernel alone shows."""
     module = site.module
     kernel = site.kernel
-    functions = module.reachable(module.named({kernel.name}))
     used = {
         Flow(module, f).program_axis(node)
-        for f in functions
+        for f in module.reachable(module.named({kernel.name}))
         for node in ast.walk(f)
         if module.builtin(node) == "program_id"
     }
-    return {
-        name
-        for name in freedom.tiles
-        if site.asks_for(name)
-        and any(
-            _may_overflow(site, axis or 0, ()) for axis in tiles.axes(module, kernel, name) or used
-        )
-    }
+    axes = {n: tiles.axes(module, kernel, n) or used for n in tunables.tiles if site.asks_for(n)}
+    return {n for n in axes if any(_may_overflow(site, axis or 0, ()) for axis in axes[n])}

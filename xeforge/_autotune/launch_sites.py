@@ -10,6 +10,7 @@ from functools import lru_cache
 from xeforge._analysis.flow import Binding, Flow
 from xeforge._analysis.index import Module, Site, defaults, loaded
 from xeforge._autotune import tiles
+from xeforge._edit.names import unused, used_in
 
 _SAME_ELEMENTS = ("contiguous", "reshape", "flatten", "t", "transpose", "permute", "detach")
 _PURE = ("cdiv", "ceil", "min", "max", "int")
@@ -27,7 +28,7 @@ class Division:
 
 
 def is_repeatable(node: ast.expr) -> bool:
-    """Whether evaluating an argument once more, in a test, is harmless."""
+    """Whether evaluating an argument once more, in a guard, is harmless."""
     calls = [n.func for n in ast.walk(node) if isinstance(n, ast.Call)]
     queries = ("numel", "size", "stride", "dim", "next_power_of_2")
     return bool(loaded(node)) and all(
@@ -37,7 +38,7 @@ def is_repeatable(node: ast.expr) -> bool:
 
 @lru_cache(maxsize=32)
 def _globals(module: Module) -> dict[str, Binding]:
-    """Those that one statement at the top level sets, and that no function may set again."""
+    """The globals that one top-level statement sets, and that no function may set again."""
     flow = Flow(module, module.tree)
     shared = {name for n in module.parents if isinstance(n, ast.Global) for name in n.names}
     found = {name: flow.only(name) for name in list(flow.bindings) if name not in shared}
@@ -45,6 +46,8 @@ def _globals(module: Module) -> dict[str, Binding]:
 
 
 class LaunchSite:
+    """One `kernel[grid](...)` in the source, with the data flow of its launcher."""
+
     def __init__(self, module: Module, site: Site, kernel: ast.FunctionDef) -> None:
         self.module = module
         self.site = site
@@ -56,7 +59,11 @@ class LaunchSite:
         self.meta: ast.arg | None = None
         """The parameter of the grid's function, if it is one."""
         self.holder: Binding | None = self.binding(site.grid)
+        """The assignment of the grid to a name, if the launch names it."""
         self._find_grid()
+
+    def unused_name(self, wish: str) -> str:
+        return unused(wish, used_in(self.flow.scope))
 
     def binding(self, node: ast.AST) -> Binding | None:
         """The one assignment that a name reads: in the launcher, or at the module's top level."""
@@ -77,24 +84,18 @@ class LaunchSite:
             case ast.Call(_, [value]) if self.module.builtin(node) == "constexpr":
                 return self.literal(value)
             case ast.BinOp(left, op, right):
-                a = self.literal(left)
-                b = self.literal(right)
-                if a is not None and b is not None and isinstance(op, ast.Mult):
-                    return a * b
-                if (
-                    a is not None
-                    and b is not None
-                    and 0 <= b < 31
-                    and isinstance(op, ast.Pow | ast.LShift)
-                ):
-                    return int(a**b) if isinstance(op, ast.Pow) else a << b
+                match self.literal(left), op, self.literal(right):
+                    case int(a), ast.Mult(), int(b):
+                        return a * b
+                    case int(a), ast.Pow() | ast.LShift(), int(b) if 0 <= b < 31:
+                        return int(a**b) if isinstance(op, ast.Pow) else a << b
         return None
 
     def setting(self, name: str) -> ast.expr | None:
         return self.arguments.get(name) or defaults(self.kernel).get(name)
 
     def tensor(self, name: str) -> str:
-        """How a test can name a tensor argument, or one of its size and dtype, if it can."""
+        """An expression for a tensor argument, or one of its size and dtype, for a guard to use."""
         node = self.arguments.get(name)
         while isinstance(node, ast.Call) and getattr(node.func, "attr", "") in _SAME_ELEMENTS:
             node = node.func.value  # type: ignore[attr-defined]
@@ -106,61 +107,50 @@ class LaunchSite:
         if self.holder is not None:
             node = self.holder.value or self.holder.statement
         match node:
-            case ast.Lambda(args, body) | ast.FunctionDef(_, args, [ast.Return(body)]) if (
-                len(args.args) == 1
-            ):
-                self.meta = args.args[0]
-                node = body
+            case ast.Lambda(args, body) | ast.FunctionDef(_, args, [ast.Return(body)]):
+                if len(args.args) == 1:
+                    self.meta = args.args[0]
+                    node = body
         if isinstance(node, ast.Tuple | ast.List):
             self.grid = node
 
     def local_step(self, node: ast.AST) -> ast.expr | None:
         """The arithmetic behind a local name such as `n_blocks`, which a grid may absorb."""
         binding = self.binding(node)
-        if (
-            binding is None
-            or binding.value is None
-            or binding.statement not in self.flow.statements
-        ):
+        if not binding or binding.value is None or binding.statement not in self.flow.statements:
             return None
-        calls = [n for n in ast.walk(binding.value) if isinstance(n, ast.Call)]
-        counts = any(self.division(n) for n in ast.walk(binding.value)) or any(
-            self.local_step(n)
-            for n in ast.walk(binding.value)
-            if isinstance(n, ast.Name) and self.binding(n) is not binding
+        nodes = list(ast.walk(binding.value))
+        names = (n for n in nodes if isinstance(n, ast.Name) and self.binding(n) is not binding)
+        counts_tiles = any(map(self.division, nodes)) or any(map(self.local_step, names))
+        calls = (n for n in nodes if isinstance(n, ast.Call))
+        is_pure = all(
+            self.module.builtin(c) in _PURE or isinstance(c.func, ast.Attribute) for c in calls
         )
-        return (
-            binding.value
-            if counts
-            and all(
-                self.module.builtin(c) in _PURE or isinstance(c.func, ast.Attribute) for c in calls
-            )
-            else None
-        )
+        return binding.value if counts_tiles and is_pure else None
 
     def division(self, node: ast.AST, axis: int = 0) -> Division | None:
+        """The node as a count of tiles, in any of the usual spellings."""
         match node:
-            case ast.Call(function, [total, divisor]) if ast.unparse(function).endswith(
-                ("cdiv", "ceil_div")
-            ):
-                return Division(node, total, divisor, True, axis)
-            case ast.Call(_, [ast.BinOp(total, ast.Div(), divisor)]) if (
-                self.module.builtin(node) == "ceil"
-            ):
-                return Division(node, total, divisor, True, axis)
+            case ast.Call(function, [total, divisor]):
+                if ast.unparse(function).endswith(("cdiv", "ceil_div")):
+                    return Division(node, total, divisor, True, axis)
+            case ast.Call(_, [ast.BinOp(total, ast.Div(), divisor)]):
+                if self.module.builtin(node) == "ceil":
+                    return Division(node, total, divisor, True, axis)
             case ast.BinOp(top, ast.FloorDiv(), divisor):
-                match top:
-                    case ast.BinOp(
-                        ast.BinOp(total, ast.Add(), extra), ast.Sub(), ast.Constant(1)
-                    ) | ast.BinOp(
-                        total, ast.Add(), ast.BinOp(extra, ast.Sub(), ast.Constant(1))
-                    ) if ast.dump(extra) == ast.dump(divisor):
-                        return Division(node, total, divisor, True, axis)
-                    case ast.BinOp(total, ast.Add(), ast.Constant(int(less))) if (
-                        less + 1 == self.literal(divisor)
-                    ):
-                        return Division(node, total, divisor, True, axis)
-                return Division(node, top, divisor, False, axis)
+                padded = self._padded_total(top, divisor)
+                return Division(node, padded or top, divisor, padded is not None, axis)
+        return None
+
+    def _padded_total(self, top: ast.expr, divisor: ast.expr) -> ast.expr | None:
+        """The `n` of `n + divisor - 1`."""
+        match top:
+            case ast.BinOp(
+                ast.BinOp(total, ast.Add(), extra), ast.Sub(), ast.Constant(1)
+            ) | ast.BinOp(total, ast.Add(), ast.BinOp(extra, ast.Sub(), ast.Constant(1))):
+                return total if ast.dump(extra) == ast.dump(divisor) else None
+            case ast.BinOp(total, ast.Add(), ast.Constant(int(less))):
+                return total if less + 1 == self.literal(divisor) else None
         return None
 
     def _divisions(self, node: ast.AST, axis: int) -> Iterator[Division]:
@@ -176,19 +166,13 @@ class LaunchSite:
         """Which of the kernel's tiles a hard-coded divisor stands for."""
         value = self.literal(division.divisor)
         equal = [n for n in names if value is not None and self.literal(self.setting(n)) == value]
-        spelled = [
-            n
-            for n in equal
-            if isinstance(division.divisor, ast.Name)
-            and ast.dump(self.setting(n) or self.kernel) == ast.dump(division.divisor)
-        ]
+        variable = division.divisor.id if isinstance(division.divisor, ast.Name) else ""
+        spelled = [n for n in equal if getattr(self.setting(n), "id", None) == variable]
 
         def likeness(name: str) -> tuple[bool, bool]:
             bounds = [self.arguments.get(p) for p in tiles.extents(self.module, self.kernel, name)]
-            same = any(
-                b and ast.dump(self.flow.resolve(b)) == ast.dump(self.flow.resolve(division.total))
-                for b in bounds
-            )
+            total = ast.dump(self.flow.resolve(division.total))
+            same = any(b and ast.dump(self.flow.resolve(b)) == total for b in bounds)
             return same, division.axis in tiles.axes(self.module, self.kernel, name)
 
         best = max(spelled or equal, key=likeness, default=None)
@@ -207,45 +191,30 @@ class LaunchSite:
     def asks_for(self, name: str) -> bool:
         """Whether the grid is a function that looks the constant up."""
         source = self.holder.statement if self.holder else self.site.grid
-        return any(
-            isinstance(node, ast.Subscript)
-            and isinstance(node.slice, ast.Constant)
-            and node.slice.value == name
-            for node in ast.walk(source)
-        )
+        lookups = (node.slice for node in ast.walk(source) if isinstance(node, ast.Subscript))
+        return any(isinstance(key, ast.Constant) and key.value == name for key in lookups)
 
     def other_use(self, name: str, seen: frozenset[str] = frozenset()) -> ast.AST | None:
         """A use of a variable other than as a kernel's constant or in a grid."""
         sites = [site for site in self.module.sites if site.scope is self.site.scope]
+        passed = [value for site in sites for value in self.module.arguments(site).values()]
         for use in self.flow.uses(name):
-            statement = self.module.statement(use)
-            direct = any(
-                use is value for site in sites for value in self.module.arguments(site).values()
-            )
-            if (direct and not seen) or any(use in ast.walk(site.grid) for site in sites):
+            if (use in passed and not seen) or any(use in ast.walk(site.grid) for site in sites):
                 continue
-            if (
-                isinstance(statement, ast.Return)
-                and isinstance(owner := self.module.parents[statement], ast.FunctionDef)
-                and owner is not self.site.scope
-            ):
-                statement = owner
+            statement = self.module.statement(use)
+            owner = self.module.parents[statement]
+            if isinstance(statement, ast.Return) and isinstance(owner, ast.FunctionDef):
+                statement = statement if owner is self.site.scope else owner
             targets = [
                 n
                 for n, bs in self.flow.bindings.items()
                 for b in bs
                 if b.statement is statement and name in loaded(b.value or statement)
             ]
-            if (
-                not targets
-                or not isinstance(statement, ast.Assign | ast.FunctionDef)
-                or self._makes_tensor(statement)
-            ):
+            if not targets or not isinstance(statement, ast.Assign | ast.FunctionDef):
                 return use
-            for target in set(targets) - seen:
-                if self.other_use(target, seen | {name}) is not None:
-                    return use
+            if any(self.module.dotted(node).startswith("torch.") for node in ast.walk(statement)):
+                return use
+            if any(self.other_use(target, seen | {name}) for target in set(targets) - seen):
+                return use
         return None
-
-    def _makes_tensor(self, statement: ast.AST) -> bool:
-        return any(self.module.dotted(node).startswith("torch.") for node in ast.walk(statement))

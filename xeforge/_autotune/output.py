@@ -10,10 +10,10 @@ from dataclasses import replace
 from xeforge._analysis import tuned_objects
 from xeforge._analysis.factories import is_made_once
 from xeforge._analysis.index import Module, index
-from xeforge._autotune import grids, guards, keys, reruns, writeback
+from xeforge._autotune import grids, guards, reruns, writeback
 from xeforge._autotune.launch_sites import LaunchSite
-from xeforge._autotune.study import ConfigTrial
-from xeforge._autotune.tunables import Freedom
+from xeforge._autotune.space import ConfigTrial
+from xeforge._autotune.tunables import Tunables
 from xeforge._autotune.writeback import Case
 from xeforge._core.calls import Config
 from xeforge._core.evidence import LaunchView
@@ -21,7 +21,7 @@ from xeforge._core.verdicts import Probe
 from xeforge._perf.launch_analyzer import LaunchAnalyzer, Use
 
 _ROOMY = 8
-"""A config with under this part of the shared memory still fits with elements of any width."""
+"""A config that takes under 1/8 of the shared memory still fits with elements of any width."""
 
 
 def _probe(module: Module, tests: Sequence[str], kept: Sequence[str]) -> Probe:
@@ -34,13 +34,16 @@ def _probe(module: Module, tests: Sequence[str], kept: Sequence[str]) -> Probe:
     return Probe(old, f"if ({' and '.join(kept) or True}{breaks}):")
 
 
-class Output:
-    """`uses` are the launches at the sites of `freedom`, as `examiner`'s source makes them."""
+class ConfigWriter:
+    """Writes a search's configs as a tuned object, or as fixed choices where that is not safe.
+
+    `uses` are the recorded launches at the tuned sites, and `odd` is one whose sizes all differ.
+    """
 
     def __init__(
         self,
-        freedom: Freedom,
-        examiner: LaunchAnalyzer,
+        tunables: Tunables,
+        analyzer: LaunchAnalyzer,
         uses: Sequence[Use],
         odd: LaunchView | None,
         may_autotune: bool,
@@ -49,53 +52,55 @@ class Output:
     ) -> None:
         """`sums_in_half` says that with some dtypes a longer tile would overflow sooner."""
         self._sums_in_half = sums_in_half
-        self._freedom = freedom
-        self._examiner = examiner
+        self._tunables = tunables
+        self._analyzer = analyzer
         self._uses = uses
-        self._module = freedom.sites[0].module
+        self._module = tunables.module
         self._views = [use.view for use in uses]
-        self._key = keys.autotune_key(freedom, odd, self._views)
-        self._divide = keys.divide(freedom, self._views, odd)
-        self._restore = reruns.to_restore(freedom, self._views)
-        self.replaces_autotuner = not may_autotune and freedom.autotune is not None
+        self._key = guards.autotune_key(tunables, odd, self._views)
+        self._split = guards.size_split(tunables, self._views, odd)
+        self._restore = reruns.to_restore(tunables, self._views)
+        self.replaces_autotuner = not may_autotune and tunables.autotune is not None
         """Whether the recorded calls get fixed choices even if none is faster."""
-        is_lasting = is_made_once(self._module, freedom.kernel) and freedom.home is not None
-        is_safe = self._restore is not None and self._divide is not None and is_lasting
-        self.is_fixed = not may_autotune or is_captured or not (is_safe or freedom.has_tuned_object)
+        is_lasting = is_made_once(self._module, tunables.kernel) and tunables.home is not None
+        is_safe = self._restore is not None and self._split is not None and is_lasting
+        self.is_fixed = (
+            not may_autotune or is_captured or not (is_safe or tunables.has_tuned_object)
+        )
         self.floor = {
-            name: min(config.get(name, freedom.free[name]) for config in self._views[0].declared)
-            for name in freedom.tiles
+            name: min(config.get(name, tunables.free[name]) for config in self._views[0].declared)
+            for name in tunables.tiles
         }
         """The smallest that each tile has been, so that the original launched its grid."""
 
     @property
     def unshrinkable(self) -> set[str]:
         """The tiles that must not go below `floor`. A tuned object's guards stay as they are."""
-        freedom = self._freedom
-        is_extended = freedom.has_tuned_object and not self.is_fixed
+        tunables = self._tunables
+        is_extended = tunables.has_tuned_object and not self.is_fixed
         found = grids.on_long_axes if is_extended else grids.unguardable
-        return {name for site in freedom.sites for name in found(site, freedom)}
+        return {name for site in tunables.sites for name in found(site, tunables)}
 
     @property
     def groups(self) -> list[Hashable]:
-        """The uses of one group share a choice."""
+        """A label for each launch. Those with the same label share a choice of config."""
         if self.is_fixed:
             return list(self._uses)
-        given = tuned_objects.arguments(self._freedom.autotune) if self._freedom.autotune else {}
+        given = tuned_objects.arguments(self._tunables.autotune) if self._tunables.autotune else {}
         key = [*tuned_objects.names(given.get("key")), *self._key]
-        divide = self._divide
-        return [(keys.value_of(key, v), divide and divide.is_large(v)) for v in self._views]
+        split = self._split
+        return [(guards.value_of(key, v), split and split.is_large(v)) for v in self._views]
 
     def _limits(self, site: LaunchSite, configs: Sequence[Config]) -> list[str]:
         least = {name: min(config[name] for config in configs) for name in self.floor}
-        return grids.limits(site, self._freedom, {**self._freedom.original, **least}, self.floor)
+        return grids.limits(site, self._tunables, {**self._tunables.original, **least}, self.floor)
 
     def adds_guard(self, configs: Sequence[Config], other: Config) -> bool:
         """Whether one more config in a list would narrow the calls that the list may serve."""
         listed = [self.floor, *configs]
         return any(
             self._limits(site, listed) != self._limits(site, [*listed, other])
-            for site in self._freedom.sites
+            for site in self._tunables.sites
         )
 
     def _own(self, site: LaunchSite) -> list[int]:
@@ -105,34 +110,36 @@ class Output:
         grows = any(config[name] > size for config in configs for name, size in self.floor.items())
         if not (grows and self._sums_in_half):
             return []
-        return guards.same_width(site, self._freedom, self._views[self._own(site)[0]])
+        return guards.same_width(site, self._tunables, self._views[self._own(site)[0]])
 
     def autotuned(self, configs: Sequence[Config]) -> str:
-        freedom = self._freedom
+        tunables = self._tunables
         restore = self._restore or []
-        if freedom.has_tuned_object:
-            return writeback.with_more_configs(self._module, freedom, configs)
-        assert self._divide is not None
+        if tunables.has_tuned_object:
+            return writeback.with_more_configs(self._module, tunables, configs)
+        assert self._split is not None
         listed = [self.floor, *configs]
         tests = [
             self._widths(site, configs)
             + self._limits(site, listed)
             + reruns.limits(site, restore, self._views[self._own(site)[0]])
-            for site in freedom.sites
+            for site in tunables.sites
         ]
-        is_large = [self._divide.test(site) for site in freedom.sites]
-        inherits = reruns.inherits(freedom, self._views)
+        is_large = [self._split.test(site) for site in tunables.sites]
+        inherits = reruns.inherits(tunables, self._views)
         tuner = writeback.Autotuner(configs, self._key, restore, is_large, tests, inherits)
-        return writeback.with_autotune(self._module, freedom, tuner)
+        return writeback.with_autotune(self._module, tunables, tuner)
 
     def _guard(self, site: LaunchSite, position: int, shared_bytes: float) -> guards.Guard | None:
         view = self._views[position]
-        target = self._examiner.target
+        target = self._analyzer.target
         is_tight = shared_bytes * _ROOMY > target.shared_per_block
-        only_on = target.family if self._examiner.backend.needs_port else ""
-        guard = guards.like(site, self._freedom, view, is_tight=is_tight, only_on=only_on)
-        if guard and self._divide and not self._divide.is_large(view):
-            return replace(guard, sizes=(*guard.sizes, self._divide.test(site, "<")))
+        only_on = target.family if self._analyzer.backend.needs_port else ""
+        guard = guards.for_similar_calls(
+            site, self._tunables, view, is_tight=is_tight, only_on=only_on
+        )
+        if guard and self._split and not self._split.is_large(view):
+            return replace(guard, sizes=(*guard.sizes, self._split.test(site, "<")))
         return guard
 
     def _cases(
@@ -153,7 +160,7 @@ class Output:
             # The last of each kind serves all its other sizes, so that a new length never stalls.
             last = {(guard.dtypes, guard.constants): guard for guard, _ in cases}.values()
             return [(replace(g, sizes=()) if g in last else g, config) for g, config in cases]
-        while cases and cases[-1][1] in (self._freedom.original, *self._views[0].declared):
+        while cases and cases[-1][1] in (self._tunables.original, *self._views[0].declared):
             cases.pop()
         return cases
 
@@ -164,7 +171,7 @@ class Output:
         """
         cases: list[list[Case]] = []
         probed: dict[tuple[str, ...], list[str]] = {}
-        for site in self._freedom.sites:
+        for site in self._tunables.sites:
             cases.append([])
             for guard, config in self._cases(site, trials, shared_bytes):
                 limits = self._limits(site, [config])
@@ -174,6 +181,6 @@ class Output:
                     probed[tests] = [*guard.dtypes, *limits]
         if not any(cases):
             return "", []
-        text = writeback.with_fixed_choices(self._module, self._freedom, cases)
+        text = writeback.with_fixed_choices(self._module, self._tunables, cases)
         probes = (_probe(index(text), *pair) for pair in probed.items())
-        return text, [replace(probe, kernel=self._freedom.kernel.name) for probe in probes]
+        return text, [replace(probe, kernel=self._tunables.kernel.name) for probe in probes]

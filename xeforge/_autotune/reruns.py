@@ -16,7 +16,7 @@ from xeforge._analysis.index import constexprs, parameters
 from xeforge._analysis.language import VIEWS, allocation
 from xeforge._autotune import tiles
 from xeforge._autotune.launch_sites import LaunchSite
-from xeforge._autotune.tunables import OPTIONS, Freedom
+from xeforge._autotune.tunables import OPTIONS, Tunables
 from xeforge._core.evidence import LaunchView
 
 _NUMBERS = ("int", "float", "bool")
@@ -54,6 +54,10 @@ def origins(
     return [node]
 
 
+def keyword_values(calls: Sequence[ast.expr | None], name: str) -> list[ast.expr]:
+    return [k.value for call in calls for k in getattr(call, "keywords", ()) if k.arg == name]
+
+
 def _is_none(node: ast.expr | None) -> bool:
     return isinstance(node, ast.Constant) and node.value is None
 
@@ -77,17 +81,17 @@ def _may_share(site: LaunchSite, output: str, other: str) -> bool:
     )
 
 
-def _can_restore(site: LaunchSite, freedom: Freedom, name: str) -> bool:
+def _can_restore(site: LaunchSite, tunables: Tunables, name: str) -> bool:
     made = origins(site, site.setting(name))
-    tracked = (
-        k for each in made for k in getattr(each, "keywords", ()) if k.arg == "requires_grad"
-    )
+    is_tracked = any(keyword_values(made, "requires_grad"))
     # Dynamo builds such an autotuner anew, and leaves out its `restore_value`.
-    below = len(freedom.decorators) - freedom.above_tuner - (freedom.own_autotuner is not None)
-    is_rebuilt = below > 1 or any(
-        option in freedom.carried and option in site.arguments for option in OPTIONS
+    below = [
+        d for d in tunables.decorators[tunables.above_tuner :] if d is not tunables.own_autotuner
+    ]
+    is_rebuilt = len(below) > 1 or any(
+        n in tunables.carried for n in site.arguments if n in OPTIONS
     )
-    return is_fresh(site, name) and not any(tracked) and not is_rebuilt and bool(site.tensor(name))
+    return is_fresh(site, name) and not is_tracked and not is_rebuilt and bool(site.tensor(name))
 
 
 def _bytes(view: LaunchView, name: str) -> int:
@@ -95,28 +99,28 @@ def _bytes(view: LaunchView, name: str) -> int:
     return math.prod(shape) * element
 
 
-def inherits(freedom: Freedom, views: Sequence[LaunchView]) -> bool:
+def inherits(tunables: Tunables, views: Sequence[LaunchView]) -> bool:
     """Whether the author's autotuner runs the kernel many times too, with hooks of its own."""
-    return freedom.own_autotuner is not None and len(views[0].declared) > 1
+    return tunables.own_autotuner is not None and len(views[0].declared) > 1
 
 
-def to_restore(freedom: Freedom, views: Sequence[LaunchView]) -> list[str] | None:
+def to_restore(tunables: Tunables, views: Sequence[LaunchView]) -> list[str] | None:
     """The arguments that an autotuner must put back, or None if none is safe for every caller."""
-    module = freedom.sites[0].module
-    kernel = freedom.kernel
+    module = tunables.module
+    kernel = tunables.kernel
     numbers = {n for view in views for n, kind in view.kinds.items() if kind in _NUMBERS}
     pointers = {p.arg for p in parameters(kernel)} - numbers - set(constexprs(kernel))
     # The source also shows the branches that no recorded call took.
     written = tiles.written(module, kernel).union(*(view.written for view in views)) & pointers
     unread = written - tiles.read(module, kernel).union(*(view.rewritten for view in views))
-    if freedom.own_autotuner is not None and inherits(freedom, views):
-        given = tuned_objects.arguments(freedom.own_autotuner)
+    if tunables.own_autotuner is not None and inherits(tunables, views):
+        given = tuned_objects.arguments(tunables.own_autotuner)
         if "pre_hook" in given:
             return []
         for handled in ("restore_value", "reset_to_zero"):
             written -= set(tuned_objects.names(given.get(handled)))
     restore = set()
-    for site in freedom.sites:
+    for site in tunables.sites:
         for name in written:
             made = [each for each in origins(site, site.setting(name)) if not _is_none(each)]
             if not all(_is_made(site, each) for each in made):
@@ -124,14 +128,16 @@ def to_restore(freedom: Freedom, views: Sequence[LaunchView]) -> list[str] | Non
             if made and any(_may_share(site, name, other) for other in pointers - unread):
                 restore.add(name)
     is_plain = all(view.kinds.get(name) == "Tensor" for view in views for name in restore)
-    if not is_plain or not all(_can_restore(s, freedom, n) for s in freedom.sites for n in restore):
+    if not is_plain or not all(
+        _can_restore(s, tunables, n) for s in tunables.sites for n in restore
+    ):
         return None
     copied = max(sum(_bytes(view, name) for name in restore) for view in views)
     return sorted(restore) if copied <= _MOST_COPIED // 2 else None
 
 
 def limits(site: LaunchSite, restore: Sequence[str], view: LaunchView) -> list[str]:
-    """Tests that keep the copies small, for a call that only just fits in memory."""
+    """Guards that keep the copies small, for a call that only just fits in memory."""
     largest = max(_bytes(view, name) for name in view.tensors)
     return [
         f"{site.tensor(name)}.numel() <= {_MOST_COPIED // view.tensors[name][2]}"

@@ -83,15 +83,11 @@ def _builds(statement: ast.stmt, names: set[str]) -> bool:
     return bool(changed(statement) & names)
 
 
-def _autotuner(module: Module, kernel: ast.FunctionDef) -> ast.Call | None:
-    calls = (each for each in kernel.decorator_list if isinstance(each, ast.Call))
-    return next((c for c in calls if module.decorator_name(c).endswith("autotune")), None)
-
-
 def fixed_nodes(module: Module, name: str) -> dict[ast.AST, str]:
     """The code that holds a kernel's restricted settings, each with the reason."""
     found: dict[ast.AST, str] = {}
-    autotune = _autotuner(module, module.kernels[name])
+    calls = (each for each in module.kernels[name].decorator_list if isinstance(each, ast.Call))
+    autotune = next((c for c in calls if module.decorator_name(c).endswith("autotune")), None)
     if autotune and (autotune.args or autotune.keywords) and (why := on_configs(module, autotune)):
         given = [each.value for each in autotune.keywords if each.arg != "key"]
         sources = needed_by(module, module.named({name}))
@@ -103,5 +99,6 @@ def fixed_nodes(module: Module, name: str) -> dict[ast.AST, str]:
         for value in (v for n, v in module.arguments(site).items() if n in settings):
             made = (b.statement for n in loaded(value) for b in flow.bindings.get(n, ()))
             for node in (value, *(s for s in made if isinstance(s, ast.Assign | ast.AnnAssign))):
-                found |= {node: why} if (why := warning_near(module, node)) else {}
+                if why := warning_near(module, node):
+                    found[node] = why
     return found

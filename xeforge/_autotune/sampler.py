@@ -13,11 +13,9 @@ from optuna.distributions import BaseDistribution
 from optuna.trial import FrozenTrial, TrialState
 
 from xeforge._autotune import surrogate
-from xeforge._autotune.space import Space
+from xeforge._autotune.space import TIMES, Space
 from xeforge._core.calls import Array, Config
 
-TIMES = "microseconds"
-"""The attribute of a trial that has its time for each launch, or None where it has no time."""
 IS_ORIGINAL = "original"
 """The attribute of a trial whose config the kernel had to begin with."""
 BASELINES: dict[str, Callable[..., optuna.samplers.BaseSampler]] = {
@@ -72,7 +70,7 @@ class GuidedSampler(optuna.samplers.BaseSampler):
         sampled = []
         pending = []
         for each in study.get_trials(deepcopy=False):
-            if (position := self._space.position(each.params)) is None or not each.params:
+            if (position := self._space.position(each.params)) is None:
                 continue
             if each.state is TrialState.RUNNING:
                 pending.append(position)
@@ -89,11 +87,7 @@ class GuidedSampler(optuna.samplers.BaseSampler):
         return self._space.params(self._space.configs[int(gains.argmax())])
 
     def sample_independent(
-        self,
-        study: optuna.Study,
-        trial: FrozenTrial,
-        param_name: str,
-        param_distribution: BaseDistribution,
+        self, study: optuna.Study, trial: FrozenTrial, param_name: str, param_distribution: Any
     ) -> Any:
         raise ValueError(f"{param_name} is not a parameter of the search space")
 

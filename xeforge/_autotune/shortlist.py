@@ -9,7 +9,7 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 
 from xeforge._autotune import surrogate
-from xeforge._autotune.study import ConfigTrial
+from xeforge._autotune.space import ConfigTrial
 from xeforge._core.calls import Array
 
 MAX_CONFIGS = 5
@@ -23,7 +23,11 @@ def pick(
     margin: float,
     hedge: bool,
 ) -> list[ConfigTrial]:
-    """The best first. Uses in one group share a choice, so no config may slow any of those."""
+    """A few trials that together beat the original by `margin`, best first.
+
+    The launches of one group share a choice, so no config may slow any of them. With `hedge`, the
+    list is filled up with dissimilar configs, in case the predictions are wrong.
+    """
     shared = Counter(groups)
 
     def is_safe(trial: ConfigTrial) -> bool:
@@ -48,16 +52,13 @@ def pick(
     if hedge and chosen:
         near = [*chosen, *(t for t in left if total(t.times) <= total(original))]
         points = surrogate.features([t.config for t in near])
-        totals = [total(t.times) for t in near]
-        chosen = [
-            near[i]
-            for i in surrogate.hedged(points, np.array(totals), MAX_CONFIGS, range(len(chosen)))
-        ]
+        totals = np.array([total(t.times) for t in near])
+        return [near[i] for i in surrogate.hedged(points, totals, MAX_CONFIGS, range(len(chosen)))]
     return chosen
 
 
 def finalists(trials: Sequence[ConfigTrial], weights: Array, extra: int = 3) -> list[ConfigTrial]:
-    """The `extra` best overall, and the best for each use."""
+    """The `extra` best overall, and the best for each launch."""
     times = np.array([trial.times for trial in trials])
     overall = np.argsort(times @ weights, kind="stable")[:extra]
     return [trials[i] for i in dict.fromkeys([*overall.tolist(), *times.argmin(0).tolist()])]

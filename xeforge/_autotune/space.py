@@ -12,13 +12,18 @@ from typing import Any
 
 import numpy as np
 from optuna.distributions import BaseDistribution, CategoricalDistribution
+from optuna.trial import FrozenTrial, TrialState, create_trial
 
 from xeforge._autotune import surrogate
-from xeforge._autotune.tunables import Freedom
+from xeforge._autotune.tunables import Tunables
 from xeforge._core.calls import Array, Config
 from xeforge._perf import ranking
 from xeforge._perf.launch_analyzer import LaunchAnalyzer, Use, config_key
 
+Axes = dict[str, list[Any]]
+"""The values of each parameter that is searched."""
+TIMES = "microseconds"
+"""The attribute of a trial that has its time for each launch, or None where it has no time."""
 _MAX_TILE = 1 << 16
 _MAX_CONFIGS = 20_000
 
@@ -27,8 +32,7 @@ _MAX_CONFIGS = 20_000
 class Space:
     """A search space: the configs that seem to fit, with the cost model's times for them."""
 
-    axes: dict[str, list[Any]]
-    """The values of each parameter that is searched."""
+    axes: Axes
     configs: Sequence[Config]
     predicted: Array
     """Microseconds from the cost model's cheap tier, by launch and config."""
@@ -57,68 +61,92 @@ class Space:
         return self._positions.get(config_key(self.params(config)))
 
 
+@dataclass(frozen=True)
+class ConfigTrial:
+    """A config and its times."""
+
+    config: Config
+    times: list[float]
+    """In microseconds, for each recorded launch. Infinite where it could not run."""
+    pruned: bool = False
+    """Whether it was so slow that its timing was cut short."""
+    failure: str = ""
+    """Why it has no time, unless that is because it does not fit."""
+
+    def to_optuna(self, space: Space) -> FrozenTrial:
+        total = float(space.weights @ self.times)
+        state = TrialState.PRUNED if self.pruned else TrialState.COMPLETE
+        return create_trial(
+            state=state if math.isfinite(total) else TrialState.FAIL,
+            value=total if math.isfinite(total) else None,
+            params=space.params(self.config),
+            distributions=space.distributions,
+            user_attrs={TIMES: [each if math.isfinite(each) else None for each in self.times]},
+        )
+
+
 def _powers(low: int, high: int) -> list[int]:
     return [1 << power for power in range(low.bit_length() - 1, high.bit_length())]
 
 
-def choices(freedom: Freedom, examiner: LaunchAnalyzer, use: Use) -> dict[str, list[Any]]:
-    """They do not depend on the original's values, so a second run searches the same space."""
-    profile = examiner.profile(use, freedom.original)
-    backend = examiner.backend
+def distance(one: Sequence[int], other: Sequence[int]) -> float:
+    """How many doublings lie between two lists of sizes."""
+    if len(one) != len(other):
+        return math.inf
+    return sum(abs(math.log2(max(a, 1) / max(b, 1))) for a, b in zip(one, other, strict=True))
+
+
+def choices(tunables: Tunables, analyzer: LaunchAnalyzer, use: Use) -> Axes:
+    """The values to try. They ignore the original's, so a second run has the same space."""
+    profile = analyzer.profile(use, tunables.original)
+    backend = analyzer.backend
     dots = profile.dots if profile else ()
-    tiles = _powers(16, 256) if dots else _powers(1, 8192 if len(freedom.tiles) < 3 else 256)
-    found: dict[str, list[Any]] = dict.fromkeys(freedom.tiles, tiles)
-    if "num_warps" in freedom.free:
+    tiles = _powers(16, 256) if dots else _powers(1, 8192 if len(tunables.tiles) < 3 else 256)
+    found: Axes = dict.fromkeys(tunables.tiles, tiles)
+    if "num_warps" in tunables.free:
         found["num_warps"] = backend.warp_counts(bool(dots))
     is_pipelined = backend.stage_counts() and any(dot.in_loop for dot in dots)
-    if "num_stages" in freedom.free and is_pipelined:
+    if "num_stages" in tunables.free and is_pipelined:
         found["num_stages"] = backend.stage_counts()
-    if freedom.large_registers:
+    if tunables.large_registers:
         mode = backend.register_option
-        found[mode] = [freedom.carried.get(mode), freedom.large_registers]
+        found[mode] = [tunables.carried.get(mode), tunables.large_registers]
     return found
 
 
-def all_configs(freedom: Freedom, axes: dict[str, list[Any]]) -> list[Config]:
+def all_configs(tunables: Tunables, axes: Axes) -> list[Config]:
     """Nearest to the original first, since a kernel that does not scale is traced in order."""
-    own = [freedom.free[name] for name in freedom.tiles]
-    every = itertools.product(*(axes[name] for name in freedom.tiles))
+    own = [tunables.free[name] for name in tunables.tiles]
+    every = itertools.product(*(axes[name] for name in tunables.tiles))
     tiles = [sizes for sizes in every if math.prod(sorted(sizes)[-2:]) <= _MAX_TILE]
-    names = [name for name in axes if name not in freedom.tiles]
+    names = [name for name in axes if name not in tunables.tiles]
     options = [
         {name: value for name, value in zip(names, values, strict=True) if value is not None}
         for values in itertools.product(*(axes[name] for name in names))
     ]
     tiles = random.Random(0).sample(tiles, min(len(tiles), _MAX_CONFIGS // len(options)))
-    tiles.sort(
-        key=lambda sizes: (
-            sum(abs(math.log2(a / b)) for a, b in zip(sizes, own, strict=True)),
-            sizes,
-        )
-    )
-    original = dict(freedom.original)
+    tiles.sort(key=lambda sizes: (distance(sizes, own), sizes))
+    original = dict(tunables.original)
     return [
-        original | dict(zip(freedom.tiles, sizes, strict=True)) | each
+        original | dict(zip(tunables.tiles, sizes, strict=True)) | each
         for sizes in tiles
         for each in options
     ]
 
 
 def ranked(
-    axes: dict[str, list[Any]],
-    configs: Sequence[Config],
-    examiner: LaunchAnalyzer,
-    uses: Sequence[Use],
+    axes: Axes, configs: Sequence[Config], analyzer: LaunchAnalyzer, uses: Sequence[Use]
 ) -> Space:
-    found = [ranking.rough(examiner, use, configs) for use in uses]
+    """The space of those configs that the cost model's cheap tier expects to fit."""
+    found = [ranking.rough(analyzer, use, configs) for use in uses]
     rough = np.array([f.microseconds for f in found])
     pressure = np.max([f.pressure for f in found], 0)
     kept = np.isfinite(rough).all(0)
-    backend = examiner.backend
+    backend = analyzer.backend
     if len(axes.get(backend.register_option, ())) > 1:
         # Large registers halve a core's threads, so they are tried only where they may help.
         large = np.array([backend.has_large_registers(config) for config in configs])
         kept &= np.where(large, pressure > 0.6, pressure < 1.1)
-    efforts = 1 + (found[0].code[kept] / backend.quick_code) ** 1.2
+    costs = 1 + (found[0].code[kept] / backend.quick_code) ** 1.2
     weights = np.array([use.weight for use in uses], float)
-    return Space(axes, list(itertools.compress(configs, kept)), rough[:, kept], weights, efforts)
+    return Space(axes, list(itertools.compress(configs, kept)), rough[:, kept], weights, costs)

@@ -8,21 +8,14 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Protocol
 
 import numpy as np
 import optuna
-from optuna.trial import FrozenTrial, TrialState
+from optuna.trial import TrialState
 
-from xeforge._autotune.sampler import (
-    BASELINES,
-    IS_ORIGINAL,
-    TIMES,
-    Effort,
-    GuidedSampler,
-    NothingToGain,
-)
-from xeforge._autotune.space import Space
+from xeforge._autotune.bench import Bench
+from xeforge._autotune.sampler import BASELINES, IS_ORIGINAL, Effort, GuidedSampler, NothingToGain
+from xeforge._autotune.space import TIMES, ConfigTrial, Space
 from xeforge._core.calls import Config
 from xeforge._core.errors import OutOfTime
 from xeforge._core.settings import Settings
@@ -34,53 +27,6 @@ _MAX_DRAWS = 300
 optuna.logging.set_verbosity(optuna.logging.WARNING)
 
 
-@dataclass(frozen=True)
-class ConfigTrial:
-    """A config and its times."""
-
-    config: Config
-    times: list[float]
-    """In microseconds, for each recorded launch. Infinite where it could not run."""
-    pruned: bool = False
-    """Whether it was so slow that its timing was cut short."""
-    failure: str = ""
-    """Why it has no time, unless that is because it does not fit."""
-
-    def to_optuna(self, space: Space) -> FrozenTrial:
-        total = float(space.weights @ self.times)
-        state = TrialState.PRUNED if self.pruned else TrialState.COMPLETE
-        return optuna.trial.create_trial(
-            state=state if math.isfinite(total) else TrialState.FAIL,
-            value=total if math.isfinite(total) else None,
-            params=space.params(self.config),
-            distributions=space.distributions,
-            user_attrs={TIMES: [each if math.isfinite(each) else None for each in self.times]},
-        )
-
-
-class TrialRunner(Protocol):
-    """What a search needs of the bench on which configs are tried."""
-
-    width: int
-    """How many configs it can compile at once."""
-
-    def is_right(self, config: Config) -> bool: ...
-
-    def may_be_right(self, config: Config) -> bool:
-        """As far as earlier answers show, which costs nothing."""
-
-    def prepare(self, configs: Sequence[Config]) -> list[bool]:
-        """Compiles them, and says which fit."""
-
-    def run(
-        self,
-        configs: Sequence[Config],
-        leaders: Sequence[ConfigTrial],
-        done: Callable[[ConfigTrial], None],
-    ) -> None:
-        """Reports each trial as it ends. `leaders` has the best so far for each launch, if any."""
-
-
 @dataclass
 class Search:
     """One kernel's study. It is held in memory, and `on_trial` can store each finished trial.
@@ -90,7 +36,7 @@ class Search:
     """
 
     space: Space
-    bench: TrialRunner
+    bench: Bench
     effort: Effort
     deadline: float
     originals: Sequence[ConfigTrial] = ()

@@ -1,4 +1,4 @@
-"""A Gaussian process for the cost model's error: configs that are alike are wrong alike.
+"""A Gaussian process for the cost model's error: similar configs have similar errors.
 
 It hedges a shortlist before there is any timing, and says what to try next once there are some.
 """
@@ -13,35 +13,35 @@ import numpy as np
 
 from xeforge._core.calls import Array, Config, constexprs_of
 
-_SPREAD = 0.12
-_REACH = 2.5
+_AMPLITUDE = 0.12
+_LENGTH = 2.5
 _NOISE = 0.03
-"""Of the model's error in the log of a time: its size, how many doublings it lasts, and jitter."""
+"""The prior on the error in the log of a time: amplitude, length scale in doublings, and noise."""
 _DISTRUST = 3.0
-"""How much better, in twice the log of the likelihood, timings must fit without the model."""
+"""How much better, in twice the log of the likelihood, timings must fit without the cost model."""
 _HOPELESS = 1.5
-"""How much slower than the best, in the log, matters no further."""
+"""The log of the slowdown at which times are clipped."""
 _CONTENDERS = 300
 _DRAWS = 400
 
 
 @dataclass(frozen=True)
-class _Belief:
-    """The timings so far choose the likeliest of a few."""
+class _Prior:
+    """One set of hyperparameters. The timings so far choose the likeliest of a few."""
 
     trust: int
-    """Whether the model's times are the starting point at all."""
+    """1 if the prior mean is the cost model's time, or 0 if it is a constant."""
     slope: float
-    """How far the truth may be from that, for each step in the model's time."""
-    spread: float
-    reach: float
+    """The scale of a linear trend in the cost model's time."""
+    amplitude: float
+    length: float
 
 
-_BELIEFS = [
-    _Belief(*about_model, spread, reach)
+_PRIORS = [
+    _Prior(*about_model, amplitude, length)
     for about_model in ((1, 0.2), (0, 0.1), (0, 0.6))
-    for spread in (_SPREAD, 0.3, 0.7)
-    for reach in (_REACH, 2 * _REACH)
+    for amplitude in (_AMPLITUDE, 0.3, 0.7)
+    for length in (_LENGTH, 2 * _LENGTH)
 ]
 
 
@@ -54,8 +54,11 @@ def features(configs: Sequence[Config]) -> Array:
         if all(type(value) is int and value > 0 for value in values):
             sizes = np.array(values, float)
             # Each further stage matters less than the last.
-            columns.append(column := 2 - 2 / sizes if name == "num_stages" else np.log2(sizes))
-            share += column * (bool(constexprs_of({name: 0})) - (name == "num_warps"))
+            columns.append(2 - 2 / sizes if name == "num_stages" else np.log2(sizes))
+            if name == "num_warps":
+                share -= columns[-1]
+            elif constexprs_of({name: 0}):
+                share += columns[-1]
         else:
             kinds = list(dict.fromkeys(map(repr, values)))
             columns.append(np.array([kinds.index(repr(value)) for value in values], float))
@@ -67,20 +70,19 @@ def _distances(one: Array, other: Array) -> Array:
     return np.asarray(np.sqrt(np.maximum(squares, 0)))
 
 
-def _likeness(distances: Array, reach: float) -> Array:
-    scaled = math.sqrt(3) * distances / reach
+def _matern(distances: Array, length: float) -> Array:
+    scaled = math.sqrt(3) * distances / length
     return np.asarray((1 + scaled) * np.exp(-scaled))
 
 
 def hedged(points: Array, times: Array, count: int, taken: Sequence[int] = ()) -> list[int]:
-    """Adds to `taken` the configs that most raise the expected best, given the model's error."""
+    """Adds to `taken` the configs that most raise the expected best, given the prior error."""
     finite = np.flatnonzero(np.isfinite(times))
-    pool = np.union1d(finite[np.argsort(times[finite], kind="stable")[:_CONTENDERS]], taken).astype(
-        int
-    )
+    fastest = finite[np.argsort(times[finite], kind="stable")[:_CONTENDERS]]
+    pool = np.union1d(fastest, taken).astype(int)
     if not len(pool):
         return []
-    covariance = _SPREAD**2 * _likeness(_distances(points[pool], points[pool]), _REACH)
+    covariance = _AMPLITUDE**2 * _matern(_distances(points[pool], points[pool]), _LENGTH)
     root = np.linalg.cholesky(covariance + _NOISE**2 * np.eye(len(pool)))
     errors = root @ np.random.default_rng(0).standard_normal((len(pool), _DRAWS))
     draws = np.log(times[pool])[:, None] + np.hstack([errors, -errors])
@@ -93,8 +95,8 @@ def hedged(points: Array, times: Array, count: int, taken: Sequence[int] = ()) -
     return [int(pool[position]) for position in chosen]
 
 
-def _normal_gain(z: Array) -> Array:
-    """The mean of max(0, z + a standard normal). A logistic curve stands for the distribution's."""
+def _expected_improvement(z: Array) -> Array:
+    """The mean of max(0, z + a standard normal), with a logistic curve for the normal's CDF."""
     below = 1 / (1 + np.exp(-np.clip(1.5976 * z + 0.0706 * z**3, -50, 50)))
     return np.asarray(np.maximum(z * below + np.exp(-z * z / 2) / math.sqrt(2 * math.pi), 0))
 
@@ -115,26 +117,28 @@ def gains(
     centred = ranking - ranking[list(tried)].mean()
     distances = _distances(points, points[known])
 
-    def covariance(belief: _Belief, rows: Sequence[int] | slice) -> Array:
+    def covariance(belief: _Prior, rows: Sequence[int] | slice) -> Array:
         trend = 1 + belief.slope**2 * np.outer(centred[rows], centred[known])
-        return np.asarray(trend + belief.spread**2 * _likeness(distances[rows], belief.reach))
+        return np.asarray(trend + belief.amplitude**2 * _matern(distances[rows], belief.length))
 
-    def errors(belief: _Belief) -> Array:
+    def errors(belief: _Prior) -> Array:
         return np.asarray(seen - belief.trust * prior[list(tried)])
 
-    def misfit(belief: _Belief) -> float:
+    def deviance(belief: _Prior) -> float:
         among = covariance(belief, known)[:count, :count] + _NOISE**2 * np.eye(count)
         own = errors(belief) - errors(belief).mean()
         unlikely = _DISTRUST * (1 - belief.trust)
         return float(own @ np.linalg.solve(among, own) + np.linalg.slogdet(among)[1] + unlikely)
 
-    belief = min(_BELIEFS, key=misfit)
+    belief = min(_PRIORS, key=deviance)
     across = covariance(belief, slice(None))
     offset = errors(belief).mean()
     among = across[known] + _NOISE**2 * np.eye(len(known))
     learned = across[:, :count] @ np.linalg.solve(among[:count, :count], errors(belief) - offset)
     mean = belief.trust * prior + offset + learned
-    variance = 1 + (belief.slope * centred) ** 2 + belief.spread**2
+    variance = 1 + (belief.slope * centred) ** 2 + belief.amplitude**2
     variance -= ((across @ np.linalg.inv(among)) * across).sum(1)
     spread = np.sqrt(np.maximum(variance, 0) + _NOISE**2)
-    return np.asarray(spread * _normal_gain((mean[list(pending)].min(initial=0) - mean) / spread))
+    return np.asarray(
+        spread * _expected_improvement((mean[list(pending)].min(initial=0) - mean) / spread)
+    )

@@ -15,9 +15,10 @@ _SHAPING = {
     "make_block_ptr": slice(4, 5),
     "make_tensor_descriptor": slice(3, 4),
 }
+_MAX_DEPTH = 8
 _ADDRESSES = ("pointer", "desc", "base")
 Finder = Callable[[Module, ast.AST], Iterator[ast.AST]]
-"""The parts of a node that are used in some way."""
+"""Picks the operands of a node that play some part, such as its shape or its address."""
 
 
 def _shapes(module: Module, node: ast.AST) -> Iterator[ast.AST]:
@@ -51,18 +52,15 @@ def _used(module: Module, function: ast.FunctionDef, find: Finder, depth: int = 
     parts: list[ast.AST] = []
     for node in ast.walk(function):
         parts += find(module, node)
-        if (
-            isinstance(node, ast.Call)
-            and (helper := module.kernels.get(ast.unparse(node.func)))
-            and depth < 8
-        ):
+        if not isinstance(node, ast.Call) or depth >= _MAX_DEPTH:
+            continue
+        if helper := module.kernels.get(ast.unparse(node.func)):
             inner = _used(module, helper, find, depth + 1)
             names = [p.arg for p in parameters(helper)]
             parts += [value for name, value in zip(names, node.args, strict=False) if name in inner]
             parts += [keyword.value for keyword in node.keywords if keyword.arg in inner]
-    return {name for part in parts for name in flow.names_behind(part, through_loads=False)} & set(
-        flow.parameters
-    )
+    behind = {name for part in parts for name in flow.names_behind(part, through_loads=False)}
+    return behind & set(flow.parameters)
 
 
 def shaping(module: Module, kernel: ast.FunctionDef) -> set[str]:
@@ -108,25 +106,21 @@ def extents(module: Module, kernel: ast.FunctionDef, tile: str) -> set[str]:
         match node:
             case ast.Compare(index, [ast.Lt()], [bound]) | ast.BinOp(index, ast.Mod(), bound):
                 own = [n for n in flow.behind(index) if module.builtin(n) == "arange"]
-                found |= loaded(bound) if any(tile in loaded(n) for n in own) else set()
-            case ast.Call(_, [bound, ast.Name(name)]) if (
-                module.builtin(node) == "cdiv" and name == tile
-            ):
-                found |= loaded(bound)
+                if any(tile in loaded(n) for n in own):
+                    found |= loaded(bound)
+            case ast.Call(_, [bound, ast.Name(name)]) if name == tile:
+                if module.builtin(node) == "cdiv":
+                    found |= loaded(bound)
     return found & set(flow.parameters)
 
 
 def axes(module: Module, kernel: ast.FunctionDef, tile: str) -> set[int]:
     """The axes of the grid whose program ids are multiplied by a tile."""
     flow = Flow(module, kernel)
-    found = set()
+    found: list[int | None] = []
     for node in ast.walk(kernel):
         if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult):
             for one, other in ((node.left, node.right), (node.right, node.left)):
                 if isinstance(one, ast.Name) and one.id == tile:
-                    found |= {
-                        axis
-                        for n in flow.behind(other)
-                        if (axis := flow.program_axis(n)) is not None
-                    }
-    return found
+                    found += map(flow.program_axis, flow.behind(other))
+    return {axis for axis in found if axis is not None}

@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 
 from xeforge._analysis import factories, tuned_objects
 from xeforge._analysis.index import Module, constexprs, loaded
-from xeforge._autotune import restrictions, tiles
+from xeforge._autotune import tiles
 from xeforge._autotune.launch_sites import LaunchSite
+from xeforge._autotune.restrictions import on_configs, warning_near
 from xeforge._backends import GPUS, backend_for
 from xeforge._backends.base import Backend
 from xeforge._core.calls import DEFAULT_WARPS, Config
@@ -21,7 +22,9 @@ OPTIONS = ("num_warps", "num_stages")
 
 
 @dataclass
-class Freedom:
+class Tunables:
+    """Which parameters of a kernel may be tuned, and how the kernel is wrapped and launched."""
+
     kernel: ast.FunctionDef
     sites: list[LaunchSite]
     """The launches that will be edited. Any other keeps the kernel as it is."""
@@ -38,10 +41,13 @@ class Freedom:
     blocked: str = ""
     """Why nothing can be tuned."""
     large_registers: str = ""
-    """The backend's register mode for them, if new configs may ask for it."""
-
+    """The backend's name for its large register mode, if new configs may ask for it."""
     outer: int = 0
     """How many of its decorators, from the top, are xeforge's own or `staticmethod`."""
+
+    @property
+    def module(self) -> Module:
+        return self.sites[0].module
 
     @property
     def decorators(self) -> list[ast.expr]:
@@ -62,16 +68,14 @@ class Freedom:
 
     @property
     def home(self) -> ast.stmt | None:
-        """Where to define what is made from the kernel, if the sites could see it anywhere."""
-        return factories.home(self.sites[0].module, self.kernel, [s.site for s in self.sites])
+        """The statement after which a tuned object can be defined for all launches to see."""
+        return factories.home(self.module, self.kernel, [s.site for s in self.sites])
 
     @property
     def spelled(self) -> str:
         """How its launches name the kernel."""
-        first = self.sites[0]
-        if tuned := tuned_objects.launched_at(first.module, first.site):
-            return tuned.kernel
-        return ast.unparse(first.site.launched)
+        tuned = tuned_objects.launched_at(self.module, self.sites[0].site)
+        return tuned.kernel if tuned else ast.unparse(self.sites[0].site.launched)
 
     @property
     def has_tuned_object(self) -> bool:
@@ -85,13 +89,13 @@ class Freedom:
         return 1 if self.supplied else 0
 
 
-def _wrapping_problem(module: Module, freedom: Freedom, uses: Sequence[Use]) -> str:
-    kernel = freedom.kernel
+def _wrapping_problem(module: Module, tunables: Tunables, uses: Sequence[Use]) -> str:
+    kernel = tunables.kernel
     if reason := next((use.view.fixed_by for use in uses if use.view.fixed_by), ""):
         return reason
     if not kernel.decorator_list or sum(f.name == kernel.name for f in module.jitted) > 1:
         return "it is not one plain `@triton.jit` definition"
-    for decorator in freedom.decorators:
+    for decorator in tunables.decorators:
         wrapper = module.decorator_name(decorator) or "a decorator"
         if not module.is_jit(decorator) and wrapper not in ("triton.autotune", "triton.heuristics"):
             return f"it is wrapped by {wrapper}, which may choose the settings"
@@ -119,21 +123,21 @@ def _launch_problem(site: LaunchSite) -> str:
     return ""
 
 
-def _choose_sites(module: Module, freedom: Freedom, uses: Sequence[Use], fixed: bool) -> str:
+def _choose_sites(module: Module, tunables: Tunables, uses: Sequence[Use], fixed: bool) -> str:
     """Keeps the launches that were reached and can be tuned. Says why, if there is none."""
-    reached = [s for s in freedom.sites if any(s.site.covers(use.view.line) for use in uses)]
+    reached = [s for s in tunables.sites if any(s.site.covers(use.view.line) for use in uses)]
     if not reached:
         return "its launch is not written as `kernel[grid](...)`"
     objects = [tuned_objects.launched_at(module, site.site) for site in reached]
     if found := next(filter(None, objects), None):
         reached = [site for site, each in zip(reached, objects, strict=True) if each == found]
-        freedom.autotune = found.autotune
+        tunables.autotune = found.autotune
         if not fixed:  # Only its list will grow.
-            freedom.sites = reached
+            tunables.sites = reached
             return ""
     problems = [_launch_problem(site) for site in reached]
-    freedom.sites = [site for site, problem in zip(reached, problems, strict=True) if not problem]
-    return "" if freedom.sites else problems[0]
+    tunables.sites = [site for site, problem in zip(reached, problems, strict=True) if not problem]
+    return "" if tunables.sites else problems[0]
 
 
 def _why_pinned(site: LaunchSite, name: str, is_tile: bool, follows: bool) -> str:
@@ -146,15 +150,12 @@ def _why_pinned(site: LaunchSite, name: str, is_tile: bool, follows: bool) -> st
         from_caller = loaded(node) & set(site.flow.parameters) and isinstance(node, ast.Name)
         return "the launcher's caller chooses it" if from_caller else "the launcher computes it"
     for place in (node, binding.statement if binding else None):
-        if place is not None and (warning := restrictions.warning_near(module, place)):
+        if place is not None and (warning := warning_near(module, place)):
             return warning
-    if (
-        binding
-        and binding.statement in site.flow.statements
-        and len(site.flow.bindings[ast.unparse(node)]) > 1
-        and module.parents[binding.statement] is not site.site.scope
-    ):
-        return "the launcher chooses it in a branch"
+    if binding and binding.statement in site.flow.statements:
+        is_nested = module.parents[binding.statement] is not site.site.scope
+        if is_nested and len(site.flow.bindings[ast.unparse(node)]) > 1:
+            return "the launcher chooses it in a branch"
     if isinstance(node, ast.Name) and (use := site.other_use(node.id)) is not None:
         return f"line {getattr(use, 'lineno', 0)} also depends on it"
     if name not in OPTIONS and not follows and not is_tile:
@@ -162,69 +163,70 @@ def _why_pinned(site: LaunchSite, name: str, is_tile: bool, follows: bool) -> st
     return ""
 
 
-def _free_register_mode(freedom: Freedom, backend: Backend, views: Sequence[LaunchView]) -> None:
+def _free_register_mode(tunables: Tunables, backend: Backend, views: Sequence[LaunchView]) -> None:
     if not backend.large_register_mode():
         return
     mode = backend.register_option
     is_tuned = any(mode in config for view in views for config in view.declared)
     if not is_tuned and any(mode in view.constants for view in views):
-        freedom.pinned[mode] = "the launch chooses it"
+        tunables.pinned[mode] = "the launch chooses it"
         return
-    freedom.large_registers = backend.large_register_mode()
-    if backend.has_large_registers(freedom.carried):
-        del freedom.carried[mode]
+    tunables.large_registers = backend.large_register_mode()
+    if backend.has_large_registers(tunables.carried):
+        del tunables.carried[mode]
 
 
-def _from_sites(module: Module, freedom: Freedom, backend: Backend) -> None:
-    kernel = freedom.kernel
+def _from_sites(module: Module, tunables: Tunables, backend: Backend) -> None:
+    kernel = tunables.kernel
     usual = {"num_warps": DEFAULT_WARPS, "num_stages": backend.default_stages}
-    names = [name for name in constexprs(kernel) if name not in freedom.supplied]
+    names = [name for name in constexprs(kernel) if name not in tunables.supplied]
     stepping = tiles.shaping(module, kernel) & tiles.looping(module, kernel)
     for name in [*names, *OPTIONS]:
         values = {
             site.literal(site.setting(name)) if site.setting(name) else usual.get(name)
-            for site in freedom.sites
+            for site in tunables.sites
         }
-        for site in freedom.sites:
+        for site in tunables.sites:
             follows = site.asks_for(name) or name in site.hard_coded(names).values()
             if reason := _why_pinned(site, name, name in stepping, follows):
-                freedom.pinned.setdefault(name, reason)
+                tunables.pinned.setdefault(name, reason)
         value = next(iter(values))
         if len(values) > 1:
-            freedom.pinned.setdefault(name, "its launches give it different values")
-        elif name not in freedom.pinned and (
-            not value or (value & (value - 1) and name != "num_stages")
-        ):
-            freedom.pinned[name] = "it is not a power of two"
-        if name not in freedom.pinned and value:
-            freedom.free[name] = value
-    passed = {keyword.arg for site in freedom.sites for keyword in _keywords(site.site.call)}
-    freedom.carried = {
-        name: None for name in (*OPTIONS, "num_ctas") if name in passed and name not in freedom.free
+            tunables.pinned.setdefault(name, "its launches give it different values")
+        elif not value or (value & (value - 1) and name != "num_stages"):
+            tunables.pinned.setdefault(name, "it is not a power of two")
+        elif name not in tunables.pinned:
+            tunables.free[name] = value
+    passed = {keyword.arg for site in tunables.sites for keyword in _keywords(site.site.call)}
+    tunables.carried = {
+        name: None
+        for name in (*OPTIONS, "num_ctas")
+        if name in passed and name not in tunables.free
     }
 
 
-def _from_list(module: Module, freedom: Freedom, declared: Sequence[Config]) -> None:
-    shaping = tiles.shaping(module, freedom.kernel)
-    looping = tiles.looping(module, freedom.kernel)
+def _from_list(module: Module, tunables: Tunables, declared: Sequence[Config]) -> None:
+    shaping = tiles.shaping(module, tunables.kernel)
+    looping = tiles.looping(module, tunables.kernel)
     for name, value in declared[0].items():
         values = [config.get(name) for config in declared]
         is_size = all(type(v) is int and v > 0 and not v & (v - 1) for v in values)
-        followed = (
-            len(set(values)) > 1 or name in looping or any(s.asks_for(name) for s in freedom.sites)
-        )
+        is_in_grid = any(site.asks_for(name) for site in tunables.sites)
+        followed = len(set(values)) > 1 or name in looping or is_in_grid
         if (name in OPTIONS and value is not None) or (is_size and name in shaping and followed):
-            freedom.free[name] = value
+            tunables.free[name] = value
         else:
-            freedom.carried[name] = max(values, key=values.count)
+            tunables.carried[name] = max(values, key=values.count)
 
 
-def _pin_untried(freedom: Freedom, untried: Mapping[str, int]) -> None:
-    for name in (name for name in freedom.tiles if name in untried):
-        freedom.pinned[name] = f"line {untried[name]} depends on it, and no input reached that line"
-        value = freedom.free.pop(name)
-        if freedom.autotune is not None:
-            freedom.carried[name] = value
+def _pin_untried(tunables: Tunables, untried: Mapping[str, int]) -> None:
+    for name in (name for name in tunables.tiles if name in untried):
+        tunables.pinned[name] = (
+            f"line {untried[name]} depends on it, and no input reached that line"
+        )
+        value = tunables.free.pop(name)
+        if tunables.autotune is not None:
+            tunables.carried[name] = value
 
 
 def analyse(
@@ -234,37 +236,32 @@ def analyse(
     target: Target,
     fixed: bool = False,
     untried: Mapping[str, int] | None = None,
-) -> Freedom:
-    """`uses` are this file's launches. With `fixed`, no autotuner is to be written or extended.
+) -> Tunables:
+    """Finds the tunable parameters of the kernel `name`, whose launches in this file are `uses`.
 
+    With `fixed`, no autotuner is to be written or extended.
     `untried` has the names that the kernel reads in branches which never ran, each with a line.
     """
     kernel = module.kernels[name]
-    freedom = Freedom(
-        kernel, [LaunchSite(module, s, kernel) for s in module.sites if s.kernel == name]
-    )
-    for decorator in kernel.decorator_list:
-        if (
-            isinstance(decorator, ast.Call)
-            and module.decorator_name(decorator) == "triton.autotune"
-        ):
-            freedom.autotune = freedom.own_autotuner = decorator
-    freedom.outer = len(kernel.decorator_list) - len(module.own_decorators(kernel))
-    freedom.blocked = _wrapping_problem(module, freedom, uses)
-    freedom.blocked = freedom.blocked or _choose_sites(module, freedom, uses, fixed)
-    uses = [use for use in uses if any(s.site.covers(use.view.line) for s in freedom.sites)]
-    if not freedom.blocked and any(u.view.tuned != (freedom.autotune is not None) for u in uses):
-        freedom.blocked = "its autotuner is not its own decorator"
-    if not freedom.blocked and freedom.own_autotuner and not freedom.home:
-        freedom.blocked = "its launch could not name it without its autotuner"
-    if not freedom.blocked and freedom.autotune is not None:
-        restricted = (
-            restrictions.warning_near if freedom.has_tuned_object else restrictions.on_configs
-        )
-        freedom.blocked = restricted(module, freedom.autotune)
-        _from_list(module, freedom, uses[0].view.declared)
-    elif not freedom.blocked:
-        _from_sites(module, freedom, backend_for(target))
-    _pin_untried(freedom, untried or {})
-    _free_register_mode(freedom, backend_for(target), [use.view for use in uses])
-    return freedom
+    sites = [LaunchSite(module, site, kernel) for site in module.sites if site.kernel == name]
+    tunables = Tunables(kernel, sites)
+    for each in kernel.decorator_list:
+        if isinstance(each, ast.Call) and module.decorator_name(each) == "triton.autotune":
+            tunables.autotune = tunables.own_autotuner = each
+    tunables.outer = len(kernel.decorator_list) - len(module.own_decorators(kernel))
+    tunables.blocked = _wrapping_problem(module, tunables, uses)
+    tunables.blocked = tunables.blocked or _choose_sites(module, tunables, uses, fixed)
+    uses = [use for use in uses if any(s.site.covers(use.view.line) for s in tunables.sites)]
+    if not tunables.blocked and any(u.view.tuned != (tunables.autotune is not None) for u in uses):
+        tunables.blocked = "its autotuner is not its own decorator"
+    if not tunables.blocked and tunables.own_autotuner and not tunables.home:
+        tunables.blocked = "its launch could not name it without its autotuner"
+    if not tunables.blocked and tunables.autotune is not None:
+        restriction = warning_near if tunables.has_tuned_object else on_configs
+        tunables.blocked = restriction(module, tunables.autotune)
+        _from_list(module, tunables, uses[0].view.declared)
+    elif not tunables.blocked:
+        _from_sites(module, tunables, backend_for(target))
+    _pin_untried(tunables, untried or {})
+    _free_register_mode(tunables, backend_for(target), [use.view for use in uses])
+    return tunables

@@ -15,12 +15,12 @@ from xeforge._analysis.index import Module, parameters
 from xeforge._autotune import grids
 from xeforge._autotune.launch_sites import LaunchSite
 from xeforge._autotune.restrictions import configs_argument
-from xeforge._autotune.tunables import Freedom
+from xeforge._autotune.tunables import Tunables
 from xeforge._backends import GPUS
 from xeforge._core.calls import LAUNCH_OPTIONS, Config
 from xeforge._edit.cleanup import drop_dead
 from xeforge._edit.editor import LINE_WIDTH, Editor, Node
-from xeforge._edit.names import in_module, unused, used_in
+from xeforge._edit.names import in_module, unused
 
 Case = tuple[Sequence[str], Config]
 """Tests, and the config for the calls that pass them all."""
@@ -46,9 +46,9 @@ def _literal(editor: Editor, value: object) -> str:
     return editor.quote(value) if isinstance(value, str) else repr(value)
 
 
-def _register_mode(editor: Editor, freedom: Freedom, config: Config) -> list[str]:
+def _register_mode(editor: Editor, tunables: Tunables, config: Config) -> list[str]:
     asked = (gpu for gpu in GPUS.values() if gpu.has_large_registers(config))
-    return [gpu.write_large_registers(editor, config, freedom.kernel) for gpu in asked]
+    return [gpu.write_large_registers(editor, config, tunables.kernel) for gpu in asked]
 
 
 def _is_written_plainly(name: str, config: Config) -> bool:
@@ -59,63 +59,64 @@ def _is_written_plainly(name: str, config: Config) -> bool:
 
 
 def _config(
-    editor: Editor, freedom: Freedom, config: Config, spelled: dict[str, str] | None = None
+    editor: Editor, tunables: Tunables, config: Config, spelled: dict[str, str] | None = None
 ) -> str:
-    text = {
-        name: (spelled or {}).get(name) or _literal(editor, value) for name, value in config.items()
-    }
+    text = {name: _literal(editor, value) for name, value in config.items()} | (spelled or {})
     names = [n for n in config if n not in LAUNCH_OPTIONS and _is_written_plainly(n, config)]
     items = [f"{editor.quote(name)}: {text[name]}" for name in names]
-    constants = ", ".join(items + _register_mode(editor, freedom, config))
+    constants = ", ".join(items + _register_mode(editor, tunables, config))
     options = "".join(f", {name}={text[name]}" for name in LAUNCH_OPTIONS if name in text)
     return f"{editor.require('triton.Config')}({{{constants}}}{options})"
 
 
-def _take_from_launch(editor: Editor, site: LaunchSite, freedom: Freedom, extra: str = "") -> None:
+def _strip_launch(editor: Editor, site: LaunchSite, tunables: Tunables, extra: str = "") -> None:
+    """Removes the tunable arguments from a launch, and appends `extra`."""
     call = site.site.call
-    names = [p.arg for p in parameters(freedom.kernel)]
-    doomed: list[Node] = [keyword for keyword in call.keywords if keyword.arg in freedom.free]
+    names = [p.arg for p in parameters(tunables.kernel)]
+    removed: list[Node] = [keyword for keyword in call.keywords if keyword.arg in tunables.free]
     shifted = False
     for name, value in zip(names, call.args, strict=False):
-        if name in freedom.free:
-            doomed.append(value)
+        if name in tunables.free:
+            removed.append(value)
             shifted = True
         elif shifted:
             start = editor.outer_span(value)[0]
             editor.splice(start, start, f"{name}=")
     items: list[Node] = [*call.args, *call.keywords]
     last = max(items, key=editor.span)
-    if extra and last in doomed:
-        doomed.remove(last)
+    if extra and last in removed:
+        removed.remove(last)
         editor.replace(last, extra)
     elif extra:
         editor.append_item(items, extra)
-    editor.remove_items(items, doomed)
-    grids.follow_tiles(editor, site, freedom)
+    editor.remove_items(items, removed)
+    grids.follow_tiles(editor, site, tunables)
 
 
-def _module_constants(freedom: Freedom, site: LaunchSite) -> dict[str, str]:
+def _module_constants(tunables: Tunables, site: LaunchSite) -> dict[str, str]:
     """How the original's config spells its values: by their names above the kernel, if any."""
     found = {}
-    for name in freedom.free:
+    above = [each for each in site.module.tree.body if each.lineno < tunables.kernel.lineno]
+    for name in tunables.free:
         node = site.arguments.get(name)
         binding = site.binding(node) if node else None
-        if (
-            binding
-            and binding.statement in site.module.tree.body
-            and getattr(binding.statement, "lineno", 0) < freedom.kernel.lineno
-        ):
-            found[name] = ast.unparse(node or freedom.kernel)
-    if "num_stages" in freedom.free and freedom.large_registers and not site.setting("num_stages"):
+        if node and binding and binding.statement in above:
+            found[name] = ast.unparse(node)
+    if (
+        "num_stages" in tunables.free
+        and tunables.large_registers
+        and not site.setting("num_stages")
+    ):
         found["num_stages"] = "None"  # Each vendor has a default of its own.
     return found
 
 
-def _define(editor: Editor, freedom: Freedom, text: str) -> None:
-    home = freedom.home
+def _define(editor: Editor, tunables: Tunables, text: str) -> None:
+    home = tunables.home
     lines = editor.module.lines
     assert home is not None
-    end, inner = home.end_lineno or 0, re.compile(rf"{editor.indent(home)}\s+#")
+    end = home.end_lineno or 0
+    inner = re.compile(rf"{editor.indent(home)}\s+#")
     # A comment at the end of a kernel's body belongs to it.
     while end < len(lines) and inner.match(lines[end]):
         end += 1
@@ -123,11 +124,11 @@ def _define(editor: Editor, freedom: Freedom, text: str) -> None:
     editor.insert_at(len("".join(lines[:end]).rstrip("\r\n")), f"\n{gap}{text}", home)
 
 
-def _under(editor: Editor, freedom: Freedom, tuner: str) -> str:
+def _rewrapped(editor: Editor, tunables: Tunables, tuner: str) -> str:
     """The kernel with `tuner`, or with none, in the place of any autotuner of its own."""
-    name = freedom.spelled
-    above = freedom.above_tuner
-    inner = name + ".fn" * (above + (freedom.own_autotuner is not None))
+    name = tunables.spelled
+    above = tunables.above_tuner
+    inner = name + ".fn" * (above + 1 if tunables.own_autotuner else above)
     text = f"{tuner}({inner})" if tuner else inner
     for depth in reversed(range(above)):
         text = f"{editor.require('triton.heuristics')}({name}{'.fn' * depth}.values)({text})"
@@ -141,32 +142,32 @@ def _condition(keyword: str, tests: Sequence[str]) -> str:
     return f"{keyword} {test}:"
 
 
-def _original_settings(editor: Editor, site: LaunchSite, freedom: Freedom) -> str:
+def _original_settings(editor: Editor, site: LaunchSite, tunables: Tunables) -> str:
     """The free settings that the launch gave. The others keep their defaults."""
-    named = _module_constants(freedom, site)
-    given = (name for name in freedom.free if name in site.arguments)
-    items = [f"{n}={named.get(n) or _literal(editor, freedom.free[n])}" for n in given]
+    named = _module_constants(tunables, site)
+    given = (name for name in tunables.free if name in site.arguments)
+    items = [f"{n}={named.get(n) or _literal(editor, tunables.free[n])}" for n in given]
     return f"dict({', '.join(items)})" if items else "{}"
 
 
 def _choose(
     editor: Editor,
     site: LaunchSite,
-    freedom: Freedom,
+    tunables: Tunables,
     choices: Sequence[tuple[Sequence[str], str, str]],
 ) -> None:
     """Each choice is its tests, a kernel and a config. All other calls launch as they did."""
-    kernel = unused("kernel", used_in(site.flow.scope))
-    config = unused("config", used_in(site.flow.scope))
+    kernel = site.unused_name("kernel")
+    config = site.unused_name("config")
     launched = editor.source(site.site.launched)
     is_swapped = any(each != launched for _, each, _ in choices)
 
     def assign(chosen: str, settings: str) -> str:
-        return (
-            f"{kernel}, {config} = {chosen}, {settings}" if is_swapped else f"{config} = {settings}"
-        )
+        if is_swapped:
+            return f"{kernel}, {config} = {chosen}, {settings}"
+        return f"{config} = {settings}"
 
-    lines = [assign(launched, _original_settings(editor, site, freedom))]
+    lines = [assign(launched, _original_settings(editor, site, tunables))]
     for position, (tests, *choice) in enumerate(choices):
         if tests:
             lines += [_condition("elif" if position else "if", tests), f"    {assign(*choice)}"]
@@ -176,38 +177,37 @@ def _choose(
     editor.insert_above(site.module.statement(site.site.call), "\n".join(lines))
     if is_swapped:
         editor.replace(site.site.launched, kernel)
-    _take_from_launch(editor, site, freedom, f"**{config}")
+    _strip_launch(editor, site, tunables, f"**{config}")
 
 
-def _result(editor: Editor, freedom: Freedom) -> str:
-    return drop_dead(editor.module, editor.result(), {site.site.function for site in freedom.sites})
+def _result(editor: Editor, tunables: Tunables) -> str:
+    return drop_dead(
+        editor.module, editor.result(), {site.site.function for site in tunables.sites}
+    )
 
 
-def opened(module: Module, freedom: Freedom) -> str:
+def opened(module: Module, tunables: Tunables) -> str:
     """The source with an autotuner at each launch, through which any config can be tried."""
-    if freedom.autotune is not None:
+    if tunables.autotune is not None:
         return module.text
     editor = Editor(module)
-    tuner = (
-        f"{editor.require('triton.autotune')}([{_config(editor, freedom, freedom.original)}], [])"
-    )
-    for site in freedom.sites:
+    autotune = editor.require("triton.autotune")
+    tuner = f"{autotune}([{_config(editor, tunables, tunables.original)}], [])"
+    for site in tunables.sites:
         editor.wrap(site.site.launched, f"{tuner}(", ")")
-        _take_from_launch(editor, site, freedom)
-    return _result(editor, freedom)
+        _strip_launch(editor, site, tunables)
+    return _result(editor, tunables)
 
 
-def _arguments(editor: Editor, freedom: Freedom, tuner: Autotuner) -> list[str]:
+def _arguments(editor: Editor, tunables: Tunables, tuner: Autotuner) -> list[str]:
     """The lines inside `triton.autotune(...)`. The original's configs come first."""
-    entries = [f"    {_config(editor, freedom, config)}," for config in tuner.configs]
-    given = tuned_objects.arguments(freedom.autotune) if freedom.autotune else {}
-    if freedom.autotune is None:
-        original = _config(
-            editor, freedom, freedom.original, _module_constants(freedom, freedom.sites[0])
-        )
-        lines = ["configs=[", f"    {original},"]
+    entries = [f"    {_config(editor, tunables, config)}," for config in tuner.configs]
+    given = tuned_objects.arguments(tunables.autotune) if tunables.autotune else {}
+    if tunables.autotune is None:
+        named = _module_constants(tunables, tunables.sites[0])
+        lines = ["configs=[", f"    {_config(editor, tunables, tunables.original, named)},"]
     else:
-        lines = ["configs=[", f"    *{freedom.spelled}{'.fn' * freedom.above_tuner}.configs,"]
+        lines = ["configs=[", f"    *{tunables.spelled}{'.fn' * tunables.above_tuner}.configs,"]
     lines += [*entries, "],"]
     lists = {"key": tuner.key, "restore_value": tuner.restore}
     kept = {n: v for n, v in given.items() if n == "key" or (tuner.inherits and n != "configs")}
@@ -231,61 +231,62 @@ def _arguments(editor: Editor, freedom: Freedom, tuner: Autotuner) -> list[str]:
     return lines
 
 
-def with_autotune(module: Module, freedom: Freedom, tuner: Autotuner) -> str:
+def with_autotune(module: Module, tunables: Tunables, tuner: Autotuner) -> str:
     """Defines a tuned object below the kernel, and has the sites launch it."""
     editor = Editor(module)
-    kernel = freedom.kernel.name
+    kernel = tunables.kernel.name
     tune = unused(f"tune_{kernel.lstrip('_')}", in_module(module))
     name = unused(f"{kernel}_tuned", in_module(module))
-    inside = "\n".join(_arguments(editor, freedom, tuner)).replace("\n", "\n    ")
-    pair = f"{name} = [{_under(editor, freedom, tune)} for _ in range(2)]"
+    inside = "\n".join(_arguments(editor, tunables, tuner)).replace("\n", "\n    ")
+    pair = f"{name} = [{_rewrapped(editor, tunables, tune)} for _ in range(2)]"
     call = f"{tune} = {editor.require('triton.autotune')}(\n    {inside}\n)"
-    _define(editor, freedom, f"{call}\n{pair}  # Small, large inputs.")
-    for site, is_large, guards in zip(freedom.sites, tuner.is_large, tuner.guards, strict=True):
+    _define(editor, tunables, f"{call}\n{pair}  # Small, large inputs.")
+    for site, is_large, guards in zip(tunables.sites, tuner.is_large, tuner.guards, strict=True):
         # Dynamo cannot index a list by a symbolic bool.
         chosen = f"{name}[int({is_large})]"
         launched = site.site.launched
         if guards:
-            _choose(editor, site, freedom, [(guards, chosen, "{}")])
+            _choose(editor, site, tunables, [(guards, chosen, "{}")])
             continue
         width = len(module.lines[launched.lineno - 1].rstrip()) + len(chosen) - len(kernel)
         if width > LINE_WIDTH or not isinstance(site.site.grid, ast.Name):
-            local = unused("kernel", used_in(site.flow.scope))
+            local = site.unused_name("kernel")
             editor.insert_above(module.statement(site.site.call), f"{local} = {chosen}")
             chosen = local
         editor.replace(launched, chosen)
-        _take_from_launch(editor, site, freedom)
-    return _result(editor, freedom)
+        _strip_launch(editor, site, tunables)
+    return _result(editor, tunables)
 
 
-def with_more_configs(module: Module, freedom: Freedom, configs: Sequence[Config]) -> str:
+def with_more_configs(module: Module, tunables: Tunables, configs: Sequence[Config]) -> str:
     """Adds to the list of the tuned object that an earlier run wrote."""
-    assert freedom.autotune is not None
+    assert tunables.autotune is not None
     editor = Editor(module)
-    listed = configs_argument(freedom.autotune)
+    listed = configs_argument(tunables.autotune)
     assert isinstance(listed, ast.List)
     for config in configs:
-        editor.append_item(listed.elts, _config(editor, freedom, config))
+        editor.append_item(listed.elts, _config(editor, tunables, config))
     return editor.result()
 
 
-def _settings(editor: Editor, freedom: Freedom, config: Config) -> str:
+def _settings(editor: Editor, tunables: Tunables, config: Config) -> str:
     given = {k: v for k, v in config.items() if v is not None and _is_written_plainly(k, config)}
     items = [f"{k}={_literal(editor, v)}" for k, v in given.items()]
-    return f"dict({', '.join(items + _register_mode(editor, freedom, config))})"
+    return f"dict({', '.join(items + _register_mode(editor, tunables, config))})"
 
 
-def with_fixed_choices(module: Module, freedom: Freedom, cases: Sequence[Sequence[Case]]) -> str:
+def with_fixed_choices(module: Module, tunables: Tunables, cases: Sequence[Sequence[Case]]) -> str:
     """Each site has its cases. A call that is in none of them is launched as it was."""
     editor = Editor(module)
-    bare = freedom.spelled if freedom.has_tuned_object else ""
-    if freedom.own_autotuner:
-        bare = unused(f"{freedom.kernel.name}_untuned", in_module(module))
-        _define(editor, freedom, f"{bare} = {_under(editor, freedom, '')}")
-    for site, own in zip(freedom.sites, cases, strict=True):
+    bare = tunables.spelled if tunables.has_tuned_object else ""
+    if tunables.own_autotuner:
+        bare = unused(f"{tunables.kernel.name}_untuned", in_module(module))
+        _define(editor, tunables, f"{bare} = {_rewrapped(editor, tunables, '')}")
+    for site, own in zip(tunables.sites, cases, strict=True):
         kernel = bare or editor.source(site.site.launched)
         if own:
-            _choose(
-                editor, site, freedom, [(t, kernel, _settings(editor, freedom, c)) for t, c in own]
-            )
-    return _result(editor, freedom)
+            choices = [
+                (tests, kernel, _settings(editor, tunables, config)) for tests, config in own
+            ]
+            _choose(editor, site, tunables, choices)
+    return _result(editor, tunables)

@@ -1,1 +1,1 @@
-"""The project's words as frozen dataclasses, and its errors."""
+"""What every package shares: records as dataclasses, the settings, and the errors."""

@@ -1,4 +1,4 @@
-"""One candidate as the corpus keeps it, and how a model's edit agrees with the evidence."""
+"""One candidate as the corpus keeps it, and how an LLM's edit agrees with the evidence."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import Any
 class Citation:
     id: str
     line: int
-    """In the source that the model was shown."""
+    """In the source that the LLM was shown."""
     landed: bool
     """Whether the edit changed the statement at that line, or what that statement reads."""
     moved: str
@@ -20,6 +20,8 @@ class Citation:
 
 @dataclass(frozen=True)
 class Alignment:
+    """How far an LLM's edit follows from the findings that it was shown."""
+
     shown: int
     """How many findings the prompt held."""
     cited: tuple[Citation, ...]
@@ -32,6 +34,8 @@ class Alignment:
 
 @dataclass(frozen=True)
 class Attempt:
+    """One candidate, its evidence and its outcome."""
+
     run: str
     time: str
     source: str
@@ -41,7 +45,7 @@ class Attempt:
     proposer: str
     """`rule`, `search` or `model`."""
     name: str
-    """The pattern's or the model's."""
+    """The pattern's or the LLM's."""
     target: str
     triton: str
     findings: Sequence[Mapping[str, Any]]
@@ -59,7 +63,7 @@ class Attempt:
 
 @dataclass
 class Usage:
-    """What a run asked of a model."""
+    """What a run asked of an LLM."""
 
     name: str
     requests: int = 0

@@ -26,6 +26,8 @@ def constexprs_of(config: Config) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class TensorSpec:
+    """Enough of a tensor to build it again: its layout, and perhaps its values."""
+
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     offset: int
@@ -82,6 +84,8 @@ class ObjectSpec:
 
 @dataclass(frozen=True)
 class LaunchRecord:
+    """One kernel launch that a call made."""
+
     kernel: str
     file: str
     """Where the launch is written. The kernel may be defined elsewhere."""
@@ -103,6 +107,8 @@ class LaunchRecord:
 
 @dataclass(frozen=True)
 class Call:
+    """The recorded arguments of one use of an operation, and the state of torch around it."""
+
     arguments: Mapping[str, Any]
     """By parameter name: plain values and containers, with the specs above at the leaves."""
     launches: tuple[LaunchRecord, ...] = ()
@@ -114,9 +120,9 @@ class Call:
     callers: tuple[str, ...] = ()
     """The recorded functions that were running, outermost first."""
     stack: tuple[tuple[str, str], ...] = field(default=(), repr=False, compare=False)
-    """In a codebase: the file and name of each of its functions that was, innermost first."""
+    """In a codebase: the file and name of each function that was running, innermost first."""
     has_allocator: bool = field(default=True, repr=False, compare=False)
-    """Whether the caller had given Triton an allocator. A call saved without this may have."""
+    """Whether the caller had given Triton an allocator. Format 1 did not record it."""
     defaults_to_gpu: bool = field(default=False, repr=False, compare=False)
     """Whether torch's default device was the GPU."""
     current_gpu: int | None = field(default=None, repr=False, compare=False)
@@ -168,12 +174,15 @@ class Call:
         return self.map(change)
 
     def __str__(self) -> str:
+        """The keys of stored studies and replies hold this, so it must not change."""
         parts = [
             f"{private.without_keys(path)}={spec.dtype}[{'x'.join(map(str, spec.shape))}]"
             for path, spec in self.tensors().items()
         ]
         scalars = [f"{k}={v!r}" for k, v in self.arguments.items() if isinstance(v, int | float)]
-        return ", ".join(parts[:6] + (["..."] if parts[6:] else []) + scalars[:6])
+        if len(parts) > 6:
+            parts[6:] = ["..."]
+        return ", ".join(parts + scalars[:6])
 
 
 def _map(path: str, value: Any, change: Callable[[str, Any], Any]) -> Any:
@@ -196,7 +205,7 @@ class Entry:
     function: str
     """A qualified name. It is empty for a launch at the top level of a module."""
     site: int | None = None
-    """If one launch stands in for the function: its position among the function's launches."""
+    """If only one launch is replayed: its position among the function's launches."""
 
 
 BARE_LAUNCH = -1
@@ -205,6 +214,8 @@ BARE_LAUNCH = -1
 
 @dataclass(frozen=True)
 class Operation:
+    """A launcher with its kernels and recorded calls: the unit that is rewritten and verified."""
+
     name: str
     entry: Entry
     calls: tuple[Call, ...]
@@ -260,6 +271,8 @@ class Spent:
 
 @dataclass(frozen=True)
 class Recording:
+    """What one run of the workload did."""
+
     process: Process
     operations: tuple[Operation, ...]
     notes: tuple[str, ...] = ()
@@ -269,7 +282,7 @@ class Recording:
     """Whether any launch was recorded without being run."""
     spent: tuple[Spent, ...] = ()
     outputs: tuple[Array | None, ...] = ()
-    """The model's, if they were asked for. None stands for one that was made up."""
+    """The outputs of the user's model, if asked for. None stands for one that was made up."""
     failures: frozenset[str] = frozenset()
     """The tests that failed, or else how the workload did."""
     givers: frozenset[str] = frozenset()

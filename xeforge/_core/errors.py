@@ -50,7 +50,7 @@ class NoRoom(WorkerError):
 
 
 class Unmeasured(XeforgeError):
-    """What a decision on speed rests on could not be timed. The run goes on, but will fail."""
+    """A time that a decision needs could not be measured. The run goes on, but will fail."""
 
 
 class UnsupportedGpu(InputError):
@@ -70,7 +70,7 @@ class KernelFault(XeforgeError):
 
 
 class Fatal(Exception):
-    """It ends the run, so that the machine's trouble is never taken for a candidate's fault."""
+    """A fault of the machine. It ends the run, so that no candidate is blamed for it."""
 
 
 class DiskFull(Fatal):
@@ -78,7 +78,7 @@ class DiskFull(Fatal):
 
 
 class Fault(Exception):
-    """A model's reply fails a check that needs no run."""
+    """An LLM's reply fails a check that needs no run."""
 
     def __init__(self, check: str, reason: str) -> None:
         super().__init__(reason)
@@ -87,11 +87,11 @@ class Fault(Exception):
 
 
 class Unavailable(XeforgeError):
-    """The model can be asked no more in this run."""
+    """The LLM can be asked no more in this run."""
 
 
 class PromptTooLong(XeforgeError):
-    """It does not fit the budget, or the model's context."""
+    """A prompt does not fit the token budget, or the LLM's context."""
 
 
 def describe(error: BaseException) -> str:

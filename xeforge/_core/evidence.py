@@ -14,6 +14,8 @@ SECTOR = 32
 
 @dataclass(frozen=True)
 class CompileFacts:
+    """What the target's compiler reports about one config."""
+
     compiler: str
     problem: str = ""
     """Why the config cannot run on the target. Empty if it fits."""
@@ -185,6 +187,8 @@ class LaunchView:
 
 @dataclass(frozen=True)
 class Finding:
+    """One piece of evidence about a source line, with its figures and its origin."""
+
     id: str
     line: int
     message: str

@@ -20,8 +20,8 @@ _WITHOUT_ATTRIBUTES = ("device", "generator")
 
 def _leaves(path: str, expression: str, value: Any) -> Iterator[tuple[str, str, Any]]:
     if isinstance(value, ObjectSpec):
-        for name, item in value.state.items() if value.kind not in _WITHOUT_ATTRIBUTES else ():
-            if name.isidentifier():
+        for name, item in value.state.items():
+            if value.kind not in _WITHOUT_ATTRIBUTES and name.isidentifier():
                 yield from _leaves(f"{path}.{name}", f"{expression}.{name}", item)
     elif isinstance(value, dict):
         # By position, since a key may be private.
@@ -41,9 +41,8 @@ def leaves(call: Call) -> Iterator[tuple[str, str, Any]]:
 
 
 def _tensors(call: Call) -> list[tuple[str, str, TensorSpec]]:
-    return [
-        each for each in leaves(call) if isinstance(each[2], TensorSpec) and not each[2].is_array
-    ]
+    specs = (each for each in leaves(call) if isinstance(each[2], TensorSpec))
+    return [each for each in specs if not each[2].is_array]
 
 
 def _equality(expression: str, value: Any) -> str:
@@ -55,7 +54,7 @@ def _equality(expression: str, value: Any) -> str:
 
 
 def pinned(call: Call, paths: Collection[str], marker_of: Callable[[str], str]) -> Iterator[str]:
-    """That the scalars at `paths` are as in `call`. NumPy's are never varied, so they all count."""
+    """Guards that the scalars at `paths`, and all of NumPy's, are as in `call`."""
     for path, expression, leaf in leaves(call):
         if isinstance(leaf, np.integer | np.floating | np.bool_):
             yield _equality(f"{expression}.item()", leaf.item())
@@ -70,17 +69,16 @@ def _view(spec: TensorSpec) -> overlaps.View:
 
 
 def shared_memory(call: Call, only_read: Collection[str] = ()) -> Iterator[str]:
-    """That tensors of one storage overlap as in `call`, unless both of them are only read."""
-    for (path, one, spec), (other_path, other, other_spec) in itertools.combinations(
-        _tensors(call), 2
-    ):
+    """Guards that tensors of one storage overlap as in `call`, unless both are only read."""
+    pairs = itertools.combinations(_tensors(call), 2)
+    for (path, one, spec), (other_path, other, other_spec) in pairs:
         if spec.storage == other_spec.storage and not {path, other_path} <= set(only_read):
             found = overlaps.between(_view(spec), _view(other_spec))
             yield f"_xf_overlap({one}, {other}) == {found!r}"
 
 
 def exactly(call: Call) -> list[str]:
-    """That a call has the numbers, shapes, strides and overlaps of this one."""
+    """Guards that a call has the numbers, shapes, strides and overlaps of this one."""
     numbers = {path for path, _, leaf in leaves(call) if isinstance(leaf, int | float)}
     found = list(pinned(call, numbers, str))
     for _, tensor, spec in _tensors(call):
@@ -94,7 +92,7 @@ def integers(call: Call) -> dict[str, int]:
 
 
 def sizes(call: Call) -> dict[str, int]:
-    """Likewise the tensors' dimensions, strides and element counts."""
+    """The tensors' dimensions, strides and element counts, by the expression that reads each."""
     found: dict[str, int] = {}
     for _, tensor, spec in _tensors(call):
         found |= {f"{tensor}.shape[{axis}]": size for axis, size in enumerate(spec.shape)}

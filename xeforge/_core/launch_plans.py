@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from xeforge._core.results import GRID_LIMITS
+
 Grid = tuple[int, int, int]
-GRID_LIMITS: Grid = (2**31 - 1, 65_535, 65_535)
-"""The most programs that CUDA allows on each axis."""
 
 
 def grid_problem(grid: Grid) -> str:

@@ -30,7 +30,7 @@ class Case:
     call: Call
     label: str
     values: str = "fresh"
-    """A key of `_workload.values.FILLS`."""
+    """How to fill them: a key of `FILLS`."""
     seed: int = 0
     undefined: float = 0.0
     """What a masked load with no `other` gives."""
@@ -48,6 +48,8 @@ class Case:
 
 @dataclass(frozen=True)
 class Run:
+    """How a replay is to run a call."""
+
     device: str = "interpreter"
     platform: str = ""
     """The only family of GPU that the code may use. By default, it gets what it asks for."""
@@ -112,9 +114,8 @@ class Coverage:
     ran: frozenset[tuple[str, int]] = frozenset()
 
     def __or__(self, other: Coverage) -> Coverage:
-        return Coverage(
-            self.visited | other.visited, self.compiled | other.compiled, self.ran | other.ran
-        )
+        visited = self.visited | other.visited
+        return Coverage(visited, self.compiled | other.compiled, self.ran | other.ran)
 
 
 @dataclass(frozen=True)
@@ -130,6 +131,8 @@ class Comparison:
 
 @dataclass(frozen=True)
 class Outcome:
+    """What a replay returned, and all that was observed while it ran."""
+
     error: str = ""
     """The exception that the call raised."""
     fault: str = ""

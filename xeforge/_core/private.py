@@ -81,7 +81,7 @@ def _parts(value: Any) -> Iterable[Any]:
 
 
 def _strings_in(roots: Iterable[Any]) -> Iterator[str]:
-    """The nearest first, since the walk is cut short in a large program."""
+    """The strings that the roots hold, nearest first, since a long walk is cut short."""
     waiting = deque(roots)
     seen: set[int] = set()
     while waiting and len(seen) < _MOST_OBJECTS:
@@ -119,7 +119,7 @@ def note_objects(roots: Iterable[Any]) -> None:
 
 
 def note_globals(namespaces: Iterable[Mapping[str, Any]]) -> None:
-    """Of those that are the program's own modules."""
+    """Notes the strings in those namespaces that are the program's own modules."""
     own = [space for space in namespaces if not _is_library(space.get("__name__"))]
     for space in own:
         note_source("".join(linecache.getlines(str(space.get("__file__") or ""))))
@@ -127,7 +127,7 @@ def note_globals(namespaces: Iterable[Mapping[str, Any]]) -> None:
 
 
 def note_frames(frames: Iterable[FrameType]) -> None:
-    """The globals that the program's frames see, and the attributes of their local objects."""
+    """Notes the globals of the program's frames, and the attributes of their local objects."""
     own = [frame for frame in frames if not _is_library(frame.f_globals.get("__name__"))]
     for frame in own:
         note_source("".join(linecache.getlines(frame.f_code.co_filename)))
@@ -142,7 +142,7 @@ def note_error(error: BaseException) -> None:
 
 
 def _is_path(text: str) -> bool:
-    """Or a list of them. A key in base64 may start with a slash, but not with a folder's name."""
+    """Whether it is one or more paths. Base64 may start with a slash, but names no folder."""
     tops = [re.match(r"/[^/]+", part) for part in text.split(os.pathsep) if part]
     return all(tops) and any(top and os.path.isdir(top[0]) for top in tops)
 
@@ -166,7 +166,7 @@ def blanked(text: str) -> str:
 
 
 def without_keys(text: str) -> str:
-    """For xeforge's own text, which names a tensor in a dictionary by its key, as `cache['a']`."""
+    """Blanks private keys in xeforge's own text, which names tensors as in `cache['a']`."""
 
     def shown(match: re.Match[str]) -> str:
         return BLANK if match[0] in _noted and _is_private(match[0]) else match[0]
@@ -175,7 +175,7 @@ def without_keys(text: str) -> str:
 
 
 def without_variables(text: str) -> str:
-    """Likewise, for this process's environment alone, which is the same all through a run."""
+    """Like `blanked`, for the environment alone, which is the same all through a run."""
     return _without(text, set(os.environ.values()))
 
 

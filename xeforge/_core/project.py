@@ -61,7 +61,7 @@ class Option:
     label: str
     microseconds: float
     error: float = 0.0
-    """Of the model's output, when no other operation is rounded."""
+    """In the output of the user's model, when no other operation is rounded."""
     memory: int = 0
     """The bytes that it needs beyond the original's."""
 
@@ -89,7 +89,7 @@ class Exploration:
 class Planning:
     choices: list[Choice] = field(default_factory=list)
     error: float | None = None
-    """Measured on the model's output."""
+    """Measured on the output of the user's model."""
     checked: int = 0
     """How many plans were run."""
     agents: list[Exploration] = field(default_factory=list)
@@ -106,6 +106,8 @@ class FileChange:
 
 @dataclass
 class ProjectReport:
+    """What became of a codebase."""
+
     folder: str
     target: str
     device: str

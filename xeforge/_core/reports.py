@@ -1,4 +1,4 @@
-"""What a run of `optimize` found and did."""
+"""What a run of `optimize`, `explain` or `doctor` found and did."""
 
 from __future__ import annotations
 
@@ -99,6 +99,8 @@ class LaunchReport:
 
 @dataclass
 class OperationReport:
+    """What became of one operation."""
+
     name: str
     basis: str
     calls: int
@@ -135,11 +137,9 @@ class OperationReport:
         """None if the original does not fit the target, and so has no time."""
         if not self.rewritten:
             return 1.0
-        return (
-            self.before.microseconds / self.after.microseconds
-            if self.before and self.after
-            else None
-        )
+        if not (self.before and self.after):
+            return None
+        return self.before.microseconds / self.after.microseconds
 
 
 @dataclass(frozen=True)
@@ -155,6 +155,8 @@ class Failure:
 
 @dataclass
 class Report:
+    """What became of one file."""
+
     file: str
     target: str
     device: str
@@ -191,6 +193,8 @@ class Explained:
 
 @dataclass(frozen=True)
 class Explanation:
+    """What `explain` found in one file."""
+
     file: str
     target: str
     operations: Sequence[Explained]

@@ -25,6 +25,8 @@ def grid_of(formula: Formula, values: Mapping[str, int]) -> tuple[int, ...]:
 
 @dataclass(frozen=True)
 class Key:
+    """Which calls a stored result serves."""
+
     source: str
     """A digest of the function and of all that it uses."""
     allows: str
@@ -53,6 +55,8 @@ class Origin:
 
 @dataclass(frozen=True)
 class Result:
+    """What tuning a decorated function gave, for the calls of one key."""
+
     name: str
     key: Key
     reason: str
@@ -101,7 +105,7 @@ class Edit:
 
 @dataclass(frozen=True)
 class Patch:
-    """New code for a model's functions that have no decorator. It applies whole or not at all."""
+    """New code for a user's model, outside any decorator. It applies whole or not at all."""
 
     name: str
     target: str

@@ -28,4 +28,4 @@ class SpecCase:
     """Whether its sizes are not its author's, so that the kernel may refuse them."""
 
     def __str__(self) -> str:
-        return f"{self.variant}{', shrunken' * self.shrunken}"
+        return f"{self.variant}, shrunken" if self.shrunken else self.variant

@@ -14,6 +14,8 @@ class Status(StrEnum):
 
 @dataclass(frozen=True)
 class Verdict:
+    """Whether a candidate computes what the original does, and what was checked."""
+
     operation: str
     status: Status
     reason: str = ""

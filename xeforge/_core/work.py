@@ -32,7 +32,7 @@ class ByConfig:
 
     @classmethod
     def join(cls, parts: Sequence[Self]) -> Self:
-        """They must have as many accesses and dots as one another."""
+        """Concatenates parts that have the same numbers of accesses and dots."""
         names = (field.name for field in fields(cls))
         return cls(**{n: np.concatenate([getattr(part, n) for part in parts], -1) for n in names})
 

@@ -216,7 +216,7 @@ def test_a_running_tree_is_held_with_what_it_has_open(machine, home):
     ],
 )
 def test_a_tree_that_cannot_be_held_is_stopped(home, opening):
-    program = f"{opening}\nentering.confine()\nprint('went on')"
+    program = f"{opening}\nconfinement.confine()\nprint('went on')"
     ended, output = isolated("no namespaces", home, program, mode="deferred")
     assert "stopped" in ended and not output
     assert (home / "work/kept").read_text() == "the user's"

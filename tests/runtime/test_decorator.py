@@ -166,6 +166,7 @@ def test_threads_cause_one_search(source, define, searches):
 @both
 def test_nothing_is_tuned_while_a_graph_is_captured(source, define, searches, spy, monkeypatch):
     cell = define(HELPER, source)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     with monkeypatch.context() as patch:
         patch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
         assert all(is_right(cell) for _ in range(3)) and not searches and not spy.is_tuned

@@ -34,7 +34,7 @@ class Match:
 
     node: ast.expr | ast.stmt
     edit: Callable[[Editor], None] | None = None
-    """None where there is only advice to give."""
+    """None for advice. It runs after the rule has ended, so bind its arguments with `partial`."""
     words: Mapping[str, str] = field(default_factory=dict)
     """For the holes of the pattern's message."""
     probes: Sequence[Probe] = ()

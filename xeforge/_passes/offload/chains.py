@@ -8,6 +8,7 @@ from __future__ import annotations
 import ast
 import contextlib
 import copy
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,6 +17,7 @@ from typing import Any
 
 from xeforge._analysis.index import Module, bound_by, loaded, own_nodes
 from xeforge._core.errors import XeforgeError
+from xeforge._edit.names import claim
 from xeforge._passes import torch_ops
 
 _PURE_CALLS = ("math.", "builtins.len", "builtins.float", "builtins.int", "numpy.float")
@@ -94,11 +96,7 @@ class StepInfo:
         return math.prod(self.shape)
 
 
-def fresh(wish: str, taken: set[str]) -> str:
-    names = itertools.chain([wish], (f"{wish}{number}" for number in itertools.count(2)))
-    name = next(each for each in names if each not in taken)
-    taken.add(name)
-    return name
+fresh = functools.partial(claim, numbered=True)
 
 
 class _Blocked(Exception):

@@ -14,6 +14,7 @@ from xeforge._analysis.flow import Flow, flow_of
 from xeforge._analysis.index import Module, bound, loaded, own_nodes, parameters
 from xeforge._driver.project.inventory import Node
 from xeforge._edit.editor import Editor
+from xeforge._edit.names import claim
 
 HOLE = "__result__"
 Launchers = Callable[[str], tuple[Node, ast.FunctionDef] | None]
@@ -110,9 +111,7 @@ class _Follower:
     absorbed: list[ast.stmt] = field(default_factory=list)
 
     def fresh(self, wish: str) -> str:
-        names = (f"{wish}{number if number > 1 else ''}" for number in range(1, 99))
-        self.taken.add(name := next(each for each in names if each not in self.taken))
-        return name
+        return claim(wish, self.taken, numbered=True)
 
     def next_use(self) -> tuple[ast.expr, list[ast.stmt]]:
         """The value's next use, past an assignment that only the next statement reads."""

@@ -25,7 +25,7 @@ from xeforge._store import saved_calls, upgrade
 from xeforge._store.corpus import Corpus
 from xeforge._store.keys import storable_kind
 from xeforge._store.results import Results
-from xeforge._store.spreads import spread_of
+from xeforge._store.saved_calls import spread_of
 
 OLD = Path(__file__).parent / "formats" / "1-with-secrets"
 PLAIN = KERNEL.replace("@xeforge.optimize\n", "")

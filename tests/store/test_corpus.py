@@ -15,7 +15,7 @@ from xeforge._core.attempts import Attempt
 from xeforge._core.settings import Settings
 from xeforge._driver.workspace import History
 from xeforge._store.corpus import Corpus
-from xeforge._store.digests import digest
+from xeforge._store.layouts import digest
 
 WON = Attempt(
     *("run", "2026-01-01T00:00:00+00:00", "a", "kernel", "algorithmic", "rule", "exp2", "h100"),

@@ -22,7 +22,7 @@ from xeforge._core.verdicts import Tolerance
 from xeforge._llm.client import Reply
 from xeforge._store import bundles, commit, layouts, results, saved_calls, state, upgrade
 from xeforge._store.corpus import Corpus
-from xeforge._store.digests import digest
+from xeforge._store.layouts import digest
 from xeforge._store.replies import Replies
 
 FORMATS = ROOT / "tests/runtime/formats"

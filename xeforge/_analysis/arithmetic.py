@@ -7,8 +7,7 @@ import math
 import operator
 from collections.abc import Callable, Mapping
 
-from xeforge._core.choices import check_choice
-from xeforge._core.errors import InputError
+from xeforge._core.errors import InputError, check_choice
 
 _LONGEST = 500
 _LARGEST = 1e30

@@ -18,7 +18,7 @@ from xeforge._autotune.space import TIMES, ConfigTrial, Space, distance
 from xeforge._core.calls import Config
 from xeforge._core.errors import XeforgeError
 from xeforge._store import damaged, layouts
-from xeforge._store.digests import digest
+from xeforge._store.layouts import digest
 
 FORMAT = 1
 _HINTS = 2

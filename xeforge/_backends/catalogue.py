@@ -10,7 +10,7 @@ from typing import Any
 
 from xeforge._backends import GPUS, ORIGIN
 from xeforge._backends.base import Architecture, has_words
-from xeforge._core.choices import check_choice
+from xeforge._core.errors import check_choice
 from xeforge._core.target import Target
 
 _SIZES = ("cores", "clock_ghz", "memory_gib", "bandwidth_gbs", "l2_mib")

@@ -9,7 +9,7 @@ import typer
 
 from xeforge._cli import options
 from xeforge._core import settings
-from xeforge._core.choices import check_choice
+from xeforge._core.errors import check_choice
 
 app = typer.Typer(help="List, show and check the library of rewrites.", rich_markup_mode=None)
 

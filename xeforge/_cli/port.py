@@ -9,7 +9,7 @@ import typer
 
 from xeforge._cli import options
 from xeforge._core import settings
-from xeforge._core.scope import Scope, size_in_bytes
+from xeforge._core.settings import Scope, size_in_bytes
 from xeforge._edit import outputs
 
 

@@ -10,7 +10,7 @@ import typer
 from xeforge._analysis.files import SourceFile
 from xeforge._cli import options
 from xeforge._core import settings
-from xeforge._core.choices import check_choice
+from xeforge._core.errors import check_choice
 from xeforge._core.verdicts import Status
 
 _EXIT = {Status.DIFFERENT: 1, Status.UNKNOWN: 2, Status.EQUIVALENT: 0}

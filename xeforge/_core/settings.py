@@ -1,6 +1,6 @@
 """Every setting, and its value: from flags, then `XEFORGE_*` variables, then `pyproject.toml`.
 
-A field of the classes below is all that a new setting needs, besides its flag if it has one. Its
+A field of `Settings` is all that a new setting needs, besides its flag if it has one. Its
 metadata holds pydantic's constraints. The decorator imports this, so pydantic is imported late.
 """
 
@@ -9,13 +9,12 @@ from __future__ import annotations
 import os
 import re
 import tomllib
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
-from xeforge._core.choices import check_choice, nearest
-from xeforge._core.errors import InputError
+from xeforge._core.errors import InputError, check_choice, nearest
 from xeforge._core.paths import working_folder
 from xeforge._core.verdicts import PRECISIONS, Tolerance
 
@@ -163,3 +162,28 @@ def resolve(**flags: Any) -> Settings:
     """The settings of a run. A flag that is None counts as not given."""
     _check_names()
     return validate(gather(flags))
+
+
+def size_in_bytes(size: str | None) -> int | None:
+    found = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([kmgt])i?)?b?", (size or "0").strip().lower())
+    if not found:
+        raise InputError(f"--max-memory cannot be {size!r}", "Give a size such as 512MiB or 2G.")
+    return None if size is None else int(float(found[1]) * 1024 ** " kmgt".index(found[2] or " "))
+
+
+@dataclass(frozen=True)
+class Scope:
+    """What `port` is asked to do, beyond the settings that all commands share."""
+
+    folder: Path
+    include: Sequence[str] = ()
+    exclude: Sequence[str] = ()
+    include_unreached: bool = False
+    hot: float = 0.8
+    """The share of the operations' time that the hotspots make up."""
+    offload: bool = False
+    max_memory: int | None = None
+    """In bytes, beyond what the original needs."""
+    agents: int = 0
+    files: Sequence[Path] | None = None
+    """In place of the folder's. Their decorated functions are then left to the decorator."""

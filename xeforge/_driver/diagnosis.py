@@ -25,7 +25,7 @@ from xeforge._perf.launch_analyzer import LaunchAnalyzer, Use
 from xeforge._perf.profilers import summary
 from xeforge._perf.profilers.replay import ProfileRequest
 from xeforge._store import scratch
-from xeforge._store.digests import digest
+from xeforge._store.layouts import digest
 
 _WARPS = (2, 4, 8, 16)
 _STAGES = (1, 2, 4)

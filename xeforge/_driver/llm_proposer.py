@@ -23,7 +23,7 @@ from xeforge._llm.learning import Lesson
 from xeforge._passes import library
 from xeforge._passes.pattern import Pattern, Provenance
 from xeforge._perf import porting
-from xeforge._store.digests import digest
+from xeforge._store.layouts import digest
 
 if TYPE_CHECKING:
     from xeforge._llm.client import Client

@@ -23,7 +23,7 @@ from xeforge._perf.launch_analyzer import LaunchAnalyzer
 from xeforge._perf.profilers import summary
 from xeforge._perf.roofline import roofline
 from xeforge._perf.work import traced
-from xeforge._store.digests import digest
+from xeforge._store.layouts import digest
 
 _FROM_SOURCE = "data flow"
 

@@ -17,7 +17,7 @@ from xeforge._driver.policies import Check
 from xeforge._edit.patch import Patch
 from xeforge._llm import alignment, guard, other_callers, prompt, splicing
 from xeforge._llm.reading import Answer, ordered
-from xeforge._store.digests import digest
+from xeforge._store.layouts import digest
 from xeforge._worker.env_filter import redacted
 
 if TYPE_CHECKING:

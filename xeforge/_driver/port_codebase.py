@@ -9,8 +9,7 @@ from dataclasses import dataclass
 from xeforge._analysis.files import SourceFile
 from xeforge._core.errors import InputError, WorkloadError
 from xeforge._core.project import FileChange, ProjectReport
-from xeforge._core.scope import Scope
-from xeforge._core.settings import Settings
+from xeforge._core.settings import Scope, Settings
 from xeforge._driver.optimize import client_for
 from xeforge._driver.policies import Check
 from xeforge._driver.project import whole_patch

@@ -24,7 +24,7 @@ from xeforge._execution.workload.variant import Variant
 from xeforge._passes.pattern import Pattern
 from xeforge._perf.launch_analyzer import LaunchAnalyzer, Use
 from xeforge._store.corpus import Corpus, Tally
-from xeforge._store.digests import digest
+from xeforge._store.layouts import digest
 from xeforge._verify import autotune_faults
 from xeforge._verify.verifier import Verifier
 from xeforge._worker.env_filter import redacted

@@ -20,7 +20,7 @@ from xeforge._llm.generalising import generalise
 from xeforge._passes.pattern import Form, Pattern, Provenance
 from xeforge._passes.rewrite_context import RewriteContext
 from xeforge._passes.rule import Subject
-from xeforge._store.digests import digest
+from xeforge._store.layouts import digest
 from xeforge._worker.env_filter import redacted
 
 _GIVEN = ("import torch", "import triton", "import triton.language as tl")

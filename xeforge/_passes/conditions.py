@@ -10,8 +10,7 @@ from collections.abc import Callable, Collection
 from xeforge._analysis.flow import Value
 from xeforge._analysis.language import number
 from xeforge._analysis.syntax import factors
-from xeforge._core.choices import did_you_mean
-from xeforge._core.errors import InputError
+from xeforge._core.errors import InputError, did_you_mean
 from xeforge._passes.matching import Holes, hole_of, matches, written
 from xeforge._passes.rule import Subject
 

@@ -9,8 +9,7 @@ from pathlib import Path
 import tomli_w
 from pydantic import ValidationError
 
-from xeforge._core.choices import did_you_mean
-from xeforge._core.errors import InputError
+from xeforge._core.errors import InputError, did_you_mean
 from xeforge._core.settings import STAGES
 from xeforge._edit.writing import write_atomically
 from xeforge._passes.pattern import FORMAT, Pattern

@@ -17,8 +17,7 @@ from xeforge._compat.launches import Launch
 from xeforge._core.calls import Call, Config, Entry
 from xeforge._core.errors import DoesNotFit, KernelFault, XeforgeError, describe
 from xeforge._core.evidence import CompileFacts, LaunchView, Profile, TorchWork
-from xeforge._core.launch_plans import grid_problem
-from xeforge._core.outcomes import Case
+from xeforge._core.outcomes import Case, grid_problem
 from xeforge._core.paths import real_path
 from xeforge._execution import gpu, timing
 from xeforge._execution.allocation import Allocator

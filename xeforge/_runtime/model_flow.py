@@ -16,7 +16,7 @@ from xeforge._compat import wrappers
 from xeforge._core import settings
 from xeforge._core.errors import InputError
 from xeforge._core.results import Patch, Result
-from xeforge._core.scope import Scope
+from xeforge._core.settings import Scope
 from xeforge._driver import deployment, port_codebase
 from xeforge._execution.fake_device.marks import tensors_in
 from xeforge._report import json_report

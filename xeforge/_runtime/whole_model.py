@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from xeforge._core.scope import Scope, size_in_bytes
+from xeforge._core.settings import Scope, size_in_bytes
 from xeforge._runtime import decorator
 from xeforge._runtime.bundle import Bundle
 

@@ -1,4 +1,4 @@
-"""How records are stored: under which names, and in which JSON envelope.
+"""How records are stored: their names, their JSON envelope, and the digests that name files.
 
 Users' files hold the names, so they are literals: a class or a field may be renamed in Python, and
 nothing on disk changes. `tests/store/test_formats.py` checks them against files of each format.
@@ -51,13 +51,13 @@ def as_json(value: Any) -> Any:
     return value
 
 
-def spelled(value: Any) -> str:
+def _spelled(value: Any) -> str:
     """Like `repr`, with the stored names, and with a `StrEnum` as its string."""
     if type(value) in _TAGS:
-        parts = (f"{name}={spelled(each)}" for name, each in stored_fields(value).items())
+        parts = (f"{name}={_spelled(each)}" for name, each in stored_fields(value).items())
         return f"{tag_of(type(value))}({', '.join(parts)})"
     if isinstance(value, list | tuple):
-        items = ", ".join(map(spelled, value))
+        items = ", ".join(map(_spelled, value))
         if isinstance(value, list):
             return f"[{items}]"
         return f"({items},)" if len(value) == 1 else f"({items})"
@@ -87,6 +87,11 @@ def unseal(data: bytes, latest: int) -> tuple[int, dict[str, Any]]:
         raise ValueError("it is damaged: its checksum does not match")
     del document["format"]
     return version, document
+
+
+def digest(*parts: object) -> str:
+    """A short name for a stored thing. A record among the parts must be registered."""
+    return hashlib.sha256(_spelled(parts).encode(errors="backslashreplace")).hexdigest()[:24]
 
 
 register(Tolerance, "Tolerance", "precision max_error")

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from xeforge._edit.writing import write_atomically
-from xeforge._store.digests import digest
+from xeforge._store.layouts import digest
 
 FORMAT = 1
 

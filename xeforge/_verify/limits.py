@@ -15,8 +15,7 @@ from typing import Any
 from xeforge._analysis.index import index
 from xeforge._backends import ORIGIN, backend_for
 from xeforge._core.calls import Call, Operation
-from xeforge._core.launch_plans import Fit, LaunchPlan
-from xeforge._core.outcomes import RECORDED, Case, Run
+from xeforge._core.outcomes import RECORDED, Case, Fit, LaunchPlan, Run
 from xeforge._core.results import GRID_LIMITS
 from xeforge._execution.workload.variant import Variant
 from xeforge._verify.sizes import Dim, Sizes, with_size

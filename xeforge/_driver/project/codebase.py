@@ -18,8 +18,7 @@ from xeforge._core import private
 from xeforge._core.calls import Operation, Recording
 from xeforge._core.errors import Fatal, InputError, XeforgeError, describe
 from xeforge._core.evidence import Time
-from xeforge._core.scope import Scope
-from xeforge._core.settings import Settings
+from xeforge._core.settings import Scope, Settings
 from xeforge._core.verdicts import Tolerance
 from xeforge._driver.context import Project
 from xeforge._driver.project.inventory import Inventory, Node

@@ -18,7 +18,7 @@ from xeforge._core.version import __version__
 from xeforge._driver.project.versions import FileVersion
 from xeforge._edit.writing import write_atomically
 from xeforge._store import state
-from xeforge._store.digests import digest
+from xeforge._store.layouts import digest
 
 FORMAT = 1
 Answer = TypeVar("Answer")

@@ -11,8 +11,7 @@ import numpy as np
 from xeforge._compat.ir import Lowered, Op, Where
 from xeforge._core.calls import Array
 from xeforge._core.errors import CannotRun, KernelFault
-from xeforge._core.launch_plans import grid_problem
-from xeforge._core.outcomes import Hazard
+from xeforge._core.outcomes import Hazard, grid_problem
 from xeforge._execution.interpreter import arithmetic, formats, races
 from xeforge._execution.interpreter.analysis import Analysis, analyse
 from xeforge._execution.interpreter.arithmetic import Numerics

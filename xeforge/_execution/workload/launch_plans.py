@@ -16,8 +16,7 @@ from xeforge._compat.ir import Lowered, Type, walk
 from xeforge._compat.launches import Launch
 from xeforge._core.calls import Call, Config, Entry, constexprs_of
 from xeforge._core.errors import XeforgeError, describe
-from xeforge._core.launch_plans import Fit, LaunchPlan
-from xeforge._core.outcomes import Case
+from xeforge._core.outcomes import Case, Fit, LaunchPlan
 from xeforge._core.target import Target
 from xeforge._execution.allocation import Allocator
 from xeforge._execution.fake_device.state import state

@@ -13,8 +13,7 @@ from pydantic import BaseModel, Field, StrictBool, ValidationError
 
 from xeforge._analysis.arithmetic import evaluate
 from xeforge._analysis.files import read_bytes
-from xeforge._core.choices import check_choice, nearest
-from xeforge._core.errors import InputError
+from xeforge._core.errors import InputError, check_choice, nearest
 from xeforge._core.specs import SpecCase, SpecInput
 
 _MAX_BYTES = 1 << 20

@@ -4,7 +4,7 @@ import torch
 import triton
 
 from xeforge._backends import catalogue
-from xeforge._core.gpus import Selection
+from xeforge._core.target import Selection
 from xeforge._execution import devices, gpu, probe, timing
 from xeforge._execution.workload.watchers import TrickWatcher
 

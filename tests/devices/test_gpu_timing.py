@@ -10,7 +10,7 @@ from support import SCALE, write
 TIMER = """
 import json, sys, time
 from xeforge._execution import devices, timing
-from xeforge._core.gpus import Selection
+from xeforge._core.target import Selection
 
 family = "cuda" if torch.cuda.is_available() else "xpu"
 devices.enter(family, None, family, gpu=Selection())

@@ -8,8 +8,8 @@ import torch
 
 from support import SCALE, opened, write
 from xeforge._core.errors import StartError
-from xeforge._core.gpus import Selection
 from xeforge._core.outcomes import Case, Run
+from xeforge._core.target import Selection
 
 ABSENT = [family for family in ("cuda", "xpu") if not getattr(torch, family).is_available()]
 NO_DEVICE = "not compiled with|Found no NVIDIA driver|No CUDA GPUs|No XPU devices"

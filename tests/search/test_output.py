@@ -10,7 +10,7 @@ from xeforge._analysis.index import index
 from xeforge._autotune import tunables, writeback
 from xeforge._autotune.output import ConfigWriter
 from xeforge._autotune.space import ConfigTrial
-from xeforge._backends import catalogue
+from xeforge._backends import backend_for, catalogue
 from xeforge._core.evidence import LaunchView
 from xeforge._driver.plan.agents import inlining
 from xeforge._edit.file_view import FileView, ImportedKernel
@@ -65,7 +65,8 @@ def output(text, rows=(4096,), declared=({},), *, may_autotune=True):
     uses = [Use(None, SimpleNamespace(count=1), 0, view) for view in views]
     found = tunables.analyse(module, "k", uses, target, not may_autotune)
     assert not found.blocked and index(writeback.opened(module, found)).sites[0].kernel == "k"
-    return ConfigWriter(found, SimpleNamespace(target=target), uses, None, may_autotune)
+    analyzer = SimpleNamespace(target=target, backend=backend_for(target))
+    return ConfigWriter(found, analyzer, uses, None, may_autotune)
 
 
 def config(size):

@@ -1,7 +1,5 @@
 """Tries configs: checks that they are right, and predicts or measures their times."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 

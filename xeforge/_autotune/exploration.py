@@ -1,7 +1,5 @@
 """One kernel's search within its budget: rank, resume, try, and time the finalists again."""
 
-from __future__ import annotations
-
 import ast
 import contextlib
 import math

@@ -1,7 +1,5 @@
 """Makes a launch's grid follow its tiles, and keeps it within what a GPU can launch."""
 
-from __future__ import annotations
-
 import ast
 import math
 from collections.abc import Collection, Mapping

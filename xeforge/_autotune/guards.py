@@ -1,7 +1,5 @@
 """Which calls a config serves: by an autotuner's key and size class, or by guards."""
 
-from __future__ import annotations
-
 import ast
 import itertools
 import math

@@ -1,7 +1,5 @@
 """How one launch site sets a kernel's constants, and how its grid depends on them."""
 
-from __future__ import annotations
-
 import ast
 from collections.abc import Iterator
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Decides what form a search's result takes, and which calls each of its configs may serve."""
 
-from __future__ import annotations
-
 import ast
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
@@ -64,9 +62,8 @@ class ConfigWriter:
         """Whether the recorded calls get fixed choices even if none is faster."""
         is_lasting = is_made_once(self._module, tunables.kernel) and tunables.home is not None
         is_safe = self._restore is not None and self._split is not None and is_lasting
-        self.is_fixed = (
-            not may_autotune or is_captured or not (is_safe or tunables.has_tuned_object)
-        )
+        can_autotune = is_safe or tunables.has_tuned_object
+        self.is_fixed = is_captured or not (may_autotune and can_autotune)
         self.floor = {
             name: min(config.get(name, tunables.free[name]) for config in self._views[0].declared)
             for name in tunables.tiles
@@ -113,6 +110,7 @@ class ConfigWriter:
         return guards.same_width(site, self._tunables, self._views[self._own(site)[0]])
 
     def autotuned(self, configs: Sequence[Config]) -> str:
+        """The source with a tuned object that has these configs."""
         tunables = self._tunables
         restore = self._restore or []
         if tunables.has_tuned_object:

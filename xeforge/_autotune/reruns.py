@@ -4,8 +4,6 @@ It may if the kernel writes only to tensors that its launcher has just made. A c
 an input too, overlap one, or be a parameter, which `restore_value` cannot copy into.
 """
 
-from __future__ import annotations
-
 import ast
 import math
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Limits that the author placed on settings, in a comment or by device. They are never widened."""
 
-from __future__ import annotations
-
 import ast
 import io
 import re

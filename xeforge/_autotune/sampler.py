@@ -1,7 +1,5 @@
 """The Optuna samplers that choose which config to try next."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Picks the few configs that are worth writing."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 from collections.abc import Hashable, Sequence

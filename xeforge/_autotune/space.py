@@ -1,7 +1,5 @@
 """The configs that a search may try, with a first ranking of them that compiles nothing."""
 
-from __future__ import annotations
-
 import itertools
 import math
 import random

@@ -1,7 +1,5 @@
 """Keeps every finished trial in an Optuna study on disk, to resume and to seed other shapes."""
 
-from __future__ import annotations
-
 import contextlib
 import re
 import sqlite3
@@ -121,27 +119,21 @@ def _open(path: Path, key: StudyKey, space: Space, stack: contextlib.ExitStack) 
     return store
 
 
-def _open_or_renew(
-    path: Path, key: StudyKey, space: Space, stack: contextlib.ExitStack
-) -> StoredStudy:
-    try:
-        return _open(path, key, space, stack)
-    except Exception as error:
-        # A RuntimeError is Optuna's word that the schema is of another of its versions.
-        if isinstance(error, RuntimeError) or not damaged.is_damage(_root(error)):
-            raise
-        stack.close()
-        damaged.set_aside(path, _root(error))
-    return _open(path, key, space, stack)
-
-
 @contextlib.contextmanager
 def opened(path: Path, key: StudyKey, space: Space) -> Iterator[StoredStudy]:
     """Opens or makes the study. A damaged database is set aside, and a new one is made."""
     with contextlib.ExitStack() as stack:
         try:
             with FileLock(f"{path}.lock"):
-                store = _open_or_renew(path, key, space, stack)
+                try:
+                    store = _open(path, key, space, stack)
+                except Exception as error:
+                    # Optuna raises a RuntimeError if the schema is of another of its versions.
+                    if isinstance(error, RuntimeError) or not damaged.is_damage(_root(error)):
+                        raise
+                    stack.close()
+                    damaged.set_aside(path, _root(error))
+                    store = _open(path, key, space, stack)
         except Exception as error:
             cause = str(_root(error)).partition("\n")[0]
             raise XeforgeError(f"{path} cannot be opened: {cause}") from None

@@ -1,7 +1,5 @@
 """Runs a search as an Optuna study: asks for configs, tries them on a bench, tells their times."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 import threading
@@ -104,7 +102,7 @@ class Search:
     ) -> ConfigTrial:
         """Gives the trial with the pruner's decision. It is slow only if it is on every launch."""
         slowdowns = [
-            trial.times[launch] / best.times[launch] if math.isfinite(best.times[launch]) else 0.0
+            trial.times[launch] / best.times[launch] if 0 < best.times[launch] < math.inf else 0.0
             for launch, best in enumerate(leaders)
         ]
         asked.report(min(slowdowns, default=0.0), step=0)

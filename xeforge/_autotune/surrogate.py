@@ -3,8 +3,6 @@
 It hedges a shortlist before there is any timing, and says what to try next once there are some.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """What a kernel does with its constexprs, read from its source and its helpers'."""
 
-from __future__ import annotations
-
 import ast
 from collections.abc import Callable, Iterator
 

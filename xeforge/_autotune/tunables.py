@@ -1,7 +1,5 @@
 """Works out which of a kernel's settings are free to tune, and why the others are not."""
 
-from __future__ import annotations
-
 import ast
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field

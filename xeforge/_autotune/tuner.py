@@ -1,7 +1,5 @@
 """Tunes one kernel: from its free settings to the source with its configs written in."""
 
-from __future__ import annotations
-
 import math
 import os
 import time

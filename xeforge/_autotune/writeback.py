@@ -3,8 +3,6 @@
 The kernel's definition is never touched, so whoever else launches it notices nothing.
 """
 
-from __future__ import annotations
-
 import ast
 import re
 from collections.abc import Sequence

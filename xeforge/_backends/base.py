@@ -11,8 +11,7 @@ from functools import cache
 from importlib import resources
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from xeforge._core.gpus import Selection
-from xeforge._core.target import Target
+from xeforge._core.target import Selection, Target
 
 if TYPE_CHECKING:
     import ast

@@ -1,7 +1,5 @@
 """The `xeforge` command."""
 
-from __future__ import annotations
-
 import errno
 import signal
 import sys
@@ -9,6 +7,7 @@ import traceback
 from typing import Annotated, Any
 
 import typer
+from typer import Option
 from typer.core import TyperCommand
 
 from xeforge._cli import patterns
@@ -58,7 +57,7 @@ def _print_version(wanted: bool) -> None:
 @app.callback()
 def _options(
     version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+        bool, Option("--version", callback=_print_version, help="Print the version.")
     ] = False,
 ) -> None:
     """Makes Triton GPU kernels right and fast on Intel XPU and NVIDIA GPUs."""

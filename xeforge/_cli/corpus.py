@@ -1,13 +1,11 @@
 """`xeforge corpus`."""
 
-from __future__ import annotations
-
 import json
 import sys
 from pathlib import Path
 from typing import Annotated
 
-import typer
+from typer import Option
 
 from xeforge._edit import outputs
 
@@ -15,7 +13,7 @@ from xeforge._edit import outputs
 def corpus(
     export: Annotated[
         Path | None,
-        typer.Option(metavar="PATH", help="Write every attempt as JSON Lines. `-` prints them."),
+        Option(metavar="PATH", help="Write every attempt as JSON Lines. `-` prints them."),
     ] = None,
 ) -> None:
     """Show how often each pattern has won on each target, or export every attempt."""

@@ -1,7 +1,5 @@
 """`xeforge doctor`."""
 
-from __future__ import annotations
-
 from xeforge._cli import options
 
 

@@ -1,12 +1,11 @@
 """`xeforge explain`."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 import typer
+from typer import Argument
 
 from xeforge._analysis.files import SourceFile
 from xeforge._cli import options
@@ -16,9 +15,7 @@ from xeforge._edit import outputs
 
 def explain(
     cli: typer.Context,
-    file: Annotated[
-        Path, typer.Argument(metavar="FILE", help="A Python file with Triton kernels.")
-    ],
+    file: Annotated[Path, Argument(metavar="FILE", help="A Python file with Triton kernels.")],
     target: options.Target = None,
     device: options.Device = None,
     spec: options.Spec = None,

@@ -1,12 +1,11 @@
 """`xeforge export`."""
 
-from __future__ import annotations
-
 import os
 from pathlib import Path
 from typing import Annotated
 
 import typer
+from typer import Argument, Option
 
 from xeforge._cli import options
 
@@ -15,22 +14,20 @@ _DEFAULT = "xeforge-bundle.json"
 
 def export(
     bundle: Annotated[
-        Path | None,
-        typer.Argument(metavar="[BUNDLE]", help=f"Default: XEFORGE_BUNDLE, or {_DEFAULT}."),
+        Path | None, Argument(metavar="[BUNDLE]", help=f"Default: XEFORGE_BUNDLE, or {_DEFAULT}.")
     ] = None,
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", metavar="BUNDLE", help="The same as BUNDLE.")
+        Path | None, Option("--output", "-o", metavar="BUNDLE", help="The same as BUNDLE.")
     ] = None,
     target: Annotated[
         list[str] | None,
-        typer.Option(metavar="T", help="May be repeated. Default: all that have results."),
+        Option(metavar="T", help="May be repeated. Default: all that have results."),
     ] = None,
     check: Annotated[
-        bool, typer.Option("--check", help="Write nothing, and exit 1 if the bundle is stale.")
+        bool, Option("--check", help="Write nothing, and exit 1 if the bundle is stale.")
     ] = False,
     budget: Annotated[
-        float | None,
-        typer.Option(metavar="SECONDS", help="Limit each search that is still needed."),
+        float | None, Option(metavar="SECONDS", help="Limit each search that is still needed.")
     ] = None,
     triton_version: options.TritonVersion = None,
     verbose: options.Verbose = False,

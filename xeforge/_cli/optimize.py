@@ -1,7 +1,5 @@
 """`xeforge optimize`: of a file, or of the calls that the decorator has saved."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import sys
@@ -10,6 +8,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from typer import Argument, Option
 
 from xeforge._analysis.files import SourceFile
 from xeforge._cli import options
@@ -72,7 +71,7 @@ def optimize(
     cli: typer.Context,
     file: Annotated[
         Path | None,
-        typer.Argument(
+        Argument(
             metavar="[FILE]", help="A Python file with Triton kernels. Default: the saved calls."
         ),
     ] = None,
@@ -80,11 +79,9 @@ def optimize(
     device: options.Device = None,
     output: Annotated[
         Path | None,
-        typer.Option(
-            "--output", "-o", metavar="OUT", help="Write the result here, changed or not."
-        ),
+        Option("--output", "-o", metavar="OUT", help="Write the result here, changed or not."),
     ] = None,
-    write: Annotated[bool, typer.Option("--write", help="Write the result back to FILE.")] = False,
+    write: Annotated[bool, Option("--write", help="Write the result back to FILE.")] = False,
     stages: options.Stages = None,
     precision: options.Precision = None,
     max_error: options.MaxError = None,

@@ -1,12 +1,11 @@
 """The options that several commands share."""
 
-from __future__ import annotations
-
 import logging
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from typer import Option
 
 from xeforge._core.errors import InputError
 from xeforge._core.settings import DEVICES, NAMES, SAMPLERS, STAGES
@@ -36,13 +35,13 @@ def _log_verbosely(wanted: bool) -> None:
 
 Verbose = Annotated[
     bool,
-    typer.Option(
+    Option(
         "--verbose", "-v", callback=_log_verbosely, help="Log each worker's job, and keep the logs."
     ),
 ]
 Target = Annotated[
     str | None,
-    typer.Option(
+    Option(
         metavar="T",
         autocompletion=_targets,
         help="The GPU that the result is for. Default: the attached one.",
@@ -50,7 +49,7 @@ Target = Annotated[
 ]
 Device = Annotated[
     str | None,
-    typer.Option(
+    Option(
         metavar="D",
         autocompletion=lambda: DEVICES,
         help="Where kernels run now: cuda, xpu, opencl or interpreter.",
@@ -58,7 +57,7 @@ Device = Annotated[
 ]
 Precision = Annotated[
     str | None,
-    typer.Option(
+    Option(
         metavar="P",
         autocompletion=lambda: PRECISIONS,
         help="Allow the rounding of fp32, tf32, bf16, fp16, fp8 or int8; or demand exact bits.",
@@ -66,71 +65,61 @@ Precision = Annotated[
 ]
 MaxError = Annotated[
     float | None,
-    typer.Option(
-        metavar="E", help="The error allowed, as a share of an element or of its tensor's RMS."
-    ),
+    Option(metavar="E", help="The error allowed, as a share of an element or of its tensor's RMS."),
 ]
 Stages = Annotated[
-    str | None, typer.Option(metavar="A,B", autocompletion=_stages, help="Run only these stages.")
+    str | None, Option(metavar="A,B", autocompletion=_stages, help="Run only these stages.")
 ]
-Budget = Annotated[
-    float | None, typer.Option(metavar="SECONDS", help="Limit the parameter search.")
-]
+Budget = Annotated[float | None, Option(metavar="SECONDS", help="Limit the parameter search.")]
 Sampler = Annotated[
     str | None,
-    typer.Option(
+    Option(
         metavar="S",
         autocompletion=lambda: SAMPLERS,
         help="What picks the configs to try: guided (by the cost model; default), tpe or random.",
     ),
 ]
 NoAutotune = Annotated[
-    bool, typer.Option("--no-autotune", help="Write fixed choices by shape, not an autotune list.")
+    bool, Option("--no-autotune", help="Write fixed choices by shape, not an autotune list.")
 ]
 Model = Annotated[
-    str | None,
-    typer.Option(metavar="NAME", help="Also ask this LLM, at OPENAI_BASE_URL if that is set."),
+    str | None, Option(metavar="NAME", help="Also ask this LLM, at OPENAI_BASE_URL if that is set.")
 ]
 Candidates = Annotated[
-    int | None, typer.Option(metavar="K", help="Ask for K edits each time, and keep the best.")
+    int | None, Option(metavar="K", help="Ask for K edits each time, and keep the best.")
 ]
-MaxTokens = Annotated[
-    int | None, typer.Option(metavar="N", help="The most tokens to spend on the LLM.")
-]
+MaxTokens = Annotated[int | None, Option(metavar="N", help="The most tokens to spend on the LLM.")]
 TritonVersion = Annotated[
     str | None,
-    typer.Option(
+    Option(
         metavar="V", help="The Triton to write for. Default: the attached GPU's, else the latest."
     ),
 ]
 Ray = Annotated[
-    str | None, typer.Option(metavar="ADDRESS", help="Spread the work over this Ray cluster.")
+    str | None, Option(metavar="ADDRESS", help="Spread the work over this Ray cluster.")
 ]
 Patterns = Annotated[
     list[Path] | None,
-    typer.Option(
-        "--patterns", metavar="DIR", help="A folder of your own patterns. May be repeated."
-    ),
+    Option("--patterns", metavar="DIR", help="A folder of your own patterns. May be repeated."),
 ]
 Profiles = Annotated[
     list[Path] | None,
-    typer.Option(
+    Option(
         "--profile", metavar="PATH", help="Output of Nsight Compute or unitrace. May be repeated."
     ),
 ]
 Spec = Annotated[
-    Path | None,
-    typer.Option("--spec", metavar="YAML", help="Take the workload from an Xe-Forge spec."),
+    Path | None, Option("--spec", metavar="YAML", help="Take the workload from an Xe-Forge spec.")
 ]
 Variant = Annotated[
-    str | None, typer.Option(metavar="A,B", help="The spec's variants. Default: bench-gpu.")
+    str | None, Option(metavar="A,B", help="The spec's variants. Default: bench-gpu.")
 ]
 Json = Annotated[
-    Path | None, typer.Option("--json", metavar="PATH", help="Also write the report as JSON.")
+    Path | None, Option("--json", metavar="PATH", help="Also write the report as JSON.")
 ]
 Html = Annotated[
     Path | None,
-    typer.Option("--html", metavar="PATH", help="Also write the report as one offline web page."),
+    Option("--html", metavar="PATH", help="Also write the report as one offline web page."),
 ]
 
 

@@ -1,11 +1,10 @@
 """`xeforge patterns list`, `show` and `check`."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import Annotated
 
 import typer
+from typer import Argument
 
 from xeforge._cli import options
 from xeforge._core import settings
@@ -37,9 +36,7 @@ def list_patterns(patterns: options.Patterns = None, json: options.Json = None) 
 
 
 @app.command()
-def show(
-    name: Annotated[str, typer.Argument(metavar="NAME")], patterns: options.Patterns = None
-) -> None:
+def show(name: Annotated[str, Argument(metavar="NAME")], patterns: options.Patterns = None) -> None:
     """Show why a pattern works, its limits and its example."""
     from xeforge._passes import library
     from xeforge._report import patterns as report
@@ -54,9 +51,7 @@ def show(
 def check(
     names: Annotated[
         list[str] | None,
-        typer.Argument(
-            metavar="[NAME | PATH]...", help="Patterns, files or folders. Default: all."
-        ),
+        Argument(metavar="[NAME | PATH]...", help="Patterns, files or folders. Default: all."),
     ] = None,
     patterns: options.Patterns = None,
     json: options.Json = None,

@@ -1,11 +1,10 @@
 """`xeforge port`."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import Annotated
 
 import typer
+from typer import Argument, Option
 
 from xeforge._cli import options
 from xeforge._core import settings
@@ -15,39 +14,37 @@ from xeforge._edit import outputs
 
 def port(
     cli: typer.Context,
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="The codebase.")],
+    folder: Annotated[Path, Argument(metavar="DIR", help="The codebase.")],
     target: options.Target = None,
     device: options.Device = None,
-    write: Annotated[bool, typer.Option("--write", help="Change all the files, or none.")] = False,
+    write: Annotated[bool, Option("--write", help="Change all the files, or none.")] = False,
     stages: options.Stages = None,
     precision: options.Precision = None,
     max_error: Annotated[
-        float | None, typer.Option(metavar="E", help="The error allowed in the model's output.")
+        float | None, Option(metavar="E", help="The error allowed in the model's output.")
     ] = None,
     max_memory: Annotated[
-        str | None, typer.Option(metavar="SIZE", help="The extra memory allowed, such as 512MiB.")
+        str | None, Option(metavar="SIZE", help="The extra memory allowed, such as 512MiB.")
     ] = None,
     budget: options.Budget = None,
     sampler: options.Sampler = None,
     include: Annotated[
-        list[str] | None, typer.Option(metavar="GLOB", help="Edit only these. May be repeated.")
+        list[str] | None, Option(metavar="GLOB", help="Edit only these. May be repeated.")
     ] = None,
     exclude: Annotated[
-        list[str] | None, typer.Option(metavar="GLOB", help="Never edit these. May be repeated.")
+        list[str] | None, Option(metavar="GLOB", help="Never edit these. May be repeated.")
     ] = None,
     include_unreached: Annotated[
-        bool,
-        typer.Option("--include-unreached", help="Also port what never ran, with no verification."),
+        bool, Option("--include-unreached", help="Also port what never ran, with no verification.")
     ] = False,
     hot: Annotated[
-        float,
-        typer.Option(metavar="SHARE", min=0, max=1, help="The share of time that gets all stages."),
+        float, Option(metavar="SHARE", min=0, max=1, help="The share of time that gets all stages.")
     ] = Scope.hot,
     offload: Annotated[
-        bool, typer.Option("--offload", help="Turn hot torch and NumPy code into kernels.")
+        bool, Option("--offload", help="Turn hot torch and NumPy code into kernels.")
     ] = False,
     agents: Annotated[
-        int, typer.Option(metavar="N", min=0, max=64, help="Explore across kernels from N plans.")
+        int, Option(metavar="N", min=0, max=64, help="Explore across kernels from N plans.")
     ] = 0,
     spec: options.Spec = None,
     variant: options.Variant = None,

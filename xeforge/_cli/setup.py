@@ -1,16 +1,14 @@
 """`xeforge setup`."""
 
-from __future__ import annotations
-
 from typing import Annotated
 
-import typer
+from typer import Argument
 
 from xeforge._core.errors import InputError
 
 
 def setup(
-    family: Annotated[str, typer.Argument(metavar="xpu", help="The toolchain to install.")],
+    family: Annotated[str, Argument(metavar="xpu", help="The toolchain to install.")],
 ) -> None:
     """Install Intel's compiler and CPU runtime, apart from your own environment."""
     from xeforge._backends import GPUS

@@ -1,11 +1,10 @@
 """`xeforge verify`."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import Annotated
 
 import typer
+from typer import Argument, Option
 
 from xeforge._analysis.files import SourceFile
 from xeforge._cli import options
@@ -21,15 +20,15 @@ _DEFAULT_TARGET = "h100"
 
 def verify(
     cli: typer.Context,
-    original: Annotated[Path, typer.Argument(metavar="ORIGINAL", help="The file that is trusted.")],
-    candidate: Annotated[Path, typer.Argument(metavar="CANDIDATE", help="Its edited version.")],
+    original: Annotated[Path, Argument(metavar="ORIGINAL", help="The file that is trusted.")],
+    candidate: Annotated[Path, Argument(metavar="CANDIDATE", help="Its edited version.")],
     target: options.Target = None,
     device: options.Device = None,
     precision: options.Precision = None,
     max_error: options.MaxError = None,
     domain: Annotated[
         str,
-        typer.Option(
+        Option(
             metavar="D",
             autocompletion=lambda: _DOMAINS,
             help="all: every call that ORIGINAL handles. recorded: only the workload's calls.",

@@ -1,7 +1,5 @@
 """One candidate as the corpus keeps it, and how an LLM's edit agrees with the evidence."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any

@@ -1,7 +1,5 @@
 """NumPy's types by name, with bfloat16 and the 8-bit floats."""
 
-from __future__ import annotations
-
 import importlib
 from typing import Any
 

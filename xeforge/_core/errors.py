@@ -1,7 +1,5 @@
 """Errors that the user can act on, which stay picklable, and the wording of their messages."""
 
-from __future__ import annotations
-
 import difflib
 from collections.abc import Iterable
 

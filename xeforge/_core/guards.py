@@ -3,8 +3,6 @@
 They may name `_xf_overlap` and `_xf_marker`, which the decorator provides as it evaluates them.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable, Collection, Iterator
 from typing import Any

@@ -1,7 +1,5 @@
 """How two tensors of one storage lie against each other."""
 
-from __future__ import annotations
-
 from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any, NamedTuple

@@ -5,8 +5,6 @@ counts as private unless it stands in the source, or is a flag, a dtype, a devic
 Such values reach xeforge's text through exceptions and through what the program prints.
 """
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import linecache

@@ -1,7 +1,5 @@
 """What a run of `port` found and did, across a codebase."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 

@@ -4,8 +4,6 @@ A field of `Settings` is all that a new setting needs, besides its flag if it ha
 metadata holds pydantic's constraints. The decorator imports this, so pydantic is imported late.
 """
 
-from __future__ import annotations
-
 import os
 import re
 import tomllib

@@ -1,7 +1,5 @@
 """One case of a YAML spec, with every formula worked out."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 

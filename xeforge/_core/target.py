@@ -1,9 +1,7 @@
-"""The GPU that a result is for."""
-
-from __future__ import annotations
+"""The GPU that a result is for, and which of a machine's GPUs a process uses."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from xeforge._core.triton_versions import CURRENT_TRITON, release
@@ -66,3 +64,21 @@ class Target:
     def has_block_pointers(self) -> bool:
         """Intel's main branch lost them while it still called itself 3.8."""
         return release(self.triton) < (3, 9) if self.block_pointers is None else self.block_pointers
+
+
+@dataclass(frozen=True)
+class Selection:
+    """One GPU, as a process reaches it: by its ordinal among those that the variables show."""
+
+    variables: Mapping[str, str] = field(default_factory=dict)
+    ordinal: int = 0
+    identity: str = ""
+    """The GPU that this is meant to give, if that is to be checked."""
+
+
+@dataclass(frozen=True)
+class VisibleGpu:
+    facts: Mapping[str, Any]
+    """What it says of itself, as fields of a `Target`."""
+    alone: Selection
+    """Makes it the only GPU that a process sees."""

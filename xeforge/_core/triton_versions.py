@@ -1,7 +1,5 @@
 """Compares versions of Triton."""
 
-from __future__ import annotations
-
 import re
 
 CURRENT_TRITON = "3.9"

@@ -1,7 +1,5 @@
 """What verification concluded, and on which inputs."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from enum import StrEnum
 

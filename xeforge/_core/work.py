@@ -1,7 +1,5 @@
 """The cost model's inputs for many configs of one launch, as arrays."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, Self

@@ -13,9 +13,8 @@ from xeforge._backends import GPUS, backend_for, catalogue
 from xeforge._backends.cpu.backend import CpuBackend
 from xeforge._backends.cpu.target import cpu_target
 from xeforge._core.errors import Fatal, InputError, UnsupportedGpu, WorkerError
-from xeforge._core.gpus import Selection, VisibleGpu
 from xeforge._core.settings import Settings
-from xeforge._core.target import Target
+from xeforge._core.target import Selection, Target, VisibleGpu
 from xeforge._core.triton_versions import same_release
 from xeforge._verify.on_device import Device
 from xeforge._worker.fleet import Host, Slot, WorkerLost

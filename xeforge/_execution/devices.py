@@ -7,8 +7,7 @@ from functools import partial
 from xeforge._backends import FAMILIES, GPUS
 from xeforge._backends.cpu import opencl
 from xeforge._compat import launches
-from xeforge._core.gpus import Selection
-from xeforge._core.target import Target
+from xeforge._core.target import Selection, Target
 from xeforge._execution.fake_device import install
 from xeforge._execution.fake_device.state import state
 from xeforge._execution.gpu import select

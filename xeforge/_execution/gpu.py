@@ -13,7 +13,7 @@ import torch
 from xeforge._backends import GPUS
 from xeforge._compat import wrappers
 from xeforge._core.errors import WorkerError
-from xeforge._core.gpus import Selection, VisibleGpu
+from xeforge._core.target import Selection, VisibleGpu
 
 _RELEASE_SECONDS = 2.0
 """A driver frees the memory of a process a little after that has ended."""

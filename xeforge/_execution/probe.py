@@ -15,8 +15,7 @@ import triton.language as tl
 from xeforge._backends import FAMILIES, backend_for
 from xeforge._backends.cache import cached
 from xeforge._compat import driver, launches
-from xeforge._core.gpus import Selection
-from xeforge._core.target import Target
+from xeforge._core.target import Selection, Target
 from xeforge._execution import devices, timing
 from xeforge._execution.interpreter.execute import Observed, Options
 from xeforge._execution.interpreter.launch import PreparedLaunch

@@ -1,7 +1,5 @@
 """What the decorator reads in the user's process: its mode, its bundles and a few settings."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping
 from typing import Any

@@ -1,7 +1,5 @@
 """A bundle's file: results and patches for any number of targets, as one JSON document."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path

@@ -4,8 +4,6 @@ The whole change goes into a journal, and a process of its own then carries it o
 xeforge does not stop it halfway. If that process dies too, the next run finishes its work.
 """
 
-from __future__ import annotations
-
 import base64
 import contextlib
 import fcntl

@@ -1,7 +1,5 @@
 """Every candidate that was ever tried here, with its evidence and what became of it."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import sqlite3

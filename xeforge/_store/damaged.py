@@ -1,7 +1,5 @@
 """What becomes of state that cannot be read: it is named and set aside, and the run goes on."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import os

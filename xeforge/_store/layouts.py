@@ -4,8 +4,6 @@ Users' files hold the names, so they are literals: a class or a field may be ren
 nothing on disk changes. `tests/store/test_formats.py` checks them against files of each format.
 """
 
-from __future__ import annotations
-
 import hashlib
 import json
 from collections.abc import Mapping

@@ -1,7 +1,5 @@
 """Keeps an LLM's replies, so that a rerun sends no request."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Tuned results, one file each. A file appears whole or not at all, so reading needs no lock."""
 
-from __future__ import annotations
-
 import contextlib
 import re
 from collections.abc import Iterable, Iterator, Mapping

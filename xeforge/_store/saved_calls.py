@@ -1,7 +1,5 @@
 """Calls of decorated functions, saved to be tuned by another process. They hold no pickle."""
 
-from __future__ import annotations
-
 import io
 import json
 import math

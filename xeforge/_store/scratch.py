@@ -1,7 +1,5 @@
 """Folders that last for one run. Those of a run that was killed are removed by the next."""
 
-from __future__ import annotations
-
 import contextlib
 import fcntl
 import os

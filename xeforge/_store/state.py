@@ -1,7 +1,5 @@
 """Finds and makes the state folder, which holds all that is kept between runs."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import tempfile

@@ -1,7 +1,5 @@
 """Cleans a state folder of format 1, which held the values of globals, arguments and tensors."""
 
-from __future__ import annotations
-
 import ast
 import contextlib
 import fcntl
@@ -201,12 +199,6 @@ def _clean(folder: Path) -> None:
         state.mark(folder)
 
 
-@cache
-def clean_once(folder: Path) -> None:
-    """For the decorator, which turns to the store many times."""
-    clean(folder)
-
-
 def clean(folder: Path) -> None:
     """Converts a folder of format 1. A read-only one stays, and is converted as it is read."""
     if not _is_old(folder):
@@ -217,3 +209,7 @@ def clean(folder: Path) -> None:
             fcntl.flock(descriptor, fcntl.LOCK_EX)
         if _is_old(folder):
             _clean(folder)
+
+
+clean_once = cache(clean)
+"""For the decorator, which turns to the store many times."""

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
-from xeforge._core.gpus import Selection
+from xeforge._core.target import Selection
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

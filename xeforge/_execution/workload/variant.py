@@ -15,9 +15,8 @@ from typing import Any, Self
 from xeforge._backends import backend_for, catalogue
 from xeforge._core import errors
 from xeforge._core.calls import Call, Entry, Operation, Process
-from xeforge._core.gpus import Selection
 from xeforge._core.outcomes import Case, Outcome, Run
-from xeforge._core.target import Target
+from xeforge._core.target import Selection, Target
 from xeforge._worker.fleet import Fleet, Runner, WorkerLost
 
 _PROBED_CALLS = 24

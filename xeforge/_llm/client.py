@@ -33,7 +33,7 @@ _LONGEST_REPLY = 1 << 20
 _LONGEST_BODY = 32 << 20
 _FIRST_TEMPERATURE = 0.2
 _LATER_TEMPERATURE = 0.8  # Later samples should differ from the first.
-_LIMIT_NAMES = ("max_tokens", "max_completion_tokens", "")
+_NEXT_LIMIT_NAME = {"max_tokens": "max_completion_tokens"}
 _TOO_LONG = re.compile(r"context[ _](length|window|size)|too long|too many tokens", re.IGNORECASE)
 _NO_MODEL = re.compile(
     r"model_not_found|(invalid|unknown|no such) model|model\b.*\b(not found|not exist|not valid)",
@@ -101,7 +101,7 @@ class Client:
         key, address = (os.environ.get(name, "").strip() for name in (KEY, _ADDRESS))
         if not key and not address:
             hint = f"Set {KEY}, or {_ADDRESS} for a server of your own."
-            raise InputError(f"there is no key or address for the model {settings.name}", hint)
+            raise InputError(f"there is no key or address for the LLM {settings.name}", hint)
         if not (key.isascii() and key.isprintable()):
             raise InputError(f"{KEY} has characters that no key has")
         try:
@@ -127,7 +127,7 @@ class Client:
         self._replies = Replies(folder, self.address, settings.name)
         self._has_answered = False
         self._takes_temperature = True
-        self._limit_name = _LIMIT_NAMES[0]
+        self._limit_name = "max_tokens"
 
     @classmethod
     @contextlib.contextmanager
@@ -186,9 +186,7 @@ class Client:
         if self._takes_temperature and ("temperature" in said or not names_limit):
             self._takes_temperature = False
         elif self._limit_name:
-            self._limit_name = (
-                _LIMIT_NAMES[_LIMIT_NAMES.index(self._limit_name) + 1] if names_limit else ""
-            )
+            self._limit_name = _NEXT_LIMIT_NAME.get(self._limit_name, "") if names_limit else ""
         else:
             return False
         return True

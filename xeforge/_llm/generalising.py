@@ -118,11 +118,10 @@ class _Side:
     def inline(self, tree: ast.AST, names: Collection[str]) -> bool:
         """Marks these names for expansion. Returns whether any was new, and reads no memory."""
         found = (value for name, value in self.locals_in(tree).items() if name in names)
-        fresh = {
-            v for v in found if v.expression and not self._is_load(v.expression)
-        } - self.inlined
-        self.inlined |= fresh
-        return bool(fresh)
+        pure = {v for v in found if v.expression and not self._is_load(v.expression)}
+        added = pure - self.inlined
+        self.inlined |= added
+        return bool(added)
 
     def open_up(self, tree: ast.AST, missing: set[str]) -> bool:
         """Inlines the names in the tree that are computed from a missing one."""

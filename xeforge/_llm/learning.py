@@ -28,7 +28,7 @@ _LABELLED = re.compile(r"\W*(cites|order)\W*:", re.IGNORECASE)
 _LONGEST_WHY = 1200
 _LONGEST_TITLE = 80
 _LIMITS = (
-    "A model wrote this for one kernel, where it was verified. Nothing shows that it holds "
+    "An LLM wrote this for one kernel, where it was verified. Nothing shows that it holds "
     "elsewhere, so each use is verified and judged afresh.\n"
 )
 
@@ -94,7 +94,7 @@ class Lesson:
             targets=(self.target.family,),
             finding=self.finding or "learned",
             loses_precision=self.is_lossy,
-            why=why or "The model gave no reason.",
+            why=why or "The LLM gave no reason.",
             limits=_LIMITS,
             before=before,
             after=after,
@@ -103,22 +103,22 @@ class Lesson:
             learned=self.origin,
         )
 
-    def _forms(self, occasion: RewriteContext) -> tuple[Sequence[Form], str]:
+    def _forms(self, context: RewriteContext) -> tuple[Sequence[Form], str]:
         old = index(self.before)
         new = index(self.after)
         forms = list[Form]()
         definitions = list[str]()
         for name in sorted(changes.edited_functions(old, new) & old.functions.keys()):
-            if old.functions[name] in old.reachable(old.named({occasion.kernel})):
-                subjects = (Subject(each, each.functions[name], occasion) for each in (old, new))
+            if old.functions[name] in old.reachable(old.named({context.kernel})):
+                subjects = (Subject(each, each.functions[name], context) for each in (old, new))
                 own, defined = generalise(*subjects)
                 forms += own
                 definitions.append(defined)
         return list(dict.fromkeys(forms)), "\n\n\n".join(dict.fromkeys(filter(None, definitions)))
 
-    def template(self, occasion: RewriteContext) -> tuple[Pattern, str] | None:
+    def template(self, context: RewriteContext) -> tuple[Pattern, str] | None:
         """The edit as a template, if it is local, and the unverified source that this makes."""
-        forms, definitions = self._forms(occasion) if self.stage != "port" else ((), "")
+        forms, definitions = self._forms(context) if self.stage != "port" else ((), "")
         if not forms:
             return None
         name = f"learned-{digest([(f.match, f.replace) for f in forms], self.is_lossy)[:8]}"
@@ -130,7 +130,7 @@ class Lesson:
         fields = advice.model_dump() | {
             "name": name,
             "finding": name,
-            "message": f"a model found a faster way to write this ({advice.title})",
+            "message": f"an LLM found a faster way to write this ({advice.title})",
             "targets": (family, *(other for other in GPUS if other != family))
             if is_portable
             else (family,),
@@ -138,7 +138,7 @@ class Lesson:
             "definitions": f"{definitions}\n" if definitions else "",
         }
         try:
-            text = Pattern.model_validate(fields).propose(self.before, occasion)
+            text = Pattern.model_validate(fields).propose(self.before, context)
             pattern = Pattern.model_validate(fields | {"after": self._example(text)})
         except InputError:
             return None

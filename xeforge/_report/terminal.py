@@ -245,10 +245,8 @@ def _config_row(config: ConfigReport) -> list[str]:
 
 
 def _config_table(launch: LaunchReport) -> Iterator[str]:
-    rows = [
-        ["config", "fits", "registers", "spilled bytes", "us", ""],
-        *map(_config_row, launch.configs),
-    ]
+    header = ["config", "fits", "registers", "spilled bytes", "us", ""]
+    rows = [header, *map(_config_row, launch.configs)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     yield f"  {launch.kernel}, for {launch.call}"
     for first, *figures, remark in rows:

@@ -6,6 +6,7 @@ import math
 import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from xeforge._core.calls import Call, Operation
@@ -102,13 +103,11 @@ class OffloadTimer:
 
     def _ask(self, side: LaunchAnalyzer, job: str, *args: Any, device: str = "interpreter") -> Any:
         variant = side.variant
-        where: dict[str, Any] = {"device": device, "platform": variant.platform(self._operation)}
+        platform = variant.platform(self._operation)
+        ask = partial(variant.ask, JOBS + job, *args, device=device, platform=platform)
         if device == "interpreter":  # Lane 0 is on this host, where the workload ran.
-            return variant.ask(JOBS + job, *args, **where, seconds=_SECONDS)
-        return variant.fleet.stations.run(
-            lambda lane: variant.ask(JOBS + job, *args, **where, lane=lane, seconds=_SECONDS),
-            first=True,
-        )
+            return ask(seconds=_SECONDS)
+        return variant.fleet.stations.run(lambda lane: ask(lane=lane, seconds=_SECONDS), first=True)
 
     def _wall(self, side: LaunchAnalyzer, call: Call, device: str = "interpreter") -> float:
         return float(self._ask(side, "time_call", self._operation.entry, call, device=device))
@@ -125,9 +124,7 @@ class OffloadTimer:
             self._host_times[call.outline] = microseconds * self._host_scale(call, microseconds)
         return self._host_times[call.outline]
 
-    def _predicted(
-        self, after: LaunchAnalyzer, call: Call, size: int, traffic: Traffic
-    ) -> CallTimes:
+    def _predict(self, after: LaunchAnalyzer, call: Call, size: int, traffic: Traffic) -> CallTimes:
         comparator = SpeedComparator(None)
         launches = LAUNCH_US * traffic.launches
         if is_on_host(call):
@@ -145,9 +142,7 @@ class OffloadTimer:
         pays = decide([(call, [(before, total)])], _PREDICTED_MARGIN, "predicted")[0]
         return CallTimes(call, size, before, total, copies, launches, pays)
 
-    def _measured(
-        self, after: LaunchAnalyzer, call: Call, size: int, traffic: Traffic
-    ) -> CallTimes:
+    def _measure(self, after: LaunchAnalyzer, call: Call, size: int, traffic: Traffic) -> CallTimes:
         device = self._device
         assert device is not None
         rounds = []
@@ -166,7 +161,7 @@ class OffloadTimer:
         """None for a call that keeps the original path."""
         if not (traffic := self._ask(after, "traffic", self._operation.entry, call)).launches:
             return None
-        time = self._measured if self._device else self._predicted
+        time = self._measure if self._device else self._predict
         return time(after, call, call.tensors()[main].numel, traffic)
 
     def _times(self, found: list[CallTimes]) -> tuple[Time | None, Time | None, float]:

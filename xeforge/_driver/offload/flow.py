@@ -45,7 +45,7 @@ class Offloader:
         self._decisions: dict[Region, Decision] = {}
         self._others: list[Offload] = []
 
-    def _texts(self, regions: Mapping[Region, FastPath | None]) -> Patch:
+    def _patch(self, regions: Mapping[Region, FastPath | None]) -> Patch:
         return self._project.patch | {
             path: patch.patched({r: fast for r, fast in regions.items() if r.path == path})
             for path in {region.path for region in regions}
@@ -59,7 +59,7 @@ class Offloader:
         watched = [(region.path, region.name) for region in regions]
         project.session.progress(f"offload: recording the calls of {len(regions)} pieces of code")
         try:
-            recording = project.run(self._texts(dict.fromkeys(regions)), "eager", watched)
+            recording = project.run(self._patch(dict.fromkeys(regions)), "eager", watched)
         except WorkloadError as error:
             if half := len(regions) // 2:
                 return self._record(regions[:half]) + self._record(regions[half:])
@@ -69,11 +69,7 @@ class Offloader:
         eager = (op for op in recording.operations if op.calls and not op.kernels)
         found = {(op.entry.file, op.entry.function): op for op in eager}
         pairs = zip(regions, map(found.get, watched), strict=True)
-        return [
-            RecordedRegion(project, self._survey, region, op, recording)
-            for region, op in pairs
-            if op
-        ]
+        return [RecordedRegion(project, self._survey, r, op, recording) for r, op in pairs if op]
 
     def _note(self, region: Region, outcome: Outcome) -> None:
         fast, self._decisions[region] = outcome
@@ -129,12 +125,12 @@ class Offloader:
 
     def _within_budget(self) -> None:
         """If the fast paths together exceed the error budget, keeps those that gain most."""
-        if not self._kept or not self._violation(self._texts(self._kept)):
+        if not self._kept or not self._violation(self._patch(self._kept)):
             return
         offered = self._kept
         self._kept = {}
         for region in sorted(offered, key=lambda region: -self._decisions[region].gain):
-            if violation := self._violation(self._texts(self._kept | {region: offered[region]})):
+            if violation := self._violation(self._patch(self._kept | {region: offered[region]})):
                 reason = f"it would pay, but with it {violation}"
                 own = self._decisions[region]
                 self._decisions[region] = replace(own, pays=False, reason=reason)
@@ -154,7 +150,7 @@ class Offloader:
         self._chains()
         self._functions()
         self._within_budget()
-        self._project.patch = self._texts(self._kept)
+        self._project.patch = self._patch(self._kept)
         if self._kept:
             self._project.notes.append(_ONCE)
         found = [*(self._report(*pair) for pair in self._decisions.items()), *self._others]

@@ -9,11 +9,13 @@ from collections import Counter
 from collections.abc import Iterator
 
 from xeforge._analysis.index import Module, index, mentioned, parameters
+from xeforge._analysis.syntax import body_of
 from xeforge._core.evidence import Time
 from xeforge._driver.offload.costs import HOST
 from xeforge._driver.project.codebase import Codebase
 from xeforge._driver.project.inventory import Node
 from xeforge._driver.project.profile import WorkloadProfile, torch_time
+from xeforge._edit.names import claim
 from xeforge._passes.offload import chains, patch
 from xeforge._passes.offload.chains import Chain
 from xeforge._passes.offload.patch import Region
@@ -24,7 +26,7 @@ _COMPILERS = ("torch.jit", "torch.compile", "numba", "jax")
 
 def _is_whole(function: ast.FunctionDef, chain: Chain) -> bool:
     """Whether the function holds the chain and nothing else, so that nothing need move."""
-    *before, last = function.body if ast.get_docstring(function) is None else function.body[1:]
+    *before, last = body_of(function)
     returned = last.value if isinstance(last, ast.Return) else None
     named = ast.unparse(returned).strip("()") if returned and not chain.result else None
     gives = returned is chain.result or named == ", ".join(step.name for step in chain.outputs)
@@ -47,10 +49,9 @@ class RegionSurvey:
         self.on_device = Counter[Node]()
         """Microseconds, by function."""
         for each in profile.spent:
-            self.on_host[each.file, each.function] += round(each.python_us)
-            self.on_device[each.file, each.function] += round(
-                torch_time(each, project.session.target)
-            )
+            node = (each.file, each.function)
+            self.on_host[node] += round(each.python_us)
+            self.on_device[node] += round(torch_time(each, project.session.target))
         self.host_total = self.on_host.total()
         self.device_total = profile.on_device
 
@@ -81,7 +82,7 @@ class RegionSurvey:
             return "it is in no function" if name == "<module>" else "it is in no plain function"
         if node in self._operations or function in module.jitted:
             return "it is part of an operation"
-        if sum(name == other for other, _ in module.definitions) > 1:
+        if [other for other, _ in module.definitions].count(name) > 1:
             return "it is defined twice"
         if any(module.decorator_name(d).startswith(_COMPILERS) for d in function.decorator_list):
             return "another compiler has it"
@@ -95,7 +96,7 @@ class RegionSurvey:
         parts = [part.strip("_") for part in name.split(".") if part != "<locals>"]
         parts = parts[:-1] if len(parts) > 1 and parts[-1] in ("forward", "call") else parts
         words = re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", "_".join(parts))
-        stem = chains.fresh(f"_{words.lower()}", self._stems[path])
+        stem = claim(f"_{words.lower()}", self._stems[path], numbered=True)
         self._first_stems.setdefault((path, name), stem)
         return stem
 

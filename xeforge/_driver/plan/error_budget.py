@@ -61,9 +61,9 @@ class ErrorBudget:
     def is_measured(self) -> bool:
         return self.limit is not None and not self.problem
 
-    def _measure(self, texts: Patch) -> float:
+    def _measure(self, patch: Patch) -> float:
         try:
-            outputs = self._project.run(texts, "outputs", givers=self._givers).outputs
+            outputs = self._project.run(patch, "outputs", givers=self._givers).outputs
         except WorkloadError:
             return math.inf
         if len(outputs) != len(self._expected):
@@ -71,37 +71,31 @@ class ErrorBudget:
         pairs = zip(self._expected, outputs, strict=True)
         return max(math.inf if a is None or b is None else distance(a, b) for a, b in pairs)
 
-    def _edited(self, texts: Patch) -> list[tuple[str, str]]:
-        return sorted(
-            (p, text) for p, text in texts.items() if text != self._project.source(p).text
-        )
+    def _edited(self, patch: Patch) -> list[tuple[str, str]]:
+        source = self._project.source
+        return sorted((path, text) for path, text in patch.items() if text != source(path).text)
 
-    def error(self, texts: Patch) -> float | None:
+    def error(self, patch: Patch) -> float | None:
         """The error with these edits. None if there is no budget, or no output to compare."""
-        key = tuple(self._edited(texts))
-        return (
-            self._errors.get(key, lambda: self._measure(Patch(dict(key))))
-            if self.is_measured
-            else None
-        )
+        if not self.is_measured:
+            return None
+        key = tuple(self._edited(patch))
+        return self._errors.get(key, lambda: self._measure(Patch(dict(key))))
 
-    def estimate(self, texts: Patch) -> float | None:
+    def estimate(self, patch: Patch) -> float | None:
         """Like `error`, but may come from an earlier run: good for ranking, not for checking."""
-        project = self._project
-        files = self._edited(texts)
         seen = [each.ravel()[:256].tolist() for each in self._expected if each is not None]
-        stored = resume.path_of(
-            "error", files, seen, project.session.target.name, project.workload.device
-        )
+        where = (self._project.session.target.name, self._project.workload.device)
+        stored = resume.path_of("error", self._edited(patch), seen, *where)
         with contextlib.suppress(OSError, ValueError):
             return float(stored.read_text())
-        if (error := self.error(texts)) is not None and math.isfinite(error):
+        if (error := self.error(patch)) is not None and math.isfinite(error):
             resume.keep(stored, repr(error).encode())
         return error
 
-    def violation(self, texts: Patch) -> str:
+    def violation(self, patch: Patch) -> str:
         """How these edits exceed the budget, or an empty string."""
-        error = self.error(texts)
+        error = self.error(patch)
         if error is None or self.limit is None or error <= self.limit:
             return ""
         return f"the model's output moves by {error:.2g}, over --max-error {self.limit:g}"

@@ -90,10 +90,8 @@ class PlanSpace:
         graph.add_edges_from((piece, (name,)) for piece in every for name in piece.names & known)
         edited = {name for piece in every for name in piece.names}
         for operation in self._project.launchers:
-            nodes = {
-                (operation.entry.file, operation.entry.function),
-                *self._project.uses[operation.name],
-            }
+            entry = operation.entry
+            nodes = {(entry.file, entry.function), *self._project.uses[operation.name]}
             used = (node[1] for node in nodes if self._files.views[path].shows(*node))
             tops = {name.partition(".")[0] for name in used} & edited
             graph.add_edges_from((operation.name, (name,)) for name in tops)
@@ -135,11 +133,9 @@ class PlanSpace:
             found.append(OptionGroup(path, reports, timed))
         yield from sorted(found, key=lambda group: group.name)
 
-    def texts(self, groups: Sequence[OptionGroup], plan: Plan) -> Patch:
+    def patch(self, groups: Sequence[OptionGroup], plan: Plan) -> Patch:
         chosen: dict[str, list[Piece]] = {}
         for group, number in zip(groups, plan, strict=True):
             chosen.setdefault(group.path, []).extend(group.variants[number].pieces)
-        made = {
-            path: pieces.joined(self._outcomes[path].ported, own) for path, own in chosen.items()
-        }
+        made = {p: pieces.joined(self._outcomes[p].ported, own) for p, own in chosen.items()}
         return self._files.applied(self._patch, made)

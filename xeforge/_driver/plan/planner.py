@@ -29,27 +29,26 @@ class Planner:
 
     def __init__(self, project: Codebase, profile: WorkloadProfile, files: FilePass) -> None:
         self._project = project
+        self._progress = project.session.progress
         self._profile = profile
         self._space = PlanSpace(project, profile, files)
         self.error_budget = ErrorBudget(project)
-        self._max_memory = (
-            math.inf if project.scope.max_memory is None else project.scope.max_memory
-        )
+        max_memory = project.scope.max_memory
+        self._max_memory = math.inf if max_memory is None else max_memory
         self.planning = Planning()
         self.joined: list[tuple[str, OperationReport]] = []
         """The operations that agents made, each with its file."""
 
     def _with_errors(self, groups: Sequence[OptionGroup]) -> list[OptionGroup]:
         """Gives each rounding variant the error that it causes alone, or drops it."""
-        project = self._project
         exact = tuple(group.best_exact for group in groups)
 
         def alone(place: tuple[int, int]) -> float | None:
             at, number = place
             label = groups[at].variants[number].option.label
-            project.session.progress(f"plan: measuring the error of {groups[at].name} in {label}")
+            self._progress(f"plan: measuring the error of {groups[at].name} in {label}")
             plan = (*exact[:at], number, *exact[at + 1 :])
-            return self.error_budget.estimate(self._space.texts(groups, plan))
+            return self.error_budget.estimate(self._space.patch(groups, plan))
 
         places = [
             (at, number)
@@ -57,7 +56,7 @@ class Planner:
             for number, variant in enumerate(group.variants)
             if variant.rounds and self.error_budget.is_measured
         ]
-        errors = dict(zip(places, project.parallel_map(alone, places), strict=True))
+        errors = dict(zip(places, self._project.parallel_map(alone, places), strict=True))
 
         def variants(at: int) -> Iterator[PlanOption]:
             for number, variant in enumerate(groups[at].variants):
@@ -94,11 +93,9 @@ class Planner:
                         continue
                     tried.add(plan)
                     if budget.is_measured:
-                        self._project.session.progress(
-                            "plan: checking a plan on the model's output"
-                        )
+                        self._progress("plan: checking a plan on the model's output")
                         self.planning.checked += 1
-                    if not (violation := budget.violation(self._space.texts(groups, plan))):
+                    if not (violation := budget.violation(self._space.patch(groups, plan))):
                         found.append(plan)
                     if len(found) == count:
                         return found
@@ -109,7 +106,7 @@ class Planner:
             return found
         original = tuple(n for g in groups for n, o in enumerate(g.options) if o.label == ORIGINAL)
         if len(original) == len(groups):
-            violation = budget.violation(self._space.texts(groups, original))
+            violation = budget.violation(self._space.patch(groups, original))
         if violation:
             raise InputError(
                 f"--max-error cannot be met: with no rounding added, {violation}",
@@ -160,7 +157,7 @@ class Planner:
         }
         if any(group[0].label != ORIGINAL for group in options):
             del times["original"]  # It does not fit the target.
-        best = Solution(plans[0], space.texts(groups, plans[0]), times["plan"])
+        best = Solution(plans[0], space.patch(groups, plans[0]), times["plan"])
         solutions = list[Solution]()
         other_us = space.fixed_microseconds
         if project.scope.agents:
@@ -171,12 +168,12 @@ class Planner:
             other_us += agents.torch_microseconds
         for rank, solution in enumerate(solutions, 1):
             time = project.time(other_us + solution.microseconds)
-            error = self.error_budget.error(solution.texts)
+            error = self.error_budget.error(solution.patch)
             planning.agents.append(Exploration(rank, solution.moves, time, error, solution is best))
         planning.totals = {n: t for n, us in times.items() if (t := project.time(other_us + us))}
         for group, number in zip(groups, best.plan, strict=True):
             self._report(group, group.variants[number])
-        project.patch = best.texts
+        project.patch = best.patch
         self.joined = best.reports
         return planning
 

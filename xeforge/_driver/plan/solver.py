@@ -46,9 +46,8 @@ def _impossible(groups: Groups, max_error: float, max_memory: float) -> InputErr
     if error > max_error:
         return InputError(f"--max-error {max_error:g} cannot be met: the least is {error:.2g}")
     if memory > max_memory:
-        return InputError(
-            f"--max-memory {max_memory:,.0f} cannot be met: the least is {memory:,} bytes"
-        )
+        least = f"the least is {memory:,} bytes"
+        return InputError(f"--max-memory {max_memory:,.0f} cannot be met: {least}")
     return InputError("--max-error and --max-memory cannot both be met, though each can alone")
 
 

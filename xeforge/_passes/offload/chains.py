@@ -13,9 +13,11 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from xeforge._analysis.index import Module, bound_by, loaded, own_nodes
+from xeforge._analysis.syntax import start_of
 from xeforge._core.errors import XeforgeError
 from xeforge._edit.names import claim
 from xeforge._passes import torch_ops
@@ -96,9 +98,6 @@ class StepInfo:
         return math.prod(self.shape)
 
 
-fresh = functools.partial(claim, numbered=True)
-
-
 class _Blocked(Exception):
     """This part cannot join the chain."""
 
@@ -110,18 +109,15 @@ class _Scope:
         self.module = module
         self.function = function
         outer = [n for n in module.enclosing(function) if isinstance(n, ast.FunctionDef)]
-        self._local = {
-            name
-            for each in (function, *outer)
-            for name in bound_by(each.body)
-            | {a.arg for a in ast.walk(each.args) if isinstance(a, ast.arg)}
-        }
+        self._local = set[str]()
+        for each in (function, *outer):
+            self._local |= bound_by(each.body)
+            self._local |= {a.arg for a in ast.walk(each.args) if isinstance(a, ast.arg)}
         self._global = bound_by(module.tree.body)
         nodes = list(ast.walk(function))
         self.names = [node for node in nodes if isinstance(node, ast.Name)]
-        self.shared = {
-            n for s in nodes if isinstance(s, ast.Global | ast.Nonlocal) for n in s.names
-        }
+        declarations = (node for node in nodes if isinstance(node, ast.Global | ast.Nonlocal))
+        self.shared = {name for node in declarations for name in node.names}
 
     def resolve(self, node: ast.AST) -> str:
         """The dotted name of an import or builtin, if it means the same at the top level."""
@@ -177,7 +173,7 @@ class _Reader:
         self._calls: set[ChainStep] = set()
         self._has_read = False
         """Whether it has computed on something that a later call could change in place."""
-        self._taken = {node.id for node in scope.names}
+        self._fresh = partial(claim, taken={node.id for node in scope.names}, numbered=True)
 
     def _add(self, step: ChainStep) -> ChainStep:
         self.steps.append(step)
@@ -203,11 +199,7 @@ class _Reader:
             raise _Blocked
         key = text if isinstance(node, ast.Name) else f"{text} after {len(self._calls)} calls"
         if key not in self._known or not is_pure:
-            name = (
-                text
-                if isinstance(node, ast.Name)
-                else fresh(self._suggested_name(node), self._taken)
-            )
+            name = text if isinstance(node, ast.Name) else self._fresh(self._suggested_name(node))
             self._known[key] = self._add(ChainStep("input", name, name=name))
             if not is_pure:
                 self._calls.add(self._known[key])
@@ -215,7 +207,7 @@ class _Reader:
         return self._known[key]
 
     def _operation(self, node: ast.AST, op: str, parts: torch_ops.Arguments) -> ChainStep:
-        ordered = sorted(parts.items(), key=lambda part: (part[1].lineno, part[1].col_offset))
+        ordered = sorted(parts.items(), key=lambda part: start_of(part[1]))
         operands = {role: self.read(part) for role, part in ordered}
         self._has_read |= any(s.op == "input" and s not in self._calls for s in operands.values())
         holes = {id(part): ast.Name(f"_{role}") for role, part in ordered}

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import repeat
 
 from xeforge._edit.editor import LINE_WIDTH
-from xeforge._passes.offload.chains import ChainStep, Untranslatable, fresh
+from xeforge._edit.names import claim
+from xeforge._passes.offload.chains import ChainStep, Untranslatable
 from xeforge._passes.offload.lowering import HALVES, Lowering, TileExpr, substituted
 
 WHOLE_ROW = 1 << 14  # The longest row that fits in registers.
@@ -66,14 +68,14 @@ class KernelWriter:
         if lowered.shape[-1] > LONGEST_ROW and not self.is_flat:
             raise Untranslatable(f"its rows are longer than {LONGEST_ROW:,}")
         self.sizes = [f"size{-axis}" for axis in sorted(lowered.all_axes - {-1})]
-        self._taken = {*LIBRARIES, *_OWN, *self.sizes, "ROWS", "BLOCK", "range", "float"}
+        taken = {*LIBRARIES, *_OWN, *self.sizes, "ROWS", "BLOCK", "range", "float"}
+        self._fresh = partial(claim, taken=taken, numbered=True)
         self._names: dict[TileExpr, str] = {}
-        self.pointers = {s: fresh(f"{s.name}_ptr", self._taken) for s in self.arrays}
-        self.pointers |= {
-            step: fresh("out_ptr" if len(self.outputs) == 1 else f"{step.name}_ptr", self._taken)
-            for step in self.outputs
-        }
-        self.strides = {step: fresh(f"{step.name}_stride", self._taken) for step in spaced}
+        self.pointers = {s: self._fresh(f"{s.name}_ptr") for s in self.arrays}
+        for step in self.outputs:
+            name = step.name if len(self.outputs) > 1 else "out"
+            self.pointers[step] = self._fresh(f"{name}_ptr")
+        self.strides = {step: self._fresh(f"{step.name}_stride") for step in spaced}
         self._loads = {lowered.values[step]: step for step in self.arrays}
         self._lines: list[str] = []
         self._ready = {value: self._name(value) for value in self.numbers.values()}
@@ -81,7 +83,7 @@ class KernelWriter:
     def _name(self, value: TileExpr) -> str:
         if value not in self._names:
             usual = {"sum": "total", "max": "largest", "min": "least"}.get(value.code, "value")
-            self._names[value] = fresh(value.name or usual, self._taken)
+            self._names[value] = self._fresh(value.name or usual)
         return self._names[value]
 
     def _row_of(self, axes: frozenset[int]) -> str:
@@ -143,7 +145,7 @@ class KernelWriter:
         masked = f"tl.where(inside, {self._text(operand)}, {_NEUTRAL[how]})"
         if how == "sum" and not self.loops:
             return f"tl.sum({masked}, 1, keep_dims=True)"
-        part = fresh("partial" if self.loops else "kept", self._taken)
+        part = self._fresh("partial" if self.loops else "kept")
         if self.loops:
             both = f"tl.{how}imum({part}, {masked}, tl.PropagateNan.ALL)"
             self._lines.append(f"{part} += {masked}" if how == "sum" else f"{part} = {both}")
@@ -154,7 +156,7 @@ class KernelWriter:
             self._lines.append(f"{part} = {masked}")
         if how == "sum":
             return f"tl.sum({part}, 1, keep_dims=True)"
-        nan = fresh("nan", self._taken)
+        nan = self._fresh("nan")
         self._lines += [
             f"# tl.{how} passes over a NaN, so it is added back.",
             f"{nan} = tl.sum(tl.where({part} != {part}, {part}, 0.0), 1, keep_dims=True)",

@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 from xeforge._core.calls import Call
 from xeforge._core.errors import WorkerError
 from xeforge._core.target import Target
+from xeforge._edit.names import claim
 from xeforge._execution.workload import selection
 from xeforge._passes.offload import guards
-from xeforge._passes.offload.chains import ChainStep, StepInfo, Untranslatable, fresh
+from xeforge._passes.offload.chains import ChainStep, StepInfo, Untranslatable
 from xeforge._passes.offload.kernel import (
     LIBRARIES,
     LONGEST_ROW,
@@ -41,7 +43,7 @@ class LauncherWriter:
         self._lowered = lowered
         self._kernel = kernel
         self._infos = lowered.infos
-        self._taken = {*lowered.chain.parameters, *LIBRARIES}
+        self._fresh = partial(claim, taken={*lowered.chain.parameters, *LIBRARIES}, numbered=True)
 
     def _shape_of(self, step: ChainStep) -> str:
         lowered = self._lowered
@@ -61,15 +63,14 @@ class LauncherWriter:
         operands = {f"_{role}": self._on_host(each) for role, each in step.operands.items()}
         if any(self._infos[each].is_array for each in step.operands.values()):
             raise Untranslatable("the host needs a number that comes from an array")
-        return substituted(
-            step.code.replace("= ", " ", 1) if step.is_update else step.code, operands
-        )
+        code = step.code.replace("= ", " ", 1) if step.is_update else step.code  # `+=` as `+`.
+        return substituted(code, operands)
 
     def _tiling(self) -> tuple[list[str], str, list[str]]:
         """The lines before the launch, its grid, and its last arguments."""
         kernel = self._kernel
         main = self._lowered.main.name
-        n, rows, block, tile = (fresh(name, self._taken) for name in ("n", "rows", "block", "tile"))
+        n, rows, block, tile = map(self._fresh, ("n", "rows", "block", "tile"))
         size = guards.size_of(main, self._infos[self._lowered.main])
         if kernel.is_flat:
             last = [n, f"BLOCK={_TILE}", f"num_warps={_WARPS}"]
@@ -95,12 +96,12 @@ class LauncherWriter:
         on_gpu = self._lowered.place == "gpu"
         send, fetch = _COPIES[lowered.place]
         lines, grid, last = self._tiling()
-        device = f"{lowered.main.name}.device" if on_gpu else fresh("device", self._taken)
+        device = f"{lowered.main.name}.device" if on_gpu else self._fresh("device")
         if not on_gpu:
             lines.append(f"{device} = _offload_device()")
         outs = {}
         for step in kernel.outputs:
-            out = outs[step] = fresh(kernel.pointers[step].removesuffix("_ptr"), self._taken)
+            out = outs[step] = self._fresh(kernel.pointers[step].removesuffix("_ptr"))
             kind = [f"dtype=torch.{self._infos[step].dtype}", f"device={device}"]
             lines.append(wrapped(f"{out} = torch.empty", [self._shape_of(step), *kind], indent=4))
         arrays = (send.format(name=step.name, device=device) for step in kernel.arrays)

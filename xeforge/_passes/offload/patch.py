@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from xeforge._analysis.index import Module, bound_by, loaded, parameters
+from xeforge._analysis.syntax import body_of
 from xeforge._backends import FAMILIES
 from xeforge._core.verdicts import Probe
 from xeforge._edit.editor import Editor
@@ -213,9 +214,7 @@ def patched(regions: Mapping[Region, FastPath | None]) -> str:
         if region.chain and region.name != region.owner:
             own.append(_extract(editor, region, region.chain, guard))
         elif guard:
-            body = region.function.body
-            has_docstring = ast.get_docstring(region.function) is not None
-            opening = body[1] if has_docstring and len(body) > 1 else body[0]
+            opening = (body_of(region.function) or region.function.body)[0]
             if opening.lineno == region.function.lineno:
                 raise Untranslatable("it is written on one line")
             editor.insert_above(opening, guard)

@@ -73,6 +73,7 @@ class _Epilogue:
         self.launcher = output.launcher
         self.subject = output.subject
         self._resolve = partial(_resolve, self.subject)
+        self._shapes = [view.tensors[output.parameter][0] for view in self.subject.context.views]
         self.steps: list[_Step] = []
         self.operands: dict[str, str] = {}
         """The launcher's parameters that it takes, each a `number`, a `row` or a `whole` tensor."""
@@ -85,15 +86,13 @@ class _Epilogue:
     def _kind(self, name: str) -> str:
         """The kind of operand that a parameter is in every recorded call, or an empty string."""
         calls = self.subject.context.calls.get(self.launcher.site.function, ())
-        views = self.subject.context.views
-        shapes = [view.tensors[self.output.parameter][0] for view in views]
         kinds = set()
         for given in (call.arguments.get(name) for call in calls):
             if type(given) in (int, float):
                 kinds.add("number")
-            elif isinstance(given, TensorSpec) and given.shape in shapes:
+            elif isinstance(given, TensorSpec) and given.shape in self._shapes:
                 kinds.add("whole")
-            elif isinstance(given, TensorSpec) and any(given.shape == s[-1:] for s in shapes):
+            elif isinstance(given, TensorSpec) and any(given.shape == s[-1:] for s in self._shapes):
                 kinds.add("row")
             else:
                 return ""
@@ -102,12 +101,8 @@ class _Epilogue:
     def _leaf(self, node: ast.expr) -> str:
         """The epilogue's name for the output or an operand, or an empty string."""
         if isinstance(node, ast.Subscript) and ast.unparse(node.slice) in ("(None, :)", "None"):
-            views = self.subject.context.views
             node = node.value
-            if (
-                any(len(view.tensors[self.output.parameter][0]) < 2 for view in views)
-                or self._kind(ast.unparse(node)) != "row"
-            ):
+            if any(len(s) < 2 for s in self._shapes) or self._kind(ast.unparse(node)) != "row":
                 return ""
         value = self.launcher.flow.of.get(node)
         if value is self._current:
@@ -123,7 +118,8 @@ class _Epilogue:
             return f"({ast.unparse(node)})" if literal < 0 else ast.unparse(node)
         if (found := torch_ops.operation(node, self._resolve)) is None:
             return self._leaf(node)
-        formula, operands = _formula(*found)
+        op, arguments = found
+        formula, operands = _formula(op, arguments)
         if not formula or not all(names := [self._translate(each) for each in operands]):
             return ""
         are_numbers = [
@@ -132,11 +128,9 @@ class _Epilogue:
         ]
         if all(are_numbers):  # Python computes `alpha * beta`, and does not round it as torch does.
             return ""
-        is_reciprocal = found[0] == "div" and are_numbers[0]  # As torch computes `2 / x`.
+        is_reciprocal = op == "div" and are_numbers[0]  # As torch computes `2 / x`.
         code = re.sub(r"\b_(\d)\b", lambda hole: names[int(hole[1])], formula)
-        self.steps.append(
-            _Step(code, torch_ops.OPS[found[0]].ignores_autocast and not is_reciprocal)
-        )
+        self.steps.append(_Step(code, torch_ops.OPS[op].ignores_autocast and not is_reciprocal))
         return f"y{len(self.steps)}"
 
     def _largest(self, statement: ast.stmt, readers: Sequence[ast.Name]) -> ast.expr | None:
@@ -159,9 +153,8 @@ class _Epilogue:
         launcher = self.launcher
         block = self.launcher.neighbours
         for statement in block[block.index(launcher.outer) + 1 :]:
-            readers = [
-                r for r in launcher.reads_of_data(self._current) if r.lineno > launcher.last_line
-            ]
+            reads = launcher.reads_of_data(self._current)
+            readers = [each for each in reads if each.lineno > launcher.last_line]
             if not any(reader in ast.walk(statement) for reader in readers):
                 if launcher.is_bookkeeping(statement):
                     continue
@@ -191,18 +184,14 @@ class _Epilogue:
         parts = self.output.offsets(store) or []
 
         def is_row(part: ast.expr) -> bool:
-            sides = (
-                (part.left, part.right)
-                if isinstance(part, ast.BinOp) and isinstance(part.op, ast.Mult)
-                else ()
-            )
-            given = (self.launcher.arguments.get(self.subject.parameter(side)) for side in sides)
+            if not (isinstance(part, ast.BinOp) and isinstance(part.op, ast.Mult)):
+                return False
+            names = map(self.subject.parameter, (part.left, part.right))
+            given = map(self.launcher.arguments.get, names)
             return any(each and self.launcher.is_row_stride(each, output.made) for each in given)
 
         rest = [part for part in parts if not is_row(part)]
-        if len(rest) == len(parts) - 1 and all(
-            len(v.tensors[output.parameter][0]) == 2 for v in self.subject.context.views
-        ):
+        if len(rest) == len(parts) - 1 and all(len(shape) == 2 for shape in self._shapes):
             return output.offset_text(editor, rest)
         return f"({output.offset_text(editor, parts)}) % {width}"
 
@@ -237,9 +226,8 @@ class _Epilogue:
         subject = self.subject
         output = self.output
         kinds = set(self.operands.values())
-        helper = subject.fresh(
-            f"_{subject.function.name.removesuffix('_kernel').strip('_')}_epilogue"
-        )
+        stem = subject.function.name.removesuffix("_kernel").strip("_")
+        helper = subject.fresh(f"_{stem}_epilogue")
         editor.define(self._helper(editor, helper), subject.function)
         flag = subject.fresh("FUSED")
         width = subject.fresh("width")
@@ -254,59 +242,42 @@ class _Epilogue:
             if "row" in kinds:
                 given += [self._column(editor, store, width), width]
             if "whole" in kinds:
-                given += [
-                    output.offset_text(editor, output.offsets(store) or []),
-                    editor.excerpt(mask) if mask else "True",
-                ]
+                given.append(output.offset_text(editor, output.offsets(store) or []))
+                given.append(editor.excerpt(mask) if mask else "True")
             stored = subject.fresh("result")
-            call = editor.call(
-                helper,
-                [stored + given[0][given[0].rindex(".to(") :], *given[1:], *names.values()],
-                value,
-            )
-            lines = (
-                f"{stored} = {editor.excerpt(value)}\nif {flag}:\n    {stored} = "
-                + call.replace("\n", "\n    ")
-            )
+            given[0] = stored + given[0][given[0].rindex(".to(") :]
+            call = editor.call(helper, [*given, *names.values()], value).replace("\n", "\n    ")
+            lines = f"{stored} = {editor.excerpt(value)}\nif {flag}:\n    {stored} = {call}"
             editor.insert_above(subject.flow.statement(store.node), lines)
             editor.replace(value, stored)
         added = [(new, "=None", f"{old} if {self.flag} else None") for old, new in names.items()]
         if "row" in kinds:
             added.append((width, "=0", f"{output.name}.shape[-1] if {self.flag} else 0"))
-        self.launcher.add_arguments(
-            editor, [*added, (flag, f": {editor.tl('constexpr')} = False", self.flag)]
-        )
+        added.append((flag, f": {editor.tl('constexpr')} = False", self.flag))
+        self.launcher.add_arguments(editor, added)
 
     def edit(self, editor: Editor) -> None:
         launcher = self.launcher
         name = self.output.name
         self._edit_kernel(editor)
         define(editor, _GUARD, launcher.function)
-        pairs = [
-            f"({operand}, {_SHAPES[kind].format(name)})" for operand, kind in self.operands.items()
-        ]
+        pairs = [f"({n}, {_SHAPES[kind].format(name)})" for n, kind in self.operands.items()]
         test = f"_can_fuse({', '.join([name, *pairs])})"
         if "row" in self.operands.values() and not launcher.has_rows(self.output.made):
             # A result with fewer axes than `bias[None, :]` would gain one in torch.
-            views = self.subject.context.views
-            rank = min(2, *(len(view.tensors[self.output.parameter][0]) for view in views))
-            test += f" and {name}.ndim >= {rank}"
+            test += f" and {name}.ndim >= {min(2, *map(len, self._shapes))}"
         if not all(step.ignores_autocast for step in self.steps):
             autocast = spelled(editor, f"torch.is_autocast_enabled({name}.device.type)")
             test += f"\n{self.flag} = {self.flag} and not {autocast}"
         editor.insert_above(launcher.outer, f"{self.flag} = {test}")
         for node, tensor in self.fused:
             statement = launcher.flow.statement(node)
-            if (
-                node in launcher.flow.updates
-                or ast.unparse(statement) == f"{tensor} = {ast.unparse(node)}"
-            ):
+            reassigns = ast.unparse(statement) == f"{tensor} = {ast.unparse(node)}"
+            if reassigns or node in launcher.flow.updates:
                 editor.nest(statement, statement, f"if not {self.flag}:")
             else:
-                editor.replace(
-                    node,
-                    editor.fitted(f"{tensor} if {self.flag} else {editor.excerpt(node)}", node),
-                )
+                choice = f"{tensor} if {self.flag} else {editor.excerpt(node)}"
+                editor.replace(node, editor.fitted(choice, node))
 
 
 @rule("fuse_torch_ops")
@@ -316,9 +287,7 @@ def fuse_torch_ops(subject: Subject) -> Iterator[Match]:
             test = f"{epilogue.flag} = _can_fuse("
             unfused = Probe(test, test.replace("= ", "= False and "))
             count = len(epilogue.steps)
-            words = {
-                "count": "1 operation" if count == 1 else f"{count} operations",
-                "tensor": epilogue.output.name,
-            }
+            operations = "1 operation" if count == 1 else f"{count} operations"
+            words = {"count": operations, "tensor": epilogue.output.name}
             yield Match(epilogue.fused[0][0], epilogue.edit, words, [unfused])
             return

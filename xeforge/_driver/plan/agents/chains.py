@@ -110,9 +110,6 @@ class _Follower:
     operands: dict[str, ast.expr] = field(default_factory=dict)
     absorbed: list[ast.stmt] = field(default_factory=list)
 
-    def fresh(self, wish: str) -> str:
-        return claim(wish, self.taken, numbered=True)
-
     def next_use(self) -> tuple[ast.expr, list[ast.stmt]]:
         """The value's next use, past an assignment that only the next statement reads."""
         statement = self.module.parents[self.at]
@@ -136,7 +133,7 @@ class _Follower:
             return dotted
         if not loaded(node):
             return ast.unparse(node)
-        self.operands[name := self.fresh("operand")] = node
+        self.operands[name := claim("operand", self.taken, numbered=True)] = node
         return name
 
     def step(self) -> bool:
@@ -186,7 +183,7 @@ def _site(path: str, follower: _Follower, call: ast.Call, producer: Node) -> Cha
         theirs = _bound(outer, second[1]) or {}
         others = {name: each for name, each in theirs.items() if each is not value}
         if len(others) < len(theirs) and all(map(_is_plain, others.values())):
-            passed = tuple((name, follower.fresh(name)) for name in others)
+            passed = tuple((name, claim(name, follower.taken, numbered=True)) for name in others)
             (receives,) = theirs.keys() - others.keys()
             chain = OperationChain(*own, second[0], receives, passed)
             arguments += others.values()

@@ -26,7 +26,7 @@ class Solution:
     """A plan, with the source and the time that result from it and from an agent's moves."""
 
     plan: Plan
-    texts: Patch
+    patch: Patch
     microseconds: float
     moves: Sequence[str] = ()
     reports: list[tuple[str, OperationReport]] = field(default_factory=list)
@@ -50,9 +50,7 @@ class Agents:
         self._error_budget = error_budget
         self._options = [group.options for group in groups]
         self._joiner = Joiner(project)
-        self._shares = {
-            (op.entry.file, op.entry.function): profile.share(op.name) for op in project.launchers
-        }
+        self._shares = {node: profile.share(op.name) for node, op in self._joiner.launchers.items()}
         self._in_torch: dict[OperationChain, float] = {}
 
     @property
@@ -74,24 +72,24 @@ class Agents:
         moves = []
         tried = set[Plan]()
         for _ in range(_SWAPS):
-            swaps = (each for each in self._swaps(plan, max_memory) if each[2] not in tried)
-            if (best := min(swaps, default=None)) is None:
+            if not (swaps := [s for s in self._swaps(plan, max_memory) if s[2] not in tried]):
                 break
-            tried.add(best[2])
-            if not self._error_budget.violation(self._space.texts(self._groups, best[2])):
-                plan = best[2]
-                moves.append(best[1])
-        texts = self._space.texts(self._groups, plan)
-        return Solution(plan, texts, solver.totals(self._options, plan).microseconds, moves)
+            _, move, other = min(swaps)
+            tried.add(other)
+            if not self._error_budget.violation(self._space.patch(self._groups, other)):
+                plan = other
+                moves.append(move)
+        patch = self._space.patch(self._groups, plan)
+        return Solution(plan, patch, solver.totals(self._options, plan).microseconds, moves)
 
-    def _joined(self, texts: Patch) -> dict[OperationChain, JoinedChain]:
+    def _joined(self, patch: Patch) -> dict[OperationChain, JoinedChain]:
         """Fuses the hottest chains. Of two that overlap, it keeps the one that gains more."""
-        sites = self._joiner.sites(texts)
+        sites = self._joiner.sites(patch)
         nodes = {site.chain: set[object]() for site in sites}
         for site in sites:
             nodes[site.chain] |= site.nodes
         ranked = sorted(nodes, key=lambda chain: -self._shares[chain.producer])[:_CHAINS]
-        found = [(chain, joined) for chain in ranked if (joined := self._joiner.join(chain, texts))]
+        found = [(chain, joined) for chain in ranked if (joined := self._joiner.join(chain, patch))]
         chosen: dict[OperationChain, JoinedChain] = {}
         for chain, joined in sorted(found, key=lambda each: -each[1].saved):
             if joined.saved > 0 and not any(nodes[chain] & nodes[other] for other in chosen):
@@ -106,10 +104,10 @@ class Agents:
         return start
 
     def _with_chains(self, start: Solution) -> Solution:
-        chosen = self._joined(start.texts)
+        chosen = self._joined(start.patch)
         made = {chain: (joined.name, joined.added) for chain, joined in chosen.items()}
-        texts = self._joiner.applied(start.texts, made)
-        if self._error_budget.violation(texts):
+        patch = self._joiner.applied(start.patch, made)
+        if self._error_budget.violation(patch):
             return start
         moves = [
             f"joins {chain} as {joined.name} "
@@ -118,7 +116,7 @@ class Agents:
         ]
         time = start.microseconds - sum(joined.saved for joined in chosen.values())
         reports = [(chain.producer[0], joined.report) for chain, joined in chosen.items()]
-        return Solution(start.plan, texts, time, [*start.moves, *moves], reports)
+        return Solution(start.plan, patch, time, [*start.moves, *moves], reports)
 
     def run(self, plans: Sequence[Plan], max_memory: float) -> list[Solution]:
         if len(plans) < self._project.scope.agents:

@@ -23,6 +23,7 @@ from xeforge._analysis.index import (
     loaded_by,
     parameters,
 )
+from xeforge._analysis.syntax import body_of
 from xeforge._driver.plan.agents.chains import HOLE, OperationChain
 from xeforge._edit.definitions import definition, importing, needed
 from xeforge._edit.editor import Editor
@@ -75,7 +76,7 @@ def _body(
         if isinstance(node, ast.Name | ast.arg)
         if (old := node.id if isinstance(node, ast.Name) else node.arg) in names
     }
-    *body, last = function.body if ast.get_docstring(function) is None else function.body[1:]
+    *body, last = body_of(function)
     assert isinstance(last, ast.Return) and last.value is not None
     unpassed = ((name, value) for name, value in defaults(function).items() if name not in passed)
     lines = [f"{names.get(name, name)} = {ast.unparse(value)}" for name, value in unpassed]

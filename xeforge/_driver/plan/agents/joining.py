@@ -50,7 +50,7 @@ class Joiner:
     def __init__(self, project: Codebase) -> None:
         self._project = project
         self._results = Memo[JoinedChain | None]()
-        self._launchers = {(op.entry.file, op.entry.function) for op in project.launchers}
+        self.launchers = {(op.entry.file, op.entry.function): op for op in project.launchers}
         ran = {node for op in project.launchers for call in op.calls for node in call.stack}
         self._callers = sorted(node for node in ran if self._is_editable(node))
         self._names: dict[str, list[OperationChain]] = {}
@@ -63,27 +63,27 @@ class Joiner:
         known = node in self._project.inventory.definitions
         return known and bool(node[1]) and node[1] not in self._project.protected(node[0])
 
-    def _module(self, path: str, texts: Patch) -> Module:
-        return index(self._project.text(path, texts))
+    def _module(self, path: str, patch: Patch) -> Module:
+        return index(self._project.text(path, patch))
 
-    def sites(self, texts: Patch) -> list[ChainSite]:
-        """Every chain in the callers that ran, as they read in `texts`."""
+    def sites(self, patch: Patch) -> list[ChainSite]:
+        """Every chain in the callers that ran, as they read in `patch`."""
         found: list[ChainSite] = []
         for path, function in self._callers:
 
             def launcher(name: str, path: str = path) -> tuple[Node, ast.FunctionDef] | None:
                 node = self._project.inventory.resolve(path, name)
-                if node is None or node not in self._launchers or not self._is_editable(node):
+                if node is None or node not in self.launchers or not self._is_editable(node):
                     return None
-                definition = self._module(node[0], texts).functions.get(node[1])
+                definition = self._module(node[0], patch).functions.get(node[1])
                 return (node, definition) if definition and "." not in node[1] else None
 
-            if function in (module := self._module(path, texts)).functions:
+            if function in (module := self._module(path, patch)).functions:
                 own = chains.sites(path, module, function, launcher)
                 found += [site for site in own if chains.can_redirect(module, site)]
         return found
 
-    def name(self, chain: OperationChain, texts: Patch) -> str:
+    def name(self, chain: OperationChain, patch: Patch) -> str:
         """An unused name made of the chain's parts, such as `linear_silu`."""
         words = re.findall(r"(\w+)\(|\.(m?T)\b|\s([-+*/])\s", chain.tail)
         signs = {"+": "add", "-": "sub", "*": "mul", "/": "div"}
@@ -91,7 +91,7 @@ class Joiner:
         last = [chain.consumer[1].strip("_")] if chain.consumer else parts[:2]
         name = "_".join([chain.producer[1], *(last or ["then"])])
         files = {chain.producer[0], *(path for path, _ in self._callers)}
-        taken = set[str]().union(*(bound_by(self._module(f, texts).tree.body) for f in files))
+        taken = set[str]().union(*(bound_by(self._module(f, patch).tree.body) for f in files))
         others = self._names.setdefault(name, [])
         if chain not in others:
             others.append(chain)
@@ -113,13 +113,13 @@ class Joiner:
         return self._project.module_name(path)
 
     def applied(
-        self, texts: Patch, made: Mapping[OperationChain, tuple[str, Sequence[str]]]
+        self, patch: Patch, made: Mapping[OperationChain, tuple[str, Sequence[str]]]
     ) -> Patch:
-        """The texts with the chains replaced. `made` has their names and code, best first."""
-        found = texts
+        """A patch with the chains replaced. `made` has their names and code, best first."""
+        found = patch
         used = set[object]()
         chosen = list[ChainSite]()
-        sites = (each for each in self.sites(texts) if each.chain in made)
+        sites = (each for each in self.sites(patch) if each.chain in made)
         for site in sorted(sites, key=lambda each: list(made).index(each.chain)):
             if not site.nodes & used:
                 chosen.append(site)
@@ -128,7 +128,7 @@ class Joiner:
         for path in {site.path for site in chosen}:
             own = [site for site in chosen if site.path == path]
             homes = {site.chain: self._home(site) for site in own}
-            found |= {path: chains.redirected(self._module(path, texts), own, names, homes)}
+            found |= {path: chains.redirected(self._module(path, patch), own, names, homes)}
         for chain in dict.fromkeys(site.chain for site in chosen):
             path, producer = chain.producer
             text = self._project.text(path, found)
@@ -144,21 +144,19 @@ class Joiner:
         return ["\n".join([*lines, f"    return {chain.expression()}"])]
 
     def _may_fuse(self, text: str, kernel: str) -> bool:
-        occasion = RewriteContext((), self._project.session.target, kernel=kernel)
-        return any(each.proposal(text, occasion).text != text for each in self._fusions)
+        context = RewriteContext((), self._project.session.target, kernel=kernel)
+        return any(each.proposal(text, context).text != text for each in self._fusions)
 
     def _drafts(
-        self, chain: OperationChain, name: str, texts: Patch
+        self, chain: OperationChain, name: str, patch: Patch
     ) -> Iterator[tuple[str, list[str]]]:
         """The drafts that are a change in themselves, or that a rule or an LLM might fuse."""
         path, producer = chain.producer
-        home = self._module(path, texts)
-        other = self._module(chain.consumer[0], texts) if chain.consumer else home
+        home = self._module(path, patch)
+        other = self._module(chain.consumer[0], patch) if chain.consumer else home
         inlined = inlining.inline(chain, name, home, other)
         for move, draft in inlining.drafts(inlined) if inlined else ():
-            text = inlining.with_definitions(
-                self._project.text(path, texts), producer, draft.added()
-            )
+            text = inlining.with_definitions(home.text, producer, draft.added())
             # Whether torch's operands can be fused shows only in their recorded shapes.
             is_hopeful = move or chain.operands or self._project.client
             if is_hopeful or self._may_fuse(text, f"{name}_kernel"):
@@ -181,16 +179,12 @@ class Joiner:
             run.improve({kernel: 1.0})
             if not workspace.reports[operation.name].changed:
                 return None
-            if not context.comparator.compare(
-                workspace.evaluator.baseline, workspace.current, [operation]
-            ).wins:
+            baseline = workspace.evaluator.baseline
+            if not context.comparator.compare(baseline, workspace.current, [operation]).wins:
                 return None
             report = run.report().operations[0]
-            kernels = replace(context.comparator, kernels_only=True)
-            in_kernels = sum(
-                c.count * kernels.time(workspace.evaluator.baseline, operation, c)
-                for c in operation.calls
-            )
+            time = replace(context.comparator, kernels_only=True).time
+            in_kernels = sum(c.count * time(baseline, operation, c) for c in operation.calls)
             result = index(workspace.text)
             known = bound_by(index(context.source.text).tree.body) - {name}
         if not report.before or not report.after:
@@ -207,44 +201,39 @@ class Joiner:
 
     def _around(self, chain: OperationChain, operation: Operation) -> Surroundings:
         project = self._project
-        parts = filter(None, [chain.producer, chain.consumer])
         aim = f"`{chain}` was put in one launcher, so that its steps can be fused"
-        used = project.inventory.used_by(parts)
-        told = (
-            describe_surroundings(project, chain.producer[0], used, operation.calls, aim)
-            if project.client
-            else []
-        )
+        used = project.inventory.used_by(filter(None, [chain.producer, chain.consumer]))
+        told = describe_surroundings(project, chain.producer[0], used, operation.calls, aim)
         return Surroundings(llm_context={operation.name: told})
 
-    def _join(self, chain: OperationChain, texts: Patch) -> JoinedChain | None:
+    def _join(self, chain: OperationChain, patch: Patch) -> JoinedChain | None:
         project = self._project
         path = chain.producer[0]
-        name = self.name(chain, texts)
-        if not (drafts := list(self._drafts(chain, name, texts))):
+        name = self.name(chain, patch)
+        if not (drafts := list(self._drafts(chain, name, patch))):
             return None
         project.session.progress(f"agents: recording {chain}")
-        plain = self.applied(texts, {chain: (name, self._reference(chain, name))})
+        plain = self.applied(patch, {chain: (name, self._reference(chain, name))})
         recording = project.run(plain, watched=[(path, name)])
         recorded = {(op.entry.file, op.entry.function): op for op in reversed(recording.operations)}
         if (operation := recorded.get((path, name))) is None:
             return None
         recording = replace(recording, operations=(replace(operation, is_launcher=True),))
         for move, added in drafts:
-            text = self.applied(texts, {chain: (name, added)})[path]
+            text = self.applied(patch, {chain: (name, added)})[path]
             with project.context(path, recording, plain) as context:
-                around = self._around(chain, operation)
+                around = self._around(chain, operation) if project.client else Surroundings()
                 own = replace(context, settings=self._settings, around=around)
                 if joined := self._improved(own, name, move, text):
                     return joined
         return None
 
-    def join(self, chain: OperationChain, texts: Patch) -> JoinedChain | None:
+    def join(self, chain: OperationChain, patch: Patch) -> JoinedChain | None:
         def attempt() -> JoinedChain | None:
             with self._project.noting_failure(f"joining {chain}"):
-                return self._join(chain, texts)
+                return self._join(chain, patch)
             return None
 
-        modules = [(self._module(n[0], texts), n[1]) for n in (chain.producer, chain.consumer) if n]
+        modules = [(self._module(n[0], patch), n[1]) for n in (chain.producer, chain.consumer) if n]
         code = (definition(m, s) for m, name in modules for s in needed(m, [name]))
         return self._results.get((chain, *code), attempt)

@@ -11,8 +11,8 @@ import pytest
 from support import ROOT, workload
 from xeforge._analysis.index import Module
 from xeforge._core.calls import Call, Named, ObjectSpec, TensorSpec
-from xeforge._driver.offload import asking, jobs
-from xeforge._passes.offload import chains, guards, launcher, patch
+from xeforge._driver.offload import jobs, llm
+from xeforge._passes.offload import chains, codegen, guards, patch
 from xeforge._passes.offload.chains import Untranslatable
 
 ZOO = ROOT / "tests/workloads/eager_chains.py"
@@ -92,7 +92,7 @@ def test_a_moved_chain_keeps_its_comments_and_the_files_style():
 )
 def test_code_with_side_effects_is_never_replayed(body, reason):
     others = "import os\nTABLE = [1]\ndef helper(x): return x\ndef noisy(x): print(x)\n"
-    found = asking.obstacle(Module(f"{HEAD}{others}def f(x):\n    {body}\n"), "f")
+    found = llm.obstacle(Module(f"{HEAD}{others}def f(x):\n    {body}\n"), "f")
     assert reason in found and bool(found) == bool(reason)
 
 
@@ -107,8 +107,8 @@ def fast_paths(name, make, length, place="torch"):
             named = dict(zip(region.arguments, given, strict=True))
             infos = jobs.evaluated(region.chain.steps, names, named)
             infos = [replace(info, kind=place) if info.kind == "torch" else info for info in infos]
-            fast, rank = launcher.fast_path_for(region, infos)
-            found[region.name] = launcher.with_ranks(fast, {rank})
+            fast, rank = codegen.fast_path_for(region, infos)
+            found[region.name] = codegen.with_ranks(fast, {rank})
             return moved(*given)
 
         names[region.name] = catch

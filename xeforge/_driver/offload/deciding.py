@@ -22,7 +22,7 @@ from xeforge._driver.project.codebase import Codebase
 from xeforge._driver.project.llm_context import describe_surroundings
 from xeforge._driver.workspace import Workspace
 from xeforge._edit.patch import Patch
-from xeforge._passes.offload import launcher, patch
+from xeforge._passes.offload import codegen, patch
 from xeforge._passes.offload.chains import Untranslatable
 from xeforge._passes.offload.patch import Region
 from xeforge._perf.launch_analyzer import LaunchAnalyzer
@@ -106,7 +106,7 @@ class RecordedRegion:
     def _by_rule(self, operation: Operation, context: Context) -> Outcome:
         try:
             describe = partial(context.original.ask, costs.JOBS + "describe", operation.entry)
-            fast = launcher.fast_path(self.region, operation.calls, context.target, describe)
+            fast = codegen.fast_path(self.region, operation.calls, context.target, describe)
             with closing(Workspace(context)) as workspace:
                 if not workspace.operations.verifiers:
                     return None, Decision(False, workspace.reports[operation.name].reason)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from xeforge._core.calls import Operation
 from xeforge._core.errors import XeforgeError
@@ -52,13 +53,11 @@ def _formats(workspace: Workspace, allowed: Tolerance) -> list[Pattern]:
 def _proposal(workspace: Workspace, pattern: Pattern, operation: Operation) -> Proposal:
     """Applies the pattern to each of the operation's kernels in turn."""
     found = Proposal(workspace.text)
-    for kernel in (
-        k for k in workspace.kernels() if k in workspace.operations.launched_by(operation)
-    ):
-        with workspace.current.variant.with_text(found.text) as variant:
-            analyzer = (
-                workspace.current if found.text == workspace.text else LaunchAnalyzer(variant)
-            )
+    current = workspace.current
+    launched = workspace.operations.launched_by(operation)
+    for kernel in (kernel for kernel in workspace.kernels() if kernel in launched):
+        with current.variant.with_text(found.text) as variant:
+            analyzer = current if found.text == workspace.text else LaunchAnalyzer(variant)
             if uses := analyzer.uses_of(kernel, [operation]):
                 evidence = Diagnosis(workspace.context, analyzer, uses).rewrite_context(pattern)
                 made = pattern.proposal(found.text, evidence)
@@ -97,20 +96,11 @@ def of_file(
 ) -> Iterator[FileVersion]:
     """The current version, and one for each operation and allowed format that is faster."""
     every = [verifier.operation for verifier in workspace.operations.verifiers]
-    times = {
-        op.name: sum(
-            call.count * workspace.context.comparator.time(workspace.current, op, call)
-            for call in op.calls
-        )
-        for op in every
-    }
+    time = partial(workspace.context.comparator.time, workspace.current)
+    times = {op.name: sum(call.count * time(op, call) for call in op.calls) for op in every}
     changed = [op for op in every if workspace.reports[op.name].changed]
-    now = FileVersion(
-        EXACT,
-        workspace.text,
-        times,
-        {op.name: _extra_memory(workspace, workspace.current, op) for op in changed},
-    )
+    memory = {op.name: _extra_memory(workspace, workspace.current, op) for op in changed}
+    now = FileVersion(EXACT, workspace.text, times, memory)
     yield now
     seen = set()
     for operation in operations:

@@ -12,9 +12,8 @@ from xeforge._analysis.index import Module, bound_by, loaded, parameters
 from xeforge._analysis.syntax import body_of
 from xeforge._backends import FAMILIES
 from xeforge._core.verdicts import Probe
-from xeforge._edit.editor import Editor
+from xeforge._edit.editor import LINE_WIDTH, Editor
 from xeforge._passes.offload.chains import Chain, Untranslatable
-from xeforge._passes.offload.kernel import indented, wrapped
 
 _FLAG = "_HAS_TRITON"
 IMPORTS = {
@@ -62,6 +61,20 @@ ELSEWHERE = (
     Probe("if getattr(torch, name).is_available())", "if False)"),
 )
 """Edits with which the verifier simulates a machine with no Triton, and one with no GPU."""
+
+
+def wrapped(head: str, items: Sequence[str], tail: str = "", indent: int = 0) -> str:
+    """A call or a signature, over as many lines as it needs at that indent."""
+    joined = ", ".join(items)
+    room = LINE_WIDTH - indent
+    if len(f"{head}({joined}){tail}") <= room:
+        return f"{head}({joined}){tail}"
+    inner = joined if len(joined) + 4 <= room else ",\n    ".join(items) + ","
+    return f"{head}(\n    {inner}\n){tail}"
+
+
+def indented(lines: Sequence[str]) -> list[str]:
+    return [f"    {each}" if each else "" for line in lines for each in line.split("\n")]
 
 
 @dataclass(frozen=True, eq=False)

@@ -15,7 +15,7 @@ from markupsafe import Markup
 from xeforge._core.project import ProjectReport
 from xeforge._core.reports import Explanation, Report
 from xeforge._core.version import __version__
-from xeforge._report.html import charts, listing
+from xeforge._report.html import layout
 from xeforge._report.terminal import plain
 
 
@@ -57,8 +57,7 @@ def _environment() -> jinja2.Environment:
     )
     environment.filters |= {"us": _microseconds, "settings": _settings, "prose": _prose}
     environment.globals |= {
-        "charts": charts,
-        "listing": listing,
+        "layout": layout,
         "version": __version__,
         "style": Markup(style),
         "script": Markup(script),
@@ -72,15 +71,15 @@ def _page(template: str, **values: Any) -> bytes:
 
 
 def optimized(report: Report) -> bytes:
-    return _page("optimize.html", report=report, points=charts.points_of([report]))
+    return _page("optimize.html", report=report, points=layout.points_of([report]))
 
 
 def explained(explanation: Explanation) -> bytes:
-    points = [charts.ChartPoint(op.name, op.time, op.roofline) for op in explanation.operations]
+    points = [layout.ChartPoint(op.name, op.time, op.roofline) for op in explanation.operations]
     return _page("explain.html", report=explanation, points=points)
 
 
 def ported(report: ProjectReport) -> bytes:
     ceilings = next((each.ceilings for each in report.reports), None)
-    points = charts.points_of(report.reports)
+    points = layout.points_of(report.reports)
     return _page("port.html", project=report, points=points, ceilings=ceilings)

@@ -1,1 +1,1 @@
-"""`--agents`: searches that start from different plans, and fuse neighbouring operations."""
+"""What the agents of `--agents` do to a plan: find chains of operations, and fuse them."""

@@ -8,7 +8,6 @@ from __future__ import annotations
 import ast
 import contextlib
 import copy
-import functools
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence

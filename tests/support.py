@@ -22,7 +22,7 @@ from xeforge._core.settings import Settings
 from xeforge._driver.context import open_context
 from xeforge._execution.workload.record import Workload
 from xeforge._passes.library import patterns
-from xeforge._passes.rewrite_context import RewriteContext
+from xeforge._passes.rule import RewriteContext
 
 ROOT = Path(__file__).resolve().parents[1]
 HEADER = "import torch\nimport triton\nimport triton.language as tl\n\n"

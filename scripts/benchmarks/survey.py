@@ -23,7 +23,7 @@ from xeforge._driver.policies import EditPolicy
 from xeforge._driver.workspace import Workspace
 from xeforge._passes import library
 from xeforge._passes.pattern import Pattern
-from xeforge._passes.rewrite_context import RewriteContext
+from xeforge._passes.rule import RewriteContext
 
 PACKAGES = (packages.LIGER, "fla-core==0.6.2")
 _AT_DOTS = ("dot-upcast", "tile-order", "few-tiles", "short-programs")

@@ -8,8 +8,7 @@ from support import HEADER
 from xeforge._analysis.index import Module
 from xeforge._backends import catalogue
 from xeforge._llm.generalising import generalise
-from xeforge._passes.rewrite_context import RewriteContext
-from xeforge._passes.rule import Subject
+from xeforge._passes.rule import RewriteContext, Subject
 
 FRAME = """
 @triton.jit

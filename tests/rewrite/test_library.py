@@ -12,7 +12,7 @@ from xeforge._core.errors import InputError
 from xeforge._core.verdicts import Tolerance
 from xeforge._driver.examples import source_of
 from xeforge._passes import library
-from xeforge._passes.rewrite_context import RewriteContext
+from xeforge._passes.rule import RewriteContext
 
 FILE = """
 title = "Square by multiplying"

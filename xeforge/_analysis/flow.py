@@ -72,11 +72,6 @@ class Value:
 _State = dict[str, Value]
 
 
-def pairs(target: ast.expr, value: ast.expr | None) -> Iterator[tuple[str, ast.expr | None]]:
-    """Each name that an assignment binds, with its own expression if it has one."""
-    return ((name.id, own if at is None else None) for name, own, at in unpack(target, value))
-
-
 def _bindings(node: ast.AST) -> list[Binding]:
     match node:
         case ast.Assign(targets, value):

@@ -382,6 +382,17 @@ class Module:
             found += [n for _, n in self.definitions if n.name in names and n not in found]
         return found
 
+    def needed_by(self, roots: Iterable[str]) -> list[ast.stmt]:
+        """The functions that `roots` may call, and the top-level statements that those depend on."""
+        found: list[ast.stmt] = list(self.reachable(roots))
+        kinds = ast.FunctionDef | ast.ClassDef
+        others = [s for s in self.tree.body if not (isinstance(s, kinds) or is_main_block(s))]
+        for statement in found:
+            names = mentioned(statement)
+            found += [s for s in others if s not in found and bound(s) & names]
+            found += [f for _, f in self.definitions if f.name in names and f not in found]
+        return found
+
 
 @lru_cache(maxsize=32)
 def index(text: str) -> Module:

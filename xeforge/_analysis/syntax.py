@@ -50,6 +50,10 @@ def first_line(node: ast.stmt) -> int:
     return min(each.lineno for each in (node, *getattr(node, "decorator_list", ())))
 
 
+def lines_of(statements: Iterable[ast.stmt]) -> set[int]:
+    return {n for each in statements for n in range(first_line(each), (each.end_lineno or 0) + 1)}
+
+
 def unpack(
     target: ast.expr, value: ast.expr | None, position: int | None = None
 ) -> Iterator[tuple[ast.Name, ast.expr | None, int | None]]:

@@ -1,4 +1,4 @@
-"""The pair of autotuners that the search writes below a kernel, which itself stays as it was.
+"""The pair of autotuners that the search writes below an unchanged kernel, and where it can go.
 
 tune_relu_kernel = triton.autotune(configs=[...], key=[...])
 relu_kernel_tuned = [tune_relu_kernel(relu_kernel) for _ in range(2)]
@@ -7,11 +7,11 @@ relu_kernel_tuned = [tune_relu_kernel(relu_kernel) for _ in range(2)]
 from __future__ import annotations
 
 import ast
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from xeforge._analysis.flow import Flow
-from xeforge._analysis.index import Module, Site, bound
+from xeforge._analysis.index import Module, Site, bound, dotted_path
 from xeforge._analysis.syntax import keywords
 
 _PARAMETERS = ("configs", "key", "prune_configs_by", "reset_to_zero", "restore_value")
@@ -71,3 +71,34 @@ def made_from(module: Module, kernel: str) -> list[ast.Assign]:
     tuners = [each.autotune for each in find(module) if each.name in wrappers]
     assignments = (each for each in module.tree.body if isinstance(each, ast.Assign))
     return [each for each in assignments if bound(each) & wrappers or each.value in tuners]
+
+
+def is_made_once(module: Module, kernel: ast.FunctionDef) -> bool:
+    """Whether a kernel is defined only once. If not, its autotuner would tune at every call."""
+    factory = module.function_of(kernel)
+    if factory is None or any("cache" in module.decorator_name(d) for d in factory.decorator_list):
+        return True
+    launches = any(site.scope is factory for site in module.sites)
+    names = ((n, getattr(n, "id", None) or getattr(n, "attr", "")) for n in module.parents)
+    uses = [node for node, name in names if name == factory.name]
+    return bool(uses) and not launches and not any(module.function_of(use) for use in uses)
+
+
+def home(module: Module, kernel: ast.FunctionDef, sites: Sequence[Site]) -> ast.stmt | None:
+    """The statement below which a name that is made from the kernel is seen by all these launches.
+
+    It is the kernel's definition, or else the class or the factory's call that gives it its name.
+    """
+    scopes = (ast.Module, ast.ClassDef, ast.FunctionDef)
+    scope = next(node for node in module.enclosing(kernel) if isinstance(node, scopes))
+    paths = {tuple(dotted_path(site.launched)) for site in sites}
+    is_inside = all(scope in module.enclosing(site.call) for site in sites)
+    if is_inside and not isinstance(scope, ast.ClassDef) and all(len(p) < 2 for p in paths):
+        return kernel
+    if len(paths) > 1 or not (path := paths.pop()):
+        return None
+    flows = (Flow(module, site.scope) for site in sites if site.scope is not module.tree)
+    is_local = any(path[0] in flow.parameters or path[0] in flow.bindings for flow in flows)
+    binding = Flow(module, module.tree).only(path[0])
+    made = binding.statement if binding and not is_local else None
+    return made if isinstance(made, ast.ClassDef | ast.Assign) else None

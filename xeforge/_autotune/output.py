@@ -6,8 +6,8 @@ from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
 from xeforge._analysis import tuned_objects
-from xeforge._analysis.factories import is_made_once
 from xeforge._analysis.index import Module, index
+from xeforge._analysis.tuned_objects import is_made_once
 from xeforge._autotune import grids, guards, reruns, writeback
 from xeforge._autotune.launch_sites import LaunchSite
 from xeforge._autotune.space import ConfigTrial

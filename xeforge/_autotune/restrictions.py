@@ -6,7 +6,6 @@ import re
 import tokenize
 from functools import cache
 
-from xeforge._analysis.dependencies import needed_by
 from xeforge._analysis.flow import Flow
 from xeforge._analysis.index import Module, bound_by, constexprs, loaded
 from xeforge._backends import GPUS
@@ -88,7 +87,7 @@ def fixed_nodes(module: Module, name: str) -> dict[ast.AST, str]:
     autotune = next((c for c in calls if module.decorator_name(c).endswith("autotune")), None)
     if autotune and (autotune.args or autotune.keywords) and (why := on_configs(module, autotune)):
         given = [each.value for each in autotune.keywords if each.arg != "key"]
-        sources = needed_by(module, module.named({name}))
+        sources = module.needed_by(module.named({name}))
         builders = [s for s in sources if _builds(s, loaded(configs_argument(autotune)))]
         found |= dict.fromkeys((*autotune.args[:1], *given, *builders), why)
     settings = {*constexprs(module.kernels[name]), *LAUNCH_OPTIONS}

@@ -4,7 +4,7 @@ import ast
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from xeforge._analysis import factories, tuned_objects
+from xeforge._analysis import tuned_objects
 from xeforge._analysis.index import Module, constexprs, loaded
 from xeforge._autotune import tiles
 from xeforge._autotune.launch_sites import LaunchSite
@@ -67,7 +67,7 @@ class Tunables:
     @property
     def home(self) -> ast.stmt | None:
         """The statement after which a tuned object can be defined for all launches to see."""
-        return factories.home(self.module, self.kernel, [s.site for s in self.sites])
+        return tuned_objects.home(self.module, self.kernel, [s.site for s in self.sites])
 
     @property
     def spelled(self) -> str:

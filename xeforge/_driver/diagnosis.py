@@ -19,7 +19,7 @@ from xeforge._driver.session import env_filter_for
 from xeforge._edit import changes
 from xeforge._execution.workload import selection
 from xeforge._passes.pattern import Pattern
-from xeforge._passes.rewrite_context import RewriteContext
+from xeforge._passes.rule import RewriteContext
 from xeforge._perf.findings import diagnose
 from xeforge._perf.launch_analyzer import LaunchAnalyzer, Use
 from xeforge._perf.profilers import summary

@@ -7,8 +7,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from xeforge._analysis import dependencies
 from xeforge._analysis.index import index
+from xeforge._analysis.syntax import lines_of
 from xeforge._backends import backend_for
 from xeforge._core.calls import Call, Operation
 from xeforge._core.errors import WorkerError
@@ -57,7 +57,7 @@ def to_optimize(context: Context) -> list[Operation]:
         path = str(context.source.path)
         callers = [op for op in recorded if not op.is_launcher and op.entry.file == path]
         for operation in (*chosen, *sorted(callers, key=lambda op: -len(op.calls[0].callers))):
-            own = dependencies.lines_of(dependencies.needed_by(module, [operation.entry.function]))
+            own = lines_of(module.needed_by([operation.entry.function]))
             if own & lines and not operation.is_launcher:
                 chosen.append(operation)
             lines -= own

@@ -7,9 +7,9 @@ import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from xeforge._analysis import dependencies
 from xeforge._analysis.blocks.forms import MAKE
 from xeforge._analysis.index import index
+from xeforge._analysis.syntax import lines_of
 from xeforge._backends import backend_for
 from xeforge._core.calls import Operation
 from xeforge._core.errors import XeforgeError
@@ -20,8 +20,7 @@ from xeforge._driver.policies import EditPolicy, PortPolicy
 from xeforge._driver.workspace import Workspace
 from xeforge._edit import changes
 from xeforge._edit.editor import Editor
-from xeforge._passes.rewrite_context import RewriteContext
-from xeforge._passes.rule import rules
+from xeforge._passes.rule import RewriteContext, rules
 from xeforge._passes.rules.block_pointers import surveyed
 from xeforge._perf import porting
 
@@ -46,7 +45,7 @@ def _replayed_lines(workspace: Workspace) -> set[int]:
         skipped = (range(b.line, b.last_line + 1) for b in verifier.unreached if not b.is_arm)
         lines |= own.difference(*skipped)
     protected = (f for name, f in module.definitions if name in workspace.operations.protected)
-    return lines - dependencies.lines_of(protected)
+    return lines - lines_of(protected)
 
 
 def _tensors(workspace: Workspace) -> dict[str, str]:
@@ -245,7 +244,7 @@ def report(workspace: Workspace, notes: list[str]) -> list[Finding]:
     claimed = {(f.line, f.id) for each in workspace.reports.values() for f in each.findings}
     unclaimed = [left[key] for key in sorted(left.keys() - claimed)]
     launching = [s.function for s in module.sites if s.function and s.kernel in module.kernels]
-    inside = dependencies.lines_of(dependencies.needed_by(module, [*launching, *module.kernels]))
+    inside = lines_of(module.needed_by([*launching, *module.kernels]))
     lines = {f.line for f in unclaimed if f.line not in inside and f.id == "cuda-device"}
     if lines:
         numbers = ", ".join(map(str, sorted(lines)))

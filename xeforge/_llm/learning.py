@@ -18,8 +18,7 @@ from xeforge._edit import changes
 from xeforge._llm import structure
 from xeforge._llm.generalising import generalise
 from xeforge._passes.pattern import Form, Pattern, Provenance
-from xeforge._passes.rewrite_context import RewriteContext
-from xeforge._passes.rule import Subject
+from xeforge._passes.rule import RewriteContext, Subject
 from xeforge._store.layouts import digest
 from xeforge._worker.env_filter import redacted
 

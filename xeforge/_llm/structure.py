@@ -6,7 +6,6 @@ import ast
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 
-from xeforge._analysis import dependencies
 from xeforge._analysis.index import Module, bound, bound_by, defaults, loaded, mentioned, parameters
 from xeforge._autotune import restrictions
 from xeforge._backends import GPUS
@@ -20,7 +19,7 @@ def needed(module: Module, operations: Sequence[Operation], file: str) -> list[a
     """The operations' functions and the globals that they read, in the order of the file."""
     roots = [name for each in operations for name in module.named(each.kernels)]
     roots += [each.entry.function for each in operations if each.entry.file == file]
-    found = dependencies.needed_by(module, roots)
+    found = module.needed_by(roots)
     outer = (n for n in found if not set(found) & set(module.enclosing(n)))
     return sorted(outer, key=lambda node: node.lineno)
 

@@ -23,8 +23,7 @@ from xeforge._edit.changes import edited_functions
 from xeforge._edit.cleanup import drop_dead
 from xeforge._edit.editor import Editor
 from xeforge._passes.launch_edits import move_to_copy
-from xeforge._passes.rewrite_context import RewriteContext
-from xeforge._passes.rule import Match, Matcher, Rule, Subject, rules
+from xeforge._passes.rule import Match, Matcher, RewriteContext, Rule, Subject, rules
 from xeforge._passes.templates import Template
 from xeforge._verify.numbers import UNIT_ROUNDOFF
 

@@ -7,13 +7,13 @@ import contextlib
 import re
 from collections.abc import Callable, Mapping
 
-from xeforge._analysis import dependencies
 from xeforge._analysis.blocks.forms import MAKE
 from xeforge._analysis.blocks.routines import Resolver
 from xeforge._analysis.blocks.webs import Web
 from xeforge._analysis.effects import is_pure
 from xeforge._analysis.files import parse
 from xeforge._analysis.index import Module
+from xeforge._analysis.syntax import lines_of
 from xeforge._backends import backend_for
 from xeforge._backends.intel import portability
 from xeforge._backends.nvidia.backend import OPTIONS as NVIDIA_OPTIONS
@@ -22,8 +22,7 @@ from xeforge._core.target import Target
 from xeforge._edit.block_survey import Survey, survey
 from xeforge._edit.editor import Editor
 from xeforge._passes.blocks.migration import migrate
-from xeforge._passes.rewrite_context import RewriteContext
-from xeforge._passes.rule import rules
+from xeforge._passes.rule import RewriteContext, rules
 from xeforge._perf.porting import lacks_block_pointers, static_errors, surplus_values
 
 IsSkipped = Callable[[str, str], bool]
@@ -70,7 +69,7 @@ def _approximates(module: Module, node: ast.AST) -> bool:
 
 
 def _skipped_lines(path: str, module: Module, is_skipped: IsSkipped) -> set[int]:
-    return dependencies.lines_of(f for name, f in module.definitions if is_skipped(path, name))
+    return lines_of(f for name, f in module.definitions if is_skipped(path, name))
 
 
 def _without_surplus(path: str, text: str, is_skipped: IsSkipped) -> str:

@@ -8,7 +8,7 @@ import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from xeforge._analysis import dependencies
+from xeforge._analysis import syntax
 from xeforge._analysis.blocks import forms
 from xeforge._analysis.index import Module, index, own_nodes
 from xeforge._backends import backend_for
@@ -33,7 +33,7 @@ def lines_of(module: Module, operation: Operation, file: str) -> set[int]:
     roots = [*module.named(operation.kernels), *operation.helpers]
     if operation.entry.file == file:
         roots.append(operation.entry.function)
-    return dependencies.lines_of(dependencies.needed_by(module, roots))
+    return syntax.lines_of(module.needed_by(roots))
 
 
 def lacks_block_pointers(target: Target) -> bool:

@@ -6,9 +6,9 @@ import ast
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from xeforge._analysis import dependencies
 from xeforge._analysis.flow import Flow
 from xeforge._analysis.index import Module, constexprs, defaults, loaded, own_nodes
+from xeforge._analysis.syntax import lines_of
 from xeforge._analysis.value_types import keeps_other_types
 from xeforge._backends import GPUS
 from xeforge._core.outcomes import Coverage
@@ -135,7 +135,7 @@ def uncached(found: list[Branch], module: Module, other: Module) -> list[Branch]
     ]
     theirs = {changes.code_of(function) for _, function in other.definitions}
     same = [f for f in module.reachable(cached) if changes.code_of(f) in theirs]
-    lines = dependencies.lines_of(each for each in same if each not in module.jitted)
+    lines = lines_of(each for each in same if each not in module.jitted)
     return [branch for branch in found if branch.line not in lines]
 
 

@@ -7,7 +7,6 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from xeforge._analysis import dependencies
 from xeforge._analysis.index import index
 from xeforge._backends import FAMILIES, ORIGIN, PORTED_DEVICES
 from xeforge._core.outcomes import RECORDED, Case, Run
@@ -66,7 +65,7 @@ class DeviceTrials:
         code = (
             ast.unparse(statement)
             for version in (self._reference.original, candidate)
-            for statement in dependencies.needed_by(index(version.text), roots)
+            for statement in index(version.text).needed_by(roots)
         )
         self._least_noise = _APPROXIMATE if re.search(names, "\n".join(code)) else _NOISE
 

@@ -7,8 +7,8 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from xeforge._analysis import dependencies
 from xeforge._analysis.index import index, loaded
+from xeforge._analysis.syntax import lines_of
 from xeforge._backends import BACKENDS, ORIGIN, PORTED_DEVICES, PORTED_GPUS
 from xeforge._core.calls import BARE_LAUNCH, Config, Operation
 from xeforge._core.errors import WorkerError
@@ -100,7 +100,7 @@ class Verifier:
             return False
         module = index(variant.text)
         kernels = module.named(self.operation.kernels)
-        lines = dependencies.lines_of(dependencies.needed_by(module, kernels))
+        lines = lines_of(module.needed_by(kernels))
         obstacles = BACKENDS[self._device.name].kernel_obstacles(module)
         return not any(each.line in lines for each in obstacles)
 
@@ -394,7 +394,7 @@ class Verifier:
     def untried_in(self, kernel: str) -> Iterator[tuple[str, int]]:
         """The names that a kernel reads where some call may go but no input went, with the line."""
         module = index(self.reference.original.text)
-        lines = dependencies.lines_of(module.reachable(module.named([kernel])))
+        lines = lines_of(module.reachable(module.named([kernel])))
         for branch in self.unreached:
             if branch.line in lines and not (branch.is_dead or branch.is_unreachable):
                 yield from ((name, branch.line) for name in loaded(ast.parse(branch.code)))

@@ -22,7 +22,7 @@ from xeforge._edit.file_view import FileView
 from xeforge._edit.patch import Patch
 from xeforge._passes import library
 from xeforge._passes.pattern import Pattern
-from xeforge._passes.rewrite_context import RewriteContext
+from xeforge._passes.rule import RewriteContext
 from xeforge._perf import porting
 from xeforge._perf.roofline import ceilings
 

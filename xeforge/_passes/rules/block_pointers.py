@@ -10,8 +10,7 @@ from xeforge._analysis.blocks.webs import Web
 from xeforge._analysis.index import Module
 from xeforge._edit.block_survey import Survey, survey
 from xeforge._passes.blocks.migration import migrate
-from xeforge._passes.rewrite_context import RewriteContext
-from xeforge._passes.rule import Match, Subject, rule
+from xeforge._passes.rule import Match, RewriteContext, Subject, rule
 
 UNREACHED = "the workload never reaches line {}, which must change along with it"
 

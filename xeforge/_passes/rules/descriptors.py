@@ -17,8 +17,7 @@ from xeforge._core import triton_versions
 from xeforge._edit.editor import LINE_WIDTH, Editor
 from xeforge._edit.names import claim, unused, used_in
 from xeforge._passes import launch_edits
-from xeforge._passes.rewrite_context import RewriteContext
-from xeforge._passes.rule import Match, Subject, rule
+from xeforge._passes.rule import Match, RewriteContext, Subject, rule
 from xeforge._passes.rules.descriptor_plans import DescriptorPlan, DescriptorPlanner, base_of
 from xeforge._passes.templates import define
 

@@ -15,8 +15,7 @@ from xeforge._backends.intel.options import grf_mode
 from xeforge._backends.intel.portability import LIBDEVICE, NVIDIA_EXTRAS, NVIDIA_LIBDEVICE
 from xeforge._edit.editor import Editor
 from xeforge._edit.names import unused, used_in
-from xeforge._passes.rewrite_context import RewriteContext
-from xeforge._passes.rule import Match, Subject, rule
+from xeforge._passes.rule import Match, RewriteContext, Subject, rule
 
 _IN_TRITON = ("exp2", "log2", "rsqrt", "sqrt", "sin", "cos")
 _ASSEMBLY_PARAMETERS = ("asm", "constraints", "args", "dtype")

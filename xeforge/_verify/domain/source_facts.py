@@ -8,8 +8,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from xeforge._analysis.flow import Flow, pairs
+from xeforge._analysis.flow import Flow
 from xeforge._analysis.index import Module, defaults, mentioned, parameters
+from xeforge._analysis.syntax import unpack
 from xeforge._core.calls import Operation
 
 _WRAPPERS = ("int", "float", "bool", "str", "constexpr", "abs")
@@ -103,8 +104,8 @@ class SourceFacts:
     def _note_flow(self, node: ast.AST) -> None:
         match node:
             case ast.Assign([target], value):
-                for name, source in pairs(target, value):
-                    self._join(_name(source), name)
+                for name, source, position in unpack(target, value):
+                    self._join(_name(source if position is None else None), name.id)
                 self._join(_name(value), _name(target))
             case ast.Call(function, arguments, keywords):
                 callee = self._module.named([_name(function)])

@@ -26,7 +26,7 @@ from xeforge._driver.project.resume import Memo
 from xeforge._edit.definitions import definition, needed
 from xeforge._edit.patch import Patch
 from xeforge._passes import library
-from xeforge._passes.rewrite_context import RewriteContext
+from xeforge._passes.rule import RewriteContext
 
 _STAGES = ("discovery", "dtype", "fusion", "memory")
 

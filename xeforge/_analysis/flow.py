@@ -15,7 +15,7 @@ from functools import cached_property, lru_cache
 
 from xeforge._analysis.index import Module, Scope, bound, loaded, own_nodes, parameters
 from xeforge._analysis.language import Effect, builtin, builtin_name, effect, number
-from xeforge._analysis.syntax import blocks, calls_in, unpack
+from xeforge._analysis.syntax import blocks, calls_in, closure, unpack
 
 Loop = ast.For | ast.AsyncFor | ast.While
 _DEFINITIONS = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
@@ -63,10 +63,7 @@ class Value:
     @property
     def origins(self) -> list[Value]:
         """The assigned or passed values that it may be, looking through every join."""
-        values = [self]
-        for value in values:
-            values += [each for each in dict.fromkeys(value.merged) if each not in values]
-        return [value for value in values if not value.merged]
+        return [value for value in closure([self], lambda each: each.merged) if not value.merged]
 
 
 _State = dict[str, Value]
@@ -121,7 +118,8 @@ class Flow:
         statement = None
         for node in own_nodes(scope):
             if isinstance(node, ast.stmt):
-                self.statements.add(statement := node)
+                statement = node
+                self.statements.add(node)
             for binding in _bindings(node):
                 self.bindings[binding.name].append(binding)
                 self._binding_at[statement, binding.name] = binding
@@ -340,22 +338,17 @@ class Flow:
 
     def readers(self, value: Value) -> list[ast.Name]:
         """Every read that may see the value."""
-        values = [value]
-        for each in values:
-            values += [joined for joined in dict.fromkeys(each.joins) if joined not in values]
-        return [reader for each in values for reader in each.readers]
+        return [read for each in closure([value], lambda v: v.joins) for read in each.readers]
 
     def downstream(self, node: ast.AST) -> list[ast.AST]:
         """Every expression and statement that the value of `node` may flow into."""
-        nodes = [node]
-        seen = {node}
-        for current in nodes:
-            found: list[ast.AST] = [self.parent(current)]
-            if isinstance(current, ast.stmt):
-                found = [read for each in self.made.get(current, ()) for read in self.readers(each)]
-            nodes += [each for each in found if each not in seen]
-            seen.update(found)
-        return nodes[1:]
+
+        def next_uses(current: ast.AST) -> list[ast.AST]:
+            if not isinstance(current, ast.stmt):
+                return [self.parent(current)]
+            return [read for each in self.made.get(current, ()) for read in self.readers(each)]
+
+        return closure([node], next_uses)[1:]
 
     def varies(self, node: ast.AST, loop: ast.AST) -> bool:
         """Whether the node reads a name that the loop assigns."""

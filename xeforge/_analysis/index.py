@@ -11,7 +11,7 @@ from functools import cache, cached_property, lru_cache
 from itertools import dropwhile, takewhile
 
 from xeforge._analysis.files import parse, split_lines
-from xeforge._analysis.syntax import calls_in, covers, keywords, unpack
+from xeforge._analysis.syntax import calls_in, closure, covers, keywords, unpack
 from xeforge._core.decoration import DECORATOR
 
 Scope = ast.Module | ast.FunctionDef
@@ -376,22 +376,22 @@ class Module:
 
     def reachable(self, roots: Iterable[str]) -> list[ast.FunctionDef]:
         """The functions that those named in `roots` may call, and those themselves."""
-        found = [self.functions[name] for name in roots if name in self.functions]
-        for function in found:
-            names = self._mentioned(function)
-            found += [n for _, n in self.definitions if n.name in names and n not in found]
-        return found
+        known = [self.functions[name] for name in roots if name in self.functions]
+        return closure(known, self._callees)
+
+    def _callees(self, node: ast.AST) -> list[ast.FunctionDef]:
+        names = self._mentioned(node)
+        return [function for _, function in self.definitions if function.name in names]
 
     def needed_by(self, roots: Iterable[str]) -> list[ast.stmt]:
         """The functions that `roots` may call, and the top-level statements that those depend on."""
-        found: list[ast.stmt] = list(self.reachable(roots))
         kinds = ast.FunctionDef | ast.ClassDef
         others = [s for s in self.tree.body if not (isinstance(s, kinds) or is_main_block(s))]
-        for statement in found:
-            names = mentioned(statement)
-            found += [s for s in others if s not in found and bound(s) & names]
-            found += [f for _, f in self.definitions if f.name in names and f not in found]
-        return found
+
+        def needs(node: ast.stmt) -> list[ast.stmt]:
+            return [*(s for s in others if bound(s) & self._mentioned(node)), *self._callees(node)]
+
+        return closure(self.reachable(roots), needs)
 
 
 @lru_cache(maxsize=32)

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
+
+T = TypeVar("T")
 
 
 def blocks(statement: ast.AST) -> list[list[ast.stmt]]:
@@ -11,6 +14,17 @@ def blocks(statement: ast.AST) -> list[list[ast.stmt]]:
     own = (getattr(statement, name, None) for name in ("body", "orelse", "finalbody"))
     clauses = [*getattr(statement, "handlers", ()), *getattr(statement, "cases", ())]
     return [*(each for each in own if each is not None), *(each.body for each in clauses)]
+
+
+def closure(roots: Iterable[T], successors: Callable[[T], Iterable[T]]) -> list[T]:
+    """The roots and all that can be reached from them, breadth first."""
+    found = list(roots)
+    seen = set(found)
+    for each in found:
+        fresh = [new for new in dict.fromkeys(successors(each)) if new not in seen]
+        found += fresh
+        seen.update(fresh)
+    return found
 
 
 def body_of(function: ast.FunctionDef) -> list[ast.stmt]:

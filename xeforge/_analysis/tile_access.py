@@ -6,9 +6,8 @@ import ast
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from xeforge._analysis.addresses import Addresses, AddressValue
+from xeforge._analysis.addresses import ONE, Addresses, AddressValue, Atom, Polynomial
 from xeforge._analysis.language import called
-from xeforge._analysis.polynomials import ONE, Atom, Polynomial
 
 _PLAIN_PARAMETERS = {"pointer", "value", "mask", "other", "cache_modifier", "eviction_policy"}
 

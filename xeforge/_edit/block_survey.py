@@ -16,8 +16,7 @@ from dataclasses import dataclass, field
 from xeforge._analysis.blocks import forms
 from xeforge._analysis.blocks.forms import Unreadable, form_of
 from xeforge._analysis.blocks.routines import Program, Resolver, Routine
-from xeforge._analysis.blocks.tracing import Tracer
-from xeforge._analysis.blocks.webs import Web, length
+from xeforge._analysis.blocks.webs import Tracer, Web, length
 from xeforge._analysis.effects import call_effect, callee_name
 from xeforge._analysis.index import Module, bound, bound_by, loaded, loaded_by
 from xeforge._analysis.language import Effect

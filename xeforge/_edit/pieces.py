@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from xeforge._analysis.index import Module, bound, bound_by, index, mentioned
+from xeforge._analysis.syntax import closure
 
 Change = tuple[int, int, int, str]
 """The lines that go, as a slice; its place among others there; and the text that comes."""
@@ -39,7 +40,9 @@ def _chunks(module: Module) -> list[tuple[str, int, int, tuple[ast.stmt, ...]]]:
     at = 0
     for node in module.tree.body:
         names = " ".join(sorted(bound(node))) or type(node).__name__
-        found.append((names, at, at := node.end_lineno or 0, (node,)))
+        end = node.end_lineno or 0
+        found.append((names, at, end, (node,)))
+        at = end
     return [*found, ("", at, len(module.lines), ())]
 
 
@@ -76,10 +79,7 @@ def split(before: str, after: str) -> list[Piece]:
 
     def needed(edit: _Edit) -> set[_Edit]:
         names = [name for node in (*edit.old, *edit.new) for name in mentioned(node)]
-        seen = set(names)
-        for name in names:
-            names += (fresh := uses[name] - seen)
-            seen |= fresh
+        seen = set(closure(names, lambda name: uses[name]))
         return {edit, *(each for each in edits if bound_by((*each.old, *each.new)) & seen)}
 
     needs = {edit: needed(edit) for edit in edits}

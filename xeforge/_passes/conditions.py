@@ -5,16 +5,15 @@ from __future__ import annotations
 import ast
 import inspect
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 
 from xeforge._analysis.flow import Value
 from xeforge._analysis.language import number
-from xeforge._analysis.syntax import factors
+from xeforge._analysis.syntax import closure, factors
 from xeforge._core.errors import InputError, did_you_mean
 from xeforge._passes.matching import Holes, hole_of, matches, written
 from xeforge._passes.rule import Subject
 
-_PREDICATES: dict[str, Callable[..., bool]] = {}
 _HOLE = "a hole"
 _REST = "a `**` hole"
 _LITERAL = "a literal"
@@ -29,61 +28,6 @@ _HOLDS = {
 """The narrower types whose every value each type can hold."""
 _LEAST_EPSILON = 1e-30
 """A float32 sum with so large a term is zero or normal."""
-
-
-def _predicate(function: Callable[..., bool]) -> Callable[..., bool]:
-    _PREDICATES[function.__name__] = function
-    return function
-
-
-@_predicate
-def has_type(subject: Subject, node: ast.expr, *elements: str) -> bool:
-    return all(each.element in elements for each in subject.types.of(node))
-
-
-@_predicate
-def is_float(subject: Subject, node: ast.expr) -> bool:
-    return subject.types.is_float(node)
-
-
-@_predicate
-def is_scalar(subject: Subject, node: ast.expr) -> bool:
-    return subject.types.rank(node) == 0
-
-
-@_predicate
-def is_tile(subject: Subject, node: ast.expr) -> bool:
-    return bool(subject.types.rank(node))
-
-
-@_predicate
-def has_rank(subject: Subject, node: ast.expr, rank: int) -> bool:
-    return subject.types.rank(node) == rank
-
-
-@_predicate
-def is_constant(subject: Subject, node: ast.expr) -> bool:
-    return any(each.constant for each in subject.types.of(node))
-
-
-@_predicate
-def is_smaller(subject: Subject, one: ast.expr, other: ast.expr) -> bool:
-    def axes(node: ast.expr, unknown: float) -> list[float]:
-        shapes = (each.shape for each in subject.types.of(node))
-        return [unknown if shape is None else len(shape) - shape.count(1) for shape in shapes]
-
-    return max(axes(one, math.inf)) < min(axes(other, -1))
-
-
-@_predicate
-def fits_in(subject: Subject, node: ast.expr, dtype: ast.expr) -> bool:
-    return has_type(subject, node, *_HOLDS.get(subject.types.named(dtype), ()))
-
-
-@_predicate
-def has_fixed_type(subject: Subject, node: ast.expr) -> bool:
-    """Whether the source settles its type, whatever tensors the kernel is given."""
-    return bool(subject.types.declared(node).element) and not float64_sources(subject, node)
 
 
 def float64_sources(subject: Subject, node: ast.expr) -> set[str]:
@@ -116,125 +60,140 @@ def float64_sources(subject: Subject, node: ast.expr) -> set[str]:
     return found
 
 
-@_predicate
-def is_as_wide(subject: Subject, node: ast.expr, other: ast.expr) -> bool:
-    """Whether it is float64 in every call in which the other is."""
-    return float64_sources(subject, other) <= float64_sources(subject, node)
+class Conditions:
+    """Each public method is a condition. Users' pattern files store its name."""
+
+    def __init__(self, subject: Subject) -> None:
+        self._subject = subject
+        self._flow = subject.flow
+        self._types = subject.types
+
+    def has_type(self, node: ast.expr, *elements: str) -> bool:
+        return all(each.element in elements for each in self._types.of(node))
+
+    def is_float(self, node: ast.expr) -> bool:
+        return self._types.is_float(node)
+
+    def is_scalar(self, node: ast.expr) -> bool:
+        return self._types.rank(node) == 0
+
+    def is_tile(self, node: ast.expr) -> bool:
+        return bool(self._types.rank(node))
+
+    def has_rank(self, node: ast.expr, rank: int) -> bool:
+        return self._types.rank(node) == rank
+
+    def is_constant(self, node: ast.expr) -> bool:
+        return any(each.constant for each in self._types.of(node))
+
+    def is_smaller(self, one: ast.expr, other: ast.expr) -> bool:
+        def axes(node: ast.expr, unknown: float) -> list[float]:
+            shapes = (each.shape for each in self._types.of(node))
+            return [unknown if shape is None else len(shape) - shape.count(1) for shape in shapes]
+
+        return max(axes(one, math.inf)) < min(axes(other, -1))
+
+    def fits_in(self, node: ast.expr, dtype: ast.expr) -> bool:
+        return self.has_type(node, *_HOLDS.get(self._types.named(dtype), ()))
+
+    def has_fixed_type(self, node: ast.expr) -> bool:
+        """Whether the source settles its type, whatever tensors the kernel is given."""
+        return bool(self._types.declared(node).element) and not float64_sources(self._subject, node)
+
+    def is_as_wide(self, node: ast.expr, other: ast.expr) -> bool:
+        """Whether it is float64 in every call in which the other is."""
+        return float64_sources(self._subject, other) <= float64_sources(self._subject, node)
+
+    def is_name(self, node: ast.expr) -> bool:
+        return isinstance(node, ast.Name)
+
+    def _sums_softmax_weights(self, node: ast.expr) -> bool:
+        """Whether it sums `exp(x - max(x))`. One term of such a sum is 1."""
+        behind = self._flow.upstream(node, through_loads=False)
+        powers = (self._subject.called(each, "exp", "exp2").get("x") for each in behind)
+        shifted = (self._flow.expand(each) for each in powers if each)
+        differences = (n for n in shifted if isinstance(n, ast.BinOp) and isinstance(n.op, ast.Sub))
+        is_shifted = any(self.comes_from(each.right, "max") for each in differences)
+        return is_shifted and self.comes_from(node, "sum")
+
+    def has_reciprocal(self, node: ast.expr) -> bool:
+        """Whether it is never subnormal, which would make its reciprocal infinite."""
+        node = self._flow.expand(node)
+        if isinstance(node, ast.Subscript):
+            return self.has_reciprocal(node.value)
+        if (cast := self._subject.called(node, "cast")) and self.has_reciprocal(cast["input"]):
+            return True
+        sides = list(self._subject.called(node, "maximum").values())
+        if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add):
+            sides = [node.left, node.right]
+        return (
+            any((number(self._flow.expand(side)) or 0) >= _LEAST_EPSILON for side in sides)
+            or self.has_type(node, "int32", "int64")
+            or self._subject.name_of(node) in ("sqrt", "sqrt_rn", "rsqrt")
+            or self._sums_softmax_weights(node)
+        )
+
+    def equals(self, node: ast.expr, *options: object) -> bool:
+        found = self._flow.expand(node)
+        return isinstance(found, ast.Constant) and found.value in options
+
+    def has(self, rest: dict[str, ast.expr], *names: str) -> bool:
+        return any(name in rest for name in names)
+
+    def is_unused(self, node: ast.expr) -> bool:
+        return isinstance(self._flow.parent(node), ast.Expr)
+
+    def in_loop(self, node: ast.expr) -> bool:
+        return bool(self._flow.loops(node))
+
+    def is_invariant(self, node: ast.expr) -> bool:
+        loops = self._flow.loops(node)
+        return bool(loops) and self._subject.is_steady(node, loops[0])
+
+    def is_quantised(self, node: ast.expr) -> bool:
+        def rounds(each: ast.AST) -> bool:
+            if given := self._subject.called(each, "cast"):
+                dtype = given.get("dtype", node)
+                return self._types.named(dtype).startswith(("int", "uint", "fp8"))
+            if (given := self._subject.called(each, "store")) and "value" in given:
+                types = self._types.of(given["pointer"])
+                return any(kind.element.startswith(("*int", "*uint", "*fp8")) for kind in types)
+            return isinstance(each, ast.Compare) or self._subject.name_of(each) in _ROUNDING
+
+        return any(map(rounds, self._flow.downstream(node)))
+
+    def comes_from(self, node: ast.expr, function: str) -> bool:
+        return any(self._subject.name_of(each) == function for each in self._flow.upstream(node))
+
+    def is_linear_in_dot(self, node: ast.expr) -> bool:
+        def parts(node: ast.AST) -> list[ast.expr]:
+            if value := self._flow.of.get(node):
+                values = [
+                    value,
+                    *(inner for each in value.merged for inner in (each, *each.merged)),
+                ]
+                return [each.expression for each in values if each.expression]
+            if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add | ast.Sub):
+                return [node.left, node.right]
+            if factors(node):
+                return [rest for rest, factor in factors(node) if self.is_scalar(factor)]
+            return [*self._subject.called(node, "cast", "trans").values()][:1]
+
+        return any(self._subject.name_of(each) == "dot" for each in closure([node], parts))
+
+    def synchronises(self) -> bool:
+        """Whether programs may wait for each other. A helper's callers, in any file, may."""
+        is_called = self._subject.function.name in self._subject.module.called_by_kernels
+        return is_called or self._subject.effects.synchronises
+
+    def stores(self) -> bool:
+        return any(access.kind in ("store", "unknown") for access in self._subject.effects.accesses)
+
+    def target_has(self, operand: str) -> bool:
+        return operand in self._subject.context.target.matrix_tflops
 
 
-@_predicate
-def is_name(subject: Subject, node: ast.expr) -> bool:
-    return isinstance(node, ast.Name)
-
-
-def _sums_softmax_weights(subject: Subject, node: ast.expr) -> bool:
-    """Whether it sums `exp(x - max(x))`. One term of such a sum is 1."""
-    behind = subject.flow.upstream(node, through_loads=False)
-    powers = (subject.called(each, "exp", "exp2").get("x") for each in behind)
-    shifted = (subject.flow.expand(each) for each in powers if each)
-    differences = (n for n in shifted if isinstance(n, ast.BinOp) and isinstance(n.op, ast.Sub))
-    is_shifted = any(comes_from(subject, each.right, "max") for each in differences)
-    return is_shifted and comes_from(subject, node, "sum")
-
-
-@_predicate
-def has_reciprocal(subject: Subject, node: ast.expr) -> bool:
-    """Whether it is never subnormal, which would make its reciprocal infinite."""
-    node = subject.flow.expand(node)
-    if isinstance(node, ast.Subscript):
-        return has_reciprocal(subject, node.value)
-    if (cast := subject.called(node, "cast")) and has_reciprocal(subject, cast["input"]):
-        return True
-    sides = list(subject.called(node, "maximum").values())
-    if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add):
-        sides = [node.left, node.right]
-    return (
-        any((number(subject.flow.expand(side)) or 0) >= _LEAST_EPSILON for side in sides)
-        or has_type(subject, node, "int32", "int64")
-        or subject.name_of(node) in ("sqrt", "sqrt_rn", "rsqrt")
-        or _sums_softmax_weights(subject, node)
-    )
-
-
-@_predicate
-def equals(subject: Subject, node: ast.expr, *options: object) -> bool:
-    found = subject.flow.expand(node)
-    return isinstance(found, ast.Constant) and found.value in options
-
-
-@_predicate
-def has(subject: Subject, rest: dict[str, ast.expr], *names: str) -> bool:
-    return any(name in rest for name in names)
-
-
-@_predicate
-def is_unused(subject: Subject, node: ast.expr) -> bool:
-    return isinstance(subject.flow.parent(node), ast.Expr)
-
-
-@_predicate
-def in_loop(subject: Subject, node: ast.expr) -> bool:
-    return bool(subject.flow.loops(node))
-
-
-@_predicate
-def is_invariant(subject: Subject, node: ast.expr) -> bool:
-    loops = subject.flow.loops(node)
-    return bool(loops) and subject.is_steady(node, loops[0])
-
-
-@_predicate
-def is_quantised(subject: Subject, node: ast.expr) -> bool:
-    def rounds(each: ast.AST) -> bool:
-        if given := subject.called(each, "cast"):
-            dtype = given.get("dtype", node)
-            return subject.types.named(dtype).startswith(("int", "uint", "fp8"))
-        if (given := subject.called(each, "store")) and "value" in given:
-            types = subject.types.of(given["pointer"])
-            return any(kind.element.startswith(("*int", "*uint", "*fp8")) for kind in types)
-        return isinstance(each, ast.Compare) or subject.name_of(each) in _ROUNDING
-
-    return any(map(rounds, subject.flow.downstream(node)))
-
-
-@_predicate
-def comes_from(subject: Subject, node: ast.expr, function: str) -> bool:
-    return any(subject.name_of(each) == function for each in subject.flow.upstream(node))
-
-
-@_predicate
-def is_linear_in_dot(subject: Subject, node: ast.expr) -> bool:
-    def parts(node: ast.AST) -> list[ast.expr]:
-        if value := subject.flow.of.get(node):
-            values = [value, *(inner for each in value.merged for inner in (each, *each.merged))]
-            return [each.expression for each in values if each.expression]
-        if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add | ast.Sub):
-            return [node.left, node.right]
-        if factors(node):
-            return [rest for rest, factor in factors(node) if is_scalar(subject, factor)]
-        return [*subject.called(node, "cast", "trans").values()][:1]
-
-    nodes: list[ast.AST] = [node]
-    for each in nodes:
-        nodes += [part for part in parts(each) if part not in nodes]
-    return any(subject.name_of(each) == "dot" for each in nodes)
-
-
-@_predicate
-def synchronises(subject: Subject) -> bool:
-    """Whether programs may wait for each other. A helper's callers, in any file, may."""
-    is_called = subject.function.name in subject.module.called_by_kernels
-    return is_called or subject.effects.synchronises
-
-
-@_predicate
-def stores(subject: Subject) -> bool:
-    return any(access.kind in ("store", "unknown") for access in subject.effects.accesses)
-
-
-@_predicate
-def target_has(subject: Subject, operand: str) -> bool:
-    return operand in subject.context.target.matrix_tflops
+_PREDICATES = {name: test for name, test in vars(Conditions).items() if not name.startswith("_")}
 
 
 def _occurs_again(subject: Subject, pattern: ast.expr, holes: Holes) -> bool:
@@ -292,4 +251,4 @@ def holds(subject: Subject, test: ast.expr, holes: Holes) -> bool:
     if test.func.id == "occurs_again":
         return _occurs_again(subject, test.args[0], holes)
     given = (n.value if isinstance(n, ast.Constant) else holes[hole_of(n)] for n in test.args)
-    return _PREDICATES[test.func.id](subject, *given)
+    return bool(_PREDICATES[test.func.id](Conditions(subject), *given))

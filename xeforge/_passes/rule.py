@@ -152,6 +152,19 @@ class Subject:
         return self.is_private or can_copy(self.module, self.function, self.launcher.site)
 
     @cached_property
+    def has_own_lines(self) -> bool:
+        """Whether each statement starts a line, so that lines can be added and removed."""
+        starts = (n for n in self.nodes if isinstance(n, ast.stmt))
+        return all(not self.module.lines[n.lineno - 1][: n.col_offset].strip() for n in starts)
+
+    @cached_property
+    def takes_flags(self) -> bool:
+        """Whether the kernel can gain a parameter, and its recorded launches an argument for it."""
+        is_open = not any(view.fixed_by for view in self.context.views)
+        is_closed = self.function.args.vararg is None and self.function.args.kwarg is None
+        return bool(self.sites) and is_open and is_closed and self.has_own_lines
+
+    @cached_property
     def no_alias(self) -> str:
         """The name of a new flag, by which a launch promises what `are_disjoint` has found."""
         return self.fresh("NO_ALIAS")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from xeforge._analysis.blocks.forms import MAKE, is_none
 from xeforge._analysis.blocks.routines import Definition, Program, Routine
@@ -13,18 +13,17 @@ from xeforge._analysis.syntax import body_of
 from xeforge._edit.block_survey import Survey, is_alone, replacement
 from xeforge._edit.editor import Editor
 from xeforge._passes.blocks.layout import Layout, Signs
-from xeforge._passes.blocks.spelling import ExpressionWriter
-from xeforge._passes.blocks.statements import UNUSED, Definitions, mask_access, moved
+from xeforge._passes.blocks.statements import UNUSED, CodeWriter
 
 
 class _Function:
     """The edits to one function."""
 
-    def __init__(self, editor: Editor, routine: Routine, layouts: Sequence[Layout]) -> None:
+    def __init__(self, editor: Editor, routine: Routine, every: list[Layout], signs: Signs) -> None:
         self.editor = editor
         self.routine = routine
-        self.layouts = layouts
-        self.writer = ExpressionWriter(editor, routine, [layout.web for layout in layouts])
+        self.layouts = [layout for layout in every if routine in layout.web.routines]
+        self.writer = CodeWriter(editor, routine, [layout.web for layout in self.layouts], signs)
 
     def companions(self, layout: Layout, name: str) -> list[str]:
         return [self.writer.names.companion(layout.web, name, c) for c in layout.companions]
@@ -84,7 +83,7 @@ class _Function:
         else:
             self.editor.remove_lines(statement)
 
-    def write(self, program: Program, signs: Signs, functions: Mapping[Routine, _Function]) -> None:
+    def write(self, program: Program, functions: Mapping[Routine, _Function]) -> None:
         editor = self.editor
         routine = self.routine
         writer = self.writer
@@ -94,14 +93,14 @@ class _Function:
             for make in layout.web.makes
             if make.target.routine is routine
         }
-        lines = Definitions(writer, signs, makes).lines
+        lines = dict(writer.made(makes, routine.function.body, {}))
         discarded = []
         for layout in self.layouts:
             web = layout.web
             for move in (each for each in web.moves if each.target.routine is routine):
-                lines[move.target.statement] = moved(writer, layout, move)
+                lines[move.target.statement] = writer.moved(layout, move)
             for access in (each for each in web.accesses if each.routine is routine):
-                mask_access(program, writer, layout, access)
+                writer.mask_access(program, layout, access)
             discarded += [statement for own, statement in web.discarded if own is routine]
             self._across_calls(layout)
         self._signatures(functions)
@@ -147,10 +146,7 @@ def migrate(found: Survey) -> dict[str, str]:
     signs = {r: Signs(r, (make for make in makes if make.target.routine is r)) for r in routines}
     layouts = [Layout(web, signs) for web in webs]
     editors = {path: Editor(found.program.modules[path]) for path in {r.path for r in routines}}
-    functions = {
-        r: _Function(editors[r.path], r, [each for each in layouts if r in each.web.routines])
-        for r in routines
-    }
-    for routine, function in functions.items():
-        function.write(found.program, signs[routine], functions)
+    functions = {r: _Function(editors[r.path], r, layouts, signs[r]) for r in routines}
+    for function in functions.values():
+        function.write(found.program, functions)
     return {path: _without_dead_imports(e.module, e.result()) for path, e in editors.items()}

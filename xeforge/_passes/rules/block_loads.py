@@ -13,7 +13,7 @@ from xeforge._analysis.language import ELEMENTWISE, number
 from xeforge._edit.editor import Editor
 from xeforge._passes.rule import Match, Subject, rule
 from xeforge._passes.rules import loops
-from xeforge._passes.rules.kernel_edits import add_flag, add_mask, has_own_lines, takes_flags
+from xeforge._passes.rules.kernel_edits import add_flag, add_mask
 
 _BLOCK = 256
 _PLAIN = {*ELEMENTWISE, "load", "store", "program_id", "num_programs"}
@@ -121,7 +121,7 @@ def load_blocks(subject: Subject) -> Iterator[Match]:
             and all(_is_independent(subject, each, loop) for each in accesses if each.writes)
             and subject.is_steady(bounds.stop, loop)
             and subject.flow.holds_at(bounds.stop, loop.body[0])
-            and has_own_lines(subject)
-            and (takes_flags(subject) or not _may_overlap(subject, loop))
+            and subject.has_own_lines
+            and (subject.takes_flags or not _may_overlap(subject, loop))
         ):
             yield Match(loop, partial(_widen, subject, loop, bounds, found))

@@ -7,9 +7,9 @@ import itertools
 from collections.abc import Iterator
 from functools import partial
 
+from xeforge._analysis.addresses import Atom
 from xeforge._analysis.effects import Access
 from xeforge._analysis.language import ELEMENTWISE, REDUCTIONS, number
-from xeforge._analysis.polynomials import Atom
 from xeforge._analysis.syntax import covers
 from xeforge._edit.editor import Editor
 from xeforge._passes.launcher import Launcher
@@ -19,9 +19,7 @@ from xeforge._passes.rules.kernel_edits import (
     add_mask,
     at_top,
     flag_off_probe,
-    has_own_lines,
     replace_if_flag,
-    takes_flags,
 )
 
 _RUN_BYTES = 64
@@ -161,7 +159,7 @@ class _Lanes:
 @rule("merge_programs")
 def merge_programs(subject: Subject) -> Iterator[Match]:
     launcher = subject.launcher
-    if not launcher or not _uses_only(subject, _LIFTED) or not has_own_lines(subject):
+    if not launcher or not _uses_only(subject, _LIFTED) or not subject.has_own_lines:
         return
     for access in _strided(subject):
         axis = _adjacent_axis(subject, access)
@@ -218,7 +216,7 @@ def _swap(subject: Subject, parts: list[ast.BinOp], size: str, flag: str, editor
 def swap_indices(subject: Subject) -> Iterator[Match]:
     """Swaps `i // n` and `i % n`. Either way, an index below `a * b` visits each pair once."""
     flow = subject.flow
-    if not _uses_only(subject, _PLAIN) or not subject.launchers or not takes_flags(subject):
+    if not _uses_only(subject, _PLAIN) or not subject.launchers or not subject.takes_flags:
         return
     for index in (v for made in flow.made.values() for v in made if v.expression and v.readers):
         users = [flow.parent(reader) for reader in flow.readers(index)]

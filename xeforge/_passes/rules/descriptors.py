@@ -5,21 +5,157 @@ from __future__ import annotations
 import ast
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
+from dataclasses import dataclass
 
 from xeforge._analysis import tuned_objects
+from xeforge._analysis.addresses import ONE, Addresses, Atom, Point, Polynomial
 from xeforge._analysis.files import split_lines
-from xeforge._analysis.index import Module, Site, index
-from xeforge._analysis.polynomials import Atom
-from xeforge._analysis.tile_access import Axis
+from xeforge._analysis.flow import flow_of
+from xeforge._analysis.index import Module, Site, defaults, index
+from xeforge._analysis.syntax import calls_in, covers, keywords, start_of
+from xeforge._analysis.tile_access import Axis, TileAccess, TileReader
 from xeforge._backends import backend_for
 from xeforge._core import triton_versions
+from xeforge._core.evidence import LaunchView
 from xeforge._edit.editor import LINE_WIDTH, Editor
 from xeforge._edit.names import claim, unused, used_in
 from xeforge._passes import launch_edits
 from xeforge._passes.rule import Match, RewriteContext, Subject, rule
-from xeforge._passes.rules.descriptor_plans import DescriptorPlan, DescriptorPlanner, base_of
 from xeforge._passes.templates import define
+
+
+@dataclass(frozen=True)
+class DescriptorPlan:
+    """How one tile access goes through a descriptor, and what a launch must test first."""
+
+    access: TileAccess
+    rows: Axis
+    columns: Axis
+    """The axis along which elements are neighbours."""
+    conditions: tuple[Polynomial, ...]
+    """The helper's rows, width, pitch and step, then its offsets."""
+    place: ast.stmt
+    """The descriptor is made above this statement."""
+
+    @property
+    def transposed(self) -> bool:
+        return self.rows is self.access.axes[1]
+
+
+class DescriptorPlanner:
+    """Decides which of a kernel's tile accesses can go through a descriptor."""
+
+    def __init__(self, module: Module, kernel: ast.FunctionDef, view: LaunchView) -> None:
+        self.module = module
+        self.kernel = kernel
+        self.view = view
+        self.addresses = Addresses(self.module, kernel)
+        nodes = (node for each in kernel.decorator_list for node in ast.walk(each))
+        keys = (key for node in nodes if isinstance(node, ast.Dict) for key in node.keys)
+        later = {key.value for key in keys if isinstance(key, ast.Constant)}
+        later.update(defaults(kernel), *view.declared)
+        self.reader = TileReader(self.addresses, view.tensors, set(view.scalars) - later)
+
+    def _whole_tiles(self, number: Polynomial, tile: str) -> bool:
+        """Whether every term is a multiple of the tile, and so of 16 bytes."""
+        size = self.reader.size_of(tile)
+        for term in number.terms:
+            loops = [self.addresses.loops[atom] for atom in term[0] if atom in self.addresses.loops]
+            steps = any(all(n.over(size) is not None for n in (x.start, x.step)) for x in loops)
+            if not steps and Polynomial((term,)).over(size) is None:
+                return False
+        return True
+
+    def _conditions(self, access: TileAccess, rows: Axis, columns: Axis) -> tuple[Polynomial, ...]:
+        offsets = []
+        for product, factor in (access.offset + columns.start).terms:
+            term = Polynomial(((product, factor),))
+            if term.over(rows.stride) is None and not self._whole_tiles(term, columns.tile):
+                known = [atom for atom in product if atom in self.reader.known]
+                offsets.append(Polynomial.of([(known, factor)]))
+        width = columns.size or rows.stride
+        return (rows.size or ONE, width, rows.stride, columns.stride, *dict.fromkeys(offsets))
+
+    def _place(self, access: TileAccess, rows: Axis, columns: Axis) -> ast.stmt | None:
+        """Where to make the descriptor: outside as many loops as can be, but inside any branch."""
+        atoms = rows.size.atoms | rows.stride.atoms | columns.size.atoms
+        places = [access.statement]
+        while isinstance(outer := self.module.parents[places[-1]], ast.For | ast.While):
+            places.append(outer)
+        for place in reversed(places):
+            point = self.addresses.before[place]
+            if base_of(access, point) and all(atom.holds_at(point.versions) for atom in atoms):
+                return place
+        return None
+
+    def plan(self, access: TileAccess) -> DescriptorPlan | None:
+        point = self.addresses.before[access.statement]
+        element = self.view.tensors[access.pointer.text][2]
+        for rows, columns in (access.axes, access.axes[::-1]):
+            conditions = self._conditions(access, rows, columns)
+            _, width, pitch, step, *offsets = (each.at(self.view.scalars) for each in conditions)
+            aligned = all(n * element % 16 == 0 for n in (width, pitch, *offsets))
+            if step != 1 or not aligned or not 64 <= width * element <= pitch * element:
+                continue
+            starts = all(a.holds_at(point.versions) for a in (rows.start + columns.start).atoms)
+            if starts and (place := self._place(access, rows, columns)):
+                return DescriptorPlan(access, rows, columns, conditions, place)
+        return None
+
+    def _is_cut_off(self, axis: Axis, stores: Sequence[ast.Call]) -> bool:
+        """Whether every store leaves out what was computed from the indices that wrap round."""
+        wanted = axis.start - axis.size
+        for store in stores:
+            nodes = (*store.args[2:], *keywords(store).values())
+            masks = (self.addresses.at(node, self.module.statement(store)) for node in nodes)
+            bounds = (bound for mask in masks if mask and mask.is_mask for bound in mask.bounds)
+            if not any(bound.without_indices == wanted for bound in bounds):
+                return False
+        return bool(stores)
+
+    def plans(self, lines: Sequence[int]) -> Iterator[DescriptorPlan]:
+        flow = flow_of(self.module, self.kernel)
+        builtin = self.module.builtin
+        calls = sorted(calls_in(self.kernel), key=start_of)
+        writes = [call for call in calls if builtin(call).startswith(("store", "atomic_"))]
+        for call in calls:
+            is_found = builtin(call) == "load" and covers(call, lines)
+            access = self.reader.read(call) if is_found or builtin(call) == "store" else None
+            if access is None:
+                continue
+            if access.stored is not None:
+                # A store in a branch may be one that no recorded call reaches.
+                in_branch = any(isinstance(n, ast.If) for n in self.module.enclosing(call))
+                from_dot = any(builtin(n) == "dot" for n in flow.behind(access.stored))
+                if in_branch or not from_dot or any(axis.wraps for axis in access.axes):
+                    continue
+            simple = isinstance(access.statement, ast.Assign | ast.AugAssign | ast.Expr)
+            safe = all(self._is_cut_off(axis, writes) for axis in access.axes if axis.wraps)
+            plan = simple and safe and self.module.is_alone(access.statement) and self.plan(access)
+            if plan and not (access.stored and plan.transposed):
+                yield plan
+
+
+def base_of(access: TileAccess, point: Point, widen: str = "") -> str:
+    """The matrix's first address, in the author's own names where those hold parts of it."""
+    rest = Polynomial.single(access.pointer) + access.offset
+    names: list[str] = []
+    known = ((name, value) for name, value in point.values.items() if value)
+    scalars = [(n, v) for n, v in known if v.is_scalar and v.number and not v.is_mask]
+    scalars.sort(key=lambda pair: (-len(pair[1].number.terms), not pair[1].wide))
+    for name, value in scalars:
+        is_pointer = access.pointer in value.number.atoms
+        if value.number in rest and (is_pointer or value.wide or not access.wide):
+            rest -= value.number
+            names.insert(0 if is_pointer else len(names), name)
+    if access.pointer in rest.atoms or not all(a.holds_at(point.versions) for a in rest.atoms):
+        return ""
+    for product, factor in rest.terms:
+        if access.wide and product and not any(atom.wide for atom in product):
+            product = (Atom(widen.format(product[0].text), wide=True), *product[1:])
+        names.append(Polynomial.of([(product, factor)]).spelled())
+    return " + ".join(names)
+
 
 FLAG = "USE_DESCRIPTORS"
 _Plans = Sequence[DescriptorPlan]
@@ -33,12 +169,18 @@ def _spread(function: str, arguments: Sequence[str]) -> str:
 class _Writer:
     """Writes the new path, with descriptors, or with block pointers on a Triton that has none."""
 
-    def __init__(self, editor: Editor, planner: DescriptorPlanner, version: str) -> None:
+    def __init__(
+        self, editor: Editor, planner: DescriptorPlanner, plans: _Plans, context: RewriteContext
+    ) -> None:
         self.editor = editor
-        self.planner = planner
+        self.module = editor.module
+        self.addresses = planner.addresses
+        self.kernel = planner.kernel
+        self.plans = plans
+        self.context = context
+        self.backend = backend_for(context.target)
         self._taken = used_in(planner.kernel)
-        self.has_descriptors = triton_versions.has_descriptors(version)
-        self.made: dict[tuple[ast.stmt, str], str] = {}
+        self._made: dict[tuple[ast.stmt, str], str] = {}
         """The name of each descriptor, by its place and the call that makes it."""
 
     def _size(self, axis: Axis) -> str:
@@ -47,18 +189,14 @@ class _Writer:
         return axis.size.spelled() if axis.size else axis.tile
 
     def _start(self, axis: Axis) -> str:
-        wide = any(atom.wide for atom in axis.start.atoms)
-        return (
-            f"({axis.start.spelled()}).to({self.editor.tl('int32')})"
-            if wide
-            else axis.start.spelled()
-        )
+        text = axis.start.spelled()
+        is_wide = any(atom.wide for atom in axis.start.atoms)
+        return f"({text}).to({self.editor.tl('int32')})" if is_wide else text
 
     def _base(self, plan: DescriptorPlan, place: ast.stmt) -> str:
-        widen = (
-            f"{self.editor.tl('cast')}({{}}, {self.editor.tl('int64')})" if plan.access.wide else ""
-        )
-        return base_of(plan.access, self.planner.addresses.before[place], widen)
+        tl = self.editor.tl
+        widen = f"{tl('cast')}({{}}, {tl('int64')})" if plan.access.wide else ""
+        return base_of(plan.access, self.addresses.before[place], widen)
 
     def _descriptor(self, plan: DescriptorPlan) -> str:
         rows = plan.rows
@@ -70,10 +208,10 @@ class _Writer:
         )
         fits = plan.place.col_offset + len(function + given) < LINE_WIDTH - 16
         call = f"{function}({given})" if fits else f"{function}(\n    {given}\n)"
-        if (plan.place, call) not in self.made:
+        if (plan.place, call) not in self._made:
             stem = plan.access.pointer.text.removesuffix("_ptr").lower()
-            self.made[plan.place, call] = claim(f"{stem}_desc", self._taken)
-        return self.made[plan.place, call]
+            self._made[plan.place, call] = claim(f"{stem}_desc", self._taken)
+        return self._made[plan.place, call]
 
     def _block_pointer(self, plan: DescriptorPlan) -> str:
         def both(texts: Iterator[str]) -> str:
@@ -95,9 +233,9 @@ class _Writer:
         text = self.editor.operand(value)
         return text if text.endswith(suffix) else text + suffix
 
-    def access(self, plan: DescriptorPlan) -> str:
+    def _access(self, plan: DescriptorPlan) -> str:
         stored = plan.access.stored and self._stored(plan, plan.access.stored)
-        if not self.has_descriptors:
+        if not triton_versions.has_descriptors(self.context.target.triton):
             items = [self._block_pointer(plan), "boundary_check=(0, 1)"]
             if stored:
                 return _spread(self.editor.tl("store"), [items[0], stored, items[1]])
@@ -109,7 +247,7 @@ class _Writer:
             return f"{name}.store({at}, {stored})"
         return f"{name}.load({at}).T" if plan.transposed else f"{name}.load({at})"
 
-    def statement(self, statement: ast.stmt, plans: _Plans) -> str:
+    def _statement(self, statement: ast.stmt, plans: _Plans) -> str:
         start = self.editor.span(statement)[0]
         text = self.editor.source(statement)
         for plan in reversed(plans):
@@ -118,123 +256,137 @@ class _Writer:
         lines = (line.removeprefix(self.editor.indent(statement)) for line in text.splitlines())
         text = "\n".join(lines)
         for plan in plans:
-            text = text.replace("\0", self.access(plan), 1)
+            text = text.replace("\0", self._access(plan), 1)
         return text
+
+    def _runs(self) -> list[list[ast.stmt]]:
+        """The statements, with those on neighbouring lines together."""
+        runs: list[list[ast.stmt]] = []
+        parents = self.module.parents
+        for statement in dict.fromkeys(plan.access.statement for plan in self.plans):
+            last = runs[-1][-1] if runs else None
+            is_next = last and last.end_lineno == statement.lineno - 1
+            beside = last and is_next and parents[last] is parents[statement]
+            if beside and not any(plan.place is statement for plan in self.plans):
+                runs[-1].append(statement)
+            else:
+                runs.append([statement])
+        return runs
+
+    def _tests(self, given: Mapping[str, str]) -> list[str]:
+        """The tests of one launch's arguments. There are none if an argument is out of sight."""
+
+        def lookup(atom: Atom) -> str:
+            return self.editor.as_operand(given[atom.text], "*")
+
+        tests = []
+        tensors = self.context.views[0].tensors
+        for plan in self.plans:
+            pointer = plan.access.pointer.text
+            if not {pointer, *(a.text for each in plan.conditions for a in each.atoms)} <= set(
+                given
+            ):
+                return []
+            rows, width, pitch, step, *offsets = (each.spelled(lookup) for each in plan.conditions)
+            arguments = [given[pointer], rows, width, pitch]
+            if step != "1":
+                arguments.append(step)
+            if offsets:
+                arguments.append(f"offsets=[{', '.join(offsets)}]")
+            # Tiles of wider elements may not fit in shared memory, where the old path's did.
+            arguments.append(f"size={tensors[pointer][2]}")
+            tests.append(f"{self.backend.descriptor_test}({', '.join(arguments)})")
+        return list(dict.fromkeys(tests))
+
+    def _launch_with_scratch(self, site: Site, tests: Sequence[str], tensor: str) -> None:
+        """Puts the launch under a `with`, so that the allocator is set for nothing else."""
+        statement = self.module.statement(site.call)
+        flag = unused("use_tma", used_in(site.scope))
+        launch_edits.pass_at(passing := Editor(self.module), site, {FLAG: flag})
+        nesting = Editor(passed := index(passing.result()))
+        moved = passed.site(site.function, site.position)
+        assert moved is not None
+        scratch = f"_tma_scratch({self.editor.as_operand(tensor)}.device)"
+        nothing = f"{self.editor.require('contextlib.nullcontext')}()"
+        head = f"{flag} = {_all_of(tests)}\nwith {scratch} if {flag} else {nothing}:"
+        nesting.nest(passed.statement(moved.call), passed.statement(moved.call), head)
+        lines = split_lines(nesting.result())
+        last = statement.end_lineno or 0
+        own = lines[statement.lineno - 1 : last + len(lines) - len(self.module.lines)]
+        self.editor.replace_lines(statement.lineno, last, "".join(own))
+
+    def _can_nest(self, site: Site) -> bool:
+        statement = self.module.statement(site.call)
+        is_launch = isinstance(statement, ast.Expr | ast.Assign) and statement.value is site.call
+        return self.module.is_alone(statement) and is_launch and site.function in self.context.calls
+
+    def _tune_apart(self) -> None:
+        """Adds the flag to the autotuner's key, as the two paths differ in shared memory."""
+        calls = (each for each in self.kernel.decorator_list if isinstance(each, ast.Call))
+        tuners = [each for each in calls if self.module.decorator_name(each) == "triton.autotune"]
+        tuners += [
+            each.autotune
+            for each in tuned_objects.find(self.module)
+            if each.kernel == self.kernel.name
+        ]
+        flag = self.editor.quote(FLAG)
+        for key in (tuned_objects.arguments(tuner).get("key") for tuner in tuners):
+            match key:
+                case ast.List([]) | ast.Tuple([]):
+                    self.editor.replace(key, f"[{flag}]")
+                case ast.List(items) | ast.Tuple(items):
+                    self.editor.append_item(items, flag)
+                case ast.expr():
+                    self.editor.replace(key, f"[*{self.editor.operand(key)}, {flag}]")
+
+    def _guard(self) -> bool:
+        """Has the recorded launches ask for the new path. False if none of them can."""
+        views = self.context.views
+        guarded = []
+        for site in launch_edits.recorded_sites(self.module, self.kernel.name, views):
+            given = launch_edits.passed(site, self.kernel, views)
+            if not (tests := self._tests(given)):
+                continue
+            if not self.backend.descriptors_need_scratch:
+                launch_edits.pass_at(self.editor, site, {FLAG: _all_of(tests)})
+            elif self._can_nest(site):
+                self._launch_with_scratch(site, tests, given[self.plans[0].access.pointer.text])
+            else:
+                continue
+            guarded.append(site)
+        if guarded:
+            define(
+                self.editor,
+                self.backend.descriptor_helpers,
+                min(guarded, key=lambda s: s.call.lineno).call,
+            )
+            launch_edits.declare(self.editor, self.kernel, {FLAG: "False"})
+            self._tune_apart()
+        return bool(guarded)
+
+    def write(self) -> None:
+        if not self._guard():
+            return
+        texts = {
+            statement: self._statement(statement, list(own))
+            for statement, own in itertools.groupby(self.plans, lambda plan: plan.access.statement)
+        }
+        made: dict[ast.stmt, list[str]] = {}
+        for (place, call), name in self._made.items():
+            made.setdefault(place, []).append(f"{name} = {call}")
+        for run in self._runs():
+            own = [*made.pop(run[0], ()), *(texts[statement] for statement in run)]
+            self.editor.nest(run[0], run[-1], f"{_under_flag(own)}\nelse:")
+        for place, statements in made.items():
+            self.editor.insert_above(place, _under_flag(statements))
 
 
 def _under_flag(texts: Sequence[str]) -> str:
     return f"if {FLAG}:" + "".join(f"\n    {line}" for text in texts for line in text.split("\n"))
 
 
-def _runs(editor: Editor, plans: _Plans) -> list[list[ast.stmt]]:
-    """The statements, with those on neighbouring lines together."""
-    runs: list[list[ast.stmt]] = []
-    parents = editor.module.parents
-    for statement in dict.fromkeys(plan.access.statement for plan in plans):
-        last = runs[-1][-1] if runs else None
-        is_next = last and last.end_lineno == statement.lineno - 1
-        beside = last and is_next and parents[last] is parents[statement]
-        if beside and not any(plan.place is statement for plan in plans):
-            runs[-1].append(statement)
-        else:
-            runs.append([statement])
-    return runs
-
-
-def _tests(
-    editor: Editor, plans: _Plans, given: Mapping[str, str], context: RewriteContext
-) -> list[str]:
-    """The tests of one launch's arguments. There are none if an argument is out of sight."""
-
-    def lookup(atom: Atom) -> str:
-        return editor.as_operand(given[atom.text], "*")
-
-    tests = []
-    tensors = context.views[0].tensors
-    for plan in plans:
-        pointer = plan.access.pointer.text
-        if not {pointer, *(a.text for each in plan.conditions for a in each.atoms)} <= set(given):
-            return []
-        rows, width, pitch, step, *offsets = (each.spelled(lookup) for each in plan.conditions)
-        arguments = [given[pointer], rows, width, pitch]
-        if step != "1":
-            arguments.append(step)
-        if offsets:
-            arguments.append(f"offsets=[{', '.join(offsets)}]")
-        # Tiles of wider elements may not fit in shared memory, where the old path's did.
-        arguments.append(f"size={tensors[pointer][2]}")
-        tests.append(f"{backend_for(context.target).descriptor_test}({', '.join(arguments)})")
-    return list(dict.fromkeys(tests))
-
-
 def _all_of(tests: Sequence[str]) -> str:
     return tests[0] if len(tests) == 1 else "(\n    " + "\n    and ".join(tests) + "\n)"
-
-
-def _launch_with_scratch(editor: Editor, site: Site, tests: Sequence[str], tensor: str) -> None:
-    """Puts the launch under a `with`, so that the allocator is set for nothing else."""
-    module = editor.module
-    statement = editor.module.statement(site.call)
-    flag = unused("use_tma", used_in(site.scope))
-    launch_edits.pass_at(passing := Editor(module), site, {FLAG: flag})
-    nesting = Editor(passed := index(passing.result()))
-    moved = passed.site(site.function, site.position)
-    assert moved is not None
-    scratch = f"_tma_scratch({editor.as_operand(tensor)}.device)"
-    nothing = f"{editor.require('contextlib.nullcontext')}()"
-    head = f"{flag} = {_all_of(tests)}\nwith {scratch} if {flag} else {nothing}:"
-    nesting.nest(passed.statement(moved.call), passed.statement(moved.call), head)
-    lines = split_lines(nesting.result())
-    last = statement.end_lineno or 0
-    own = lines[statement.lineno - 1 : last + len(lines) - len(module.lines)]
-    editor.replace_lines(statement.lineno, last, "".join(own))
-
-
-def _can_nest(module: Module, site: Site, context: RewriteContext) -> bool:
-    statement = module.statement(site.call)
-    is_launch = isinstance(statement, ast.Expr | ast.Assign) and statement.value is site.call
-    return module.is_alone(statement) and is_launch and site.function in context.calls
-
-
-def _tune_apart(editor: Editor, kernel: ast.FunctionDef) -> None:
-    """Adds the flag to the autotuner's key, as the two paths differ in shared memory."""
-    module = editor.module
-    calls = (each for each in kernel.decorator_list if isinstance(each, ast.Call))
-    tuners = [each for each in calls if module.decorator_name(each) == "triton.autotune"]
-    tuners += [each.autotune for each in tuned_objects.find(module) if each.kernel == kernel.name]
-    flag = editor.quote(FLAG)
-    for key in (tuned_objects.arguments(tuner).get("key") for tuner in tuners):
-        match key:
-            case ast.List([]) | ast.Tuple([]):
-                editor.replace(key, f"[{flag}]")
-            case ast.List(items) | ast.Tuple(items):
-                editor.append_item(items, flag)
-            case ast.expr():
-                editor.replace(key, f"[*{editor.operand(key)}, {flag}]")
-
-
-def _guard(editor: Editor, kernel: ast.FunctionDef, plans: _Plans, context: RewriteContext) -> bool:
-    """Has the recorded launches ask for the new path. False if none of them can."""
-    module = editor.module
-    backend = backend_for(context.target)
-    views = context.views
-    guarded = []
-    for site in launch_edits.recorded_sites(module, kernel.name, views):
-        given = launch_edits.passed(site, kernel, views)
-        if not (tests := _tests(editor, plans, given, context)):
-            continue
-        if not backend.descriptors_need_scratch:
-            launch_edits.pass_at(editor, site, {FLAG: _all_of(tests)})
-        elif _can_nest(module, site, context):
-            _launch_with_scratch(editor, site, tests, given[plans[0].access.pointer.text])
-        else:
-            continue
-        guarded.append(site)
-    if guarded:
-        define(editor, backend.descriptor_helpers, min(guarded, key=lambda s: s.call.lineno).call)
-        launch_edits.declare(editor, kernel, {FLAG: "False"})
-        _tune_apart(editor, kernel)
-    return bool(guarded)
 
 
 @rule("describe_tiles", whole_file=True)
@@ -252,24 +404,4 @@ def describe_tiles(subject: Subject) -> Iterator[Match]:
     planner = DescriptorPlanner(subject.module, kernel, view)
     plans = list(planner.plans(context.lines))
     if not all(plan.access.stored for plan in plans):
-        yield Match(kernel, partial(_describe, planner, plans, context))
-
-
-def _describe(
-    planner: DescriptorPlanner, plans: _Plans, context: RewriteContext, editor: Editor
-) -> None:
-    if not _guard(editor, planner.kernel, plans, context):
-        return
-    writer = _Writer(editor, planner, context.target.triton)
-    texts = {
-        statement: writer.statement(statement, list(own))
-        for statement, own in itertools.groupby(plans, lambda plan: plan.access.statement)
-    }
-    made: dict[ast.stmt, list[str]] = {}
-    for (place, call), name in writer.made.items():
-        made.setdefault(place, []).append(f"{name} = {call}")
-    for run in _runs(editor, plans):
-        own = [*made.pop(run[0], ()), *(texts[statement] for statement in run)]
-        editor.nest(run[0], run[-1], f"{_under_flag(own)}\nelse:")
-    for place, statements in made.items():
-        editor.insert_above(place, _under_flag(statements))
+        yield Match(kernel, lambda editor: _Writer(editor, planner, plans, context).write())

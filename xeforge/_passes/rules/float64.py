@@ -9,9 +9,9 @@ from functools import partial
 from xeforge._analysis.effects import Access
 from xeforge._autotune.restrictions import warning_near
 from xeforge._edit.editor import LINE_WIDTH, Editor
-from xeforge._passes import conditions
+from xeforge._passes.conditions import Conditions
 from xeforge._passes.rule import Match, Subject, rule
-from xeforge._passes.rules.kernel_edits import at_top, has_own_lines
+from xeforge._passes.rules.kernel_edits import at_top
 
 _NARROW = {"*fp32": "float32", "*fp16": "float16", "*bf16": "bfloat16"}
 
@@ -30,7 +30,7 @@ def _is_needless(subject: Subject, node: ast.expr) -> bool:
     types = subject.types.of(given["input"]) if "input" in given else []
     return not (
         any(each.element.startswith(("int", "uint")) for each in types)
-        or conditions.is_quantised(subject, call)
+        or Conditions(subject).is_quantised(call)
         or warning_near(subject.module, subject.flow.statement(node))
     )
 
@@ -106,5 +106,5 @@ def drop_fp64(subject: Subject) -> Iterator[Match]:
         yield Match(statement)
         return
     types = _recorded_types(subject, [a for a in subject.effects.accesses if a.node in involved])
-    if types and has_own_lines(subject):
+    if types and subject.has_own_lines:
         yield Match(statement, partial(_narrow, subject, named, types))

@@ -7,17 +7,16 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 
-from xeforge._analysis.addresses import Loop
+from xeforge._analysis.addresses import ONE, Atom, Loop, Polynomial
 from xeforge._analysis.index import constexprs
 from xeforge._analysis.language import number
-from xeforge._analysis.polynomials import ONE, Atom, Polynomial
 from xeforge._analysis.syntax import covers
 from xeforge._edit.editor import Editor
 from xeforge._passes import launch_edits
 from xeforge._passes.rule import Match, Subject, rule
 from xeforge._passes.rules import loops
 from xeforge._passes.rules.coalescing import axis_of
-from xeforge._passes.rules.kernel_edits import at_top, takes_flags
+from xeforge._passes.rules.kernel_edits import at_top
 from xeforge._passes.templates import define
 
 _KNOWN_TO_TRITON = 16
@@ -66,7 +65,7 @@ def _align(subject: Subject, names: Sequence[str], factor: int, editor: Editor) 
 
 @rule("align_sizes")
 def align_sizes(subject: Subject) -> Iterator[Match]:
-    if not takes_flags(subject):
+    if not subject.takes_flags:
         return
     scalars = subject.context.views[0].scalars
     narrow = [a.node for a in subject.effects.accesses if covers(a.node, subject.context.lines)]
@@ -155,7 +154,7 @@ def _unmask(subject: Subject, found: dict[ast.Compare, Guard], editor: Editor) -
 def drop_masks(subject: Subject) -> Iterator[Match]:
     has_dot = any(subject.name_of(node) == "dot" for node in subject.nodes)
     # On Intel, descriptors do more for a dot, and are made only from plain masks.
-    if not takes_flags(subject) or (has_dot and subject.context.target.block_io):
+    if not subject.takes_flags or (has_dot and subject.context.target.block_io):
         return
     masks = (access.given["mask"] for access in subject.effects.accesses if "mask" in access.given)
     behind = {n for mask in masks for n in subject.flow.upstream(mask, through_loads=False)}

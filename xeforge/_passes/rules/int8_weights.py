@@ -14,8 +14,6 @@ from xeforge._edit.editor import Editor
 from xeforge._passes.launcher import Launcher
 from xeforge._passes.rule import Match, Subject, rule
 from xeforge._passes.rules import loops
-from xeforge._passes.rules.descriptor_plans import recorded
-from xeforge._passes.rules.kernel_edits import has_own_lines
 from xeforge._passes.templates import define
 
 _STEP = '''def {step}(weight):
@@ -120,7 +118,7 @@ def _weight(subject: Subject, launcher: Launcher, loop: ast.For) -> _Weight | No
     channels = tile.axes[0 if is_transposed else 1]
     strides = view.tensors[tile.pointer.text][1]
     uses = [a for a in subject.effects.accesses if not a.roots or tile.pointer.text in a.roots]
-    stride = recorded(channels.stride, view)
+    stride = channels.stride.at(view.scalars)
     versions = subject.addresses.before[loop].versions
     is_steady = all(atom.holds_at(versions) for atom in (channels.start + channels.size).atoms)
     if len(uses) != 1 or strides.count(stride) != 1 or not is_steady:
@@ -132,7 +130,7 @@ def _weight(subject: Subject, launcher: Launcher, loop: ast.For) -> _Weight | No
 @rule("take_int8_weight")
 def take_int8_weight(subject: Subject) -> Iterator[Match]:
     launcher = subject.launcher
-    if launcher is None or not subject.context.views or not has_own_lines(subject):
+    if launcher is None or not subject.context.views or not subject.has_own_lines:
         return
     for loop, _ in loops.counted(subject):
         weight = _weight(subject, launcher, loop)

@@ -13,12 +13,6 @@ from xeforge._passes.launch_edits import Copy
 from xeforge._passes.rule import Subject
 
 
-def has_own_lines(subject: Subject) -> bool:
-    """Whether each statement starts a line, so that lines can be added and removed."""
-    starts = (n for n in subject.nodes if isinstance(n, ast.stmt))
-    return all(not subject.module.lines[n.lineno - 1][: n.col_offset].strip() for n in starts)
-
-
 def above_comments(editor: Editor, statement: ast.stmt, text: str) -> None:
     """Inserts lines so that a statement keeps the comment above it."""
     line = statement.lineno
@@ -49,13 +43,6 @@ def add_mask(editor: Editor, access: Access, name: str) -> None:
         editor.wrap(mask, "", f" & {name}")
     else:
         editor.wrap(mask, "(", f") & {name}")
-
-
-def takes_flags(subject: Subject) -> bool:
-    """Whether the kernel can gain a parameter, and its recorded launches an argument for it."""
-    is_open = not any(view.fixed_by for view in subject.context.views)
-    is_closed = subject.function.args.vararg is None and subject.function.args.kwarg is None
-    return bool(subject.sites) and is_open and is_closed and has_own_lines(subject)
 
 
 def add_flag(subject: Subject, editor: Editor, name: str, default: str, value: str) -> None:

@@ -6,10 +6,10 @@ import ast
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from xeforge._analysis.addresses import Polynomial
 from xeforge._analysis.effects import Access, terms
 from xeforge._analysis.index import constexprs
 from xeforge._analysis.language import ELEMENTWISE, allocation
-from xeforge._analysis.polynomials import Polynomial
 from xeforge._analysis.syntax import body_of, calls_in, keywords
 from xeforge._edit.editor import Editor
 from xeforge._passes.launcher import Launcher

@@ -13,7 +13,6 @@ from xeforge._analysis.flow import Value
 from xeforge._edit.editor import Editor
 from xeforge._passes.rule import Match, Subject, rule
 from xeforge._passes.rules import loops
-from xeforge._passes.rules.kernel_edits import has_own_lines
 
 
 @dataclass(frozen=True)
@@ -132,7 +131,7 @@ def join_softmax_passes(subject: Subject) -> Iterator[Match]:
         span = block[block.index(first) : block.index(second) + 1]
         if any(access.writes for each in span for access in subject.effects.within(each)):
             continue
-        if not has_own_lines(subject) or (top := _maximum(subject, first)) is None:
+        if not subject.has_own_lines or (top := _maximum(subject, first)) is None:
             continue
         early = [r for r in flow.readers(top.value) if r.lineno <= (second.end_lineno or 0)]
         if len(early) != 1 or flow.statement(early[0]) not in second.body:

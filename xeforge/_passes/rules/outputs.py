@@ -11,7 +11,6 @@ from xeforge._analysis.syntax import start_of
 from xeforge._edit.editor import Editor
 from xeforge._passes.launcher import Launcher
 from xeforge._passes.rule import Subject
-from xeforge._passes.rules.kernel_edits import has_own_lines
 
 
 @dataclass(frozen=True)
@@ -66,7 +65,7 @@ class StoredOutput:
 def outputs(subject: Subject) -> Iterator[StoredOutput]:
     launcher = subject.launcher
     accesses = subject.effects.accesses
-    if launcher is None or not all(a.roots for a in accesses) or not has_own_lines(subject):
+    if launcher is None or not all(a.roots for a in accesses) or not subject.has_own_lines:
         return
     for parameter in subject.parameters:
         own = tuple(access for access in accesses if parameter in access.roots)

@@ -12,7 +12,7 @@ from xeforge._core.verdicts import Probe
 from xeforge._edit.editor import Editor
 from xeforge._passes.launcher import Launcher
 from xeforge._passes.rule import Match, Subject, rule
-from xeforge._passes.rules.kernel_edits import has_own_lines, in_copy
+from xeforge._passes.rules.kernel_edits import in_copy
 from xeforge._passes.templates import define
 
 _CORES = """def _cores_of(device):
@@ -66,7 +66,7 @@ def _loop_over_tiles(subject: Subject, launcher: Launcher, programs: str, editor
 def make_persistent(subject: Subject) -> Iterator[Match]:
     launcher = subject.launcher
     view = subject.context.views[0]
-    if launcher is None or not launcher.axes or not has_own_lines(subject):
+    if launcher is None or not launcher.axes or not subject.has_own_lines:
         return
     tensors = (launcher.arguments.get(name) for name in view.tensors)
     tensor = next((each for each in tensors if isinstance(each, ast.Name)), None)

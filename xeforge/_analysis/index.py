@@ -177,6 +177,10 @@ class Module:
     def function_of(self, node: ast.AST) -> ast.FunctionDef | None:
         return next((n for n in self.enclosing(node) if isinstance(n, ast.FunctionDef)), None)
 
+    def top_level(self, node: ast.AST) -> ast.stmt:
+        """The module's own statement that holds the node."""
+        return self.statement([node, *self.enclosing(node)][-2])
+
     def block_of(self, statement: ast.stmt) -> list[ast.stmt]:
         """The list of statements that holds this one."""
         fields = ast.iter_fields(self.parents[statement])
@@ -329,11 +333,9 @@ class Module:
                 continue
             calls = [node for node in own_nodes(scope) if isinstance(node, ast.Call)]
             launches = [(call, call.func) for call in calls if isinstance(call.func, ast.Subscript)]
-            for position, (call, subscript) in enumerate(launches):
-                target = subscript.value
-                grid = subscript.slice
-                kernel = self._kernel_of(_unwrapped(target), _assigned(own_nodes(scope)))
-                found.append(Site(name, position, scope, call, target, grid, kernel))
+            for position, (call, func) in enumerate(launches):
+                kernel = self._kernel_of(_unwrapped(func.value), _assigned(own_nodes(scope)))
+                found.append(Site(name, position, scope, call, func.value, func.slice, kernel))
         return found
 
     def site(self, function: str, position: int | None) -> Site | None:
@@ -384,9 +386,9 @@ class Module:
         return [function for _, function in self.definitions if function.name in names]
 
     def needed_by(self, roots: Iterable[str]) -> list[ast.stmt]:
-        """The functions that `roots` may call, and the top-level statements that those depend on."""
-        kinds = ast.FunctionDef | ast.ClassDef
-        others = [s for s in self.tree.body if not (isinstance(s, kinds) or is_main_block(s))]
+        """The functions that `roots` may call, and the top-level statements that those need."""
+        plain = (s for s in self.tree.body if not isinstance(s, ast.FunctionDef | ast.ClassDef))
+        others = [statement for statement in plain if not is_main_block(statement)]
 
         def needs(node: ast.stmt) -> list[ast.stmt]:
             return [*(s for s in others if bound(s) & self._mentioned(node)), *self._callees(node)]

@@ -7,7 +7,7 @@ import enum
 from dataclasses import dataclass
 
 from xeforge._analysis.index import Module
-from xeforge._analysis.syntax import keywords
+from xeforge._analysis.syntax import has_starred, keywords
 
 ELEMENTWISE = frozenset(
     (
@@ -94,7 +94,7 @@ def builtin(module: Module, node: ast.AST | None) -> Builtin | None:
         arguments = [node.func.value, *arguments]
     elif name in ("max", "min") and module.dotted(node.func) == name:
         name += "imum"  # Python's own.
-    if not name or any(isinstance(argument, ast.Starred) for argument in arguments):
+    if not name or has_starred(arguments):
         return None
     names = _PARAMETERS.get(name, _PARAMETERS.get(name.partition("_")[0], "")).split()
     names += map(str, range(len(names), len(arguments)))
@@ -118,7 +118,7 @@ def range_bounds(module: Module, node: ast.AST) -> list[ast.expr]:
     if not isinstance(node, ast.Call) or module.builtin(node) not in ("range", "static_range"):
         return []
     is_named = {keyword.arg for keyword in node.keywords} & {None, "arg1", "arg2", "step"}
-    return [] if is_named or any(isinstance(n, ast.Starred) for n in node.args) else node.args
+    return [] if is_named or has_starred(node.args) else node.args
 
 
 def number(node: ast.AST | None) -> float | None:

@@ -55,6 +55,10 @@ def keywords(call: ast.Call) -> dict[str, ast.expr]:
     return {keyword.arg: keyword.value for keyword in call.keywords if keyword.arg}
 
 
+def has_starred(items: Iterable[ast.AST]) -> bool:
+    return any(isinstance(each, ast.Starred) for each in items)
+
+
 def start_of(node: ast.AST) -> tuple[int, int]:
     return getattr(node, "lineno", 0), getattr(node, "col_offset", 0)
 
@@ -79,7 +83,7 @@ def unpack(
     targets = getattr(target, "elts", [])
     values = value.elts if isinstance(value, ast.Tuple | ast.List) and position is None else []
     for place, item in enumerate(targets):
-        if len(values) == len(targets) and not any(isinstance(v, ast.Starred) for v in values):
+        if len(values) == len(targets) and not has_starred(values):
             yield from unpack(item, values[place])
         else:
             yield from unpack(item, value if position is None else None, place)

@@ -99,7 +99,6 @@ class TileReader:
             if len(own) != 1 or own[0] in found:
                 return None
             found[own[0]] = self._bounded(own[0], strides[own[0]], bound, bound not in masked)
-        axes = []
         for index in sorted(indices, key=lambda index: index not in found):
             axis = found[index] if index in found else self._unbounded(index, strides[index], rest)
             if axis is None or axis.start * axis.stride not in rest:
@@ -111,9 +110,8 @@ class TileReader:
         return None if floors else (axes, rest)
 
     def read(self, call: ast.Call) -> TileAccess | None:
-        module = self.addresses.module
-        given = called(module, call, "load", "store")
-        statement = module.statement(call)
+        given = called(self.addresses.module, call, "load", "store")
+        statement = self.addresses.module.statement(call)
         if "pointer" not in given or not given.keys() <= _PLAIN_PARAMETERS:
             return None
         address = self.addresses.at(given["pointer"], statement)

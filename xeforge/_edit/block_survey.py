@@ -31,12 +31,11 @@ _SIMPLE = ast.Assign | ast.AnnAssign | ast.AugAssign | ast.Expr | ast.Return
 def is_alone(editor: Editor, statement: ast.stmt) -> bool:
     """Whether it shares its lines with no other statement."""
     start, end = editor.span(statement)
-    text = editor.module.text
     indent = len(editor.indent(statement))
     return (
         statement.col_offset == indent
-        and not re.match(r"[ \t]*;", text[end : end + 80])
-        and (text[: start - indent].rstrip("\r\n")[-1:] != "\\")
+        and not re.match(r"[ \t]*;", editor.module.text[end : end + 80])
+        and (editor.module.text[: start - indent].rstrip("\r\n")[-1:] != "\\")
     )
 
 

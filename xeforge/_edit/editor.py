@@ -93,15 +93,14 @@ class Editor:
     def excerpt(self, node: Node, changes: Mapping[ast.AST, str] | None = None) -> str:
         """The node's text in the form that new text has, with some of its parts replaced."""
         at, end = self.span(node)
-        text = self.module.text
         pieces = []
         inside = (n for n in ast.walk(node) if n in (changes or ()) and isinstance(n, Node))
         for part in sorted(inside, key=lambda n: (self.span(n)[0], -self.span(n)[1])):
             if self.span(part)[0] >= at:
                 laid_out = self._lay_out((changes or {})[part], self.indent(part))
-                pieces += [text[at : self.span(part)[0]], laid_out]
+                pieces += [self.module.text[at : self.span(part)[0]], laid_out]
                 at = self.span(part)[1]
-        first, *rest = re.split(r"\r\n|\r|\n", "".join([*pieces, text[at:end]]))
+        first, *rest = re.split(r"\r\n|\r|\n", "".join([*pieces, self.module.text[at:end]]))
         units = f"^({self.unit})+"
         rest = [line.removeprefix(self.indent(node)) for line in rest]
         rest = [re.sub(units, lambda m: "    " * m[0].count(self.unit), line) for line in rest]
@@ -284,10 +283,7 @@ class Editor:
 
     def define(self, text: str, before: ast.AST) -> None:
         """Adds a top-level definition above the statement that holds `before`, and its comments."""
-        while self.module.parents[before] is not self.module.tree:
-            before = self.module.parents[before]
-        assert isinstance(before, ast.stmt)
-        line = first_line(before)
+        line = first_line(self.module.top_level(before))
         while line > 1 and self.module.lines[line - 2].startswith("#"):
             line -= 1
         if line > 1 and self.module.lines[line - 2].strip():

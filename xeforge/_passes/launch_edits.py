@@ -110,11 +110,10 @@ def move_to_copy(before: Module, edited: str, copy: Copy) -> str:
     editor = Editor(after := index(edited))
     old = copy.site.kernel
     name = copy.name(before)
-    newline = editor.newline
     kernel = after.kernels[old]
     renamed = re.sub(rf"\bdef\s+{old}\b", f"def {name}", _lines(after, kernel), count=1)
     parts = [_lines(before, before.kernels[old]), "", "", f"# {copy.comment}", renamed, ""]
-    editor.replace_lines(first_line(kernel), kernel.end_lineno or 0, newline.join(parts))
+    editor.replace_lines(first_line(kernel), kernel.end_lineno or 0, editor.newline.join(parts))
     site = after.site(copy.site.function, copy.site.position)
     assert site is not None
     editor.replace(site.target, name)

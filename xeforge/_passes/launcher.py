@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from xeforge._analysis.flow import Value, flow_of
 from xeforge._analysis.index import Module, Site, bound_by, constexprs, parameters
 from xeforge._analysis.language import VIEWS, allocation
-from xeforge._analysis.syntax import calls_in, start_of
+from xeforge._analysis.syntax import calls_in, has_starred, start_of
 from xeforge._autotune.launch_sites import LaunchSite
 from xeforge._backends import FAMILIES
 from xeforge._edit.editor import Editor
@@ -39,9 +39,8 @@ class Launcher:
     @property
     def is_plain(self) -> bool:
         """Whether it is a statement of its own, with every argument in sight."""
-        starred = any(isinstance(each, ast.Starred) for each in self.site.call.args)
         alone = isinstance(self.statement, ast.Expr) and self.statement.value is self.site.call
-        return alone and not starred and bool(self.arguments)
+        return alone and not has_starred(self.site.call.args) and bool(self.arguments)
 
     def is_number(self, parameter: str) -> bool:
         """Whether an argument is plainly no tensor."""
@@ -128,9 +127,8 @@ class Launcher:
 
     def _given(self, made: ast.Assign, kind: str) -> list[ast.expr]:
         """The positional arguments of an allocation, if it is of this kind."""
-        return (
-            getattr(made.value, "args", []) if allocation(self.module, made.value) == kind else []
-        )
+        is_of_kind = allocation(self.module, made.value) == kind
+        return getattr(made.value, "args", []) if is_of_kind else []
 
     def _shape(self, made: ast.Assign) -> list[ast.expr]:
         sizes = self._given(made, "empty")
@@ -192,7 +190,7 @@ class Launcher:
         value = self.flow.of.get(self.site.grid)
         is_own = value is None or (bool(value.statement) and len(self.flow.readers(value)) == 1)
         sizes = list(getattr(self.settings.grid, "elts", ())) if is_own else []
-        return [] if any(isinstance(size, ast.Starred) for size in sizes) else sizes
+        return [] if has_starred(sizes) else sizes
 
     def _same(self, one: ast.expr, other: ast.expr) -> bool:
         flow = self.flow

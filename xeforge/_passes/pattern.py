@@ -137,7 +137,7 @@ class Pattern(_Table):
 
     @cached_property
     def _matchers(self) -> list[Matcher]:
-        forms = (Template.parse(f.match, f.when, f.replace, self.definitions) for f in self.forms)
+        forms = (Template(f.match, f.when, f.replace, self.definitions) for f in self.forms)
         return [rules()[self.rule].find] if self.rule else [form.find for form in forms]
 
     @property

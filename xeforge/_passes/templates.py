@@ -5,15 +5,13 @@ from __future__ import annotations
 import ast
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import partial
 
 from xeforge._analysis.index import Module, bound_by
 from xeforge._analysis.syntax import first_line
 from xeforge._core.errors import InputError
 from xeforge._edit.editor import Editor, fit
-from xeforge._passes import conditions
-from xeforge._passes.matching import HOLE, Holes, hole_of, matches
+from xeforge._passes.matching import HOLE, Holes, check, holds, hole_of, matches
 from xeforge._passes.rule import Match, Subject
 
 _LIBRARIES = {
@@ -61,35 +59,29 @@ def define(editor: Editor, definitions: str, before: ast.AST) -> None:
             editor.define(spelled(editor, text), before)
 
 
-@dataclass(frozen=True)
 class Template:
     """One parsed form of a pattern. Its `find` is a rule like any other."""
 
-    pattern: ast.expr
-    conditions: tuple[ast.expr, ...]
-    replacement: str
-    """Empty for advice."""
-    definitions: str = ""
-
-    @classmethod
-    def parse(cls, match: str, when: tuple[str, ...], replace: str, definitions: str) -> Template:
-        pattern = _parse(match)
-        tests = tuple(map(_parse, when))
-        if hole_of(pattern):
+    def __init__(self, match: str, when: tuple[str, ...], replace: str, definitions: str) -> None:
+        self.pattern = _parse(match)
+        self.conditions = tuple(map(_parse, when))
+        self.replacement = replace.strip()
+        """Empty for advice."""
+        self.definitions = definitions
+        if hole_of(self.pattern):
             raise InputError(f"{match!r} would match everything")
-        rests = _rests(pattern)
-        for test in tests:
-            conditions.check(test, rests)
+        rests = _rests(self.pattern)
+        for test in self.conditions:
+            check(test, rests)
         written = _parse(replace or "0")
         if odd := sorted(_rests(written) ^ (rests & _holes(written))):
             problem = "must have `**` in both `match` and `replace`, or in neither"
             raise InputError(f"${odd[0]} {problem}")
-        used = _holes(ast.Tuple([*tests, written]))
-        if unknown := sorted(used - _holes(pattern) - {"it", "_"}):
+        used = _holes(ast.Tuple([*self.conditions, written]))
+        if unknown := sorted(used - _holes(self.pattern) - {"it", "_"}):
             raise InputError(f"${unknown[0]} is not a hole of {match!r}")
         if {"_", "it"} & _holes(written):
             raise InputError(f"$_ and $it are for conditions, so they cannot be in {replace!r}")
-        return cls(pattern, tests, replace.strip(), definitions)
 
     def _filled(self, subject: Subject, editor: Editor, holes: Holes) -> str:
         def own(node: ast.expr) -> str:
@@ -133,7 +125,7 @@ class Template:
                 if not self._keeps_effects(subject, holes):
                     continue
                 holes = holes | {"it": node}
-                if all(conditions.holds(subject, test, holes) for test in self.conditions):
+                if all(holds(subject, test, holes) for test in self.conditions):
                     edit = partial(self._edit, subject, node, holes) if self.replacement else None
                     words = {n: ast.unparse(v) for n, v in holes.items() if isinstance(v, ast.expr)}
                     yield Match(node, edit, words)

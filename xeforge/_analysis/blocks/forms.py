@@ -9,7 +9,7 @@ from xeforge._analysis.blocks.routines import Program, Routine
 from xeforge._analysis.effects import is_pure
 from xeforge._analysis.flow import flow_of
 from xeforge._analysis.index import Module
-from xeforge._analysis.syntax import calls_in, start_of
+from xeforge._analysis.syntax import calls_in, has_starred, start_of
 
 MAKE = "make_block_ptr"
 PARAMETERS = {
@@ -45,8 +45,7 @@ class BlockCall:
     @property
     def is_complete(self) -> bool:
         """Whether all of its arguments are written out, with no `*` or `**`."""
-        has_star = any(isinstance(each, ast.Starred) for each in self.call.args)
-        return not has_star and "None" not in self.given
+        return not has_starred(self.call.args) and "None" not in self.given
 
     @property
     def needs_block(self) -> bool:
@@ -144,7 +143,7 @@ def _is_tuple(program: Program, routine: Routine, node: ast.expr) -> bool | None
 def items(program: Program, routine: Routine, node: ast.expr, rank: int) -> list[ast.expr]:
     """One expression for each axis. For a name that holds a tuple, these are new subscripts."""
     if isinstance(node, ast.Tuple | ast.List):
-        if len(node.elts) != rank or any(isinstance(each, ast.Starred) for each in node.elts):
+        if len(node.elts) != rank or has_starred(node.elts):
             raise Unreadable(f"`{ast.unparse(node)}` does not list {rank} axes")
         return node.elts
     if isinstance(node, ast.IfExp):

@@ -10,6 +10,7 @@ from functools import cached_property
 
 from xeforge._analysis.flow import Flow
 from xeforge._analysis.index import Module, defaults, own_nodes
+from xeforge._analysis.syntax import has_starred
 
 Resolver = Callable[[str, str], tuple[str, str] | None]
 """From a file and a dotted name as it is written there, to another file and its function."""
@@ -76,9 +77,7 @@ class Invocation:
     def arguments(self) -> dict[str, ast.expr]:
         """The arguments by parameter. There are none if the call or the function unpacks any."""
         call = self.call
-        if self.callee.function.args.vararg or any(
-            isinstance(each, ast.Starred) for each in call.args
-        ):
+        if self.callee.function.args.vararg or has_starred(call.args):
             return {}
         given = dict(zip(self.callee.parameters, call.args, strict=False))
         given |= {str(keyword.arg): keyword.value for keyword in call.keywords}

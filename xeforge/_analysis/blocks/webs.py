@@ -235,11 +235,10 @@ def _target(routine: Routine, node: ast.AST) -> Definition | None:
 
 def _check_not_rewritten(invocation: Invocation, parameter: str) -> None:
     """A helper that was rewritten without this caller no longer shows which axes it checks."""
-    function = invocation.callee.function
-    for name, default in defaults(function).items():
+    for name, default in defaults(invocation.callee.function).items():
         stem = re.fullmatch(r"(\w+)_(mask|offs|size|stride)[\d_]*", name)
         if stem and stem[1] in parameter and is_none(default) and name not in invocation.arguments:
-            raise Unreadable(f"`{function.name}` expects `{name}` along with it")
+            raise Unreadable(f"`{invocation.callee.function.name}` expects `{name}` along with it")
 
 
 class Tracer:
@@ -270,20 +269,19 @@ class Tracer:
 
     def _produced(self, web: Web, routine: Routine, form: BlockCall) -> None:
         call = form.call
-        module = routine.module
         if form.name == MAKE:
             web.calls.append((routine, call))
         if not form.is_complete or set(form.given) != set(forms.PARAMETERS[form.name]):
             raise Unreadable(f"the arguments of `{form.name}` are not all written out")
         guard = _guard(routine, call) if form.name == MAKE else None
         target = _target(routine, guard or call)
-        parent = module.parents[call]
+        parent = routine.module.parents[call]
         # The tile's shape must stay a constant, which it would not in a variable.
         values = (node for name, node in form.given.items() if name not in ("block_shape", "order"))
         parts = [part for node in values for part in getattr(node, "elts", [node])]
         if not target and not isinstance(parent, ast.Expr):
             web.nested.append((routine, call))
-        elif moved := [part for part in parts if not forms.can_be_copied(module, part)]:
+        elif moved := [part for part in parts if not forms.can_be_copied(routine.module, part)]:
             web.nested.append((routine, min(moved, key=start_of)))
         elif isinstance(parent, ast.Expr):
             web.discarded.append((routine, parent))
@@ -316,11 +314,11 @@ class Tracer:
             web.accesses.append(BlockAccess(routine, form, node, axes))
 
     def _attribute(self, web: Web, routine: Routine, node: ast.Name) -> None:
-        parents = routine.module.parents
         chain = []
         whole: ast.AST = node
-        while isinstance(outer := parents[whole], ast.Attribute):
-            chain.append(whole := outer)
+        while isinstance(outer := routine.module.parents[whole], ast.Attribute):
+            chain.append(outer)
+            whole = outer
         spelled = {".".join(a.attr for a in chain[: n + 1]): chain[n] for n in range(len(chain))}
         known = [text for text in spelled if text in _ELEMENT_TYPES]
         if chain[-1].attr in ("shape", "numel") or not (known or list(spelled) == ["dtype"]):

@@ -120,25 +120,23 @@ class Layout:
         if len(web.routines) > 1 or web.passed or not is_pure(routine.module, nodes[0]):
             return None
         names = loaded(nodes[0])
-        since = start_of(_earliest(routine, web))
+        since = start_of(self._earliest(routine))
         assigned = (d for d in routine.definitions.values() if isinstance(d.node, ast.Name))
         is_changed = any(d.name in names and start_of(d.node) >= since for d in assigned)
         return None if is_changed else nodes[0]
 
+    def _earliest(self, routine: Routine) -> ast.stmt:
+        """The first statement that can run between the making of the pointer and a use."""
+        first = min((each.statement for each in self.web.definitions), key=start_of)
+        if first is routine.function or not (loops := routine.flow.loops(first)):
+            return first
+        block = routine.module.block_of(first)
+        later = {node for each in block[block.index(first) + 1 :] for node in ast.walk(each)}
+        is_made_on_each_trip = all(node in later for _, node in self.web.uses)
+        return first if is_made_on_each_trip else loops[-1]
+
     def may_be_negative(self, axis: int) -> bool:
         """Whether the offset along a moving axis may be below zero."""
-        web = self.web
-        parts = [(m.target, m.axes[axis].offset) for m in web.makes if axis < len(m.axes)]
-        parts += [(m.target, m.steps[axis]) for m in web.moves if axis < len(m.steps)]
+        parts = [(m.target, m.axes[axis].offset) for m in self.web.makes if axis < len(m.axes)]
+        parts += [(m.target, m.steps[axis]) for m in self.web.moves if axis < len(m.steps)]
         return not all(self._signs[target.routine].is_non_negative(node) for target, node in parts)
-
-
-def _earliest(routine: Routine, web: Web) -> ast.stmt:
-    """The first statement that can run between the making of the pointer and a use."""
-    first = min((each.statement for each in web.definitions), key=start_of)
-    if first is routine.function or not (loops := routine.flow.loops(first)):
-        return first
-    block = routine.module.block_of(first)
-    later = {node for each in block[block.index(first) + 1 :] for node in ast.walk(each)}
-    is_made_on_each_trip = all(node in later for _, node in web.uses)
-    return first if is_made_on_each_trip else loops[-1]

@@ -30,33 +30,30 @@ class _Function:
 
     def _fill_in(self, layout: Layout, each: Definition) -> None:
         """Sets companions where a name holds no block pointer, since they are passed on anyway."""
-        editor = self.editor
         statement = each.statement
-        function = self.routine.function
         filler = "None" if is_none(each.value) else UNUSED
         lines = [f"{name} = {filler}" for name in self.companions(layout, each.name)]
         used = {node for _, node in layout.web.uses if node.id == each.name}
-        if statement is function:
-            first = body_of(function)[0]
-            editor.insert_above(first, "\n".join(lines))
+        if statement is self.routine.function:
+            first = body_of(self.routine.function)[0]
+            self.editor.insert_above(first, "\n".join(lines))
         elif not used.isdisjoint(ast.walk(statement)):
             pass  # As in `p += step`: it has them already.
-        elif is_alone(editor, statement):
-            editor.insert_below(statement, "\n".join(lines))
+        elif is_alone(self.editor, statement):
+            self.editor.insert_below(statement, "\n".join(lines))
         else:
             self.editor.wrap(statement, "", "".join(f"; {line}" for line in lines))
 
     def _across_calls(self, layout: Layout) -> None:
         web = layout.web
-        routine = self.routine
         uses = {node for _, node in web.uses}
-        for node in (node for own, node in (*web.returned, *web.received) if own is routine):
+        for node in (node for own, node in (*web.returned, *web.received) if own is self.routine):
             texts = ["None" if is_none(node) else UNUSED] * len(layout.companions)
             if isinstance(node, ast.Name) and (node in uses or isinstance(node.ctx, ast.Store)):
                 texts = self.companions(layout, node.id)
             self.editor.wrap(node, "", "".join(f", {text}" for text in texts))
         for each in web.others if web.is_passed_on and layout.companions else ():
-            if each.routine is routine:
+            if each.routine is self.routine:
                 self._fill_in(layout, each)
 
     def _signatures(self, functions: Mapping[Routine, _Function]) -> None:
@@ -84,7 +81,6 @@ class _Function:
             self.editor.remove_lines(statement)
 
     def write(self, program: Program, functions: Mapping[Routine, _Function]) -> None:
-        editor = self.editor
         routine = self.routine
         writer = self.writer
         makes = {
@@ -105,13 +101,13 @@ class _Function:
             self._across_calls(layout)
         self._signatures(functions)
         for statement, own in lines.items():
-            editor.replace(statement, replacement(editor, statement, own))
+            self.editor.replace(statement, replacement(self.editor, statement, own))
         for statement in discarded:
             self._discard(statement)
         for node, text in writer.changes.items():
             is_kept = routine.module.statement(node) not in (*lines, *discarded)
             if is_kept and isinstance(node, ast.expr):
-                editor.replace(node, text)
+                self.editor.replace(node, text)
 
 
 def _without_dead_imports(before: Module, text: str) -> str:

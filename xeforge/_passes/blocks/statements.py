@@ -254,7 +254,7 @@ class CodeWriter:
         return f"{body} if {test} else {orelse}"
 
     def _padding(self, program: Program, option: ast.expr | None) -> str:
-        """Triton calls the default padding undefined, but gives zeros, and most code counts on it."""
+        """Triton calls the default padding undefined, but gives zeros, which most code needs."""
         word = self.editor.quote("nan")
         values = forms.origins(program, self.routine, option) if option else []
         kinds = {each.value == "nan" if isinstance(each, ast.Constant) else None for each in values}

@@ -16,7 +16,7 @@ from functools import partial
 from typing import Any
 
 from xeforge._analysis.index import Module, bound_by, loaded, own_nodes
-from xeforge._analysis.syntax import start_of
+from xeforge._analysis.syntax import calls_in, start_of
 from xeforge._core.errors import XeforgeError
 from xeforge._edit.names import claim
 from xeforge._passes import torch_ops
@@ -129,12 +129,10 @@ class _Scope:
         return f"builtins.{root}" if dotted in ("abs", "len", "float", "int") else ""
 
     def is_pure(self, node: ast.AST) -> bool:
-        return all(
-            self.resolve(each.func).startswith(_PURE_CALLS)
-            or getattr(each.func, "attr", "") in _PURE_METHODS
-            for each in ast.walk(node)
-            if isinstance(each, ast.Call)
-        ) and not any(isinstance(n, ast.Await | ast.Yield | ast.YieldFrom) for n in ast.walk(node))
+        if any(isinstance(n, ast.Await | ast.Yield | ast.YieldFrom) for n in ast.walk(node)):
+            return False
+        calls = (c for c in calls_in(node) if getattr(c.func, "attr", "") not in _PURE_METHODS)
+        return all(self.resolve(call.func).startswith(_PURE_CALLS) for call in calls)
 
     def is_constant(self, node: ast.AST) -> bool:
         names = (self.resolve(n) for n in ast.walk(node) if isinstance(n, ast.Name))
@@ -303,7 +301,7 @@ def _longest(scope: _Scope, block: Sequence[ast.stmt]) -> list[ast.stmt]:
     return reader.statements
 
 
-def _are_linked(before: Sequence[ast.AST], after: Sequence[ast.AST], scope: _Scope) -> bool:
+def _are_linked(scope: _Scope, before: Sequence[ast.AST], after: Sequence[ast.AST]) -> bool:
     def variables(parts: Sequence[ast.AST]) -> set[str]:
         names = (n for part in parts for n in ast.walk(part) if isinstance(n, ast.Name))
         return {n.id for n in names if not scope.resolve(n)} - {"self"}
@@ -316,7 +314,7 @@ def _run_at(scope: _Scope, block: Sequence[ast.stmt]) -> Chain | None:
     run = _longest(scope, block)
     head = _first_operation(scope, block[len(run)]) if 0 < len(run) < len(block) else None
     parts: list[ast.AST] = [*run, *filter(None, [head])]
-    cuts = (n for n in range(1, len(parts)) if not _are_linked(parts[:n], parts[n:], scope))
+    cuts = (n for n in range(1, len(parts)) if not _are_linked(scope, parts[:n], parts[n:]))
     if cut := next(cuts, 0):
         run = run[:cut]
         head = None

@@ -255,14 +255,13 @@ class LauncherWriter:
 
     def _tiling(self) -> tuple[list[str], str, list[str]]:
         """The lines before the launch, its grid, and its last arguments."""
-        kernel = self._kernel
         main = self._lowered.main.name
         n, rows, block, tile = map(self._fresh, ("n", "rows", "block", "tile"))
         size = guards.size_of(main, self._infos[self._lowered.main])
-        if kernel.is_flat:
+        if self._kernel.is_flat:
             last = [n, f"BLOCK={_TILE}", f"num_warps={_WARPS}"]
             return [f"{n} = {size}"], f"(triton.cdiv({n}, {_TILE}),)", last
-        is_whole = self._lowered.has_rows and not kernel.loops
+        is_whole = self._lowered.has_rows and not self._kernel.loops
         width = f"triton.next_power_of_2({n})"
         lines = [
             f"{n} = {main}.shape[-1]",
@@ -272,18 +271,17 @@ class LauncherWriter:
         ]
         across = "," if self._lowered.has_rows else f", triton.cdiv({n}, {block})"
         warps = f"max({block} // {_TILE // _WARPS}, {_WARPS})" if is_whole else _WARPS
-        sizes = (f"{main}.shape[-{name.removeprefix('size')}]" for name in kernel.sizes)
+        sizes = (f"{main}.shape[-{name.removeprefix('size')}]" for name in self._kernel.sizes)
         last = [rows, n, *sizes, f"ROWS={tile}", f"BLOCK={block}", f"num_warps={warps}"]
         return lines, f"(triton.cdiv({rows}, {tile}){across})", last
 
     def write(self, name: str, launched: str) -> str:
-        lowered = self._lowered
-        chain = lowered.chain
+        chain = self._lowered.chain
         kernel = self._kernel
         on_gpu = self._lowered.place == "gpu"
-        send, fetch = _COPIES[lowered.place]
+        send, fetch = _COPIES[self._lowered.place]
         lines, grid, last = self._tiling()
-        device = f"{lowered.main.name}.device" if on_gpu else self._fresh("device")
+        device = f"{self._lowered.main.name}.device" if on_gpu else self._fresh("device")
         if not on_gpu:
             lines.append(f"{device} = _offload_device()")
         outs = {}

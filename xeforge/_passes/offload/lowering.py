@@ -315,12 +315,11 @@ class Lowering:
 
     def _lower(self, step: ChainStep) -> TileExpr:
         info = self.infos[step]
-        operands = step.operands
-        arrays = [s for s in operands.values() if self.infos[s].is_array]
+        arrays = [s for s in step.operands.values() if self.infos[s].is_array]
         if not arrays:
             raise Untranslatable(f"`{step.code}` makes an array")
         if step.op == "unsqueeze":
-            self._setting(operands.get("axis"))
+            self._setting(step.operands.get("axis"))
             if arrays[0] not in self.dropped or info.shape != (*self.infos[arrays[0]].shape, 1):
                 raise Untranslatable("it adds an axis that no reduction had dropped")
             return self.values[arrays[0]]
@@ -331,7 +330,7 @@ class Lowering:
         if step.op in _COMPARISONS or step.op == "isnan":
             value = self._comparison(step)
         elif step.op in _LOGIC:
-            value = self._op(_LOGIC[step.op], *map(self._mask, operands.values()))
+            value = self._op(_LOGIC[step.op], *map(self._mask, step.operands.values()))
         elif info.dtype in _FLOATS:
             value = self._float_op(step, _compute_dtype(info.dtype))
         else:

@@ -176,10 +176,6 @@ def _extract(editor: Editor, region: Region, chain: Chain, guard: str) -> str:
     return "\n".join([head, *indented([*filter(None, [guard]), *body])])
 
 
-def _top(module: Module, node: ast.AST) -> ast.AST:
-    return [node, *module.enclosing(node)][-2]
-
-
 def _imports_before(module: Module, node: ast.AST) -> list[ast.stmt]:
     """The unconditional top-level imports above a statement."""
     earlier = itertools.takewhile(lambda each: each is not node, module.tree.body)
@@ -210,14 +206,14 @@ def patched(regions: Mapping[Region, FastPath | None]) -> str:
     ordered = sorted(regions, key=lambda region: region.line)
     module = ordered[0].module
     editor = Editor(module)
-    first = _top(module, ordered[0].function)
+    first = module.top_level(ordered[0].function)
     present = bound_by(_imports_before(module, first))
     code = list[str]()
     is_optional = not present.intersection(_FOR_KERNELS)
     added: dict[ast.AST, list[str]] = {first: []}
     for region in ordered:
         fast = regions[region]
-        own = added.setdefault(_top(module, region.function), [])
+        own = added.setdefault(module.top_level(region.function), [])
         guard = fast.guard(region, is_optional=is_optional) if fast else ""
         if fast:
             nested = f"if {_FLAG}:\n\n" + "\n".join(indented(["\n\n".join(fast.kernels)]))

@@ -60,9 +60,7 @@ def _is_independent(subject: Subject, store: Access, loop: ast.For) -> bool:
     address = subject.addresses.at(pointer, subject.flow.statement(store.node))
     atoms = [atom for product, _ in address.number.terms for atom in product] if address else []
     moving = [atom for atom in atoms if bound(loop) & dict(atom.reads).keys()]
-    others = (
-        each for each in subject.effects.within(loop) if not subject.are_disjoint(store, each)
-    )
+    others = (a for a in subject.effects.within(loop) if not subject.are_disjoint(store, a))
     is_own = all(subject.flow.same(pointer, each.given["pointer"]) for each in others)
     return len(moving) == 1 and moving[0] in subject.addresses.loops and is_own
 

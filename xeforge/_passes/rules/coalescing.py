@@ -75,15 +75,14 @@ class _Lanes:
         return any(each in self.ids for each in self.subject.flow.upstream(node))
 
     def is_possible(self) -> bool:
-        subject = self.subject
-        for node in subject.nodes:
+        for node in self.subject.nodes:
             steers = getattr(node, "test", None) or getattr(node, "iter", None)
             steers = node if isinstance(node, ast.BoolOp) else steers
             if isinstance(node, ast.Subscript) or (steers and self.differs(steers)):
                 return False
-            if not subject.called(node, *REDUCTIONS).keys() <= {"input", "axis"}:
+            if not self.subject.called(node, *REDUCTIONS).keys() <= {"input", "axis"}:
                 return False
-        stores = [each.given["pointer"] for each in subject.effects.accesses if each.writes]
+        stores = [each.given["pointer"] for each in self.subject.effects.accesses if each.writes]
         size = self.launcher.axes[self.axis]
         is_counted = self.launcher.in_kernel(size, "cdiv") or not self.launcher.settings.meta
         return bool(is_counted) and all(map(self.differs, stores))
@@ -172,12 +171,11 @@ def merge_programs(subject: Subject) -> Iterator[Match]:
 
 def _other_size(subject: Subject, total: ast.expr, size: ast.expr) -> str:
     """The name that `size` is multiplied by to give `total`, in the kernel or in its launcher."""
-    flow = subject.flow
     launcher = subject.launcher
     whole = subject.parameter(total)
     part = subject.parameter(size)
     for name in subject.parameters:
-        match flow.expand(total):
+        match subject.flow.expand(total):
             case ast.BinOp(left, ast.Mult(), right) if part:
                 if sorted(map(subject.parameter, (left, right))) == sorted((part, name)):
                     return name
@@ -191,25 +189,23 @@ def _other_size(subject: Subject, total: ast.expr, size: ast.expr) -> str:
 
 def _covers(launcher: Launcher, one: str, other: str) -> bool:
     """Whether the grid has a lane for every pair of indices below two of the kernel's sizes."""
-    flow = launcher.flow
     factors = [launcher.arguments[name] for name in (one, other) if name in launcher.arguments]
-    written = {ast.unparse(flow.expand(factor)) for factor in factors}
+    written = {ast.unparse(launcher.flow.expand(factor)) for factor in factors}
 
     def is_enough(total: ast.expr) -> bool:
-        owner = ast.unparse(flow.expand(total)).removesuffix(".numel()")
+        owner = ast.unparse(launcher.flow.expand(total)).removesuffix(".numel()")
         sides = ({f"{owner}{form.format(axis)}" for axis in (0, 1)} for form in _SIDES)
         return written in sides or launcher.is_product(total, factors)
 
-    divisions = (launcher.settings.division(flow.resolve(axis)) for axis in launcher.axes)
+    divisions = (launcher.settings.division(launcher.flow.resolve(axis)) for axis in launcher.axes)
     return len(factors) == 2 and any(d and d.rounds_up and is_enough(d.total) for d in divisions)
 
 
 def _swap(subject: Subject, parts: list[ast.BinOp], size: str, flag: str, editor: Editor) -> None:
     for part in parts:
         operator = "//" if isinstance(part.op, ast.Mod) else "%"
-        replace_if_flag(
-            subject, editor, flag, part, f"{editor.excerpt(part.left)} {operator} {size}"
-        )
+        text = f"{editor.excerpt(part.left)} {operator} {size}"
+        replace_if_flag(subject, editor, flag, part, text)
 
 
 @rule("swap_indices")

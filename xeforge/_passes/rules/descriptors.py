@@ -8,19 +8,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from xeforge._analysis import tuned_objects
-from xeforge._analysis.addresses import ONE, Addresses, Atom, Point, Polynomial
+from xeforge._analysis.addresses import ONE, Atom, Point, Polynomial
 from xeforge._analysis.files import split_lines
-from xeforge._analysis.flow import flow_of
-from xeforge._analysis.index import Module, Site, defaults, index
-from xeforge._analysis.syntax import calls_in, covers, keywords, start_of
+from xeforge._analysis.index import Site, defaults, index
+from xeforge._analysis.syntax import covers, keywords
 from xeforge._analysis.tile_access import Axis, TileAccess, TileReader
 from xeforge._backends import backend_for
 from xeforge._core import triton_versions
-from xeforge._core.evidence import LaunchView
 from xeforge._edit.editor import LINE_WIDTH, Editor
 from xeforge._edit.names import claim, unused, used_in
 from xeforge._passes import launch_edits
-from xeforge._passes.rule import Match, RewriteContext, Subject, rule
+from xeforge._passes.rule import Match, Subject, rule
 from xeforge._passes.templates import define
 
 
@@ -45,11 +43,12 @@ class DescriptorPlan:
 class DescriptorPlanner:
     """Decides which of a kernel's tile accesses can go through a descriptor."""
 
-    def __init__(self, module: Module, kernel: ast.FunctionDef, view: LaunchView) -> None:
-        self.module = module
-        self.kernel = kernel
-        self.view = view
-        self.addresses = Addresses(self.module, kernel)
+    def __init__(self, subject: Subject) -> None:
+        kernel = subject.function
+        self.subject = subject
+        self.module = subject.module
+        self.addresses = subject.addresses
+        self.view = view = subject.context.views[0]
         nodes = (node for each in kernel.decorator_list for node in ast.walk(each))
         keys = (key for node in nodes if isinstance(node, ast.Dict) for key in node.keys)
         later = {key.value for key in keys if isinstance(key, ast.Constant)}
@@ -113,20 +112,19 @@ class DescriptorPlanner:
                 return False
         return bool(stores)
 
-    def plans(self, lines: Sequence[int]) -> Iterator[DescriptorPlan]:
-        flow = flow_of(self.module, self.kernel)
+    def plans(self) -> Iterator[DescriptorPlan]:
         builtin = self.module.builtin
-        calls = sorted(calls_in(self.kernel), key=start_of)
+        calls = self.subject.calls
         writes = [call for call in calls if builtin(call).startswith(("store", "atomic_"))]
         for call in calls:
-            is_found = builtin(call) == "load" and covers(call, lines)
+            is_found = builtin(call) == "load" and covers(call, self.subject.context.lines)
             access = self.reader.read(call) if is_found or builtin(call) == "store" else None
             if access is None:
                 continue
             if access.stored is not None:
                 # A store in a branch may be one that no recorded call reaches.
                 in_branch = any(isinstance(n, ast.If) for n in self.module.enclosing(call))
-                from_dot = any(builtin(n) == "dot" for n in flow.behind(access.stored))
+                from_dot = any(builtin(n) == "dot" for n in self.subject.flow.behind(access.stored))
                 if in_branch or not from_dot or any(axis.wraps for axis in access.axes):
                     continue
             simple = isinstance(access.statement, ast.Assign | ast.AugAssign | ast.Expr)
@@ -169,17 +167,15 @@ def _spread(function: str, arguments: Sequence[str]) -> str:
 class _Writer:
     """Writes the new path, with descriptors, or with block pointers on a Triton that has none."""
 
-    def __init__(
-        self, editor: Editor, planner: DescriptorPlanner, plans: _Plans, context: RewriteContext
-    ) -> None:
+    def __init__(self, editor: Editor, subject: Subject, plans: _Plans) -> None:
         self.editor = editor
-        self.module = editor.module
-        self.addresses = planner.addresses
-        self.kernel = planner.kernel
+        self.module = subject.module
+        self.addresses = subject.addresses
+        self.kernel = subject.function
+        self.context = subject.context
         self.plans = plans
-        self.context = context
-        self.backend = backend_for(context.target)
-        self._taken = used_in(planner.kernel)
+        self.backend = backend_for(self.context.target)
+        self._taken = used_in(self.kernel)
         self._made: dict[tuple[ast.stmt, str], str] = {}
         """The name of each descriptor, by its place and the call that makes it."""
 
@@ -283,9 +279,8 @@ class _Writer:
         tensors = self.context.views[0].tensors
         for plan in self.plans:
             pointer = plan.access.pointer.text
-            if not {pointer, *(a.text for each in plan.conditions for a in each.atoms)} <= set(
-                given
-            ):
+            atoms = (atom for each in plan.conditions for atom in each.atoms)
+            if not {pointer, *(atom.text for atom in atoms)} <= set(given):
                 return []
             rows, width, pitch, step, *offsets = (each.spelled(lookup) for each in plan.conditions)
             arguments = [given[pointer], rows, width, pitch]
@@ -324,11 +319,8 @@ class _Writer:
         """Adds the flag to the autotuner's key, as the two paths differ in shared memory."""
         calls = (each for each in self.kernel.decorator_list if isinstance(each, ast.Call))
         tuners = [each for each in calls if self.module.decorator_name(each) == "triton.autotune"]
-        tuners += [
-            each.autotune
-            for each in tuned_objects.find(self.module)
-            if each.kernel == self.kernel.name
-        ]
+        pairs = tuned_objects.find(self.module)
+        tuners += [each.autotune for each in pairs if each.kernel == self.kernel.name]
         flag = self.editor.quote(FLAG)
         for key in (tuned_objects.arguments(tuner).get("key") for tuner in tuners):
             match key:
@@ -341,10 +333,9 @@ class _Writer:
 
     def _guard(self) -> bool:
         """Has the recorded launches ask for the new path. False if none of them can."""
-        views = self.context.views
         guarded = []
-        for site in launch_edits.recorded_sites(self.module, self.kernel.name, views):
-            given = launch_edits.passed(site, self.kernel, views)
+        for site in launch_edits.recorded_sites(self.module, self.kernel.name, self.context.views):
+            given = launch_edits.passed(site, self.kernel, self.context.views)
             if not (tests := self._tests(given)):
                 continue
             if not self.backend.descriptors_need_scratch:
@@ -355,11 +346,8 @@ class _Writer:
                 continue
             guarded.append(site)
         if guarded:
-            define(
-                self.editor,
-                self.backend.descriptor_helpers,
-                min(guarded, key=lambda s: s.call.lineno).call,
-            )
+            first = min(guarded, key=lambda site: site.call.lineno)
+            define(self.editor, self.backend.descriptor_helpers, first.call)
             launch_edits.declare(self.editor, self.kernel, {FLAG: "False"})
             self._tune_apart()
         return bool(guarded)
@@ -401,7 +389,7 @@ def describe_tiles(subject: Subject) -> Iterator[Match]:
     needs_scratch = backend_for(context.target).descriptors_need_scratch
     if needs_scratch and triton_versions.release(context.target.triton) < (3, 5):
         return
-    planner = DescriptorPlanner(subject.module, kernel, view)
-    plans = list(planner.plans(context.lines))
+    launched = Subject(subject.module, kernel, context)
+    plans = list(DescriptorPlanner(launched).plans())
     if not all(plan.access.stored for plan in plans):
-        yield Match(kernel, lambda editor: _Writer(editor, planner, plans, context).write())
+        yield Match(kernel, lambda editor: _Writer(editor, launched, plans).write())

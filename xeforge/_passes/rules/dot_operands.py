@@ -83,17 +83,16 @@ def _remove(editor: Editor, conversion: ast.expr, inner: ast.expr) -> None:
 
 def _can_choose(flow: Flow, pair: list[ast.expr]) -> bool:
     """Whether lines above the dot can choose its operands' type, and its result keeps its own."""
-    module = flow.module
     statement = flow.module.statement(pair[0])
     nodes = list(ast.walk(statement))
     results = (n.value for n in nodes if isinstance(n, ast.keyword) and n.arg == "out_dtype")
-    dots = [node for node in nodes if operands(module, node)]
+    dots = [node for node in nodes if operands(flow.module, node)]
     return (
         isinstance(statement, ast.Assign | ast.AugAssign | ast.Expr | ast.Return)
-        and not module.lines[statement.lineno - 1][: statement.col_offset].strip()
+        and not flow.module.lines[statement.lineno - 1][: statement.col_offset].strip()
         and not any(isinstance(node, ast.IfExp | ast.BoolOp) for node in nodes)
         and not any(dot in ast.walk(operand) for dot in dots for operand in pair)
-        and all(module.dotted(each).endswith(".float32") for each in results)
+        and all(flow.module.dotted(each).endswith(".float32") for each in results)
     )
 
 

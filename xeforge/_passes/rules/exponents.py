@@ -12,7 +12,7 @@ from xeforge._analysis.flow import Value
 from xeforge._analysis.language import number
 from xeforge._analysis.syntax import factors
 from xeforge._edit.editor import Editor
-from xeforge._passes import conditions
+from xeforge._passes.matching import float64_sources
 from xeforge._passes.rule import Match, Subject, rule
 from xeforge._passes.rules import loops
 
@@ -137,12 +137,11 @@ class _Group:
 
     def close(self) -> list[ast.Name] | None:
         """The reads that need the old unit back, or None if the group cannot be converted."""
-        flow = self.subject.flow
         size = 0
         while size < len(self.nodes) + len(self.values):
             size = len(self.nodes) + len(self.values)
             for value in list(self.values):
-                if not all(self.add_value(j) for j in value.joins if flow.readers(j)):
+                if not all(self.add_value(j) for j in value.joins if self.subject.flow.readers(j)):
                     return None
                 for reader in value.readers:
                     if reader not in self.nodes:
@@ -153,15 +152,14 @@ class _Group:
     @property
     def is_precise(self) -> bool:
         """False if values may be float64, since a scale that is passed has only 32 bits."""
-        subject = self.subject
         if all(number(scale) is not None for scale in self.scales.values()):
             return True
         # What a loop carries keeps its type, so nothing wider can be mixed into it.
         carried = (v for v in self.values if v.merged and isinstance(v.statement, ast.For))
         starts = (value.merged[0].expression for value in carried)
-        if any(each and subject.types.declared(each).element == "fp32" for each in starts):
+        if any(each and self.subject.types.declared(each).element == "fp32" for each in starts):
             return True
-        return not any(conditions.float64_sources(subject, product) for product in self.scales)
+        return not any(float64_sources(self.subject, product) for product in self.scales)
 
     def _is_unitless(self, reader: ast.Name) -> bool:
         above = self.subject.flow.parent(reader)
@@ -169,20 +167,18 @@ class _Group:
             return loops.filling(self.subject, above.comparators[0]) in (0, math.inf, -math.inf)
         return isinstance(above, ast.Attribute) and above.attr in ("dtype", "shape")
 
-
-def _convert(group: _Group, escapes: list[ast.Name], editor: Editor) -> None:
-    subject = group.subject
-    for product, scale in group.scales.items():
-        factor = _LOG2_E if isinstance(product.op, ast.Mult) else _LN_2
-        text = f"{editor.as_operand(editor.excerpt(scale), '*')} * {factor}"
-        editor.replace(scale, text if product in subject.flow.updates else f"({text})")
-    for call in group.exponentials:
-        editor.replace(call.func, editor.tl("exp2"))
-    for reader in escapes:
-        if isinstance(reader.ctx, ast.Load):
-            subject.replace(editor, reader, f"{reader.id} * {_LN_2}")
-        else:
-            editor.insert_above(subject.flow.statement(reader), f"{reader.id} *= {_LN_2}")
+    def convert(self, escapes: list[ast.Name], editor: Editor) -> None:
+        for product, scale in self.scales.items():
+            factor = _LOG2_E if isinstance(product.op, ast.Mult) else _LN_2
+            text = f"{editor.as_operand(editor.excerpt(scale), '*')} * {factor}"
+            editor.replace(scale, text if product in self.subject.flow.updates else f"({text})")
+        for call in self.exponentials:
+            editor.replace(call.func, editor.tl("exp2"))
+        for reader in escapes:
+            if isinstance(reader.ctx, ast.Load):
+                self.subject.replace(editor, reader, f"{reader.id} * {_LN_2}")
+            else:
+                editor.insert_above(self.subject.flow.statement(reader), f"{reader.id} *= {_LN_2}")
 
 
 @rule("fold_into_exp2")
@@ -202,4 +198,4 @@ def fold_into_exp2(subject: Subject) -> Iterator[Match]:
         is_reached = all(map(subject.was_compiled, group.exponentials))
         if rank and is_cheap and is_apart and is_reached and group.is_precise:
             done += group.exponentials
-            yield Match(node, partial(_convert, group, escapes))
+            yield Match(node, partial(group.convert, escapes))

@@ -101,8 +101,7 @@ def _counts_tiles(subject: Subject, atom: Atom, size: str, tile: str, test: ast.
 
 def _guard(subject: Subject, test: ast.Compare) -> Guard | None:
     """What makes a comparison of a tile's indices with a size true in every lane."""
-    addresses = subject.addresses
-    value = addresses.at(test, subject.flow.statement(test))
+    value = subject.addresses.at(test, subject.flow.statement(test))
     if not value or not value.is_mask or len(value.bounds) != 1:
         return None
     (bound,) = value.bounds
@@ -111,14 +110,14 @@ def _guard(subject: Subject, test: ast.Compare) -> Guard | None:
     names = [size.spelled(), *(atom.text for atom in indices)]
     if len(indices) != 1 or not set(names) <= set(subject.parameters):
         return None
-    length, tile = (Polynomial.single(addresses.parameters[name]) for name in names)
+    length, tile = (Polynomial.single(subject.addresses.parameters[name]) for name in names)
     start = bound + size - Polynomial.single(indices[0])
     if size != length or len(start.terms) > 1:
         return None
     is_whole = False
     for atom in start.atoms - tile.atoms:
         own = Polynomial.single(atom)
-        loop = addresses.loops.get(atom)
+        loop = subject.addresses.loops.get(atom)
         is_whole |= start == own and loop == Loop(Polynomial(), size, tile)
         counts = start == own * tile and (loop is None or loop.step == ONE)
         is_whole |= counts and _counts_tiles(subject, atom, names[0], names[1], test)
@@ -131,13 +130,14 @@ def _factor(subject: Subject, guard: Guard) -> int:
 
     It leaves room for the longer tiles that a search may choose.
     """
+    if not subject.context.views:
+        return _LONG_TILE
     size, tile = guard
-    for view in subject.context.views[:1]:
-        known = {**view.scalars, **view.constants}
-        tiles = [t for config in view.declared if (t := config.get(tile) or known.get(tile))]
-        factor = math.gcd(known.get(size) or 1, max([_LONG_TILE, *tiles]))
-        return factor if any(factor % each == 0 for each in tiles) else 0
-    return _LONG_TILE
+    view = subject.context.views[0]
+    known = {**view.scalars, **view.constants}
+    tiles = [t for config in view.declared if (t := config.get(tile) or known.get(tile))]
+    factor = math.gcd(known.get(size) or 1, max([_LONG_TILE, *tiles]))
+    return factor if any(factor % each == 0 for each in tiles) else 0
 
 
 def _unmask(subject: Subject, found: dict[ast.Compare, Guard], editor: Editor) -> None:

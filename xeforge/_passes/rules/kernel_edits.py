@@ -16,8 +16,7 @@ from xeforge._passes.rule import Subject
 def above_comments(editor: Editor, statement: ast.stmt, text: str) -> None:
     """Inserts lines so that a statement keeps the comment above it."""
     line = statement.lineno
-    lines = editor.module.lines
-    while lines[line - 2].startswith(f"{editor.indent(statement)}#"):
+    while editor.module.lines[line - 2].startswith(f"{editor.indent(statement)}#"):
         line -= 1
     editor.insert_above(ast.Pass(lineno=line, col_offset=0), text)
 

@@ -43,11 +43,10 @@ class Elementwise:
         return [role for role in ("element", "offsets", "mask") if role in self.given.values()]
 
     def as_helper(self, editor: Editor, name: str) -> str:
-        subject = self.subject
         jit = editor.require("triton.jit")
         names = {role: self._name(role) for role in self.needs}
         changes = {node: names[role] for node, role in self.given.items()}
-        declared = [editor.excerpt(subject.flow.parameters[each]) for each in self.parameters]
+        declared = [editor.excerpt(self.subject.flow.parameters[each]) for each in self.parameters]
         lines = [editor.excerpt(statement, changes) for statement in self.body]
         lines.append(f"return {editor.excerpt(self.result, changes)}")
         head = ", ".join([*names.values(), *declared])
@@ -63,9 +62,8 @@ class Elementwise:
 
 def _flat_offsets(subject: Subject, store: Access) -> tuple[str, ast.expr, str, str] | None:
     """The pointer, offsets, count and tile of a masked store to `p + id * tile + arange(tile)`."""
-    flow = subject.flow
     statement = subject.flow.statement(store.node)
-    parts = terms(flow.expand(store.given["pointer"]))
+    parts = terms(subject.flow.expand(store.given["pointer"]))
     mask = store.given.get("mask")
     pointers = [part for part in parts if subject.parameter(part)]
     if len(parts) != 2 or len(pointers) != 1 or mask is None:
@@ -80,14 +78,10 @@ def _flat_offsets(subject: Subject, store: Access) -> tuple[str, ast.expr, str, 
     ids = [atom for atom in start.atoms if start == Polynomial.single(atom)]
     if not ids or axis_of(subject, ids[0], statement) != 0:
         return None
-    match flow.expand(mask):
-        case ast.Compare(index, [ast.Lt()], [count]) if flow.same(index, offsets):
-            return (
-                subject.parameter(pointers[0]),
-                offsets,
-                subject.parameter(count),
-                indices[0].text,
-            )
+    match subject.flow.expand(mask):
+        case ast.Compare(index, [ast.Lt()], [count]) if subject.flow.same(index, offsets):
+            pointer, size = map(subject.parameter, (pointers[0], count))
+            return pointer, offsets, size, indices[0].text
     return None
 
 
@@ -162,6 +156,7 @@ class _Fusion:
     """A producer's output, and the elementwise kernel that consumes it next."""
 
     output: StoredOutput
+    producer: Launcher
     consumer: Launcher
     function: Elementwise
     result: ast.Assign
@@ -169,7 +164,7 @@ class _Fusion:
 
     def _layout(self, made: ast.Assign) -> list[object]:
         """Equal for allocations that differ in no more than their dtype."""
-        flow = self.output.launcher.flow
+        flow = self.producer.flow
         call = made.value
         assert isinstance(call, ast.Call)
         given = [(None, each) for each in call.args] + [(k.arg, k.value) for k in call.keywords]
@@ -178,13 +173,12 @@ class _Fusion:
 
     @property
     def has_same_layout(self) -> bool:
-        launcher = self.output.launcher
         made = self.output.made
         call = self.result.value
         assert isinstance(call, ast.Call)
         is_bare = len(self._layout(self.result)) == 2
-        is_like = is_bare and allocation(launcher.module, call) == "empty_like"
-        if is_like and call.args and launcher.flow.expand(call.args[0]) is made.value:
+        is_like = is_bare and allocation(self.producer.module, call) == "empty_like"
+        if is_like and call.args and self.producer.flow.expand(call.args[0]) is made.value:
             return True
         return self._layout(made) == self._layout(self.result)
 
@@ -195,27 +189,26 @@ class _Fusion:
         theirs = _dtype(self.output.made)
         if own is None or ast.unparse(own) == f"{self.output.name}.dtype":
             return None
-        return None if theirs and self.output.launcher.flow.same(own, theirs) else own
+        return None if theirs and self.producer.flow.same(own, theirs) else own
 
     @property
     def has_usable_dtype(self) -> bool:
-        launcher = self.output.launcher
         made = self.output.made
         theirs = _dtype(made)
         is_like = self._layout(made) != self._layout(self.result)
         if (own := self.new_dtype) is None:
             return is_like or _dtype(self.result) is not None or theirs is None
         # Nothing is lost by skipping float32, and the tensor's dtype must matter to nothing else.
-        is_wide = theirs is not None and launcher.module.dotted(theirs) == "torch.float32"
+        is_wide = theirs is not None and self.producer.module.dotted(theirs) == "torch.float32"
         casts = (self.output.subject.called(s.given["value"], "cast") for s in self.output.stores)
         mentions = ast.unparse(self.output.subject.function).count(f"{self.output.parameter}.dtype")
         in_casts = [c for c in casts if c and self.output.parameter in ast.unparse(c["dtype"])]
         return (
             is_wide
             and mentions == len(in_casts)
-            and f"{self.output.name}.dtype" not in ast.unparse(launcher.function)
+            and f"{self.output.name}.dtype" not in ast.unparse(self.producer.function)
             and made.lineno < self.result.lineno
-            and launcher.flow.holds_at(own, made)
+            and self.producer.flow.holds_at(own, made)
         )
 
     @property
@@ -226,27 +219,27 @@ class _Fusion:
         tiles = f"cdiv({self.function.count}, {self.function.tile})"
         if count is None or sizes[:1] != [tiles] or set(sizes[1:]) - {"1"}:
             return False
-        return any(self.output.launcher.counts(count, m) for m in (self.output.made, self.result))
+        return any(self.producer.counts(count, m) for m in (self.output.made, self.result))
 
     @property
     def can_move(self) -> bool:
         """Whether the consumer would do the same at the time of the producer's launch."""
-        launcher = self.output.launcher
-        block = self.output.launcher.neighbours
-        between = block[block.index(launcher.outer) + 1 : block.index(self.consumer.outer)]
+        block = self.producer.neighbours
+        between = block[block.index(self.producer.outer) + 1 : block.index(self.consumer.outer)]
         extras = [self.consumer.arguments.get(name) for name in self.function.parameters]
-        made = {getattr(launcher.made_here(name), "value", None) for name in launcher.arguments}
-        readers = launcher.data_readers(self.result)
+        allocations = map(self.producer.made_here, self.producer.arguments)
+        made = {each.value for each in allocations if each}
+        readers = self.producer.data_readers(self.result)
         early = [each for each in readers if each.lineno < self.consumer.outer.lineno]
         offsets = (self.output.offsets(store) for store in self.output.stores)
         return (
-            all(map(launcher.is_bookkeeping, between))
+            all(map(self.producer.is_bookkeeping, between))
             and len(early) == (1 if self.result is self.output.made else 0)
             and (not extras or self.output.writes_only_new_tensors)
             and all(
                 each is not None
-                and launcher.flow.holds_at(each, launcher.statement)
-                and launcher.origin(each) not in {*made, self.result.value}
+                and self.producer.flow.holds_at(each, self.producer.statement)
+                and self.producer.origin(each) not in {*made, self.result.value}
                 for each in extras
             )
             and all(store.is_plain for store in self.output.stores if self.function.needs[1:])
@@ -256,11 +249,10 @@ class _Fusion:
     def _element(self, editor: Editor, value: ast.expr, rounded: str) -> str:
         if self.new_dtype is None:
             return rounded
-        subject = self.output.subject
-        cast = subject.called(value, "cast")
+        cast = self.output.subject.called(value, "cast")
         if cast and self.output.parameter in ast.unparse(cast["dtype"]):
             value = cast["input"]
-        return f"{subject.text(editor, value)}.to({editor.tl('float32')})"
+        return f"{self.output.subject.text(editor, value)}.to({editor.tl('float32')})"
 
     def edit(self, editor: Editor) -> None:
         output = self.output
@@ -288,7 +280,7 @@ class _Fusion:
         for old, new in names.items():
             argument = editor.excerpt(self.consumer.arguments[old])
             added.append((new, constant if old in fixed else "=None", argument))
-        output.launcher.add_arguments(editor, added)
+        self.producer.add_arguments(editor, added)
         editor.remove_lines(self.consumer.outer)
         first, second = sorted((output.made, self.result), key=lambda made: made.lineno)
         if first is not second:
@@ -315,7 +307,7 @@ def _fusion(output: StoredOutput) -> _Fusion | None:
         return None
     result = consumer.made_here(function.output)
     is_private = len(later) == 1 or result is output.made
-    return _Fusion(output, consumer, function, result) if result and is_private else None
+    return _Fusion(output, launcher, consumer, function, result) if result and is_private else None
 
 
 @rule("fuse_kernels")

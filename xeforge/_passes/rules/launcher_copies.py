@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import math
 from collections.abc import Iterator
 
 from xeforge._core.calls import TensorSpec
@@ -10,12 +11,8 @@ from xeforge._passes.rule import Match, Subject, rule
 
 
 def _is_contiguous(spec: TensorSpec) -> bool:
-    expected = 1
-    for size, stride in reversed(list(zip(spec.shape, spec.strides, strict=True))):
-        if size > 1 and stride != expected:
-            return False
-        expected *= size
-    return True
+    axes = enumerate(zip(spec.shape, spec.strides, strict=True))
+    return all(n <= 1 or stride == math.prod(spec.shape[i + 1 :]) for i, (n, stride) in axes)
 
 
 def _strides_passed(subject: Subject, copy: ast.Call) -> set[str]:

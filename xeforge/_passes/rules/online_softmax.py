@@ -65,20 +65,20 @@ def _maximum(subject: Subject, loop: ast.For) -> _Maximum | None:
     found = loops.results(subject, loop)
     if found != loops.carried(subject, loop) or len(found) != 1:
         return None
-    if loops.starts_at(subject, found[0]) != -math.inf or not (
-        rival := _compared(subject, found[0])
-    ):
+    rival = _compared(subject, found[0])
+    if loops.starts_at(subject, found[0]) != -math.inf or not rival:
         return None
     after = loops.afterwards(found[0])
     if given := subject.called(reduction := flow.expand(rival), "max"):
         return _Maximum(after, reduction, given["input"])
-    for reader in after.readers if flow.readers(after) == after.readers[:1] else ():
-        statement = flow.statement(reader)
-        for value in (
-            flow.made.get(statement, ()) if statement in flow.module.block_of(loop) else ()
-        ):
-            if value.expression and subject.called(value.expression, "max").get("input") is reader:
-                return _Maximum(value, value.expression, rival)
+    readers = flow.readers(after)
+    if len(readers) != 1 or readers != after.readers:
+        return None
+    if (statement := flow.statement(readers[0])) not in flow.module.block_of(loop):
+        return None
+    for value in flow.made.get(statement, ()):
+        if value.expression and subject.called(value.expression, "max").get("input") is readers[0]:
+            return _Maximum(value, value.expression, rival)
     return None
 
 
@@ -98,7 +98,6 @@ def _sum(subject: Subject, running: Value, top: ast.Name) -> _Sum | None:
 
 
 def _join(subject: Subject, first: ast.For, top: _Maximum, total: _Sum, editor: Editor) -> None:
-    flow = subject.flow
     name = top.value.name
     new = subject.fresh(f"new_{name}")
     shift = subject.fresh("shift")
@@ -117,8 +116,8 @@ def _join(subject: Subject, first: ast.For, top: _Maximum, total: _Sum, editor: 
     editor.remove_lines(first)
     if top.value.expression and subject.types.rank(top.reduction) == 0:
         editor.replace(top.reduction, lowest)
-    editor.insert_above(flow.statement(total.top), "\n".join(lines))
-    editor.replace(flow.names(total.top)[0], shift)
+    editor.insert_above(subject.flow.statement(total.top), "\n".join(lines))
+    editor.replace(subject.flow.names(total.top)[0], shift)
 
 
 @rule("join_softmax_passes")

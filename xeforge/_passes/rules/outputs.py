@@ -30,17 +30,16 @@ class StoredOutput:
 
     def offsets(self, store: Access) -> list[ast.expr] | None:
         """The terms that a store adds to the tensor's address, if they still hold there."""
-        subject = self.subject
         flow = self.subject.flow
         left = terms(store.given["pointer"])
         found = []
         for term in left:
             value = flow.of.get(term)
-            if self.parameter not in subject.parameters_behind(term, through_loads=False):
+            if self.parameter not in self.subject.parameters_behind(term, through_loads=False):
                 found.append(term)
             elif value and value.expression:
                 left += terms(value.expression)
-            elif not subject.parameter(term):
+            elif not self.subject.parameter(term):
                 return None
         reads = any(map(flow.reads_memory, found))
         holds = all(flow.holds_at(term, flow.statement(store.node)) for term in found)

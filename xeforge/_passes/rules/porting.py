@@ -29,11 +29,10 @@ def obstacles_at(subject: Subject, kind: str) -> list[ast.expr | ast.stmt | ast.
 
 def libdevice(editor: Editor, function: str) -> str:
     """How to call libdevice. It is imported, as Triton swaps in a GPU's own only for a global."""
-    module = editor.module
-    for name, meaning in module.imports.items():
-        if meaning in (LIBDEVICE, NVIDIA_LIBDEVICE) and module.spell(meaning) == name:
+    for name, meaning in editor.module.imports.items():
+        if meaning in (LIBDEVICE, NVIDIA_LIBDEVICE) and editor.module.spell(meaning) == name:
             return f"{name}.{function}"
-    name = unused("libdevice", used_in(module.tree))
+    name = unused("libdevice", used_in(editor.module.tree))
     renamed = "" if name == "libdevice" else f" as {name}"
     editor.add_import(f"from triton.language.extra import libdevice{renamed}")
     return f"{name}.{function}"
@@ -45,11 +44,8 @@ def _port_import(node: ast.Import | ast.ImportFrom, editor: Editor) -> None:
     if getattr(node, "module", "") == NVIDIA_EXTRAS and len(node.names) > 1:
         others = [alias for alias in node.names if alias.name != "libdevice"]
         own = [alias for alias in node.names if alias.name == "libdevice"]
-        statements = (
-            ast.ImportFrom("triton.language.extra", own, 0),
-            ast.ImportFrom(NVIDIA_EXTRAS, others, 0),
-        )
-        editor.replace(node, "\n".join(map(ast.unparse, statements)))
+        portable = ast.unparse(ast.ImportFrom("triton.language.extra", own, 0))
+        editor.replace(node, f"{portable}\n{ast.unparse(ast.ImportFrom(NVIDIA_EXTRAS, others, 0))}")
     else:
         editor.splice(*editor.span(node), re.sub(r"\bextra\.cuda\b", "extra", editor.source(node)))
 
@@ -75,7 +71,7 @@ def _around(editor: Editor, name: str, is_operand: bool) -> tuple[str, str] | No
         return ("1.0 / (", ")") if is_operand else ("1.0 / ", "")
     if name == "tanh":
         return f"{libdevice(editor, name)}(", ")"
-    return (f"{editor.require(f'triton.language.{name}')}(", ")") if name in _IN_TRITON else None
+    return (f"{editor.tl(name)}(", ")") if name in _IN_TRITON else None
 
 
 def _replace_call(call: ast.Call, editor: Editor) -> None:
@@ -127,10 +123,9 @@ def _to_float32(node: ast.expr, editor: Editor) -> None:
 
 @rule("narrow_fp64", whole_file=True)
 def narrow_fp64(subject: Subject) -> Iterator[Match]:
-    module = subject.module
-    for node in (node for kernel in module.jitted for node in ast.walk(kernel)):
-        is_wide = module.dotted(node) == "triton.language.float64"
-        if is_wide and covers(module.statement(node), subject.context.lines):
+    for node in (node for kernel in subject.module.jitted for node in ast.walk(kernel)):
+        is_wide = subject.module.dotted(node) == "triton.language.float64"
+        if is_wide and covers(subject.module.statement(node), subject.context.lines):
             assert isinstance(node, ast.expr)
             yield Match(node, partial(_to_float32, node))
 
@@ -184,9 +179,8 @@ def _takes_type(editor: Editor, node: ast.AST) -> bool:
 
 
 def _port_name(editor: Editor, node: ast.expr, tensor: str | None) -> None:
-    module = editor.module
     parent = editor.module.parents[node]
-    wrapped = isinstance(parent, ast.Call) and module.dotted(parent.func) == "torch.device"
+    wrapped = isinstance(parent, ast.Call) and editor.module.dotted(parent.func) == "torch.device"
     if tensor is None or not isinstance(node, ast.Constant) or node.value != "cuda":
         editor.replace(node, _either(editor, node, editor.source(node)))
     elif wrapped and isinstance(parent, ast.Call) and len(parent.args) + len(parent.keywords) == 1:

@@ -21,10 +21,9 @@ from xeforge._passes.rules.kernel_edits import (
 
 
 def _writes_between(subject: Subject, first: Access, second: Access) -> list[Access]:
-    flow = subject.flow
     accesses = subject.effects.accesses
     between = accesses[accesses.index(first) : accesses.index(second)]
-    for loop in set(flow.loops(second.node)) - set(flow.loops(first.node)):
+    for loop in set(subject.flow.loops(second.node)) - set(subject.flow.loops(first.node)):
         between += subject.effects.within(loop)
     return [access for access in between if access.writes]
 
@@ -111,10 +110,9 @@ def _can_hoist(subject: Subject, node: ast.AST, loop: ast.For, but: ast.AST | No
 
 def _inlined(subject: Subject, editor: Editor, node: ast.expr, loop: ast.For) -> dict[ast.AST, str]:
     """The text that stands for each name which the loop assigns."""
-    flow = subject.flow
     found = dict[ast.AST, str]()
-    for name in flow.names(node):
-        if flow.varies(name, loop) and (own := flow.of[name].expression):
+    for name in subject.flow.names(node):
+        if subject.flow.varies(name, loop) and (own := subject.flow.of[name].expression):
             text = editor.excerpt(own, _inlined(subject, editor, own, loop))
             found[name] = fit(text, subject.module.parents[name], name)
     return found
@@ -133,13 +131,12 @@ def _runs_at_all(subject: Subject, editor: Editor, bounds: loops.Range) -> str:
 def _hoist(
     subject: Subject, loop: ast.For, bounds: loops.Range, access: Access, editor: Editor
 ) -> None:
-    flow = subject.flow
     load = access.node
-    statement = flow.statement(load)
+    statement = subject.flow.statement(load)
     name = ""
     moved: ast.expr = load
     needs_flag = any(each.writes for each in subject.effects.within(loop))
-    match statement, flow.made.get(statement):
+    match statement, subject.flow.made.get(statement):
         case _ if needs_flag and not subject.is_private:
             pass
         case ast.Assign([ast.Name()], whole), [value] if _can_hoist(subject, whole, loop, load):

@@ -72,7 +72,6 @@ class _Split:
             editor.wrap(value, f"{self.total.name} if {splits} > 1 else ", "")
 
     def edit(self, editor: Editor) -> None:
-        output = self.output
         launcher = self.output.launcher
         subject = self.output.subject
         splits = subject.fresh("SPLITS")
@@ -80,7 +79,7 @@ class _Split:
         self._edit_kernel(editor, splits, stride)
         count = self.count
         parts = launcher.fresh("parts")
-        name = output.name
+        name = self.output.name
         room = 1 << (subject.context.target.cores * _ELEMENTS_A_CORE).bit_length() - 1
         length = editor.as_operand(editor.excerpt(self.length))
         wide = editor.require("torch.float32")
@@ -94,7 +93,7 @@ class _Split:
             f"{parts} = {name}.new_empty(({count}, *{name}.shape), dtype={wide}) "
             f"if {count} > 1 else {name}",
         )
-        editor.replace(launcher.arguments[output.parameter], parts)
+        editor.replace(launcher.arguments[self.output.parameter], parts)
         sizes = [*map(editor.excerpt, launcher.axes), f"{launcher.meta}[{editor.quote(splits)}]"]
         launcher.set_grid(editor, sizes, launcher.meta)
         constant = f": {editor.tl('constexpr')} = 1"
@@ -105,11 +104,10 @@ class _Split:
 
 def _casts(output: StoredOutput) -> tuple[list[str], ast.expr]:
     """The types that the stored value is converted to, and what it is before that."""
-    subject = output.subject
     node = output.stores[0].given["value"]
     types = []
-    while given := subject.called(node := loops.only_use(subject, node), "cast"):
-        types.append(ast.unparse(subject.flow.expand(given.get("dtype", node))))
+    while given := output.subject.called(node := loops.only_use(output.subject, node), "cast"):
+        types.append(ast.unparse(output.subject.flow.expand(given.get("dtype", node))))
         node = given["input"]
     return types, node
 
@@ -138,11 +136,10 @@ def _steps(subject: Subject, loop: ast.For, total: Value) -> dict[str, ast.expr]
 
 
 def _length(output: StoredOutput, bounds: loops.Range) -> ast.expr | None:
-    subject = output.subject
     scalars = output.subject.context.views[0].scalars
     passed = scalars.keys() & output.launcher.arguments.keys()
-    names = sorted(subject.parameters_behind(bounds.stop) & passed)
-    sizes = [name for name in names if name not in constexprs(subject.function)] or names
+    names = sorted(output.subject.parameters_behind(bounds.stop) & passed)
+    sizes = [name for name in names if name not in constexprs(output.subject.function)] or names
     return output.launcher.arguments[max(sizes, key=scalars.__getitem__)] if sizes else None
 
 

@@ -29,9 +29,11 @@ class _Sizes:
     test: str = ""
     """What the grid must pass, for another order to visit the same tiles."""
 
-    def guarded(self, statement: str) -> str:
-        nested = statement.replace("\n", "\n    ")
-        return f"if {self.test}:\n    {nested}" if self.test else statement
+    def swizzle(self, editor: Editor, pair: str) -> str:
+        """The statement that gives a pair of indices their new order."""
+        line = f"{pair} = {editor.tl('swizzle2d')}({pair}, {self.text}, {_GROUP})"
+        nested = line.replace("\n", "\n    ")
+        return f"if {self.test}:\n    {nested}" if self.test else line
 
 
 def _sizes(editor: Editor, flow: Flow, slow: ast.AST, fast: ast.AST) -> _Sizes | None:
@@ -68,7 +70,6 @@ def _named(flow: Flow, node: ast.expr) -> str | None:
 
 def _reorder(editor: Editor, flow: Flow, slow: ast.expr, fast: ast.expr, sizes: _Sizes) -> None:
     body = flow.scope.body
-    swizzle = editor.tl("swizzle2d")
     nodes = [node for node in ast.walk(flow.scope) if isinstance(node, ast.expr)]
     copies = [[n for n in nodes if ast.dump(n) == ast.dump(index)] for index in (slow, fast)]
     statements = [editor.module.statement(node) for node in (slow, fast)]
@@ -80,15 +81,13 @@ def _reorder(editor: Editor, flow: Flow, slow: ast.expr, fast: ast.expr, sizes: 
     is_used_later = all(use.lineno > (body[last].end_lineno or 0) for use in uses)
     if all(names) and sum(map(len, copies)) == 2 and is_used_later:
         pair = f"{names[0]}, {names[1]}"
-        line = f"{pair} = {swizzle}({pair}, {sizes.text}, {_GROUP})"
-        editor.insert_below(body[last], f"{_COMMENT}\n{sizes.guarded(line)}")
+        editor.insert_below(body[last], f"{_COMMENT}\n{sizes.swizzle(editor, pair)}")
         return
     fresh = [unused(wish, used_in(flow.scope)) for wish in ("tile_i", "tile_j")]
     first = next(s for s in body if any(n in copies[0] + copies[1] for n in ast.walk(s)))
     pair = ", ".join(fresh)
-    line = f"{pair} = {swizzle}({pair}, {sizes.text}, {_GROUP})"
     start = f"{pair} = {editor.source(slow)}, {editor.source(fast)}"
-    editor.insert_above(first, f"{_COMMENT}\n{start}\n{sizes.guarded(line)}")
+    editor.insert_above(first, f"{_COMMENT}\n{start}\n{sizes.swizzle(editor, pair)}")
     for name, nodes in zip(fresh, copies, strict=True):
         for node in nodes:
             editor.replace(node, name)

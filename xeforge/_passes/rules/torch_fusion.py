@@ -5,8 +5,6 @@ from __future__ import annotations
 import ast
 import re
 from collections.abc import Iterator, Sequence
-from functools import partial
-from typing import NamedTuple
 
 from xeforge._analysis.effects import Access
 from xeforge._analysis.flow import Value
@@ -41,11 +39,6 @@ _GUARD = '''def _can_fuse(out, *operands):
 _SHAPES = {"number": "None", "row": "{}.shape[-1:]", "whole": "{}.shape"}
 
 
-def _resolve(subject: Subject, node: ast.AST) -> str:
-    dotted = subject.module.dotted(node)
-    return dotted if dotted.startswith("torch.") else ""
-
-
 def _formula(name: str, arguments: torch_ops.Arguments) -> tuple[str, list[ast.expr]]:
     """An operation's formula, which is empty unless it is elementwise, and its operands."""
     formula = torch_ops.OPS[name].formula
@@ -60,11 +53,6 @@ def _formula(name: str, arguments: torch_ops.Arguments) -> tuple[str, list[ast.e
     return formula, [arguments[role] for role in ("x", "y") if role in arguments]
 
 
-class _Step(NamedTuple):
-    code: str
-    ignores_autocast: bool
-
-
 class _Epilogue:
     """The operations on one output of a kernel, and the edit that moves them into the kernel."""
 
@@ -72,9 +60,9 @@ class _Epilogue:
         self.output = output
         self.launcher = output.launcher
         self.subject = output.subject
-        self._resolve = partial(_resolve, self.subject)
         self._shapes = [view.tensors[output.parameter][0] for view in self.subject.context.views]
-        self.steps: list[_Step] = []
+        self.steps: list[tuple[str, bool]] = []
+        """The code of each, and whether autocast leaves its operation alone."""
         self.operands: dict[str, str] = {}
         """The launcher's parameters that it takes, each a `number`, a `row` or a `whole` tensor."""
         self.fused: list[tuple[ast.expr, str]] = []
@@ -82,6 +70,10 @@ class _Epilogue:
         self._current = self.launcher.flow.made[output.made][0]
         self._name = "x"
         self.flag = self.launcher.fresh("fused")
+
+    def _resolve(self, node: ast.AST) -> str:
+        dotted = self.subject.module.dotted(node)
+        return dotted if dotted.startswith("torch.") else ""
 
     def _kind(self, name: str) -> str:
         """The kind of operand that a parameter is in every recorded call, or an empty string."""
@@ -130,7 +122,7 @@ class _Epilogue:
             return ""
         is_reciprocal = op == "div" and are_numbers[0]  # As torch computes `2 / x`.
         code = re.sub(r"\b_(\d)\b", lambda hole: names[int(hole[1])], formula)
-        self.steps.append(_Step(code, torch_ops.OPS[op].ignores_autocast and not is_reciprocal))
+        self.steps.append((code, torch_ops.OPS[op].ignores_autocast and not is_reciprocal))
         return f"y{len(self.steps)}"
 
     def _largest(self, statement: ast.stmt, readers: Sequence[ast.Name]) -> ast.expr | None:
@@ -211,16 +203,14 @@ class _Epilogue:
             if kind != "number":
                 load = f"tl.load({operand}_ptr + {place}, other=0.0)"
                 lines.append(f"{operand}_value = {load}{widen}")
-        *inner, last = (editor.as_operand(step.code) for step in self.steps)
+        *inner, last = (editor.as_operand(code) for code, _ in self.steps)
         if inner:
             lines.append("# torch rounds after each operation.")
         lines += [f"y{n} = {code}.to(kind){widen}" for n, code in enumerate(inner, 1)]
         lines.append(f"return {last}.to(kind)")
         text = "\n    ".join([f"@triton.jit\ndef {name}({', '.join(head)}):", *lines])
         text = spelled(editor, text)
-        if "libdevice." in text:
-            return text.replace("libdevice.", libdevice(editor, ""))
-        return text
+        return text.replace("libdevice.", libdevice(editor, "")) if "libdevice." in text else text
 
     def _edit_kernel(self, editor: Editor) -> None:
         subject = self.subject
@@ -266,7 +256,7 @@ class _Epilogue:
         if "row" in self.operands.values() and not launcher.has_rows(self.output.made):
             # A result with fewer axes than `bias[None, :]` would gain one in torch.
             test += f" and {name}.ndim >= {min(2, *map(len, self._shapes))}"
-        if not all(step.ignores_autocast for step in self.steps):
+        if not all(ignores_autocast for _, ignores_autocast in self.steps):
             autocast = spelled(editor, f"torch.is_autocast_enabled({name}.device.type)")
             test += f"\n{self.flag} = {self.flag} and not {autocast}"
         editor.insert_above(launcher.outer, f"{self.flag} = {test}")

@@ -34,7 +34,7 @@ def _to_widen(subject: Subject, product: ast.BinOp, stride: int) -> list[ast.exp
     return sides[:1]
 
 
-def _widen(subject: Subject, nodes: Sequence[ast.expr], editor: Editor) -> None:
+def _widen(nodes: Sequence[ast.expr], editor: Editor) -> None:
     for node in nodes:
         if isinstance(node, ast.Call):
             editor.wrap(node, "", f".to({editor.tl('int64')})")
@@ -70,4 +70,4 @@ def widen_offsets(subject: Subject) -> Iterator[Match]:
     if found:
         first, name = min(found.values(), key=lambda pair: pair[0].lineno)
         words = {"tensor": name, "elements": f"{extents[name][0]:,}"}
-        yield Match(first, partial(_widen, subject, list(found)) if is_near else None, words)
+        yield Match(first, partial(_widen, list(found)) if is_near else None, words)

@@ -22,7 +22,7 @@ from xeforge._execution.workload.describe import Describer
 from xeforge._runtime import dispatcher, result_cache
 from xeforge._runtime import guards as evaluation
 from xeforge._store import bundles, layouts, saved_calls
-from xeforge._store.keys import file_name
+from xeforge._store.layouts import file_name
 from xeforge._store.results import Results
 
 KERNEL = """

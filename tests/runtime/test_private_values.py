@@ -23,7 +23,7 @@ from xeforge._edit import withheld
 from xeforge._runtime import result_cache
 from xeforge._store import saved_calls, upgrade
 from xeforge._store.corpus import Corpus
-from xeforge._store.keys import storable_kind
+from xeforge._store.layouts import storable_kind
 from xeforge._store.results import Results
 from xeforge._store.saved_calls import spread_of
 

@@ -24,7 +24,7 @@ from xeforge._runtime.keys import Lookup
 from xeforge._runtime.live_source import Decorated
 from xeforge._runtime.notices import Untunable, warn_once
 from xeforge._store import scratch, state, upgrade
-from xeforge._store.keys import storable_kind
+from xeforge._store.layouts import storable_kind
 
 MISSING: Any = object()
 _MAX_VERSIONS = 8

@@ -6,17 +6,24 @@ nothing on disk changes. `tests/store/test_formats.py` checks them against files
 
 import hashlib
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import fields, is_dataclass
 from typing import Any, TypeVar
 
+from xeforge._core.results import Key, Origin
 from xeforge._core.verdicts import Tolerance
+from xeforge._edit import withheld
 from xeforge._store.damaged import LaterFormat
 
 Record = TypeVar("Record")
 _TAGS: dict[type, str] = {}
 _ATTRIBUTES: dict[type, dict[str, str]] = {}
 """For each class, the attribute behind each stored name."""
+_TENSOR = r"\w+\[\d+\](\([\d,+*]*\))?#\d+'?(@host)?"
+_PLAIN = rf"{_TENSOR}|int|int64|float|None|True|False|-?\d{{1,3}}|torch\.\w+"
+_PLAIN_WORD = re.compile(rf"(\w+=({_PLAIN}|\((\d+:({_PLAIN}),?)*\))|grad|torch\.\w+)")
+_OF_A_KERNEL = re.compile(r" grid\[\d\]\([\w,]*\)$")
 
 
 def register(cls: type, tag: str, names: str) -> None:
@@ -92,4 +99,19 @@ def digest(*parts: object) -> str:
     return hashlib.sha256(_spelled(parts).encode(errors="backslashreplace")).hexdigest()[:24]
 
 
+def storable_kind(kind: str) -> str:
+    """Puts a digest in place of a launcher's strings and objects. A kernel's kind stays."""
+    words = kind.split(" ")
+    plain = list(filter(_PLAIN_WORD.fullmatch, words))
+    if plain == words or _OF_A_KERNEL.search(kind):
+        return kind
+    return " ".join([*plain, withheld.marker_of(kind)])
+
+
+def file_name(key: Key) -> str:
+    return f"{key.source}-{checksum(as_json(key))[:24]}"
+
+
 register(Tolerance, "Tolerance", "precision max_error")
+register(Key, "Key", "source allows kind sizes target triton")
+register(Origin, "Origin", "file name digest")

@@ -13,7 +13,7 @@ from xeforge._core.results import Key, Origin, Result
 from xeforge._edit import withheld
 from xeforge._edit.writing import write_atomically
 from xeforge._store import damaged, layouts, state
-from xeforge._store.keys import file_name, storable_kind
+from xeforge._store.layouts import file_name, storable_kind
 
 FORMAT = 2
 FORMAT_1_HEADER = re.compile(rb'\{\s*"format": 1,')

@@ -16,7 +16,7 @@ from xeforge._core.errors import InputError
 from xeforge._core.results import Key, Origin
 from xeforge._edit import withheld
 from xeforge._edit.writing import write_atomically
-from xeforge._store import damaged, keys, layouts, state
+from xeforge._store import damaged, layouts, state
 
 FORMAT = 2
 _LARGEST_EXPONENT = 126
@@ -196,7 +196,7 @@ def without_strings(saved: SavedCall, withholder: withheld.Withholder) -> SavedC
 def from_format_1(saved: SavedCall) -> tuple[SavedCall, set[withheld.Text]]:
     """The call in the present format, and the private values that were taken out of it."""
     withholder = withheld.Withholder(saved.text, [origin.file for origin in saved.origins])
-    key = replace(saved.key, kind=keys.storable_kind(saved.key.kind))
+    key = replace(saved.key, kind=layouts.storable_kind(saved.key.kind))
     return without_strings(replace(saved, key=key), withholder), withholder.hidden
 
 
@@ -246,7 +246,7 @@ def decode(data: bytes) -> tuple[int, SavedCall]:
 
 
 def path_of(key: Key) -> Path:
-    return state.folder() / "calls" / f"{keys.file_name(key)}.npz"
+    return state.folder() / "calls" / f"{layouts.file_name(key)}.npz"
 
 
 def paths() -> list[Path]:

@@ -21,7 +21,7 @@ from xeforge._edit import withheld
 from xeforge._edit.withheld import Text, Withholder
 from xeforge._edit.writing import write_atomically
 from xeforge._store import layouts, results, state
-from xeforge._store.keys import file_name
+from xeforge._store.layouts import file_name
 
 _COPIED_GLOBAL = re.compile(r"^[ +-]?\w+ = (.*'.*)$", re.MULTILINE)
 """A global that format 1 copied in beside a function, perhaps as a diff or an LLM quoted it."""

@@ -26,6 +26,10 @@ from xeforge._core.verdicts import Status, Verdict
 FORMAT = 1
 
 
+def _fields(record: object, *names: str) -> dict[str, Any]:
+    return {name: getattr(record, name) for name in names}
+
+
 def _time(time: Time | None) -> float | None:
     return round(time.microseconds, 3) if time else None
 
@@ -34,16 +38,8 @@ def _verdict(verdict: Verdict) -> dict[str, Any]:
     return {
         "name": verdict.operation,
         "verdict": verdict.status.value,
-        "reason": verdict.reason,
-        "input": verdict.input,
-        "devices": verdict.devices,
-        "checked": verdict.checked,
-        "dropped": verdict.dropped,
-        "domain": verdict.domain,
-        "other_sizes": verdict.other_sizes,
-        "never_ran": verdict.never_ran,
-        "warnings": verdict.warnings,
-        "error": verdict.error,
+        **_fields(verdict, "reason", "input", "devices", "checked", "dropped", "domain"),
+        **_fields(verdict, "other_sizes", "never_ran", "warnings", "error"),
     }
 
 
@@ -63,17 +59,9 @@ def _config(config: ConfigReport, basis: str) -> dict[str, Any]:
     if facts is None:
         return found
     return found | {
-        "compiler": facts.compiler,
-        "problem": facts.problem,
-        "registers": facts.registers,
-        "spill_bytes": facts.spill_bytes,
-        "shared_bytes": facts.shared_bytes,
-        "load_bits": facts.load_bits,
-        "matrix_instructions": facts.matrix_instructions,
-        "block_loads": facts.block_loads,
-        "instructions": facts.instructions,
-        "simd_width": facts.simd_width,
-        "other_version": facts.other_version,
+        **_fields(facts, "compiler", "problem", "registers", "spill_bytes", "shared_bytes"),
+        **_fields(facts, "load_bits", "matrix_instructions", "block_loads", "instructions"),
+        **_fields(facts, "simd_width", "other_version"),
     }
 
 
@@ -93,19 +81,12 @@ def _roofline(roofline: Roofline | None) -> dict[str, Any] | None:
 def operation_fields(operation: OperationReport) -> dict[str, Any]:
     timed = operation.before or operation.after
     return {
-        "name": operation.name,
-        "changed": operation.changed,
-        "ported": operation.ported,
-        "basis": operation.basis,
+        **_fields(operation, "name", "changed", "ported", "basis"),
         "speedup": operation.speedup and round(operation.speedup, 3),
         "on": timed.on if timed else None,
         "before_us": _time(operation.before),
         "after_us": _time(operation.after),
-        "calls": operation.calls,
-        "declined": operation.declined,
-        "failed": operation.failed,
-        "reason": operation.reason,
-        "notes": operation.notes,
+        **_fields(operation, "calls", "declined", "failed", "reason", "notes"),
         "verification": operation.verdict and _verdict(operation.verdict),
         "findings": [asdict(finding) for finding in operation.findings],
         "steps": [_step(step) for step in operation.steps],
@@ -122,20 +103,14 @@ def operation_fields(operation: OperationReport) -> dict[str, Any]:
 
 def _launches(launches: Sequence[LaunchReport], basis: str) -> list[dict[str, Any]]:
     return [
-        {
-            "kernel": each.kernel,
-            "call": each.call,
-            "configs": [_config(c, basis) for c in each.configs],
-        }
+        _fields(each, "kernel", "call") | {"configs": [_config(c, basis) for c in each.configs]}
         for each in launches
     ]
 
 
 def _explained(operation: Explained) -> dict[str, Any]:
     return {
-        "name": operation.name,
-        "calls": operation.calls,
-        "basis": operation.basis,
+        **_fields(operation, "name", "calls", "basis"),
         "on": operation.time and operation.time.on,
         "time_us": _time(operation.time),
         "reason": operation.reason,
@@ -161,10 +136,7 @@ def _run_fields(report: Report | ProjectReport) -> dict[str, Any]:
 
 def optimized(report: Report) -> bytes:
     document = {
-        "file": report.file,
-        "target": report.target,
-        "device": report.device,
-        "triton": report.triton,
+        **_fields(report, "file", "target", "device", "triton"),
         "written_for_triton": report.written_for,
         "findings": [asdict(finding) for finding in report.findings],
         "operations": [operation_fields(operation) for operation in report.operations],
@@ -175,9 +147,7 @@ def optimized(report: Report) -> bytes:
 def ported(report: ProjectReport) -> bytes:
     operations = ((op, each.file) for each in report.reports for op in each.operations)
     document = {
-        "folder": report.folder,
-        "target": report.target,
-        "device": report.device,
+        **_fields(report, "folder", "target", "device"),
         "written_for_triton": report.written_for,
         "operations": [operation_fields(op) | {"file": file} for op, file in operations],
         "kernels": list(map(asdict, report.kernels)),
@@ -197,8 +167,7 @@ def together(reports: Sequence[Report]) -> bytes:
 
 def explained(explanation: Explanation) -> bytes:
     document = {
-        "file": explanation.file,
-        "target": explanation.target,
+        **_fields(explanation, "file", "target"),
         "operations": [_explained(operation) for operation in explanation.operations],
         "findings": [asdict(finding) for finding in explanation.findings],
         "notes": explanation.notes,

@@ -81,12 +81,11 @@ class ChartPoint:
 
 
 def points_of(reports: Iterable[Report]) -> list[ChartPoint]:
-    return [
-        ChartPoint(op.name, op.after, op.roofline_after, before if op.rewritten else None)
-        for report in reports
-        for op in report.operations
-        for before in [ChartPoint(op.name, op.before, op.roofline_before)]
-    ]
+    points = []
+    for op in (op for report in reports for op in report.operations):
+        before = ChartPoint(op.name, op.before, op.roofline_before) if op.rewritten else None
+        points.append(ChartPoint(op.name, op.after, op.roofline_after, before))
+    return points
 
 
 @dataclass(frozen=True)
@@ -168,7 +167,8 @@ def progress(search: SearchReport) -> ProgressChart | None:
     best = [(x(0 if search.original_us else timed[0][0]), y(least))]
     for number, _, time in timed:
         if time < least:
-            best += [(x(number), y(least)), (x(number), y(least := time))]
+            best += [(x(number), y(least)), (x(number), y(time))]
+            least = time
     spots = [((x(number), y(time)), trial) for number, trial, time in timed]
     return ProgressChart(x, y, spots, [*best, (x.end, y(least))])
 
@@ -180,12 +180,6 @@ class Line:
     findings: Sequence[Finding]
 
 
-@dataclass(frozen=True)
-class Stretch:
-    lines: Sequence[Line]
-    is_folded: bool
-
-
 def findings_of(report: Report | Explanation) -> list[Finding]:
     return [*(each for op in report.operations for each in op.findings), *report.findings]
 
@@ -195,8 +189,8 @@ def distinct(launches: Iterable[LaunchReport]) -> list[LaunchReport]:
     return list({repr(launch): launch for launch in launches}.values())
 
 
-def annotated(text: str, findings: Iterable[Finding]) -> Iterator[Stretch]:
-    """Long stretches with no finding near are folded. A finding with no line here goes on top."""
+def annotated(text: str, findings: Iterable[Finding]) -> Iterator[tuple[list[Line], bool]]:
+    """Stretches of lines, each with whether it is folded. A finding with no line goes on top."""
     texts = [line.rstrip("\r\n") for line in split_lines(text)] or [""]
     at: dict[int, dict[tuple[str, str], Finding]] = defaultdict(dict)
     for each in findings:
@@ -205,7 +199,7 @@ def annotated(text: str, findings: Iterable[Finding]) -> Iterator[Stretch]:
     lines = (Line(n, line, list(at.get(n, {}).values())) for n, line in enumerate(texts, 1))
     for is_near, group in itertools.groupby(lines, lambda line: line.number in near):
         own = list(group)
-        yield Stretch(own, not is_near and len(own) >= _LEAST_FOLDED)
+        yield own, not is_near and len(own) >= _LEAST_FOLDED
 
 
 def marked(diff: str) -> list[tuple[str, str]]:

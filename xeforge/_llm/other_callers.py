@@ -108,13 +108,7 @@ def _renamed(module: Module, names: dict[str, str], within: Collection[ast.stmt]
     return index(editor.result())
 
 
-def _with_copies(
-    before: Module,
-    after: Module,
-    copied: Collection[str],
-    public: Collection[str],
-    launchers: Collection[str],
-) -> str:
+def _with_copies(before: Module, after: Module, copied: set[str], users: set[ast.stmt]) -> str:
     """The edited source with each definition as it was before, and its edited copy below it."""
     taken = {*after.mentions, *bound_by(after.tree.body)}
     names = {}
@@ -123,8 +117,6 @@ def _with_copies(
         while f"{name}_v{version}" in taken:
             version += 1
         names[name] = f"{name}_v{version}"
-    users = {node for n, node in _definitions(after).items() if n in copied or n not in public}
-    users |= {after.functions[name] for name in launchers if name in after.functions}
     renamed = _renamed(after, names, users)
     editor = Editor(renamed)
     old = _definitions(before)
@@ -151,4 +143,8 @@ def checked(
     copied = _to_copy(before, after, public, launchers)
     added = before.kernels.keys() - public
     structure.check(before, after, copied | added, target)
-    return _with_copies(before, after, copied, public, launchers) if copied else after.text
+    if not copied:
+        return after.text
+    users = {node for n, node in _definitions(after).items() if n in copied or n not in public}
+    users |= {after.functions[name] for name in launchers if name in after.functions}
+    return _with_copies(before, after, copied, users)

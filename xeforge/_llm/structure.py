@@ -83,8 +83,8 @@ def _unseen(before: Module, after: Module) -> Iterator[str]:
     for name, old in before.functions.items():
         new = after.functions.get(name, old)
         if old in before.jitted:
-            is_plain = new is not old and new not in after.jitted
-            yield from [f"{name} is no longer a @triton.jit function"] * is_plain
+            if new is not old and new not in after.jitted:
+                yield f"{name} is no longer a @triton.jit function"
             continue
         if [*map(ast.dump, old.decorator_list)] != [*map(ast.dump, new.decorator_list)]:
             yield f"the decorators of {name} must stay as they are"

@@ -19,7 +19,7 @@ from xeforge._backends import catalogue
 from xeforge._backends.intel import ocloc, toolchain
 from xeforge._core.evidence import Finding, LaunchView
 from xeforge._core.settings import Settings
-from xeforge._driver.context import open_context
+from xeforge._driver.session import open_context
 from xeforge._execution.workload.record import Workload
 from xeforge._passes.library import patterns
 from xeforge._passes.rule import RewriteContext

@@ -13,7 +13,7 @@ from pathlib import Path
 from xeforge._analysis.files import SourceFile
 from xeforge._backends import catalogue
 from xeforge._core.settings import Settings
-from xeforge._driver.context import Context, open_context
+from xeforge._driver.session import Context, open_context
 from xeforge._execution.workload.record import Workload
 
 ROOT = Path(__file__).resolve().parents[2]

@@ -25,7 +25,7 @@ from xeforge._autotune.exploration import SearchSetup
 from xeforge._autotune.tuner import Tuner, Tuning
 from xeforge._core.calls import Config
 from xeforge._core.settings import Settings
-from xeforge._driver.context import open_context
+from xeforge._driver.session import open_context
 from xeforge._driver.workspace import Workspace
 from xeforge._perf.launch_analyzer import LaunchAnalyzer, Use
 

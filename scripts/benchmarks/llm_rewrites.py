@@ -17,7 +17,7 @@ from xeforge._analysis.files import SourceFile
 from xeforge._core.settings import Settings
 from xeforge._core.verdicts import Status, Verdict
 from xeforge._driver.compare import compare
-from xeforge._driver.context import open_context
+from xeforge._driver.session import open_context
 
 ROUNDS = range(1, 9)
 PROBLEMS = {

@@ -16,10 +16,10 @@ from xeforge._analysis.index import Module, constexprs, index, parameters
 from xeforge._backends import catalogue
 from xeforge._core.evidence import Finding, LaunchView
 from xeforge._core.settings import Settings
-from xeforge._driver.context import open_context
 from xeforge._driver.diagnosis import Diagnosis, suitable
 from xeforge._driver.evaluator import Candidate
 from xeforge._driver.policies import EditPolicy
+from xeforge._driver.session import open_context
 from xeforge._driver.workspace import Workspace
 from xeforge._passes import library
 from xeforge._passes.pattern import Pattern

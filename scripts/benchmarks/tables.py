@@ -18,7 +18,7 @@ from benchmarks import bundled
 from xeforge._analysis.files import SourceFile
 from xeforge._core.calls import Operation
 from xeforge._core.settings import Settings
-from xeforge._driver.context import open_context
+from xeforge._driver.session import open_context
 from xeforge._perf.launch_analyzer import LaunchAnalyzer, Use
 
 MATMULS = ("moving", "masked")

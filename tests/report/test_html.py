@@ -11,7 +11,7 @@ from xeforge._core import project
 from xeforge._core.evidence import Finding, Time
 from xeforge._core.reports import Report, Step
 from xeforge._driver.explain import explain
-from xeforge._driver.optimize import optimize
+from xeforge._driver.optimize import FileOptimizer
 from xeforge._report import html
 
 HOSTILE = (
@@ -45,7 +45,7 @@ def show(browser, tmp_path):
 def results(tmp_path_factory):
     call = f'scale(torch.ones(1 << 25, device="cuda"))  # {HOSTILE}\n'
     with opened(write(tmp_path_factory.mktemp("run") / "k.py", SCALE, call)) as context:
-        return optimize(context), explain(context)
+        return FileOptimizer(context).optimize(), explain(context)
 
 
 def measured(report):
@@ -62,11 +62,11 @@ def measured(report):
 def test_a_report_survives_being_stored(results):
     adapter = TypeAdapter(Report)
     loaded = adapter.validate_json(adapter.dump_json(results[0]))
-    assert html.optimized(loaded) == html.optimized(results[0])
+    assert html.page(loaded) == html.page(results[0])
 
 
 def test_a_run_shows_its_roofline_findings_candidates_and_trials(show, results):
-    page, (operation,) = show(html.optimized(results[0])), results[0].operations
+    page, (operation,) = show(html.page(results[0])), results[0].operations
     before, after = page.each(".roofline circle", "e.cy.baseVal.value")
     assert before > after and operation.roofline_before.shares["memory"] < 0.5
     assert 0.7 < operation.roofline_after.shares["memory"] <= 1
@@ -83,7 +83,7 @@ def test_a_run_shows_its_roofline_findings_candidates_and_trials(show, results):
 def test_measured_and_predicted_figures_look_different(show, results):
     looks = []
     for report in (results[0], measured(results[0])):
-        page, style = show(html.optimized(report)), "getComputedStyle(e)"
+        page, style = show(html.page(report)), "getComputedStyle(e)"
         figures = page.each("#operations td span[title]", f"{style}.borderStyle")
         looks.append((figures, page.each(".roofline .after", f"{style}.fill == {style}.stroke")))
     assert looks == [(["dashed"] * 3, [False]), (["none"] * 3, [True])]
@@ -94,7 +94,7 @@ def test_a_models_words_stay_text(show, results, monkeypatch):
     step = Step("dtype", "model", "k", False, f"{HOSTILE} made<up>key\u202e", "model", diff=HOSTILE)
     finding = Finding(HOSTILE, 999, f"`{HOSTILE}` {HOSTILE}", HOSTILE, severity=HOSTILE)
     operation = replace(results[0].operations[0], name=HOSTILE, steps=[step], findings=[finding])
-    page = show(html.optimized(replace(results[0], file=HOSTILE, operations=[operation])))
+    page = show(html.page(replace(results[0], file=HOSTILE, operations=[operation])))
     assert page.each(".dropped summary")[0].endswith(f"{HOSTILE} ***?")
     assert page.each(".dropped .diff") == page.each("svg .label") == [HOSTILE]
     assert page.each(".finding code") == [HOSTILE]
@@ -102,7 +102,7 @@ def test_a_models_words_stay_text(show, results, monkeypatch):
 
 
 def test_an_explanation_has_its_page(show, results):
-    page = show(html.explained(results[1]))
+    page = show(html.page(results[1]))
     assert len(page.each(".roofline circle")) == 1 and "BLOCK=32" in page.each(".operation td")[0]
 
 
@@ -111,7 +111,7 @@ def test_a_ports_hotspots_sort_by_value(show, results):
     times = {"b": 900.0, "scale": 20_000.0, "c": 1_100.0}
     times = {name: Time(time, "predicted", "h100") for name, time in times.items()}
     whole = project.ProjectReport("src", "h100", "interpreter", "3.9", [report])
-    assert show(html.ported(replace(whole, reports=[]))).each("#hotspots") == []
+    assert show(html.page(replace(whole, reports=[]))).each("#hotspots") == []
     whole.hotspots = [
         project.Hotspot(name, report.file, 1, "operation", 1, time, time.microseconds / 22e3, True)
         for name, time in times.items()
@@ -124,7 +124,7 @@ def test_a_ports_hotspots_sort_by_value(show, results):
     choice = project.Choice("scale", option, [project.Option("exact", 9.0), option])
     whole.planning = project.Planning([choice], 1e-3, 2, [agent], {"plan": times["c"]})
     whole.changes = [project.FileChange("k.py", report.original, report.text)]
-    page, orders = show(html.ported(whole)), []
+    page, orders = show(html.page(whole)), []
     for column in (None, 5, 5, 1):
         page.each(f"#hotspots th:nth-child({column or 99}) button", "e.click()")
         orders.append("".join(name[0] for name in page.each("#hotspots td:first-child")))

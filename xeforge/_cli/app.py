@@ -10,15 +10,7 @@ import typer
 from typer import Option
 from typer.core import TyperCommand
 
-from xeforge._cli import patterns
-from xeforge._cli.corpus import corpus
-from xeforge._cli.doctor import doctor
-from xeforge._cli.explain import explain
-from xeforge._cli.export import export
-from xeforge._cli.optimize import optimize
-from xeforge._cli.port import port
-from xeforge._cli.setup import setup
-from xeforge._cli.verify import verify
+from xeforge._cli import corpus, doctor, explain, export, optimize, patterns, port, setup, verify
 from xeforge._core import private
 from xeforge._core.errors import DiskFull, Fatal, XeforgeError
 from xeforge._core.version import __version__
@@ -38,14 +30,15 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (optimize, port, verify):
+for command in (optimize.optimize, port.port, verify.verify):
     app.command(cls=_WithWorkload)(command)
-app.command(cls=_WithWorkload, short_help="Show FILE's roofline, findings and configs.")(explain)
-app.command(short_help="Write the decorator's stored results as a bundle.")(export)
+_EXPLAIN = "Show FILE's roofline, findings and configs."
+app.command(cls=_WithWorkload, short_help=_EXPLAIN)(explain.explain)
+app.command(short_help="Write the decorator's stored results as a bundle.")(export.export)
 app.add_typer(patterns.app, name="patterns")
-app.command(short_help="Show each pattern's wins, or export every attempt.")(corpus)
-app.command(short_help="Install Intel's compiler and CPU runtime.")(setup)
-app.command(short_help="Show what works here, and how to mend the rest.")(doctor)
+app.command(short_help="Show each pattern's wins, or export every attempt.")(corpus.corpus)
+app.command(short_help="Install Intel's compiler and CPU runtime.")(setup.setup)
+app.command(short_help="Show what works here, and how to mend the rest.")(doctor.doctor)
 
 
 def _print_version(wanted: bool) -> None:

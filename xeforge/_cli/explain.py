@@ -10,7 +10,6 @@ from typer import Argument
 from xeforge._analysis.files import SourceFile
 from xeforge._cli import options
 from xeforge._core import settings
-from xeforge._edit import outputs
 
 
 def explain(
@@ -31,13 +30,12 @@ def explain(
     """Show each operation's place on the roofline, its findings and its configs. It only reads."""
     from xeforge._driver import explain as pipeline
     from xeforge._driver import specs
-    from xeforge._driver.context import open_context
+    from xeforge._driver.session import open_context
     from xeforge._report import json_report, terminal
 
     chosen = settings.resolve(**options.flags(cli))
     source = SourceFile.read(file)
-    options.check_report_path(json, file, spec, *chosen.profiles)
-    options.check_report_path(html, file, spec, json, *chosen.profiles, kind=outputs.PAGE)
+    options.check_report_path(json, file, spec, *chosen.profiles, html=html)
     with specs.opened(spec, variant, source, cli.obj) as run:
         command = run.command if run else cli.obj
         with open_context(source, command, chosen, terminal.progress, reading=True) as context:
@@ -46,9 +44,6 @@ def explain(
         found = replace(found, notes=[*run.notes, *run.rate(found), *found.notes])
     terminal.output(terminal.explanation_lines(found))
     options.write_report(json, json_report.explained(found))
-    if html:
-        from xeforge._report import html as page
-
-        outputs.PAGE.write(html, page.explained(found))
+    options.write_page(html, found)
     if found.failure:
         raise found.failure.error()

@@ -102,9 +102,9 @@ def optimize(
     verbose: options.Verbose = False,
 ) -> None:
     """Print a verified, tuned diff for FILE. The workload is FILE, or a command after `--`."""
-    from xeforge._driver import optimize as pipeline
     from xeforge._driver import specs
-    from xeforge._driver.context import open_context
+    from xeforge._driver.optimize import FileOptimizer, client_for
+    from xeforge._driver.session import open_context
     from xeforge._report import json_report, terminal
 
     if output and write:
@@ -121,16 +121,15 @@ def optimize(
         check_writable(file)
     if output:
         _check_output(output, source, cli.obj)
-    options.check_report_path(json, file, output, spec, *chosen.profiles)
-    options.check_report_path(html, file, output, spec, json, *chosen.profiles, kind=outputs.PAGE)
+    options.check_report_path(json, file, output, spec, *chosen.profiles, html=html)
     with contextlib.ExitStack() as stack:
-        client = stack.enter_context(pipeline.client_for(chosen))
+        client = stack.enter_context(client_for(chosen))
         run = stack.enter_context(specs.opened(spec, variant, source, cli.obj))
         command = run.command if run else cli.obj
         context = stack.enter_context(open_context(source, command, chosen, terminal.progress))
         if run:
             run.check_original(context)
-        report = pipeline.optimize(context, client, run.check_result if run else None)
+        report = FileOptimizer(context, client).optimize(run.check_result if run else None)
     if run:
         report.notes = [*run.notes, *run.rate(report), *report.notes]
     # The diff comes first, so that a refused write loses no work.
@@ -141,9 +140,6 @@ def optimize(
     if output or write:
         write_source(source, report.text, output)
     options.write_report(json, json_report.optimized(report))
-    if html:
-        from xeforge._report import html as page
-
-        outputs.PAGE.write(html, page.optimized(report))
+    options.write_page(html, report)
     if report.failure:
         raise report.failure.error()

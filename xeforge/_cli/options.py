@@ -131,16 +131,22 @@ def flags(cli: typer.Context) -> dict[str, Any]:
     return {name: value for name, value in given.items() if value not in (None, ())}
 
 
-def check_report_path(
-    path: Path | None, *sources: Path | None, kind: outputs.OutputKind = outputs.REPORT
-) -> None:
+def check_report_path(json: Path | None, *sources: Path | None, html: Path | None = None) -> None:
     """Refuses a path that cannot be written, or is one of the run's inputs or other outputs."""
-    if path is not None:
-        if path.resolve() in {source.resolve() for source in sources if source}:
-            raise InputError(f"the report would overwrite {path}")
-        kind.check(path)
+    for path, kind, others in ((json, outputs.REPORT, ()), (html, outputs.PAGE, (json,))):
+        if path is not None:
+            if path.resolve() in {other.resolve() for other in (*sources, *others) if other}:
+                raise InputError(f"the report would overwrite {path}")
+            kind.check(path)
 
 
 def write_report(path: Path | None, data: bytes) -> None:
     if path is not None:
         outputs.REPORT.write(path, data)
+
+
+def write_page(path: Path | None, report: Any) -> None:
+    if path is not None:
+        from xeforge._report import html
+
+        outputs.PAGE.write(path, html.page(report))

@@ -9,7 +9,6 @@ from typer import Argument, Option
 from xeforge._cli import options
 from xeforge._core import settings
 from xeforge._core.settings import Scope, size_in_bytes
-from xeforge._edit import outputs
 
 
 def port(
@@ -68,25 +67,20 @@ def port(
     globs = (include or (), exclude or ())
     memory = size_in_bytes(max_memory)
     scope = Scope(folder, *globs, include_unreached, hot, offload, memory, agents)
-    options.check_report_path(json, spec)
-    options.check_report_path(html, json, spec, kind=outputs.PAGE)
+    options.check_report_path(json, spec, html=html)
     if commit.recover():
         terminal.progress("an earlier --write was cut short, and is now finished")
     with specs.opened(spec, variant, None, cli.obj) as run:
-        ported = port_codebase.port(
-            scope, run.command if run else cli.obj, chosen, terminal.progress
-        )
+        command = run.command if run else cli.obj
+        report, edits = port_codebase.port(scope, command, chosen, terminal.progress)
     if run:
-        ported.report.notes[:0] = run.notes
+        report.notes[:0] = run.notes
     # The patch comes first, so that a refused write loses no work.
-    terminal.patch(b"".join(source.diff(text, source.shown) for source, text in ported.edits))
-    terminal.ported(ported.report)
-    options.write_report(json, json_report.ported(ported.report))
-    if html:
-        from xeforge._report import html as page
-
-        outputs.PAGE.write(html, page.ported(ported.report))
-    if write and ported.edits:
-        commit.write_all(ported.edits)
-    if ported.report.failure:
-        raise ported.report.failure.error()
+    terminal.patch(b"".join(source.diff(text, source.shown) for source, text in edits))
+    terminal.ported(report)
+    options.write_report(json, json_report.ported(report))
+    options.write_page(html, report)
+    if write and edits:
+        commit.write_all(edits)
+    if report.failure:
+        raise report.failure.error()

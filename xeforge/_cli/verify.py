@@ -42,7 +42,7 @@ def verify(
     """Check that CANDIDATE computes what ORIGINAL does. Exit 0: yes. 1: no. 2: cannot tell."""
     from xeforge._driver import specs
     from xeforge._driver.compare import compare
-    from xeforge._driver.context import open_context
+    from xeforge._driver.session import open_context
     from xeforge._report import json_report, terminal
 
     check_choice("domain", domain, _DOMAINS)

@@ -230,6 +230,11 @@ class Operation:
     """For one with no kernel: the quickest that each call ran in the workload, by its `outline`."""
 
     @property
+    def count(self) -> int:
+        """How often the workload called it."""
+        return sum(call.count for call in self.calls)
+
+    @property
     def kernels(self) -> frozenset[str]:
         return frozenset(launch.kernel for call in self.calls for launch in call.launches)
 

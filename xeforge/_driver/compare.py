@@ -12,7 +12,7 @@ from xeforge._core.calls import Operation
 from xeforge._core.errors import XeforgeError
 from xeforge._core.verdicts import Status, Verdict
 from xeforge._driver import operations
-from xeforge._driver.context import Context
+from xeforge._driver.session import Context
 from xeforge._edit import changes
 from xeforge._edit.slicing import launch_alone, surroundings
 from xeforge._execution.workload.variant import Variant

@@ -142,26 +142,24 @@ def staleness(
         if each.is_format_1
     ]
     version = _release(triton)
-    entries: list[tuple[str, str, str, Result | Patch]] = [
-        *((each.name, each.key.target, each.key.triton, each) for each in results),
-        *((each.name, each.target, each.triton, each) for each in patches),
-    ]
-    for name, _, _, each in entries:
+    entries: list[Result | Patch] = [*results, *patches]
+    for each in entries:
         if moved := origins.changed(each.origins):
             file = os.path.relpath(moved.file)
-            problems.append(f"{name}: {moved.name or 'the code'} has changed in {file}")
+            problems.append(f"{each.name}: {moved.name or 'the code'} has changed in {file}")
         elif not each.origins:
-            progress(f"{name} was defined in no file, so its source is not checked")
-    if version and version not in (versions := {own for _, _, own, _ in entries}):
+            progress(f"{each.name} was defined in no file, so its source is not checked")
+    places: list[Key | Patch] = [*(result.key for result in results), *patches]
+    if version and version not in (versions := {place.triton for place in places}):
         problems.append(f"it is for Triton {', '.join(sorted(versions))}, and not for {version}")
-    held = sorted({target for _, target, _, _ in entries})
+    held = sorted({place.target for place in places})
     problems += [f"it has nothing for {target}" for target in targets if target not in held]
     keys = {each.key for each in results}
     wanted = [(each.name, each.key) for each in _stored(targets or held, version)]
     failed = {each.key for each in Results().of() if each.failed_at}
     for saved in current_calls(progress).values():
         wanted += [(saved.name, replace(saved.key, target=t, triton=version)) for t in held]
-    lacking = ((name, key) for name, key in wanted if key not in keys and key not in failed)
-    for name, key in lacking:
-        problems.append(f"{name}: it lacks a call that was seen here, for {key.target}")
+    for name, key in wanted:
+        if key not in keys and key not in failed:
+            problems.append(f"{name}: it lacks a call that was seen here, for {key.target}")
     return list(dict.fromkeys(problems))

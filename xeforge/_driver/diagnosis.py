@@ -14,11 +14,10 @@ from xeforge._backends.profiler import Digest
 from xeforge._core.calls import Config, Operation
 from xeforge._core.errors import XeforgeError
 from xeforge._core.evidence import Finding
-from xeforge._driver.context import Context
-from xeforge._driver.session import env_filter_for
+from xeforge._driver.session import Context, env_filter_for
 from xeforge._edit import changes
 from xeforge._execution.workload import selection
-from xeforge._passes.pattern import Pattern
+from xeforge._passes.pattern import Pattern, Proposal
 from xeforge._passes.rule import RewriteContext
 from xeforge._perf.findings import diagnose
 from xeforge._perf.launch_analyzer import LaunchAnalyzer, Use
@@ -62,18 +61,15 @@ class Diagnosis:
 
     @cached_property
     def without_findings(self) -> RewriteContext:
-        path = self._context.source.path
+        path = str(self._context.source.path)
         kernel = self._uses[0].view.kernel
         operations = {use.operation.name: use.operation for use in self._uses}.values()
+        entered = (op for op in operations if op.entry.site is None and op.entry.file == path)
         return RewriteContext(
             (),
             self._context.target,
             [use.view for use in self._uses],
-            calls={
-                each.entry.function: each.calls
-                for each in operations
-                if each.entry.site is None and each.entry.file == str(path)
-            },
+            calls={op.entry.function: op.calls for op in entered},
             kernel=kernel,
             is_new=kernel not in index(self._context.source.text).kernels,
         )
@@ -83,6 +79,9 @@ class Diagnosis:
         found = () if pattern.message else (f for f in self.evidence if f.id == pattern.finding)
         trusted = [finding for finding in found if pattern.guidance or not finding.other_version]
         return replace(self.without_findings, findings=trusted)
+
+    def proposal(self, pattern: Pattern, only: int | None = None) -> Proposal:
+        return pattern.proposal(self._analyzer.variant.text, self.rewrite_context(pattern), only)
 
     def own_findings(self, pattern: Pattern) -> list[Finding]:
         return list(pattern.findings(index(self._analyzer.variant.text), self.without_findings))

@@ -116,7 +116,7 @@ def examine() -> list[Check]:
             gpus = []
             unusable = []
             try:
-                gpus = machine.attached_gpus(pool)
+                gpus = [catalogue.attached(each.facts) for each in machine.visible_gpus(pool)]
             except XeforgeError as error:
                 unusable = [Check("devices", "GPU", False, error.message, error.hint)]
             targets = (_target(pool, catalogue.named(name), gpus) for name in catalogue.names())

@@ -13,9 +13,9 @@ from xeforge._core.errors import Unmeasured, XeforgeError
 from xeforge._core.evidence import Finding
 from xeforge._core.reports import Step
 from xeforge._core.verdicts import Probe, Verdict
-from xeforge._driver.context import Context
 from xeforge._driver.operations import OperationSet
 from xeforge._driver.policies import Check, EditPolicy, Versions
+from xeforge._driver.session import Context
 from xeforge._edit.patch import Patch
 from xeforge._execution.workload.variant import Variant
 from xeforge._perf.launch_analyzer import LaunchAnalyzer
@@ -141,8 +141,9 @@ class Evaluator:
             if evaluation.is_port:
                 self.baseline = self.current
                 self._references.append(self.current.variant)
+            verifiers = {each.operation.name: each for each in self._operations.with_callers}
             for verdict in evaluation.verdicts:
-                verifier = self._operations.verifier_named(verdict.operation)
+                verifier = verifiers[verdict.operation]
                 self._operations.add_launches(verifier.operation, self.current)
                 if evaluation.is_port:
                     verifier.trust(self.current.variant)

@@ -15,8 +15,8 @@ from xeforge._core.settings import Settings
 from xeforge._core.target import Target
 from xeforge._core.verdicts import Tolerance
 from xeforge._driver import diagnosis, port
-from xeforge._driver.context import Context, open_context
 from xeforge._driver.diagnosis import Diagnosis
+from xeforge._driver.session import Context, open_context
 from xeforge._driver.workspace import Workspace
 from xeforge._execution.workload.variant import Variant
 from xeforge._passes.pattern import Pattern, Proposal
@@ -52,7 +52,7 @@ class Example:
         self.pattern = pattern
         self.context = context
         self.workspace = Workspace(context)
-        self._operations = [v.operation for v in self.workspace.operations.with_callers]
+        self._operations = self.workspace.operations.admitted
         if not self._operations:
             reasons = (report.reason for report in self.workspace.reports.values())
             raise XeforgeError(f"no operation can be verified: {next(reasons, 'there is none')}")
@@ -75,18 +75,15 @@ class Example:
                 return Proposal(port.mended(self.workspace, text, own)[0])
             for kernel in index(text).kernels:
                 if uses := analyzer.uses_of(kernel, self._operations):
-                    rewrite_context = Diagnosis(self.context, analyzer, uses).rewrite_context(
-                        self.pattern
-                    )
-                    if (proposal := self.pattern.proposal(text, rewrite_context)).text != text:
+                    proposal = Diagnosis(self.context, analyzer, uses).proposal(self.pattern)
+                    if proposal.text != text:
                         return proposal
         return Proposal(text)
 
     def rejection(self, proposal: Proposal) -> str:
         with self.context.original.with_text(proposal.text) as variant:
-            verdicts = (
-                v.check(variant, proposal.probes) for v in self.workspace.operations.verifiers
-            )
+            verifiers = self.workspace.operations.verifiers
+            verdicts = (verifier.check(variant, proposal.probes) for verifier in verifiers)
             return next((str(verdict) for verdict in verdicts if not verdict.accepted), "")
 
     def compile_problem(self, text: str, family: str) -> str:
@@ -105,9 +102,6 @@ class Example:
         if self.pattern.kind in ("advice", "search"):
             return not self.has_finding(text)
         return self.proposal(text).text == text
-
-    def checks(self) -> list[Check]:
-        return [Check(self.pattern.name, name, not why, why) for name, why in _problems(self)]
 
 
 def _difference(expected: str, got: str) -> str:
@@ -163,7 +157,8 @@ def check(pattern: Pattern) -> Iterator[Check]:
         if not pattern.run:
             raise XeforgeError("it has no `run`, so its example cannot be called")
         with recorded(pattern, source_of(pattern.before, pattern.run)) as example:
-            yield from example.checks()
+            problems = list(_problems(example))
+        yield from (Check(pattern.name, name, not why, why) for name, why in problems)
     except XeforgeError as error:
         yield Check(pattern.name, "example", False, error.message)
     for family in pattern.targets:

@@ -6,18 +6,16 @@ import math
 from collections.abc import Sequence
 
 from xeforge._analysis.index import index
-from xeforge._backends import backend_for
 from xeforge._core.calls import Config, Operation
 from xeforge._core.errors import XeforgeError
 from xeforge._core.evidence import Finding
 from xeforge._core.reports import ConfigReport, Explained, Explanation, LaunchReport
 from xeforge._driver import summary
-from xeforge._driver.context import Context
 from xeforge._driver.diagnosis import Profiling, findings
+from xeforge._driver.session import Context
 from xeforge._perf import porting, ranking
 from xeforge._perf.launch_analyzer import LaunchAnalyzer, Use
 from xeforge._perf.roofline import ceilings, of_profiles
-from xeforge._perf.speed import labelled
 from xeforge._verify import autotune_faults
 from xeforge._verify.reference import Reference
 
@@ -70,7 +68,7 @@ def _launch(
     reports = []
     for i, config in enumerate(configs):
         shown = summary.shown_config(use, config)
-        time = labelled(context.target, times[i], context.comparator.basis)
+        time = context.time(times[i])
         reports.append(ConfigReport(shown, time, facts.get(i), i in timed, i in pruned))
     best = min(allowed, key=times.__getitem__)
     return LaunchReport(use.view.kernel, str(use.call), tuple(reports)), configs[best], times[best]
@@ -103,8 +101,8 @@ def _explain(
     return Explained(
         operation.name,
         context.comparator.basis,
-        sum(call.count for call in operation.calls),
-        labelled(context.target, total, context.comparator.basis),
+        operation.count,
+        context.time(total),
         of_profiles(profiles, total, context.target),
         sorted([*known, *findings(context, analyzer, heaviest)], key=lambda finding: finding.line),
         [report for report, _, _ in found.values()],
@@ -139,14 +137,11 @@ def explain(context: Context) -> Explanation:
             known += profiling.findings(analyzer, operation)
             explained.append(_explain(context, analyzer, operation, known))
         if reason:
-            calls = sum(call.count for call in launcher.calls)
-            explained.append(
-                Explained(launcher.name, context.comparator.basis, calls, reason=reason)
-            )
+            basis = context.comparator.basis
+            explained.append(Explained(launcher.name, basis, launcher.count, reason=reason))
     notes = [*context.recording.notes, *profiling.notes]
-    if backend_for(context.target).needs_port and not context.measures:
-        notes += summary.compiler_notes(analyzer, operations)
     if not context.measures:
+        notes += summary.compiler_notes(analyzer, operations)
         notes.append("the cost model is validated on matmul only")
     others = [error for error in errors if all(error not in each.findings for each in explained)]
     fields = (context.source.shown, context.target.name, explained, others, notes)

@@ -5,16 +5,14 @@ from __future__ import annotations
 import ast
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from xeforge._analysis.index import index
 from xeforge._core.calls import Operation
 from xeforge._core.errors import InputError, XeforgeError
-from xeforge._driver.diagnosis import Profiling
 from xeforge._driver.evaluator import Candidate, Evaluation
-from xeforge._driver.llm_questions import QuestionBuilder
-from xeforge._driver.llm_repair import RepairLoop, Turn
+from xeforge._driver.llm_questions import QuestionBuilder, RepairLoop, Turn
 from xeforge._driver.policies import Check, EditPolicy, PortPolicy, Score, Versions
 from xeforge._driver.rewriting import RuleProposer
 from xeforge._driver.workspace import Workspace
@@ -43,42 +41,35 @@ class _LLMPortPolicy(PortPolicy):
         return Score(Check.COMPILE, "; ".join(f"line {f.line}: {f.message}" for f in after))
 
 
+@dataclass
 class LLMProposer:
     """Proposes the LLM's edits for the findings that the rules have left."""
 
-    def __init__(
-        self, workspace: Workspace, rules: RuleProposer, client: Client, profiling: Profiling
-    ) -> None:
-        self._workspace = workspace
-        self._context = workspace.context
-        self._rules = rules
-        self._client = client
-        self._profiling = profiling
-        self._learned: list[Pattern] = []
+    workspace: Workspace
+    rules: RuleProposer
+    client: Client
+    _learned: list[Pattern] = field(default_factory=list)
 
     def propose(self, stages: Sequence[str], kernels: Sequence[str]) -> None:
         """Asks about each operation of these kernels. The rules then get a turn at the new code."""
-        workspace = self._workspace
+        workspace = self.workspace
         skipped = set(workspace.kernels()).difference(kernels)
         for operation in [op for op in workspace.operations.launchers if op.kernels - skipped]:
             before = workspace.text
             self._improve(operation, stages)
             if workspace.text != before and list(stages) not in (["port"], ["tune"]):
-                own = workspace.operations.launched_by(operation)
-                self._rules.propose(
-                    self._rules.stages, [k for k in workspace.kernels() if k in own]
-                )
+                self.rules.propose(self.rules.stages, workspace.kernels_of(operation))
 
     def finish(self) -> list[str]:
         """Stores what was learned, unless the changes were withdrawn. Gives notes to report."""
         notes = []
-        if self._workspace.current is not self._workspace.evaluator.original:
+        if self.workspace.current is not self.workspace.evaluator.original:
             for pattern in self._learned:
                 try:
                     notes.append(f"learned {pattern.kind}: {library.write(pattern)}")
                 except InputError as error:
                     notes.append(f"a learned pattern is lost: {error}")
-        if stopped := self._client.usage.stopped:
+        if stopped := self.client.usage.stopped:
             notes.append(f"the LLM was asked no more: {stopped}. Rules and search went on")
         return notes
 
@@ -86,11 +77,9 @@ class LLMProposer:
         builder = None
         left = list(stages)
         while left:
-            if builder is None or builder.module.text != self._workspace.text:
-                builder = QuestionBuilder(
-                    self._workspace, self._profiling, operation, self._learned
-                )
-            handled = {f for each in self._rules.rewriters(builder.kernels) for f in each.handled}
+            if builder is None or builder.module.text != self.workspace.text:
+                builder = QuestionBuilder(self.workspace, operation, self._learned)
+            handled = {f for each in self.rules.rewriters(builder.kernels) for f in each.handled}
             wanted = [stage for stage in left if builder.has_question(stage, handled)]
             if not wanted:
                 return
@@ -98,30 +87,30 @@ class LLMProposer:
 
     def _ask(self, builder: QuestionBuilder, stages: Sequence[str]) -> list[str]:
         """Asks about one of the stages. Gives the rest, in the order that the LLM chose."""
-        workspace = self._workspace
+        workspace = self.workspace
 
         def evaluate(candidate: Candidate) -> Evaluation:
             # The LLM must hear of a wrong result before it hears of a slow one.
-            is_lossy = self._context.settings.tolerance.allows_loss
+            is_lossy = workspace.context.settings.tolerance.allows_loss
             policy = EditPolicy(verifies_first=True, must_fit=True, is_lossy=is_lossy)
             if candidate.stage == "port":
                 policy = _LLMPortPolicy(must_fit=True, operation=builder.operation)
             return workspace.evaluate(candidate, policy)
 
-        loop = RepairLoop(self._context, self._client, builder, stages, evaluate)
+        loop = RepairLoop(self.client, builder, stages, evaluate)
         notes = workspace.reports[builder.operation.name].notes
         if (stopped := loop.run()) and stopped not in notes:
             notes.append(stopped)
         if pattern := self._commit_best(builder, loop.turns):
             self._learned.append(pattern)
             if pattern.kind == "template":
-                for rewriter in self._rules.rewriters(workspace.kernels()):
+                for rewriter in self.rules.rewriters(workspace.kernels()):
                     rewriter.apply(pattern)
         return loop.order[1:]
 
     def _commit_best(self, builder: QuestionBuilder, turns: Sequence[Turn]) -> Pattern | None:
         """Reports every candidate, and keeps the fastest. Gives the pattern learned from it."""
-        workspace = self._workspace
+        workspace = self.workspace
         passed = (each for each in turns if not each.evaluation.failed)
         best = max(passed, key=lambda each: each.evaluation.speedup or math.inf, default=None)
         for evaluation in (each.evaluation for each in turns if each is not best):
@@ -151,12 +140,12 @@ class LLMProposer:
 
     def _learn(self, builder: QuestionBuilder, best: Turn, text: str) -> Pattern:
         """A template, if what that makes of the source is right and faster too. Else advice."""
-        workspace = self._workspace
-        context = self._context
+        workspace = self.workspace
+        context = workspace.context
         stage = best.evaluation.candidate.stage
         cited = alignment.cited(best.answer, best.shown)[0]
         origin = Provenance(
-            model=self._client.settings.name,
+            model=self.client.settings.name,
             source=digest(context.source.text),
             result=f"{context.target.name}: {best.evaluation.reason}",
         )

@@ -35,10 +35,10 @@ class LoneKernel:
     def __init__(self, saved: SavedCall) -> None:
         assert saved.launch is not None
         self._saved = saved
-        self._launch = saved.launch
+        self.launch = saved.launch
         self._module = index(saved.text)
         self._kernel = self._module.kernels[saved.name]
-        self._followed = {name for name, _, _ in self._launch.samples}
+        self._followed = {name for name, _, _ in self.launch.samples}
         self.name = f"launch_{saved.name}"
 
     @cached_property
@@ -53,11 +53,11 @@ class LoneKernel:
                     is_tile = any(self._module.builtin(each) == "arange" for each in behind)
                     if not is_tile and any(flow.program_axis(n) is not None for n in behind):
                         found |= loaded(other)
-        names = found.intersection(constexprs(self._kernel), self._launch.values)
+        names = found.intersection(constexprs(self._kernel), self.launch.values)
         return (names - self._saved.call.arguments.keys()) | self._followed
 
     def _fits(self, axis: int, factors: Sequence[Factor], *, in_part: bool = False) -> bool:
-        launch = self._launch
+        launch = self.launch
         samples = [({}, launch.grid), *(({n: v}, grid) for n, v, grid in launch.samples)]
         for change, grid in samples:
             (size,) = grid_of([factors], {**launch.values, **change})
@@ -69,7 +69,7 @@ class LoneKernel:
         """Least for a formula that uses each tile once, on a size with a name like its own."""
         divisors = [divisor for _, divisor, _ in factors if divisor != 1]
         sizes = [str(size) for size, _, _ in factors]
-        values = [self._launch.values.get(size) for size in sizes]
+        values = [self.launch.values.get(size) for size in sizes]
         unused = len(self._tiles - set(divisors))
         repeated = len(divisors) - len(set(divisors)) + len(sizes) - len(set(sizes))
         inexact = sum((0 if up else 0.3) + (0.1 if "." in str(s) else 0) for s, _, up in factors)
@@ -79,7 +79,7 @@ class LoneKernel:
 
     def _formulas(self, axis: int) -> list[Sequence[Factor]]:
         given = self._saved.call.arguments
-        sizes = [n for n in self._launch.values if n.partition(".")[0] in given]
+        sizes = [n for n in self.launch.values if n.partition(".")[0] in given]
         sizes = [name for name in sizes if "stride" not in name.lower()]
         divisions: list[tuple[str | int, bool]] = [(1, True)]
         divisions += [(tile, up) for tile in sorted(self._tiles) for up in (True, False)]
@@ -89,17 +89,17 @@ class LoneKernel:
         counts = range(1, _MOST_FACTORS + 1)
         products = (each for n in counts for each in itertools.combinations(factors, n))
         found = sorted((each for each in products if self._fits(axis, each)), key=self._cost)
-        return [*found[:_BEST], [(self._launch.grid[axis], 1, True)]]
+        return [*found[:_BEST], [(self.launch.grid[axis], 1, True)]]
 
     @cached_property
     def grid(self) -> Formula:
-        every = itertools.product(*map(self._formulas, range(len(self._launch.grid))))
+        every = itertools.product(*map(self._formulas, range(len(self.launch.grid))))
         best = min(every, key=lambda axes: self._cost([each for axis in axes for each in axis]))
         return [[self._with_fixed_divisor(*factor) for factor in axis] for axis in best]
 
     def _with_fixed_divisor(self, size: str | int, divisor: str | int, rounds_up: bool) -> Factor:
         is_fixed = isinstance(divisor, str) and divisor not in self._followed
-        return size, self._launch.values[str(divisor)] if is_fixed else divisor, rounds_up
+        return size, self.launch.values[str(divisor)] if is_fixed else divisor, rounds_up
 
     def _spelled(self, axis: Sequence[Factor]) -> Iterator[str]:
         for size, divisor, rounds_up in axis:
@@ -117,11 +117,11 @@ class LoneKernel:
     @property
     def text(self) -> str:
         given = self._saved.call.arguments
-        settings = self._launch.settings
+        settings = self.launch.settings
         axes = "".join(f"{' * '.join(self._spelled(axis))}, " for axis in self.grid)
         values = {name: name for name in given}
         values |= {n: f"int({v})" if n in self.pinned else v for n, v in settings.items()}
-        leading = [each.arg for each in parameters(self._kernel)][: self._launch.positional]
+        leading = [each.arg for each in parameters(self._kernel)][: self.launch.positional]
         passed = [values.pop(name) for name in itertools.takewhile(values.__contains__, leading)]
         passed += [f"{name}={value}" for name, value in values.items()]
         header = "" if "import triton\n" in self._saved.text else "import triton\n"
@@ -131,13 +131,9 @@ class LoneKernel:
             f"    {self._saved.name}[whole_grid]({', '.join(passed)})\n"
         )
 
-    def gives(self, name: str) -> bool:
-        """Whether the caller's launch has this setting."""
-        return name in self._launch.settings
-
     def settings(self, constants: dict[str, object]) -> dict[str, object]:
         """Those of a launch's constexprs and options that are not the caller's own."""
-        given = self._launch.settings
+        given = self.launch.settings
         own = {*constexprs(self._kernel), *LAUNCH_OPTIONS}
         return {
             name: value

@@ -28,15 +28,11 @@ def _ask(host: Host, job: str, *args: Any) -> Any:
         return worker.call(job, *args)
 
 
-def _visible(host: Host, under: tuple[str, Selection] | None = None) -> list[VisibleGpu]:
+def visible_gpus(host: Host, under: tuple[str, Selection] | None = None) -> list[VisibleGpu]:
     return list(_ask(host, "xeforge._execution.gpu.visible", under))
 
 
-def attached_gpus(pool: Pool) -> list[Target]:
-    return [catalogue.attached(each.facts) for each in _visible(pool)]
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Hardware:
     """The target, the device, and the GPUs that were seen in choosing them."""
 
@@ -71,7 +67,7 @@ def follow(
     family = machine.device.name
     gpus = machine.gpus
     if used.variables != GPUS[family].selection(os.environ).variables:
-        gpus = _visible(pool, (family, used))
+        gpus = visible_gpus(pool, (family, used))
     if used.ordinal >= len(gpus):
         raise InputError(f"the workload's own {dict(used.variables)} hides every {family} GPU")
     own = gpus[used.ordinal]
@@ -93,7 +89,7 @@ def follow(
         return machine.target, list(places.values())
     for host in () if is_bound else (pool, *cluster):
         with contextlib.suppress(WorkerLost, WorkerError):
-            for gpu in gpus if host is pool else _visible(host):
+            for gpu in gpus if host is pool else visible_gpus(host):
                 if gpu.facts["product"] == target.product:
                     places.setdefault(gpu.alone.identity, Slot(host, gpu.alone))
     stations = list(places.values())
@@ -125,7 +121,7 @@ def _gpus(pool: Pool, device: str | None, can_predict: bool) -> list[VisibleGpu]
     if device not in GPUS and not any(glob.glob(nodes) for nodes in _GPU_NODES):
         return []
     try:
-        return _visible(pool)
+        return visible_gpus(pool)
     except UnsupportedGpu:
         if device in GPUS or not can_predict:
             raise
@@ -141,7 +137,7 @@ def _choose(settings: Settings, pool: Pool, default: str | None) -> Hardware:
             message = f"the opencl device runs {compiler}, which says nothing of the {named.name}"
             raise InputError(message, "Leave out --device.")
         cpu = opencl_cpu(pool)
-        return Hardware(pool, named or cpu, Device(device), named is None)
+        return Hardware(pool=pool, target=named or cpu, device=Device(device), measures=not named)
     gpus = [] if named and device == "interpreter" else _gpus(pool, device, bool(named or default))
     attached = [catalogue.attached(each.facts) for each in gpus[settings.gpu or 0 :]]
     if device not in (None, "interpreter", *(each.family for each in attached)):
@@ -150,7 +146,8 @@ def _choose(settings: Settings, pool: Pool, default: str | None) -> Hardware:
     for target in attached:
         if named is None or named.name == target.name:
             measures = device != "interpreter"
-            return Hardware(pool, target, Device(device or target.family), measures, gpus)
+            chosen = Device(device or target.family)
+            return Hardware(pool=pool, target=target, device=chosen, measures=measures, gpus=gpus)
     if named is None and default is None:
         hint = f"Name one with --target: {' '.join(catalogue.names())}"
         raise InputError("no GPU is attached, so there is no default target", hint)
@@ -158,7 +155,8 @@ def _choose(settings: Settings, pool: Pool, default: str | None) -> Hardware:
     if attached and attached[0].family == target.family:
         local = attached[0]
         target = replace(target, triton=local.triton, block_pointers=local.block_pointers)
-    return Hardware(pool, target, _device_without_gpu(target, device, pool), gpus=gpus)
+    chosen = _device_without_gpu(target, device, pool)
+    return Hardware(pool=pool, target=target, device=chosen, gpus=gpus)
 
 
 def _with_named_triton(target: Target, settings: Settings) -> Target:

@@ -13,7 +13,7 @@ from xeforge._backends import backend_for
 from xeforge._core.calls import Call, Operation
 from xeforge._core.errors import WorkerError
 from xeforge._core.outcomes import Case, Run
-from xeforge._driver.context import Context
+from xeforge._driver.session import Context
 from xeforge._edit import changes, skips
 from xeforge._execution.workload import selection
 from xeforge._execution.workload.variant import Variant
@@ -102,11 +102,13 @@ class OperationSet:
     def launchers(self) -> list[Operation]:
         return [verifier.operation for verifier in self.verifiers]
 
+    @property
+    def admitted(self) -> list[Operation]:
+        """The launchers and their callers."""
+        return [verifier.operation for verifier in self.with_callers]
+
     def launching(self, kernel: str) -> list[Operation]:
         return [verifier.operation for verifier in self.verifiers_of(kernel)]
-
-    def verifier_named(self, operation: str) -> Verifier:
-        return next(each for each in self.with_callers if each.operation.name == operation)
 
     def verifiers_of(self, kernel: str) -> list[Verifier]:
         return [each for each in self.verifiers if kernel in self.launched_by(each.operation)]

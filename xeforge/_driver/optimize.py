@@ -11,12 +11,10 @@ from xeforge._core.errors import WorkloadError
 from xeforge._core.reports import Report
 from xeforge._core.settings import STAGES, Settings
 from xeforge._driver import overflow, summary
-from xeforge._driver.context import Context
-from xeforge._driver.diagnosis import Profiling
 from xeforge._driver.llm_proposer import LLMProposer
 from xeforge._driver.port import PortProposer
 from xeforge._driver.rewriting import RuleProposer, SearchProposer
-from xeforge._driver.searches import SearchRunner
+from xeforge._driver.session import Context
 from xeforge._driver.workspace import Proposer, Workspace
 from xeforge._execution.workload.failures import NotRepeatable
 
@@ -42,20 +40,14 @@ class FileOptimizer:
     def __init__(self, context: Context, client: Client | None = None) -> None:
         self.workspace = Workspace(context)
         self._context = context
-        self._client = client
-        self._searches = SearchRunner(self.workspace)
-        self._profiling = Profiling(context)
-        self.rules = RuleProposer(self.workspace, self._searches)
-        self._llm: LLMProposer | None = None
-        if client:
-            self._llm = LLMProposer(self.workspace, self.rules, client, self._profiling)
+        self.rules = RuleProposer(self.workspace)
+        self._llm = LLMProposer(self.workspace, self.rules, client) if client else None
 
     def _propose(
         self, proposer: Proposer | None, stages: Sequence[str], kernels: Sequence[str]
     ) -> None:
-        if proposer and (
-            enabled := [each for each in stages if each in self._context.settings.stages]
-        ):
+        enabled = [each for each in stages if each in self._context.settings.stages]
+        if proposer and enabled:
             proposer.propose(enabled, kernels)
 
     def port(self) -> None:
@@ -69,25 +61,25 @@ class FileOptimizer:
         """
         overflow.mend(self.workspace, self.rules)
         skipped = set() if shares is None else set(self.workspace.kernels()) - shares.keys()
-        weights = self._searches.weights = dict(shares or {})
+        weights = self.rules.searches.weights = dict(shares or {})
 
         def kernels() -> list[str]:
             wanted = (kernel for kernel in self.workspace.kernels() if kernel not in skipped)
             return sorted(wanted, key=lambda kernel: -weights.get(kernel, 0))
 
-        self._searches.expected = len(kernels())
+        self.rules.searches.expected = len(kernels())
         self._propose(self.rules, self.rules.stages, kernels())
         self._propose(self._llm, [s for s in STAGES if s not in ("port", "tune")], kernels())
-        self._propose(SearchProposer(self.rules, self._searches), ["tune"], kernels())
+        self._propose(SearchProposer(self.rules), ["tune"], kernels())
         self._propose(self._llm, ["tune"], kernels())
 
     def report(self, notes: Sequence[str] = ()) -> Report:
         learned = self._llm.finish() if self._llm else ()
-        report = summary.report(self.workspace, self._profiling, [*notes, *learned])
-        report.model = self._client.usage if self._client else None
+        report = summary.report(self.workspace, [*notes, *learned])
+        report.model = self._llm.client.usage if self._llm else None
         report.seconds = {
             "recording": self._context.recording_seconds,
-            "search": self._searches.spent,
+            "search": self.rules.searches.spent,
             "verification": self.workspace.evaluator.verifying_seconds,
             "total": time.monotonic() - self._context.started,
         }
@@ -122,9 +114,3 @@ class FileOptimizer:
         self.improve()
         is_changed = self.workspace.text != self._context.source.text
         return self.report([self._confirm(check)] if is_changed else [])
-
-
-def optimize(
-    context: Context, client: Client | None = None, check: FinalCheck | None = None
-) -> Report:
-    return FileOptimizer(context, client).optimize(check)

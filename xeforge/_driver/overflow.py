@@ -12,9 +12,9 @@ from dataclasses import replace
 from xeforge._analysis.index import index
 from xeforge._core.calls import Operation
 from xeforge._core.errors import XeforgeError
-from xeforge._driver.context import Context
 from xeforge._driver.diagnosis import Diagnosis, suitable
 from xeforge._driver.rewriting import RuleProposer
+from xeforge._driver.session import Context
 from xeforge._driver.workspace import Workspace
 from xeforge._execution.workload.variant import Variant
 from xeforge._passes.pattern import Pattern
@@ -39,8 +39,8 @@ def _widened(workspace: Workspace, operation: Operation, pattern: Pattern) -> st
         workspace.reports[operation.name].findings += first.own_findings(pattern)
         with context.original.with_text(text) as variant:
             analyzer = LaunchAnalyzer(variant)
-            diagnosis = Diagnosis(context, analyzer, analyzer.uses_of(kernel, [operation]))
-            text = pattern.propose(text, diagnosis.rewrite_context(pattern))
+            uses = analyzer.uses_of(kernel, [operation])
+            text = Diagnosis(context, analyzer, uses).proposal(pattern).text
     return text
 
 

@@ -9,9 +9,8 @@ from dataclasses import dataclass, replace
 
 from xeforge._analysis.blocks.forms import MAKE
 from xeforge._analysis.index import index
-from xeforge._analysis.syntax import lines_of
+from xeforge._analysis.syntax import covers, lines_of
 from xeforge._backends import backend_for
-from xeforge._core.calls import Operation
 from xeforge._core.errors import XeforgeError
 from xeforge._core.evidence import Finding
 from xeforge._driver.diagnosis import suitable
@@ -25,10 +24,6 @@ from xeforge._passes.rules.block_pointers import surveyed
 from xeforge._perf import porting
 
 _MIGRATION = "migrate_block_pointers"
-
-
-def _operations(workspace: Workspace) -> list[Operation]:
-    return [verifier.operation for verifier in workspace.operations.with_callers]
 
 
 def _replayed_lines(workspace: Workspace) -> set[int]:
@@ -51,7 +46,7 @@ def _replayed_lines(workspace: Workspace) -> set[int]:
 def _tensors(workspace: Workspace) -> dict[str, str]:
     """By function, a parameter that is always a tensor on the GPU, and so can name the device."""
     found = {}
-    for operation in (op for op in _operations(workspace) if op.entry.site is None):
+    for operation in (op for op in workspace.operations.admitted if op.entry.site is None):
         calls = [call.tensors() for call in operation.calls]
         always = (n for n in calls[0] if all(n in c and c[n].on_device for c in calls))
         if name := next(filter(str.isidentifier, always), ""):
@@ -135,7 +130,7 @@ def _cases(workspace: Workspace, kind: Sequence[Finding]) -> list[list[Finding]]
     functions = index(workspace.context.source.text).jitted
     cases: dict[object, list[Finding]] = {}
     for number, finding in enumerate(kind):
-        around = (f for f in functions if f.lineno <= finding.line <= (f.end_lineno or 0))
+        around = (f for f in functions if covers(f, [finding.line]))
         key = next(around, number) if finding.id == porting.NOT_IN_VERSION else number
         cases.setdefault(key, []).append(finding)
     return list(cases.values())
@@ -188,7 +183,7 @@ class PortProposer:
     def propose(self, stages: Sequence[str], kernels: Sequence[str]) -> None:
         workspace = self.workspace
         lines = _replayed_lines(workspace)
-        errors = porting.errors(workspace.evaluator.original, _operations(workspace))
+        errors = porting.errors(workspace.evaluator.original, workspace.operations.admitted)
         findings = [finding for finding in errors if finding.line in lines]
         _mend(workspace, findings)
         had_block_pointers = any(finding.id == porting.NOT_IN_VERSION for finding in findings)
@@ -211,18 +206,17 @@ def _compile_errors(workspace: Workspace) -> list[Finding]:
     found = []
     for use in workspace.current.all_uses(workspace.operations.launchers):
         facts = workspace.current.trusted_facts(use, workspace.current.best_declared(use)[0])
-        definition = index(workspace.text).kernels.get(use.view.kernel)
-        if facts and definition and not facts.fits:
-            line = definition.lineno
-            finding = Finding("does-not-fit", line, facts.problem, facts.compiler, use.view.kernel)
-            found.append(replace(finding, severity="error", other_version=facts.other_version))
+        kernel = index(workspace.text).kernels.get(use.view.kernel)
+        if facts and kernel and not facts.fits:
+            finding = facts.finding("does-not-fit", kernel.lineno, facts.problem, use.view.kernel)
+            found.append(replace(finding, severity="error"))
     return found
 
 
 def report(workspace: Workspace, notes: list[str]) -> list[Finding]:
     """Gives each operation its findings, as `ported` or `error`, and returns the rest."""
     context = workspace.context
-    operations = [*_operations(workspace), *workspace.operations.declined]
+    operations = [*workspace.operations.admitted, *workspace.operations.declined]
     before = porting.errors(workspace.evaluator.original, operations)
     needs_kernel_port = backend_for(context.target).needs_kernel_port
     if not needs_kernel_port and not before:
@@ -230,7 +224,8 @@ def report(workspace: Workspace, notes: list[str]) -> list[Finding]:
     module = index(context.source.text)
     origin = changes.origins(context.source.text, workspace.text)
     remaining = porting.errors(workspace.current, operations)
-    remaining += _compile_errors(workspace) if needs_kernel_port else ()
+    if needs_kernel_port:
+        remaining += _compile_errors(workspace)
     placed = [replace(f, line=origin[f.line]) for f in remaining]
     explained = {(f.line, f.id): f for f in _explained(workspace, placed)}
     left = {(f.line, f.id): f for f in placed}

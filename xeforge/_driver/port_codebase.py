@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from xeforge._analysis.files import SourceFile
 from xeforge._core.errors import InputError, WorkloadError
@@ -20,14 +19,6 @@ from xeforge._driver.project.profile import WorkloadProfile
 from xeforge._driver.project.reporting import ReportBuilder
 from xeforge._driver.session import Progress, open_session
 from xeforge._passes import library
-
-
-@dataclass(frozen=True)
-class PortResult:
-    """The report of a run of `port`, and the edits that are yet to be written."""
-
-    report: ProjectReport
-    edits: Sequence[tuple[SourceFile, str]]
 
 
 def _with_rejected_ports(project: Codebase, files: FilePass) -> set[Node]:
@@ -67,9 +58,8 @@ def _run_stages(project: Codebase, command: Sequence[str], report: ProjectReport
         report.offloads = Offloader(project, profile, violation).run()
     builder = ReportBuilder(project, profile, files.outcomes, files.views, files.failures)
     if scope.include_unreached and "port" in settings.stages:
-        builder.unverified = whole_patch.port_unreached(
-            project, wrong | _with_rejected_ports(project, files)
-        )
+        wrong |= _with_rejected_ports(project, files)
+        builder.unverified = whole_patch.port_unreached(project, wrong)
     if any(text != project.source(path).text for path, text in project.patch.items()):
         builder.dropped = whole_patch.confirm(project)
     builder.failing = profile.still_failing()
@@ -85,7 +75,8 @@ def port(
     settings: Settings,
     progress: Progress,
     default_target: str | None = None,
-) -> PortResult:
+) -> tuple[ProjectReport, list[tuple[SourceFile, str]]]:
+    """Gives the report, and the edits that are yet to be written."""
     if not scope.folder.is_dir():
         hint = "For one file, use `xeforge optimize`." if scope.folder.is_file() else ""
         raise InputError(f"{scope.folder} is not a folder", hint)
@@ -121,4 +112,4 @@ def port(
         report.failure = project.session.failure()
         report.model = client.usage if client else None
         report.seconds = {"total": time.monotonic() - session.started}
-        return PortResult(report, edits)
+        return report, edits

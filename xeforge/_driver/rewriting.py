@@ -2,25 +2,125 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
-from xeforge._autotune.tuner import Tuning
-from xeforge._core.errors import XeforgeError
+from xeforge._autotune.exploration import SearchSetup
+from xeforge._autotune.tuner import Tuner, Tuning
+from xeforge._core.errors import Unmeasured, XeforgeError
 from xeforge._driver.diagnosis import Diagnosis, suitable
 from xeforge._driver.evaluator import Candidate, Evaluation, ProposerKind
 from xeforge._driver.policies import Check, EditPolicy
-from xeforge._driver.searches import SearchRunner
 from xeforge._driver.workspace import Workspace
 from xeforge._passes.pattern import Pattern, Proposal
 from xeforge._perf.launch_analyzer import LaunchAnalyzer
+from xeforge._store.state import home
+from xeforge._worker.fleet import in_threads
 
+_LEAST_SECONDS = 0.01
+_TOGETHER_SHARE = 0.8
+"""Of the budget, for searches that run side by side. The rest is for their finalists."""
 _ROUNDS = 3
 """How often a pattern is tried in a row, while it is kept."""
 _CASES_ALONE = 4
 """How many of a rejected candidate's cases are tried by themselves."""
 _PROMISING = 1.1
 """A short search that comes this near the best without the rewrite is followed by a full one."""
+
+
+@dataclass
+class SearchRunner:
+    """Runs the tuner on one kernel at a time, and adds its trials to the reports.
+
+    It shares `--budget` among a run's searches. What one leaves goes to those that follow.
+    """
+
+    workspace: Workspace
+    expected: int = 0
+    """How many searches are still to come."""
+    spent: float = 0.0
+    weights: dict[str, float] = field(default_factory=dict)
+    """By kernel, its share of the time, if that is to decide its share of the budget."""
+    _searched: set[str] = field(default_factory=set)
+    _on_cluster: dict[str, Tuning] = field(default_factory=dict)
+
+    def _tuning(
+        self,
+        start: LaunchAnalyzer,
+        kernel: str,
+        budget: float | None,
+        only: Sequence[str] = (),
+        short: bool = False,
+    ) -> Tuning:
+        context = self.workspace.context
+        operations = self.workspace.operations
+        is_current = start is self.workspace.current
+        stored = kernel in self._on_cluster and is_current
+        given = (context.comparator.device, home() / "studies.db", context.progress)
+        setup = SearchSetup(*given, budget, stored, short, context.settings.sampler)
+        action = "choosing among" if stored else "searching"
+        limit = f", for up to {budget:.0f} s" if budget else ""
+        context.progress(f"{action} the parameters of {kernel}{limit}")
+        verifiers = operations.verifiers_of(kernel)
+        autotune = context.settings.autotune
+        is_captured = operations.copied_from.get(kernel, kernel) in context.recording.captured
+        try:
+            return Tuner(start, kernel, verifiers, autotune, setup, only, is_captured).run()
+        except Unmeasured as error:
+            return Tuning(error.message, failed=True)
+        except XeforgeError as error:
+            if is_current:  # Otherwise a rewrite, as yet unverified, may be at fault.
+                start.unmeasured(f"the search of {kernel} failed", error)
+            return Tuning(f"the search failed: {error}", failed=is_current)
+
+    def _budget(self, share: float) -> float | None:
+        budget = self.workspace.context.settings.budget
+        return None if budget is None else max(_LEAST_SECONDS, (budget - self.spent) * share)
+
+    def _share_of(self, kernel: str) -> float:
+        if not (own := self.weights.get(kernel)):
+            return 1 / max(1, self.expected)
+        self._searched.add(kernel)
+        later = [weight for name, weight in self.weights.items() if name not in self._searched]
+        return own / (own + sum(later)) / max(1, self.expected - len(later))
+
+    def run(
+        self, start: LaunchAnalyzer, kernel: str, only: Sequence[str] = (), *, short: bool = False
+    ) -> Tuning:
+        began = time.monotonic()
+        tuning = self._tuning(start, kernel, self._budget(self._share_of(kernel)), only, short)
+        taken = time.monotonic() - began
+        self.spent += tuning.seconds or taken
+        self.expected -= 1
+        self.workspace.evaluator.verifying_seconds += taken - (tuning.seconds or taken)
+        earlier = self._on_cluster.pop(kernel, tuning)
+        tuning = earlier if earlier.failed else tuning
+        is_current = start is self.workspace.current
+        for operation in self.workspace.operations.launching(kernel):
+            report = self.workspace.reports[operation.name]
+            report.failed |= tuning.failed
+            if tuning.progress:
+                report.searches.append(replace(tuning.progress, on_rewrite=not is_current))
+            if not short:
+                report.out_of_time |= tuning.out_of_time and is_current
+                if is_current or kernel not in report.pinned:
+                    report.pinned[kernel] = tuning.pinned
+                report.trials[kernel] = tuning.trials, earlier.resumed
+        return tuning
+
+    def run_together(self, kernels: Sequence[str]) -> None:
+        """On a cluster, makes all kernels' trials at once. `run` then finds them stored."""
+        context = self.workspace.context
+        # On the opencl device, one kernel's compiles would disturb another's timings.
+        if context.fleet.is_cluster and len(kernels) > 1 and context.comparator.device != "opencl":
+            began = time.monotonic()
+            budget = self._budget(_TOGETHER_SHARE)
+            tune = partial(self._tuning, self.workspace.current, budget=budget)
+            tunings = in_threads(len(kernels), tune, kernels)
+            self._on_cluster = dict(zip(kernels, tunings, strict=True))
+            self.spent += time.monotonic() - began
 
 
 def _policy(pattern: Pattern) -> EditPolicy:
@@ -59,10 +159,10 @@ class KernelRewriter:
         workspace = self.workspace
         text = workspace.text
         try:
-            found = pattern.proposal(text, self._diagnosis.rewrite_context(pattern), only)
-            reason = (
-                "" if found.text == text else workspace.operations.prohibition(text, found.text)
-            )
+            found = self._diagnosis.proposal(pattern, only)
+            reason = ""
+            if found.text != text:
+                reason = workspace.operations.prohibition(text, found.text)
         except XeforgeError as error:
             reason = f"the rule failed: {error}"
         if reason:
@@ -110,12 +210,10 @@ class KernelRewriter:
             return
         patch = self.workspace.patch(tuning.text)
         findings = self._diagnosis.evidence
-        self.workspace.submit(
-            Candidate(
-                stage, name, self.kernel, patch, tuning.probes, ProposerKind.SEARCH, findings
-            ),
-            EditPolicy(may_change_launches=True, replaces_autotuner=tuning.replaces_autotuner),
-        )
+        kind = ProposerKind.SEARCH
+        candidate = Candidate(stage, name, self.kernel, patch, tuning.probes, kind, findings)
+        policy = EditPolicy(may_change_launches=True, replaces_autotuner=tuning.replaces_autotuner)
+        self.workspace.submit(candidate, policy)
 
     def _submit_retuned(self, pattern: Pattern, proposal: Proposal, tuning: Tuning) -> bool:
         """A rewrite with the configs that were found for it. Says whether it was kept."""
@@ -202,16 +300,16 @@ class KernelRewriter:
 class RuleProposer:
     """Proposes the edits of the pattern library's rules and templates."""
 
-    def __init__(self, workspace: Workspace, searches: SearchRunner) -> None:
+    def __init__(self, workspace: Workspace) -> None:
         self._workspace = workspace
-        self._searches = searches
+        self.searches = SearchRunner(workspace)
         self._rewriters: list[KernelRewriter] = []
         self.stages = [stage for stage in workspace.context.settings.stages if stage != "port"]
 
     def rewriters(self, kernels: Iterable[str]) -> list[KernelRewriter]:
         known = {each.kernel: each for each in self._rewriters}
         found = [
-            known.setdefault(kernel, KernelRewriter(self._workspace, self._searches, kernel))
+            known.setdefault(kernel, KernelRewriter(self._workspace, self.searches, kernel))
             for kernel in kernels
         ]
         self._rewriters = list(known.values())
@@ -236,11 +334,10 @@ class SearchProposer:
     """Proposes tuned configs, alone or with a rewrite that needs them."""
 
     rules: RuleProposer
-    searches: SearchRunner
 
     def propose(self, stages: Sequence[str], kernels: Sequence[str]) -> None:
         rewriters = [each for each in self.rules.rewriters(kernels) if each.is_launched]
-        self.searches.expected = len(rewriters)
-        self.searches.run_together([rewriter.kernel for rewriter in rewriters])
+        self.rules.searches.expected = len(rewriters)
+        self.rules.searches.run_together([rewriter.kernel for rewriter in rewriters])
         for rewriter in rewriters:
             rewriter.tune()

@@ -1,4 +1,4 @@
-"""What every command sets up first: the device and target, the workers, and the recording."""
+"""What a command works in: its session, the project that it records, and one file's context."""
 
 from __future__ import annotations
 
@@ -8,26 +8,31 @@ import os
 import shutil
 import sys
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
 from pathlib import Path
 
 from xeforge._analysis.files import SourceFile
-from xeforge._analysis.index import index
+from xeforge._analysis.index import index, parameters
 from xeforge._backends import BACKENDS, GPUS, PORTED_DEVICES, catalogue
-from xeforge._core.calls import Recording
+from xeforge._backends.profiler import Digest
+from xeforge._core.calls import Named, Operation, Recording
 from xeforge._core.decoration import WORKER
 from xeforge._core.errors import DiskFull, Fatal, InputError, WorkloadError, XeforgeError
+from xeforge._core.evidence import Time
 from xeforge._core.reports import Failure
 from xeforge._core.settings import Settings
-from xeforge._core.target import Target
 from xeforge._driver import machine
 from xeforge._edit import withheld
+from xeforge._edit.patch import Patch
 from xeforge._execution.workload.record import Workload
-from xeforge._perf.speed import SpeedComparator
+from xeforge._execution.workload.variant import Setup, Variant
+from xeforge._passes import library
+from xeforge._passes.pattern import Pattern
+from xeforge._perf.profilers import files as profiles
+from xeforge._perf.speed import SpeedComparator, labelled
 from xeforge._store import state
-from xeforge._verify.on_device import Device
 from xeforge._worker import cluster
 from xeforge._worker.env_filter import EnvFilter
 from xeforge._worker.fleet import Fleet, Host, Slot, SlotPool
@@ -48,24 +53,11 @@ def env_filter_for(settings: Settings) -> EnvFilter:
     return EnvFilter(settings.model is not None, settings.keep_env)
 
 
-@contextlib.contextmanager
-def _hinting_at_hidden_variables(hidden: Collection[str]) -> Iterator[None]:
-    try:
-        yield
-    except WorkloadError as error:
-        if not hidden:
-            raise
-        names = ", ".join(sorted(hidden))
-        hint = f"With --model it runs without {names}: see the keep-env setting."
-        raise WorkloadError(error.message, f"{error.hint}\n{hint}".strip()) from None
-
-
 @dataclass(frozen=True)
-class Session:
-    """The settings, hardware and workers of one run of a command."""
+class Session(machine.Hardware):
+    """The hardware of one run of a command, with its settings and workers."""
 
     settings: Settings
-    hardware: machine.Hardware
     fleet: Fleet
     cluster_gpus: Sequence[Host]
     env: dict[str, str]
@@ -74,20 +66,12 @@ class Session:
     started: float
 
     @property
-    def target(self) -> Target:
-        return self.hardware.target
-
-    @property
-    def device(self) -> Device:
-        return self.hardware.device
-
-    @property
-    def measures(self) -> bool:
-        return self.hardware.measures
-
-    @property
     def comparator(self) -> SpeedComparator:
         return SpeedComparator(self.device.name if self.measures else None)
+
+    def time(self, microseconds: float) -> Time | None:
+        """With where it came from. None if it is infinite."""
+        return labelled(self.target, microseconds, self.comparator.basis)
 
     def failure(self) -> Failure | None:
         """What could not be timed so far."""
@@ -116,7 +100,7 @@ class Session:
             if any(backend.obstacles(index(text)) for text in workload.launching):
                 workload = replace(workload, device="interpreter")
         # The workload may yet choose another of the machine's GPUs.
-        may_move = len(self.hardware.gpus) > 1 and self.measures and not self.settings.target
+        may_move = len(self.gpus) > 1 and self.measures and not self.settings.target
         target = "" if may_move else f" for the {self.target.name},"
         self.progress(f"recording the workload{target} on the {workload.device} device")
         try:
@@ -131,21 +115,26 @@ class Session:
     def _on_gpu_used_by(self, recording: Recording) -> Session:
         environ = recording.process.environ or self.env  # It may have launched nothing.
         used = GPUS[self.device.name].selection(environ, recording.process.ordinal)
-        target, places = machine.follow(self.hardware, self.settings, used, self.cluster_gpus)
+        target, places = machine.follow(self, self.settings, used, self.cluster_gpus)
         _log.info("the target is %s", target)
         _log.info("timing on %s", [place.gpu for place in places])
         fleet = replace(self.fleet, stations=SlotPool(places))
-        return replace(self, hardware=replace(self.hardware, target=target), fleet=fleet)
+        return replace(self, target=target, fleet=fleet)
 
     def record(self, workload: Workload) -> tuple[Session, Workload, Recording]:
         """Also gives the session on the GPU that the workload chose, and the workload as run."""
-        with _hinting_at_hidden_variables(self.env.keys() - workload.env.keys()):
+        try:
             workload, recording = self._record(workload)
-        session = self._on_gpu_used_by(recording) if self.hardware.is_on_gpu else self
+        except WorkloadError as error:
+            if not (hidden := ", ".join(sorted(self.env.keys() - workload.env.keys()))):
+                raise
+            hint = f"With --model it runs without {hidden}: see the keep-env setting."
+            raise WorkloadError(error.message, f"{error.hint}\n{hint}".strip()) from None
+        session = self._on_gpu_used_by(recording) if self.is_on_gpu else self
         lanes = len(session.fleet.lanes.all)
         stations = len(session.fleet.stations.all)
         if session.fleet.is_cluster or stations > 1:
-            is_timing = session.measures and session.hardware.is_on_gpu
+            is_timing = session.measures and session.is_on_gpu
             timing = f", and timing on {stations} of {session.target.product}" if is_timing else ""
             self.progress(f"compiling on {lanes} workers{timing}")
         workload = replace(workload, target=session.target, before=session.fleet.vacate)
@@ -157,7 +146,7 @@ class Session:
         return replace(recording, process=replace(recording.process, environ=environ))
 
 
-def check_machine(settings: Settings) -> None:
+def _check_machine(settings: Settings) -> None:
     if settings.target:
         catalogue.named(settings.target)
     for package in ("torch", "triton"):
@@ -170,7 +159,7 @@ def check_machine(settings: Settings) -> None:
 def open_session(
     name: str, settings: Settings, progress: Progress, default_target: str | None = None
 ) -> Iterator[Session]:
-    check_machine(settings)
+    _check_machine(settings)
     folder = state.home()
     started = time.monotonic()
     env_filter = env_filter_for(settings)
@@ -196,7 +185,7 @@ def open_session(
         lanes = [Slot(host) for host in (pool, *cpus)] if cpus else local.lanes.all
         fleet = Fleet(SlotPool(lanes), local.stations, bool(settings.ray))
         try:
-            yield Session(settings, chosen, fleet, gpus, env, logs, progress, started)
+            yield Session(settings, fleet, gpus, env, logs, progress, started, **vars(chosen))
         except DiskFull:
             raise
         except Fatal as error:
@@ -204,3 +193,134 @@ def open_session(
     # They are kept only when an error points to them, or the user has asked for detail.
     if not fleet.failures and not _log.isEnabledFor(logging.DEBUG):
         shutil.rmtree(logs, ignore_errors=True)
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """What lies outside the file, and bears on what may be done in it."""
+
+    users: Sequence[Operation] = ()
+    """Other files' operations that use its functions."""
+    unchecked: Mapping[str, str] = field(default_factory=dict)
+    """Its functions that have a user which no recorded call reaches, each with that user."""
+    protected: Mapping[str, str] = field(default_factory=dict)
+    """Its functions that may not be edited, each with the reason."""
+    keeps_launches: bool = False
+    """Whether the real launches are elsewhere, so that only their settings may change."""
+    llm_context: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """By operation, what an LLM is told of the code around it, most important first."""
+
+
+@dataclass(frozen=True)
+class Context(Session):
+    """A session that is working on one file, with all that the stages need to know of it."""
+
+    source: SourceFile
+    workload: Workload
+    recording: Recording
+    original: Variant
+    recording_seconds: float
+    patterns: Sequence[Pattern]
+    profile: Digest
+    """Of the profilers' files that the user gave."""
+    around: Surroundings = field(default_factory=Surroundings)
+
+
+class Project:
+    """The files of a run, their recorded workload and the patch so far. `optimize` has one file."""
+
+    workload: Workload
+    recording: Recording
+
+    def __init__(self, session: Session, *sources: SourceFile) -> None:
+        self.session = session
+        self.patch = Patch()
+        self._sources = {str(source.path): source for source in sources}
+
+    def record(self, workload: Workload) -> None:
+        self.session, self.workload, self.recording = self.session.record(workload)
+
+    def shown(self, path: str) -> str:
+        return path
+
+    def source(self, path: str) -> SourceFile:
+        """As it was first read."""
+        if path not in self._sources:
+            self._sources[path] = replace(SourceFile.read(path), shown=self.shown(path))
+        return self._sources[path]
+
+    def text(self, path: str, patch: Patch | None = None) -> str:
+        """With `patch`, or by default with the project's own."""
+        return (self.patch if patch is None else patch).get(path) or self.source(path).text
+
+    def seen_from(self, path: str, recording: Recording) -> Recording:
+        """The recording, as a worker that loads this file needs it."""
+        return recording
+
+    def variant(self, path: str, recording: Recording, patch: Patch) -> Variant:
+        """The patched project, for workers that look at it from this file."""
+        text = self.text(path, patch)
+        operations = [op for outer in recording.operations for op in (outer, *outer.stand_ins)]
+        functions = index(text).functions
+        leaves = (leaf for op in operations for call in op.calls for _, leaf in call.leaves())
+        setup = Setup(
+            file=path,
+            path=path,
+            text=text,
+            recorded_text=text,
+            process=self.seen_from(path, recording).process,
+            entries=tuple(op.entry for op in operations),
+            parameters={
+                op.entry: tuple(p.arg for p in parameters(functions[op.entry.function]))
+                for op in operations
+                if op.entry.file == path and op.entry.function in functions
+            },
+            names=frozenset(x.qualname.partition(".")[0] for x in leaves if isinstance(x, Named)),
+            target=self.session.target,
+            attached=self.session.measures,
+            overlay=dict(patch),
+        )
+        return Variant(self.session.fleet, setup)
+
+    @contextlib.contextmanager
+    def context(
+        self, path: str, recording: Recording, patch: Patch, patterns: Sequence[Pattern] = ()
+    ) -> Iterator[Context]:
+        """For work on one file, whose original is what the patch makes of it."""
+        session = self.session
+        with self.variant(path, recording, patch) as original:
+            yield Context(
+                **vars(session),
+                source=replace(self.source(path), text=original.text),
+                workload=self.workload,
+                recording=self.seen_from(path, recording),
+                original=original,
+                recording_seconds=time.monotonic() - session.started,
+                patterns=patterns or library.patterns(session.settings.patterns),
+                profile=Digest(()),
+            )
+
+
+@contextlib.contextmanager
+def open_context(
+    source: SourceFile,
+    command: Sequence[str],
+    settings: Settings,
+    progress: Progress,
+    default_target: str | None = None,
+    *,
+    reading: bool = False,
+) -> Iterator[Context]:
+    """Records a project of one file. With `reading`, the workload's results are not needed."""
+    if not index(source.text).kernels:
+        raise InputError(f"{source.shown} has no @triton.jit kernel")
+    _check_machine(settings)
+    patterns = library.patterns(settings.patterns)
+    if settings.profiles:
+        progress("reading the profile")
+    profile = profiles.read(settings.profiles, source)
+    with open_session(source.path.stem, settings, progress, default_target) as session:
+        project = Project(session, source)
+        project.record(replace(session.new_workload(source, command), reading=reading))
+        with project.context(str(source.path), project.recording, Patch(), patterns) as context:
+            yield replace(context, profile=profile)

@@ -16,7 +16,7 @@ from xeforge._core.errors import InputError, WorkloadError
 from xeforge._core.reports import Explanation, Report
 from xeforge._core.specs import SpecCase
 from xeforge._core.verdicts import Status, Verdict
-from xeforge._driver.context import Context
+from xeforge._driver.session import Context
 from xeforge._execution.workload.failures import NotRepeatable
 from xeforge._execution.workload.script import MODEL_CLASSES
 from xeforge._store import scratch

@@ -8,7 +8,6 @@ from dataclasses import replace
 
 from xeforge._analysis.files import hunks
 from xeforge._analysis.index import index
-from xeforge._backends import backend_for
 from xeforge._core.calls import Config, Operation
 from xeforge._core.errors import Unmeasured, XeforgeError
 from xeforge._core.reports import (
@@ -20,13 +19,13 @@ from xeforge._core.reports import (
     Step,
 )
 from xeforge._driver import port
-from xeforge._driver.diagnosis import Profiling, findings
+from xeforge._driver.diagnosis import findings
 from xeforge._driver.evaluator import ProposerKind
 from xeforge._driver.policies import Check
+from xeforge._driver.session import Context
 from xeforge._driver.workspace import Workspace
 from xeforge._perf.launch_analyzer import LaunchAnalyzer, Use
 from xeforge._perf.roofline import ceilings, of_profiles
-from xeforge._perf.speed import SpeedComparator, labelled
 
 _TUNED_LAUNCH_US = 14.0
 """The Python time of a launch through `triton.autotune`, which is twice that of a bare one."""
@@ -36,17 +35,15 @@ def shown_config(use: Use, config: Config) -> Config:
     return {name: v for name, v in (config or use.view.constants).items() if v is not None}
 
 
-def _launch(analyzer: LaunchAnalyzer, use: Use, comparator: SpeedComparator) -> LaunchReport:
+def _launch(context: Context, analyzer: LaunchAnalyzer, use: Use) -> LaunchReport:
     configs = []
     for config in analyzer.contenders(use):
         microseconds = analyzer.predict(use, config)
-        if comparator.device and math.isfinite(microseconds):
-            microseconds = analyzer.measure(use, [config], comparator.device, 20)[0]
-        time = labelled(analyzer.target, microseconds, comparator.basis)
+        if context.measures and math.isfinite(microseconds):
+            microseconds = analyzer.measure(use, [config], context.device.name, 20)[0]
+        time = context.time(microseconds)
         facts = analyzer.facts(use, config)
-        configs.append(
-            ConfigReport(shown_config(use, config), time, facts, bool(comparator.device))
-        )
+        configs.append(ConfigReport(shown_config(use, config), time, facts, context.measures))
     return LaunchReport(use.view.kernel, str(use.call), tuple(configs))
 
 
@@ -68,9 +65,8 @@ def _worth_showing(steps: Sequence[Step]) -> list[Step]:
         tries.setdefault((step.stage, step.name, step.kernel), []).append(step)
     found = []
     for own in tries.values():
-        found += [each for each in own if each.kept or each.proposer == ProposerKind.LLM] or own[
-            -1:
-        ]
+        shown = [each for each in own if each.kept or each.proposer == ProposerKind.LLM]
+        found += shown or own[-1:]
     return found
 
 
@@ -102,7 +98,7 @@ def _complete(workspace: Workspace, operation: Operation, report: OperationRepor
     old_uses = evaluator.original.all_uses([operation])
     new_uses = workspace.current.all_uses([operation])
     report.findings += findings(context, evaluator.original, old_uses)
-    report.launches = [_launch(workspace.current, use, context.comparator) for use in new_uses]
+    report.launches = [_launch(context, workspace.current, use) for use in new_uses]
     report.ported = report.changed and any(s.kept and s.stage == "port" for s in report.steps)
     report.rewritten = report.changed and any(s.kept and s.stage != "port" for s in report.steps)
     try:
@@ -114,8 +110,8 @@ def _complete(workspace: Workspace, operation: Operation, report: OperationRepor
     report.failed |= any(step.failed == Check.BASELINE for step in report.steps)
     if not report.changed:
         report.reason = report.reason or _why_unchanged(workspace, operation, report)
-    report.before = labelled(context.target, before, context.comparator.basis)
-    report.after = labelled(context.target, after, context.comparator.basis)
+    report.before = context.time(before)
+    report.after = context.time(after)
     report.roofline_after = report.roofline_before = _roofline(workspace.current, operation, after)
     if report.rewritten:
         report.roofline_before = _roofline(evaluator.baseline, operation, before)
@@ -130,17 +126,18 @@ def _complete(workspace: Workspace, operation: Operation, report: OperationRepor
             )
             break
     # The port is one edit, which the first of its steps shows.
-    if report.ported and not any(s.diff for s in report.steps if s.kept and s.stage == "port"):
-        first = next(i for i, s in enumerate(report.steps) if s.kept and s.stage == "port")
+    ports = [i for i, step in enumerate(report.steps) if step.kept and step.stage == "port"]
+    if report.ported and not any(report.steps[i].diff for i in ports):
         edit = hunks(context.source.text, evaluator.baseline.variant.text)
-        report.steps[first] = replace(report.steps[first], diff="\n".join(edit))
-    report.steps = [
-        replace(s, kept=s.kept and report.changed) for s in _worth_showing(report.steps)
-    ]
+        report.steps[ports[0]] = replace(report.steps[ports[0]], diff="\n".join(edit))
+    shown = _worth_showing(report.steps)
+    report.steps = [replace(step, kept=step.kept and report.changed) for step in shown]
 
 
 def compiler_notes(analyzer: LaunchAnalyzer, operations: Sequence[Operation]) -> list[str]:
     """What the evidence about a GPU that is not attached rests on, and what it lacked."""
+    if not analyzer.backend.needs_port:
+        return []
     if analyzer.backend.missing_compiler():
         return analyzer.backend.compiler_notes()
     uses = analyzer.all_uses(operations)
@@ -149,17 +146,19 @@ def compiler_notes(analyzer: LaunchAnalyzer, operations: Sequence[Operation]) ->
     return notes + analyzer.backend.compiler_notes()
 
 
-def report(workspace: Workspace, profiling: Profiling, notes: list[str]) -> Report:
+def report(workspace: Workspace, notes: list[str]) -> Report:
     context = workspace.context
-    for verifier in workspace.operations.with_callers:
-        _complete(workspace, verifier.operation, own := workspace.reports[verifier.operation.name])
-        own.findings += profiling.imported(verifier.operation, context.source.text)
+    profiling = workspace.profiling
+    for operation in workspace.operations.admitted:
+        own = workspace.reports[operation.name]
+        _complete(workspace, operation, own)
+        own.findings += profiling.imported(operation, context.source.text)
         own.findings.sort(key=lambda finding: finding.line)
     notes = [*context.recording.notes, *notes, *profiling.notes]
     if workspace.history.problem:
         notes.append(f"{workspace.history.problem}, so this run is not in it")
     findings = port.report(workspace, notes)
-    if backend_for(context.target).needs_port and not context.measures:
+    if not context.measures:
         notes += compiler_notes(workspace.current, workspace.operations.launchers)
     if context.device.name == "opencl" and context.measures:
         notes.append("these are times on a CPU, and say nothing about any GPU")

@@ -25,11 +25,10 @@ from xeforge._core.errors import InputError, XeforgeError
 from xeforge._core.reports import OperationReport, Report
 from xeforge._core.results import Result
 from xeforge._core.settings import Settings, resolve, validate
-from xeforge._driver.context import Surroundings, open_context
 from xeforge._driver.lone_kernel import LoneKernel
 from xeforge._driver.optimize import FileOptimizer, client_for
 from xeforge._driver.result_guards import guarded
-from xeforge._driver.session import Progress
+from xeforge._driver.session import Progress, Surroundings, open_context
 from xeforge._driver.workspace import Workspace
 from xeforge._edit.editor import Editor
 from xeforge._store import saved_calls, scratch
@@ -86,7 +85,8 @@ def _for_kernel(result: Result, lone: LoneKernel, workspace: Workspace) -> Resul
     settings = {} if use.view.tuned else lone.settings(dict(use.view.constants))
     # Triton spends time in each launch on every option that it is given.
     usual = {"num_warps": DEFAULT_WARPS, "num_stages": workspace.current.backend.default_stages}
-    settings = {n: v for n, v in settings.items() if lone.gives(n) or (n, v) not in usual.items()}
+    given = lone.launch.settings
+    settings = {n: v for n, v in settings.items() if n in given or (n, v) not in usual.items()}
     before = workspace.evaluator.original.uses_of(result.name, [use.operation])[0].view.constants
     if moved := [name for name in lone.pinned if use.view.constants[name] != before[name]]:
         reason = f"the original stays: the grid is fixed, and depends on {moved[0]}"

@@ -14,11 +14,11 @@ from xeforge._core.attempts import Attempt
 from xeforge._core.calls import Operation
 from xeforge._core.errors import InputError, XeforgeError
 from xeforge._core.reports import OperationReport, Step
-from xeforge._driver.context import Context
-from xeforge._driver.diagnosis import Diagnosis
+from xeforge._driver.diagnosis import Diagnosis, Profiling
 from xeforge._driver.evaluator import Candidate, Evaluation, Evaluator, ProposerKind
 from xeforge._driver.operations import OperationSet, reached_functions, replayable, to_optimize
 from xeforge._driver.policies import Check, EditPolicy
+from xeforge._driver.session import Context
 from xeforge._edit.patch import Patch
 from xeforge._execution.workload.variant import Variant
 from xeforge._passes.pattern import Pattern
@@ -126,6 +126,7 @@ class Workspace:
         self.operations = OperationSet(context)
         self.evaluator = Evaluator(context, self.operations)
         self.history = History(context)
+        self.profiling = Profiling(context)
         self.reports: dict[str, OperationReport] = {}
         self._waiting = list(context.around.users)
         """Other files' operations, which are admitted once an edit reaches them."""
@@ -150,6 +151,9 @@ class Workspace:
         """Those of the file that can be verified."""
         verifiable = self.operations.verifiable_kernels
         return [name for name in index(self.text).kernels if name in verifiable]
+
+    def kernels_of(self, operation: Operation) -> list[str]:
+        return [name for name in self.kernels() if name in self.operations.launched_by(operation)]
 
     def uses(self, kernel: str) -> list[Use]:
         return self.current.uses_of(kernel, self.operations.launching(kernel))
@@ -239,10 +243,10 @@ class Workspace:
         reasons = {operation.name: self._why_protected(operation) for operation in operations}
         editable = replayable(self.context, (op for op in operations if not reasons[op.name]))
         protected = [(op, reasons[op.name]) for op in operations if reasons[op.name]]
+        basis = self.context.comparator.basis
         for operation, refusal in [*editable, *protected]:
-            calls = sum(call.count for call in operation.calls)
             self.reports[operation.name] = OperationReport(
-                operation.name, self.context.comparator.basis, calls, notes=list(operation.notes)
+                operation.name, basis, operation.count, notes=list(operation.notes)
             )
             if reason := refusal or self._audit(operation, self.context.original):
                 self.decline(operation, reason)

@@ -82,17 +82,15 @@ def _ported(
         raise InputError(f"{name} has no code but that of installed packages, and no kernel")
     scope = replace(scope, folder=Path(os.path.commonpath([f.parent for f in files])), files=files)
     chosen = settings.resolve(**flags, autotune=False, triton_version=wrappers.VERSION)
-    ported = port_codebase.port(scope, command, chosen, say, call_target.DEFAULT_TARGET)
-    if ported.report.failure:
-        raise ported.report.failure.error()
-    report = json.loads(json_report.ported(ported.report))
-    report["diff"] = b"".join(s.diff(text, s.shown) for s, text in ported.edits).decode(
-        errors="replace"
-    )
-    if not ported.edits:
+    ported, edited = port_codebase.port(scope, command, chosen, say, call_target.DEFAULT_TARGET)
+    if ported.failure:
+        raise ported.failure.error()
+    report = json.loads(json_report.ported(ported))
+    report["diff"] = b"".join(s.diff(text, s.shown) for s, text in edited).decode(errors="replace")
+    if not edited:
         return report, []
-    edits, origins = exported.edits({str(source.path): text for source, text in ported.edits})
-    return report, [Patch(name, ported.report.target, wrappers.VERSION, edits, origins)]
+    edits, origins = exported.edits({str(source.path): text for source, text in edited})
+    return report, [Patch(name, ported.target, wrappers.VERSION, edits, origins)]
 
 
 def tune(

@@ -12,7 +12,7 @@ from benchmarks.off_call.edits import Edit
 from xeforge._analysis.files import SourceFile
 from xeforge._core.settings import Settings
 from xeforge._core.verdicts import Status, Tolerance, Verdict
-from xeforge._driver.context import open_context
+from xeforge._driver.session import open_context
 from xeforge._verify.on_device import Device
 from xeforge._verify.verifier import Verifier
 

@@ -55,9 +55,8 @@ class FastPathTrial:
         self.workspace = workspace
         self.region = region
         self.operation = operation
-        self._timer = OffloadTimer(
-            workspace.current, operation, workspace.context.comparator.device
-        )
+        device = workspace.context.comparator.device
+        self._timer = OffloadTimer(workspace.current, operation, device)
         self._policies: dict[str, OffloadPolicy] = {}
         """By the text that holds each one's fast path."""
 

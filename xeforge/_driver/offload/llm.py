@@ -14,10 +14,8 @@ from xeforge._analysis.index import Module, bound, bound_by, index, loaded, load
 from xeforge._core import private
 from xeforge._core.calls import TensorSpec
 from xeforge._core.errors import Fault
-from xeforge._driver.diagnosis import Profiling
 from xeforge._driver.evaluator import Candidate, Evaluation
-from xeforge._driver.llm_questions import QuestionBuilder
-from xeforge._driver.llm_repair import RepairLoop
+from xeforge._driver.llm_questions import QuestionBuilder, RepairLoop
 from xeforge._driver.offload.costs import Decision, is_on_host
 from xeforge._driver.offload.evaluation import STAGE, FastPathTrial, Outcome
 from xeforge._driver.policies import Check
@@ -80,7 +78,7 @@ class _OffloadQuestionBuilder(QuestionBuilder):
     """The operation has no launch, so no findings either."""
 
     def __init__(self, trial: FastPathTrial) -> None:
-        super().__init__(trial.workspace, Profiling(trial.workspace.context), trial.operation, ())
+        super().__init__(trial.workspace, trial.operation, ())
         self.launchers = set()
         self.statements = structure.needed(self.module, [trial.operation], trial.region.path)
         self.editable = [self.module.functions[trial.region.name]]
@@ -91,7 +89,7 @@ class _OffloadQuestionBuilder(QuestionBuilder):
 
     def _evidence(self, stage: str) -> Evidence:
         calls = sorted(self.operation.calls, key=selection.weight, reverse=True)
-        return Evidence(calls, around=self._context.around.llm_context[self.operation.name])
+        return Evidence(calls, around=self.context.around.llm_context[self.operation.name])
 
 
 class LLMOffloader:
@@ -170,9 +168,8 @@ class LLMOffloader:
     def ask(self, client: Client) -> Outcome:
         if reason := self._obstacle():
             return None, Decision(False, reason)
-        workspace = self._trial.workspace
-        builder = _OffloadQuestionBuilder(self._trial)
-        loop = RepairLoop(workspace.context, client, builder, [STAGE], self._evaluate)
+        history = self._trial.workspace.history
+        loop = RepairLoop(client, _OffloadQuestionBuilder(self._trial), [STAGE], self._evaluate)
         stopped = loop.run()
         evaluations = [turn.evaluation for turn in loop.turns]
         if not evaluations:
@@ -180,6 +177,6 @@ class LLMOffloader:
         best = max(reversed(evaluations), key=lambda each: (not each.failed, each.speedup or 0))
         for each in evaluations:
             if each is not best:
-                workspace.history.record(replace(each, failed=each.failed or Check.BEST))
+                history.record(replace(each, failed=each.failed or Check.BEST))
         fast, decision = self._trial.conclude(best)
         return fast, replace(decision, reason=f"by {client.settings.name}: {decision.reason}")

@@ -41,53 +41,45 @@ class Solution:
     """Of the operations that it adds, each with its file."""
 
 
+@dataclass
 class Agents:
     """Improves several plans in parallel: swaps in faster variants, and then fuses chains."""
 
-    def __init__(
-        self,
-        project: Codebase,
-        profile: WorkloadProfile,
-        space: PlanSpace,
-        groups: Sequence[OptionGroup],
-        error_budget: ErrorBudget,
-    ) -> None:
-        self._project = project
-        self._space = space
-        self._groups = groups
-        self._error_budget = error_budget
-        self._options = [group.options for group in groups]
-        self._joiner = Joiner(project)
-        self._shares = {node: profile.share(op.name) for node, op in self._joiner.launchers.items()}
-        self._in_torch: dict[OperationChain, float] = {}
+    project: Codebase
+    profile: WorkloadProfile
+    space: PlanSpace
+    groups: Sequence[OptionGroup]
+    error_budget: ErrorBudget
+    max_memory: float
 
-    @property
-    def torch_microseconds(self) -> float:
+    def __post_init__(self) -> None:
+        self._options = [group.options for group in self.groups]
+        self._joiner = Joiner(self.project)
+        self.in_torch: dict[OperationChain, float] = {}
         """What torch took in the chains that were joined, which no operation's time includes."""
-        return sum(self._in_torch.values())
 
-    def _swaps(self, plan: Plan, max_memory: float) -> Iterator[tuple[float, str, Plan]]:
+    def _swaps(self, plan: Plan) -> Iterator[tuple[float, str, Plan]]:
         """Faster plans that differ in one variant. The estimated error may have been too high."""
         now = solver.totals(self._options, plan).microseconds
-        for at, group in enumerate(self._groups):
+        for at, group in enumerate(self.groups):
             for number, option in enumerate(group.options):
                 total = solver.totals(self._options, other := (*plan[:at], number, *plan[at + 1 :]))
-                is_hopeful = option.error <= (self._error_budget.limit or 0)
-                if total.microseconds < now and total.memory <= max_memory and is_hopeful:
+                is_hopeful = option.error <= (self.error_budget.limit or 0)
+                if total.microseconds < now and total.memory <= self.max_memory and is_hopeful:
                     yield total.microseconds, f"takes {option.label} for {group.name}", other
 
-    def _recombined(self, plan: Plan, max_memory: float) -> Solution:
+    def _recombined(self, plan: Plan) -> Solution:
         moves = []
         tried = set[Plan]()
         for _ in range(_SWAPS):
-            if not (swaps := [s for s in self._swaps(plan, max_memory) if s[2] not in tried]):
+            if not (swaps := [s for s in self._swaps(plan) if s[2] not in tried]):
                 break
             _, move, other = min(swaps)
             tried.add(other)
-            if not self._error_budget.violation(self._space.patch(self._groups, other)):
+            if not self.error_budget.violation(self.space.patch(self.groups, other)):
                 plan = other
                 moves.append(move)
-        patch = self._space.patch(self._groups, plan)
+        patch = self.space.patch(self.groups, plan)
         return Solution(plan, patch, solver.totals(self._options, plan).microseconds, moves)
 
     def _joined(self, patch: Patch) -> dict[OperationChain, JoinedChain]:
@@ -96,18 +88,19 @@ class Agents:
         nodes = {site.chain: set[object]() for site in sites}
         for site in sites:
             nodes[site.chain] |= site.nodes
-        ranked = sorted(nodes, key=lambda chain: -self._shares[chain.producer])[:_CHAINS]
+        shares = {node: self.profile.share(op.name) for node, op in self._joiner.launchers.items()}
+        ranked = sorted(nodes, key=lambda chain: -shares[chain.producer])[:_CHAINS]
         found = [(chain, joined) for chain in ranked if (joined := self._joiner.join(chain, patch))]
         chosen: dict[OperationChain, JoinedChain] = {}
         for chain, joined in sorted(found, key=lambda each: -each[1].saved):
             if joined.saved > 0 and not any(nodes[chain] & nodes[other] for other in chosen):
                 chosen[chain] = joined
-                self._in_torch[chain] = max(joined.in_torch, self._in_torch.get(chain, 0))
+                self.in_torch[chain] = max(joined.in_torch, self.in_torch.get(chain, 0))
         return chosen
 
-    def _explore(self, plan: Plan, max_memory: float) -> Solution:
-        start = self._recombined(plan, max_memory)
-        with self._project.noting_failure("joining operations"):
+    def _explore(self, plan: Plan) -> Solution:
+        start = self._recombined(plan)
+        with self.project.noting_failure("joining operations"):
             return self._with_chains(start)
         return start
 
@@ -115,7 +108,7 @@ class Agents:
         chosen = self._joined(start.patch)
         made = {chain: (joined.name, joined.added) for chain, joined in chosen.items()}
         patch = self._joiner.applied(start.patch, made)
-        if self._error_budget.violation(patch):
+        if self.error_budget.violation(patch):
             return start
         moves = [
             f"joins {chain} as {joined.name} "
@@ -126,10 +119,10 @@ class Agents:
         reports = [(chain.producer[0], joined.report) for chain, joined in chosen.items()]
         return Solution(start.plan, patch, time, [*start.moves, *moves], reports)
 
-    def run(self, plans: Sequence[Plan], max_memory: float) -> list[Solution]:
-        if len(plans) < self._project.scope.agents:
-            self._project.notes.append(f"distinct plans that hold, and so agents: {len(plans)}")
-        return self._project.parallel_map(lambda plan: self._explore(plan, max_memory), plans)
+    def run(self, plans: Sequence[Plan]) -> list[Solution]:
+        if len(plans) < self.project.scope.agents:
+            self.project.notes.append(f"distinct plans that hold, and so agents: {len(plans)}")
+        return self.project.parallel_map(self._explore, plans)
 
 
 class Planner:
@@ -240,7 +233,7 @@ class Planner:
                 report.steps.append(Step("dtype", f"plan: {label}", report.name, True, reason))
                 report.changed = report.rewritten = True
                 report.reason = ""
-                report.after = self._project.time(variant.times[report.name])
+                report.after = self._project.session.time(variant.times[report.name])
                 report.roofline_after = None
                 report.launches = []
 
@@ -269,16 +262,20 @@ class Planner:
         solutions = list[Solution]()
         other_us = space.fixed_microseconds
         if project.scope.agents:
-            agents = Agents(project, self._profile, space, groups, self.error_budget)
-            solutions = agents.run(plans, self._max_memory)
+            agents = Agents(
+                project, self._profile, space, groups, self.error_budget, self._max_memory
+            )
+            solutions = agents.run(plans)
             best = min([best, *solutions], key=lambda solution: solution.microseconds)
             times["agents"] = best.microseconds
-            other_us += agents.torch_microseconds
+            other_us += sum(agents.in_torch.values())
         for rank, solution in enumerate(solutions, 1):
-            time = project.time(other_us + solution.microseconds)
+            time = project.session.time(other_us + solution.microseconds)
             error = self.error_budget.error(solution.patch)
             planning.agents.append(Exploration(rank, solution.moves, time, error, solution is best))
-        planning.totals = {n: t for n, us in times.items() if (t := project.time(other_us + us))}
+        for name, microseconds in times.items():
+            if total := project.session.time(other_us + microseconds):
+                planning.totals[name] = total
         for group, number in zip(groups, best.plan, strict=True):
             self._report(group, group.variants[number])
         project.patch = best.patch

@@ -11,7 +11,6 @@ from xeforge._core.calls import Operation
 from xeforge._core.errors import Fatal, InputError, XeforgeError, describe
 from xeforge._core.reports import Step
 from xeforge._core.settings import Settings
-from xeforge._driver.context import Context, Surroundings
 from xeforge._driver.diagnosis import Diagnosis, suitable
 from xeforge._driver.operations import refreshed, trimmed
 from xeforge._driver.optimize import FileOptimizer
@@ -21,6 +20,7 @@ from xeforge._driver.project.inventory import Node
 from xeforge._driver.project.llm_context import describe_surroundings
 from xeforge._driver.project.profile import WorkloadProfile
 from xeforge._driver.project.resume import FileOutcome
+from xeforge._driver.session import Context, Surroundings
 from xeforge._edit.file_view import FileView, ImportedKernel, launch_spelling
 from xeforge._edit.patch import Patch
 from xeforge._passes import library
@@ -190,10 +190,10 @@ class FilePass:
 
     def _llm_context(self, path: str, operation: Operation) -> list[str]:
         time = self._profile.times.get(operation.name)
-        calls = sum(call.count for call in operation.calls)
         taken = f", {time.basis} {time.microseconds:,.0f} us in all" if time else ""
         share = self._profile.share(operation.name)
-        figures = f"Profile: {calls} calls{taken}, {share:.0%} of the time of all operations"
+        calls = f"{operation.count} calls{taken}"
+        figures = f"Profile: {calls}, {share:.0%} of the time of all operations"
         used = self._project.uses[operation.name]
         return describe_surroundings(self._project, path, used, operation.calls, figures)
 
@@ -218,9 +218,7 @@ class FilePass:
             for kernel in operation.kernels & index(text).kernels.keys():
                 if patterns and (uses := analyzer.uses_of(kernel, [trimmed(operation)])):
                     found = Diagnosis(context, analyzer, uses)
-                    if any(
-                        p.proposal(text, found.rewrite_context(p)).text != text for p in patterns
-                    ):
+                    if any(found.proposal(pattern).text != text for pattern in patterns):
                         return True
         return False
 
@@ -277,11 +275,9 @@ class FilePass:
             optimizer.port()
             ported = workspace.text
             names = {op.name for op in hot}
-            admitted = workspace.operations
-            own = [each.operation for each in admitted.verifiers if each.operation.name in names]
-            shares = {
-                k: self._profile.share(op.name) for op in own for k in admitted.launched_by(op)
-            }
+            own = [op for op in workspace.operations.launchers if op.name in names]
+            launched_by = workspace.operations.launched_by
+            shares = {k: self._profile.share(op.name) for op in own for k in launched_by(op)}
             if own:
                 optimizer.improve(shares)
             self._learn(step for op in own for step in workspace.reports[op.name].steps)

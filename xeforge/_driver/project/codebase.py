@@ -17,17 +17,14 @@ from xeforge._analysis.index import index
 from xeforge._core import private
 from xeforge._core.calls import Operation, Recording
 from xeforge._core.errors import Fatal, InputError, XeforgeError, describe
-from xeforge._core.evidence import Time
 from xeforge._core.settings import Scope, Settings
 from xeforge._core.verdicts import Tolerance
-from xeforge._driver.context import Project
 from xeforge._driver.project.inventory import Inventory, Node
 from xeforge._driver.project.walk import Walk
-from xeforge._driver.session import Session
+from xeforge._driver.session import Project, Session
 from xeforge._edit import changes, skips
 from xeforge._edit.patch import Patch
 from xeforge._execution.workload import request
-from xeforge._perf.speed import labelled
 from xeforge._worker.fleet import in_threads
 
 if TYPE_CHECKING:
@@ -80,9 +77,6 @@ class Codebase(Project):
                 names = changes.edited_functions(index(before), index(text))
                 found |= {(path, name) for name in names}
         return found
-
-    def time(self, microseconds: float) -> Time | None:
-        return labelled(self.session.target, microseconds, self.session.comparator.basis)
 
     def describe_failure(self, error: Exception) -> str:
         """For a bug of ours, it also keeps the traceback."""

@@ -26,9 +26,8 @@ _PINNING = ("pyproject.toml", "setup.py", "setup.cfg", "requirements*.txt")
 
 def _code(project: Codebase, node: Node) -> str:
     lines = project.inventory.definitions[node].lines
-    return "".join(
-        split_lines(project.source(node[0]).text)[max(lines.start - 1, 0) : lines.stop - 1]
-    )
+    source = split_lines(project.source(node[0]).text)
+    return "".join(source[max(lines.start - 1, 0) : lines.stop - 1])
 
 
 def _quoted(project: Codebase, title: str, node: Node) -> str:
@@ -70,6 +69,7 @@ def describe_surroundings(
     near = {each for node in callers for each in project.inventory.graph.successors(node)}
     data = sorted(n for n in {*used, *near} if known[n].kind == "data" and n[0] != path)
     helpers = sorted(n for n in used if n[0] != path and known[n].kind in ("jit", "function"))
+    shown_data = list(dict.fromkeys(types + data))[:_MOST_DEFINITIONS]
     pins = ", ".join(dict.fromkeys(_pins(project.walk.folder)))
     switches = "; ".join(_switches(project, {*used, *callers, *data}))
     return [
@@ -78,8 +78,5 @@ def describe_surroundings(
         *([f"- Environment switches: {switches}"] if switches else []),
         *(_quoted(project, "Called by", node) for node in callers),
         *(_quoted(project, "Uses", node) for node in helpers[:_MOST_DEFINITIONS]),
-        *(
-            _quoted(project, "Data", n)
-            for n in list(dict.fromkeys(types + data))[:_MOST_DEFINITIONS]
-        ),
+        *(_quoted(project, "Data", node) for node in shown_data),
     ]

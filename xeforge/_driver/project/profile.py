@@ -85,7 +85,7 @@ class WorkloadProfile:
                 calls = ((op, call) for op in parts for call in op.calls)
                 measured = sum(c.count * comparator.time(analyzer, op, c) for op, c in calls)
                 if math.isfinite(measured):
-                    return project.time(measured * scale_of(whole))
+                    return project.session.time(measured * scale_of(whole))
             if math.isfinite(total):
                 return Time(total * scale_of(whole), "predicted", analyzer.target.name)
         return None
@@ -96,9 +96,8 @@ class WorkloadProfile:
             return
         project.session.progress(f"profiling {len(project.launchers)} operations")
         files = {op.name: project.kernel_file(op) for op in project.launchers}
-        with project.variant(
-            files[project.launchers[0].name], project.recording, Patch()
-        ) as variant:
+        path = files[project.launchers[0].name]
+        with project.variant(path, project.recording, Patch()) as variant:
             analyzer = LaunchAnalyzer(variant)
             found = {op.name: self._time(analyzer, op) for op in project.launchers}
         self.times = {name: time for name, time in found.items() if time}
@@ -152,7 +151,7 @@ class WorkloadProfile:
                 predicted = Time(torch_time(each, target), "predicted", target.name)
                 rows.append((*place, "torch", predicted))
         total = sum(time.microseconds for *_, time in rows if time) or 1
-        calls = {op.name: sum(call.count for call in op.calls) for op in project.launchers}
+        calls = {op.name: op.count for op in project.launchers}
         found = [
             Hotspot(
                 name,

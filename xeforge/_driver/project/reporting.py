@@ -65,7 +65,7 @@ class ReportBuilder:
         return OperationReport(
             operation.name,
             time.basis if time else self.project.session.comparator.basis,
-            sum(call.count for call in operation.calls),
+            operation.count,
             reason=reason or f"{cold}, it needs no port, and what paid elsewhere does not apply",
             declined=home in self.failures,
             before=time,
@@ -237,12 +237,11 @@ class ReportBuilder:
             for each in own:
                 node = (path, each.name)
                 left = [f for f in errors if f.line in each.lines]
-                findings = left + [
-                    f for f in advice if f.line in each.lines and node not in reached
-                ]
+                advised = [f for f in advice if f.line in each.lines and node not in reached]
                 is_verified = node not in self.unverified & self._edited
                 place = (each.name, project.shown(path), each.line)
-                found.append(KernelReport(*place, *self._status(node, left), is_verified, findings))
+                status = self._status(node, left)
+                found.append(KernelReport(*place, *status, is_verified, left + advised))
         if read > _MOST_READ:
             project.notes.append(
                 f"of {read} files with kernels that were not reached, the first {_MOST_READ} have "

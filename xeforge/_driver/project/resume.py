@@ -6,7 +6,6 @@ import contextlib
 import threading
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from functools import cache
 from pathlib import Path
 from typing import Generic, TypeVar
 
@@ -36,9 +35,7 @@ class FileOutcome:
     versions: list[FileVersion] = field(default_factory=list)
 
 
-@cache
-def _adapter() -> TypeAdapter[FileOutcome]:
-    return TypeAdapter(FileOutcome)
+_ADAPTER = TypeAdapter(FileOutcome)
 
 
 def path_of(*inputs: object) -> Path:
@@ -48,7 +45,7 @@ def path_of(*inputs: object) -> Path:
 
 def load(path: Path) -> FileOutcome | None:
     with contextlib.suppress(OSError, ValueError):
-        return _adapter().validate_json(path.read_bytes())
+        return _ADAPTER.validate_json(path.read_bytes())
     return None
 
 
@@ -60,7 +57,7 @@ def keep(path: Path, data: bytes) -> None:
 
 def store(path: Path, outcome: FileOutcome) -> None:
     with contextlib.suppress(ValueError):
-        text = _adapter().dump_json(outcome, warnings=False).decode()
+        text = _ADAPTER.dump_json(outcome, warnings=False).decode()
         keep(path, private.without_keys(text).encode())
 
 

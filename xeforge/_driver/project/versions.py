@@ -54,13 +54,11 @@ def _proposal(workspace: Workspace, pattern: Pattern, operation: Operation) -> P
     """Applies the pattern to each of the operation's kernels in turn."""
     found = Proposal(workspace.text)
     current = workspace.current
-    launched = workspace.operations.launched_by(operation)
-    for kernel in (kernel for kernel in workspace.kernels() if kernel in launched):
+    for kernel in workspace.kernels_of(operation):
         with current.variant.with_text(found.text) as variant:
             analyzer = current if found.text == workspace.text else LaunchAnalyzer(variant)
             if uses := analyzer.uses_of(kernel, [operation]):
-                evidence = Diagnosis(workspace.context, analyzer, uses).rewrite_context(pattern)
-                made = pattern.proposal(found.text, evidence)
+                made = Diagnosis(workspace.context, analyzer, uses).proposal(pattern)
                 found = Proposal(made.text, found.probes + made.probes)
     return found
 
@@ -95,7 +93,7 @@ def of_file(
     workspace: Workspace, operations: Sequence[Operation], allowed: Tolerance | None
 ) -> Iterator[FileVersion]:
     """The current version, and one for each operation and allowed format that is faster."""
-    every = [verifier.operation for verifier in workspace.operations.verifiers]
+    every = workspace.operations.launchers
     time = partial(workspace.context.comparator.time, workspace.current)
     times = {op.name: sum(call.count * time(op, call) for call in op.calls) for op in every}
     changed = [op for op in every if workspace.reports[op.name].changed]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -22,10 +23,8 @@ def _rules_in(folder: Path, name: str = ".gitignore") -> _Rules:
         return []
     found: _Rules = []
     for line in lines:
-        try:
+        with contextlib.suppress(ValueError):  # git passes over a pattern that it cannot read.
             found.append((folder, GitIgnoreSpec.from_lines([line])))
-        except ValueError:
-            continue  # git passes over a pattern that it cannot read.
     return found
 
 

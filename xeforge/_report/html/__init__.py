@@ -5,7 +5,6 @@ from __future__ import annotations
 import base64
 import hashlib
 import re
-from functools import cache
 from importlib import resources
 from typing import Any
 
@@ -41,8 +40,7 @@ def _settings(config: dict[str, Any]) -> str:
     return " ".join(f"{name}={value}" for name, value in config.items()) or "(defaults)"
 
 
-@cache
-def _environment() -> jinja2.Environment:
+def _render(template: str, **values: Any) -> bytes:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__name__),
         autoescape=True,
@@ -63,23 +61,15 @@ def _environment() -> jinja2.Environment:
         "script": Markup(script),
         "script_hash": base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     }
-    return environment
+    return environment.get_template(template).render(values).encode()
 
 
-def _page(template: str, **values: Any) -> bytes:
-    return _environment().get_template(template).render(values).encode()
-
-
-def optimized(report: Report) -> bytes:
-    return _page("optimize.html", report=report, points=layout.points_of([report]))
-
-
-def explained(explanation: Explanation) -> bytes:
-    points = [layout.ChartPoint(op.name, op.time, op.roofline) for op in explanation.operations]
-    return _page("explain.html", report=explanation, points=points)
-
-
-def ported(report: ProjectReport) -> bytes:
+def page(report: Report | Explanation | ProjectReport) -> bytes:
+    if isinstance(report, Report):
+        return _render("optimize.html", report=report, points=layout.points_of([report]))
+    if isinstance(report, Explanation):
+        points = [layout.ChartPoint(op.name, op.time, op.roofline) for op in report.operations]
+        return _render("explain.html", report=report, points=points)
     ceilings = next((each.ceilings for each in report.reports), None)
     points = layout.points_of(report.reports)
-    return _page("port.html", project=report, points=points, ceilings=ceilings)
+    return _render("port.html", project=report, points=points, ceilings=ceilings)

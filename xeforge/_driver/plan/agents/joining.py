@@ -12,7 +12,6 @@ from dataclasses import dataclass, replace
 from xeforge._analysis.index import Module, bound, bound_by, index
 from xeforge._core.calls import Operation
 from xeforge._core.reports import OperationReport
-from xeforge._driver.context import Context, Surroundings
 from xeforge._driver.evaluator import Candidate
 from xeforge._driver.optimize import FileOptimizer
 from xeforge._driver.plan.agents import chains, inlining
@@ -23,6 +22,7 @@ from xeforge._driver.project.inventory import Node
 from xeforge._driver.project.llm_context import describe_surroundings
 from xeforge._driver.project.profile import scale_of
 from xeforge._driver.project.resume import Memo
+from xeforge._driver.session import Context, Surroundings
 from xeforge._edit.definitions import definition, needed
 from xeforge._edit.patch import Patch
 from xeforge._passes import library

@@ -29,7 +29,8 @@ def pool(tmp_path):
     ],
 )
 def test_a_bad_job_costs_one_call(pool, tmp_path, job, args, message):
-    worker = pool.worker("os.chdir", tmp_path, memory=200 << 20)
+    worker = pool.worker("os.chdir", tmp_path)
+    worker.memory = 200 << 20
     first = worker.call("os.getpid")
     with pytest.raises(WorkerError, match=message):
         worker.call(job, *args, seconds=1 if job == "time.sleep" else 30)

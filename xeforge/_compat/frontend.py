@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 import os
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
 from typing import Any
 
 import triton
@@ -26,8 +25,6 @@ HAS_BLOCK_POINTERS = wrappers.has_block_pointers()
 TritonTarget = tuple[str, Any, int]
 """The fields of Triton's `GPUTarget`: a backend, an architecture and a warp's width."""
 _LIBRARY = os.path.dirname(triton.__file__) + os.sep
-
-
 _lowering: list[Lowered] = []
 
 
@@ -80,15 +77,6 @@ fingerprint.keep_in_cache()
 _patch_code_generator()
 
 
-@contextmanager
-def _collecting() -> Iterator[Lowered]:
-    _lowering.append(Lowered())
-    try:
-        yield _lowering[-1]
-    finally:
-        _lowering.pop()
-
-
 class Specialised:
     """A kernel with its arguments, specialised exactly as a launch on `target` would be.
 
@@ -112,20 +100,14 @@ class Specialised:
             backend = make_backend(self.target)
             binder = create_function_from_signature(kernel.signature, kernel.params, backend)
             self._state.update(backend=backend, binder=binder, elsewhere={})
+        self.backend = self._state["backend"]
+        """Triton's own backend for the target."""
         self.options = dict(options)
+        self.num_warps = int(options.get("num_warps") or DEFAULT_WARPS)
         self.compiled_elsewhere: dict[str, Any] = self._state["elsewhere"]
         """By `key`, for another compiler to keep what it made of this kernel."""
         self._options = {name: value for name, value in options.items() if name not in ignored}
         self._bound, self._kinds, _ = self._state["binder"](**arguments)
-
-    @property
-    def backend(self) -> Any:
-        """Triton's own backend for the target."""
-        return self._state["backend"]
-
-    @property
-    def num_warps(self) -> int:
-        return int(self.options.get("num_warps") or DEFAULT_WARPS)
 
     def key(self) -> str:
         return repr((self._kinds, self.options))
@@ -166,8 +148,11 @@ class Specialised:
     def _lower(self) -> Lowered:
         source, options = self.source(sanitize_overflow=False)
         context = mlir.context()
-        with _collecting() as lowered:
+        _lowering.append(Lowered())
+        try:
             module = self.make_ir(source, options, context)
+        finally:
+            lowered = _lowering.pop()
         # MLIR prints an invalid module in its generic form, which is the same in every version.
         # An attribute without a dialect prefix makes it invalid.
         module.set_attr("generic", mlir.builder(context).get_bool_attr(True))

@@ -164,14 +164,6 @@ def _as_3d(grid: Any) -> tuple[int, int, int]:
     return x, y, z
 
 
-def _natively(run: Callable[[], Any]) -> Any:
-    _thread.inside_native = True
-    try:
-        return run()
-    finally:
-        _thread.inside_native = False
-
-
 def with_options(launch: Launch, options: Config) -> Any:
     """Makes the launch again, with these options in place of its own."""
     given = launch.arguments | launch.options | dict(options)
@@ -236,7 +228,11 @@ def _patch_jit() -> None:
         site = _thread.site or CaughtSite(_caller(), "it is launched through `run`")
 
         def native() -> Any:
-            return _natively(lambda: original(self, *args, grid=size, warmup=warmup, **kwargs))
+            _thread.inside_native = True
+            try:
+                return original(self, *args, grid=size, warmup=warmup, **kwargs)
+            finally:
+                _thread.inside_native = False
 
         launch = Launch(self, arguments, options, size, site, native)
         return _handlers[-1].warm_up(launch) if warmup else _handlers[-1].launch(launch)
@@ -304,9 +300,9 @@ def _patch_autotuner() -> None:
             made.pre_hook = next((c.pre_hook for c in offered if c.kwargs == made.kwargs), None)
             return run_with(self, made, args, kwargs)
         first = declared.index(chosen)
-        order = (
-            [*offered[first:], *offered[:first]] if _handlers[-1].passes_over else [offered[first]]
-        )
+        order = [offered[first]]
+        if _handlers[-1].passes_over:
+            order = [*offered[first:], *offered[:first]]
         for config in order[:-1]:
             with contextlib.suppress(*MISFITS):
                 return run_with(self, config, args, kwargs)

@@ -8,7 +8,7 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from xeforge._execution import gpu
 from xeforge._execution.fake_device.state import state
 
 Action = Callable[[], Any]
+Timer = Callable[[], float]
 FLUSH_BYTES = 64 << 20
 """The least that is written to evict all else from L2."""
 _UNKNOWN_L2 = 128 << 20
@@ -86,80 +87,58 @@ class _Span:
             self.lead = 1 if self.waits else 2 * self.lead
 
 
-class _GpuClock:
-    """Times calls with events, and subtracts what a pair of events itself costs on this GPU."""
+@cache
+def _overheads(family: str) -> tuple[float, float]:
+    """The time of a pair of events itself, and of an empty launch, which any kernel does cost."""
 
-    def __init__(self, family: str) -> None:
-        self._family = family
-
-    def _empty_launches(self, count: int) -> float:
-        span = _Span(self._family, lambda: [_empty_kernel[(1,)]() for _ in range(count)])
+    def empty_launches(count: int) -> float:
+        span = _Span(family, lambda: [_empty_kernel[(1,)]() for _ in range(count)])
         return statistics.median(span.microseconds() for _ in range(_EMPTY_TIMINGS))
 
-    @cached_property
-    def _overheads(self) -> tuple[float, float]:
-        """The events' own time, and that of an empty launch, which any kernel does cost."""
-        _empty_kernel[(1,)]()
-        one = self._empty_launches(1)
-        many = self._empty_launches(_EMPTY_BATCH)
-        launch = max(0.5, (many - one) / (_EMPTY_BATCH - 1))
-        return max(0.0, one - launch), launch
+    _empty_kernel[(1,)]()
+    one = empty_launches(1)
+    launch = max(0.5, (empty_launches(_EMPTY_BATCH) - one) / (_EMPTY_BATCH - 1))
+    return max(0.0, one - launch), launch
 
-    def _single(self, call: Action, restore: Action) -> Callable[[], float]:
-        events, launch = self._overheads
-        span = _Span(self._family, call, restore)
+
+def _gpu_timers(family: str, calls: Sequence[Action], restore: Action) -> list[Timer]:
+    """They time calls with events, and subtract what a pair of events itself costs on this GPU."""
+    for call in calls:  # It compiles, or tunes.
+        call()
+        restore()
+    events, launch = _overheads(family)
+
+    def single(call: Action) -> Timer:
+        span = _Span(family, call, restore)
         return lambda: max(launch, span.microseconds() - events)
 
-    def _batched(self, call: Action, restore: Action, count: int) -> Callable[[], float]:
+    def repeat(action: Action, count: int) -> None:
+        for _ in range(count):
+            action()
+            restore()
+            _flush_buffer(family).zero_()
+
+    def batched(call: Action, count: int) -> Timer:
         """Many calls to a pair of events, less the same sequence without the calls."""
-
-        def sequence(action: Action) -> _Span:
-            def work() -> None:
-                for _ in range(count):
-                    action()
-                    restore()
-                    _flush_buffer(self._family).zero_()
-
-            return _Span(self._family, work)
-
-        full = sequence(call)
-        idle = sequence(_nothing)
-        launch = self._overheads[1]
+        full = _Span(family, partial(repeat, call, count))
+        idle = _Span(family, partial(repeat, _nothing, count))
         return lambda: max(launch, (full.microseconds() - idle.microseconds()) / count)
 
-    def timers(self, calls: Sequence[Action], restore: Action) -> list[Callable[[], float]]:
-        for call in calls:  # It compiles, or tunes.
-            call()
-            restore()
-        singles = [self._single(call, restore) for call in calls]
-        events = self._overheads[0]
-        if events < _COSTLY_EVENTS_US:
-            return singles
-        count = min(_MOST_BATCH, math.ceil(2 * events / min(timer() for timer in singles)))
-        return singles if count == 1 else [self._batched(call, restore, count) for call in calls]
+    singles = list(map(single, calls))
+    if events < _COSTLY_EVENTS_US:
+        return singles
+    count = min(_MOST_BATCH, math.ceil(2 * events / min(timer() for timer in singles)))
+    return singles if count == 1 else [batched(call, count) for call in calls]
 
 
-class _HostClock:
+def _time_on_host(call: Action, restore: Action) -> float:
     """For the `opencl` device, where a launch returns when it is done."""
-
-    def timers(self, calls: Sequence[Action], restore: Action) -> list[Callable[[], float]]:
-        def timer(call: Action) -> Callable[[], float]:
-            def microseconds() -> float:
-                _flush_buffer(state.family).zero_()
-                start = time.perf_counter()
-                call()
-                seconds = time.perf_counter() - start
-                restore()
-                return 1e6 * seconds
-
-            return microseconds
-
-        return list(map(timer, calls))
-
-
-@cache
-def _clock(family: str) -> _GpuClock | _HostClock:
-    return _HostClock() if state.installed else _GpuClock(family)
+    _flush_buffer(state.family).zero_()
+    start = time.perf_counter()
+    call()
+    seconds = time.perf_counter() - start
+    restore()
+    return 1e6 * seconds
 
 
 def _restoring(changed: Sequence[torch.Tensor]) -> Action:
@@ -185,7 +164,11 @@ def time_calls(
 
     It stops early if the first call, once warm, takes `cutoff` times as long as the last.
     """
-    timers = _clock(family).timers(calls, _restoring(changed))
+    restore = _restoring(changed)
+    if state.installed:
+        timers: Sequence[Timer] = [partial(_time_on_host, call, restore) for call in calls]
+    else:
+        timers = _gpu_timers(family, calls, restore)
 
     def one_round() -> list[float]:
         return [timer() for timer in timers]

@@ -41,12 +41,6 @@ def enter(policy: Policy) -> None:
     _use_scratch(policy)
 
 
-def enter_here(policy: Policy) -> None:
-    """Enters the policy in a process that goes on to run the user's code without an `exec`."""
-    enter(policy)
-    audit.guard()
-
-
 def begin_process() -> None:
     """Runs at the start of each Python process that is under a policy."""
     if is_confined():

@@ -20,6 +20,7 @@ from pathlib import Path
 import psutil
 
 from xeforge._core.errors import DiskFull
+from xeforge._isolation import linux
 from xeforge._isolation.policy import Policy
 from xeforge._worker import isolation
 
@@ -71,7 +72,7 @@ class ChildProcess:
             )
         if number := self._read_status():
             self.stop()
-            raise OSError(abs(number), os.strerror(abs(number)))
+            raise linux.error(abs(number))
 
     def _read_status(self) -> int:
         with self._socket.makefile("rb", buffering=0) as lines:
@@ -110,12 +111,6 @@ class CommandResult:
     passed: str = ""
 
 
-def _check_runnable(program: str, env: Mapping[str, str]) -> None:
-    if not shutil.which(program, path=env.get("PATH")):
-        number = errno.EACCES if "/" in program and os.path.exists(program) else errno.ENOENT
-        raise OSError(number, os.strerror(number))
-
-
 def run(
     command: Sequence[str],
     env: Mapping[str, str],
@@ -127,8 +122,10 @@ def run(
     """`setting` names what sets the time limit. Raises `OSError` if the command does not start."""
     log.write_bytes(b"")
     if policy:
-        _check_runnable(command[0], env)
-        command = isolation.wrapped(command, policy)
+        if not shutil.which(command[0], path=env.get("PATH")):
+            exists = "/" in command[0] and os.path.exists(command[0])
+            raise linux.error(errno.EACCES if exists else errno.ENOENT)
+        command = isolation.command_for("confinement", policy.encode(), *command)
     child = ChildProcess(command, env, log)
     deadline = time.monotonic() + seconds
     limit = memory_limit()

@@ -30,14 +30,15 @@ _CACHES = {
 """The folders of the compiler and the GPUs' drivers, by the variable that moves each."""
 
 
-def _launch(module: str, *arguments: str) -> list[str]:
+def command_for(module: str, *arguments: str) -> list[str]:
+    """The command line that runs `main` of a module of `_isolation`."""
     return [*_LAUNCHER, str(Path(psutil.__file__).parents[1]), module, *arguments]
 
 
 @cache
 def _working() -> frozenset[str]:
     with scratch.folder() as folder:
-        command = _launch("probe", str(folder))
+        command = command_for("probe", str(folder))
         done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
     return frozenset({*done.stdout.split(), Mechanism.PYTHON})
 
@@ -78,8 +79,3 @@ def policy(
     with scratch.folder() as folder:
         paths = (*map(os.path.realpath, writable), *_caches(env))
         yield Policy(means, str(folder), paths, deferred)
-
-
-def wrapped(command: Sequence[str], under: Policy) -> list[str]:
-    """The command line that runs `command` under a policy."""
-    return _launch("confinement", under.encode(), *command)

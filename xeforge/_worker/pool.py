@@ -18,7 +18,6 @@ from typing import Any
 import psutil
 
 from xeforge._core.errors import Aborted, StartError, WorkerError
-from xeforge._isolation.policy import Policy
 from xeforge._worker import isolation, serve
 from xeforge._worker.child_process import ChildProcess, check_room, memory_limit
 
@@ -127,37 +126,32 @@ class Pool:
 
     def __init__(self, preload: Sequence[str], env: Mapping[str, str], log: Path) -> None:
         self._lock = threading.Lock()
-        self._workers: list[Worker] = []
+        self.running: set[Worker] = set()
         self.log = log
         self.hint = f"See {log}"
         self.is_closed = False
         self.server = _acquire_server(preload, env, log)
 
-    def worker(
-        self, *setup: Any, memory: int | None = None, isolated: bool | None = None
-    ) -> Worker:
+    def worker(self, *setup: Any, isolated: bool | None = None) -> Worker:
         """A worker that runs the job in `setup` first, and again whenever it has been replaced.
 
         That job is how the user's code gets in, so by default a worker with one is isolated. Others
         are not, since the first use of a GPU may need its driver's setuid helper.
         """
-        isolated = bool(setup) if isolated is None else isolated
-        with self._lock:
-            self._workers = [worker for worker in self._workers if worker.running]
-        return Worker(self, setup, memory or memory_limit(), isolated)
+        return Worker(self, setup, bool(setup) if isolated is None else isolated)
 
     def fork(self, worker: Worker) -> Connection:
         with self._lock:
             if self.is_closed:
                 raise WorkerError("its pool is closed")
-            self._workers.append(worker)
+            self.running.add(worker)
             return self.server.fork(self.log)
 
     def close(self) -> None:
         with self._lock:
             was_closed = self.is_closed
             self.is_closed = True
-        for worker in self._workers:
+        for worker in list(self.running):
             worker.close()
         if not was_closed:
             self.server.release()
@@ -169,17 +163,13 @@ class Worker:
 
     _pool: Pool
     _setup: tuple[Any, ...]
-    _memory: int
     _isolated: bool
+    memory: int = field(default_factory=memory_limit)
     _connection: Connection | None = None
     _scratch: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
     _pid: int = 0
     _leader: int = 0
     """The fork server's child, which leads the process group: the worker, or its supervisor."""
-
-    @property
-    def running(self) -> bool:
-        return self._connection is not None
 
     def call(self, job: str, *args: Any, seconds: float = 120.0) -> Any:
         """The job's result. After a hang or a crash, the next call gets a fresh process.
@@ -209,17 +199,13 @@ class Worker:
         with contextlib.suppress(OSError):
             self._connection.send(message)
 
-    def _policy(self) -> Policy | None:
-        if not self._isolated:
-            return None
-        return self._scratch.enter_context(isolation.policy(self._pool.server.env))
-
     def _start(self) -> None:
         try:
             self._connection = self._pool.fork(self)
             try:
                 self._leader = self._receive(_START_SECONDS)
-                self._send(self._policy())
+                policy = isolation.policy(self._pool.server.env)
+                self._send(self._scratch.enter_context(policy) if self._isolated else None)
                 self._pid = self._receive(_START_SECONDS)
             except Aborted as error:
                 raise StartError(error.message, self._pool.hint) from None
@@ -239,8 +225,8 @@ class Worker:
             while not connection.poll(min(0.2, max(0.01, deadline - time.monotonic()))):
                 if time.monotonic() > deadline:
                     raise Aborted(f"it did not finish within {seconds:.0f} s")
-                if self._pid and psutil.Process(self._pid).memory_info().rss > self._memory:
-                    raise Aborted(f"it used more than {self._memory >> 20:,} MiB of memory")
+                if self._pid and psutil.Process(self._pid).memory_info().rss > self.memory:
+                    raise Aborted(f"it used more than {self.memory >> 20:,} MiB of memory")
             return connection.recv()
         except (EOFError, OSError, psutil.Error):
             pid = self._leader
@@ -254,6 +240,7 @@ class Worker:
             raise
 
     def close(self) -> None:
+        self._pool.running.discard(self)
         connection = self._connection
         pid = self._leader
         self._connection = None

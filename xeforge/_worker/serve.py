@@ -15,7 +15,7 @@ from multiprocessing.connection import Connection
 from typing import NoReturn
 
 from xeforge._core.errors import StartError, WorkerError, XeforgeError, describe
-from xeforge._isolation import confinement, linux
+from xeforge._isolation import audit, confinement, linux
 
 FORK = "fork"
 STATUS = "status"
@@ -49,7 +49,8 @@ def _serve(connection: Connection, log: int) -> NoReturn:
             linux.die_with_parent()
         connection.send(os.getpid())
         if policy := connection.recv():
-            confinement.enter_here(policy)
+            confinement.enter(policy)
+            audit.guard()
         connection.send(os.getpid())  # Under a supervisor, this is now a child of that process.
         while True:
             job, args = connection.recv()

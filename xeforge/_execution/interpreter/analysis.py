@@ -69,11 +69,10 @@ def _flows(op: Op) -> Iterator[tuple[int, int]]:
 
 def _edges(body: list[Block]) -> dict[int, list[int]]:
     edges = defaultdict(list)
+    merged = [value for block in _blocks(body) if block is not body[0] for value in block.arguments]
     for op in walk(body):
         for source, result in _flows(op):
             edges[source].append(result)
-    merged = [value for block in _blocks(body) if block is not body[0] for value in block.arguments]
-    for op in walk(body):
         if op.successors:
             for source in op.operands:
                 edges[source] += merged

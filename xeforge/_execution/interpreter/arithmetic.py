@@ -39,16 +39,8 @@ def expand(value: Array, shape: tuple[int, ...]) -> Array:
     return np.broadcast_to(value, (len(value), *shape))
 
 
-def _divide(x: Array, y: Array) -> Any:
-    return (x - np.fmod(x, y)) // y
-
-
 def _on_unsigned(function: Function) -> Function:
     return lambda x, y: function(unsigned(x), unsigned(y)).view(x.dtype)
-
-
-def _fused(x: Array, y: Array, z: Array) -> Any:
-    return x.astype(np.float64) * y + z
 
 
 _FLOAT: dict[str, Function] = {
@@ -61,7 +53,7 @@ _FLOAT: dict[str, Function] = {
     "arith.truncf": np.asarray,
     "arith.sitofp": lambda x: x.astype(np.float64) * (-1 if x.dtype == np.bool_ else 1),
     "arith.uitofp": lambda x: unsigned(x).astype(np.float64),
-    "math.fma": _fused,
+    "math.fma": lambda x, y, z: x.astype(np.float64) * y + z,
     "math.erf": external.erf,
     "math.rsqrt": lambda x: 1 / np.sqrt(x),
     "tt.precise_divf": np.divide,
@@ -81,7 +73,7 @@ _UNROUNDED: dict[str, Function] = {
     "arith.addi": np.add,
     "arith.subi": np.subtract,
     "arith.muli": np.multiply,
-    "arith.divsi": _divide,
+    "arith.divsi": lambda x, y: (x - np.fmod(x, y)) // y,
     "arith.remsi": np.fmod,
     "arith.divui": _on_unsigned(np.floor_divide),
     "arith.remui": _on_unsigned(np.fmod),

@@ -15,7 +15,7 @@ from xeforge._core.outcomes import Hazard, grid_problem
 from xeforge._execution.interpreter import arithmetic, formats, races
 from xeforge._execution.interpreter.analysis import Analysis, analyse
 from xeforge._execution.interpreter.arithmetic import Numerics
-from xeforge._execution.interpreter.machine import AccessMachine, Grid, Mask, MemoryOp, Shape
+from xeforge._execution.interpreter.machine import Grid, Machine, Mask, MemoryOp, Shape
 from xeforge._execution.interpreter.memory import Arguments, Buffer, Memory, Unrounded, place
 
 _SPIN_LIMIT = 2000
@@ -61,7 +61,7 @@ class Observed:
     most_trips: dict[Where, int] = field(default_factory=dict)
 
 
-class _Executor(AccessMachine):
+class _Executor(Machine):
     """Runs one batch of programs on real memory."""
 
     def __init__(self, launch: _Launch, programs: Array) -> None:
@@ -72,6 +72,8 @@ class _Executor(AccessMachine):
         self.barriers = np.zeros(len(programs), np.int64)
         self.ordered = np.zeros(len(programs), np.bool_)
         """The programs that have looked at the result of an atomic, as taking a lock does."""
+        self.handlers |= dict.fromkeys(("gpu.barrier", "ttg.barrier"), self.barrier)
+        self.handlers["llvm.intr.assume"] = self.assume
         if launch.analysis.spins:
             self.while_limit = _SPIN_LIMIT
 

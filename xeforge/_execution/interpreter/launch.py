@@ -18,6 +18,12 @@ from xeforge._execution.interpreter import trace
 from xeforge._execution.interpreter.analysis import analyse
 from xeforge._execution.interpreter.execute import Observed, Options, execute
 
+_SECONDS_PER_OP = 4e-6
+_SECONDS_PER_ELEMENT = 0.8e-9
+_SECONDS_PER_ACCESS = 8e-9
+_COMPILED_SECONDS = 0.15e-9
+"""For one element of an op, or one product of a dot, on two cores."""
+
 
 def tensor_of(argument: Any) -> torch.Tensor | None:
     """The tensor behind a kernel's argument, which may be a descriptor or a reinterpreted view."""
@@ -39,6 +45,7 @@ class PreparedLaunch:
         with torch._C.DisableTorchFunction():
             self.specialised = backend.specialise(launch.kernel, launch.arguments, launch.options)
         self.grid = launch.grid
+        self.programs = max(0, math.prod(launch.grid))
         self.kernel = self.specialised.lower()
         self.arguments = self.specialised.runtime_arguments()
         if state.strict and backend.needs_port:
@@ -54,31 +61,43 @@ class PreparedLaunch:
                 place = f"{os.path.basename(file)}:{line}"
                 raise RuntimeError(f"the {target.name} cannot run the {what} of {place}")
 
-    def compiled_seconds(self) -> float:
+    def _trace(self, samples: int, **how: bool) -> trace.Trace:
+        programs = trace.spread(self.programs, samples)
         with torch._C.DisableTorchFunction():
-            return trace.estimate_compiled_seconds(self.kernel, self.arguments, self.grid)
+            return trace.trace(self.kernel, self.arguments, self.grid, programs, **how)
+
+    def compiled_seconds(self) -> float:
+        """Roughly how long the `opencl` device would take."""
+        work = 0.0
+        for op, runs in self._trace(16, corner=True).runs.items():
+            depth = op.operand_types[0].shape[-1] if op.name == "tt.dot" else 1
+            work += runs.mean() * trace.elements(op) * depth
+        return float(self.programs * work * _COMPILED_SECONDS)
 
     def seconds(self) -> float:
-        with torch._C.DisableTorchFunction():
-            return trace.estimate_seconds(self.kernel, self.arguments, self.grid)
+        """Roughly how long `run` would take. It reads no clock, so it is the same in every run."""
+        sample = self._trace(16, corner=True)
+        batches = math.ceil(self.programs / analyse(self.kernel).batch_size)
+        seconds = 0.0
+        for op, runs in sample.runs.items():
+            each = _SECONDS_PER_ACCESS if op in sample.accesses else _SECONDS_PER_ELEMENT
+            steps = 8 if op in sample.accesses else 1
+            elements = self.programs * trace.elements(op)
+            seconds += runs.max() * (elements * each + batches * steps * _SECONDS_PER_OP)
+        return float(seconds)
 
     def run(self, options: Options, observed: Observed) -> None:
         # Some of libdevice is computed by torch, which is no work of the launcher's.
         with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
             execute(self.kernel, self.arguments, self.grid, options, observed)
 
-    def _trace(self, **how: bool) -> trace.Trace:
-        programs = trace.spread(math.prod(self.grid), 4)
-        with torch._C.DisableTorchFunction():
-            return trace.trace(self.kernel, self.arguments, self.grid, programs, **how)
-
     def check_addresses(self) -> None:
         """Raises `KernelFault` if one of a few programs goes out of bounds. It needs no data."""
-        self._trace(checked=True)
+        self._trace(4, checked=True)
 
     def most_trips(self) -> dict[Where, int]:
         """The most trips that each loop makes in a few programs. It needs no data."""
-        return self._trace(corner=True).most_trips
+        return self._trace(4, corner=True).most_trips
 
     def result(self) -> Deferred:
         """What `kernel[grid](...)` returns. It is compiled only if the caller looks at it."""

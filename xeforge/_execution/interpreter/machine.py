@@ -1,7 +1,6 @@
 """Runs a batch of programs in lockstep, with a mask for those that take each branch.
 
-`Machine` has the control flow. `AccessMachine` reduces every kind of memory op, by pointer or by
-descriptor, to addresses and a mask.
+Every kind of memory op, by pointer or by descriptor, is reduced to addresses and a mask.
 """
 
 from __future__ import annotations
@@ -30,7 +29,8 @@ _REDUCERS: dict[str, np.ufunc] = {
     "arith.maxsi": np.maximum,
     "arith.minsi": np.minimum,
 }
-_IGNORED = ("tt.print", "tt.assert")
+_IGNORED = ("tt.print", "tt.assert", "gpu.barrier", "ttg.barrier", "llvm.intr.assume")
+"""These change no value. A subclass may give them handlers of its own."""
 _HINTS = ("tt.divisibility", "tt.contiguity")
 
 _function_of = cache(arithmetic.build)
@@ -48,8 +48,19 @@ def _merge(mask: Array, new: Sequence[Array], old: Sequence[Array]) -> list[Arra
     return [np.where(mask.reshape(-1, *[1] * (a.ndim - 1)), a, b) for a, b in pairs]
 
 
-class Machine:
-    """Runs all the ops of a batch of programs, except the memory ops, which subclasses add."""
+@dataclass(frozen=True)
+class MemoryOp:
+    """One execution of a load, store or atomic by a batch of programs."""
+
+    op: Op
+    element: str
+    shape: Shape
+    addresses: Array
+    mask: Mask
+
+
+class Machine(ABC):
+    """Runs the ops of a batch of programs. A subclass defines `read`, `write` and `update`."""
 
     while_limit = 1 << 18
 
@@ -70,19 +81,22 @@ class Machine:
             "tt.scan": self.scan,
             "tt.get_program_id": self.program_id,
             "tt.get_num_programs": lambda op: [np.array([grid[op.number("axis")]], np.int32)],
-            "gpu.barrier": self.barrier,
-            "ttg.barrier": self.barrier,
-            "llvm.intr.assume": self.assume,
+            "tt.load": self._load,
+            "tt.atomic_load": self._load,
+            "tt.store": self._store,
+            "tt.atomic_store": self._atomic_store,
+            "tt.atomic_rmw": self._atomic,
+            "tt.atomic_cas": self._compare_and_swap,
+            "tt.make_tensor_descriptor": self._make_descriptor,
+            "tt.descriptor_load": self._descriptor_load,
+            "tt.descriptor_gather": self._descriptor_load,
+            "tt.descriptor_store": self._descriptor_write,
+            "tt.descriptor_reduce": self._descriptor_write,
+            "tt.descriptor_scatter": self._descriptor_scatter,
         }
         self.handlers |= dict.fromkeys(_IGNORED, lambda *_: [])
 
-    def barrier(self, op: Op) -> list[Array]:
-        return []
-
-    def assume(self, op: Op, condition: Array) -> list[Array]:
-        return []
-
-    def check_hint(self, op: Op, value: Array) -> None:
+    def check_hint(self, op: Op, value: Array) -> None:  # noqa: B027
         """Sees each value that has a hint, such as `tl.multiple_of`, for a subclass to check."""
 
     def program_id(self, op: Op) -> list[Array]:
@@ -228,38 +242,6 @@ class Machine:
             values = [np.concatenate([value[..., :reach], tail], -1) for value, tail in pairs]
             reach *= 2
         return [np.moveaxis(v[..., ::direction], -1, op.number("axis") + 1) for v in values]
-
-
-@dataclass(frozen=True)
-class MemoryOp:
-    """One execution of a load, store or atomic by a batch of programs."""
-
-    op: Op
-    element: str
-    shape: Shape
-    addresses: Array
-    mask: Mask
-
-
-class AccessMachine(Machine, ABC):
-    """A machine whose subclass needs to define only `read`, `write` and `update`."""
-
-    def __init__(self, grid: Grid, programs: Array, numerics: Numerics) -> None:
-        super().__init__(grid, programs, numerics)
-        self.handlers |= {
-            "tt.load": self._load,
-            "tt.atomic_load": self._load,
-            "tt.store": self._store,
-            "tt.atomic_store": self._atomic_store,
-            "tt.atomic_rmw": self._atomic,
-            "tt.atomic_cas": self._compare_and_swap,
-            "tt.make_tensor_descriptor": self._make_descriptor,
-            "tt.descriptor_load": self._descriptor_load,
-            "tt.descriptor_gather": self._descriptor_load,
-            "tt.descriptor_store": self._descriptor_write,
-            "tt.descriptor_reduce": self._descriptor_write,
-            "tt.descriptor_scatter": self._descriptor_scatter,
-        }
 
     @abstractmethod
     def read(self, access: MemoryOp, other: Array | None) -> Array: ...

@@ -35,18 +35,23 @@ def place(op: Op) -> str:
     return f"{os.path.basename(op.where[0])}:{op.where[1]}"
 
 
-@dataclass(eq=False)
 class Storage:
     """The memory behind one or more tensors."""
 
-    key: int
-    """The same for all tensors that share it."""
-    size: int
-    data: Array | None
-    """Its bytes, if they can be reached from the host."""
-    item_size: int
-    largest: int
-    """What a trace takes its integers to be, when there is no data."""
+    def __init__(self, tensor: Any) -> None:
+        storage = tensor.untyped_storage()
+        self.key: int = storage._cdata
+        """The same for all tensors that share it."""
+        self.size: int = storage.nbytes()
+        self.item_size: int = tensor.element_size()
+        self.largest: int = getattr(storage, LARGEST, 1)
+        """What a trace takes its integers to be, when there is no data."""
+        self.data: Array | None = None
+        """Its bytes, if they can be reached from the host."""
+        if storage.device.type == "cpu":
+            kind = ctypes.c_uint8 * self.size
+            raw = kind.from_address(storage.data_ptr()) if self.size else b""
+            self.data = np.frombuffer(raw, np.uint8)
 
     def view(self, dtype: np.dtype[Any]) -> Array:
         assert self.data is not None
@@ -67,16 +72,6 @@ class Buffer:
     tensor: Any = field(repr=False)
 
 
-def _storage(tensor: Any) -> Storage:
-    storage = tensor.untyped_storage()
-    size = storage.nbytes()
-    data = None
-    if storage.device.type == "cpu":
-        raw = (ctypes.c_uint8 * size).from_address(storage.data_ptr()) if size else b""
-        data = np.frombuffer(raw, np.uint8)
-    return Storage(storage._cdata, size, data, tensor.element_size(), getattr(storage, LARGEST, 1))
-
-
 class Memory:
     """The address space of one launch."""
 
@@ -87,7 +82,7 @@ class Memory:
     def _address(self, name: str, position: int, tensor: Any) -> int:
         # `triton.reinterpret` wraps a tensor to give it another element type.
         tensor = tensor if hasattr(tensor, "untyped_storage") else tensor.base
-        found = _storage(tensor)
+        found = Storage(tensor)
         storage = self.storages.setdefault(found.key, found)
         base = (2 * (_FIRST_SLOT + len(self.buffers)) + 1) << (_SLOT_BITS - 1)
         start = tensor.storage_offset() * tensor.element_size()

@@ -14,20 +14,14 @@ import numpy as np
 from xeforge._compat.ir import Lowered, Op, Where
 from xeforge._core.calls import Array
 from xeforge._execution.interpreter import formats
-from xeforge._execution.interpreter.analysis import analyse
 from xeforge._execution.interpreter.arithmetic import Numerics
-from xeforge._execution.interpreter.machine import AccessMachine, Grid, MemoryOp
+from xeforge._execution.interpreter.machine import Grid, Machine, MemoryOp
 from xeforge._execution.interpreter.memory import Arguments, Memory
 
 _MOVES = ("tt.splat", "tt.broadcast", "tt.expand_dims")
 FREE = (*_MOVES, "arith.constant", "arith.bitcast", "ub.poison")
 """Ops that cost nothing, here or on a GPU."""
 _OPAQUE = ("tt.gather", "tt.histogram", "tt.cat", "tt.elementwise_inline_asm", "tt.dot")
-_SECONDS_PER_OP = 4e-6
-_SECONDS_PER_ELEMENT = 0.8e-9
-_SECONDS_PER_ACCESS = 8e-9
-_COMPILED_SECONDS = 0.15e-9
-"""For one element of an op, or one product of a dot, on two cores."""
 
 
 @dataclass
@@ -52,7 +46,7 @@ def _extrapolate(first: Array, second: Array, steps: Array) -> Array:
     return moved.astype(first.dtype)
 
 
-class _Tracer(AccessMachine):
+class _Tracer(Machine):
     """Counts ops and collects accesses. Every float, and most loaded values, are taken to be 1."""
 
     while_limit = 64
@@ -176,27 +170,3 @@ def trace(
 
 def elements(op: Op) -> int:
     return max((math.prod(kind.shape) for kind in op.types + op.operand_types), default=1)
-
-
-def estimate_compiled_seconds(kernel: Lowered, arguments: Arguments, grid: Grid) -> float:
-    """Roughly how long the `opencl` device would take."""
-    count = max(0, math.prod(grid))
-    sample = trace(kernel, arguments, grid, spread(count, 16), corner=True)
-    work = sum(
-        runs.mean() * elements(op) * (op.operand_types[0].shape[-1] if op.name == "tt.dot" else 1)
-        for op, runs in sample.runs.items()
-    )
-    return float(count * work * _COMPILED_SECONDS)
-
-
-def estimate_seconds(kernel: Lowered, arguments: Arguments, grid: Grid) -> float:
-    """Roughly how long `execute` would take. It reads no clock, so it is the same in every run."""
-    count = max(0, math.prod(grid))
-    sample = trace(kernel, arguments, grid, spread(count, 16), corner=True)
-    batches = math.ceil(count / analyse(kernel).batch_size)
-    seconds = 0.0
-    for op, runs in sample.runs.items():
-        each = _SECONDS_PER_ACCESS if op in sample.accesses else _SECONDS_PER_ELEMENT
-        steps = 8 if op in sample.accesses else 1
-        seconds += runs.max() * (count * elements(op) * each + batches * steps * _SECONDS_PER_OP)
-    return float(seconds)

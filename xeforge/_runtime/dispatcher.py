@@ -179,7 +179,7 @@ class Dispatcher:
             with scratch.folder() as folder:
                 save = partial(self._save, key, lookup, where, folder)
                 return result_cache.tuned(self.name, key, where, self._options, save, size)
-        except (Untunable, XeforgeError, OSError) as error:
+        except (XeforgeError, OSError) as error:
             self._can_tune = False  # What is stored for its other keys still serves.
             self._warn(f"it cannot be tuned: {error}")
             return None
@@ -297,13 +297,8 @@ class Dispatcher:
         except Warning:
             raise  # The program has asked for warnings to be errors.
         except Exception as error:
-            cause = str(error) if isinstance(error, Untunable) else describe(error)
-            self.give_up(f"it cannot be tuned: {cause}")
+            self.give_up(f"it cannot be tuned: {describe(error)}")
             return Dispatch(self.original, where)
-
-    def is_on_host(self, arguments: Mapping[str, Any]) -> bool:
-        """Whether all the tensors are on the CPU, where they take the place of a GPU's."""
-        return all(tensor.is_cpu for tensor in keys.tensors_in(dict(arguments)))
 
 
 def is_plain(arguments: Mapping[str, Any]) -> bool:

@@ -192,8 +192,7 @@ class KernelPath(Dispatcher):
         meta = _ReadLog(wrappers.completed(self.original, dict(arguments)))
         written = _grid_size(grid, meta)
         fixed = [name for name in given if name in self._constexprs or name not in self._parameters]
-        on_host = self.is_on_host(given)
-        outline = ArgumentOutline(given, fixed, self._unspecialised, on_host, keys_on_grad=False)
+        outline = ArgumentOutline(given, fixed, self._unspecialised, keys_on_grad=False)
         extra = f"grid[{len(written)}]({','.join(sorted(meta.read & self._constexprs))})"
         to_save = partial(self._describe, grid, given, count, outline)
         return Lookup(outline, extra, is_valid, to_save, arguments)

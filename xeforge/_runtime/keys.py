@@ -139,8 +139,6 @@ class ArgumentOutline:
     fixed: Collection[str] = ()
     """The constexprs and options."""
     ignored: Collection[str] = ()
-    on_host: bool = False
-    """Whether the CPU's tensors take the place of a GPU's."""
     keys_on_grad: bool = True
     sizes: list[int] = field(default_factory=list)
     inexact: set[str] = field(default_factory=set)
@@ -149,6 +147,8 @@ class ArgumentOutline:
 
     def __post_init__(self) -> None:
         self.tensors = list(tensors_in(dict(self.arguments)))
+        self._on_host = all(tensor.is_cpu for tensor in self.tensors)
+        """Whether the CPU's tensors take the place of a GPU's."""
         self._tensor_sizes = {number for tensor in self.tensors for number in _numbers(tensor)}
         self.kind = " ".join(f"{n}={self._word(n, v)}" for n, v in sorted(self.arguments.items()))
         integers = [v for n, v in self.arguments.items() if type(v) is int and self._matters(n)]
@@ -177,7 +177,7 @@ class ArgumentOutline:
         self.sizes += map(_bucket, tensor.shape)
         number = self._storages.setdefault(tensor.untyped_storage().data_ptr(), len(self._storages))
         grad = "'" if tensor.requires_grad and self.keys_on_grad else ""
-        host = "@host" if tensor.is_cpu and not self.on_host else ""
+        host = "@host" if tensor.is_cpu and not self._on_host else ""
         dtype = str(tensor.dtype).removeprefix("torch.")
         return f"{dtype}[{tensor.dim()}]{_layout(tensor)}#{number}{grad}{host}"
 

@@ -119,7 +119,7 @@ class LauncherPath(Dispatcher):
         given = {n: keys.view_of(v, self._paths.get(n, ())) for n, v in bound.arguments.items()}
         if not is_plain(given):
             return self.original, None
-        outline = ArgumentOutline(given, on_host=self.is_on_host(given))
+        outline = ArgumentOutline(given)
         # With no tensor that needs one, it does not matter whether gradients are on.
         needs_grad = any(tensor.requires_grad for tensor in outline.tensors)
         extra = keys.modes() if needs_grad else keys.modes().removesuffix("grad").strip()

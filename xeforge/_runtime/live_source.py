@@ -6,7 +6,6 @@ import ast
 import inspect
 import itertools
 import linecache
-import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache
@@ -14,6 +13,7 @@ from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 from xeforge._analysis.files import split_lines
+from xeforge._analysis.syntax import first_line
 from xeforge._compat import wrappers
 from xeforge._edit import withheld
 from xeforge._runtime.notices import Untunable
@@ -127,14 +127,13 @@ def of_class(cls: type) -> str:
     ]
     if not found:
         raise Untunable(f"the source of {cls.__qualname__} cannot be found")
-    first = min([found[-1].lineno, *(each.lineno for each in found[-1].decorator_list)])
-    return _dedented(lines[first - 1 : found[-1].end_lineno])
+    return _dedented(lines[first_line(found[-1]) - 1 : found[-1].end_lineno])
 
 
 def register(text: str) -> str:
     """A file name under which Triton and tracebacks find source that is in no file."""
     name = f"<xeforge-{next(_numbers)}>"
-    lines = [re.sub(r"[\r\n]*\Z", "\n", line, count=1) for line in split_lines(text)]
+    lines = [line.rstrip("\r\n") + "\n" for line in split_lines(text)]
     linecache.cache[name] = (len(text), None, lines, name)
     return name
 

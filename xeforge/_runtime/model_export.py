@@ -180,7 +180,7 @@ class ExportedModel:
         try:
             torch.save((model, *inputs), self._folder / "model.pt", pickle_module=pickling)
         except (Untunable, pickle.PickleError, TypeError, AttributeError) as error:
-            cause = str(error) if isinstance(error, Untunable) else describe(error)
+            cause = describe(error)
             hint = "Define it in a module that can be imported, or decorate its launchers."
             raise InputError(f"the model cannot be handed to a worker: {cause}", hint) from None
         if self._script.objects:

@@ -120,7 +120,8 @@ def tune(
         report: dict[str, Any] = {"format": json_report.FORMAT, "operations": [], "notes": []}
         patches: list[Patch] = []
         if seen.kernels or scope.offload:
-            (exported := ExportedModel(folder, seen)).save(module, inputs)
+            exported = ExportedModel(folder, seen)
+            exported.save(module, inputs)
             command = exported.command(where, backward)
             report, patches = _ported(exported, name, command, scope, {**flags, **allowed})
         entries, results = _decorated(list(dict.fromkeys(seen.saved)), flags)

@@ -6,12 +6,14 @@ import sys
 import traceback
 import warnings
 
+from xeforge._core.errors import XeforgeError
+
 
 class TuningWarning(UserWarning):
     """The original code runs, where a tuned version was expected."""
 
 
-class Untunable(Exception):
+class Untunable(XeforgeError):
     """A call cannot be tuned, so the original runs. The message says why."""
 
 

@@ -65,9 +65,9 @@ def _outline(module: Module, statement: ast.stmt) -> ast.stmt:
     return frame
 
 
-def _reads(module: Module, statement: ast.stmt) -> set[str]:
+def _reads(statement: ast.stmt) -> set[str]:
     """The names that running it reads."""
-    frame = _outline(module, statement)
+    frame = copy.deepcopy(statement)
     for node in ast.walk(frame):
         if isinstance(node, ast.FunctionDef):
             node.body = []
@@ -143,7 +143,7 @@ class _ModulePatch:
         rebound = {(o, name) for o, s in plain if s in self.due for name in bound(s)}
         for owner, statement in plain if renewed or self.due else ():
             binds = {(owner, name) for name in bound(statement)}
-            if binds & rebound or _reads(self.new, statement) & renewed:
+            if binds & rebound or _reads(statement) & renewed:
                 self.due.add(statement)
         return len(renewed) + len(self.due) > size
 
@@ -284,6 +284,6 @@ def apply(patches: Sequence[Patch]) -> None:
                 _apply(patch)
                 _applied.append(patch)
         except Exception as error:
-            cause = str(error) if isinstance(error, Untunable) else describe(error)
+            cause = describe(error)
             message = f"{name} runs as it was, and not as its bundle has it: {cause}"
             warn_once((name, cause), message)

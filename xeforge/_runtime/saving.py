@@ -75,6 +75,7 @@ def saved_call(
         call = describer.call({n: _describable(value) for n, value in arguments.items()})
     except Unrecordable as error:
         raise Untunable(str(error)) from None
+    texts = {file: "".join(lines) for file, lines in snapshot.file_lines.items()}
     saved = SavedCall(
         name,
         key,
@@ -83,9 +84,7 @@ def saved_call(
         describer.with_values(call).map(portable),
         {n: v for n, v in options.items() if where.index is None or n not in ("target", "device")},
         search_path(),
-        origins.of(
-            snapshot.places, {file: "".join(lines) for file, lines in snapshot.file_lines.items()}
-        ),
+        origins.of(snapshot.places, texts),
         launch,
     )
     return without_strings(saved, withheld.Withholder(saved.text, dict(snapshot.places)))

@@ -24,7 +24,7 @@ from xeforge._driver.project.walk import Walk
 from xeforge._driver.session import Project, Session
 from xeforge._edit import changes, skips
 from xeforge._edit.patch import Patch
-from xeforge._execution.workload import request
+from xeforge._execution.workload.channel import CodebaseRequest
 from xeforge._worker.fleet import in_threads
 
 if TYPE_CHECKING:
@@ -126,7 +126,7 @@ class Codebase(Project):
             lines = inventory.definitions[path, name].lines
             if role == "caller" and any(f.line in lines for f in inventory.outlines[path].errors):
                 watched.setdefault(path, set()).add(name)
-        wanted = request.CodebaseRequest(
+        wanted = CodebaseRequest(
             frozenset(inventory.outlines),
             frozenset(each.name.rpartition(".")[2] for _, each in inventory.jitted()),
             tuple({path: None for (path, _), role in inventory.roles.items() if role != "caller"}),

@@ -11,6 +11,7 @@ from typing import cast
 
 from xeforge._analysis.flow import Flow
 from xeforge._analysis.index import Module, bound, own_nodes
+from xeforge._analysis.syntax import start_of
 from xeforge._backends import FAMILIES
 from xeforge._core.errors import InputError
 
@@ -28,10 +29,7 @@ _STORING = {"append", "appendleft", "extend", "insert", "add", "update", "setdef
 
 def span_of(node: ast.AST) -> Span:
     fields = vars(node)
-    return (fields["lineno"], fields["col_offset"]), (
-        fields["end_lineno"],
-        fields["end_col_offset"],
-    )
+    return start_of(node), (fields["end_lineno"], fields["end_col_offset"])
 
 
 def is_inside(inner: Span, outer: Span) -> bool:
@@ -128,10 +126,8 @@ class Source(Flow):
             case ast.Assign([ast.Tuple(targets)], ast.Tuple(values)) if len(targets) == len(values):
                 pairs = zip(targets, values, strict=True)
                 return [value for target, value in pairs if name in _targets(target)]
-        if isinstance(statement, ast.For):
-            return [statement.iter]
-        if isinstance(statement, ast.If | ast.While | ast.Assert):
-            return [statement.test]
+            case ast.For(iter=part) | ast.If(test=part) | ast.While(test=part) | ast.Assert(part):
+                return [part]
         return [statement]
 
     @staticmethod

@@ -11,7 +11,7 @@ import ast
 import itertools
 import sys
 import threading
-from collections.abc import Iterator
+import traceback
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
 from typing import Any
@@ -43,18 +43,13 @@ _involved: dict[CodeType, _Call] = {}
 """Each function's last call in which a made-up value was read. It may have stored that."""
 
 
-def _frames(frame: FrameType | None) -> Iterator[FrameType]:
-    while frame is not None:
-        if not f"{frame.f_globals.get('__name__')}.".startswith(_LIBRARIES):
-            yield frame
-        frame = frame.f_back
-
-
 def _calls(frame: FrameType) -> list[tuple[_Call, int]]:
-    """Those on the stack, from the outermost on, each with where it now is."""
+    """The user's calls on the stack, from the outermost on, each with where it now is."""
     found: list[tuple[_Call, int]] = []
     running = {}
-    for each in reversed(list(_frames(frame))):
+    for each, _ in reversed(list(traceback.walk_stack(frame))):
+        if f"{each.f_globals.get('__name__')}.".startswith(_LIBRARIES):
+            continue
         running[each] = _stack.calls.get(each) or _Call(each.f_code, found[-1] if found else None)
         found.append((running[each], each.f_lasti))
     _stack.calls = running

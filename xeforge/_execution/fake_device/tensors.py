@@ -102,10 +102,6 @@ def _scalar_reader(function: Function) -> Function:
     return lambda tensor: function(torch.ones((), dtype=tensor.dtype) if tensor.is_meta else tensor)
 
 
-def _is_on(family: str) -> Callable[[], bool]:
-    return lambda: state.family == family
-
-
 _METHODS: dict[Any, Function] = {
     torch.Tensor.to: _to,
     **{getattr(torch.Tensor, family): _mover(family) for family in FAMILIES},
@@ -119,12 +115,7 @@ _METHODS: dict[Any, Function] = {
     torch.device: _device,
     torch._C._nn._parse_to: torch._C._nn._parse_to,
 }
-_PROPERTIES: dict[str, Callable[[], Any]] = {
-    "device": lambda: torch.device(state.family, 0),
-    **{f"is_{family}": _is_on(family) for family in FAMILIES},
-    "is_cpu": lambda: False,
-    "is_meta": lambda: False,
-}
+_PLACE_FLAGS = ("is_cpu", "is_meta", *(f"is_{family}" for family in FAMILIES))
 
 
 def _widened(function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -189,9 +180,11 @@ class FakeDeviceMode(TorchFunctionMode):
         kwargs = dict(kwargs or {})
         name = getattr(func, "__name__", "")
         if name == "__get__":
-            answer = _PROPERTIES.get(getattr(func.__self__, "__name__", ""))
-            if answer is not None and is_on_gpu(args[0]):
-                return answer()
+            asked = getattr(func.__self__, "__name__", "")
+            if asked == "device" and is_on_gpu(args[0]):
+                return torch.device(state.family, 0)
+            if asked in _PLACE_FLAGS and is_on_gpu(args[0]):
+                return asked == f"is_{state.family}"
         inputs = list(marks.tensors_in((args, kwargs)))
         if func in _METHODS:
             result = _METHODS[func](*args, **kwargs)

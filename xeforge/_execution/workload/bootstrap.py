@@ -96,9 +96,9 @@ def start() -> None:
     atexit.register(_report_effects, request.folder)
 
     def begin() -> None:
-        from xeforge._execution.workload import recorder
+        from xeforge._execution.workload.recorder import Recorder
 
-        recorder.start(request)
+        Recorder(request).start()
 
     sys.meta_path.insert(0, _AfterImport(begin))
     if not request.codebase.kernels:

@@ -1,6 +1,6 @@
-"""Carries records from a workload's processes to xeforge through a named pipe.
+"""Carries a request to a workload's processes, and their records back through a named pipe.
 
-They hold the environment and the values of arguments, so they are never written to disk.
+The records hold the environment and the values of arguments, so they are never written to disk.
 """
 
 from __future__ import annotations
@@ -12,17 +12,54 @@ import select
 import struct
 import threading
 from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import BinaryIO
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, BinaryIO
 
 from xeforge._isolation import audit
+
+if TYPE_CHECKING:
+    from xeforge._core.target import Target
 
 _NAME = "events"
 _HEADER = struct.Struct("=iQH?")
 """A chunk's process, its thread, its length, and whether it is the last of its record."""
 _CHUNK = select.PIPE_BUF - _HEADER.size
 """The kernel never interleaves writes of up to `PIPE_BUF` bytes, so writers need no lock."""
+
+
+@dataclass(frozen=True)
+class CodebaseRequest:
+    """The code whose calls and launches are to be recorded."""
+
+    files: frozenset[str]
+    kernels: frozenset[str]
+    launching: tuple[str, ...]
+    """The files that define or launch a kernel."""
+    watched: Mapping[str, frozenset[str]] = field(default_factory=dict)
+    """By file, more functions to record, whether or not they launch."""
+    wants: str = "calls"
+    """Or `profile` (also where time goes), `eager` (also default arguments), or `outputs` alone."""
+    givers: frozenset[str] = frozenset()
+    """The functions and modules whose outputs to keep. If empty, those that launch a kernel."""
+
+
+@dataclass(frozen=True)
+class RecordRequest:
+    """All that a process of the workload needs in order to record. It is read from a pickle."""
+
+    file: str
+    """Empty for a whole codebase."""
+    texts: Mapping[str, str]
+    """What some files are taken to hold, which may be a rewrite of what is on disk."""
+    codebase: CodebaseRequest
+    target: Target
+    device: str
+    family: str
+    folder: str
+    """Where each process writes its records."""
+    reading: bool = False
+    """Whether only the launches matter, and not what they compute."""
 
 
 @dataclass(frozen=True)

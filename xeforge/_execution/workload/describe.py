@@ -252,10 +252,8 @@ class Describer:
             )
 
     def with_values(self, call: Call) -> Call:
-        with torch._C.DisableTorchFunction():
-            return call.map(self._with_values)
+        def filled(spec: TensorSpec) -> TensorSpec:
+            return replace(spec, values=values_of(self.tensors[spec.identity]))
 
-    def _with_values(self, path: str, leaf: Any) -> Any:
-        if isinstance(leaf, TensorSpec):
-            return replace(leaf, values=values_of(self.tensors[leaf.identity]))
-        return leaf
+        with torch._C.DisableTorchFunction():
+            return call.map_tensors(filled)

@@ -13,23 +13,15 @@ from xeforge._core.calls import Recording
 from xeforge._core.errors import WorkloadError
 from xeforge._execution.workload.instrument import is_installed
 
-_FAILED_TEST = re.compile(r"^(?:FAILED|ERROR|FAIL:|ERROR:) (\S+::\S+|\S+\.py|\w+ \([\w.]+\))", re.M)
+FAILED_TEST = re.compile(r"^(?:FAILED|ERROR|FAIL:|ERROR:) (\S+::\S+|\S+\.py|\w+ \([\w.]+\))", re.M)
 _PLACE = re.compile(r'File "([^"<]+)", line (\d+)')
 _EXCEPTION = re.compile(r"(E +)?[\w.]*(Error|Exception)\b")
-_REFUSAL = re.compile(
+REFUSAL = re.compile(
     "Network is unreachable|Connection refused|name resolution|Name or service not known|"
     "Permission denied|Read-only file system|isolation refuses|[Oo]ffline|"
     "No such file|FileNotFoundError|does not exist"
 )
-
-
-def failed_tests(output: str) -> list[str]:
-    return _FAILED_TEST.findall(output)
-
-
-def shows_refusal(output: str) -> bool:
-    """Whether the output has an error of a kind that isolation causes."""
-    return bool(_REFUSAL.search(output))
+"""Errors of the kinds that isolation causes."""
 
 
 def identity(failure: str, output: str, texts: Mapping[str, str]) -> str:

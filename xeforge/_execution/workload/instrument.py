@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import functools
 import os
 import re
 import sys
 import sysconfig
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from pathlib import Path
 from subprocess import CalledProcessError
 from typing import Any
@@ -18,11 +20,12 @@ from xeforge._analysis.index import Module, Scope, own_nodes
 from xeforge._core.errors import InputError
 from xeforge._edit.slicing import DEFINITIONS
 from xeforge._execution.workload import loader
-from xeforge._execution.workload.request import RecordRequest
+from xeforge._execution.workload.channel import RecordRequest
 
 Function = Callable[..., Any]
 OWN_FOLDER = str(Path(__file__).resolve().parents[2]) + os.sep
 _INSTALLED = (os.path.realpath(sysconfig.get_path("stdlib")) + os.sep, OWN_FOLDER)
+_EQUALITIES = (ast.Eq, ast.NotEq, ast.In, ast.NotIn)
 
 
 def is_installed(path: str) -> bool:
@@ -56,6 +59,47 @@ def mark_branches(module: Module, path: str) -> None:
                     block.insert(0, ast.copy_location(ast.Expr(report), block[0]))
 
 
+def _noted(source: str, operators: list[str], operands: list[ast.expr]) -> list[ast.expr]:
+    """Each operand but the first is noted together with the one before it."""
+    return [
+        loader.hook_call(operand, "operand", source, operator, operand)
+        for operator, operand in zip(["", *operators], operands, strict=True)
+    ]
+
+
+@dataclass
+class ComparisonMarker(ast.NodeVisitor):
+    """Makes each comparison, `%`, `min` and `max` outside the kernels report its operands."""
+
+    module: Module
+
+    def visit_FunctionDef(self, node: ast.FunctionDef) -> None:
+        # A kernel's decorators run on the host, as its heuristics do.
+        on_host = [] if node in self.module.jitted else node.body
+        for child in (*node.decorator_list, *on_host):
+            self.visit(child)
+
+    def visit_Compare(self, node: ast.Compare) -> None:
+        source = ast.unparse(node)
+        self.generic_visit(node)
+        if not any(isinstance(op, ast.Is | ast.IsNot) for op in node.ops):
+            operators = ["==" if isinstance(op, _EQUALITIES) else "<" for op in node.ops]
+            node.left, *node.comparators = _noted(source, operators, [node.left, *node.comparators])
+
+    def visit_BinOp(self, node: ast.BinOp) -> None:
+        source = ast.unparse(node) if isinstance(node.op, ast.Mod) else ""
+        self.generic_visit(node)
+        if source:
+            node.left, node.right = _noted(source, ["%"], [node.left, node.right])
+
+    def visit_Call(self, node: ast.Call) -> None:
+        is_bound = isinstance(node.func, ast.Name) and node.func.id in ("min", "max")
+        source = ast.unparse(node) if is_bound and len(node.args) == 2 else ""
+        self.generic_visit(node)
+        if source and not any(isinstance(each, ast.Starred) for each in node.args):
+            node.args = _noted(source, ["<"], node.args)
+
+
 def _checked(test: ast.expr) -> ast.expr:
     """Each part of an `and` is a check of its own."""
     if isinstance(test, ast.BoolOp) and isinstance(test.op, ast.And):
@@ -73,11 +117,8 @@ def _mark_asserts(module: Module) -> None:
             node.test = _checked(node.test)
 
 
-class IgnoreSystemErrors:
+class IgnoreSystemErrors(contextlib.AbstractContextManager[Any]):
     """Suppresses an error from the operating system, or one that such an error caused."""
-
-    def __enter__(self) -> None:
-        pass
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
         while error is not None and not isinstance(error, OSError | CalledProcessError):

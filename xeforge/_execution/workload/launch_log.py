@@ -12,13 +12,12 @@ from xeforge._execution.workload.describe import dtype_name
 
 
 def record_of(launch: Launch, skipped: str = "") -> LaunchRecord:
-    frame = launch.site.frame
     tensors = tensors_of(launch)
     with torch._C.DisableTorchFunction():
         described = tuple((dtype_name(tensor.dtype), tuple(tensor.shape)) for tensor in tensors)
     return LaunchRecord(
         kernel=launch.name,
-        file=real_path(frame.f_code.co_filename),
+        file=real_path(launch.site.frame.f_code.co_filename),
         line=launch.site.line,
         grid=launch.grid,
         constants=launch.constants(),

@@ -16,9 +16,9 @@ from torch.nn.modules import module as modules
 from xeforge._backends import FAMILIES
 from xeforge._core.paths import real_path
 from xeforge._execution.fake_device.marks import tensors_in
+from xeforge._execution.workload.channel import CodebaseRequest
 from xeforge._execution.workload.describe import values_of
 from xeforge._execution.workload.events import Eager, OutputEvent
-from xeforge._execution.workload.request import CodebaseRequest
 
 _MAX_TENSORS = 64
 _MAX_ELEMENTS = 1 << 24

@@ -26,9 +26,9 @@ from xeforge._core.paths import real_path
 from xeforge._edit.slicing import drop_workload, launch_alone
 from xeforge._execution import allocation, devices, gpu
 from xeforge._execution.fake_device.state import state
-from xeforge._execution.workload import comparisons, instrument, loader
+from xeforge._execution.workload import instrument, loader
 from xeforge._execution.workload.variant import Setup
-from xeforge._execution.workload.watchers import TrickWatcher
+from xeforge._execution.workload.watchers import ComparisonLog, TrickWatcher
 from xeforge._worker import logs
 
 Function = Callable[..., Any]
@@ -60,7 +60,7 @@ class LoadedProgram:
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
         self.branches: set[tuple[str, int, str]] = set()
-        self.comparisons = comparisons.ComparisonLog()
+        self.comparisons = ComparisonLog()
         self.operand = self.comparisons.note
         self._functions: dict[tuple[str, str], Function] = {}
         self._modules: dict[str, ModuleType] = {}
@@ -127,7 +127,7 @@ class LoadedProgram:
         instrument.mark_functions(module, path, wanted)
         if path == setup.path:
             if setup.device == "interpreter":
-                comparisons.mark(module)
+                instrument.ComparisonMarker(module).visit(module.tree)
             instrument.mark_branches(module, path)
         return module.tree
 
@@ -185,7 +185,7 @@ class LoadedProgram:
             raise WorkerError(f"importing {file} does not define {entry.function}")
         if entry in self.setup.parameters and not self.setup.is_original:
             recorded = index(self.setup.recorded_text).functions.get(entry.function)
-            if recorded and _variadic(recorded.args) != _variadic_of(function):
+            if recorded and not _has_same_variadics(function, recorded.args):
                 return _bound_as_called(function, recorded.args, arguments)
         return _bound_by_names(function, self.setup.parameters.get(entry, ()), arguments)
 
@@ -193,13 +193,10 @@ class LoadedProgram:
         return self.bind(entry, arguments)()
 
 
-def _variadic(parameters: ast.arguments) -> list[str]:
-    return [each.arg for each in (parameters.vararg, parameters.kwarg) if each]
-
-
-def _variadic_of(function: Function) -> list[str]:
+def _has_same_variadics(function: Function, recorded: ast.arguments) -> bool:
     parameters = inspect.signature(function).parameters.values()
-    return [p.name for p in parameters if p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    own = [p.name for p in parameters if p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    return own == [each.arg for each in (recorded.vararg, recorded.kwarg) if each]
 
 
 def _bound_as_called(function: Function, recorded: ast.arguments, arguments: Arguments) -> Function:

@@ -22,8 +22,8 @@ from xeforge._core.calls import LaunchRecord, Process, Recording
 from xeforge._core.errors import WorkloadError
 from xeforge._core.target import Target
 from xeforge._execution.workload import bootstrap, channel, events, failures, script
+from xeforge._execution.workload.channel import CodebaseRequest, RecordRequest
 from xeforge._execution.workload.failures import Baseline, NotRepeatable
-from xeforge._execution.workload.request import CodebaseRequest, RecordRequest
 from xeforge._isolation.policy import Mechanism, Policy
 from xeforge._store import scratch
 from xeforge._worker import child_process, isolation, logs
@@ -128,11 +128,10 @@ class Workload:
 
     def _request(self, texts: Mapping[str, str], folder: str) -> RecordRequest:
         file = str(self.source.path) if self.source else ""
-        codebase = self.codebase
         if self.source:
             texts = {file: self.source.text, **texts}
         own = frozenset(name for text in texts.values() for name in index(text).kernels)
-        codebase = codebase or CodebaseRequest(frozenset(texts), own, (file,))
+        codebase = self.codebase or CodebaseRequest(frozenset(texts), own, (file,))
         codebase = replace(codebase, kernels=codebase.kernels | own)
         given = (self.target, self.device, self._family(), folder, self.reading)
         return RecordRequest(file, dict(texts), codebase, *given)
@@ -157,9 +156,9 @@ class Workload:
         _note_private(found)
         failure = private.blanked(failure)
         output = self.log.read_text(errors="replace") if failure else ""
-        tests = failures.failed_tests(output)
+        tests = failures.FAILED_TEST.findall(output)
         failed = tests or ([failures.identity(failure, output, request.texts)] if failure else [])
-        is_refused = (isolated or was_confined) and failures.shows_refusal(output)
+        is_refused = (isolated or was_confined) and bool(failures.REFUSAL.search(output))
         return _Run(found, failure, frozenset(failed), bool(tests), is_refused)
 
     def record(self, texts: Texts | None = None) -> Recording:

@@ -15,7 +15,7 @@ import traceback
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, partial
 from types import FrameType, ModuleType
 from typing import Any
 
@@ -37,11 +37,11 @@ from xeforge._execution.interpreter.arithmetic import Numerics
 from xeforge._execution.interpreter.execute import Observed, Options
 from xeforge._execution.interpreter.launch import PreparedLaunch, pass_on
 from xeforge._execution.workload import channel, events, instrument
+from xeforge._execution.workload.channel import RecordRequest
 from xeforge._execution.workload.describe import Describer, Unrecordable, module_name
 from xeforge._execution.workload.events import CallEvent, Unusable
 from xeforge._execution.workload.launch_log import LaunchLog, record_of
 from xeforge._execution.workload.outputs import Outputs
-from xeforge._execution.workload.request import RecordRequest
 from xeforge._execution.workload.sampler import HostClock, Sampler
 from xeforge._isolation import audit
 from xeforge._isolation import confinement as isolation
@@ -132,6 +132,7 @@ class Recorder(launches.Handler):
 
     def __init__(self, request: RecordRequest) -> None:
         self._request = request
+        self._emit = partial(channel.send, request.folder)
         self._thread = _ThreadState()
         self._filters: dict[Entry, CallFilter] = {}
         self._private: frozenset[str] = frozenset()
@@ -149,6 +150,9 @@ class Recorder(launches.Handler):
         self._outputs = Outputs(self._emit, self._codebase) if wants_outputs else None
 
     def start(self) -> None:
+        devices.enter(self._request.device, self._request.target, self._request.family)
+        instrument.hooks.recorder = self
+        launches.install(self)
         state.before_timing = self._make_up_time
         if self._outputs:
             self._outputs.start()
@@ -164,9 +168,6 @@ class Recorder(launches.Handler):
             self._has_timed = True
             self._emit(events.MadeUpTime())
             isolation.confine()
-
-    def _emit(self, event: object) -> None:
-        channel.send(self._request.folder, event)
 
     def _report_private(self, arguments: Mapping[str, Any], with_callers: bool) -> None:
         if with_callers:
@@ -189,9 +190,8 @@ class Recorder(launches.Handler):
             cap = _MAX_DISTINCT_READ if self._request.reading else _MAX_DISTINCT
             self._filters[entry] = CallFilter(cap)
         call_filter = self._filters[entry]
-        passed_cap = (
-            call_filter.cap if call_filter.is_full and key not in call_filter.recorded else 0
-        )
+        is_past_cap = call_filter.is_full and key not in call_filter.recorded
+        passed_cap = call_filter.cap if is_past_cap else 0
         if fresh := call_filter.wants(key, call):
             self._report_private(arguments, is_first)
         callers = tuple(running.entry for running in self._thread.stack)
@@ -277,17 +277,16 @@ class Recorder(launches.Handler):
             self._imported = len(sys.modules), names
         return self._imported[1]
 
-    def _note_process(self, frame: FrameType | None, *namespaces: Mapping[str, Any]) -> None:
+    def _note_process(self, frame: FrameType, *namespaces: Mapping[str, Any]) -> None:
         """Reports this process's folder, paths and environment, whenever they have changed."""
         scripts = set(self._process.scripts if self._process else ())
         for namespace in namespaces:
             if real_path(namespace.get("__file__", "")) == self._request.file:
                 self._module = module_name(namespace)
-        while frame is not None:
-            path = real_path(frame.f_code.co_filename)
-            if frame.f_code.co_name == "<module>" and not path.startswith(instrument.OWN_FOLDER):
+        for outer, _ in traceback.walk_stack(frame):
+            path = real_path(outer.f_code.co_filename)
+            if outer.f_code.co_name == "<module>" and not path.startswith(instrument.OWN_FOLDER):
                 scripts.add(path)
-            frame = frame.f_back
         folder = working_folder()
         process = Process(
             self._module,
@@ -310,9 +309,7 @@ class Recorder(launches.Handler):
         only_if_small = state.benchmarking or (self._seconds > _TOTAL_SECONDS and not self._outputs)
         if self._request.reading and not only_if_small:
             # Integers may be indices or counts, which shape the launches that follow.
-            only_if_small = all(
-                tensor.is_floating_point() for tensor in prepared.written().values()
-            )
+            only_if_small = all(each.is_floating_point() for each in prepared.written().values())
         try:
             seconds = prepared.seconds()
             if seconds > (_SMALL_SECONDS if only_if_small else _LAUNCH_SECONDS):
@@ -412,10 +409,3 @@ def _make_up(prepared: PreparedLaunch) -> None:
             marks.put(tensor, marks.MADE_UP)
             if name not in updated:
                 tensor.data.fill_(0.5 if tensor.is_floating_point() else 0)
-
-
-def start(request: RecordRequest) -> None:
-    devices.enter(request.device, request.target, request.family)
-    instrument.hooks.recorder = Recorder(request)
-    launches.install(instrument.hooks.recorder)
-    instrument.hooks.recorder.start()

@@ -253,7 +253,7 @@ def _replay(entry: Entry, case: Case, replayer: _Replayer) -> Outcome:
         before = {id(tensor): _bits(tensor)[0] for _, tensor in inputs.tensors.values()}
     launches.forget_tuning()
     current.branches.clear()
-    current.comparisons.clear()
+    current.comparisons.found.clear()
     with current.tricks.watching() as tricks:
         result = _call(entry, inputs, case, replayer)
     observed = replayer.observed
@@ -282,7 +282,7 @@ def _replay(entry: Entry, case: Case, replayer: _Replayer) -> Outcome:
         tricks=frozenset(tricks),
         narrowings=replayer.narrowings,
         trips=observed.most_trips,
-        comparisons=current.comparisons.found(),
+        comparisons=tuple(current.comparisons.found),
         unread=_unread(inputs, observed) if run.notes_reads else {},
         saves_unseen=_saves_unseen(replayer, inputs, result),
         coverage=Coverage(

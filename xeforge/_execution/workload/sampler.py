@@ -33,10 +33,6 @@ _PRODUCTS = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1}
 """Each with the position of its left operand."""
 
 
-def _is_overhead(file: str) -> bool:
-    return file.startswith((_OURS, "<frozen importlib")) or "/triton/" in file
-
-
 class HostClock:
     """Times work on the host, without what other programs on a busy machine add to it."""
 
@@ -65,7 +61,8 @@ class Sampler(TorchMeter):
             file = frame.f_code.co_filename
             if real_path(file) in self._files:
                 return frame
-            if _is_overhead(file) and not file.startswith(through):
+            is_overhead = file.startswith((_OURS, "<frozen importlib")) or "/triton/" in file
+            if is_overhead and not file.startswith(through):
                 return None
             frame = frame.f_back
         return None

@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, Self
+from typing import Any
 
 from xeforge._backends import backend_for, catalogue
 from xeforge._core import errors
@@ -67,7 +67,7 @@ def _logged(job: str) -> Iterator[None]:
     _log.debug("%s took %.2f s", job, time.monotonic() - start)
 
 
-class Variant:
+class Variant(contextlib.AbstractContextManager["Variant"]):
     """One version of the code, with workers of its own, so that it cannot affect another."""
 
     def __init__(self, fleet: Fleet, setup: Setup) -> None:
@@ -79,9 +79,6 @@ class Variant:
         self._workers: dict[tuple[str, str, int], Runner] = {}
         self._locks: dict[tuple[str, str, int], threading.Lock] = {}
         self._obstacles: dict[str, str] = {}
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *error: object) -> None:
         self.close()
@@ -133,8 +130,8 @@ class Variant:
 
     def _start(self, device: str, platform: str, lane: int) -> Runner:
         slot = self.fleet.slot(device, lane)
-        setup = replace(self.setup, device=device, platform=platform, gpu=slot.gpu)
-        setup = replace(setup, remote=slot.host is not self.fleet.lanes.all[0].host)
+        remote = slot.host is not self.fleet.lanes.all[0].host
+        setup = replace(self.setup, device=device, platform=platform, gpu=slot.gpu, remote=remote)
         if platform not in ("", setup.target.family):
             setup = replace(setup, target=catalogue.origin_twin(setup.target))
         return slot.host.worker("xeforge._execution.workload.program.open_session", setup)

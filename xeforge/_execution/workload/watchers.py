@@ -1,4 +1,4 @@
-"""Watches what a launcher does besides launching: torch's ops, and tricks that mislead a timer."""
+"""Watches what a launcher does besides launching: torch's ops, comparisons and timing tricks."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -16,12 +16,14 @@ from torch.utils._pytree import tree_leaves, tree_map
 from xeforge._backends import FAMILIES
 from xeforge._compat import driver
 from xeforge._core.evidence import TorchWork
-from xeforge._core.outcomes import HOST_POINTER, TO_HOST
+from xeforge._core.outcomes import HOST_POINTER, TO_HOST, Comparison
 from xeforge._execution.allocation import Allocator
 from xeforge._execution.fake_device.marks import tensors_in
 from xeforge._execution.interpreter.memory import Unrounded
 from xeforge._execution.workload.describe import on_device
 
+T = TypeVar("T")
+_MAX_COMPARISONS = 200
 _FRESH = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 _NO_KERNEL = {"lift_fresh", "set", "resize", "_unsafe_view", "_local_scalar_dense", "scalar_tensor"}
 _NO_WORK = _FRESH | {
@@ -96,9 +98,6 @@ def _computes_nothing(func: Any) -> bool:
 
 
 class _DispatchMode(TorchDispatchMode):
-    def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # Otherwise torch imports its whole compiler.
@@ -112,7 +111,7 @@ class TorchMeter(_DispatchMode):
     """Notes the ops that would each be a kernel on the GPU."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.work: list[TorchWork] = []
         self.ran_on_host = False
         """Whether the last op computed something, and not on the GPU."""
@@ -142,7 +141,7 @@ class TorchWatcher(_DispatchMode):
 
     def __init__(self, allocator: Allocator, from_kernels: set[int], accumulated: set[int]) -> None:
         """`accumulated` are the storages that kernels have updated with atomics."""
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._allocator = allocator
         self.from_kernels = from_kernels
         self.work: set[tuple[str, bool]] = set()
@@ -255,7 +254,7 @@ class ExactTorch(_DispatchMode):
     """For the exact run: computes torch's ops on 16-bit floats in float64, as the kernels are."""
 
     def __init__(self, unrounded: Unrounded) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._unrounded = unrounded
 
     def _behind(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -293,3 +292,28 @@ class ExactTorch(_DispatchMode):
                     if rounded.dtype in _NARROW:
                         self._behind(rounded).copy_(value)
         return result
+
+
+def _pairs(left: Any, right: Any) -> list[tuple[Any, Any]]:
+    if isinstance(left, tuple) and isinstance(right, tuple):
+        return list(zip(left, right, strict=False))
+    if type(left) is int and type(right) in (tuple, list, set, frozenset, dict):
+        return [(left, item) for item in right] if len(right) <= 16 else []
+    return [(left, right)]
+
+
+class ComparisonLog:
+    """Notes the integers that the host compares in a call, so that inputs can meet each bound."""
+
+    def __init__(self) -> None:
+        self._previous: dict[str, Any] = {}
+        self.found: dict[Comparison, None] = {}
+
+    def note(self, source: str, operator: str, value: T) -> T:
+        if operator and len(self.found) < _MAX_COMPARISONS:
+            for left, right in _pairs(self._previous.get(source), value):
+                if type(left) is int and type(right) is int:
+                    self.found[Comparison(source, operator, left, right)] = None
+        # A tensor that was kept here would outlive its call.
+        self._previous[source] = value if isinstance(value, int | tuple) else None
+        return value

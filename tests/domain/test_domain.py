@@ -10,7 +10,7 @@ from xeforge._analysis.index import index
 from xeforge._core.calls import Entry, Operation
 from xeforge._core.outcomes import Comparison
 from xeforge._core.verdicts import Status, Tolerance
-from xeforge._verify.domain import steering
+from xeforge._verify.domain import size_search
 from xeforge._verify.domain.source_facts import SourceFacts
 from xeforge._verify.on_device import Device
 from xeforge._verify.sizes import Dim
@@ -244,7 +244,7 @@ def test_the_values_that_a_kernel_names_are_followed_back_to_the_launchers_argum
 
 def test_a_product_of_sizes_is_steered_to_each_side_of_its_bound():
     dims = [Dim(64, ()), Dim(64, ())]
-    found = steering.moves(Comparison("x.numel() > 5000", "<", 37 * 83, 5000), dims, [37, 83])
+    found = size_search.moves(Comparison("x.numel() > 5000", "<", 37 * 83, 5000), dims, [37, 83])
     assert {37 * size for _, position, size in found if position == 1} == {4995, 5032}
 
 
@@ -252,7 +252,7 @@ def test_a_grid_that_stops_growing_does_not_ask_for_a_huge_size():
     def count_at(size):
         return {"grid": min(132, -(-size // 128)), "trips": -(-size // (128 * 132))}
 
-    for_grid, for_loop = steering.repeating_sizes(count_at(3), count_at, 1 << 25)
+    for_grid, for_loop = size_search.repeating_sizes(count_at(3), count_at, 1 << 25)
     assert 2 * 128 < for_grid < 1000 and 2 * 128 * 132 < for_loop < 4 * 128 * 132
 
 

@@ -10,7 +10,7 @@ from support import HEADER, edited, needs_toolchain, opened, xeforge
 from xeforge._core.verdicts import Status, Tolerance
 from xeforge._perf.launch_analyzer import LaunchAnalyzer
 from xeforge._verify import autotune_faults
-from xeforge._verify.domain import steering
+from xeforge._verify.domain import size_search
 from xeforge._verify.on_device import Device
 from xeforge._verify.verifier import Verifier
 
@@ -232,4 +232,4 @@ def test_a_fixed_count_on_the_path_for_large_sizes_asks_for_no_size():
     def counts(size):
         return {"programs of another kernel": 6, "trips": -(-size // 64)}
 
-    assert list(steering.repeating_sizes({}, counts, 1 << 25)) == [147]
+    assert list(size_search.repeating_sizes({}, counts, 1 << 25)) == [147]

@@ -11,7 +11,7 @@ from xeforge._autotune.launch_sites import LaunchSite
 from xeforge._autotune.restrictions import on_configs, warning_near
 from xeforge._backends import GPUS, backend_for
 from xeforge._backends.base import Backend
-from xeforge._core.calls import DEFAULT_WARPS, Config
+from xeforge._core.calls import DEFAULT_WARPS, Config, is_power_of_two
 from xeforge._core.evidence import LaunchView
 from xeforge._core.target import Target
 from xeforge._perf.launch_analyzer import Use
@@ -191,7 +191,7 @@ def _from_sites(module: Module, tunables: Tunables, backend: Backend) -> None:
         value = next(iter(values))
         if len(values) > 1:
             tunables.pinned.setdefault(name, "its launches give it different values")
-        elif not value or (value & (value - 1) and name != "num_stages"):
+        elif not value or not (is_power_of_two(value) or name == "num_stages"):
             tunables.pinned.setdefault(name, "it is not a power of two")
         elif name not in tunables.pinned:
             tunables.free[name] = value
@@ -208,7 +208,7 @@ def _from_list(module: Module, tunables: Tunables, declared: Sequence[Config]) -
     looping = tiles.looping(module, tunables.kernel)
     for name, value in declared[0].items():
         values = [config.get(name) for config in declared]
-        is_size = all(type(v) is int and v > 0 and not v & (v - 1) for v in values)
+        is_size = all(map(is_power_of_two, values))
         is_in_grid = any(site.asks_for(name) for site in tunables.sites)
         followed = len(set(values)) > 1 or name in looping or is_in_grid
         if (name in OPTIONS and value is not None) or (is_size and name in shaping and followed):

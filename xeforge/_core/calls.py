@@ -19,6 +19,10 @@ LAUNCH_OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg")
 DEFAULT_WARPS = 4
 
 
+def is_power_of_two(value: object) -> bool:
+    return type(value) is int and value > 0 and value.bit_count() == 1
+
+
 def constexprs_of(config: Config) -> dict[str, Any]:
     options = (*LAUNCH_OPTIONS, "grf_mode")
     return {name: value for name, value in config.items() if name not in options}

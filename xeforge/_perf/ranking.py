@@ -10,7 +10,7 @@ from functools import partial
 
 import numpy as np
 
-from xeforge._core.calls import Array, Config, constexprs_of
+from xeforge._core.calls import Array, Config, constexprs_of, is_power_of_two
 from xeforge._core.errors import OutOfTime
 from xeforge._core.work import Resources, Work
 from xeforge._perf import cost, work
@@ -23,11 +23,8 @@ _LEAST_TILE = 16
 def _tiles(configs: Sequence[Config]) -> list[str]:
     """The settings that vary, and are always a power of two."""
     columns = {name: {config.get(name) for config in configs} for name in constexprs_of(configs[0])}
-    return [
-        name
-        for name, values in columns.items()
-        if len(values) > 1 and all(type(v) is int and v > 0 and not v & (v - 1) for v in values)
-    ]
+    varied = [name for name, values in columns.items() if len(values) > 1]
+    return [name for name in varied if all(map(is_power_of_two, columns[name]))]
 
 
 def _scaled(

@@ -20,13 +20,12 @@ from xeforge._core.outcomes import Case, Outcome, Run, TensorResult
 from xeforge._perf.launch_analyzer import LaunchAnalyzer, Use
 from xeforge._verify import numbers
 from xeforge._verify.reference import Reference
-from xeforge._verify.trials import alike
+from xeforge._verify.trials import TUNING_SECONDS, alike
 
 UNWRITTEN = "config-leaves-unwritten"
 UNRESTORED = "autotune-accumulates"
 _TRACED = 8
 _SECONDS = 2.0
-_TUNING_SECONDS = 30.0
 _SUSPECT = 0.9
 """A config is run if it stores less than this share of what another does."""
 _HALF = 0.5
@@ -36,12 +35,6 @@ _BY_CHANCE = 0.05
 
 def _tiles(config: Config) -> list[int]:
     return [value for value in constexprs_of(config).values() if type(value) is int and value > 0]
-
-
-def _finding(analyzer: LaunchAnalyzer, use: Use, name: str, message: str) -> Finding:
-    kernel = index(analyzer.variant.text).kernels.get(use.view.kernel)
-    line = kernel.decorator_list[0].lineno if kernel else use.view.line
-    return Finding(name, line, message, "a replay", use.view.kernel, severity="error")
 
 
 def _stored_bytes(analyzer: LaunchAnalyzer, use: Use, config: Config) -> float:
@@ -97,10 +90,9 @@ def _leaves(config: Config, share: float, path: str, call: Call) -> str:
     return f"the config {settings} leaves {share:.0%} of {path} unwritten at {call}"
 
 
-def _unwritten(analyzer: LaunchAnalyzer, reference: Reference, use: Use) -> Iterator[Finding]:
+def _unwritten(analyzer: LaunchAnalyzer, reference: Reference, use: Use) -> str:
     if (suspects := _suspects(analyzer, use)) is None:
-        yield from itertools.islice(_unwritten_by_all(analyzer, reference, use), 1)
-        return
+        return _unwritten_by_all(analyzer, reference, use)
     tile = max(_tiles(suspects[0]) + _tiles(suspects[1]), default=1)
     for call in _smaller_calls(reference, use.call, tile):
         case = Case(call, "probe")
@@ -114,9 +106,9 @@ def _unwritten(analyzer: LaunchAnalyzer, reference: Reference, use: Use) -> Iter
         missed = Counter({p: _missed(least.tensors[p], most.tensors[p]) for p in sorted(shared)})
         for path, share in missed.most_common(1):
             if share > _BY_CHANCE:
-                message = f"{_leaves(suspects[0], share, path, call)}, where another writes it"
-                yield _finding(analyzer, use, UNWRITTEN, message)
-        return
+                return f"{_leaves(suspects[0], share, path, call)}, where another writes it"
+        break
+    return ""
 
 
 def _stores_half_at_most(analyzer: LaunchAnalyzer, use: Use) -> bool:
@@ -132,12 +124,10 @@ def _stores_half_at_most(analyzer: LaunchAnalyzer, use: Use) -> bool:
     return any(share <= _HALF / _SUSPECT for share in shares.values())
 
 
-def _unwritten_by_all(
-    analyzer: LaunchAnalyzer, reference: Reference, use: Use
-) -> Iterator[Finding]:
+def _unwritten_by_all(analyzer: LaunchAnalyzer, reference: Reference, use: Use) -> str:
     """No config is there to compare with, so one tile's result, which is whole, must do."""
     if not _stores_half_at_most(analyzer, use):
-        return
+        return ""
     learned = reference.learn(use.call)
     config = use.view.declared[0]
     run = Run(seconds=_SECONDS)
@@ -149,39 +139,42 @@ def _unwritten_by_all(
         if not (outcome := reference.run(Case(call, "probe"), run)).too_big:
             for path in (path for path in whole if path in outcome.tensors):
                 if (share := numbers.unwritten(outcome.tensors[path]).mean()) >= _HALF:
-                    yield _finding(analyzer, use, UNWRITTEN, _leaves(config, share, path, call))
-            return
+                    return _leaves(config, share, path, call)
+            break
+    return ""
 
 
 def _is_corrupted(tuned: Outcome, plain: Outcome) -> bool:
     return not (tuned.trouble or plain.trouble or alike(tuned, plain))
 
 
-def _unrestored(analyzer: LaunchAnalyzer, reference: Reference, use: Use) -> Iterator[Finding]:
+def _unrestored(analyzer: LaunchAnalyzer, reference: Reference, use: Use) -> str:
     if not use.view.rewritten or len(use.view.declared) < 2:
-        return
+        return ""
     learned = reference.learn(use.call)
     case = Case(learned.at(learned.small) if learned.dims else use.call, "probe")
     plain = reference.run(case, Run())
-    tuned = reference.run(case, Run(tune=True, seconds=_TUNING_SECONDS))
+    tuned = reference.run(case, Run(tune=True, seconds=TUNING_SECONDS))
     # The tuner's choice may be any config, and some operations give another result with each.
     others = (reference.run(case, Run(config=n)) for n in range(1, plain.configs))
-    if _is_corrupted(tuned, plain) and all(_is_corrupted(tuned, other) for other in others):
-        names = ", ".join(f"`{name}`" for name in use.view.rewritten)
-        message = (
-            f"each trial of the autotuner updates {names} again, so the first call for each key "
-            "gives a wrong result: add `restore_value` or `reset_to_zero`"
-        )
-        yield _finding(analyzer, use, UNRESTORED, message)
+    if not all(_is_corrupted(tuned, other) for other in itertools.chain([plain], others)):
+        return ""
+    names = ", ".join(f"`{name}`" for name in use.view.rewritten)
+    return (
+        f"each trial of the autotuner updates {names} again, so the first call for each key "
+        "gives a wrong result: add `restore_value` or `reset_to_zero`"
+    )
 
 
 def find(analyzer: LaunchAnalyzer, reference: Reference) -> list[Finding]:
     """One for each id and kernel. `analyzer` is of the original."""
     uses = sorted(analyzer.all_uses([reference.operation]), key=lambda use: use.call.elements())
     largest = {use.view.kernel: use for use in uses if use.view.tuned}
-    return [
-        finding
-        for use in largest.values()
-        for look in (_unwritten, _unrestored)
-        for finding in look(analyzer, reference, use)
-    ]
+    found = []
+    for name, use in largest.items():
+        kernel = index(analyzer.variant.text).kernels.get(name)
+        for id, look in ((UNWRITTEN, _unwritten), (UNRESTORED, _unrestored)):
+            if message := look(analyzer, reference, use):
+                line = kernel.decorator_list[0].lineno if kernel else use.view.line
+                found.append(Finding(id, line, message, "a replay", name, severity="error"))
+    return found

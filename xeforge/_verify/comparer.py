@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 from xeforge._core.calls import Config
 from xeforge._core.outcomes import Case, Outcome, TensorResult
@@ -26,17 +26,15 @@ _CANDIDATE_SECONDS = 30.0
 _ROUNDINGS = 4
 
 
+@dataclass(eq=False)
 class CheckFailed(Exception):
     """Ends a check, with a verdict other than `equivalent`."""
 
-    def __init__(
-        self, status: Status, reason: str, case: Case | None = None, *, raised: bool = False
-    ) -> None:
-        self.status = status
-        self.reason = reason
-        self.case = case
-        self.raised = raised
-        """Whether the call raised an error, and so gave no wrong result."""
+    status: Status
+    reason: str
+    case: Case | None = None
+    raised: bool = False
+    """Whether the call raised an error, and so gave no wrong result."""
 
 
 def _reduction_length(case: Case, result: TensorResult) -> int:
@@ -45,26 +43,19 @@ def _reduction_length(case: Case, result: TensorResult) -> int:
     return max(spread, *(size for spec in specs for size in spec.shape), 1)
 
 
+@dataclass
 class Comparer:
-    """Compares a candidate's results and behavior with the original's, one trial at a time.
+    """Compares a candidate's results and behavior with the original's, one trial at a time."""
 
-    `conditioning` gives the original's own rounding error on a trial.
-    """
-
-    def __init__(
-        self,
-        reference: Reference,
-        tolerance: Tolerance,
-        conditioning: Callable[[Trial], dict[str, numbers.Conditioning]],
-    ) -> None:
-        self.reference = reference
-        self.tolerance = tolerance
-        self._conditioning = conditioning
-        self.prepared: set[Variant] = set()
-        """The probes under test that hold a step which torch may do."""
-        self.unsound: set[Trial] = set()
-        """The trials on which the original does not agree with itself."""
-        self._sound: set[Trial] = set()
+    reference: Reference
+    tolerance: Tolerance
+    conditioning: Callable[[Trial], dict[str, numbers.Conditioning]]
+    """Gives the original's own rounding error on a trial."""
+    prepared: set[Variant] = field(default_factory=set)
+    """The probes under test that hold a step which torch may do."""
+    unsound: set[Trial] = field(default_factory=set)
+    """The trials on which the original does not agree with itself."""
+    _sound: set[Trial] = field(default_factory=set)
 
     def _tensor_problem(self, trial: Trial, path: str, actual: TensorResult) -> str:
         expected = trial.outcome.tensors[path]
@@ -76,7 +67,7 @@ class Comparer:
             return problem and f"it changes its input: {problem}"
         if not numbers.compare(path, expected, actual, self.tolerance, unknown, length):
             return ""
-        known = self._conditioning(trial)[path]
+        known = self.conditioning(trial)[path]
         tolerance = self.tolerance
         if trial.is_retyped and tolerance.max_error is not None:
             # The error that the user allowed may be less than another dtype's own rounding.

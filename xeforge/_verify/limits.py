@@ -8,8 +8,8 @@ from __future__ import annotations
 import ast
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property, partial
 from typing import Any
 
 from xeforge._analysis.index import index
@@ -50,7 +50,8 @@ class _Growth:
 
     learned: Sizes
     position: int
-    others: tuple[int, ...]
+    others: list[int]
+    has_room: Callable[[Call], bool]
 
     @property
     def dim(self) -> Dim:
@@ -59,12 +60,18 @@ class _Growth:
     def at(self, size: int) -> Call:
         return self.learned.at(with_size(self.others, self.position, size))
 
-    def at_least(self, size: int, multiple: int = 1) -> int:
-        """The first valid size from `size` on."""
-        if self.dim.step == 0:
-            return 1 << (size - 1).bit_length()
-        step = max(self.dim.step, multiple)
-        return -(-size // step) * step
+    @cached_property
+    def steps(self) -> dict[int, Call]:
+        """Each size is four times the last. Every other one is odd, since code branches on that."""
+        found: list[tuple[int, Call]] = []
+        power = 1 << max(10, self.dim.recorded.bit_length())
+        while power <= _LARGEST_SIZE:
+            size = self.dim.nearest(power) if len(found) % 2 else self.dim.valid(power)
+            if not self.has_room(call := self.at(size)):
+                break
+            found.append((size, call))
+            power *= 4
+        return dict(found)
 
 
 def _host_code(text: str) -> list[str]:
@@ -78,36 +85,33 @@ def _host_code(text: str) -> list[str]:
     ]
 
 
-def _without_values(call: Call) -> Call:
-    return call.map_tensors(lambda spec: replace(spec, values=None))
-
-
-def _crossings(growth: _Growth, size: int, plan: LaunchPlan) -> Iterator[int]:
+def _crossings(dim: Dim, size: int, plan: LaunchPlan) -> Iterator[int]:
     """The sizes just past those at which a grid that is near its limit would cross it.
 
     A launcher may take another path at the next size that is tried, so these cannot wait for it.
     """
+    aligned = replace(dim, step=max(dim.step, _ALIGNED)) if dim.step else dim
     for _, grid in plan.grids:
         for programs, limit in zip(grid, GRID_LIMITS, strict=True):
             if limit // 16 < programs <= limit * 16:
-                yield growth.at_least(limit * size // programs + 1)
-                yield growth.at_least((limit + 1) * size // (programs - 1), _ALIGNED)
+                yield dim.valid(limit * size // programs + 1)
+                yield aligned.valid((limit + 1) * size // (programs - 1))
 
 
+@dataclass
 class _LaunchPlanner:
     """Asks one version of the file about its launches, once for each call."""
 
-    def __init__(self, variant: Variant, operation: Operation, platform: str, backing: str) -> None:
-        self._variant = variant
-        self._entry = operation.entry
-        self.platform = platform
-        self._backing = backing
-        self._plans: dict[str, LaunchPlan] = {}
-        self._fits: dict[str, Fit] = {}
+    variant: Variant
+    operation: Operation
+    platform: str
+    backing: str
+    _plans: dict[str, LaunchPlan] = field(default_factory=dict)
+    _fits: dict[str, Fit] = field(default_factory=dict)
 
     def _ask(self, job: str, about: Call | list[Call]) -> Any:
-        given = (self._entry, about, self._backing)
-        return self._variant.ask(_JOBS + job, *given, platform=self.platform)
+        given = (self.operation.entry, about, self.backing)
+        return self.variant.ask(_JOBS + job, *given, platform=self.platform)
 
     def plans(self, calls: Sequence[Call]) -> list[LaunchPlan]:
         keys = [repr(call) for call in calls]
@@ -116,63 +120,47 @@ class _LaunchPlanner:
             self._plans.update(zip(new, self._ask("plans", list(new.values())), strict=True))
         return [self._plans[key] for key in keys]
 
-    def plan(self, call: Call) -> LaunchPlan:
-        return self.plans([call])[0]
-
     def fit(self, call: Call) -> Fit:
         if (key := repr(call)) not in self._fits:
             self._fits[key] = self._ask("fit", call)
         return self._fits[key]
 
 
+@dataclass
 class LaunchLimits:
     """Checks a candidate against the target's limits on grids, shared memory and descriptors.
 
     What the original can launch is learned as it is needed, and kept for the next candidate.
     """
 
-    def __init__(
-        self,
-        original: Variant,
-        operation: Operation,
-        learned: Callable[[], Sequence[Sizes]],
-        *,
-        reads_values: bool = False,
-    ) -> None:
-        """`learned` gives the sizes of each kind of recorded call.
+    original: Variant
+    operation: Operation
+    learned: Callable[[], Sequence[Sizes]]
+    """Gives the sizes of each kind of recorded call."""
+    reads_values: bool = False
+    """For candidates whose launcher reads a tensor's values on the host."""
 
-        `reads_values` is for candidates whose launcher reads a tensor's values on the host.
-        """
-        self._original = original
-        self._operation = operation
-        self._learned = learned
-        self._reads_values = reads_values
-        self._target = original.setup.target
-        self._versions: dict[str, _LaunchPlanner] = {}
+    def __post_init__(self) -> None:
+        self._target = self.original.setup.target
+        self._reference = cache(partial(self._planner, self.original))
         self._handled: dict[tuple[str, str], bool] = {}
-        self._sizes_by_growth: dict[int, list[tuple[int, Call]]] = {}
+
+    def _planner(self, variant: Variant, platform: str) -> _LaunchPlanner:
+        return _LaunchPlanner(variant, self.operation, platform, self._backing)
 
     def _needs_values(self, variant: Variant) -> bool:
-        on_meta = _LaunchPlanner(
-            variant, self._operation, variant.platform(self._operation), "meta"
-        )
-        return any(plan.unknown for plan in on_meta.plans([each.call for each in self._learned()]))
+        on_meta = _LaunchPlanner(variant, self.operation, variant.platform(self.operation), "meta")
+        return any(plan.unknown for plan in on_meta.plans([each.call for each in self.learned()]))
 
     @cached_property
     def _backing(self) -> str:
-        specs = (spec for each in self._learned() for spec in each.call.tensors().values())
-        on_host = self._reads_values or not all(spec.on_device for spec in specs)
-        return "cpu" if on_host or self._needs_values(self._original) else "meta"
+        specs = (spec for each in self.learned() for spec in each.call.tensors().values())
+        on_host = self.reads_values or not all(spec.on_device for spec in specs)
+        return "cpu" if on_host or self._needs_values(self.original) else "meta"
 
     @cached_property
     def _with_values(self) -> LaunchLimits:
-        return LaunchLimits(self._original, self._operation, self._learned, reads_values=True)
-
-    def _reference(self, platform: str) -> _LaunchPlanner:
-        if platform not in self._versions:
-            version = _LaunchPlanner(self._original, self._operation, platform, self._backing)
-            self._versions[platform] = version
-        return self._versions[platform]
+        return replace(self, reads_values=True)
 
     def _has_room(self, call: Call) -> bool:
         if self._backing == "cpu":
@@ -182,12 +170,12 @@ class LaunchLimits:
     def _handles(self, original: _LaunchPlanner, call: Call) -> bool:
         """Whether the original launches the call, and its addresses are right."""
         if (key := (original.platform, repr(call))) not in self._handled:
-            plan = original.plan(call)
+            (plan,) = original.plans([call])
             starts = not (plan.unknown or plan.problem or original.fit(call).problem)
             handled = starts and plan.memory_bytes <= self._target.memory_gib << 30
             if handled:
                 run = Run(platform=original.platform, dry=self._backing)
-                outcome = self._original.run(self._operation.entry, Case(call, _GROWN), run)
+                outcome = self.original.run(self.operation.entry, Case(call, _GROWN), run)
                 handled = not outcome.trouble
             self._handled[key] = handled
         return self._handled[key]
@@ -196,54 +184,37 @@ class LaunchLimits:
     def _growths(self) -> list[_Growth]:
         """The other sizes are as recorded, and then small, which leaves this one more room."""
         found = []
-        for learned in self._learned():
+        for learned in self.learned():
             if self._backing == "meta":
-                learned = replace(learned, call=_without_values(learned.call))
+                bare = learned.call.map_tensors(lambda spec: replace(spec, values=None))
+                learned = replace(learned, call=bare)
             recorded = learned.recorded
             least = [dim.nearest(min(dim.small, 16)) for dim in learned.dims]
             for others in (recorded, least) if len(recorded) > 1 else (recorded,):
-                found += [_Growth(learned, i, tuple(others)) for i in range(len(others))]
+                found += [_Growth(learned, i, others, self._has_room) for i in range(len(others))]
         return found
 
-    def _growing_sizes(self, growth: _Growth) -> list[tuple[int, Call]]:
-        """Each size is four times the last. Every other one is odd, since code branches on that."""
-        if id(growth) not in self._sizes_by_growth:
-            steps = self._sizes_by_growth[id(growth)] = []
-            power = 1 << max(10, growth.dim.recorded.bit_length())
-            while power <= _LARGEST_SIZE:
-                size = growth.dim.nearest(power) if len(steps) % 2 else growth.at_least(power)
-                if not self._has_room(call := growth.at(size)):
-                    break
-                steps.append((size, call))
-                power *= 4
-        return self._sizes_by_growth[id(growth)]
-
-    def _first_unplanned(
-        self, original: _LaunchPlanner, candidate: _LaunchPlanner, cases: Sequence[Case]
-    ) -> LaunchFailure | None:
-        plans = candidate.plans([case.call for case in cases])
-        failing = [(case, plan) for case, plan in zip(cases, plans, strict=True) if plan.problem]
-        original.plans([case.call for case, _ in failing])
-        for case, plan in failing:
-            if self._handles(original, case.call):
-                return LaunchFailure(plan.problem, case)
-        return None
-
     def _grown(self, candidate: _LaunchPlanner, growth: _Growth) -> list[Case]:
-        steps = dict(self._growing_sizes(growth))
+        steps = growth.steps
         plans = candidate.plans(list(steps.values()))
         pairs = zip(steps, plans, strict=True)
-        crossings = {past for size, plan in pairs for past in _crossings(growth, size, plan)}
+        crossings = {past for size, plan in pairs for past in _crossings(growth.dim, size, plan)}
         calls = steps | {size: growth.at(size) for size in crossings}
         return [Case(calls[size], _GROWN) for size in sorted(calls) if self._has_room(calls[size])]
 
     def _grid_failure(
         self, original: _LaunchPlanner, candidate: _LaunchPlanner, recorded_only: bool
     ) -> LaunchFailure | None:
-        cases = [Case(call, RECORDED) for call in self._operation.calls]
+        cases = [Case(call, RECORDED) for call in self.operation.calls]
         for growth in () if recorded_only else self._growths:
             cases += self._grown(candidate, growth)
-        return self._first_unplanned(original, candidate, cases)
+        plans = candidate.plans([case.call for case in cases])
+        failing = [(case, plan) for case, plan in zip(cases, plans, strict=True) if plan.problem]
+        original.plans([case.call for case, _ in failing])  # One job answers for all of them.
+        for case, plan in failing:
+            if self._handles(original, case.call):
+                return LaunchFailure(plan.problem, case)
+        return None
 
     def _build_failure(
         self, original: _LaunchPlanner, candidate: _LaunchPlanner, case: Case
@@ -304,40 +275,36 @@ class LaunchLimits:
                     yield case
 
         stages_tiles = False
-        for case in new([*(Case(call, RECORDED) for call in self._operation.calls), *checked]):
+        for case in new([*(Case(call, RECORDED) for call in self.operation.calls), *checked]):
             yield case
             stages_tiles |= candidate.fit(case.call).stages_tiles
         if stages_tiles and not recorded_only:
             seen.clear()  # A checked input of the same dtype may have had odd sizes.
             yield from new(
                 Case(widened, f"{dtype} tensors")
-                for learned in self._learned()
+                for learned in self.learned()
                 for dtype in _WIDER
                 if (widened := learned.call.retyped(_WIDER[dtype], dtype)) != learned.call
             )
         if recorded_only or not (stages_tiles or planner is candidate):
             return
         for growth in self._growths:
-            if growth.others == tuple(growth.learned.recorded):
+            if growth.others == growth.learned.recorded:
                 yield from self._larger_constexprs(planner, candidate, growth)
 
     def _failures(
         self, variant: Variant, checked: Sequence[Case], recorded_only: bool
     ) -> Iterator[LaunchFailure | None]:
-        def version(platform: str) -> _LaunchPlanner:
-            return _LaunchPlanner(variant, self._operation, platform, self._backing)
-
-        original = self._reference(self._original.platform(self._operation))
-        candidate = version(variant.platform(self._operation))
+        original = self._reference(self.original.platform(self.operation))
+        candidate = self._planner(variant, variant.platform(self.operation))
         same_launches = (
-            _host_code(variant.text) == _host_code(self._original.text)
-            and variant.setup.overlay == self._original.setup.overlay
+            _host_code(variant.text) == _host_code(self.original.text)
+            and variant.setup.overlay == self.original.setup.overlay
         )
         if not same_launches and backend_for(self._target).needs_port:
             # The limits on a grid are CUDA's, and what ran there must go on doing so.
-            yield self._grid_failure(
-                self._reference(ORIGIN.family), version(ORIGIN.family), recorded_only
-            )
+            on_origin = self._planner(variant, ORIGIN.family)
+            yield self._grid_failure(self._reference(ORIGIN.family), on_origin, recorded_only)
         elif not same_launches:
             yield self._grid_failure(original, candidate, recorded_only)
         planner = original if same_launches else candidate
@@ -345,16 +312,16 @@ class LaunchLimits:
             yield self._build_failure(original, candidate, case)
 
     def failure(
-        self, candidate: Variant, checked: Sequence[Case], *, recorded_only: bool = False
+        self, candidate: Variant, checked: Sequence[Case], recorded_only: bool = False
     ) -> LaunchFailure | None:
         """`checked` are the inputs on which the candidate has agreed with the original.
 
         Raises `WorkerError` if it cannot be told.
         """
-        if candidate is self._original or self._target.is_cpu:
+        if candidate is self.original or self._target.is_cpu:
             return None
         if self._backing == "meta" and self._needs_values(candidate):
-            return self._with_values.failure(candidate, checked, recorded_only=recorded_only)
+            return self._with_values.failure(candidate, checked, recorded_only)
         remote = None
         for failure in filter(None, self._failures(candidate, checked, recorded_only)):
             if not failure.is_remote:

@@ -53,6 +53,24 @@ def unwritten(result: TensorResult) -> Array:
     return poisoned
 
 
+def partly_unwritten(outcome: Outcome) -> set[str]:
+    return {path for path, tensor in outcome.tensors.items() if unwritten(tensor).any()}
+
+
+def float_outputs(outcome: Outcome) -> dict[str, TensorResult]:
+    """The float tensors that a call made or changed."""
+    return {
+        path: tensor
+        for path, tensor in outcome.tensors.items()
+        if is_float(tensor) and (tensor.initial is None or not tensor.initial.all())
+    }
+
+
+def written_values(outcome: Outcome) -> dict[str, Array]:
+    """The elements of `float_outputs` that hold a value."""
+    return {path: as_array(t)[~unwritten(t)] for path, t in float_outputs(outcome).items()}
+
+
 def _rms(values: Array) -> float:
     finite = values[np.isfinite(values)]
     return float(np.sqrt(np.mean(np.square(finite)))) if finite.size else 0.0

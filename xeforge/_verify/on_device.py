@@ -6,13 +6,16 @@ import ast
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from xeforge._analysis.index import index
-from xeforge._backends import FAMILIES, ORIGIN, PORTED_DEVICES
+from xeforge._analysis.syntax import lines_of
+from xeforge._backends import BACKENDS, FAMILIES, ORIGIN, PORTED_DEVICES, PORTED_GPUS
 from xeforge._core.outcomes import RECORDED, Case, Run
+from xeforge._core.verdicts import Status
 from xeforge._execution.workload.variant import Variant
 from xeforge._verify import numbers
-from xeforge._verify.reference import Reference
+from xeforge._verify.comparer import CheckFailed, Comparer
 from xeforge._verify.trials import Trial
 from xeforge._verify.variations import ODD_SIZES
 
@@ -45,15 +48,29 @@ class DeviceTrials:
     the interpreter, it is a version that has agreed with the interpreter on the smaller ones.
     """
 
-    def __init__(self, reference: Reference, device: Device, trusted: Variant | None) -> None:
-        self._reference = reference
+    def __init__(self, comparer: Comparer, device: Device, trusted: Variant) -> None:
+        self._comparer = comparer
+        self._reference = comparer.reference
         self.device = device
-        self.trusted = trusted
-        self._conditioning: dict[Trial, dict[str, numbers.Conditioning]] = {}
+        self._trusted = trusted if self.suits(trusted) else None
         self._least_noise = _NOISE
         self.dropped: list[str] = []
         self.failure = ""
         """Why a recorded call has no reference on a real GPU, so that nothing can be verified."""
+        self.warnings: list[str] = []
+
+    def suits(self, variant: Variant) -> bool:
+        """Whether the device can run this version."""
+        operation = self._reference.operation
+        if self.device.name not in PORTED_DEVICES:
+            return True
+        if self.device.name in PORTED_GPUS and not variant.platform(operation):
+            return False
+        module = index(variant.text)
+        kernels = module.named(operation.kernels)
+        lines = lines_of(module.needed_by(kernels))
+        obstacles = BACKENDS[self.device.name].kernel_obstacles(module)
+        return not any(each.line in lines for each in obstacles)
 
     def expect(self, candidate: Variant) -> None:
         """Allows for the approximate functions of the candidate that is compared next."""
@@ -76,7 +93,7 @@ class DeviceTrials:
     def _moved(self, case: Case) -> Case:
         return replace(case, label=f"{case.label}, on {self.device.name}")
 
-    def against_interpreter(self) -> list[Trial]:
+    def _against_interpreter(self) -> list[Trial]:
         if self.device.name not in PORTED_DEVICES:
             return []
         labels = (f"{ODD_SIZES} of several tiles", "multiples of 16", RECORDED)
@@ -93,10 +110,10 @@ class DeviceTrials:
         every = self.device.thorough
         return [Trial(self._moved(t.case), t.outcome, run, every, t.resized, twin=t) for t in found]
 
-    def against_trusted(self, covered: list[Trial]) -> Iterator[Trial]:
+    def _against_trusted(self, covered: list[Trial]) -> Iterator[Trial]:
         """The recorded calls that `covered` lacks. On NVIDIA, odd sizes too."""
         operation = self._reference.operation
-        if self.trusted is None or self.device.name == "interpreter":
+        if self._trusted is None or self.device.name == "interpreter":
             return
         cases = [
             Case.recorded(call)
@@ -106,16 +123,32 @@ class DeviceTrials:
         if self.device.name == ORIGIN.family:
             odd = (t.case for t in self._reference.trials() if t.case.label.startswith(ODD_SIZES))
             cases = [*odd, *cases]
-        run = self._run(self.trusted.platform(operation))
+        run = self._run(self._trusted.platform(operation))
         for case in cases:
             moved = self._moved(case)
-            if trouble := (outcome := self.trusted.run(operation.entry, moved, run)).trouble:
+            if trouble := (outcome := self._trusted.run(operation.entry, moved, run)).trouble:
                 self.dropped.append(f"{moved.label}: {trouble}")
                 if case.label == RECORDED and self.device.name in FAMILIES:
                     self.failure = f"the original fails when it is replayed on the GPU: {trouble}"
-                    self.trusted.fleet.note_failure(f"{operation.name}: {self.failure}")
+                    self._trusted.fleet.note_failure(f"{operation.name}: {self.failure}")
             else:
                 yield Trial(moved, outcome, run, self.device.thorough, case.label != RECORDED)
+
+    @cached_property
+    def trials(self) -> list[Trial]:
+        """Leaves out the inputs on which the trusted version cannot run there, or is wrong."""
+        kept = []
+        for trial in self._against_interpreter():
+            try:
+                if self._trusted is not None:
+                    self._comparer.compare(self._trusted, trial, 0)
+                kept.append(trial)
+            except CheckFailed as stop:
+                self.dropped.append(f"{trial.case.label}: {stop.reason}")
+                if stop.status is Status.DIFFERENT and not stop.raised:
+                    name = self.device.name
+                    self.warnings = [f"the original is wrong on the {name} device: {stop.reason}"]
+        return kept if self.warnings else [*kept, *self._against_trusted(kept)]
 
     def _relative_noise(self, trial: Trial, path: str) -> float:
         """A device cannot compute exactly, so its noise is what the interpreter saw."""
@@ -131,18 +164,11 @@ class DeviceTrials:
         return max(shares)
 
     def conditioning(self, trial: Trial) -> dict[str, numbers.Conditioning]:
-        if trial not in self._conditioning:
-            known = self._reference.conditioning(
-                trial.twin or trial, None if trial.twin else self.trusted
-            )
-            found = self._conditioning[trial] = dict(known)
-            for path, value in trial.outcome.tensors.items():
-                if numbers.is_float(value):
-                    least = self._relative_noise(trial, path) * numbers.scale_of(value)
-                    found[path] = replace(known[path], noise=max(known[path].noise, least))
-        found = dict(self._conditioning[trial])
+        version = None if trial.twin else self._trusted
+        found = dict(self._reference.conditioning(trial.twin or trial, version))
         for path, value in trial.outcome.tensors.items():
             if numbers.is_float(value):
-                least = self._least_noise * numbers.scale_of(value)
+                share = max(self._relative_noise(trial, path), self._least_noise)
+                least = share * numbers.scale_of(value)
                 found[path] = replace(found[path], noise=max(found[path].noise, least))
         return found

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 from collections.abc import Iterator
 from dataclasses import replace
@@ -11,7 +12,7 @@ from xeforge._analysis.files import SourceFile
 from xeforge._analysis.index import index
 from xeforge._backends import ORIGIN, backend_for
 from xeforge._core.calls import Call, Operation, TensorSpec
-from xeforge._core.outcomes import HOST_POINTER, RECORDED, Case, Outcome, Run
+from xeforge._core.outcomes import HOST_POINTER, RECORDED, TO_HOST, Case, Outcome, Run
 from xeforge._execution.workload import values
 from xeforge._execution.workload.variant import Variant
 from xeforge._verify import numbers, sizes
@@ -28,6 +29,9 @@ _LAST_RESORT_SECONDS = 20.0
 ADDRESSES_ONLY = Run(dry="meta")
 _HUGE_ELEMENTS = 3 << 30
 """Halfway between 2^31 and 2^32, so that an offset which wraps around is negative."""
+_ELEMENTS_PER_SECOND = 1e6
+"""The original is quick at any size, but the interpreter must then run its candidates."""
+_NARROW = ("float32", "float16", "bfloat16")
 
 
 def _huge_cases(learned: Sizes) -> Iterator[Case]:
@@ -99,14 +103,12 @@ class Reference:
         return replace(outcome, false_hint=self._false_hint)
 
     def trials(self) -> Iterator[Trial]:
-        position = 0
-        while True:
+        for position in itertools.count():
             if position == len(self._made):
                 if (trial := next(self._making, None)) is None:
                     return
                 self._made.append(trial)
             yield self._made[position]
-            position += 1
 
     @cached_property
     def huge_cases(self) -> list[Case]:
@@ -192,9 +194,7 @@ class Reference:
             return
         original = OriginalRunner(self._explore, base, vary.learned, self.dropped)
         has_fp64 = bool(self.original.setup.target.fp64_tflops)
-        self.explorers.append(
-            DomainExplorer(original, sized, self.facts(self.original), has_fp64=has_fp64)
-        )
+        self.explorers.append(DomainExplorer(original, sized, self.facts(self.original), has_fp64))
 
     def _vary_values(self, base: Trial) -> Iterator[Trial]:
         vary = Variations(self.run, base.outcome, Sizes(base.case.call), self.dropped)
@@ -275,3 +275,68 @@ class Reference:
                 value, exact.get(path), nudged.get(path), nudge, scale
             )
         return found
+
+
+class EagerReference(Reference):
+    """For an operation that has no kernel yet: torch, NumPy or plain Python.
+
+    It keeps inputs small enough for the interpreter, and adds those that only a library handles.
+    """
+
+    @cached_property
+    def _has_host_arguments(self) -> bool:
+        specs = (spec for call in self.operation.calls for spec in call.tensors().values())
+        return not all(spec.on_device for spec in specs)
+
+    @cached_property
+    def _pace(self) -> float:
+        """Elements in a second. A loop in Python may be slower still than the interpreter."""
+        known = self.operation.host_us
+        timed = (call for call in self.operation.calls if call.outline in known)
+        rates = [1e6 * call.elements() / max(1.0, known[call.outline]) for call in timed]
+        return min(_ELEMENTS_PER_SECOND, max(1e4, *rates or [_ELEMENTS_PER_SECOND]))
+
+    def run(self, case: Case, run: Run) -> Outcome:
+        if not run.dry and case.call.elements() > self._pace * run.seconds:
+            return Outcome(unknown="it is too big to interpret", too_big=True)
+        return super().run(case, run)
+
+    @cached_property
+    def huge_cases(self) -> list[Case]:
+        """The host's arrays cannot be made without their memory, so a guard must keep those out."""
+        return [] if self._has_host_arguments else super().huge_cases
+
+    def _own_cases(self, case: Case) -> Iterator[Case]:
+        yield replace(case, label="one NaN", values="one NaN")
+        learning = case.call.map_tensors(
+            lambda spec: replace(spec, requires_grad=spec.is_float and not spec.is_array)
+        )
+        others = {
+            "tensors on the host": case.call.map_tensors(lambda s: replace(s, on_device=False)),
+            "tensors that need gradients": replace(learning, grad_enabled=True),
+            "autocast": replace(case.call, autocast="bfloat16"),
+            "float64": case.call.retyped(_NARROW, "float64"),
+        }
+        for label, call in others.items():
+            yield replace(case, call=call, label=label)
+
+    def _vary(self, call: Call, base: Trial) -> Iterator[Trial]:
+        """A library's result counts even where it is not finite, as a kernel's does not."""
+        trials = []
+        for trial in super()._vary(call, base):
+            trials.append(trial)
+            yield trial
+        small = trials[min(1, len(trials) - 1)]
+        for case in self._own_cases(small.case):
+            if not (outcome := self.run(case, run := Run())).trouble:
+                yield Trial(case, outcome, run, resized=small.resized)
+
+    def _for_exact_run(self, case: Case) -> Case:
+        narrow = {s.identity: s.dtype for s in case.call.tensors().values() if s.dtype in _NARROW}
+        return replace(case, call=case.call.retyped(_NARROW, "float64"), widened=narrow)
+
+    def excused(self, got: Outcome) -> Outcome:
+        """A library rounds after each of its ops, unseen. The numbers show any rounding beyond."""
+        narrowings = {how: at for how, at in got.narrowings.items() if not how.startswith("rounds")}
+        tricks = got.tricks - {TO_HOST} if self._has_host_arguments else got.tricks
+        return replace(got, narrowings=narrowings, tricks=tricks)

@@ -57,6 +57,13 @@ class Dim:
             return max(_power_of_two(wanted // 2 + 1), min(16, self.small))
         return (max(1, wanted // self.step) | 1) * self.step
 
+    def valid(self, size: float, direction: int = 1) -> int:
+        """The nearest valid value, rounded up unless `direction` is negative."""
+        rounded = math.floor if direction < 0 else math.ceil
+        if self.step == 0:
+            return int(2 ** rounded(math.log2(max(size, 1))))
+        return int(rounded(size / self.step)) * self.step
+
 
 @dataclass(frozen=True)
 class Sizes:
@@ -95,8 +102,7 @@ def _faults(outcome: Outcome) -> float:
     """Counts a race, and each result that is partly unwritten. Failing is worse than any."""
     if outcome.trouble:
         return math.inf
-    unwritten = [value for value in outcome.tensors.values() if numbers.unwritten(value).any()]
-    return len(unwritten) + (1 if outcome.race else 0)
+    return len(numbers.partly_unwritten(outcome)) + (1 if outcome.race else 0)
 
 
 class _Learner:

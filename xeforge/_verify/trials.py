@@ -9,6 +9,10 @@ import numpy as np
 from xeforge._core.outcomes import RECORDED, Case, Outcome, Run
 from xeforge._verify import numbers
 
+MOST_TENSORS = 6
+"""So many at most are each varied by themselves."""
+TUNING_SECONDS = 30.0
+
 
 @dataclass(frozen=True, eq=False)
 class Trial:
@@ -32,18 +36,12 @@ class Trial:
         return self.case.label.startswith(RECORDED)
 
 
-def _unwritten(outcome: Outcome) -> set[str]:
-    return {path for path, value in outcome.tensors.items() if numbers.unwritten(value).any()}
-
-
 def _not_finite(outcome: Outcome, infinite: bool) -> set[str]:
-    found = set()
-    for path, value in outcome.tensors.items():
-        if numbers.is_float(value) and (value.initial is None or not value.initial.all()):
-            written = numbers.as_array(value)[~numbers.unwritten(value)]
-            if np.isnan(written).any() or (infinite and np.isinf(written).any()):
-                found.add(path)
-    return found
+    return {
+        path
+        for path, values in numbers.written_values(outcome).items()
+        if np.isnan(values).any() or (infinite and np.isinf(values).any())
+    }
 
 
 def original_failure(
@@ -54,7 +52,7 @@ def original_failure(
         return outcome.trouble
     if outcome.race and not base.race:
         return outcome.race
-    if paths := _unwritten(outcome) - _unwritten(base):
+    if paths := numbers.partly_unwritten(outcome) - numbers.partly_unwritten(base):
         return f"it leaves part of {min(paths)} unwritten"
     indexed = any(not spec.is_float for spec in case.call.tensors().values())
     if not (indexed or may_ignore) and (paths := set(outcome.untouched - base.untouched)):

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from xeforge._core.outcomes import Case, Outcome, Run
 from xeforge._execution.workload.resize import restrided
 from xeforge._verify.sizes import Sizes, with_size
-from xeforge._verify.trials import Trial, alike, original_failure
+from xeforge._verify.trials import MOST_TENSORS, TUNING_SECONDS, Trial, alike, original_failure
 
 ODD_SIZES = "odd sizes"
 ONES = "sizes of one"
@@ -23,12 +23,9 @@ _VERY_LONG = 33001
 _LONGEST = 1 << 20
 _SIZED_SECONDS = 0.4
 _VARIED_SECONDS = 4.0
-_TUNING_SECONDS = 30.0
 _CHEAP_SECONDS = 0.015
 _FILLS = ("mixed", "negative", "large", "tiny", "zeros", "far below zero")
 _INFINITIES = ("minus infinity", "infinity")
-_MAX_ALONE = 6
-"""So many tensors at most are each varied by themselves."""
 
 
 def _one_config(trials: list[Trial]) -> list[Trial]:
@@ -179,12 +176,12 @@ class Variations:
             together = laid_out(f"{layout} tensors", layout)
             yield from together
             if (not together or layout == "transposed") and len(paths) > 1:
-                for path in paths[:_MAX_ALONE]:
+                for path in paths[:MOST_TENSORS]:
                     yield from laid_out(f"a {layout} `{path}`", layout, path)
 
     def second_call(self, trial: Trial) -> Iterator[Trial]:
         case = replace(trial.case, label="a second call on new values, with autotuning")
-        run = Run(repeat=True, tune=True, seconds=_TUNING_SECONDS)
+        run = Run(repeat=True, tune=True, seconds=TUNING_SECONDS)
         outcome = self.run(case, run)
         if outcome.trouble:
             self.dropped.append(f"{case.label}: {outcome.trouble}")

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 
 from xeforge._analysis.index import index, loaded
 from xeforge._analysis.syntax import lines_of
-from xeforge._backends import BACKENDS, ORIGIN, PORTED_DEVICES, PORTED_GPUS
+from xeforge._backends import ORIGIN, PORTED_GPUS
 from xeforge._core.calls import BARE_LAUNCH, Config, Operation
 from xeforge._core.errors import WorkerError
 from xeforge._core.outcomes import Case, Coverage, Outcome, Run
@@ -19,10 +19,9 @@ from xeforge._verify import behavior_checks, branches, numbers, unreachable
 from xeforge._verify.comparer import CheckFailed, Comparer
 from xeforge._verify.domain import summary
 from xeforge._verify.domain.size_search import SteeredCode
-from xeforge._verify.eager import EagerReference
 from xeforge._verify.limits import LaunchLimits
 from xeforge._verify.on_device import Device, DeviceTrials
-from xeforge._verify.reference import ADDRESSES_ONLY, Reference
+from xeforge._verify.reference import ADDRESSES_ONLY, EagerReference, Reference
 from xeforge._verify.trials import Trial
 from xeforge._verify.variations import MANY_TILES, ODD_SIZES
 
@@ -93,43 +92,9 @@ class Verifier:
         source = self.reference if trial.run.device == "interpreter" else self._devices
         return source.conditioning(trial)
 
-    def _suits_device(self, variant: Variant) -> bool:
-        if self._device.name not in PORTED_DEVICES:
-            return True
-        if self._device.name in PORTED_GPUS and not variant.platform(self.operation):
-            return False
-        module = index(variant.text)
-        kernels = module.named(self.operation.kernels)
-        lines = lines_of(module.needed_by(kernels))
-        obstacles = BACKENDS[self._device.name].kernel_obstacles(module)
-        return not any(each.line in lines for each in obstacles)
-
     def trust(self, variant: Variant) -> None:
         """Makes a verified version the reference for the sizes that only a device can run."""
-        trusted = variant if self._suits_device(variant) else None
-        self._devices = DeviceTrials(self.reference, self._device, trusted)
-        self._device_trials: list[Trial] | None = None
-        self._device_warnings: list[str] = []
-
-    def _on_device(self) -> list[Trial]:
-        """Leaves out the inputs on which the trusted version cannot run there, or is wrong."""
-        if self._device_trials is None:
-            devices = self._devices
-            kept = []
-            sound = True
-            for trial in devices.against_interpreter():
-                try:
-                    if devices.trusted is not None:
-                        self._comparer.compare(devices.trusted, trial, 0)
-                    kept.append(trial)
-                except CheckFailed as stop:
-                    devices.dropped.append(f"{trial.case.label}: {stop.reason}")
-                    if stop.status is Status.DIFFERENT and not stop.raised:
-                        sound, name = False, self._device.name
-                        warning = f"the original is wrong on the {name} device: {stop.reason}"
-                        self._device_warnings = [warning]
-            self._device_trials = kept + (list(devices.against_trusted(kept)) if sound else [])
-        return self._device_trials
+        self._devices = DeviceTrials(self._comparer, self._device, variant)
 
     def _try(self, candidate: Variant, trial: Trial, progress: _Progress) -> None:
         # The original agrees with itself on a large input if it does on the smaller ones.
@@ -193,9 +158,8 @@ class Verifier:
             if not (stop.raised and self._is_port(candidate)):
                 raise
             # The original did not run on the target at all, so a port has lost nothing there.
-            self._try(
-                candidate, replace(trial, run=replace(trial.run, platform=ORIGIN.family)), progress
-            )
+            on_origin = replace(trial, run=replace(trial.run, platform=ORIGIN.family))
+            self._try(candidate, on_origin, progress)
             progress.warnings.append(f"it does not run on the target with {trial.case.label}")
 
     def _run_domain(self, candidate: Variant, progress: _Progress) -> None:
@@ -217,10 +181,10 @@ class Verifier:
             if is_original:
                 continue
             # An early return for an empty tensor is right, whatever it does, if the original fails.
-            for case in explorer.refused_empty:
+            for case in explorer.size_search.refused_empty:
                 progress.candidate |= run(case, Run()).coverage
-            if explorer.postponed:
-                reason = f"it is too slow on the CPU to be tried with other {explorer.postponed[0]}"
+            if postponed := explorer.accepted.postponed:
+                reason = f"it is too slow on the CPU to be tried with other {postponed[0]}"
                 raise CheckFailed(Status.UNKNOWN, reason)
             progress.out_of_reach += version.out_of_reach
 
@@ -238,19 +202,6 @@ class Verifier:
                 reason = f"an offset overflows 32 bits, where the original's does not: {fault}"
                 raise CheckFailed(Status.DIFFERENT, reason, case)
 
-    def _check_limits(self, candidate: Variant, progress: _Progress) -> None:
-        try:
-            cases, recorded_only = [t.case for t in progress.checked], self.reference.recorded_only
-            failure = self._limits.failure(candidate, cases, recorded_only=recorded_only)
-        except WorkerError as error:
-            raise CheckFailed(
-                Status.UNKNOWN, f"its launch limits cannot be checked: {error}"
-            ) from None
-        if failure and failure.is_remote and self.is_lenient:
-            progress.warnings.append(f"{failure.reason}, on {failure.case}")
-        elif failure:
-            raise CheckFailed(Status.DIFFERENT, failure.reason, failure.case)
-
     def _run_and_check_limits(self, candidate: Variant, progress: _Progress) -> None:
         try:
             self._run(candidate, progress)
@@ -261,11 +212,20 @@ class Verifier:
                     if failure := self._limits.failure(candidate, [], recorded_only=True):
                         raise CheckFailed(Status.DIFFERENT, failure.reason, failure.case) from None
             raise
-        self._check_limits(candidate, progress)
+        cases = [trial.case for trial in progress.checked]
+        try:
+            failure = self._limits.failure(candidate, cases, self.reference.recorded_only)
+        except WorkerError as error:
+            reason = f"its launch limits cannot be checked: {error}"
+            raise CheckFailed(Status.UNKNOWN, reason) from None
+        if failure and failure.is_remote and self.is_lenient:
+            progress.warnings.append(f"{failure.reason}, on {failure.case}")
+        elif failure:
+            raise CheckFailed(Status.DIFFERENT, failure.reason, failure.case)
 
     def _run_on_device(self, candidate: Variant, progress: _Progress) -> None:
         self._devices.expect(candidate)
-        trials = self._on_device() if self._suits_device(candidate) else []
+        trials = self._devices.trials if self._devices.suits(candidate) else []
         if self._devices.failure:
             raise CheckFailed(Status.UNKNOWN, self._devices.failure)
         for trial in trials:
@@ -294,7 +254,7 @@ class Verifier:
         found = branches.never_ran(module, variant.setup.path, functions, seen)
         return unreachable.marked(found, module, self.reference)
 
-    def _warnings(self, checked: list[Trial]) -> tuple[str, ...]:
+    def _warnings(self, checked: list[Trial]) -> list[str]:
         defects = [f"the original is at fault {defect}" for defect in self.reference.defects]
         shares = {
             path: numbers.unwritten(value).mean()
@@ -302,10 +262,11 @@ class Verifier:
             for path, value in trial.outcome.tensors.items()
             if trial.is_recorded and numbers.unwritten(value).any()
         }
-        return tuple(defects) + tuple(
+        unwritten = [
             f"the original leaves {share:.0%} of {path} unwritten, and that part is not compared"
             for path, share in shares.items()
-        )
+        ]
+        return defects + unwritten + self._devices.warnings
 
     def _run_probe(self, candidate: Variant, probe: Probe, progress: _Progress) -> None:
         """A probe keeps the line numbers, so the branches that it reaches count as covered."""
@@ -330,8 +291,8 @@ class Verifier:
             self._run_and_check_limits(candidate, progress)
             for probe in (probe for probe in probes if probe.old in candidate.text):
                 self._run_probe(candidate, probe, progress)
-            for size in progress.out_of_reach:
-                too_big = f"a loop of the edit repeats only at a size too big to run, {size:,}"
+            if sizes := progress.out_of_reach:
+                too_big = f"a loop of the edit repeats only at a size too big to run, {sizes[0]:,}"
                 raise CheckFailed(Status.UNKNOWN, too_big)
             unreached = self._unreached(candidate, progress.candidate)
             before = self.unreached = self._unreached(self.reference.original, progress.original)
@@ -360,11 +321,7 @@ class Verifier:
             dropped=(*self.reference.dropped, *self._devices.dropped),
             other_sizes=any(trial.resized for trial in progress.checked),
             never_ran=tuple(branch.line for branch in unreached),
-            warnings=(
-                *self._warnings(progress.checked),
-                *self._device_warnings,
-                *progress.warnings,
-            ),
+            warnings=(*self._warnings(progress.checked), *progress.warnings),
             devices=tuple(dict.fromkeys(trial.run.device for trial in progress.checked)),
             error=progress.error if self.tolerance.allows_loss else None,
             domain=self._domain(progress) if status is Status.EQUIVALENT else (),
@@ -385,8 +342,8 @@ class Verifier:
         verdict = self.check(self.reference.original)
         if self.reference.defects:
             return verdict, verdict.warnings[0]
-        if self._device.name in PORTED_GPUS and self._device_warnings:
-            return verdict, self._device_warnings[0]
+        if self._device.name in PORTED_GPUS and self._devices.warnings:
+            return verdict, self._devices.warnings[0]
         if verdict.status is Status.DIFFERENT:
             return verdict, f"the original does not agree with itself: {verdict}"
         return verdict, verdict.reason

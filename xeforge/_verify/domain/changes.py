@@ -5,28 +5,28 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from enum import Enum, auto
+from enum import IntEnum, auto
 
 import numpy as np
 
 from xeforge._core.calls import Call, ObjectSpec, TensorSpec
 from xeforge._core.outcomes import Case, Outcome
 from xeforge._verify.domain.source_facts import SourceFacts
-from xeforge._verify.trials import Trial
+from xeforge._verify.trials import MOST_TENSORS, Trial
 
 FLOATS = ("float16", "bfloat16", "float32", "float64")
-MOST_TENSORS = 6
-"""So many at most are each varied by themselves."""
 
 
-class Aspect(Enum):
-    DTYPE = auto()
+class Aspect(IntEnum):
+    """Changes apply in this order, since a new tensor must be there before its dtype can change."""
+
+    NUMBER = auto()
     OPTION = auto()
     """A flag, a choice among names, or an optional argument."""
-    NUMBER = auto()
+    DTYPE = auto()
+    GRADIENT = auto()
     ALIAS = auto()
     LAYOUT = auto()
-    GRADIENT = auto()
 
 
 BY_CONFIG = (Aspect.OPTION, Aspect.NUMBER, Aspect.ALIAS)
@@ -101,14 +101,14 @@ def dtypes(base: Trial, facts: SourceFacts, *, has_fp64: bool) -> Iterator[Chang
     tensors = {p: s for p, s in distinct(base.case.call).items() if facts.may_read(p)}
     floats = {path: spec for path, spec in tensors.items() if spec.dtype in FLOATS}
     main = max(floats.values(), key=lambda spec: len(spec.shape), default=None)
-    for dtype in (FLOATS if has_fp64 else FLOATS[:-1]) if main else ():
-        assert main is not None
-        if dtype != main.dtype:
-            yield change(dtype, f"{dtype} tensors", _all_retyped([main.dtype], dtype))
-        if {spec.dtype for spec in floats.values()} - {main.dtype, dtype}:
-            yield change(dtype, f"only {dtype} tensors", _all_retyped(FLOATS, dtype))
-    if main and not facts.has_float_arithmetic():
-        yield change("int32", "int32 in place of floats", _all_retyped(FLOATS, "int32"))
+    if main:
+        for dtype in FLOATS if has_fp64 else FLOATS[:-1]:
+            if dtype != main.dtype:
+                yield change(dtype, f"{dtype} tensors", _all_retyped([main.dtype], dtype))
+            if {spec.dtype for spec in floats.values()} - {main.dtype, dtype}:
+                yield change(dtype, f"only {dtype} tensors", _all_retyped(FLOATS, dtype))
+        if not facts.has_float_arithmetic():
+            yield change("int32", "int32 in place of floats", _all_retyped(FLOATS, "int32"))
     alone = list(floats.items())[:MOST_TENSORS] if len(floats) > 1 else []
     for position, (path, spec) in enumerate(alone):
         others = ["float32" if spec.item_bytes != 4 else "float16"]
@@ -122,7 +122,7 @@ def dtypes(base: Trial, facts: SourceFacts, *, has_fp64: bool) -> Iterator[Chang
             yield change(new, f"{new} in place of {old}", _all_retyped([old], new))
 
 
-def aliased(target: str, source: str) -> Change:
+def _aliased(target: str, source: str) -> Change:
     def change(call: Call) -> Call:
         tensors = call.tensors()
         if not {source, target} <= tensors.keys() or tensors[source].shape != tensors[target].shape:
@@ -150,10 +150,10 @@ def aliases(trial: Trial) -> Iterator[Change]:
         other = tensors[source]
         is_alike = (one.shape, one.dtype) == (other.shape, other.dtype)
         if source not in written and is_alike and one.storage != other.storage:
-            yield aliased(target, source)
+            yield _aliased(target, source)
 
 
-def gradients(base: Trial) -> Iterator[Change]:
+def gradients(base: Trial) -> Change:
     def learn(spec: TensorSpec) -> TensorSpec:
         is_weight = spec.dtype in FLOATS and not spec.is_array
         return replace(spec, requires_grad=True, parameter=True) if is_weight else spec
@@ -166,7 +166,7 @@ def gradients(base: Trial) -> Iterator[Change]:
         return replace(call.map_tensors(learn), grad_enabled=call.grad_enabled or not in_autograd)
 
     label = "parameters that require gradients"
-    yield Change(Aspect.GRADIENT, "tensors", label, label, on_call(change))
+    return Change(Aspect.GRADIENT, "tensors", label, label, on_call(change))
 
 
 def _batched(call: Call) -> Call:
@@ -177,9 +177,9 @@ def _batched(call: Call) -> Call:
         if spec.shape != first.shape or not spec.is_float or spec.offset:
             return spec
         strides = (spec.extent, *spec.strides)
-        values = spec.values
-        grown = replace(spec, shape=(2, *spec.shape), strides=strides, extent=2 * spec.extent)
-        return replace(grown, values=None if values is None else values.reshape(-1))
+        values = None if spec.values is None else spec.values.reshape(-1)
+        shape = (2, *spec.shape)
+        return replace(spec, shape=shape, strides=strides, extent=2 * spec.extent, values=values)
 
     return call.map_tensors(grow)
 

@@ -10,21 +10,20 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
-from xeforge._core.outcomes import Case, Outcome, Run
-from xeforge._verify.domain import changes, optional, scalars, special_values
+from xeforge._core.outcomes import Outcome, Run
+from xeforge._verify.domain import changes, scalars, special_values
 from xeforge._verify.domain.changes import BY_CONFIG, Aspect, Change
 from xeforge._verify.domain.original import OriginalRunner
 from xeforge._verify.domain.scalars import Alternatives
 from xeforge._verify.domain.size_search import SizeSearch, SteeredCode, features
 from xeforge._verify.domain.source_facts import SourceFacts
-from xeforge._verify.trials import Trial, alike
+from xeforge._verify.trials import MOST_TENSORS, TUNING_SECONDS, Trial, alike
 from xeforge._verify.variations import ODD_SIZES, ONES
 
 _QUICK_SECONDS = 0.12
 """The longest trial that is worth varying, by the interpreter's estimate."""
 _EXPLORING_SECONDS = 90.0
 """The limit for all the variations of one."""
-_TUNING_SECONDS = 30.0
 _MOST_ARGUMENTS = 32
 _MOST_BASES = 3
 _MOST_PAIRS = 24
@@ -33,7 +32,7 @@ _MOST_UNREAD = 4
 
 
 @dataclass
-class _Accepted:
+class Accepted:
     """The changes that the original handles, each with the trial that showed it."""
 
     trials: dict[Change, Trial] = field(default_factory=dict)
@@ -48,25 +47,20 @@ def _lines(outcome: Outcome) -> frozenset[Hashable]:
     return outcome.coverage.visited | outcome.coverage.ran
 
 
+@dataclass(eq=False)
 class DomainExplorer:
     """Varies a call's dtypes, flags, scalars, aliases and values, alone and in combination.
 
     Its trials are made as they are asked for. `sized` are the handled calls of other sizes.
     """
 
-    def __init__(
-        self,
-        original: OriginalRunner,
-        sized: Sequence[Trial],
-        facts: SourceFacts,
-        *,
-        has_fp64: bool,
-    ) -> None:
-        self.original = original
-        self._sized = list(sized)
-        self._facts = facts
-        self._has_fp64 = has_fp64
-        self._sizes = SizeSearch(original, self._first_base)
+    original: OriginalRunner
+    sized: Sequence[Trial]
+    facts: SourceFacts
+    has_fp64: bool
+
+    def __post_init__(self) -> None:
+        self.size_search = SizeSearch(self.original, self._first_base)
         self._kept: dict[Hashable, list[Trial]] = {}
 
     def _once(self, key: Hashable, make: Callable[[], Iterable[Trial | None]]) -> list[Trial]:
@@ -76,43 +70,40 @@ class DomainExplorer:
 
     @cached_property
     def _first_base(self) -> Trial:
-        odd = [trial for trial in self._sized if trial.case.label == ODD_SIZES]
+        odd = [trial for trial in self.sized if trial.case.label == ODD_SIZES]
         quick = [trial for trial in odd if trial.outcome.seconds <= _QUICK_SECONDS]
-        sizable = [trial for trial in self._sized if trial.case.label != ONES]
-        return min(quick or sizable or self._sized, key=lambda trial: trial.outcome.seconds)
+        sizable = [trial for trial in self.sized if trial.case.label != ONES]
+        return min(quick or sizable or self.sized, key=lambda trial: trial.outcome.seconds)
 
     @cached_property
     def _round_base(self) -> Trial | None:
         """A flag or a group size may need sizes that a tile divides."""
-        found = [t for t in self._sized if t.case.label == "multiples of 256" or t.is_recorded]
+        found = [t for t in self.sized if t.case.label == "multiples of 256" or t.is_recorded]
         return min(found, key=lambda trial: trial.outcome.seconds, default=None)
 
     @cached_property
     def arguments(self) -> dict[str, Any]:
-        return scalars.free_arguments(self.original.learned, self._facts)
+        return scalars.free_arguments(self.original.learned, self.facts)
 
     def _proposals(self) -> Iterator[Alternatives]:
         base = self._first_base
-        facts = self._facts
+        facts = self.facts
         call = self.original.learned.call
         for path, value in itertools.islice(self.arguments.items(), _MOST_ARGUMENTS):
             yield from scalars.other_values(path, value, facts, call)
             if value is None:
-                yield from optional.given(path, facts, base)
-        yield from optional.omitted(base, facts)
+                yield from scalars.given(path, facts, base)
+        yield from scalars.omitted(base, facts)
         yield from scalars.spellings(call, facts)
-        for change in (
-            *changes.dtypes(base, facts, has_fp64=self._has_fp64),
-            *changes.gradients(base),
-            *changes.layouts(base, facts),
-        ):
-            yield [change]
+        yield from ([each] for each in changes.dtypes(base, facts, has_fp64=self.has_fp64))
+        yield [changes.gradients(base)]
+        yield from ([each] for each in changes.layouts(base, facts))
 
-    def _accept(self, choices: Alternatives, found: _Accepted) -> None:
+    def _accept(self, choices: Alternatives, found: Accepted) -> None:
         found.proposed.add(choices[0].label)
         bases = [self._first_base]
-        if choices[0].aspect in BY_CONFIG and self._round_base not in (None, self._first_base):
-            bases += filter(None, [self._round_base])
+        if choices[0].aspect in BY_CONFIG and self._round_base and self._round_base not in bases:
+            bases.append(self._round_base)
         for base in bases:
             if found.seconds + base.outcome.seconds > _EXPLORING_SECONDS:
                 if base is bases[0]:
@@ -126,22 +117,22 @@ class DomainExplorer:
             if len(choices) > 2:
                 return  # They are guesses, and too many to repeat.
 
-    def _accept_aliases(self, found: _Accepted) -> None:
+    def _accept_aliases(self, found: Accepted) -> None:
         """A matmul in place is right while one program does it all, so larger sizes must agree."""
-        larger = sorted(self._sized, key=lambda trial: -len(features(trial.outcome)))
+        larger = sorted(self.sized, key=lambda trial: -len(features(trial.outcome)))
         larger = [trial for trial in larger if trial.outcome.seconds <= 4 * _QUICK_SECONDS][:2]
         proposed = {change.value: change for change in changes.aliases(self._first_base)}
         for option, trial in found.trials.items():  # It may have added an output, or an input.
             for change in changes.aliases(trial) if option.aspect is Aspect.OPTION else ():
                 proposed.setdefault(change.value, changes.after(option, change))
-        for change in itertools.islice(proposed.values(), changes.MOST_TENSORS):
+        for change in itertools.islice(proposed.values(), MOST_TENSORS):
             trials = [self.original.changed(t, [change]) for t in (self._first_base, *larger)]
             if trials[0] and all(trials):
                 found.trials[change] = trials[0]
 
     @cached_property
-    def _accepted(self) -> _Accepted:
-        found = _Accepted()
+    def accepted(self) -> Accepted:
+        found = Accepted()
         for choices in filter(None, self._proposals()):
             self._accept(choices, found)
         self._accept_aliases(found)
@@ -149,11 +140,11 @@ class DomainExplorer:
 
     def _named_by(self, facts: SourceFacts) -> Iterator[Trial]:
         """The values that only an edit names. Those that are accepted serve later edits too."""
-        found = self._accepted
+        found = self.accepted
         call = self.original.learned.call
-        proposals = [*scalars.left_out(call, self._facts, facts)]
+        proposals = [*scalars.left_out(call, self.facts, facts)]
         for path, value in self.arguments.items():
-            if facts.named_values(path) != self._facts.named_values(path):
+            if facts.named_values(path) != self.facts.named_values(path):
                 proposals += scalars.other_values(path, value, facts, call)
         for choices in proposals:
             if choices[0].label not in found.proposed:
@@ -172,7 +163,7 @@ class DomainExplorer:
             return any(_lines(new) - _lines(old) for new, old in pairs)
 
         firsts: dict[tuple[str, frozenset[Hashable]], Change] = {}
-        for change, trial in self._accepted.trials.items():
+        for change, trial in self.accepted.trials.items():
             if opens(trial) or (change.aspect is Aspect.OPTION and change.value == "True"):
                 lines = _lines(trial.outcome).union(*map(_lines, version.seen.get(trial, ())))
                 firsts.setdefault((change.subject, lines), change)
@@ -184,10 +175,8 @@ class DomainExplorer:
         """Quick trials that do what the first base does not, and whether they reach other code."""
 
         def reached(trial: Trial) -> tuple[set[Hashable], set[Hashable]]:
-            sides = [
-                ("original", trial.outcome),
-                *(("new", o) for o in version.seen.get(trial, ())),
-            ]
+            sides = [("original", trial.outcome)]
+            sides += [("new", outcome) for outcome in version.seen.get(trial, ())]
             lines: set[Hashable] = {(side, n) for side, each in sides for n in _lines(each)}
             return lines | {(side, f) for side, each in sides for f in features(each)}, lines
 
@@ -205,14 +194,11 @@ class DomainExplorer:
     def _combinations(self, branch_changes: Sequence[Change]) -> Iterator[Sequence[Change]]:
         """An argument may matter only under a flag, and a flag may be wrong only with another."""
         by_subject: dict[str, list[Change]] = defaultdict(list)
-        for change in self._accepted.trials:
+        for change in self.accepted.trials:
             if change.aspect is not Aspect.LAYOUT:
                 by_subject[change.subject].append(change)
-        partners = [
-            *branch_changes,
-            *(own[0] for own in by_subject.values()),
-            *self._accepted.trials,
-        ]
+        firsts = [own[0] for own in by_subject.values()]
+        partners = [*branch_changes, *firsts, *self.accepted.trials]
         pairs: dict[frozenset[Change], Sequence[Change]] = {}
         for second, first in itertools.product(partners, branch_changes):
             if first.subject != second.subject and second.aspect is not Aspect.LAYOUT:
@@ -242,7 +228,7 @@ class DomainExplorer:
                     yield replace(base, case=each, outcome=kept, run=run, every_config=True)
 
     def _marked(self, base: Trial) -> Iterator[Trial | None]:
-        facts = self._facts
+        facts = self.facts
         leaves = self.arguments | dict(base.case.call.leaves())
         own = (path for path in self.arguments if facts.is_compared_with_data(path))
         given = [leaves[path] for path in own if type(leaves.get(path)) is int]
@@ -253,7 +239,7 @@ class DomainExplorer:
     def _values(self, base: Trial) -> list[Trial]:
         def make() -> Iterator[Trial | None]:
             yield from self._marked(base)
-            if self._facts.selects():
+            if self.facts.selects():
                 yield from self._masked(base)
 
         return self._once(("values", base), make)
@@ -281,7 +267,7 @@ class DomainExplorer:
     def _tuned(self, trial: Trial) -> Iterator[Trial]:
         """A first call, on which an autotuner runs the kernel again and again."""
         case = replace(trial.case, label=f"{trial.case.label}, with autotuning")
-        run = Run(tune=True, seconds=_TUNING_SECONDS)
+        run = Run(tune=True, seconds=TUNING_SECONDS)
         if trial.outcome.configs > 1:
             outcome = self.original.run(case, run)
             if outcome.trouble or not alike(outcome, trial.outcome):
@@ -300,7 +286,7 @@ class DomainExplorer:
 
     def _large(self) -> Iterator[Trial | None]:
         """A narrow dtype overflows where the recorded one did not."""
-        for change, trial in self._accepted.trials.items():
+        for change, trial in self.accepted.trials.items():
             if change.value == "float16" and change.aspect is Aspect.DTYPE:
                 label = f"large values in {trial.case.label}"
                 yield self.original.attempt(replace(trial.case, label=label, values="large"), trial)
@@ -308,7 +294,7 @@ class DomainExplorer:
     @cached_property
     def _in_half(self) -> list[Change] | None:
         """The changes under which the original sums in float16, if there are any."""
-        found = [([], self._first_base), *(([c], t) for c, t in self._accepted.trials.items())]
+        found = [([], self._first_base), *(([c], t) for c, t in self.accepted.trials.items())]
         summing = (own for own, t in found if "accumulates in fp16" in t.outcome.narrowings)
         return next(summing, None)
 
@@ -328,16 +314,15 @@ class DomainExplorer:
     def _stages(self, version: SteeredCode, made: list[Trial]) -> Iterator[Iterable[Trial | None]]:
         """Each stage is worked out only when the version has run on the one before."""
         first = self._first_base
-        accepted = self._accepted.trials
+        accepted = self.accepted.trials
         yield self._named_by(version.facts)
         yield self._once("large", self._large)
-        yield self._once("degenerate", self._sizes.degenerate)
-        yield self._sizes.repeating(version)
-        yield self._sizes.at_bounds([*self._sized, *made], version)
-        yield self._sizes.at_kernel_bounds(
-            [*self._facts.kernel_bounds(), *version.facts.kernel_bounds()]
-        )
-        plain = [trial for trial in (*self._sized, *made) if trial not in self.original.made]
+        yield self._once("degenerate", self.size_search.degenerate)
+        yield self.size_search.repeating(version)
+        yield self.size_search.at_bounds([*self.sized, *made], version)
+        bounds = [*self.facts.kernel_bounds(), *version.facts.kernel_bounds()]
+        yield self.size_search.at_kernel_bounds(bounds)
+        plain = [trial for trial in (*self.sized, *made) if trial not in self.original.made]
         bases = list(self._other_bases([t for t in plain if t.case.values == "fresh"], version))
         branch_changes = self._branch_changes(version)
         for base, is_other_code in bases:
@@ -351,7 +336,7 @@ class DomainExplorer:
                 yield self._values(trial)
         for chosen in self._combinations(branch_changes):
             yield [self.original.changed(self.original.made[accepted[chosen[0]]].base, chosen)]
-        yield self._sizes.at_bounds([*self._sized, *made], version)
+        yield self.size_search.at_bounds([*self.sized, *made], version)
         yield self._unread([first, self.original.recorded, *made])
         if any(outcome.configs > 1 for outcome in version.seen.get(first, ())):
             yield self._autotuned(made)
@@ -360,34 +345,25 @@ class DomainExplorer:
         """The caller runs the version on each trial, and notes in `version.seen` what it did."""
         made: list[Trial] = []
         for trial in itertools.chain.from_iterable(self._stages(version, made)):
-            if trial and trial not in made and trial not in self._sized:
+            if trial and trial not in made and trial not in self.sized:
                 made.append(trial)
                 yield trial
 
     def covers(self, base: Trial) -> bool:
         """Whether a recorded call of another kind is one that the changes here have led to."""
 
-        def form(trial: Trial) -> tuple[Hashable, ...]:
-            ranks = {path: len(spec.shape) for path, spec in trial.case.call.tensors().items()}
-            return tuple(sorted(ranks.items()))
+        def ranks(trial: Trial) -> dict[str, int]:
+            return {path: len(spec.shape) for path, spec in trial.case.call.tensors().items()}
 
-        trials = (self.original.recorded, *self._sized, *self._accepted.trials.values())
-        alike_trials = [trial for trial in trials if form(trial) == form(base)]
+        trials = (self.original.recorded, *self.sized, *self.accepted.trials.values())
+        alike_trials = [trial for trial in trials if ranks(trial) == ranks(base)]
         return any(_lines(base.outcome) <= _lines(trial.outcome) for trial in alike_trials)
-
-    @property
-    def refused_empty(self) -> list[Case]:
-        return self._sizes.refused_empty
-
-    @property
-    def postponed(self) -> list[str]:
-        return self._accepted.postponed
 
     @cached_property
     def for_search(self) -> tuple[list[Trial], list[Trial]]:
         """The trials that may tell one tile size from another: the likeliest, and all."""
         # What the search writes has a guard on dtypes, where they matter.
-        trials = self.trials(SteeredCode(self._facts))
+        trials = self.trials(SteeredCode(self.facts))
         found = [trial for trial in trials if trial.every_config and not trial.is_retyped]
         made = self.original.made
         alone = [t for t in found if t in made and len(made[t].changes) == 1]
@@ -397,19 +373,10 @@ class DomainExplorer:
     def varied(self) -> Mapping[str, list[str]]:
         """By subject, the other values that the original handles."""
         found: dict[str, list[str]] = defaultdict(list)
-        for change in self._accepted.trials:
+        for change in self.accepted.trials:
             found[change.subject].append(change.value)
         return found
 
 
 def _in_order(chosen: Sequence[Change]) -> list[Change]:
-    """A new tensor must be there before its dtype can change."""
-    order = (
-        Aspect.NUMBER,
-        Aspect.OPTION,
-        Aspect.DTYPE,
-        Aspect.GRADIENT,
-        Aspect.ALIAS,
-        Aspect.LAYOUT,
-    )
-    return sorted(chosen, key=lambda change: order.index(change.aspect))
+    return sorted(chosen, key=lambda change: change.aspect)

@@ -42,7 +42,7 @@ class OriginalRunner:
         if (line := private.without_keys(f"{label}: {reason}")) not in self._dropped:
             self._dropped.append(line)
 
-    def failure_on(self, case: Case, outcome: Outcome, base: Outcome, *, may_ignore: bool) -> str:
+    def _failure_on(self, case: Case, outcome: Outcome, base: Outcome, *, may_ignore: bool) -> str:
         """What the original does wrong here, that it does not on `base`."""
         if reason := original_failure(case, outcome, base, may_ignore=may_ignore):
             return reason
@@ -58,7 +58,7 @@ class OriginalRunner:
         run = Run(seconds=max(_LEAST_SECONDS, 4 * base.outcome.seconds))
         case = replace(case, label=private.without_keys(case.label))
         outcome = self.run(case, run)
-        if reason := self.failure_on(case, outcome, base.outcome, may_ignore=may_ignore):
+        if reason := self._failure_on(case, outcome, base.outcome, may_ignore=may_ignore):
             self.drop(case.label, reason)
             return None
         return Trial(

@@ -1,4 +1,4 @@
-"""Other values for the arguments that are not tensors: flags, numbers and names."""
+"""Other values for the arguments that are flags, numbers, names or None."""
 
 from __future__ import annotations
 
@@ -9,17 +9,26 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from xeforge._core.calls import LAUNCH_OPTIONS, Call, Named, TensorSpec
+import numpy as np
+
+from xeforge._core.calls import LAUNCH_OPTIONS, Array, Call, Named, TensorSpec, is_power_of_two
+from xeforge._core.outcomes import Case, Outcome
 from xeforge._execution.workload.resize import SCALAR, SizeSite, places, resized
-from xeforge._verify.domain.changes import FLOATS, MOST_TENSORS, Aspect, Change, distinct, on_call
+from xeforge._verify.domain.changes import FLOATS, Aspect, Change, distinct, on_call
 from xeforge._verify.domain.source_facts import SourceFacts, name_of
 from xeforge._verify.sizes import Sizes
+from xeforge._verify.trials import MOST_TENSORS, Trial
 
 Alternatives = Sequence[Change]
 """Ways to give an argument one value. The first that the original handles is used."""
 _MOST_VALUES = 10
 _LARGEST = 1 << 16
 """A larger number that the source names might be a size, and take all the memory."""
+Axes = tuple[SizeSite, ...]
+"""A shape, as the axes of other arguments and results that it is made of."""
+_MOST_SHAPES = 16
+_BOUNDARIES = re.compile(r"cu_|indptr")
+_INDICES = re.compile(r"ind(ex|ices)|idx|(^|_)ids?($|_)|len(gth)?s|position|offsets|labels")
 
 
 def with_argument(call: Call, path: str, value: Any) -> Call:
@@ -63,10 +72,6 @@ def _is_memory_stride(path: str, leaves: Mapping[str, Any]) -> bool:
     specs = (leaf for leaf in leaves.values() if isinstance(leaf, TensorSpec))
     is_named_so = "stride" in path.lower() and path.partition("[")[0] != "stride"
     return is_named_so and any(leaves[path] in spec.strides for spec in specs)
-
-
-def _is_power_of_two(value: int) -> bool:
-    return value > 0 and not value & (value - 1)
 
 
 def _group_counts(call: Call, group: int) -> dict[SizeSite, SizeSite]:
@@ -140,7 +145,7 @@ def _others(values: Sequence[Any], recorded: Any) -> list[Any]:
 def _integers(path: str, recorded: int, named: list[int], call: Call) -> Iterator[Alternatives]:
     counts = _group_counts(call, recorded)
     # A tile, or a length, that is too small leaves data out. That is no call to be held to.
-    is_extent = (path, SCALAR) in places(call) or (_is_power_of_two(recorded) and recorded >= 16)
+    is_extent = (path, SCALAR) in places(call) or (is_power_of_two(recorded) and recorded >= 16)
     named = [value for value in named if abs(value) <= _LARGEST]
     near = _other_groups(recorded, call) if counts else _near_integers(recorded)
     for value in _others([*named, *near], recorded):
@@ -192,9 +197,8 @@ def spellings(call: Call, facts: SourceFacts) -> Iterator[Alternatives]:
         elif type(value) in (tuple, list) and facts.has_spellings(name):
             yield [setting(Aspect.OPTION, name, n) for n in value[:1] if type(n) is int]
     for words, arguments in _repacked(call, *facts.packs()):
-        yield [
-            Change(Aspect.OPTION, "arguments", words, words, on_call(arguments), may_ignore=True)
-        ]
+        change = on_call(arguments)
+        yield [Change(Aspect.OPTION, "arguments", words, words, change, may_ignore=True)]
 
 
 def left_out(call: Call, original: SourceFacts, edited: SourceFacts) -> Iterator[Alternatives]:
@@ -229,3 +233,100 @@ def _repacked(call: Call, args: str, kwargs: str) -> Iterator[tuple[str, Callabl
 
 def _without(name: str, call: Call) -> Call:
     return replace(call, arguments={n: v for n, v in call.arguments.items() if n != name})
+
+
+def _shape(axes: Axes, outcome: Outcome) -> tuple[int, ...]:
+    tensors = outcome.tensors
+    return tuple(tensors[path].shape[axis] for path, axis in axes)
+
+
+def _shapes(outcome: Outcome) -> list[Axes]:
+    """Those that biases, weights, residuals and masks have. The smallest come first."""
+    wholes = [
+        tuple((path, axis) for axis in range(len(tensor.shape)))
+        for path, tensor in outcome.tensors.items()
+        if tensor.shape
+    ]
+    found = [*wholes]
+    for axes in wholes:
+        found += [(axis,) for axis in reversed(axes)]
+        found += [axes[-2:], axes[:-1]]
+    for axes in (axes for axes in wholes if len(axes) > 2):
+        for keys in (other[-2] for other in wholes if len(other) == len(axes)):
+            found += [(*axes[:-1], keys), (axes[-2], keys), (axes[0], keys)]
+        found.append((*axes[:2], axes[-1], axes[-1]))  # A recurrent state.
+    by_shape = {_shape(axes, outcome): axes for axes in reversed(found) if axes}
+    likeliest = sorted(by_shape.values(), key=found.index)[:_MOST_SHAPES]
+    return sorted(likeliest, key=lambda axes: math.prod(_shape(axes, outcome)))
+
+
+def _with_tensor(path: str, axes: Axes, dtype: str, case: Case, outcome: Outcome) -> Case:
+    specs = case.call.tensors().values()
+    shape = _shape(axes, outcome)
+    values: Array | None = None
+    if _BOUNDARIES.search(name_of(path)):
+        values = np.array([0, shape[0] // 3, shape[0]], dtype)
+        shape = values.shape
+    elif dtype == "bool":
+        values = np.array([True, True, False])
+    elif "int" in dtype:
+        values = np.arange(1, 3, dtype=dtype)
+    elif not dtype:
+        floats = (spec for spec in specs if spec.dtype in FLOATS)
+        main = max(floats, key=lambda spec: len(spec.shape), default=None)
+        dtype = main.dtype if main else "float32"
+    number = 1 + max((max(spec.identity, spec.storage) for spec in specs), default=0)
+    strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    spec = TensorSpec(shape, strides, 0, dtype, number, number, math.prod(shape), values=values)
+    return replace(case, call=with_argument(case.call, path, spec))
+
+
+def _tensors(path: str, base: Trial) -> list[Change]:
+    """An empty dtype stands for that of the main input."""
+    name = name_of(path).lower()
+    dtypes = ["", "float32"]
+    if _BOUNDARIES.search(name) or _INDICES.search(name):
+        dtypes = ["int32", "int64"]
+    elif "mask" in name:
+        dtypes = ["bool", ""]
+    shapes = _shapes(base.outcome)
+    if _BOUNDARIES.search(name):
+        shapes = [axes for axes in reversed(shapes) if len(axes) == 1]
+    return [
+        Change(
+            Aspect.OPTION,
+            f"`{path}`",
+            "a tensor",
+            f"a tensor for `{path}`",
+            partial(_with_tensor, path, axes, dtype),
+            may_ignore=bool(dtype) and dtype != "float32",
+        )
+        for dtype in dtypes
+        for axes in shapes
+    ]
+
+
+def given(path: str, facts: SourceFacts, base: Trial) -> Iterator[Alternatives]:
+    """For an argument that was None: a number, a dtype, or a tensor whose shape is guessed."""
+    annotation = facts.annotation(path)
+    name = name_of(path)
+    if "dtype" in name or "dtype" in annotation:
+        for dtype in FLOATS[:-1]:
+            yield [setting(Aspect.OPTION, path, Named("torch", dtype))]
+    elif "bool" in annotation:
+        yield from ([setting(Aspect.OPTION, path, value)] for value in (True, False))
+    elif "float" in annotation:
+        yield [setting(Aspect.OPTION, path, 0.5)]
+    elif "int" in annotation:
+        yield [setting(Aspect.OPTION, path, value) for value in (3, 32)]
+    elif not any(type(value) is str for value in facts.named_values(path)):
+        # Code that only asks whether it was given takes a number too, and ignores it.
+        numbers = [] if annotation else [setting(Aspect.OPTION, path, n) for n in (3, 32)]
+        yield [*numbers, *_tensors(path, base)]
+
+
+def omitted(base: Trial, facts: SourceFacts) -> Iterator[Alternatives]:
+    """None in place of each tensor that the source compares with None."""
+    for path in base.case.call.tensors():
+        if None in facts.named_values(path):
+            yield [setting(Aspect.OPTION, path, None)]

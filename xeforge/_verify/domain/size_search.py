@@ -3,20 +3,25 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Hashable, Iterator, Sequence
+import math
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 
-from xeforge._core.outcomes import Case, Outcome, Run
+from xeforge._core.outcomes import Case, Comparison, Outcome, Run
 from xeforge._execution.workload.resize import SCALAR, places, resized
-from xeforge._verify.domain import steering
-from xeforge._verify.domain.changes import Change
 from xeforge._verify.domain.original import OriginalRunner, Runner
 from xeforge._verify.domain.source_facts import SourceFacts
-from xeforge._verify.domain.steering import Goal
-from xeforge._verify.sizes import with_size
+from xeforge._verify.sizes import Dim, with_size
 from xeforge._verify.trials import Trial
 
+_TRIPS = 2.3
+"""Two whole blocks, and a part of a third."""
+_CHEAP = 1 << 11
+_LARGEST = 1 << 24
+_MOST_ESTIMATES = 8
+Counts = Mapping[Hashable, int]
 _FAR = (1 << 25, 1 << 15, 1 << 11)
 """The sizes at which trips are counted. The first that a version accepts is used."""
 _ORIGINAL_SECONDS = 0.5
@@ -27,6 +32,96 @@ _MOST_STEPS = 24
 _MOST_BOUNDS = 4
 _BOUND = "sizes at the bound of a condition"
 REPEATING = "sizes at which loops repeat"
+
+
+def counts(outcome: Outcome) -> dict[Hashable, int]:
+    """How often each thing repeated: a loop, a program along each axis of a grid, a launch."""
+    found = dict[Hashable, int](outcome.trips.items())
+    for launch in outcome.launches:
+        for axis, programs in enumerate(launch.grid):
+            key = (launch.kernel, "axis", axis)
+            found[key] = max(programs, found.get(key, 0))
+    found.update(Counter(launch.kernel for launch in outcome.launches).items())
+    return found
+
+
+def repeating_sizes(few: Counts, count_at: Callable[[int], Counts], far: int) -> Iterator[int]:
+    """For each count that grows from `few`, at a small size, to the size `far`: where it doubles.
+
+    The results are rounded to a few values, so that one run of the original serves many candidates.
+    """
+    for key in count_at(far):
+        if key not in few and count_at(far // 2).get(key) == count_at(far)[key]:
+            continue  # It is on another path than the small size takes, and does not grow there.
+        start = max(1, few.get(key, 1))
+        size = far
+        # A count may stop growing, as a persistent grid does, so a large answer is tried in turn.
+        for _ in range(_MOST_ESTIMATES):
+            if (count := count_at(size).get(key, 0)) <= (start if size == far else 4 * start):
+                break
+            size = int(_TRIPS * 2 ** (math.ceil(2 * math.log2(size * start / count) - 0.1) / 2))
+            if size < _CHEAP:
+                break
+        if 16 < size < far:
+            yield size
+
+
+@dataclass(frozen=True)
+class Goal:
+    """A relation between the two sides of a comparison, which some input should show."""
+
+    source: str
+    bound: int
+    distance: int
+    """From the bound. Of a remainder: 0 for none, and 1 for any."""
+
+    def is_on_side_of(self, other: Goal) -> bool:
+        is_same = (self.source, self.bound) == (other.source, other.bound)
+        return is_same and self.distance * other.distance > 0
+
+
+def shown(comparison: Comparison) -> Iterator[Goal]:
+    """The goals that an input has reached, if it led to this comparison."""
+    source = comparison.source
+    left = comparison.left
+    right = comparison.right
+    if comparison.operator == "%":
+        yield Goal(source, right, int(bool(right and left % right)))
+    else:
+        yield Goal(source, right, left - right)
+        yield Goal(source, left, right - left)
+
+
+def _dims_behind(value: int, dims: Sequence[Dim], sizes: Sequence[int]) -> list[tuple[int, int]]:
+    """The dims that a value may be computed from, each with the factor between the two."""
+    exact = [(i, 1) for i, size in enumerate(sizes) if size == value]
+    factors = [(i, value // n) for i, n in enumerate(sizes) if n > 1 and value and not value % n]
+    rounded = [(i, 1) for i, n in enumerate(sizes) if n > 4 and value == 1 << (n - 1).bit_length()]
+    return exact or factors[::-1] or rounded
+
+
+def moves(
+    comparison: Comparison, dims: Sequence[Dim], sizes: Sequence[int]
+) -> Iterator[tuple[Goal, int, int]]:
+    """Each goal, with a dim and a size for it that would reach the goal."""
+    source = comparison.source
+    left = comparison.left
+    right = comparison.right
+    if comparison.operator == "%":
+        for position, factor in _dims_behind(left, dims, sizes) if right > 1 else ():
+            step = math.lcm(right // math.gcd(right, factor), dims[position].step or 1)
+            yield Goal(source, right, 0), position, step * max(1, sizes[position] // step)
+            yield Goal(source, right, 1), position, dims[position].valid(step + 1)
+        return
+    if left == right and comparison.operator == "==":
+        return
+    distances = (0,) if comparison.operator == "==" else (1, 0, -1)
+    for value, bound in ((left, right), (right, left)):
+        for position, factor in _dims_behind(value, dims, sizes):
+            for distance in distances:
+                size = dims[position].valid((bound + distance) / factor, distance)
+                if size > 0 and size * factor <= _LARGEST:
+                    yield Goal(source, bound, distance), position, size
 
 
 @dataclass
@@ -48,8 +143,8 @@ class SteeredCode:
 
 def features(outcome: Outcome) -> set[Hashable]:
     """The loops, grid axes and launches that went round a second time, and a third."""
-    counts = steering.counts(outcome).items()
-    return {(key, rounds) for key, count in counts for rounds in (2, 3) if count >= rounds}
+    found = counts(outcome).items()
+    return {(key, rounds) for key, count in found for rounds in (2, 3) if count >= rounds}
 
 
 class SizeSearch:
@@ -83,17 +178,17 @@ class SizeSearch:
                 trial = self._original.at(ones, "one size of one", _ORIGINAL_SECONDS)
                 yield trial and replace(trial, every_config=False)
 
-    def _counts(self, run: Runner, sizes: Sequence[int], config: int) -> steering.Counts:
+    def _counts(self, run: Runner, sizes: Sequence[int], config: int) -> Counts:
         case = Case(self._original.learned.at(sizes), "a count of trips")
         outcome = run(case, Run(dry="meta", counts_only=True, config=config))
         if outcome.error and max(sizes) < _FAR[0]:  # The launcher may need the tensors' values.
             outcome = run(case, Run(dry="cpu", counts_only=True, config=config))
-        return {} if outcome.trouble else steering.counts(outcome)
+        return {} if outcome.trouble else counts(outcome)
 
     def _repeating_sizes(self, run: Runner, configs: int) -> dict[int, set[int]]:
         @cache
-        def count_at(config: int, position: int, size: int) -> steering.Counts:
-            valid = steering.valid(self._dims[position], size, 1)
+        def count_at(config: int, position: int, size: int) -> Counts:
+            valid = self._dims[position].valid(size)
             return self._counts(run, with_size(self._thin, position, valid), config)
 
         found: dict[int, set[int]] = {position: set() for position, _ in enumerate(self._dims)}
@@ -102,7 +197,7 @@ class SizeSearch:
             for position in found if few else ():
                 count = partial(count_at, config, position)
                 if far := next(filter(count, _FAR), 0):
-                    found[position].update(steering.repeating_sizes(few, count, far))
+                    found[position].update(repeating_sizes(few, count, far))
         return found
 
     def _long(self, position: int, size: int, seconds: float) -> Trial | None:
@@ -123,22 +218,19 @@ class SizeSearch:
         for position, own in self._own.items():
             new = theirs.get(position, set())
             # The largest serves for the others, but may be too slow to vary further.
-            for size in sorted(
-                {min(own, default=0), max(own, default=0), max(new, default=0)} - {0}
-            ):
-                is_new = size > max(own, default=0)
-                valid = steering.valid(self._dims[position], size | 1, 1)
-                yield self._long(
-                    position, valid, _CANDIDATE_SECONDS if is_new else _ORIGINAL_SECONDS
-                )
+            largest = max(own, default=0)
+            for size in sorted({min(own, default=0), largest, max(new, default=0)} - {0}):
+                is_new = size > largest
+                valid = self._dims[position].valid(size | 1)
+                seconds = _CANDIDATE_SECONDS if is_new else _ORIGINAL_SECONDS
+                yield self._long(position, valid, seconds)
                 if is_new and self._original.is_too_big(with_size(self._thin, position, valid)):
                     version.out_of_reach.append(valid)
 
     def _moved(self, start: Trial, sizes: Sequence[int], seconds: float) -> Trial | None:
         made = self._original.made.get(start)
-        changes: Sequence[Change] = made.changes if made else ()
         base = self._original.at(sizes, _BOUND, seconds)
-        return base and self._original.changed(base, changes)
+        return base and self._original.changed(base, made.changes if made else ())
 
     def at_bounds(self, trials: Sequence[Trial], version: SteeredCode) -> Iterator[Trial]:
         """Each new trial may reach the next part of a condition, which is then steered in turn."""
@@ -148,7 +240,7 @@ class SizeSearch:
         def note(trial: Trial) -> list[Outcome]:
             outcomes = [trial.outcome, *version.seen.get(trial, ())]
             found = (each for outcome in outcomes for each in outcome.comparisons)
-            done.update(goal for comparison in found for goal in steering.shown(comparison))
+            done.update(goal for comparison in found for goal in shown(comparison))
             return outcomes
 
         for trial in trials:
@@ -160,7 +252,7 @@ class SizeSearch:
             shared = {each.source for each in start.outcome.comparisons}
             compared = dict.fromkeys(c for outcome in note(start) for c in outcome.comparisons)
             for comparison in compared:
-                for goal, position, size in steering.moves(comparison, self._dims, start.sizes):
+                for goal, position, size in moves(comparison, self._dims, start.sizes):
                     # A size that is too big beside the base's others may do beside small ones.
                     attempt = (goal, position, start.outcome.seconds < self._base.outcome.seconds)
                     if goal in done or attempt in tried or version.steps >= _MOST_STEPS:
@@ -189,5 +281,5 @@ class SizeSearch:
         wanted = sorted({bound for bound in bounds if 8 < bound <= _FAR[1]})[:_MOST_BOUNDS]
         for bound, (position, dim) in itertools.product(wanted, enumerate(self._dims)):
             for size in (bound, bound + 1) if self._base.sizes else ():
-                sizes = with_size(self._thin, position, steering.valid(dim, size, 1))
+                sizes = with_size(self._thin, position, dim.valid(size))
                 yield self._original.at(sizes, _BOUND, 2 * _EDGE_SECONDS)

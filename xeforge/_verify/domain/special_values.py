@@ -10,9 +10,10 @@ import numpy as np
 
 from xeforge._core import dtypes
 from xeforge._core.calls import Array, TensorSpec
-from xeforge._core.outcomes import Case, Outcome, Planted, TensorResult, poison_byte
+from xeforge._core.outcomes import Case, Outcome, Planted, poison_byte
 from xeforge._verify import numbers
-from xeforge._verify.domain.changes import FLOATS, MOST_TENSORS, distinct, modified
+from xeforge._verify.domain.changes import FLOATS, distinct
+from xeforge._verify.trials import MOST_TENSORS
 
 MINUS_INFINITY = "blocks of -inf"
 LOWEST = "blocks of finfo.min"
@@ -45,25 +46,16 @@ def padded(case: Case, path: str, spec: TensorSpec, axis: int) -> Case:
     return _plant(case, f"{MINUS_INFINITY} at the end of `{path}`", spec, where, -np.inf)
 
 
-def _written(outcome: Outcome) -> dict[str, TensorResult]:
-    changed = modified(outcome)
-    return {
-        path: tensor
-        for path, tensor in outcome.tensors.items()
-        if numbers.is_float(tensor) and (tensor.initial is None or path in changed)
-    }
-
-
 def absorbs(outcome: Outcome) -> bool:
     """Whether the original may have taken -inf for a mask, as a softmax or a maximum does."""
-    results = [numbers.as_array(t)[~numbers.unwritten(t)] for t in _written(outcome).values()]
+    results = numbers.written_values(outcome).values()
     has_nan = any(np.isnan(each).any() for each in results)
     return not has_nan and (not results or any(np.isfinite(each).any() for each in results))
 
 
 def spreads(outcome: Outcome, spec: TensorSpec) -> bool:
     """Whether the infinities in a tensor reached results of another shape, as through a sum."""
-    others = (t for t in _written(outcome).values() if t.shape != spec.shape)
+    others = (t for t in numbers.float_outputs(outcome).values() if t.shape != spec.shape)
     return any(np.isinf(numbers.as_array(tensor)).any() for tensor in others)
 
 
@@ -85,7 +77,7 @@ def masked(case: Case, path: str, spec: TensorSpec, axis: int) -> Iterator[Case]
 def without_lost(outcome: Outcome, *, keeps_infinities: bool) -> Outcome:
     """The outcome with each result that the original lost marked unwritten, and so not compared."""
     values = dict(outcome.values)
-    for path, tensor in _written(outcome).items():
+    for path, tensor in numbers.float_outputs(outcome).items():
         found = numbers.as_array(tensor)
         lost = np.isnan(found) if keeps_infinities else ~(abs(found) < _HUGE)
         if len(lost) == len(tensor.raw):
@@ -106,7 +98,7 @@ def near_overflow(case: Case, run: Callable[[Case], Outcome]) -> Case | None:
 
     def overflows(step: int) -> bool:
         outcome = run(filled(step))
-        results = (numbers.as_array(t)[~numbers.unwritten(t)] for t in _written(outcome).values())
+        results = numbers.written_values(outcome).values()
         return bool(outcome.trouble) or not all(np.isfinite(each).all() for each in results)
 
     first = bisect.bisect_left(range(_STEPS), True, key=overflows)

@@ -9,7 +9,6 @@ from pathlib import Path
 import pytest
 
 from xeforge._backends import BACKENDS, GPUS, backend_for, catalogue
-from xeforge._backends.cpu.target import cpu_target
 from xeforge._core.settings import DEVICES
 
 PACKAGE = Path(__file__).parents[1] / "xeforge"
@@ -86,7 +85,7 @@ def test_each_folder_is_a_backend_with_targets():
     for family, backend in GPUS.items():
         target = catalogue.named(backend.default_target)
         assert target.family == family and type(backend_for(target)) is backend
-    assert type(backend_for(cpu_target())) is BACKENDS["opencl"]
+    assert type(backend_for(catalogue.cpu_target())) is BACKENDS["opencl"]
 
 
 def test_the_backends_import_neither_torch_nor_triton():

@@ -16,7 +16,7 @@ from pathlib import Path
 from benchmarks import bundled
 from xeforge._analysis.files import SourceFile
 from xeforge._analysis.index import index
-from xeforge._perf.profilers import files, summary
+from xeforge._perf.profilers import summary
 from xeforge._report.terminal import finding_line
 
 _SOURCE = bundled.KERNELS / "attention.py"
@@ -60,7 +60,7 @@ def _summarise(path: Path) -> tuple[float, float, int, int]:
     with path.open() as file:
         sum(1 for _ in file)
     middle, source = time.perf_counter(), SourceFile.read(_SOURCE)
-    found = summary.findings(files.read([path], source).kernels, index(source.text))
+    found = summary.findings(summary.read([path], source).kernels, index(source.text))
     text = "\n".join(finding_line(_SOURCE.name, finding) for finding in found)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
     return middle - start, time.perf_counter() - middle, peak, len(text.encode())

@@ -15,7 +15,7 @@ from xeforge._backends import GPUS
 from xeforge._backends.nvidia import nsight
 from xeforge._backends.profiler import TIME, Digest, number
 from xeforge._core.errors import InputError
-from xeforge._perf.profilers import counter_selection, files, summary
+from xeforge._perf.profilers import counter_selection, summary
 
 LOAD, SUM = 10, 14
 NSIGHT = f"""\
@@ -88,7 +88,7 @@ def read(tmp_path):
         paths = [tmp_path / name for name in names[: len(contents)]]
         for path, content in zip(paths, contents, strict=True):
             path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        kernels = files.read(paths, file).kernels
+        kernels = summary.read(paths, file).kernels
         return {(f.id, f.line): f for f in summary.findings(kernels, index(file.text))}
 
     return found
@@ -173,7 +173,7 @@ def test_memory_and_summary_do_not_grow_with_the_trace(tmp_path):
         )
         index(source.text)
         tracemalloc.start()
-        digest = files.read([path], source)
+        digest = summary.read([path], source)
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     found = summary.findings(digest.kernels, index(source.text))

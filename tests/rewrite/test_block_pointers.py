@@ -15,6 +15,7 @@ from support import HEADER, ROOT, propose
 from xeforge._analysis.index import index
 from xeforge._backends import catalogue
 from xeforge._compat import launches, wrappers
+from xeforge._edit.block_survey import survey
 from xeforge._execution.interpreter.execute import Observed, Options
 from xeforge._execution.interpreter.launch import PreparedLaunch
 from xeforge._passes.unverified import port_statically
@@ -121,7 +122,8 @@ def test_what_cannot_be_rewritten_stays_whole_with_its_reason(use, reason):
     own = (f"p = {MAKE}", "a = tl.load(tl.advance(p, (1,)), boundary_check=(0,))", use)
     text = one(HEADER + kernel(f"q = {MAKE}", "tl.store(q, 0, boundary_check=(0,))", *own))
     assert textwrap.indent("\n".join(own), "    ") in text and "mask=q_mask" in text
-    (error,) = static_errors(index(text), H100, is_ported=True)
+    reasons = survey({"": index(text)}).reasons()
+    (error,) = porting.with_reasons(static_errors(index(text), H100), reasons)
     assert reason in error.message and own[0] in text.splitlines()[error.line - 1]
 
 
@@ -216,8 +218,8 @@ def test_the_result_can_go_on_to_descriptors():
 def test_a_triton_is_asked_whether_it_has_block_pointers():
     """Intel's main branch calls itself 3.8, and has none."""
     facts = {"family": "xpu", "product": "Intel(R) Arc(TM) B580 Graphics", "triton": "3.8"}
-    assert not porting.lacks_block_pointers(catalogue.attached(facts))
-    assert porting.lacks_block_pointers(catalogue.attached(facts | {"block_pointers": False}))
+    assert catalogue.attached(facts).has_block_pointers
+    assert not catalogue.attached(facts | {"block_pointers": False}).has_block_pointers
     lie = "import triton; triton.__version__ = '3.8.0' if triton.__version__ >= '3.9' else '3.9.0'"
     ask = "from xeforge._compat import frontend; print(frontend.HAS_BLOCK_POINTERS)"
     said = subprocess.check_output(

@@ -26,7 +26,7 @@ GRID = 'lambda meta: (triton.cdiv(M, meta["BM"]), triton.cdiv(N, meta["BN"]))'
 
 def tuned(module, found, *configs, key=(), restore=()):
     tuner = writeback.Autotuner(configs, key, restore, ["M >= 256"], [[]], inherits=True)
-    return writeback.with_autotune(module, found, tuner)
+    return writeback.with_autotune(found, tuner)
 
 
 @pytest.fixture

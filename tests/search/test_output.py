@@ -64,7 +64,7 @@ def output(text, rows=(4096,), declared=({},), *, may_autotune=True):
     ]
     uses = [Use(None, SimpleNamespace(count=1), 0, view) for view in views]
     found = tunables.analyse(module, "k", uses, target, not may_autotune)
-    assert not found.blocked and index(writeback.opened(module, found)).sites[0].kernel == "k"
+    assert not found.blocked and index(writeback.opened(found)).sites[0].kernel == "k"
     analyzer = SimpleNamespace(target=target, backend=backend_for(target))
     return ConfigWriter(found, analyzer, uses, None, may_autotune)
 

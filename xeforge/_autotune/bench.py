@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -88,47 +89,43 @@ class TileChecker:
         }
 
 
+@dataclass
 class Bench:
     """Compiles configs for a kernel's recorded launches, and predicts or times them."""
 
-    def __init__(
-        self,
-        analyzer: LaunchAnalyzer,
-        uses: Sequence[Use],
-        device: str | None,
-        tiles: TileChecker | None,
-    ) -> None:
-        self._analyzer = analyzer
-        self._uses = uses
-        self._device = device
-        self._tiles = tiles
-        self._fleet = analyzer.variant.fleet
-        self._predictions: dict[str, list[float]] = {}
-        self.width = min(_MAX_WIDTH, len(self._fleet.lanes.all))
+    analyzer: LaunchAnalyzer
+    uses: Sequence[Use]
+    device: str | None
+    tiles: TileChecker | None
+    _predictions: dict[str, list[float]] = field(default_factory=dict)
+
+    @property
+    def width(self) -> int:
+        return min(_MAX_WIDTH, len(self.analyzer.variant.fleet.lanes.all))
 
     def is_right(self, config: Config) -> bool:
-        return self._tiles is None or self._tiles.is_likely(config)
+        return self.tiles is None or self.tiles.is_likely(config)
 
     def may_be_right(self, config: Config) -> bool:
-        return self._tiles is None or self._tiles.may_pass(config)
+        return self.tiles is None or self.tiles.may_pass(config)
 
     def _predicted(self, config: Config) -> list[float]:
         if (key := config_key(config)) not in self._predictions:
-            self._predictions[key] = [self._analyzer.predict(use, config) for use in self._uses]
+            self._predictions[key] = [self.analyzer.predict(use, config) for use in self.uses]
         return self._predictions[key]
 
     def prepare(self, configs: Sequence[Config]) -> list[bool]:
         """Compiles them, `width` at a time, and says which fit."""
-        found = self._analyzer.each(self._predicted, configs)
+        found = self.analyzer.each(self._predicted, configs)
         return [all(map(math.isfinite, times)) for times in found]
 
     def _against(self, config: Config, position: int, leader: ConfigTrial, device: str) -> float:
         """Times a config in turns with the leader, and scales by it, since a GPU's speed drifts."""
-        use = self._uses[position]
+        use = self.uses[position]
         scale = leader.times[position]
         if math.isinf(scale):
-            return self._analyzer.measure(use, [config], device, _TIMINGS, anywhere=True)[0]
-        own, other = self._analyzer.measure(
+            return self.analyzer.measure(use, [config], device, _TIMINGS, anywhere=True)[0]
+        own, other = self.analyzer.measure(
             use, [config, leader.config], device, _TIMINGS, cutoff=TOO_SLOW, anywhere=True
         )
         return own * scale / other if math.isfinite(other) else own
@@ -142,22 +139,22 @@ class Bench:
         """Reports each trial as it ends. `leaders` has the best so far for each launch."""
 
         def trial(config: Config) -> None:
-            if (device := self._device) is None:
+            if (device := self.device) is None:
                 return done(ConfigTrial(config, self._predicted(config)))
             times = [self._against(config, i, leader, device) for i, leader in enumerate(leaders)]
-            errors = (self._analyzer.failure(use, [config]) for use in self._uses)
+            errors = (self.analyzer.failure(use, [config]) for use in self.uses)
             failure = next((f"it failed: {error}" for error in errors if error), "")
             return done(ConfigTrial(config, times, failure=failure))
 
-        self._fleet.stations.each(trial, configs)
+        self.analyzer.variant.fleet.stations.each(trial, configs)
 
     def together(self, configs: Sequence[Config], *, final: bool = False) -> list[ConfigTrial]:
         """Times them in turns on one GPU, so that none owes its place to luck or to drift."""
         times = np.array([self._predicted(config) for config in configs])
-        for position, use in enumerate(self._uses):
+        for position, use in enumerate(self.uses):
             fitting = np.flatnonzero(np.isfinite(times[:, position])).tolist()
-            if self._device and fitting:
+            if self.device and fitting:
                 chosen = [configs[i] for i in fitting]
                 count = _FINAL_TIMINGS if final else _TIMINGS
-                times[fitting, position] = self._analyzer.measure(use, chosen, self._device, count)
+                times[fitting, position] = self.analyzer.measure(use, chosen, self.device, count)
         return list(map(ConfigTrial, configs, times.tolist()))

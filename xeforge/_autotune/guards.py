@@ -47,10 +47,8 @@ def behind_heuristics(tunables: Tunables, view: LaunchView) -> dict[str, list[st
     """For each tile's size that a heuristic computes, the arguments that it may come from."""
     found = {}
     shaping = tiles.shaping(tunables.module, tunables.kernel)
-    tables = (
-        n for d in tunables.decorators if d is not tunables.own_autotuner for n in ast.walk(d)
-    )
-    for table in (node for node in tables if isinstance(node, ast.Dict)):
+    others = (each for each in tunables.decorators if each is not tunables.own_autotuner)
+    for table in (n for each in others for n in ast.walk(each) if isinstance(n, ast.Dict)):
         for key, value in zip(table.keys, table.values, strict=True):
             read = tuned_objects.names(value) if isinstance(value, ast.Lambda) else sizes(view)
             for name in shaping.intersection(tuned_objects.names(key)):
@@ -192,9 +190,10 @@ def _has_own_dtype(site: LaunchSite, name: str) -> bool:
     return not reruns.is_fresh(site, name) or not all(isinstance(n, ast.Attribute) for n in told)
 
 
-def _dtypes(
+def dtype_tests(
     site: LaunchSite, tunables: Tunables, view: LaunchView, is_tight: bool
 ) -> list[str] | None:
+    """That tensors are as wide as the recorded ones. Unless `is_tight`, the first will do."""
     counts = {name: math.prod(shape) for name, (shape, _, _) in view.tensors.items()}
     present = tiles.never_none(site.module, tunables.kernel)
     if is_tight:
@@ -217,11 +216,6 @@ def _dtypes(
         tensor = site.tensor(name) if view.kinds[name] == "Tensor" else f"{site.tensor(name)}.base"
         widths[view.tensors[name][2]].append(f"{tensor}.element_size()")
     return tests + [" == ".join([*dict.fromkeys(own), str(width)]) for width, own in widths.items()]
-
-
-def same_width(site: LaunchSite, tunables: Tunables, view: LaunchView) -> list[str]:
-    """The test that a launch's first tensor is as wide as the recorded one."""
-    return _dtypes(site, tunables, view, is_tight=False) or []
 
 
 def _equals(text: str, kind: str, value: object) -> str:
@@ -261,14 +255,14 @@ def _constants(
 
 
 def for_similar_calls(
-    site: LaunchSite, tunables: Tunables, view: LaunchView, *, is_tight: bool, only_on: str
+    site: LaunchSite, tunables: Tunables, view: LaunchView, is_tight: bool, only_on: str
 ) -> Guard | None:
     """Tests that hold for a launch and larger ones like it. None if they cannot be written.
 
     `is_tight` says that wider tensors or other constexprs might not fit in shared memory.
     `only_on` is a device type, if the tensors must be on it.
     """
-    dtypes = _dtypes(site, tunables, view, is_tight)
+    dtypes = dtype_tests(site, tunables, view, is_tight)
     constants = _constants(site, tunables, view, is_tight)
     if dtypes is None or constants is None:
         return None

@@ -7,6 +7,7 @@ from functools import lru_cache
 
 from xeforge._analysis.flow import Binding, Flow
 from xeforge._analysis.index import Module, Site, defaults, loaded
+from xeforge._analysis.syntax import calls_in
 from xeforge._autotune import tiles
 from xeforge._edit.names import unused, used_in
 
@@ -27,11 +28,9 @@ class Division:
 
 def is_repeatable(node: ast.expr) -> bool:
     """Whether evaluating an argument once more, in a guard, is harmless."""
-    calls = [n.func for n in ast.walk(node) if isinstance(n, ast.Call)]
     queries = ("numel", "size", "stride", "dim", "next_power_of_2")
-    return bool(loaded(node)) and all(
-        isinstance(f, ast.Attribute) and f.attr in queries for f in calls
-    )
+    methods = (getattr(call.func, "attr", "") for call in calls_in(node))
+    return bool(loaded(node)) and all(method in queries for method in methods)
 
 
 @lru_cache(maxsize=32)
@@ -120,10 +119,8 @@ class LaunchSite:
         nodes = list(ast.walk(binding.value))
         names = (n for n in nodes if isinstance(n, ast.Name) and self.binding(n) is not binding)
         counts_tiles = any(map(self.division, nodes)) or any(map(self.local_step, names))
-        calls = (n for n in nodes if isinstance(n, ast.Call))
-        is_pure = all(
-            self.module.builtin(c) in _PURE or isinstance(c.func, ast.Attribute) for c in calls
-        )
+        functions = (c for c in calls_in(binding.value) if not isinstance(c.func, ast.Attribute))
+        is_pure = all(self.module.builtin(call) in _PURE for call in functions)
         return binding.value if counts_tiles and is_pure else None
 
     def division(self, node: ast.AST, axis: int = 0) -> Division | None:

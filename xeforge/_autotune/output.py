@@ -3,7 +3,7 @@
 import ast
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from xeforge._analysis import tuned_objects
 from xeforge._analysis.index import Module, index
@@ -32,38 +32,34 @@ def _probe(module: Module, tests: Sequence[str], kept: Sequence[str]) -> Probe:
     return Probe(old, f"if ({' and '.join(kept) or True}{breaks}):")
 
 
+@dataclass
 class ConfigWriter:
     """Writes a search's configs as a tuned object, or as fixed choices where that is not safe.
 
     `uses` are the recorded launches at the tuned sites, and `odd` is one whose sizes all differ.
+    `sums_in_half` says that with some dtypes a longer tile would overflow sooner.
     """
 
-    def __init__(
-        self,
-        tunables: Tunables,
-        analyzer: LaunchAnalyzer,
-        uses: Sequence[Use],
-        odd: LaunchView | None,
-        may_autotune: bool,
-        is_captured: bool = False,
-        sums_in_half: bool = False,
-    ) -> None:
-        """`sums_in_half` says that with some dtypes a longer tile would overflow sooner."""
-        self._sums_in_half = sums_in_half
-        self._tunables = tunables
-        self._analyzer = analyzer
-        self._uses = uses
-        self._module = tunables.module
-        self._views = [use.view for use in uses]
-        self._key = guards.autotune_key(tunables, odd, self._views)
-        self._split = guards.size_split(tunables, self._views, odd)
+    tunables: Tunables
+    analyzer: LaunchAnalyzer
+    uses: Sequence[Use]
+    odd: LaunchView | None
+    may_autotune: bool
+    is_captured: bool = False
+    sums_in_half: bool = False
+
+    def __post_init__(self) -> None:
+        tunables = self.tunables
+        self._views = [use.view for use in self.uses]
+        self._key = guards.autotune_key(tunables, self.odd, self._views)
+        self._split = guards.size_split(tunables, self._views, self.odd)
         self._restore = reruns.to_restore(tunables, self._views)
-        self.replaces_autotuner = not may_autotune and tunables.autotune is not None
+        self.replaces_autotuner = not self.may_autotune and tunables.autotune is not None
         """Whether the recorded calls get fixed choices even if none is faster."""
-        is_lasting = is_made_once(self._module, tunables.kernel) and tunables.home is not None
+        is_lasting = is_made_once(tunables.module, tunables.kernel) and tunables.home is not None
         is_safe = self._restore is not None and self._split is not None and is_lasting
         can_autotune = is_safe or tunables.has_tuned_object
-        self.is_fixed = is_captured or not (may_autotune and can_autotune)
+        self.is_fixed = self.is_captured or not (self.may_autotune and can_autotune)
         self.floor = {
             name: min(config.get(name, tunables.free[name]) for config in self._views[0].declared)
             for name in tunables.tiles
@@ -73,7 +69,7 @@ class ConfigWriter:
     @property
     def unshrinkable(self) -> set[str]:
         """The tiles that must not go below `floor`. A tuned object's guards stay as they are."""
-        tunables = self._tunables
+        tunables = self.tunables
         is_extended = tunables.has_tuned_object and not self.is_fixed
         found = grids.on_long_axes if is_extended else grids.unguardable
         return {name for site in tunables.sites for name in found(site, tunables)}
@@ -82,22 +78,22 @@ class ConfigWriter:
     def groups(self) -> list[Hashable]:
         """A label for each launch. Those with the same label share a choice of config."""
         if self.is_fixed:
-            return list(self._uses)
-        given = tuned_objects.arguments(self._tunables.autotune) if self._tunables.autotune else {}
+            return list(self.uses)
+        given = tuned_objects.arguments(self.tunables.autotune) if self.tunables.autotune else {}
         key = [*tuned_objects.names(given.get("key")), *self._key]
         split = self._split
         return [(guards.value_of(key, v), split and split.is_large(v)) for v in self._views]
 
     def _limits(self, site: LaunchSite, configs: Sequence[Config]) -> list[str]:
         least = {name: min(config[name] for config in configs) for name in self.floor}
-        return grids.limits(site, self._tunables, {**self._tunables.original, **least}, self.floor)
+        return grids.limits(site, self.tunables, {**self.tunables.original, **least}, self.floor)
 
     def adds_guard(self, configs: Sequence[Config], other: Config) -> bool:
         """Whether one more config in a list would narrow the calls that the list may serve."""
         listed = [self.floor, *configs]
         return any(
             self._limits(site, listed) != self._limits(site, [*listed, other])
-            for site in self._tunables.sites
+            for site in self.tunables.sites
         )
 
     def _own(self, site: LaunchSite) -> list[int]:
@@ -105,16 +101,17 @@ class ConfigWriter:
 
     def _widths(self, site: LaunchSite, configs: Sequence[Config]) -> list[str]:
         grows = any(config[name] > size for config in configs for name, size in self.floor.items())
-        if not (grows and self._sums_in_half):
+        if not (grows and self.sums_in_half):
             return []
-        return guards.same_width(site, self._tunables, self._views[self._own(site)[0]])
+        view = self._views[self._own(site)[0]]
+        return guards.dtype_tests(site, self.tunables, view, is_tight=False) or []
 
     def autotuned(self, configs: Sequence[Config]) -> str:
         """The source with a tuned object that has these configs."""
-        tunables = self._tunables
+        tunables = self.tunables
         restore = self._restore or []
         if tunables.has_tuned_object:
-            return writeback.with_more_configs(self._module, tunables, configs)
+            return writeback.with_more_configs(tunables, configs)
         assert self._split is not None
         listed = [self.floor, *configs]
         tests = [
@@ -126,16 +123,14 @@ class ConfigWriter:
         is_large = [self._split.test(site) for site in tunables.sites]
         inherits = reruns.inherits(tunables, self._views)
         tuner = writeback.Autotuner(configs, self._key, restore, is_large, tests, inherits)
-        return writeback.with_autotune(self._module, tunables, tuner)
+        return writeback.with_autotune(tunables, tuner)
 
     def _guard(self, site: LaunchSite, position: int, shared_bytes: float) -> guards.Guard | None:
         view = self._views[position]
-        target = self._analyzer.target
+        target = self.analyzer.target
         is_tight = shared_bytes * _ROOMY > target.shared_per_block
-        only_on = target.family if self._analyzer.backend.needs_port else ""
-        guard = guards.for_similar_calls(
-            site, self._tunables, view, is_tight=is_tight, only_on=only_on
-        )
+        only_on = target.family if self.analyzer.backend.needs_port else ""
+        guard = guards.for_similar_calls(site, self.tunables, view, is_tight, only_on)
         if guard and self._split and not self._split.is_large(view):
             return replace(guard, sizes=(*guard.sizes, self._split.test(site, "<")))
         return guard
@@ -150,7 +145,7 @@ class ConfigWriter:
                 members[guard].append(i)
 
         def fastest(own: list[int]) -> Config:
-            totals = [sum(self._uses[i].weight * trial.times[i] for i in own) for trial in trials]
+            totals = [sum(self.uses[i].weight * trial.times[i] for i in own) for trial in trials]
             return trials[totals.index(min(totals))].config
 
         cases = [(guard, fastest(own)) for guard, own in members.items()]
@@ -158,7 +153,7 @@ class ConfigWriter:
             # The last of each kind serves all its other sizes, so that a new length never stalls.
             last = {(guard.dtypes, guard.constants): guard for guard, _ in cases}.values()
             return [(replace(g, sizes=()) if g in last else g, config) for g, config in cases]
-        while cases and cases[-1][1] in (self._tunables.original, *self._views[0].declared):
+        while cases and cases[-1][1] in (self.tunables.original, *self._views[0].declared):
             cases.pop()
         return cases
 
@@ -169,7 +164,7 @@ class ConfigWriter:
         """
         cases: list[list[Case]] = []
         probed: dict[tuple[str, ...], list[str]] = {}
-        for site in self._tunables.sites:
+        for site in self.tunables.sites:
             cases.append([])
             for guard, config in self._cases(site, trials, shared_bytes):
                 limits = self._limits(site, [config])
@@ -179,6 +174,6 @@ class ConfigWriter:
                     probed[tests] = [*guard.dtypes, *limits]
         if not any(cases):
             return "", []
-        text = writeback.with_fixed_choices(self._module, self._tunables, cases)
+        text = writeback.with_fixed_choices(self.tunables, cases)
         probes = (_probe(index(text), *pair) for pair in probed.items())
-        return text, [replace(probe, kernel=self._tunables.kernel.name) for probe in probes]
+        return text, [replace(probe, kernel=self.tunables.kernel.name) for probe in probes]

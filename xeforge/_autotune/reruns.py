@@ -83,12 +83,9 @@ def _can_restore(site: LaunchSite, tunables: Tunables, name: str) -> bool:
     made = origins(site, site.setting(name))
     is_tracked = any(keyword_values(made, "requires_grad"))
     # Dynamo builds such an autotuner anew, and leaves out its `restore_value`.
-    below = [
-        d for d in tunables.decorators[tunables.above_tuner :] if d is not tunables.own_autotuner
-    ]
-    is_rebuilt = len(below) > 1 or any(
-        n in tunables.carried for n in site.arguments if n in OPTIONS
-    )
+    below = set(tunables.decorators[tunables.above_tuner :]) - {tunables.own_autotuner}
+    gives_option = any(n in tunables.carried for n in site.arguments if n in OPTIONS)
+    is_rebuilt = len(below) > 1 or gives_option
     return is_fresh(site, name) and not is_tracked and not is_rebuilt and bool(site.tensor(name))
 
 
@@ -126,9 +123,8 @@ def to_restore(tunables: Tunables, views: Sequence[LaunchView]) -> list[str] | N
             if made and any(_may_share(site, name, other) for other in pointers - unread):
                 restore.add(name)
     is_plain = all(view.kinds.get(name) == "Tensor" for view in views for name in restore)
-    if not is_plain or not all(
-        _can_restore(s, tunables, n) for s in tunables.sites for n in restore
-    ):
+    can_restore = (_can_restore(s, tunables, name) for s in tunables.sites for name in restore)
+    if not is_plain or not all(can_restore):
         return None
     copied = max(sum(_bytes(view, name) for name in restore) for view in views)
     return sorted(restore) if copied <= _MOST_COPIED // 2 else None

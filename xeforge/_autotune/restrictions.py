@@ -6,6 +6,7 @@ import re
 import tokenize
 from functools import cache
 
+from xeforge._analysis import tuned_objects
 from xeforge._analysis.flow import Flow
 from xeforge._analysis.index import Module, bound_by, constexprs, loaded
 from xeforge._backends import GPUS
@@ -42,11 +43,6 @@ def warning_near(module: Module, node: ast.AST) -> str:
     return ""
 
 
-def configs_argument(autotune: ast.Call) -> ast.expr:
-    named = [keyword.value for keyword in autotune.keywords if keyword.arg == "configs"]
-    return (named or autotune.args)[0]
-
-
 def _is_choice(node: ast.AST) -> bool:
     filters = isinstance(node, ast.comprehension) and bool(node.ifs)
     return filters or isinstance(node, ast.If | ast.IfExp | ast.Match)
@@ -58,7 +54,7 @@ def on_configs(module: Module, autotune: ast.Call) -> str:
     flow = Flow(module, module.tree)
     for name in bound_by(ours):
         del flow.bindings[name]
-    nodes = flow.behind(configs_argument(autotune))
+    nodes = flow.behind(tuned_objects.arguments(autotune)["configs"])
     names = {node.id for node in nodes if isinstance(node, ast.Name)}
     imports = [module.imports[name] for name in names & set(module.imports)]
     if "open" in names or any(not each.startswith(("triton", "itertools")) for each in imports):
@@ -88,7 +84,8 @@ def fixed_nodes(module: Module, name: str) -> dict[ast.AST, str]:
     if autotune and (autotune.args or autotune.keywords) and (why := on_configs(module, autotune)):
         given = [each.value for each in autotune.keywords if each.arg != "key"]
         sources = module.needed_by(module.named({name}))
-        builders = [s for s in sources if _builds(s, loaded(configs_argument(autotune)))]
+        names = loaded(tuned_objects.arguments(autotune)["configs"])
+        builders = [s for s in sources if _builds(s, names)]
         found |= dict.fromkeys((*autotune.args[:1], *given, *builders), why)
     settings = {*constexprs(module.kernels[name]), *LAUNCH_OPTIONS}
     for site in (site for site in module.sites if site.kernel == name):

@@ -40,26 +40,24 @@ class NothingToGain(Exception):
     """The planned trials are made, and no other config is expected to be faster."""
 
 
+@dataclass(eq=False)
 class GuidedSampler(optuna.samplers.BaseSampler):
     """Starts from the cost model's ranking, then maximises the expected improvement.
 
     It samples all parameters together, since only some of their combinations fit the target.
-    `candidates` gives a mask of the configs that may still be tried. `hints` are the configs
-    that were best for similar shapes, which go first.
     """
 
-    def __init__(
-        self, space: Space, effort: Effort, candidates: Callable[[], Array], hints: Sequence[Config]
-    ) -> None:
-        self._space = space
-        self._effort = effort
-        self._candidates = candidates
-        self._hints = [each for each in map(space.position, hints) if each is not None]
+    space: Space
+    effort: Effort
+    candidates: Callable[[], Array]
+    """Gives a mask of the configs that may still be tried."""
+    hints: Sequence[Config]
+    """The configs that were best for similar shapes, which go first."""
 
     def infer_relative_search_space(
         self, study: optuna.Study, trial: FrozenTrial
     ) -> dict[str, BaseDistribution]:
-        return self._space.distributions
+        return self.space.distributions
 
     def sample_relative(
         self, study: optuna.Study, trial: FrozenTrial, search_space: dict[str, BaseDistribution]
@@ -68,7 +66,7 @@ class GuidedSampler(optuna.samplers.BaseSampler):
         sampled = []
         pending = []
         for each in study.get_trials(deepcopy=False):
-            if (position := self._space.position(each.params)) is None:
+            if (position := self.space.position(each.params)) is None:
                 continue
             if each.state is TrialState.RUNNING:
                 pending.append(position)
@@ -77,12 +75,12 @@ class GuidedSampler(optuna.samplers.BaseSampler):
                 if IS_ORIGINAL not in each.user_attrs:
                     sampled.append(position)
         count = len(sampled) + len(pending)
-        if count < self._effort.starts or not times:
-            return self._space.params(self._space.configs[self._next_start(sampled + pending)])
+        if count < self.effort.starts or not times:
+            return self.space.params(self.space.configs[self._next_start(sampled + pending)])
         gains = self._expected_gains(times, pending)
-        if count >= self._effort.trials and gains.max() < _NEGLIGIBLE_GAIN:
+        if count >= self.effort.trials and gains.max() < _NEGLIGIBLE_GAIN:
             raise NothingToGain
-        return self._space.params(self._space.configs[int(gains.argmax())])
+        return self.space.params(self.space.configs[int(gains.argmax())])
 
     def sample_independent(
         self, study: optuna.Study, trial: FrozenTrial, param_name: str, param_distribution: Any
@@ -91,27 +89,27 @@ class GuidedSampler(optuna.samplers.BaseSampler):
 
     def _next_start(self, taken: list[int]) -> int:
         """A hint; or the best for a launch that the others do not suit; or the best hedge."""
-        space = self._space
-        candidates = self._candidates()
-        for position in self._hints:
-            if candidates[position]:
+        space = self.space
+        candidates = self.candidates()
+        for position in map(space.position, self.hints):
+            if position is not None and candidates[position]:
                 return position
         predicted = np.where(candidates, space.predicted, np.inf)
         covered = space.predicted[:, taken].min(1, initial=np.inf)
         totals = space.weights @ np.minimum(predicted, covered[:, None])
         if taken and len(space.weights) > 1 and totals.min() < 0.97 * (space.weights @ covered):
             return int(totals.argmin())
-        times = space.weights @ predicted * space.compile_costs**self._effort.compile_penalty
+        times = space.weights @ predicted * space.compile_costs**self.effort.compile_penalty
         times[taken] = space.weights @ space.predicted[:, taken]
         return surrogate.hedged(space.points, times, len(taken) + 1, taken)[-1]
 
     def _expected_gains(self, times: dict[int, list[float]], pending: list[int]) -> Array:
         """For each config, over all launches by their share of the time, per cost to compile."""
-        space = self._space
+        space = self.space
         by_launch = np.array(list(times.values())).T
         shares = space.weights * np.nan_to_num(by_launch.min(1), posinf=1.0)
         gains = sum(
             share / shares.sum() * surrogate.gains(space.points, prior, list(times), own, pending)
             for share, prior, own in zip(shares, space.predicted, by_launch, strict=True)
         )
-        return np.where(self._candidates(), gains / space.compile_costs, -1.0)
+        return np.where(self.candidates(), gains / space.compile_costs, -1.0)

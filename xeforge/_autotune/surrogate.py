@@ -137,6 +137,5 @@ def gains(
     variance = 1 + (belief.slope * centred) ** 2 + belief.amplitude**2
     variance -= ((across @ np.linalg.inv(among)) * across).sum(1)
     spread = np.sqrt(np.maximum(variance, 0) + _NOISE**2)
-    return np.asarray(
-        spread * _expected_improvement((mean[list(pending)].min(initial=0) - mean) / spread)
-    )
+    expected_best = mean[list(pending)].min(initial=0)
+    return np.asarray(spread * _expected_improvement((expected_best - mean) / spread))

@@ -196,11 +196,8 @@ def _from_sites(module: Module, tunables: Tunables, backend: Backend) -> None:
         elif name not in tunables.pinned:
             tunables.free[name] = value
     passed = {keyword.arg for site in tunables.sites for keyword in _keywords(site.site.call)}
-    tunables.carried = {
-        name: None
-        for name in (*OPTIONS, "num_ctas")
-        if name in passed and name not in tunables.free
-    }
+    others = (name for name in (*OPTIONS, "num_ctas") if name not in tunables.free)
+    tunables.carried = {name: None for name in others if name in passed}
 
 
 def _from_list(module: Module, tunables: Tunables, declared: Sequence[Config]) -> None:
@@ -219,9 +216,8 @@ def _from_list(module: Module, tunables: Tunables, declared: Sequence[Config]) -
 
 def _pin_untried(tunables: Tunables, untried: Mapping[str, int]) -> None:
     for name in (name for name in tunables.tiles if name in untried):
-        tunables.pinned[name] = (
-            f"line {untried[name]} depends on it, and no input reached that line"
-        )
+        line = untried[name]
+        tunables.pinned[name] = f"line {line} depends on it, and no input reached that line"
         value = tunables.free.pop(name)
         if tunables.autotune is not None:
             tunables.carried[name] = value

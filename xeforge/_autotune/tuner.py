@@ -98,10 +98,10 @@ class Tuner:
         return None
 
     def _check(self, analyzer: LaunchAnalyzer, config: Config, thorough: bool) -> str:
-        problems = (
-            each.screen(analyzer.variant, self.kernel, config, thorough) for each in self.verifiers
-        )
-        return next(filter(None, problems), "")
+        for verifier in self.verifiers:
+            if problem := verifier.screen(analyzer.variant, self.kernel, config, thorough):
+                return problem
+        return ""
 
     def _fitting(
         self, analyzer: LaunchAnalyzer, trials: list[ConfigTrial], fixed: bool
@@ -230,7 +230,7 @@ class Tuner:
         if tunables.blocked:
             return Tuning(tunables.blocked, tunables.pinned)
         self._sites = {(each.site.function, each.site.position) for each in tunables.sites}
-        with variant.with_text(writeback.opened(module, tunables)) as searched:
+        with variant.with_text(writeback.opened(tunables)) as searched:
             analyzer = LaunchAnalyzer(searched)
             odd = self._odd_use(analyzer)
             odd_view = odd.view if odd else None

@@ -9,10 +9,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from xeforge._analysis import tuned_objects
-from xeforge._analysis.index import Module, parameters
+from xeforge._analysis.index import parameters
 from xeforge._autotune import grids
 from xeforge._autotune.launch_sites import LaunchSite
-from xeforge._autotune.restrictions import configs_argument
 from xeforge._autotune.tunables import Tunables
 from xeforge._backends import GPUS
 from xeforge._core.calls import LAUNCH_OPTIONS, Config
@@ -44,25 +43,22 @@ def _literal(editor: Editor, value: object) -> str:
     return editor.quote(value) if isinstance(value, str) else repr(value)
 
 
-def _register_mode(editor: Editor, tunables: Tunables, config: Config) -> list[str]:
-    asked = (gpu for gpu in GPUS.values() if gpu.has_large_registers(config))
-    return [gpu.write_large_registers(editor, config, tunables.kernel) for gpu in asked]
-
-
-def _is_written_plainly(name: str, config: Config) -> bool:
-    """Any register mode but the large one is the author's own, so it needs no switch."""
-    return not any(
-        name == gpu.register_option and gpu.has_large_registers(config) for gpu in GPUS.values()
-    )
+def _register_modes(editor: Editor, tunables: Tunables, config: Config) -> dict[str, str]:
+    """By option, a large register mode behind its switch. Any other mode is the author's own."""
+    return {
+        gpu.register_option: gpu.write_large_registers(editor, config, tunables.kernel)
+        for gpu in GPUS.values()
+        if gpu.has_large_registers(config)
+    }
 
 
 def _config(
     editor: Editor, tunables: Tunables, config: Config, spelled: dict[str, str] | None = None
 ) -> str:
     text = {name: _literal(editor, value) for name, value in config.items()} | (spelled or {})
-    names = [n for n in config if n not in LAUNCH_OPTIONS and _is_written_plainly(n, config)]
-    items = [f"{editor.quote(name)}: {text[name]}" for name in names]
-    constants = ", ".join(items + _register_mode(editor, tunables, config))
+    modes = _register_modes(editor, tunables, config)
+    items = [f"{editor.quote(n)}: {text[n]}" for n in config if n not in (*LAUNCH_OPTIONS, *modes)]
+    constants = ", ".join([*items, *modes.values()])
     options = "".join(f", {name}={text[name]}" for name in LAUNCH_OPTIONS if name in text)
     return f"{editor.require('triton.Config')}({{{constants}}}{options})"
 
@@ -100,11 +96,8 @@ def _module_constants(tunables: Tunables, site: LaunchSite) -> dict[str, str]:
         binding = site.binding(node) if node else None
         if node and binding and binding.statement in above:
             found[name] = ast.unparse(node)
-    if (
-        "num_stages" in tunables.free
-        and tunables.large_registers
-        and not site.setting("num_stages")
-    ):
+    uses_default = "num_stages" in tunables.free and not site.setting("num_stages")
+    if uses_default and tunables.large_registers:
         found["num_stages"] = "None"  # Each vendor has a default of its own.
     return found
 
@@ -179,16 +172,15 @@ def _choose(
 
 
 def _result(editor: Editor, tunables: Tunables) -> str:
-    return drop_dead(
-        editor.module, editor.result(), {site.site.function for site in tunables.sites}
-    )
+    launchers = {site.site.function for site in tunables.sites}
+    return drop_dead(editor.module, editor.result(), launchers)
 
 
-def opened(module: Module, tunables: Tunables) -> str:
+def opened(tunables: Tunables) -> str:
     """The source with an autotuner at each launch, through which any config can be tried."""
     if tunables.autotune is not None:
-        return module.text
-    editor = Editor(module)
+        return tunables.module.text
+    editor = Editor(tunables.module)
     autotune = editor.require("triton.autotune")
     tuner = f"{autotune}([{_config(editor, tunables, tunables.original)}], [])"
     for site in tunables.sites:
@@ -200,7 +192,6 @@ def opened(module: Module, tunables: Tunables) -> str:
 def _arguments(editor: Editor, tunables: Tunables, tuner: Autotuner) -> list[str]:
     """The lines inside `triton.autotune(...)`. The original's configs come first."""
     entries = [f"    {_config(editor, tunables, config)}," for config in tuner.configs]
-    given = tuned_objects.arguments(tunables.autotune) if tunables.autotune else {}
     if tunables.autotune is None:
         named = _module_constants(tunables, tunables.sites[0])
         lines = ["configs=[", f"    {_config(editor, tunables, tunables.original, named)},"]
@@ -208,6 +199,7 @@ def _arguments(editor: Editor, tunables: Tunables, tuner: Autotuner) -> list[str
         lines = ["configs=[", f"    *{tunables.spelled}{'.fn' * tunables.above_tuner}.configs,"]
     lines += [*entries, "],"]
     lists = {"key": tuner.key, "restore_value": tuner.restore}
+    given = tuned_objects.arguments(tunables.autotune) if tunables.autotune else {}
     kept = {n: v for n, v in given.items() if n == "key" or (tuner.inherits and n != "configs")}
     for name, own in lists.items():
         theirs = kept.pop(name, None)
@@ -229,12 +221,12 @@ def _arguments(editor: Editor, tunables: Tunables, tuner: Autotuner) -> list[str
     return lines
 
 
-def with_autotune(module: Module, tunables: Tunables, tuner: Autotuner) -> str:
+def with_autotune(tunables: Tunables, tuner: Autotuner) -> str:
     """Defines a tuned object below the kernel, and has the sites launch it."""
-    editor = Editor(module)
+    editor = Editor(tunables.module)
     kernel = tunables.kernel.name
-    tune = unused(f"tune_{kernel.lstrip('_')}", in_module(module))
-    name = unused(f"{kernel}_tuned", in_module(module))
+    tune = unused(f"tune_{kernel.lstrip('_')}", in_module(editor.module))
+    name = unused(f"{kernel}_tuned", in_module(editor.module))
     inside = "\n".join(_arguments(editor, tunables, tuner)).replace("\n", "\n    ")
     pair = f"{name} = [{_rewrapped(editor, tunables, tune)} for _ in range(2)]"
     call = f"{tune} = {editor.require('triton.autotune')}(\n    {inside}\n)"
@@ -246,21 +238,21 @@ def with_autotune(module: Module, tunables: Tunables, tuner: Autotuner) -> str:
         if guards:
             _choose(editor, site, tunables, [(guards, chosen, "{}")])
             continue
-        width = len(module.lines[launched.lineno - 1].rstrip()) + len(chosen) - len(kernel)
+        width = len(site.module.lines[launched.lineno - 1].rstrip()) + len(chosen) - len(kernel)
         if width > LINE_WIDTH or not isinstance(site.site.grid, ast.Name):
             local = site.unused_name("kernel")
-            editor.insert_above(module.statement(site.site.call), f"{local} = {chosen}")
+            editor.insert_above(site.module.statement(site.site.call), f"{local} = {chosen}")
             chosen = local
         editor.replace(launched, chosen)
         _strip_launch(editor, site, tunables)
     return _result(editor, tunables)
 
 
-def with_more_configs(module: Module, tunables: Tunables, configs: Sequence[Config]) -> str:
+def with_more_configs(tunables: Tunables, configs: Sequence[Config]) -> str:
     """Adds to the list of the tuned object that an earlier run wrote."""
     assert tunables.autotune is not None
-    editor = Editor(module)
-    listed = configs_argument(tunables.autotune)
+    editor = Editor(tunables.module)
+    listed = tuned_objects.arguments(tunables.autotune)["configs"]
     assert isinstance(listed, ast.List)
     for config in configs:
         editor.append_item(listed.elts, _config(editor, tunables, config))
@@ -268,23 +260,22 @@ def with_more_configs(module: Module, tunables: Tunables, configs: Sequence[Conf
 
 
 def _settings(editor: Editor, tunables: Tunables, config: Config) -> str:
-    given = {k: v for k, v in config.items() if v is not None and _is_written_plainly(k, config)}
+    modes = _register_modes(editor, tunables, config)
+    given = {k: v for k, v in config.items() if v is not None and k not in modes}
     items = [f"{k}={_literal(editor, v)}" for k, v in given.items()]
-    return f"dict({', '.join(items + _register_mode(editor, tunables, config))})"
+    return f"dict({', '.join([*items, *modes.values()])})"
 
 
-def with_fixed_choices(module: Module, tunables: Tunables, cases: Sequence[Sequence[Case]]) -> str:
+def with_fixed_choices(tunables: Tunables, cases: Sequence[Sequence[Case]]) -> str:
     """Each site has its cases. A call that is in none of them is launched as it was."""
-    editor = Editor(module)
+    editor = Editor(tunables.module)
     bare = tunables.spelled if tunables.has_tuned_object else ""
     if tunables.own_autotuner:
-        bare = unused(f"{tunables.kernel.name}_untuned", in_module(module))
+        bare = unused(f"{tunables.kernel.name}_untuned", in_module(editor.module))
         _define(editor, tunables, f"{bare} = {_rewrapped(editor, tunables, '')}")
     for site, own in zip(tunables.sites, cases, strict=True):
         kernel = bare or editor.source(site.site.launched)
-        if own:
-            choices = [
-                (tests, kernel, _settings(editor, tunables, config)) for tests, config in own
-            ]
+        choices = [(tests, kernel, _settings(editor, tunables, config)) for tests, config in own]
+        if choices:
             _choose(editor, site, tunables, choices)
     return _result(editor, tunables)

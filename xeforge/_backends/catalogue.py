@@ -1,4 +1,4 @@
-"""The named targets, and the target for an attached GPU."""
+"""The named targets, and the target for an attached GPU or for the CPU."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import Any
 from xeforge._backends import GPUS, ORIGIN
 from xeforge._backends.base import Architecture, has_words
 from xeforge._core.errors import check_choice
-from xeforge._core.target import Target
+from xeforge._core.target import CPU, Target
 
 _SIZES = ("cores", "clock_ghz", "memory_gib", "bandwidth_gbs", "l2_mib")
 _RATES = ("vector_tflops", "matrix_tflops", "fp64_tflops")
@@ -136,3 +136,30 @@ def aliases(target: Target) -> tuple[str, ...]:
 def origin_twin(target: Target) -> Target:
     """The GPU on which a ported result is shown to work as it did."""
     return replace(named(ORIGIN.default_target), cores=target.cores, triton=target.triton)
+
+
+def cpu_target(facts: Mapping[str, Any] | None = None) -> Target:
+    """The `opencl` device as a target. Its rates are round figures, which only order a search."""
+    base = Target(
+        name=CPU,
+        product="a CPU (OpenCL)",
+        family="xpu",
+        arch=0,
+        cores=1,
+        clock_ghz=3.0,
+        memory_gib=16,
+        bandwidth_gbs=20,
+        l2_mib=16,
+        shared_per_block=1 << 18,
+        shared_per_core=1 << 18,
+        registers_per_core=131072,
+        warp_size=32,
+        warps_per_core=64,
+        blocks_per_core=1,
+        vector_tflops=0.0,
+        matrix_tflops={},
+        fp64_tflops=0.0,
+        sub_groups=(16, 32),
+    )
+    target = replace(base, **facts or {})
+    return replace(target, vector_tflops=0.05 * target.cores, fp64_tflops=0.025 * target.cores)

@@ -91,7 +91,8 @@ class KernelDigest:
     def add_launch(self, counters: Mapping[str, float]) -> None:
         if not counters:
             return
-        self.last, self.count = counters, self.count + 1
+        self.last = counters
+        self.count += 1
         if len(self.launches) < _LAUNCHES:
             self.launches.append(counters)
         elif (place := self._random.randrange(self.count)) < _LAUNCHES:
@@ -103,21 +104,21 @@ def put(counters: dict[str, float], name: str, value: float | None) -> None:
         counters[name[:120]] = value
 
 
+@dataclass
 class Digest:
     """What is kept of a profile of one file. Its size follows the kernels', not the trace's."""
 
-    def __init__(self, names: Collection[str], *, trusts_lines: bool = False) -> None:
-        self._names = names
-        self.trusts_lines = trusts_lines
-        """Whether the profile is known to be of this version of the file, whatever it quotes."""
-        self.kernels: dict[str, KernelDigest] = {}
-        self.others: list[str] = []
-        """A few of the other kernels that were seen."""
+    names: Collection[str]
+    trusts_lines: bool = False
+    """Whether the profile is known to be of this version of the file, whatever it quotes."""
+    kernels: dict[str, KernelDigest] = field(default_factory=dict)
+    others: list[str] = field(default_factory=list)
+    """A few of the other kernels that were seen."""
 
     def of(self, title: str, tool: str) -> KernelDigest | None:
         """A title may go on with the kernel's parameters, or with its launch's shape."""
         name = re.split(r"[(\[<]", title, maxsplit=1)[0].strip(' "')
-        if name in self._names:
+        if name in self.names:
             if name not in self.kernels:
                 self.kernels[name] = KernelDigest(tool)
             return self.kernels[name]
@@ -133,18 +134,16 @@ class Profiler(ABC):
     command: ClassVar[str]
     formats: ClassVar[str]
     """For an error's hint: which of its files can be read."""
+    table_head: ClassVar[re.Pattern[str]]
+    """Matches a line with which one of its tables begins."""
     stall_reasons: ClassVar[Mapping[str, tuple[str, str]]]
     """Each with the stage that can mend it, and what it means."""
     headlines: ClassVar[Mapping[str, tuple[str, ...]]]
     """For a kernel's summary: format strings, each with the counters that can fill it."""
 
     @abstractmethod
-    def starts_table(self, line: str) -> bool:
-        """Whether a table of this profiler's begins with the line."""
-
-    @abstractmethod
     def read_table(self, lines: Iterator[str], digest: Digest, source: SourceFile) -> None:
-        """Reads from such a line to the end of the file."""
+        """Reads from a table's first line to the end of the file."""
 
     @abstractmethod
     def is_own_file(self, path: Path) -> bool:

@@ -11,7 +11,6 @@ from typing import Any
 
 from xeforge._backends import GPUS, backend_for, catalogue
 from xeforge._backends.cpu.backend import CpuBackend
-from xeforge._backends.cpu.target import cpu_target
 from xeforge._core.errors import Fatal, InputError, UnsupportedGpu, WorkerError
 from xeforge._core.settings import Settings
 from xeforge._core.target import Selection, Target, VisibleGpu
@@ -100,7 +99,7 @@ def follow(
 def opencl_cpu(pool: Pool) -> Target:
     CpuBackend.require_runtime()
     try:
-        return cpu_target(_ask(pool, "xeforge._backends.cpu.opencl.attached"))
+        return catalogue.cpu_target(_ask(pool, "xeforge._backends.cpu.opencl.attached"))
     except WorkerError as error:
         hint = CpuBackend.repair_hint()
         raise InputError(f"the opencl device does not start: {error}", hint) from None

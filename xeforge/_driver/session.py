@@ -30,7 +30,7 @@ from xeforge._execution.workload.record import Workload
 from xeforge._execution.workload.variant import Setup, Variant
 from xeforge._passes import library
 from xeforge._passes.pattern import Pattern
-from xeforge._perf.profilers import files as profiles
+from xeforge._perf.profilers import summary as profiles
 from xeforge._perf.speed import SpeedComparator, labelled
 from xeforge._store import state
 from xeforge._worker import cluster

@@ -23,7 +23,7 @@ from xeforge._edit.block_survey import Survey, survey
 from xeforge._edit.editor import Editor
 from xeforge._passes.blocks.migration import migrate
 from xeforge._passes.rule import RewriteContext, rules
-from xeforge._perf.porting import lacks_block_pointers, static_errors, surplus_values
+from xeforge._perf.porting import static_errors, surplus_values
 
 IsSkipped = Callable[[str, str], bool]
 _FAILURES = (XeforgeError, RecursionError)
@@ -109,11 +109,11 @@ def port_statically(
     With `only_across_files`, only the block pointers that pass between files are rewritten.
     """
     ported = dict(texts)
-    if lacks_block_pointers(target) and any(MAKE in t for t in texts.values()):
+    if not target.has_block_pointers and any(MAKE in t for t in texts.values()):
         ported |= _block_pointers(texts, resolve, is_skipped, only_across_files)
     for path in () if only_across_files else texts:
         with contextlib.suppress(*_FAILURES):
-            if lacks_block_pointers(target) and "jit" in ported[path]:
+            if not target.has_block_pointers and "jit" in ported[path]:
                 ported[path] = _without_surplus(path, ported[path], is_skipped)
             if backend_for(target).needs_port and _MAY_NEED_RULES.search(ported[path]):
                 ported[path] = _for_intel(path, ported[path], target, is_skipped)

@@ -195,9 +195,9 @@ def _on_cpu(work: Work, used: Resources, target: Target) -> Array:
     return np.where(used.fits, waves * cycles / (target.clock_ghz * 1e3), np.inf)
 
 
-def streaming(moved: int, target: Target, c: Constants = FITTED) -> float:
+def streaming(moved: int, target: Target) -> float:
     """Microseconds for a kernel that only moves these bytes, as most of torch's do."""
-    return c.launch_us + moved / (target.bandwidth_gbs * c.dram_efficiency * 1e3)
+    return FITTED.launch_us + moved / (target.bandwidth_gbs * FITTED.dram_efficiency * 1e3)
 
 
 def predict(work: Work, used: Resources, target: Target, c: Constants = FITTED) -> Array:

@@ -255,10 +255,8 @@ def launch_for_profiler(
         launch = _launch(entry, call, position, config)
         _provide_allocator()
         run = partial(launches.with_options, launch, options) if options else launch.native
-        may_fail = (
-            contextlib.suppress(Exception) if number < len(trials) else contextlib.nullcontext()
-        )
-        with may_fail, launches.uncaught():
+        allowed = (Exception,) if number < len(trials) else ()
+        with contextlib.suppress(*allowed), launches.uncaught():
             timing.profile_call(run, _changed([launch]), GPUS[state.family].profiler().capture)
             count += 1
     return count

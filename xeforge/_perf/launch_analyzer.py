@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -20,8 +20,6 @@ from xeforge._perf import cost
 from xeforge._perf.work import traced
 from xeforge._worker.fleet import WorkerLost
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 _JOBS = "xeforge._perf.jobs."
 _TIMING_SECONDS = 600.0
 _CONTENDERS = 8
@@ -61,10 +59,8 @@ class LaunchAnalyzer:
         self._answers: dict[tuple[Any, ...], Any] = {}
         self._uses: dict[int, tuple[Call, list[Use]]] = {}
         self.backend = backend_for(self.target)
-
-    def each(self, function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
-        """Maps over the items in parallel, one on each worker."""
-        return self.variant.fleet.lanes.each(function, items)
+        self.each = variant.fleet.lanes.each
+        """Maps a function over items in parallel, one on each worker."""
 
     def _ask(self, job: str, operation: Operation, *args: Any) -> Any:
         ask = partial(self.variant.ask, _JOBS + job, operation.entry, *args)

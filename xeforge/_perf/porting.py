@@ -16,7 +16,7 @@ from xeforge._core.calls import Operation
 from xeforge._core.errors import XeforgeError
 from xeforge._core.evidence import Finding
 from xeforge._core.target import Target
-from xeforge._edit.block_survey import Line, survey
+from xeforge._edit.block_survey import Line
 from xeforge._perf.launch_analyzer import LaunchAnalyzer
 
 NOT_IN_VERSION = "not-in-version"
@@ -34,10 +34,6 @@ def lines_of(module: Module, operation: Operation, file: str) -> set[int]:
     if operation.entry.file == file:
         roots.append(operation.entry.function)
     return syntax.lines_of(module.needed_by(roots))
-
-
-def lacks_block_pointers(target: Target) -> bool:
-    return not target.has_block_pointers
 
 
 def _removed(module: Module, node: ast.AST) -> str:
@@ -71,25 +67,18 @@ def surplus_values(module: Module) -> Iterator[tuple[ast.Tuple, list[ast.expr]]]
                     yield whole, values[len(names) :]
 
 
-def _spellings(module: Module, target: Target) -> Iterator[Finding]:
-    version = target.triton
-    for each in backend_for(target).misspellings(module):
-        yield _error(each.id, each.line, each.message)
-    if target.has_block_pointers:
-        return
-    if _BLOCK_WORDS.search(module.text):
-        yield from _block_pointers(module, version)
-    for whole, _ in surplus_values(module):
-        message = f"Triton {version} refuses more values than there are names to take them"
-        yield _error("surplus-values", whole.lineno, message)
-
-
 def _as_read(module: Module, target: Target, working: Collection[int] = ()) -> list[Finding]:
     """On the `working` lines, which run on the target, a test for CUDA is no error."""
-    obstacles = backend_for(target).obstacles(module)
-    unmeant = [each for each in obstacles if not (each.may_be_meant and each.line in working)]
-    found = [_error(each.id, each.line, each.message) for each in unmeant]
-    return found + list(_spellings(module, target))
+    backend = backend_for(target)
+    obstacles = [o for o in backend.obstacles(module) if not (o.may_be_meant and o.line in working)]
+    obstacles += backend.misspellings(module)
+    found = [_error(each.id, each.line, each.message) for each in obstacles]
+    if target.has_block_pointers:
+        return found
+    if _BLOCK_WORDS.search(module.text):
+        found += _block_pointers(module, target.triton)
+    message = f"Triton {target.triton} refuses more values than there are names to take them"
+    return found + [_error("surplus-values", n.lineno, message) for n, _ in surplus_values(module)]
 
 
 def _unique(found: Sequence[Finding]) -> list[Finding]:
@@ -107,15 +96,9 @@ def with_reasons(findings: Iterable[Finding], reasons: Mapping[Line, str]) -> li
     ]
 
 
-def static_errors(module: Module, target: Target, *, is_ported: bool = False) -> list[Finding]:
-    """Those that reading alone shows: one for each id and line.
-
-    With `is_ported`, which takes longer, a block pointer's also says what kept it there.
-    """
-    found = _unique(_as_read(module, target))
-    if is_ported and any(finding.id == NOT_IN_VERSION for finding in found):
-        return with_reasons(found, survey({"": module}).reasons())
-    return found
+def static_errors(module: Module, target: Target) -> list[Finding]:
+    """Those that reading alone shows: one for each id and line."""
+    return _unique(_as_read(module, target))
 
 
 def _as_compiled(analyzer: LaunchAnalyzer, operation: Operation) -> Iterator[Finding]:

@@ -136,23 +136,20 @@ class SpeedComparator:
         except XeforgeError as error:
             raise analyzer.unmeasured(f"{operation.name} cannot be timed", error) from None
 
-    def _round(
-        self, sides: Sides, operation: Operation, call: Call, number: int
-    ) -> tuple[float, float]:
-        before, after = sides
-        # Taking turns to go first cancels any drift in the GPU's clock.
-        if number % 2 == 0:
-            return self.baseline(before, operation, call), self._time(after, operation, call)
-        new = self._time(after, operation, call)
-        return self.baseline(before, operation, call), new
-
     def _rounds(self, sides: Sides, operation: Operation, call: Call, count: int) -> Rounds:
+        before, after = sides
         rounds = []
         for number in range(count):
-            times = self._round(sides, operation, call, number)
-            if math.inf in times:
-                return [times] * count
-            rounds.append(times)
+            # Taking turns to go first cancels any drift in the GPU's clock.
+            if number % 2 == 0:
+                old = self.baseline(before, operation, call)
+                new = self._time(after, operation, call)
+            else:
+                new = self._time(after, operation, call)
+                old = self.baseline(before, operation, call)
+            if math.inf in (old, new):
+                return [(old, new)] * count
+            rounds.append((old, new))
         return rounds
 
     def _compare(

@@ -12,7 +12,6 @@ from typing import Any
 import torch
 
 from xeforge._backends import FAMILIES, ORIGIN, catalogue
-from xeforge._backends.cpu.target import cpu_target
 from xeforge._compat import wrappers
 from xeforge._core.errors import InputError, UnsupportedGpu
 from xeforge._core.target import Target
@@ -121,7 +120,7 @@ def of(
     if device not in (None, "interpreter", "opencl"):
         raise InputError(f"no {device} device is attached", "Use interpreter or opencl.")
     is_cpu = device == "opencl" and not named
-    target = cpu_target() if is_cpu else catalogue.named(named or _default(bundled))
+    target = catalogue.cpu_target() if is_cpu else catalogue.named(named or _default(bundled))
     has_own = wrappers.is_interpreted() or (wrappers.has_driver() and not device)
     where = CallTarget(target, device or "interpreter", is_emulated=not has_own)
     if where.is_emulated:

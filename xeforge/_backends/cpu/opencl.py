@@ -17,13 +17,13 @@ import numpy as np
 import psutil
 import torch
 
+from xeforge._backends import catalogue
 from xeforge._backends.cache import cached
-from xeforge._backends.cpu.target import cpu_target
 from xeforge._backends.intel import compiler, toolchain
 from xeforge._backends.intel.serialise import Spirv
 from xeforge._compat.driver import Deferred, OutOfResources
 from xeforge._compat.frontend import Specialised
-from xeforge._core.errors import CannotRun, XeforgeError, describe
+from xeforge._core.errors import CannotRun, describe
 from xeforge._core.evidence import CompileFacts
 from xeforge._core.target import Target
 
@@ -44,7 +44,7 @@ def _runtime() -> tuple[Any, Any, Any]:
     part = toolchain.RUNTIME
     os.environ["OCL_ICD_VENDORS"] = str(part.folder / "vendors")
     # With no matrix units, operands pass through local memory, of which the default is 32 KiB.
-    local = cpu_target().shared_per_block
+    local = catalogue.cpu_target().shared_per_block
     os.environ["CL_CONFIG_CPU_FORCE_LOCAL_MEM_SIZE"] = f"{local >> 10}KB"
     os.environ["PYOPENCL_NO_CACHE"] = "1"
     sys.path.append(str(part.packages))
@@ -102,7 +102,7 @@ def load(specialised: Specialised) -> tuple[Spirv, Any]:
     loaded = specialised.compiled_elsewhere
     if (key := specialised.key()) not in loaded:
         specialised.lower()  # What the user's own Triton refuses raises that Triton's error.
-        cpu = cpu_target()
+        cpu = catalogue.cpu_target()
         try:
             spirv = compiler.compile_spirv(specialised, cpu)
             if spirv.shared_bytes > cpu.shared_per_block:
@@ -111,7 +111,7 @@ def load(specialised: Specialised) -> tuple[Spirv, Any]:
         except OutOfResources:
             raise
         except Exception as error:
-            cause = error.message if isinstance(error, XeforgeError) else describe(error)
+            cause = describe(error)
             raise CannotRun(f"Intel's Triton {toolchain.TRITON} cannot build it: {cause}") from None
     result: tuple[Spirv, Any] = loaded[key]
     return result

@@ -14,13 +14,8 @@ from typing import Any
 import triton.language as tl
 from triton.language import core, semantic
 
-_fuses_transposes = False
-
-
-def fuse_transposes(wanted: bool) -> None:
-    """Newer compilers read a block transposed if `tl.trans` follows. This does the same."""
-    global _fuses_transposes
-    _fuses_transposes = wanted
+fuses_transposes = False
+"""Whether to read a block transposed if `tl.trans` follows, as newer compilers do."""
 
 
 def _plain(value: Any) -> Any:
@@ -78,7 +73,7 @@ def _load(descriptor: Any, offsets: Any, _builder: Any = None) -> Any:
         return tl.load(_at(descriptor, starts, direction, _builder), **padded, _builder=_builder)
 
     tile = load(1)
-    if _fuses_transposes and len(starts) == 2 and hasattr(descriptor, "parts"):
+    if fuses_transposes and len(starts) == 2 and hasattr(descriptor, "parts"):
         tile.transposed = lambda: load(-1)
     return tile
 

@@ -87,7 +87,7 @@ def compile_spirv(
     kernel: SerialisedKernel, properties: Mapping[str, Any], warp_size: int, adapt: bool
 ) -> Spirv:
     _prepare()
-    backports.fuse_transposes(properties["has_subgroup_2d_block_io"])
+    backports.fuses_transposes = properties["has_subgroup_2d_block_io"]
     unpacker = _Unpacker(kernel)
     constexprs = {path: unpacker.value(value) for path, value in kernel.constexprs.items()}
     source = ASTSource(unpacker.function(0), kernel.signature, constexprs, kernel.attributes)

@@ -49,7 +49,7 @@ def specialise(
     kernel: Any, arguments: Mapping[str, Any], config: Config, target: Target
 ) -> Specialised:
     """With NVIDIA's front end, which every Triton has."""
-    return nvidia.specialise(kernel, arguments, config, target, _own_options())
+    return Specialised(kernel, arguments, config, nvidia.triton_target(target), _own_options())
 
 
 @cache

@@ -153,11 +153,9 @@ def _place(kernel: KernelDigest, lines: dict[int, int]) -> bool:
 class Unitrace(Profiler):
     name = command = TOOL
     formats = "the file that unitrace writes for -q, -k or --stall-sampling"
+    table_head = HEADS
     stall_reasons = _STALL_REASONS
     headlines = _HEADLINES
-
-    def starts_table(self, line: str) -> bool:
-        return bool(HEADS.match(line))
 
     def read_table(self, lines: Iterator[str], digest: Digest, source: SourceFile) -> None:
         _Reader(digest).read(lines)

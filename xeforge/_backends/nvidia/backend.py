@@ -170,8 +170,9 @@ class NvidiaBackend(GpuBackend):
         self, kernel: Any, arguments: Mapping[str, Any], options: Mapping[str, Any]
     ) -> Specialised:
         from xeforge._backends.nvidia import compiler
+        from xeforge._compat.frontend import Specialised
 
-        return compiler.specialise(kernel, arguments, options, self.target)
+        return Specialised(kernel, arguments, options, compiler.triton_target(self.target))
 
     def install_fake_driver(self, family: Callable[[], str], benchmark: Callable[..., Any]) -> None:
         from xeforge._backends.nvidia import compiler

@@ -6,9 +6,7 @@ import re
 import struct
 import subprocess
 import tempfile
-from collections.abc import Collection, Mapping
 from functools import cache
-from typing import Any
 
 import triton
 from triton._C.libtriton import ir as mlir
@@ -33,16 +31,6 @@ _COPY = re.compile(r"\bcp\.async\.c[ag]\.shared\.global[^;]*\],\s*(0x[0-9a-f]+|\
 def triton_target(target: Target) -> TritonTarget:
     # The IR is the same for every vendor, so this front end also serves other vendors' GPUs.
     return "cuda", target.arch or 90, target.warp_size
-
-
-def specialise(
-    kernel: Any,
-    arguments: Mapping[str, Any],
-    options: Mapping[str, Any],
-    target: Target,
-    ignored: Collection[str] = (),
-) -> Specialised:
-    return Specialised(kernel, arguments, options, triton_target(target), ignored)
 
 
 def on_chip_memory(specialised: Specialised) -> tuple[int, int]:

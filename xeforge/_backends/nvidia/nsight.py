@@ -255,11 +255,9 @@ class NsightCompute(Profiler):
     name = TOOL
     command = "ncu"
     formats = "the output of `ncu --csv`, an .ncu-rep"
+    table_head = HEADS
     stall_reasons = _STALL_REASONS
     headlines = _HEADLINES
-
-    def starts_table(self, line: str) -> bool:
-        return bool(HEADS.match(line))
 
     def read_table(self, lines: Iterator[str], digest: Digest, source: SourceFile) -> None:
         first = next(lines)

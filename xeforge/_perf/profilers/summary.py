@@ -1,16 +1,22 @@
-"""Turns a digest into a few findings, short enough for a prompt."""
+"""Reads the user's profiles, and sums them up in a few findings, short enough for a prompt."""
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 
-from xeforge._analysis.index import Module
-from xeforge._backends.profiler import TIME, UNPLACED, KernelDigest
+from xeforge._analysis.files import SourceFile
+from xeforge._analysis.index import Module, index
+from xeforge._backends import GPUS
+from xeforge._backends.profiler import TIME, UNPLACED, Digest, KernelDigest, read_lines
+from xeforge._core.errors import InputError
 from xeforge._core.evidence import Finding
 from xeforge._perf.profilers import counter_selection
-from xeforge._perf.profilers.files import PROFILERS
 
+PROFILERS = [backend.profiler() for backend in GPUS.values()]
+_FORMATS = f"Give {', or '.join(profiler.formats for profiler in PROFILERS)}."
 MOST_BYTES = 5000
 """Of all messages. It leaves room below 6 kB for what is printed around them."""
 DOMINANT = 0.3
@@ -22,13 +28,34 @@ REASONS = {name: each for tool in PROFILERS for name, each in tool.stall_reasons
 _BY_NAME = {profiler.name: profiler for profiler in PROFILERS}
 
 
+def _read_table(path: Path, digest: Digest, source: SourceFile) -> None:
+    lines = read_lines(path)
+    for line in lines:
+        for profiler in PROFILERS:
+            if profiler.table_head.match(line):
+                return profiler.read_table(itertools.chain([line], lines), digest, source)
+    raise InputError(f"{path} holds no table of a profiler's", _FORMATS)
+
+
+def read(paths: Sequence[Path], source: SourceFile) -> Digest:
+    digest = Digest(index(source.text).kernels)
+    for path in paths:
+        if not any(profiler.is_own_file(path) for profiler in PROFILERS):
+            _read_table(path, digest, source)
+    for profiler in PROFILERS:
+        profiler.read_files(list(filter(profiler.is_own_file, paths)), digest, source)
+    if paths and not digest.kernels:
+        hint = f"It has: {', '.join(digest.others)}" if digest.others else _FORMATS
+        raise InputError(f"the profile has no kernel of {source.shown}", hint)
+    return digest
+
+
 def _by_line(kernel: KernelDigest) -> dict[int, Counter[str]]:
     lines = dict(kernel.lines)
     lines[UNPLACED] = sum(kernel.offsets.values(), Counter(lines.get(UNPLACED)))
     if not any(samples.total() for samples in lines.values()):
-        named = (
-            (_BY_NAME[kernel.tool].stall_reason(name), value) for name, value in kernel.last.items()
-        )
+        reason_of = _BY_NAME[kernel.tool].stall_reason
+        named = ((reason_of(name), value) for name, value in kernel.last.items())
         lines[UNPLACED] = Counter({reason: int(value) for reason, value in named if reason})
     return lines
 

@@ -104,7 +104,7 @@ def put(counters: dict[str, float], name: str, value: float | None) -> None:
         counters[name[:120]] = value
 
 
-@dataclass
+@dataclass(eq=False)
 class Digest:
     """What is kept of a profile of one file. Its size follows the kernels', not the trace's."""
 

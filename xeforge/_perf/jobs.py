@@ -198,9 +198,8 @@ def compile_launch(entry: Entry, call: Call, position: int, config: Config) -> C
 
 
 def _changed(found: list[Launch]) -> list[torch.Tensor]:
-    return [
-        tensor.data for launch in found for tensor in _prepare(launch).read_and_written().values()
-    ]
+    changed = (_prepare(launch).read_and_written() for launch in found)
+    return [tensor.data for each in changed for tensor in each.values()]
 
 
 @contextlib.contextmanager

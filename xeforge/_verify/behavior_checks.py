@@ -34,11 +34,10 @@ def _form(tensor: TensorResult) -> dict[str, object]:
 
 def _form_problem(path: str, expected: object, actual: object) -> str:
     if isinstance(expected, TensorResult) and isinstance(actual, TensorResult):
-        for (what, theirs), ours in zip(
-            _form(expected).items(), _form(actual).values(), strict=True
-        ):
-            if ours != theirs:
-                return f"{path} has {what} {ours}, where the original has {what} {theirs}"
+        form = _form(actual)
+        for what, theirs in _form(expected).items():
+            if form[what] != theirs:
+                return f"{path} has {what} {form[what]}, where the original has {what} {theirs}"
         return ""
     if isinstance(expected, TensorResult) or isinstance(actual, TensorResult):
         return f"{path} is a tensor on one side only"
@@ -57,10 +56,10 @@ def layout_problem(reference: Outcome, got: Outcome) -> str:
     for path in sorted(reference.values.keys() ^ got.values.keys()):
         if path.startswith("result") or path in reference.values:
             return f"{path} is {'missing' if path in reference.values else 'new'}"
-    found = (
-        _form_problem(path, value, got.values[path]) for path, value in reference.values.items()
-    )
-    return next(filter(None, found), "")
+    for path, value in reference.values.items():
+        if problem := _form_problem(path, value, got.values[path]):
+            return problem
+    return ""
 
 
 def _hazards(reference: Outcome, got: Outcome) -> Iterator[str]:

@@ -150,8 +150,7 @@ def unverified_edit(
         return f"the edit at line {branch.line} is not verified: its branch never ran"
     # A port reaches the branches for its new GPU, which the original could not.
     kept = _outlines(edited) if edited is not None else set()
-    if branch := _without_match(
-        [b for b in original if (b.condition, b.code) not in kept], candidate
-    ):
+    changed = [b for b in original if (b.condition, b.code) not in kept]
+    if branch := _without_match(changed, candidate):
         return f"the original's branch at line {branch.line} never ran, and the candidate lacks it"
     return ""

@@ -105,9 +105,8 @@ class Comparer:
         run = replace(run, platform=run.platform or self.platform(candidate))
         got = candidate.run(self.reference.operation.entry, trial.case, run)
         if got.unknown:
-            raise CheckFailed(
-                Status.UNKNOWN, f"the candidate cannot be run: {got.unknown}", trial.case
-            )
+            reason = f"the candidate cannot be run: {got.unknown}"
+            raise CheckFailed(Status.UNKNOWN, reason, trial.case)
         if got.configs > 1 and got.error.startswith(behavior_checks.PASSED_OVER) and not run.tune:
             return got
         if problem := self._problem(trial, got, candidate in self.prepared):

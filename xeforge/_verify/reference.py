@@ -87,20 +87,17 @@ class Reference:
         self._made: list[Trial] = []
         self._making = self._make()
 
-    def _replay(self, case: Case, run: Run) -> Outcome:
-        run = replace(run, platform=run.platform or self.original.platform(self.operation))
-        return self.original.run(self.operation.entry, case, run)
-
     def _explore(self, case: Case, run: Run) -> Outcome:
         """A hint that is false only far from the recorded calls excuses no other."""
-        outcome = self._replay(case, run)
+        run = replace(run, platform=run.platform or self.original.platform(self.operation))
+        outcome = self.original.run(self.operation.entry, case, run)
         return replace(outcome, false_hint=self._false_hint or outcome.false_hint)
 
     def run(self, case: Case, run: Run) -> Outcome:
-        outcome = self._replay(case, run)
+        outcome = self._explore(case, run)
         # An original whose hints fail at some sizes cannot hold a candidate's to more.
-        self._false_hint = self._false_hint or outcome.false_hint
-        return replace(outcome, false_hint=self._false_hint)
+        self._false_hint = outcome.false_hint
+        return outcome
 
     def trials(self) -> Iterator[Trial]:
         for position in itertools.count():

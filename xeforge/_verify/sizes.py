@@ -142,9 +142,8 @@ class _Learner:
         for base in (size for size in groups if 1 < size <= value and value % size == 0):
             multiples = [size for size in groups if size > base and size % base == 0]
             if len(multiples) > 1 or (multiples and base == value):
-                yield Dim(
-                    base, tuple(groups[base]), tuple(p for size in multiples for p in groups[size])
-                )
+                scaled = tuple(place for size in multiples for place in groups[size])
+                yield Dim(base, tuple(groups[base]), scaled)
 
     def _rounded(self, value: int) -> tuple[SizeSite, ...]:
         """Integers such as a block size that a forward pass worked out and handed on."""
@@ -274,10 +273,8 @@ class _Learner:
     def _parts(self, dim: Dim) -> Iterator[tuple[SizeSite, ...]]:
         dimensions = [place for place in dim.places if place[1] != SCALAR]
         scalars = [place for place in dim.places if place[1] == SCALAR]
-        by_axis = [
-            tuple(p for p in dimensions if p[1] == axis)
-            for axis in sorted({a for _, a in dimensions})
-        ]
+        axes = sorted({axis for _, axis in dimensions})
+        by_axis = [tuple(place for place in dimensions if place[1] == axis) for axis in axes]
         subsets = [*by_axis, *((p,) for p in dimensions), *itertools.combinations(dimensions, 2)]
         for subset in dict.fromkeys(subsets):
             for extra in [(scalar,) for scalar in scalars] + [()]:

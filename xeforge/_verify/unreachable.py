@@ -160,9 +160,8 @@ class _Prover:
         """The only one that the original runs on, if there is only one."""
         if theirs and self._entry:
             pairs = zip(parameters(theirs), parameters(self._entry), strict=False)
-            self._read(
-                Flow(original, theirs), {old.arg for old, new in pairs if old.arg != new.arg}
-            )
+            renamed = {old.arg for old, new in pairs if old.arg != new.arg}
+            self._read(Flow(original, theirs), renamed)
         if reference.original.platform(reference.operation) and not reference.on_origin:
             self._vendor = target.family
 
@@ -183,8 +182,10 @@ class _Prover:
         if isinstance(test, ast.BoolOp):
             decisive = isinstance(test.op, ast.Or)
             truths = {self._truth(value, flow, line) for value in test.values}
-            if decisive in truths or truths == {not decisive}:
-                truth = decisive if decisive in truths else not decisive
+            if decisive in truths:
+                truth = decisive
+            elif None not in truths:
+                truth = not decisive
         elif self._vendor and (vendor := _vendor_asked(test)):
             # A machine may have both, whichever the tensors are on.
             is_machine = "is_available" in ast.unparse(test)

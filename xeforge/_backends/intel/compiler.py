@@ -100,15 +100,15 @@ def too_many_warps(specialised: Specialised, target: Target) -> str:
     return _misfit(specialised.num_warps, min(target.sub_groups), 0, specialised.options, target)
 
 
-def _allocate(spirv: Spirv, config: Config, device: str) -> ocloc.Allocation | None:
-    """Allocates registers in the mode that the driver would end up with."""
+def _allocate(spirv: Spirv, config: Config, device: str) -> tuple[int, int | None]:
+    """The registers and the spilled bytes, in the mode that the driver would end up with."""
     if not options.has_large_registers(config):
-        small = ocloc.allocate(spirv.binary, device, options.SMALL_REGISTERS)
+        spills = ocloc.spill_bytes(spirv.binary, device, options.SMALL_REGISTERS)
         fits_large = spirv.num_warps <= options.MOST_LARGE_WARPS
-        spills_much = small and small.spill_bytes > options.TOLERATED_SPILL
+        spills_much = spills is not None and spills > options.TOLERATED_SPILL
         if not (spills_much and fits_large and options.leaves_registers_open(config)):
-            return small
-    return ocloc.allocate(spirv.binary, device, options.LARGE_REGISTERS)
+            return options.SMALL_REGISTERS, spills
+    return options.LARGE_REGISTERS, ocloc.spill_bytes(spirv.binary, device, options.LARGE_REGISTERS)
 
 
 def _facts(spirv: Spirv, config: Config, target: Target, version: str) -> CompileFacts:
@@ -126,14 +126,14 @@ def _facts(spirv: Spirv, config: Config, target: Target, version: str) -> Compil
     if facts.problem or not device:
         return facts
     try:
-        allocation = _allocate(spirv, config, device)
+        registers, spills = _allocate(spirv, config, device)
     except XeforgeError as error:
         return replace(facts, problem=f"ocloc cannot build it ({error})", compiles=False)
-    if allocation is None:
+    if spills is None:
         return facts
-    if allocation.spill_bytes > _SCRATCH_BYTES:
+    if spills > _SCRATCH_BYTES:
         facts = replace(facts, problem="its spills overflow the scratch space")
-    return replace(facts, registers=allocation.registers, spill_bytes=allocation.spill_bytes)
+    return replace(facts, registers=registers, spill_bytes=spills)
 
 
 def _failed(version: str, error: Exception) -> CompileFacts:

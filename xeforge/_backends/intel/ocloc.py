@@ -6,7 +6,6 @@ import re
 import shutil
 import subprocess
 import tempfile
-from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
@@ -17,13 +16,6 @@ from xeforge._core.target import Target
 
 _SECONDS = 60
 _CALLS = "has_stack_calls"
-
-
-@dataclass(frozen=True)
-class Allocation:
-    registers: int
-    spill_bytes: int
-    """For each hardware thread, which is one warp."""
 
 
 def _run(*arguments: str, source: bytes = b"") -> tuple[int, str]:
@@ -74,10 +66,10 @@ def device_for(target: Target) -> str:
     return next(filter(_knows, target.architectures), "") if version() else ""
 
 
-def allocate(spirv: bytes, device: str, registers: int) -> Allocation | None:
-    """None if the kernel calls something that ocloc lacks, since it then hides its spills.
+def spill_bytes(spirv: bytes, device: str, registers: int) -> int | None:
+    """For each hardware thread, which is one warp. Raises if it cannot be built for the device.
 
-    Raises if the kernel cannot be built for the device.
+    None if the kernel calls something that ocloc lacks, since it then hides its spills.
     """
     command = ["compile", "-file", "kernel", "-spirv_input", "-device", device, "--format", "zebin"]
     if registers == LARGE_REGISTERS:
@@ -91,4 +83,4 @@ def allocate(spirv: bytes, device: str, registers: int) -> Allocation | None:
     # A build that spills is tried again with other heuristics, and the last figure holds.
     spills = re.findall(r"spilled around (\d+)", output)
     register_bytes = 32 if device.startswith("acm") else 64
-    return Allocation(registers, register_bytes * int(spills[-1]) if spills else 0)
+    return register_bytes * int(spills[-1]) if spills else 0

@@ -133,7 +133,7 @@ class SteeredCode:
     """None for the original, whose outcomes are the trials' own."""
     seen: dict[Trial, list[Outcome]] = field(default_factory=dict)
     """What it did on each trial so far, with each config."""
-    lacks_branch: Callable[[], bool] = bool
+    lacks_branch: Callable[[], bool] = lambda: False
     """Whether one that some call may take has not run yet. Only that is worth a slow trial."""
     steps: int = 0
     spent: float = 0.0

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 from xeforge._analysis.flow import Flow
@@ -59,6 +59,7 @@ class SourceFacts:
         )
         """Whether the launcher and the kernels are all in the module."""
         self.words = {word for function in self.functions for word in mentioned(function)}
+        self._nodes = [node for function in self.functions for node in ast.walk(function)]
         self._same: dict[str, set[str]] = defaultdict(set)
         self._values: dict[str, list[Any]] = defaultdict(list)
         self._inspected: set[str] = set()
@@ -233,17 +234,15 @@ class SourceFacts:
 
     def selects(self) -> bool:
         """Whether it takes a maximum, a minimum or an exponential of data, as masks rely on."""
-        nodes = (node for function in self.functions for node in ast.walk(function))
         # Python's own `min` and `max` work on indices and sizes.
-        called = (n.func for n in nodes if isinstance(n, ast.Call))
+        called = (n.func for n in self._nodes if isinstance(n, ast.Call))
         names = (_name(f) for f in called if getattr(f, "id", "") not in ("min", "max"))
         return not self.sees_all or any(re.search("max|min|exp(?!and)|sort|topk", n) for n in names)
 
     def has_float_arithmetic(self) -> bool:
-        nodes: Sequence[ast.AST] = [n for function in self.functions for n in ast.walk(function)]
         return self.mentions(r"float|half|exp|log|sqrt|sigmoid|dot|tanh|erf|sin|cos|rand") or any(
             isinstance(node, ast.Div)
             or (isinstance(node, ast.Assign) and ast.unparse(node.value) == "0.0")
             or (type(value := getattr(node, "value", 0)) is float and value)
-            for node in nodes
+            for node in self._nodes
         )

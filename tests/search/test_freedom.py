@@ -24,7 +24,7 @@ def launch(x, M, N, ctx=None, size=64):
 GRID = 'lambda meta: (triton.cdiv(M, meta["BM"]), triton.cdiv(N, meta["BN"]))'
 
 
-def tuned(module, found, *configs, key=(), restore=()):
+def tuned(found, *configs, key=(), restore=()):
     tuner = writeback.Autotuner(configs, key, restore, ["M >= 256"], [[]], inherits=True)
     return writeback.with_autotune(found, tuner)
 
@@ -86,9 +86,9 @@ def analyse():
     ],
 )
 def test_a_hard_coded_grid_comes_to_follow_its_tiles(analyse, before, after):
-    module, found = analyse(before, above="import math\n")
+    _, found = analyse(before, above="import math\n")
     assert found.tiles == ["BM", "BN"] and "D" in found.pinned
-    launcher = textwrap.dedent(tuned(module, found).partition("size=64):\n")[2]).strip()
+    launcher = textwrap.dedent(tuned(found).partition("size=64):\n")[2]).strip()
     launcher = launcher.replace("kernel = k_tuned[int(M >= 256)]\n", "")
     assert re.sub(r"kernel|k_tuned\[int\(M >= 256\)\]", "k", launcher) == after
 
@@ -112,15 +112,15 @@ def test_a_constant_that_carries_meaning_is_pinned(analyse, setting, reason):
 
 
 def test_an_option_that_the_launcher_computes_is_left_to_it(analyse):
-    module, found = analyse("k[(triton.cdiv(M, 64), 1)](x, M, N, 64, 64, num_warps=M // 8)")
-    text = tuned(module, found)
+    _, found = analyse("k[(triton.cdiv(M, 64), 1)](x, M, N, 64, 64, num_warps=M // 8)")
+    text = tuned(found)
     assert '{"BM": 64}, num_warps=None, num_stages=3' in text and "BN=64, num_warps=M // 8)" in text
 
 
 def test_a_launch_that_cannot_be_tuned_is_left_as_it_is(analyse):
     launch = "k[(triton.cdiv(M, 64), 1)](x, M, N, 64, 64)"
     unused = f"def unused(x, M, N):\n    {launch}\n"
-    text = tuned(*analyse(f"{launch}\nk.warmup(x)", above=unused))
+    text = tuned(analyse(f"{launch}\nk.warmup(x)", above=unused)[1])
     assert unused + KERNEL.partition("def launch")[0] in text and text.count(launch) == 1
     assert [site.kernel for site in index(text).sites] == ["k", "k"]
     assert "container" in analyse("k[(1, 1)](x, M, N, **ctx)")[1].blocked
@@ -132,8 +132,8 @@ def test_a_launch_that_cannot_be_tuned_is_left_as_it_is(analyse):
 )
 def test_an_autotuner_goes_above_only_the_heuristics_that_need_it(analyse, source, made):
     above = f'@triton.heuristics({{"D": lambda args: args["{source}"]}})'
-    module, found = analyse("k[(triton.cdiv(M, 64), 1)](x, M, N, 64, 64)", above)
-    assert made in tuned(module, found)
+    _, found = analyse("k[(triton.cdiv(M, 64), 1)](x, M, N, 64, 64)", above)
+    assert made in tuned(found)
     assert found.supplied == (["D"] if source == "M" else [])
 
 
@@ -154,13 +154,14 @@ CONFIG = 'triton.Config({"BM": 16, "BN": 16})'
         (f"ALL = [{CONFIG}]\nif is_hopper:\n    ALL.pop()\n@triton.autotune(ALL, key=[])", True),
         (f"@triton.autotune([{CONFIG}], key=[], prune_configs_by=prune)", True),
         ("import json\n@triton.autotune(json.load(f), key=[])", True),
+        (f"TUNING = dict(configs=[{CONFIG}], key=[])\n@triton.autotune(**TUNING)", True),
     ],
 )
 def test_an_authors_list_is_copied_and_extended_unless_it_is_restricted(analyse, above, restricted):
     module, found = analyse(f"k[{GRID}](x, M, N)", above, ({"BM": 16, "BN": 16, "num_warps": 4},))
     assert bool(found.blocked) == restricted
     if not restricted:
-        text = tuned(module, found, {"BM": 32, "BN": 64}, restore=["x"])
+        text = tuned(found, {"BM": 32, "BN": 64}, restore=["x"])
         assert text.startswith(module.text.partition("def launch")[0])
         assert "*k.configs," in text and "tune_k(k.fn)" in text
         assert 'triton.Config({"BM": 32, "BN": 64})' in text and 'restore_value=["x"]' in text
@@ -169,8 +170,8 @@ def test_an_authors_list_is_copied_and_extended_unless_it_is_restricted(analyse,
 def test_new_configs_keep_the_authors_register_mode(analyse):
     own = {"BM": 64, "BN": 64, "grf_mode": "auto"}
     above = f"@triton.autotune([triton.Config({own})], key=[])"
-    module, found = analyse(f"k[{GRID}](x, M, N)", above, (own,), "b580")
-    text = tuned(module, found, {**found.original, "BM": 32})
+    _, found = analyse(f"k[{GRID}](x, M, N)", above, (own,), "b580")
+    text = tuned(found, {**found.original, "BM": 32})
     assert text.count("grf_mode") == 2 and '"grf_mode": "auto"' in text
 
 

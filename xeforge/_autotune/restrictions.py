@@ -50,11 +50,13 @@ def _is_choice(node: ast.AST) -> bool:
 
 def on_configs(module: Module, autotune: ast.Call) -> str:
     """Why an autotuner's own list of configs must stay as it is, if it must."""
+    if (configs := tuned_objects.arguments(autotune).get("configs")) is None:
+        return "its autotuner unpacks its configs from a container"
     ours = [s for s in module.tree.body if any(gpu.is_switch(module, s) for gpu in GPUS.values())]
     flow = Flow(module, module.tree)
     for name in bound_by(ours):
         del flow.bindings[name]
-    nodes = flow.behind(tuned_objects.arguments(autotune)["configs"])
+    nodes = flow.behind(configs)
     names = {node.id for node in nodes if isinstance(node, ast.Name)}
     imports = [module.imports[name] for name in names & set(module.imports)]
     if "open" in names or any(not each.startswith(("triton", "itertools")) for each in imports):
@@ -84,7 +86,7 @@ def fixed_nodes(module: Module, name: str) -> dict[ast.AST, str]:
     if autotune and (autotune.args or autotune.keywords) and (why := on_configs(module, autotune)):
         given = [each.value for each in autotune.keywords if each.arg != "key"]
         sources = module.needed_by(module.named({name}))
-        names = loaded(tuned_objects.arguments(autotune)["configs"])
+        names = loaded(tuned_objects.arguments(autotune).get("configs", autotune))
         builders = [s for s in sources if _builds(s, names)]
         found |= dict.fromkeys((*autotune.args[:1], *given, *builders), why)
     settings = {*constexprs(module.kernels[name]), *LAUNCH_OPTIONS}

@@ -12,7 +12,7 @@ from decorated import HELPER, KERNEL, is_right
 from support import write
 from xeforge._analysis import origins
 from xeforge._compat import wrappers
-from xeforge._core.results import Edit, Patch
+from xeforge._core.results import Edit, ModelPatch
 from xeforge._execution import gpu
 from xeforge._runtime import call_target, patching
 from xeforge._store import bundles
@@ -98,5 +98,5 @@ def test_a_models_patch_applies(attach, monkeypatch, tmp_path):
     module.TILE = 32
     monkeypatch.setitem(sys.modules, module.__name__, module)
     edit = Edit(module.__name__, {"": origins.digest(module.__file__)}, "TILE = 64\n")
-    patching.apply([Patch("Model", "nvidia-l40s", wrappers.VERSION, [edit])])
+    patching.apply([ModelPatch("Model", "nvidia-l40s", wrappers.VERSION, [edit])])
     assert module.TILE == 64

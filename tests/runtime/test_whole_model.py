@@ -15,7 +15,7 @@ from support import write
 from xeforge._analysis import origins
 from xeforge._compat import wrappers
 from xeforge._core.errors import InputError
-from xeforge._core.results import Edit, Patch
+from xeforge._core.results import Edit, ModelPatch
 from xeforge._runtime import patching
 from xeforge._runtime.model_export import ExportedModel, trial_run
 from xeforge._store import bundles
@@ -70,7 +70,7 @@ def patch_of(*changes, target="h100"):
             assert old in text
             text = text.replace(old, new)
         edits.append(Edit(module.__name__, {"": origins.digest(module.__file__)}, text))
-    return Patch("Model", target, wrappers.VERSION, edits)
+    return ModelPatch("Model", target, wrappers.VERSION, edits)
 
 
 def test_a_model_is_tuned_and_left_as_it_was_until_its_bundle_is_applied(modules, spy, tmp_path):
@@ -202,13 +202,13 @@ def test_what_a_notebook_defines_is_copied_for_the_workers_and_patched_in_place(
     assert "def scale_four" in text and "unrelated" not in text and "Net()" not in text
     assert "# xeforge: skip\nclass Inner" in text
     edits, _ = packed.edits({str(path): text.replace("return out", "return out + 1")})
-    patching.apply([Patch("Net", "h100", wrappers.VERSION, edits)])
+    patching.apply([ModelPatch("Net", "h100", wrappers.VERSION, edits)])
     assert net(x).sum() == 30
 
     define(HELPER.replace("x * 2", "x * 4"), into=notebook)
     patching._applied.clear()
     with pytest.warns(xeforge.TuningWarning, match="it is stale"):
-        patching.apply([Patch("Net", "h100", wrappers.VERSION, edits)])
+        patching.apply([ModelPatch("Net", "h100", wrappers.VERSION, edits)])
 
 
 def test_the_backward_pass_is_seen_on_request_and_leaves_no_gradient(define, tmp_path):

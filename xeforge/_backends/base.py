@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from xeforge._compat.frontend import Specialised
     from xeforge._core.calls import Array, Config
     from xeforge._core.evidence import CompileFacts, Finding, Profile
-    from xeforge._core.reports import Check
+    from xeforge._core.reports import CheckResult
     from xeforge._core.work import Resources, Work
     from xeforge._edit.editor import Editor
 
@@ -323,7 +323,7 @@ class GpuBackend(Backend):
         """The reader of this vendor's profiler."""
 
     @classmethod
-    def toolchain_checks(cls, torch_version: str) -> Iterator[Check]:
+    def toolchain_checks(cls, torch_version: str) -> Iterator[CheckResult]:
         """For `doctor`: whether each of the vendor's own packages and tools is installed."""
         yield from ()
 

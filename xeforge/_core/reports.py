@@ -206,7 +206,7 @@ class Explanation:
 
 
 @dataclass(frozen=True)
-class Check:
+class CheckResult:
     """One thing that `doctor` looked at."""
 
     section: str
@@ -216,7 +216,7 @@ class Check:
     remedy: str = ""
 
     @classmethod
-    def installed(cls, name: str, state: str, remedy: str, ok: bool = True) -> Check:
+    def installed(cls, name: str, state: str, remedy: str, ok: bool = True) -> CheckResult:
         """For a package or a tool, which is missing if it has no `state`."""
         ok = ok and bool(state)
         return cls("installed", name, ok, state or "missing", "" if ok else remedy)

@@ -104,7 +104,7 @@ class Edit:
 
 
 @dataclass(frozen=True)
-class Patch:
+class ModelPatch:
     """New code for a user's model, outside any decorator. It applies whole or not at all."""
 
     name: str

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from xeforge._analysis import origins
 from xeforge._core.errors import InputError, XeforgeError
-from xeforge._core.results import Key, Patch, Result
+from xeforge._core.results import Key, ModelPatch, Result
 from xeforge._edit import outputs
 from xeforge._store import bundles, saved_calls, state
 from xeforge._store.results import Results
@@ -142,14 +142,14 @@ def staleness(
         if each.is_format_1
     ]
     version = _release(triton)
-    entries: list[Result | Patch] = [*results, *patches]
+    entries: list[Result | ModelPatch] = [*results, *patches]
     for each in entries:
         if moved := origins.changed(each.origins):
             file = os.path.relpath(moved.file)
             problems.append(f"{each.name}: {moved.name or 'the code'} has changed in {file}")
         elif not each.origins:
             progress(f"{each.name} was defined in no file, so its source is not checked")
-    places: list[Key | Patch] = [*(result.key for result in results), *patches]
+    places: list[Key | ModelPatch] = [*(result.key for result in results), *patches]
     if version and version not in (versions := {place.triton for place in places}):
         problems.append(f"it is for Triton {', '.join(sorted(versions))}, and not for {version}")
     held = sorted({place.target for place in places})

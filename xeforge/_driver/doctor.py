@@ -11,7 +11,7 @@ from importlib import metadata
 from xeforge._backends import GPUS, ORIGIN, TRITON_PACKAGES, backend_for, catalogue
 from xeforge._backends.cpu.backend import CpuBackend
 from xeforge._core.errors import XeforgeError
-from xeforge._core.reports import Check
+from xeforge._core.reports import CheckResult
 from xeforge._core.target import Target
 from xeforge._core.triton_versions import CURRENT_TRITON, release
 from xeforge._driver import machine
@@ -46,8 +46,8 @@ def _failure(pool: Pool, job: str, *args: object) -> str:
         return error.message
 
 
-def _installed() -> Iterator[Check]:
-    check = Check.installed
+def _installed() -> Iterator[CheckResult]:
+    check = CheckResult.installed
     torch = _version("torch")
     triton = _version(*TRITON_PACKAGES)
     yield check("python", f"{sys.version.split()[0]} ({sys.executable})", "")
@@ -58,10 +58,12 @@ def _installed() -> Iterator[Check]:
         yield from backend.toolchain_checks(torch)
 
 
-def _isolation() -> Iterator[Check]:
+def _isolation() -> Iterator[CheckResult]:
     means = isolation.strongest()
     remedy = "" if means.redirects else _GET_ISOLATION
-    yield Check("isolation", "replays", means.redirects, f"{means}: {_ISOLATES[means]}", remedy)
+    yield CheckResult(
+        "isolation", "replays", means.redirects, f"{means}: {_ISOLATES[means]}", remedy
+    )
     remedy = ""
     if Mechanism.SECCOMP in isolation.available():
         state = "seccomp: it goes on, and its later writes are discarded"
@@ -70,32 +72,34 @@ def _isolation() -> Iterator[Check]:
         remedy = _GET_ISOLATION
     else:
         state = f"it is stopped, and run again under {means}"
-    yield Check("isolation", "made-up values", not remedy, state, remedy)
+    yield CheckResult("isolation", "made-up values", not remedy, state, remedy)
 
 
-def _devices(pool: Pool, gpu: Target | None) -> Iterator[Check]:
-    def tried(device: str, target: Target, remedy: str) -> Check:
+def _devices(pool: Pool, gpu: Target | None) -> Iterator[CheckResult]:
+    def tried(device: str, target: Target, remedy: str) -> CheckResult:
         if problem := _failure(pool, "run", device, target):
-            return Check("devices", device, False, problem, remedy)
+            return CheckResult("devices", device, False, problem, remedy)
         timing = "" if device == "interpreter" else f" and times on {target.product}"
-        return Check("devices", device, True, f"verifies{timing}")
+        return CheckResult("devices", device, True, f"verifies{timing}")
 
     yield tried("interpreter", catalogue.named(ORIGIN.default_target), _GET_TRITON)
     try:
         yield tried("opencl", machine.opencl_cpu(pool), CpuBackend.repair_hint())
     except XeforgeError as error:
-        yield Check("devices", "opencl", False, error.message, error.hint)
+        yield CheckResult("devices", "opencl", False, error.message, error.hint)
     for family, backend in GPUS.items():
         remedy = f"with an {backend.vendor} GPU: install its driver, and torch's {family} build"
         if gpu and gpu.family == family:
             yield tried(family, gpu, remedy)
         else:
-            yield Check("devices", family, False, f"torch sees no {backend.vendor} GPU", remedy)
+            yield CheckResult(
+                "devices", family, False, f"torch sees no {backend.vendor} GPU", remedy
+            )
 
 
-def _target(pool: Pool, target: Target, gpus: Sequence[Target]) -> Check:
-    def check(state: str, remedy: str = "") -> Check:
-        return Check("targets", target.name, not remedy, state, remedy)
+def _target(pool: Pool, target: Target, gpus: Sequence[Target]) -> CheckResult:
+    def check(state: str, remedy: str = "") -> CheckResult:
+        return CheckResult("targets", target.name, not remedy, state, remedy)
 
     if any(gpu.name == target.name for gpu in gpus):
         return check("attached: measured")
@@ -108,7 +112,7 @@ def _target(pool: Pool, target: Target, gpus: Sequence[Target]) -> Check:
     return check(f"predicted, {state}", remedy)
 
 
-def examine() -> list[Check]:
+def examine() -> list[CheckResult]:
     with scratch.folder() as folder:
         env = dict(os.environ, TRITON_CACHE_DIR=str(folder))
         env.pop("TRITON_INTERPRET", None)
@@ -118,7 +122,7 @@ def examine() -> list[Check]:
             try:
                 gpus = [catalogue.attached(each.facts) for each in machine.visible_gpus(pool)]
             except XeforgeError as error:
-                unusable = [Check("devices", "GPU", False, error.message, error.hint)]
+                unusable = [CheckResult("devices", "GPU", False, error.message, error.hint)]
             targets = (_target(pool, catalogue.named(name), gpus) for name in catalogue.names())
             devices = _devices(pool, gpus[0] if gpus else None)
             return [*_installed(), *_isolation(), *devices, *unusable, *targets]

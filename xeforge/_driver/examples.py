@@ -10,7 +10,7 @@ from xeforge._analysis.files import SourceFile, hunks
 from xeforge._analysis.index import index
 from xeforge._backends import GPUS, backend_for, catalogue
 from xeforge._core.errors import XeforgeError
-from xeforge._core.reports import Check
+from xeforge._core.reports import CheckResult
 from xeforge._core.settings import Settings
 from xeforge._core.target import Target
 from xeforge._core.verdicts import Tolerance
@@ -149,19 +149,19 @@ def recorded(pattern: Pattern, text: str) -> Iterator[Example]:
             yield Example(pattern, replace(context, patterns=[pattern]))
 
 
-def check(pattern: Pattern) -> Iterator[Check]:
+def check(pattern: Pattern) -> Iterator[CheckResult]:
     if pattern.learned and not pattern.run:
-        yield Check(pattern.name, "example", True, "not tried", "give it a `run`")
+        yield CheckResult(pattern.name, "example", True, "not tried", "give it a `run`")
         return
     try:
         if not pattern.run:
             raise XeforgeError("it has no `run`, so its example cannot be called")
         with recorded(pattern, source_of(pattern.before, pattern.run)) as example:
             problems = list(_problems(example))
-        yield from (Check(pattern.name, name, not why, why) for name, why in problems)
+        yield from (CheckResult(pattern.name, name, not why, why) for name, why in problems)
     except XeforgeError as error:
-        yield Check(pattern.name, "example", False, error.message)
+        yield CheckResult(pattern.name, "example", False, error.message)
     for family in pattern.targets:
         if backend_for(_default_target(family)).missing_compiler():
             remedy = GPUS[family].toolchain_remedy()
-            yield Check(pattern.name, f"compiles, {family}", True, "not tried", remedy)
+            yield CheckResult(pattern.name, f"compiles, {family}", True, "not tried", remedy)

@@ -17,7 +17,7 @@ Resolve = Callable[[ast.AST], str]
 
 
 @dataclass(frozen=True)
-class Op:
+class TorchOp:
     signature: str
     """The roles of its arguments. `?` marks an optional one, and those after `*` are keywords."""
     formula: str = ""
@@ -26,50 +26,50 @@ class Op:
     """Whether its result is known to keep the input's dtype under `torch.autocast`."""
 
 
-def _each(names: str, signature: str, formula: str = "") -> dict[str, Op]:
-    return {name: Op(signature, formula.format(name)) for name in names.split()}
+def _each(names: str, signature: str, formula: str = "") -> dict[str, TorchOp]:
+    return {name: TorchOp(signature, formula.format(name)) for name in names.split()}
 
 
 _NAN = "propagate_nan=tl.PropagateNan.ALL"
 OPS = {
-    "add": Op("x y", "_0 + _1", ignores_autocast=True),
-    "sub": Op("x y", "_0 - _1", ignores_autocast=True),
-    "mul": Op("x y", "_0 * _1", ignores_autocast=True),
-    "div": Op("x y", "_0 / _1", ignores_autocast=True),
+    "add": TorchOp("x y", "_0 + _1", ignores_autocast=True),
+    "sub": TorchOp("x y", "_0 - _1", ignores_autocast=True),
+    "mul": TorchOp("x y", "_0 * _1", ignores_autocast=True),
+    "div": TorchOp("x y", "_0 / _1", ignores_autocast=True),
     # Triton's `-x` is `0 - x`, which loses the sign of a zero.
-    "neg": Op("x", "-1.0 * _0", ignores_autocast=True),
-    "abs": Op("x", "tl.abs(_0)", ignores_autocast=True),
-    "tanh": Op("x", "libdevice.tanh(_0)", ignores_autocast=True),
-    "sigmoid": Op("x", "tl.sigmoid(_0)", ignores_autocast=True),
-    "silu": Op("x", "_0 * tl.sigmoid(_0)", ignores_autocast=True),
-    "relu": Op("x", "tl.where(_0 < 0, 0.0, _0)", ignores_autocast=True),
-    "leaky_relu": Op("x slope?", "tl.where(_0 < 0, _0 * _1, _0)", ignores_autocast=True),
-    "gelu": Op(
+    "neg": TorchOp("x", "-1.0 * _0", ignores_autocast=True),
+    "abs": TorchOp("x", "tl.abs(_0)", ignores_autocast=True),
+    "tanh": TorchOp("x", "libdevice.tanh(_0)", ignores_autocast=True),
+    "sigmoid": TorchOp("x", "tl.sigmoid(_0)", ignores_autocast=True),
+    "silu": TorchOp("x", "_0 * tl.sigmoid(_0)", ignores_autocast=True),
+    "relu": TorchOp("x", "tl.where(_0 < 0, 0.0, _0)", ignores_autocast=True),
+    "leaky_relu": TorchOp("x slope?", "tl.where(_0 < 0, _0 * _1, _0)", ignores_autocast=True),
+    "gelu": TorchOp(
         "x approximate?", "0.5 * _0 * (1 + tl.erf(_0 * 0.7071067811865476))", ignores_autocast=True
     ),
-    "mish": Op("x", "_0 * libdevice.tanh(libdevice.log1p(tl.exp(_0)))"),
-    "square": Op("x", "_0 * _0"),
-    "reciprocal": Op("x", "1.0 / _0"),
+    "mish": TorchOp("x", "_0 * libdevice.tanh(libdevice.log1p(tl.exp(_0)))"),
+    "square": TorchOp("x", "_0 * _0"),
+    "reciprocal": TorchOp("x", "1.0 / _0"),
     **_each("sqrt rsqrt exp exp2 log log2 sin cos erf", "x", "tl.{}(_0)"),
     **_each("expm1 log1p log10", "x", "libdevice.{}(_0)"),
     **_each("maximum minimum", "x y", f"tl.{{}}(_0, _1, {_NAN})"),
     # The rest need more than a formula.
     **_each("isnan logical_not float double half bfloat16", "x"),
     **_each("pow lt le gt ge eq ne logical_and logical_or", "x y"),
-    "clamp": Op("x low? high?"),
-    "clamp_min": Op("x low"),
-    "clamp_max": Op("x high"),
-    "where": Op("mask x y"),
-    "masked_fill": Op("x mask y"),
+    "clamp": TorchOp("x low? high?"),
+    "clamp_min": TorchOp("x low"),
+    "clamp_max": TorchOp("x high"),
+    "where": TorchOp("mask x y"),
+    "masked_fill": TorchOp("x mask y"),
     **_each("to astype type type_as", "x dtype"),
-    "unsqueeze": Op("x axis"),
+    "unsqueeze": TorchOp("x axis"),
     **_each("sum mean max min amax amin logsumexp", "x axis keep? * dtype?"),
     **_each("var std", "x axis * correction? keep?"),
     **_each("softmax log_softmax", "x axis * dtype?"),
-    "norm": Op("x order? axis keep?"),
-    "normalize": Op("x order? axis? eps?"),
-    "layer_norm": Op("x shape weight? bias? eps?"),
-    "rms_norm": Op("x shape weight? eps?"),
+    "norm": TorchOp("x order? axis keep?"),
+    "normalize": TorchOp("x order? axis? eps?"),
+    "layer_norm": TorchOp("x shape weight? bias? eps?"),
+    "rms_norm": TorchOp("x shape weight? eps?"),
 }
 TANH_GELU = "0.5 * _0 * (1 + libdevice.tanh(0.7978845608028654 * (_0 + 0.044715 * _0 * _0 * _0)))"
 LEAKY_RELU_SLOPE = 0.01
@@ -140,7 +140,7 @@ _LIBRARIES = (
 CASTS = ("to", "astype", "type", "type_as", "float", "double", "half", "bfloat16")
 
 
-def _bind(op: Op, positional: list[ast.expr], keywords: list[ast.keyword]) -> Arguments | None:
+def _bind(op: TorchOp, positional: list[ast.expr], keywords: list[ast.keyword]) -> Arguments | None:
     """The arguments by role, or None if they do not fit the operation's signature."""
     roles = op.signature.replace("*", "").split()
     by_position = op.signature.partition("*")[0].replace("?", "").split()

@@ -11,7 +11,7 @@ from xeforge._core import private
 from xeforge._core.evidence import Time
 from xeforge._core.project import ProjectReport
 from xeforge._core.reports import (
-    Check,
+    CheckResult,
     ConfigReport,
     Explained,
     Explanation,
@@ -181,7 +181,7 @@ def verified(status: Status, verdicts: Sequence[Verdict], notes: Sequence[str]) 
     return _encode({"verdict": status.value, "operations": operations, "notes": notes})
 
 
-def checked(checks: Sequence[Check]) -> bytes:
+def checked(checks: Sequence[CheckResult]) -> bytes:
     return _encode({"checks": [asdict(check) for check in checks]})
 
 

@@ -16,7 +16,7 @@ from xeforge._core.errors import XeforgeError
 from xeforge._core.evidence import Finding, Time
 from xeforge._core.project import KernelReport, Planning, ProjectReport
 from xeforge._core.reports import (
-    Check,
+    CheckResult,
     ConfigReport,
     Explained,
     Explanation,
@@ -193,7 +193,7 @@ def verified(verdicts: Sequence[Verdict], notes: Sequence[str]) -> None:
     _notes(notes)
 
 
-def checked(checks: Sequence[Check], failed: str = "gap") -> None:
+def checked(checks: Sequence[CheckResult], failed: str = "gap") -> None:
     """The result of `doctor` or `patterns check`, on standard output."""
     for section, own in itertools.groupby(checks, lambda check: check.section):
         lines = [f"{section}:"]

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from xeforge._analysis import origins
 from xeforge._core.errors import InputError
-from xeforge._core.results import Patch, Result
+from xeforge._core.results import ModelPatch, Result
 from xeforge._runtime.notices import warn_once
 from xeforge._store import bundles
 
@@ -19,10 +19,10 @@ class Bundle:
 
     def __init__(self) -> None:
         self._results: Sequence[Result] = ()
-        self._patches: Sequence[Patch] = ()
+        self._patches: Sequence[ModelPatch] = ()
 
     @classmethod
-    def _of(cls, results: Sequence[Result], patches: Sequence[Patch]) -> Bundle:
+    def _of(cls, results: Sequence[Result], patches: Sequence[ModelPatch]) -> Bundle:
         bundle = cls()
         bundle._results = results
         bundle._patches = patches

@@ -15,7 +15,7 @@ from xeforge._backends import ORIGIN
 from xeforge._compat import wrappers
 from xeforge._core import settings
 from xeforge._core.errors import InputError
-from xeforge._core.results import Patch, Result
+from xeforge._core.results import ModelPatch, Result
 from xeforge._core.settings import Scope
 from xeforge._driver import deployment, port_codebase
 from xeforge._execution.fake_device.marks import tensors_in
@@ -77,7 +77,7 @@ def _ported(
     command: Sequence[str],
     scope: Scope,
     flags: Mapping[str, Any],
-) -> tuple[dict[str, Any], list[Patch]]:
+) -> tuple[dict[str, Any], list[ModelPatch]]:
     if not (files := exported.files):
         raise InputError(f"{name} has no code but that of installed packages, and no kernel")
     scope = replace(scope, folder=Path(os.path.commonpath([f.parent for f in files])), files=files)
@@ -90,7 +90,7 @@ def _ported(
     if not edited:
         return report, []
     edits, origins = exported.edits({str(source.path): text for source, text in edited})
-    return report, [Patch(name, ported.target, wrappers.VERSION, edits, origins)]
+    return report, [ModelPatch(name, ported.target, wrappers.VERSION, edits, origins)]
 
 
 def tune(
@@ -118,7 +118,7 @@ def tune(
             hint = "With offload=True, xeforge looks for torch and NumPy code to make kernels of."
             raise InputError(f"{name} runs no Triton operation that can be tuned", hint)
         report: dict[str, Any] = {"format": json_report.FORMAT, "operations": [], "notes": []}
-        patches: list[Patch] = []
+        patches: list[ModelPatch] = []
         if seen.kernels or scope.offload:
             exported = ExportedModel(folder, seen)
             exported.save(module, inputs)

@@ -24,7 +24,7 @@ from xeforge._analysis.index import Module, bound, bound_by, index, loaded
 from xeforge._analysis.syntax import first_line
 from xeforge._compat import wrappers
 from xeforge._core.errors import describe
-from xeforge._core.results import Edit, Patch
+from xeforge._core.results import Edit, ModelPatch
 from xeforge._edit import withheld
 from xeforge._edit.changes import code_of
 from xeforge._runtime import call_target, live_source, options, snapshot
@@ -35,7 +35,7 @@ _FORMAT_1 = (
     "it is of format 1, whose edits may be wrong for calls unlike the example's. "
     "Make it again with `optimize_module`"
 )
-_applied: list[Patch] = []
+_applied: list[ModelPatch] = []
 
 
 def digest(module: ModuleType, name: str) -> str:
@@ -228,7 +228,7 @@ def _run_in_order(targets: Sequence[_ModulePatch]) -> list[Step]:
     return (targets[-1].run() + _run_in_order(targets[:-1])) if targets else []
 
 
-def _apply(patch: Patch) -> None:
+def _apply(patch: ModelPatch) -> None:
     targets = [_ModulePatch(edit) for edit in patch.edits]
     renewed: set[str] = set()
     is_growing = True
@@ -247,7 +247,7 @@ def _apply(patch: Patch) -> None:
         wrappers.forget_compiled(kernel)
 
 
-def _fitting(patches: Sequence[Patch], where: call_target.CallTarget) -> Patch:
+def _fitting(patches: Sequence[ModelPatch], where: call_target.CallTarget) -> ModelPatch:
     """The last of a model's patches that is for this target and this Triton."""
     here = where.target.name
     fitting = [
@@ -269,7 +269,7 @@ def _fitting(patches: Sequence[Patch], where: call_target.CallTarget) -> Patch:
     raise Untunable(problem)
 
 
-def apply(patches: Sequence[Patch]) -> None:
+def apply(patches: Sequence[ModelPatch]) -> None:
     """Applies the patches for this machine. One that does not fit warns, and changes nothing."""
     try:
         # With no GPU, this also gives the model's kernels somewhere to run.

@@ -6,27 +6,27 @@ from pathlib import Path
 from typing import Any
 
 from xeforge._core.errors import InputError
-from xeforge._core.results import Edit, Origin, Patch, Result
+from xeforge._core.results import Edit, ModelPatch, Origin, Result
 from xeforge._edit import outputs
 from xeforge._edit.withheld import Withholder
 from xeforge._store import layouts
 from xeforge._store.results import decode, from_format_1
 
 FORMAT = 2
-Contents = tuple[list[Result], list[Patch]]
+Contents = tuple[list[Result], list[ModelPatch]]
 _MAX_BYTES = 256 << 20
 
 layouts.register(Edit, "Edit", "module requires after before")
-layouts.register(Patch, "Patch", "name target triton edits origins is_format_1")
+layouts.register(ModelPatch, "Patch", "name target triton edits origins is_format_1")
 
 
-def _decode_patch(stored: Mapping[str, Any]) -> Patch:
+def _decode_patch(stored: Mapping[str, Any]) -> ModelPatch:
     edits = tuple(layouts.build(Edit, each) for each in stored["edits"])
     origins = tuple(layouts.build(Origin, each) for each in stored["origins"])
-    return layouts.build(Patch, {**stored, "edits": edits, "origins": origins})
+    return layouts.build(ModelPatch, {**stored, "edits": edits, "origins": origins})
 
 
-def _patch_from_format_1(patch: Patch) -> Patch:
+def _patch_from_format_1(patch: ModelPatch) -> ModelPatch:
     """Withholds private strings, which only an edit of a script has: it copies the globals."""
     edits = [
         replace(edit, before=Withholder(edit.before).text(), after=Withholder(edit.after).text())
@@ -67,6 +67,6 @@ def holds_values(path: Path) -> bool:
     return stored != cleaned
 
 
-def write(path: Path, results: Sequence[Result], patches: Sequence[Patch]) -> None:
+def write(path: Path, results: Sequence[Result], patches: Sequence[ModelPatch]) -> None:
     fields = layouts.as_json({"results": results, "patches": patches})
     outputs.BUNDLE.write(path, layouts.seal(fields, FORMAT))

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from xeforge._compat.frontend import Specialised
     from xeforge._core.calls import Array, Config
     from xeforge._core.evidence import CompileFacts, Finding
-    from xeforge._core.reports import Check
+    from xeforge._core.reports import CheckResult
     from xeforge._core.work import Resources, Work
     from xeforge._edit.editor import Editor
 
@@ -243,20 +243,20 @@ class IntelBackend(XpuBackend, GpuBackend):
         return state, ""
 
     @classmethod
-    def toolchain_checks(cls, torch_version: str) -> Iterator[Check]:
-        from xeforge._core.reports import Check
+    def toolchain_checks(cls, torch_version: str) -> Iterator[CheckResult]:
+        from xeforge._core.reports import CheckResult
 
         if (ipex := _extension_version()) and not same_release(ipex, torch_version):
             state = f"{ipex}, which is for another torch and is not imported"
             remedy = "pip uninstall intel-extension-for-pytorch"
-            yield Check("installed", "ipex", False, state, remedy)
+            yield CheckResult("installed", "ipex", False, state, remedy)
         elif ipex:
-            yield Check("installed", "ipex", True, ipex)
+            yield CheckResult("installed", "ipex", True, ipex)
         parts = {"Intel's Triton": toolchain.COMPILER, "OpenCL runtime": toolchain.RUNTIME}
         for name, part in parts.items():
             folder = str(part.folder) if part.installed else ""
-            yield Check.installed(name, folder, cls.toolchain_remedy())
-        yield Check.installed("ocloc", ocloc.version(), toolchain.GET_OCLOC)
+            yield CheckResult.installed(name, folder, cls.toolchain_remedy())
+        yield CheckResult.installed("ocloc", ocloc.version(), toolchain.GET_OCLOC)
 
     @classmethod
     def install_toolchain(cls, progress: Callable[[str], None]) -> list[str]:

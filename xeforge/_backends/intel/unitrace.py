@@ -48,7 +48,7 @@ _AVERAGED = ("[%]", "[MHz]")
 _BOOKKEEPING = re.compile(r"Query|Report|MidQuery|Overrun|StreamMarker|CoreFrequencyChanged")
 
 
-class _Reader:
+class _TableReader:
     """Adds the rows of unitrace's tables to a digest."""
 
     def __init__(self, digest: Digest) -> None:
@@ -158,7 +158,7 @@ class Unitrace(Profiler):
     headlines = _HEADLINES
 
     def read_table(self, lines: Iterator[str], digest: Digest, source: SourceFile) -> None:
-        _Reader(digest).read(lines)
+        _TableReader(digest).read(lines)
 
     def is_own_file(self, path: Path) -> bool:
         """A folder stands for the assembly that Intel's compiler dumped into it."""

@@ -111,7 +111,7 @@ def _put(counters: dict[str, float], name: str, unit: str, cell: str) -> None:
         put(counters, name, value * _PREFIXES.get(unit[:1], 1.0))
 
 
-class _Reader:
+class _PageReader:
     """Adds rows to a digest. The pages may come in any order, between the workload's output."""
 
     def __init__(self, digest: Digest, source: SourceFile) -> None:
@@ -265,7 +265,7 @@ class NsightCompute(Profiler):
         rows: Iterable[str] = itertools.chain([first], lines)
         if head and head[2] != ",":
             rows = _with_commas(rows, head[2])
-        _Reader(digest, source).read(rows)
+        _PageReader(digest, source).read(rows)
 
     def is_own_file(self, path: Path) -> bool:
         return path.suffix in (".ncu-rep", ".ncu-repz") and not path.is_dir()
@@ -306,4 +306,4 @@ class NsightCompute(Profiler):
     ) -> None:
         with scratch.folder() as folder:
             for table in _export(path, folder, launch):
-                _Reader(digest, source).read(read_lines(table))
+                _PageReader(digest, source).read(read_lines(table))

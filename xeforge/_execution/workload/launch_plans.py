@@ -40,7 +40,7 @@ class _Site:
 
 
 @dataclass
-class _Collector(launches.Handler):
+class _Planner(launches.Handler):
     """Collects the launches of a call, and runs none of them."""
 
     config: Config | None = None
@@ -74,7 +74,7 @@ def _sites(entry: Entry, call: Call, backing: str) -> list[_Site]:
     try:
         inputs = Inputs(call, program.current().find, Allocator())
         inputs.fill(Case.recorded(call), floats=False)
-        collector = _Collector()
+        collector = _Planner()
         with inputs.modes(0):
             with launches.handled_by(collector):
                 program.current().call(entry, inputs.arguments)
@@ -83,7 +83,7 @@ def _sites(entry: Entry, call: Call, backing: str) -> list[_Site]:
                 if site.again is None:
                     continue
                 for config in site.declared[1:]:
-                    with launches.handled_by(other := _Collector(config)):
+                    with launches.handled_by(other := _Planner(config)):
                         site.again()
                     found.configs += other.sites[-1].configs
         return collector.sites

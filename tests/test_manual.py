@@ -1,7 +1,9 @@
 """The README and the pages under docs/: their examples run, and their links lead somewhere."""
 
+import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -82,6 +84,19 @@ def test_each_whole_program_runs(tmp_path):
     for program in programs:
         (path := tmp_path / "example.py").write_text(program)
         subprocess.run([sys.executable, "-W", "error::UserWarning", path], cwd=tmp_path, check=True)
+
+
+@pytest.mark.slow
+def test_the_contributors_rule_needs_only_its_two_files(tmp_path):
+    for folder in ("xeforge", "patterns"):
+        shutil.copytree(ROOT / folder, tmp_path / folder)
+    rule = tmp_path / "xeforge/_passes/rules/dead_stores.py"
+    rule.write_text(blocks("contributing.md", "python")[0])
+    (tmp_path / "patterns/dead-store.toml").write_text(blocks("contributing.md", "toml")[0])
+    command = [sys.executable, "-m", "xeforge", "patterns", "check", "dead-store"]
+    env = os.environ | python_path(tmp_path)
+    done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
+    assert done.returncode == 0 and "dead-store" in done.stdout, done.stdout + done.stderr
 
 
 @pytest.mark.parametrize("page", PAGES)

@@ -14,6 +14,7 @@ import pytest
 from support import SCALE, write, xeforge
 from xeforge._analysis.files import SourceFile
 from xeforge._core.errors import InputError
+from xeforge._edit.writing import write_source
 from xeforge._store import state
 from xeforge._worker import child_process
 
@@ -58,7 +59,7 @@ def test_a_read_only_folder_is_refused_at_once_and_holds_no_state(tmp_path, monk
 def test_of_many_writes_at_once_only_one_lands(tmp_path):
     source = SourceFile.read(write(tmp_path / "k.py", SCALE))
     with ThreadPoolExecutor(8) as pool:
-        writes = [pool.submit(source.write, f"x = {number}\n") for number in range(8)]
+        writes = [pool.submit(write_source, source, f"x = {number}\n") for number in range(8)]
     (winner,) = [number for number, each in enumerate(writes) if not each.exception()]
     assert source.path.read_text() == f"x = {winner}\n"
     assert sum(isinstance(each.exception(), InputError) for each in writes) == 7

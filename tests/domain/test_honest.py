@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from support import HEADER, edited, needs_toolchain, opened, xeforge
+from support import HEADER, SCALE, edited, needs_toolchain, opened, xeforge
 from xeforge._core.verdicts import Status, Tolerance
 from xeforge._perf.launch_analyzer import LaunchAnalyzer
 from xeforge._verify import autotune_faults
@@ -233,3 +233,35 @@ def test_a_fixed_count_on_the_path_for_large_sizes_asks_for_no_size():
         return {"programs of another kernel": 6, "trips": -(-size // 64)}
 
     assert list(size_search.repeating_sizes({}, counts, 1 << 25)) == [147]
+
+
+STORE = "    tl.store(out_ptr + at"
+RARE = "    if tl.load(x_ptr) == 1234.5:\n        tl.store(out_ptr, 0.0)\n"
+RUN_SCALE = 'scale(torch.randn(100, device="cuda"))\n'
+INDIRECT = {
+    "a wrapper": ("tuned = triton.heuristics({})(scale_kernel)", "tuned"),
+    "a table": ('KERNELS = {"plain": scale_kernel}', 'KERNELS["plain"]'),
+}
+
+
+def indirectly(how):
+    """The edits after which the launcher no longer names its kernel."""
+    definition, launched = INDIRECT[how]
+    return "def scale(", f"{definition}\n\n\ndef scale(", "scale_kernel[", f"{launched}["
+
+
+@pytest.mark.parametrize("how", INDIRECT)
+def test_a_kernel_that_is_launched_indirectly_keeps_its_branches(tmp_path, how):
+    text = edited(HEADER + SCALE + RUN_SCALE, STORE, RARE + STORE)
+    with verifying(tmp_path, text) as verifier:
+        verdict = check(verifier, text, *indirectly(how))
+        assert verdict.accepted and verdict.never_ran, verdict
+
+
+@pytest.mark.parametrize("how", INDIRECT)
+def test_an_indirect_launch_hides_no_new_branch(tmp_path, how):
+    text = HEADER + SCALE + RUN_SCALE
+    with verifying(tmp_path, text) as verifier:
+        wrong = ("\n\n\ndef scale(", f"\n{RARE}\n\ndef scale(")
+        verdict = check(verifier, text, *wrong, *indirectly(how))
+        assert "its branch never ran" in verdict.reason, verdict

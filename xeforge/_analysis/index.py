@@ -381,8 +381,11 @@ class Module:
         known = [self.functions[name] for name in roots if name in self.functions]
         return closure(known, self._callees)
 
+    def _behind_wrapper(self, name: str) -> list[str]:
+        return dotted_path(self.wrappers[name])[-1:] if name in self.wrappers else []
+
     def _callees(self, node: ast.AST) -> list[ast.FunctionDef]:
-        names = self._mentioned(node)
+        names = set(closure(self._mentioned(node), self._behind_wrapper))
         return [function for _, function in self.definitions if function.name in names]
 
     def needed_by(self, roots: Iterable[str]) -> list[ast.stmt]:

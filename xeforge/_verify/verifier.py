@@ -7,7 +7,7 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from xeforge._analysis.index import index, loaded
+from xeforge._analysis.index import Module, index, loaded
 from xeforge._analysis.syntax import lines_of
 from xeforge._backends import ORIGIN, PORTED_GPUS
 from xeforge._core.calls import BARE_LAUNCH, Config, Operation
@@ -238,17 +238,24 @@ class Verifier:
                 progress.warnings.append(f"it was not checked on the opencl device: {stop.reason}")
                 return
 
+    def _kernels_in(self, module: Module, roots: list[str], path: str, seen: Coverage) -> set[str]:
+        """The operation's kernels in one version, however indirectly it launches them."""
+        original = index(self.reference.original.text)
+        old, new = (
+            {each.name for each in version.needed_by(roots) if isinstance(each, ast.FunctionDef)}
+            for version in (original, module)
+        )
+        fused_away = old - new
+        added = new.intersection(module.kernels).difference(original.kernels)
+        ran = {k.name for k in module.jitted if (path, k.body[0].lineno, "") in seen.visited}
+        return added | ran | (self.operation.kernels - fused_away)
+
     def _unreached(self, variant: Variant, seen: Coverage) -> list[branches.Branch]:
         module = index(variant.text)
         entry = self.operation.entry
         whole = entry.site is None and entry.file == variant.setup.file
         roots = [entry.function] if whole or entry.site == BARE_LAUNCH else []
-        # A kernel that the launcher no longer names has been fused into another.
-        old, new = (
-            {f.name for f in m.reachable(roots)}
-            for m in (index(self.reference.original.text), module)
-        )
-        roots += module.named(self.operation.kernels - (old - new))
+        roots += module.named(self._kernels_in(module, roots, variant.setup.path, seen))
         functions = [f for f in module.reachable(roots) if f in module.jitted or whole]
         functions += [f for f in module.reachable(self.operation.helpers) if f not in functions]
         found = branches.never_ran(module, variant.setup.path, functions, seen)

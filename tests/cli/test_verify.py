@@ -1,6 +1,6 @@
 import pytest
 
-from support import SCALE, write, xeforge
+from support import SCALE, edited, write, xeforge
 
 TWO_STEPS = (
     SCALE
@@ -75,3 +75,80 @@ def test_a_candidate_uses_the_helpers_beside_it(tmp_path):
         write(tmp_path / folder / "helpers.py", f"@triton.jit\ndef factor():\n    return {value}\n")
         write(tmp_path / folder / "k.py", kernel)
     assert xeforge(tmp_path, "verify", "a/k.py", "b/k.py", "--device", "interpreter").status == 1
+
+
+CALLERS = (
+    "import functools\n"
+    + SCALE
+    + """
+
+def offset():
+    return 1
+
+
+def shifted(x, by=0):
+    return scale(x + offset() + by)
+
+
+def unused(x):
+    scale_kernel[(1,)](x, x, 32, BLOCK=32)
+
+
+def test_by_eye():
+    print(scale(torch.ones(3, device="cuda")))
+
+
+class Scale(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.gain = 1
+        return scale(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return scale(gradient) * ctx.gain
+
+
+class Layer(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.by = 2
+
+    def forward(self, x):
+        return shifted(x, self.by)
+
+
+by_three = functools.partial(shifted, by=3)
+
+if __name__ == "__main__":
+    x = torch.randn(100, device="cuda")
+    Layer()(x)
+"""
+)
+AROUND = {
+    "a caller's helper": ("return 1", "return 2", 1, "shifted: different"),
+    "a constructor": ("self.by = 2", "self.by = 4", 2, "Layer.__init__: cannot tell"),
+    "a partial": ("by=3", "by=4", 2, "by_three: cannot tell"),
+    "a backward that never ran": ("* ctx.gain", "* 2", 2, "Scale.backward: cannot tell"),
+    "a kernel with another launcher": ("* 2,", "* 2.0,", 2, "it uses the edited scale_kernel"),
+    "a self-test": ("ones(3", "ones(5", 0, "scale: equivalent"),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("what", AROUND)
+def test_an_edit_counts_for_every_caller_that_it_reaches(tmp_path, what):
+    old, new, status, message = AROUND[what]
+    write(tmp_path / "old.py", CALLERS)
+    write(tmp_path / "new.py", edited(CALLERS, old, new))
+    done = xeforge(tmp_path, "verify", "old.py", "new.py", "--device", "interpreter")
+    assert done.status == status and message in done.err, done.err
+
+
+@pytest.mark.slow
+def test_saving_other_things_for_backward_is_not_called_a_difference(tmp_path):
+    text = edited(CALLERS, "Layer()(x)", "Scale.apply(x.requires_grad_()).sum().backward()")
+    write(tmp_path / "old.py", text)
+    write(tmp_path / "new.py", text.replace("ctx.gain", "ctx.factor"))
+    done = xeforge(tmp_path, "verify", "old.py", "new.py", "--device", "interpreter")
+    assert done.status == 2 and "`backward` is replayed alone" in done.err, done.err

@@ -125,11 +125,29 @@ def argmax(x):
     return out
 
 
+@triton.jit
+def peak_kernel(x_ptr, out_ptr, n, gain, BLOCK: tl.constexpr):
+    cols = tl.arange(0, BLOCK)
+    x = tl.load(x_ptr + tl.program_id(0) * n + cols, mask=cols < n)
+    x = tl.where(x != x, 9.0, x)
+    tl.store(out_ptr + tl.program_id(0), tl.max(tl.where(cols < n, x * gain, float("-inf")), 0))
+
+
+def peak(x, dim, gain=None):
+    rows = x.movedim(dim, -1).contiguous()
+    out = rows.new_empty(rows.shape[:-1])
+    gain = 0.5 if gain is None else gain
+    n = rows.shape[-1]
+    peak_kernel[(out.numel(),)](rows, out, n, gain, BLOCK=triton.next_power_of_2(n))
+    return out
+
+
 if __name__ == "__main__":
     x = torch.randn(24, 200, device="cuda")
     affine(x)
     pair(x.view(-1), torch.empty(4800, device="cuda"), 2)
     argmax(x)
+    peak(x, 1, 2.0)
 """
 )
 FRESH = "    out = torch.empty_like(x)\n"
@@ -180,6 +198,20 @@ WRONG = {
         "    tl.store(out_ptr + at, x * first, mask=at < n)\n"
         "    tl.store(out_ptr + at, x * first + tl.load(x_ptr + at, at < n) * second * 2, at < n)",
     ),
+    "zero as None": (
+        "peak",
+        "`gain` = 0.0",
+        "0.5 if gain is None else gain",
+        "gain or 0.5",
+    ),
+    "a negative factor": (
+        "peak",
+        "`gain` = -2.0",
+        'x * gain, float("-inf")), 0)',
+        'x, float("-inf")), 0) * gain',
+    ),
+    "a test for NaN": ("peak", "NaN among", "    x = tl.where(x != x, 9.0, x)\n", ""),
+    "an axis of three": ("peak", "`dim` = 0 and one more axis", "movedim", "transpose"),
     "a tie between blocks": (
         "argmax",
         "",

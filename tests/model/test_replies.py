@@ -1,5 +1,6 @@
 """From a reply's text to an edit of the file, with the checks that run none of its code."""
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -217,6 +218,20 @@ def test_an_edit_that_other_launches_could_notice_goes_into_a_copy(edit, kernel,
     assert KERNEL in result and other in result
     for part in (kernel, launcher):
         assert part.replace("spread_kernel", "spread_kernel_v2") in result
+
+
+@pytest.mark.parametrize(
+    "file",
+    [
+        FILE + "def other(x):\n    spread_kernel[(1,)](x, x, len(x), BLOCK=1)\n",
+        re.sub(r"(spread_kernel\[.*?\]\(\s*\w+, \w+, )[^,]+", r"\g<1>64", FILE),
+    ],
+    ids=["a launcher that is not verified", "an argument that is never varied"],
+)
+def test_arithmetic_goes_into_a_copy_too_if_other_launches_may_differ(edit, file):
+    assert file != FILE and "spread_kernel_v2" not in edit(reply(SQUARED))
+    result = edit(reply(SQUARED), file)
+    assert KERNEL in result and SQUARED.replace("spread_kernel", "spread_kernel_v2") in result
 
 
 def test_an_edited_helper_or_constant_is_copied_with_all_that_leads_to_it(edit):

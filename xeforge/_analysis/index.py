@@ -379,12 +379,12 @@ class Module:
     def reachable(self, roots: Iterable[str]) -> list[ast.FunctionDef]:
         """The functions that those named in `roots` may call, and those themselves."""
         known = [self.functions[name] for name in roots if name in self.functions]
-        return closure(known, self._callees)
+        return closure(known, self.callees)
 
     def _behind_wrapper(self, name: str) -> list[str]:
         return dotted_path(self.wrappers[name])[-1:] if name in self.wrappers else []
 
-    def _callees(self, node: ast.AST) -> list[ast.FunctionDef]:
+    def callees(self, node: ast.AST) -> list[ast.FunctionDef]:
         names = set(closure(self._mentioned(node), self._behind_wrapper))
         return [function for _, function in self.definitions if function.name in names]
 
@@ -394,7 +394,7 @@ class Module:
         others = [statement for statement in plain if not is_main_block(statement)]
 
         def needs(node: ast.stmt) -> list[ast.stmt]:
-            return [*(s for s in others if bound(s) & self._mentioned(node)), *self._callees(node)]
+            return [*(s for s in others if bound(s) & self._mentioned(node)), *self.callees(node)]
 
         return closure(self.reachable(roots), needs)
 

@@ -13,7 +13,7 @@ from xeforge._core.errors import XeforgeError
 from xeforge._core.verdicts import Status, Verdict
 from xeforge._driver import operations
 from xeforge._driver.session import Context
-from xeforge._edit import changes
+from xeforge._edit import changes, reach
 from xeforge._edit.slicing import launch_alone, surroundings
 from xeforge._execution.workload.variant import Variant
 from xeforge._perf import porting
@@ -33,7 +33,7 @@ def _has_counterpart(operation: Operation, file: str, before: Module, after: Mod
 
 
 def _chosen(context: Context, before: Module, after: Module) -> Iterator[tuple[Operation, bool]]:
-    """Each launcher and each edited caller of one, with whether the candidate has it."""
+    """Each launcher and each caller that an edit reaches, with whether the candidate has it."""
     file = str(context.source.path)
     edited = changes.edited_functions(before, after)
     recorded = context.recording.operations
@@ -41,24 +41,41 @@ def _chosen(context: Context, before: Module, after: Module) -> Iterator[tuple[O
     # A launcher that was fused away is checked through the functions that called it.
     gone = [op for op in recorded if not present[op.name]]
     covering = {name for op in gone for call in op.calls for name in call.callers}
+    own = {op.entry.function for op in recorded if op.entry.file == file} & after.functions.keys()
+    reached = {name for name in own if reach.edits_behind(after, name, edited, own)}
     for operation in recorded:
         if present[operation.name]:
-            if operation.is_launcher or operation.entry.function in edited | covering:
+            if operation.is_launcher or operation.entry.function in reached | covering:
                 yield operation, True
         elif not all(any(present.get(name) for name in call.callers) for call in operation.calls):
             yield operation, False
 
 
-def _unreached_edits(before: Module, after: Module, checked: list[Operation]) -> Iterator[Verdict]:
+def _unreached_edits(
+    before: Module, after: Module, checked: list[Operation], recorded_only: bool
+) -> Iterator[tuple[str, str]]:
+    """The names whose behaviour an edit may have changed where no replay shows it, and why."""
     alone = list(filter(None, (after.site(op.entry.function, op.entry.site) for op in checked)))
     kernels = {name for op in checked for name in op.kernels} | {site.kernel for site in alone}
     roots = [op.entry.function for op in checked if op.entry.site is None]
-    roots += after.named(kernels)
-    reached = {*after.reachable(roots), *(site.scope for site in alone)}
-    launching = {*after.jitted, *(s.scope for s in after.sites if s.kernel in after.kernels)}
-    for name in sorted(changes.edited_functions(before, after) & set(before.functions)):
-        if after.functions[name] in launching - reached:
-            yield Verdict(name, Status.UNKNOWN, "it was edited, but the workload never reaches it")
+    reached = {*after.reachable(roots + after.named(kernels)), *(site.scope for site in alone)}
+    edited = changes.edited_functions(before, after) & before.functions.keys()
+    launchers = reach.public_launchers(after)
+    direct = {*after.jitted, *(s.scope for s in after.sites if s.kernel in after.kernels)}
+    for name, function in after.functions.items():
+        if function in reached or name not in before.functions:
+            continue
+        if name in edited and (function in direct or name in launchers):
+            yield name, "it was edited, but the workload never reaches it"
+        elif name in launchers and not recorded_only:
+            others = [*roots, *(each for each in launchers if each != name)]
+            if behind := reach.edits_behind(after, name, edited, others):
+                yield (
+                    name,
+                    f"the workload never calls it, and it uses the edited {behind[0]}",
+                )
+    for name in reach.edited_state(before, after):
+        yield name, "it was edited, but a replay takes its recorded results in place of running it"
 
 
 def _edited_around(operation: Operation, before: Module, after: Module) -> str:
@@ -98,10 +115,15 @@ def _verdict(
                 f"line {each.line} is not right for the {context.target.name}: {each.message}"
             )
     verdict = replace(verdict, warnings=tuple(warnings))
-    if verdict.accepted and operation.entry.file == str(context.source.path):
-        reason = _edited_around(operation, index(context.source.text), index(candidate.text))
-        return replace(verdict, status=Status.UNKNOWN, reason=reason) if reason else verdict
-    return verdict
+    if operation.entry.file != str(context.source.path):
+        return verdict
+    versions = index(context.source.text), index(candidate.text)
+    reason = ""
+    if verdict.accepted:
+        reason = _edited_around(operation, *versions)
+    elif reach.saves_otherwise(*versions, operation.entry.function):
+        reason = f"`forward` saves other things, but `backward` is replayed alone: {verdict.reason}"
+    return replace(verdict, status=Status.UNKNOWN, reason=reason) if reason else verdict
 
 
 def compare(
@@ -122,4 +144,5 @@ def compare(
                 verdicts.append(Verdict(operation.name, Status.UNKNOWN, declined))
             else:
                 verdicts.append(_verdict(context, operation, variant, recorded_only))
-    return verdicts + list(_unreached_edits(before, after, [op for op, _ in found]))
+    unreached = dict(_unreached_edits(before, after, [op for op, _ in found], recorded_only))
+    return verdicts + [Verdict(name, Status.UNKNOWN, why) for name, why in unreached.items()]

@@ -10,7 +10,17 @@ import ast
 from collections.abc import Collection, Iterator
 
 from xeforge._analysis.flow import Flow
-from xeforge._analysis.index import Module, bound, bound_by, index, loaded, loaded_by, parameters
+from xeforge._analysis.index import (
+    Module,
+    Site,
+    bound,
+    bound_by,
+    constexprs,
+    index,
+    loaded,
+    loaded_by,
+    parameters,
+)
 from xeforge._analysis.syntax import first_line
 from xeforge._core.target import Target
 from xeforge._edit import changes
@@ -50,12 +60,25 @@ def _interface(module: Module, kernel: ast.FunctionDef) -> tuple[object, ...]:
     return [*map(ast.dump, (kernel.args, *kernel.decorator_list))], sorted(parts), used, returns
 
 
-def _is_arithmetic_alone(before: Module, after: Module, edited: Collection[str]) -> bool:
+def _is_varied(module: Module, site: Site, verified: Collection[str]) -> bool:
+    """Whether verification makes this launch, and can give each run-time argument other values."""
+    fixed = constexprs(module.kernels[site.kernel])
+    flow = Flow(module, site.scope)
+    given = (value for name, value in module.arguments(site).items() if name not in fixed)
+    return site.function in verified and all(loaded(flow.resolve(value)) for value in given)
+
+
+def _is_arithmetic_alone(
+    before: Module, after: Module, edited: Collection[str], verified: Collection[str]
+) -> bool:
     """Whether the edit changes only how the one kernel of its launchers computes its values."""
     kernel, *others = edited
     if others or kernel not in before.kernels or kernel in before.called_by_kernels:
         return False
-    launchers = {site.scope for site in before.sites if site.kernel == kernel}
+    sites = [site for site in before.sites if site.kernel == kernel]
+    if not all(_is_varied(before, site, verified) for site in sites):
+        return False
+    launchers = {site.scope for site in sites}
     if any(site.kernel != kernel for site in before.sites if site.scope in launchers):
         return False
     old = _interface(before, before.kernels[kernel])
@@ -72,7 +95,7 @@ def _to_copy(
         name for name in old.keys() & new.keys() if ast.dump(old[name]) != ast.dump(new[name])
     }
     edited |= changes.edited_functions(before, after, by_imports=False).intersection(launchers)
-    if not edited or _is_arithmetic_alone(before, after, edited):
+    if not edited or _is_arithmetic_alone(before, after, edited, launchers):
         return set()
     read_by_kernels = loaded_by(after.jitted)
     needed = loaded_by(after.reachable(launchers))

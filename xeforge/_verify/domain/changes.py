@@ -15,6 +15,7 @@ from xeforge._verify.domain.source_facts import SourceFacts
 from xeforge._verify.trials import MOST_TENSORS, Trial
 
 FLOATS = ("float16", "bfloat16", "float32", "float64")
+MORE_AXES = "one more axis"
 
 
 class Aspect(IntEnum):
@@ -201,7 +202,7 @@ def _misaligned(call: Call) -> Call:
 def layouts(base: Trial, facts: SourceFacts) -> Iterator[Change]:
     if base.case.call.tensors():
         if facts.mentions("^(n?dim|ndimension|len|reshape|view|view_as|flatten|numel)$"):
-            for label, change in (("one more axis", _batched), ("one axis fewer", _squeezed)):
+            for label, change in ((MORE_AXES, _batched), ("one axis fewer", _squeezed)):
                 yield Change(Aspect.LAYOUT, "tensors", label, label, on_call(change))
         label = "slices that are not aligned"
         yield Change(Aspect.LAYOUT, "tensors", label, label, on_call(_misaligned))

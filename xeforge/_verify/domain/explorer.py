@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import random
+import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -29,6 +30,7 @@ _MOST_BASES = 3
 _MOST_PAIRS = 24
 _MIXTURES = 6
 _MOST_UNREAD = 4
+_AXIS = re.compile(r"\b(dims?|ax[ie]s)\b")
 
 
 @dataclass
@@ -204,6 +206,10 @@ class DomainExplorer:
             if first.subject != second.subject and second.aspect is not Aspect.LAYOUT:
                 pairs.setdefault(frozenset((first, second)), _in_order([first, second]))
         yield from itertools.islice(pairs.values(), _MOST_PAIRS)
+        # Many ways to move an axis agree on a matrix, and differ from three axes on.
+        axes = [change for change in self.accepted.trials if _AXIS.search(change.subject)]
+        ranks = [change for change in self.accepted.trials if change.value == changes.MORE_AXES]
+        yield from itertools.product(axes, ranks)
         together = list({change.subject: change for change in branch_changes}.values())
         if len(together) > 2:
             yield _in_order(together)
@@ -241,6 +247,9 @@ class DomainExplorer:
             yield from self._marked(base)
             if self.facts.selects():
                 yield from self._masked(base)
+            if self.facts.looks_for_nan():
+                for case in special_values.with_nan(base.case):
+                    yield self.original.attempt(case, base)
 
         return self._once(("values", base), make)
 

@@ -28,6 +28,7 @@ Axes = tuple[SizeSite, ...]
 """A shape, as the axes of other arguments and results that it is made of."""
 _MOST_SHAPES = 16
 _BOUNDARIES = re.compile(r"cu_|indptr")
+_UNSIGNED = re.compile(r"eps|^p$|_p$|prob|drop|smooth", re.IGNORECASE)
 _INDICES = re.compile(r"ind(ex|ices)|idx|(^|_)ids?($|_)|len(gth)?s|position|offsets|labels")
 
 
@@ -177,7 +178,9 @@ def other_values(
         yield from _integers(path, recorded, [n for n in named if type(n) is int], call)
     elif type(recorded) is float:
         bounds = [float(n) for n in named if type(n) is float or (type(n) is int and n >= 0)]
-        for value in _others([*_near_floats(recorded), *bounds], recorded):
+        # A negative factor turns a maximum into a minimum.
+        negated = [-recorded] if facts.selects() and not _UNSIGNED.search(name_of(path)) else []
+        for value in _others([*_near_floats(recorded), *negated, *bounds], recorded):
             yield [setting(Aspect.NUMBER, path, value)]
     elif isinstance(recorded, Named):
         options += _names(recorded, facts)

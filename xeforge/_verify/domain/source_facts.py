@@ -65,6 +65,7 @@ class SourceFacts:
         self._inspected: set[str] = set()
         self._compared: set[str] = set()
         self._divisors: set[str] = set()
+        self._tested: set[str] = set()
         self.marks: list[int] = []
         """The integers that kernels compare with what they load, such as a padding index."""
         for function in self.functions:
@@ -135,6 +136,10 @@ class SourceFacts:
                 for pattern in (inner for case in cases for inner in ast.walk(case.pattern)):
                     if isinstance(pattern, ast.MatchValue):
                         self._values[_name(subject)] += self._constants(pattern.value)
+            case ast.BoolOp(_, [tested, *_]) | ast.UnaryOp(ast.Not(), tested):
+                self._tested.add(_name(tested))
+            case ast.If(tested) | ast.IfExp(tested):
+                self._tested.add(_name(tested))
             case ast.arg(name, ast.Subscript(kind, choices)) if _name(kind) == "Literal":
                 self._values[name] += self._constants(choices)
 
@@ -162,7 +167,14 @@ class SourceFacts:
 
     def named_values(self, path: str) -> list[Any]:
         """What an argument is compared with, looked up in, or given as a default."""
-        return [value for name in self._names(path) for value in self._values[name]]
+        names = self._names(path)
+        falsy = [] if self._tested.isdisjoint(names) else [0]
+        return [value for name in names for value in self._values[name]] + falsy
+
+    def looks_for_nan(self) -> bool:
+        comparisons = (node for node in self._nodes if isinstance(node, ast.Compare))
+        with_itself = (ast.dump(each.left) == ast.dump(each.comparators[0]) for each in comparisons)
+        return not self.words.isdisjoint(("isnan", "nan_to_num", "isfinite")) or any(with_itself)
 
     def has_spellings(self, path: str) -> bool:
         """Whether the code asks for an argument's type, as it does to take an int or a tuple."""

@@ -29,6 +29,10 @@ def _along(spec: TensorSpec, axis: int) -> Array:
     return np.arange(spec.shape[axis]).reshape(-1, *[1] * (len(spec.shape) - axis - 1))
 
 
+def _thirds(spec: TensorSpec) -> Array:
+    return np.reshape(np.arange(spec.numel) % 3 == 0, spec.shape)
+
+
 def _plant(case: Case, label: str, spec: TensorSpec, where: Array, value: float) -> Case:
     return replace(case, label=label, planted=(Planted(spec.identity, where, value),))
 
@@ -113,9 +117,15 @@ def marked(case: Case, marks: Sequence[int]) -> Iterator[Case]:
         flat = spec.values.reshape(-1)
         if len(flat) > 1 and flat[0] == 0 < flat[-1] and (np.diff(flat) >= 0).all():
             continue  # Offsets must stay sorted.
-        where = (np.arange(spec.numel) % 3 == 0).reshape(spec.shape)
         for mark in marks:
-            yield _plant(case, f"{mark} among the values of `{path}`", spec, where, mark)
+            yield _plant(case, f"{mark} among the values of `{path}`", spec, _thirds(spec), mark)
+
+
+def with_nan(case: Case) -> Iterator[Case]:
+    """Each float tensor in turn, with NaN for every third element."""
+    floats = [(path, spec) for path, spec in distinct(case.call).items() if spec.dtype in FLOATS]
+    for path, spec in floats[:MOST_TENSORS]:
+        yield _plant(case, f"NaN among the values of `{path}`", spec, _thirds(spec), np.nan)
 
 
 def with_nan_unread(case: Case, outcome: Outcome) -> Case:

@@ -70,11 +70,9 @@ def _unreached_edits(
         elif name in launchers and not recorded_only:
             others = [*roots, *(each for each in launchers if each != name)]
             if behind := reach.edits_behind(after, name, edited, others):
-                yield (
-                    name,
-                    f"the workload never calls it, and it uses the edited {behind[0]}",
-                )
-    for name in reach.edited_state(before, after):
+                why = f"the workload never calls it, and it uses the edited {behind[0]}"
+                yield name, why
+    for name in reach.edited_state(before, after, edited, launchers):
         yield name, "it was edited, but a replay takes its recorded results in place of running it"
 
 

@@ -28,14 +28,15 @@ def public_launchers(module: Module) -> list[str]:
     return [name for name in taking if not name.startswith(("test_", "bench"))]
 
 
-def edited_state(before: Module, after: Module) -> Iterator[str]:
+def edited_state(
+    before: Module, after: Module, edited: Collection[str], launchers: Collection[str]
+) -> Iterator[str]:
     """The edited constructors and globals that hold a launcher's arguments, which no replay runs.
 
     A replay is given an object as it was recorded, and calls a launcher by its own name.
     """
-    launchers = public_launchers(after)
     classes = {name.rpartition(".")[0] for name in launchers}
-    for name in sorted(changes.edited_functions(before, after) & before.functions.keys()):
+    for name in sorted(edited):
         owner, _, method = name.rpartition(".")
         if owner and owner in classes and method in ("__init__", "__post_init__"):
             yield name
@@ -65,9 +66,10 @@ def _saved(function: ast.FunctionDef) -> set[str]:
 def saves_otherwise(before: Module, after: Module, function: str) -> bool:
     """Whether this is a `forward` or `backward` of which both were edited to pass other things."""
     owner, _, method = function.rpartition(".")
+    if method not in ("forward", "backward"):
+        return False
     forward = f"{owner}.forward"
-    pair = {forward, f"{owner}.backward"}
     edited = changes.edited_functions(before, after) & before.functions.keys()
-    if method not in ("forward", "backward") or not pair <= edited:
+    if not {forward, f"{owner}.backward"} <= edited:
         return False
     return _saved(before.functions[forward]) != _saved(after.functions[forward])

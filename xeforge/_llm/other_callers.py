@@ -21,7 +21,7 @@ from xeforge._analysis.index import (
     loaded_by,
     parameters,
 )
-from xeforge._analysis.syntax import first_line
+from xeforge._analysis.syntax import closure, first_line
 from xeforge._core.target import Target
 from xeforge._edit import changes
 from xeforge._edit.editor import Editor
@@ -98,9 +98,8 @@ def _to_copy(
     if not edited or _is_arithmetic_alone(before, after, edited, launchers):
         return set()
     read_by_kernels = loaded_by(after.jitted)
-    needed = loaded_by(after.reachable(launchers))
-    while more := loaded_by(new[name] for name in needed & new.keys()) - needed:
-        needed |= more
+    used = loaded_by(after.reachable(launchers))
+    needed = set(closure(used, lambda name: loaded(new[name]) if name in new else ()))
     copyable = needed.intersection(new, public).difference(launchers)
     copied = {
         name

@@ -10,7 +10,7 @@ from typing import Any
 
 from xeforge._analysis.flow import Flow
 from xeforge._analysis.index import Module, defaults, mentioned, parameters
-from xeforge._analysis.syntax import unpack
+from xeforge._analysis.syntax import closure, unpack
 from xeforge._core.calls import Operation
 
 _WRAPPERS = ("int", "float", "bool", "str", "constexpr", "abs")
@@ -160,10 +160,7 @@ class SourceFacts:
             self.marks += [n - 1 if below else n for n in bounds if type(n) is int]
 
     def _names(self, path: str) -> list[str]:
-        names = [name_of(path)]
-        for name in names:
-            names += sorted(self._same[name].difference(names))
-        return names
+        return closure([name_of(path)], lambda name: sorted(self._same[name]))
 
     def named_values(self, path: str) -> list[Any]:
         """What an argument is compared with, looked up in, or given as a default."""

@@ -12,7 +12,7 @@ from functools import cached_property, partial
 from typing import Any
 
 from xeforge._core.outcomes import Outcome, Run
-from xeforge._verify.domain import bounds, changes, paths, scalars, special_values
+from xeforge._verify.domain import bounds, changes, paths, scalars, special_values, steps
 from xeforge._verify.domain.changes import BY_CONFIG, Aspect, Change
 from xeforge._verify.domain.original import OriginalRunner
 from xeforge._verify.domain.scalars import Alternatives
@@ -262,6 +262,12 @@ class DomainExplorer:
 
         return self._once(("values", base), make)
 
+    def _on_steps(self, base: Trial, edit: SourceFacts) -> Iterator[Trial]:
+        if steps.are_changed(self.facts, edit):
+            for case in steps.cases(base, self.facts, edit):
+                key = base, case.label, *(each.value for each in case.planted)
+                yield from self._once(key, partial(map, self.original.attempt, [case], [base]))
+
     def _unpadded(self) -> Iterator[Trial | None]:
         """Where the original's tiles have no masked lane, a larger tile's could be the extreme."""
         whole = [trial for trial in self.sized if trial.case.label.startswith("multiples of")]
@@ -374,12 +380,14 @@ class DomainExplorer:
             if is_other_code and has_new_kernels:
                 yield self._strided(base)
                 yield self._once(("fills", base), partial(paths.filled, self.original, base))
+        yield self._on_steps(first, version.facts)
         for base in (first, *(base for base, _ in bases)):
             yield self._values(base)
             yield self._once(("overflow", base), partial(self._near_overflow, base))
         for change in branch_changes[:_MOST_BASES]:
             if trial := self.original.changed(widest, [change]):
                 yield self._values(trial)
+                yield self._on_steps(trial, version.facts)
                 yield self._strided(trial) if has_new_kernels else ()
         for chosen in self._combinations(branch_changes):
             yield [self.original.changed(self.original.made[accepted[chosen[0]]].base, chosen)]

@@ -6,11 +6,16 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 
 from xeforge._core import private
-from xeforge._verify.domain import special_values
+from xeforge._verify.domain import special_values, steps
 from xeforge._verify.domain.explorer import DomainExplorer
 from xeforge._verify.trials import Trial
 
-_VALUES = (special_values.MINUS_INFINITY, special_values.LOWEST, special_values.NAN_UNREAD)
+_VALUES = (
+    special_values.MINUS_INFINITY,
+    special_values.LOWEST,
+    special_values.NAN_UNREAD,
+    steps.ON_STEPS,
+)
 
 
 def _sizes(checked: Sequence[Trial]) -> str:

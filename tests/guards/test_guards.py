@@ -9,7 +9,7 @@ from support import edited, opened
 from xeforge._core.verdicts import Status
 from xeforge._driver.evaluator import Candidate
 from xeforge._driver.policies import Check
-from xeforge._driver.tree import admission
+from xeforge._driver.tree import admission, feedback
 from xeforge._driver.workspace import Workspace
 
 NO_MASK = (", mask=at < n, other=0.0", "")
@@ -109,6 +109,48 @@ def test_a_dropped_check_and_the_signature_still_hold(rows):
 def test_a_check_of_values_cannot_be_added(rows):
     found = rows(DENSE, f"{DENSE}    assert x[0, 0] < 1e30\n")
     assert found.failed is Check.STRUCTURE and "do not add `x[0, 0] < 1e+30`" in found.detail
+
+
+ALLOCATES = "    rows_kernel[(m,)]"
+
+
+@pytest.mark.parametrize(
+    ("check", "guard"),
+    [
+        ("assert out.is_cuda", "x.is_cuda"),
+        ("y = x.t()\n    assert all(t.is_cuda for t in (y, torch.empty_like(x)))", "x.is_cuda"),
+        (
+            "if m > 1:\n        x = x.detach()\n    assert x.numel() % 2 == 0",
+            "x.numel() % 2 == 0",
+        ),
+        ("assert x.contiguous().is_contiguous()", ""),
+    ],
+    ids=["allocated", "for each", "rebound", "always true"],
+)
+def test_a_check_of_a_tensor_that_the_launcher_made_is_one_of_its_source(rows, check, guard):
+    found = rows(ALLOCATES, f"    {check}\n{ALLOCATES}")
+    assert text_of(found) and found.guard == guard
+
+
+@pytest.mark.parametrize(
+    "check",
+    ["assert out.dtype == torch.empty_like(x, dtype=out.dtype).dtype", "assert out.numel()"],
+)
+def test_a_check_of_what_a_new_tensor_does_not_inherit_gives_no_guard(rows, check):
+    assert rows(ALLOCATES, f"    {check}\n{ALLOCATES}").failed is Check.STRUCTURE
+
+
+@pytest.mark.parametrize("check", ["assert m == n", "raise NotImplementedError"])
+def test_a_check_that_the_recorded_call_fails_is_told_in_the_drafts_own_names(rows, check):
+    edits = DENSE, f"{DENSE}    {check}\n"
+    told = feedback.of_rejection(rows(*edits), edited(ROWS, *edits)).text
+    assert told.startswith("That failed the compile check: it raises")
+    assert f"at `{check}` (in rows), on a recorded call" in told
+
+
+def test_a_new_branch_that_no_input_reaches_is_shut_off(rows):
+    found = rows(ALLOCATES, f"    if m * n == 7919 * 104729:\n        return x\n{ALLOCATES}")
+    assert text_of(found) and "x.shape[0] * x.shape[1] != 7919 * 104729" in found.guard
 
 
 @pytest.mark.parametrize(

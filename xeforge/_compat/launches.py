@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, update_wrapper
 from typing import Any
 
 import triton
@@ -177,7 +177,8 @@ def _patch_jit() -> None:
         launch = Launch(self, arguments, options, size, site, native)
         return _handlers[-1].warm_up(launch) if warmup else _handlers[-1].launch(launch)
 
-    _patch(JITFunction, "run", run)
+    # Python's errors for a call with wrong arguments name the function.
+    _patch(JITFunction, "run", update_wrapper(run, original))
 
 
 def _patch_compiled() -> None:

@@ -35,8 +35,11 @@ def _demands(module: Module, function: ast.FunctionDef) -> Iterator[Demand]:
             yield Demand(node, ast.unparse(node.test))
         elif isinstance(node, ast.Raise):
             parent = module.parents[node]
-            test = ast.unparse(parent.test) if isinstance(parent, ast.If) else "raise"
-            yield Demand(node, f"not ({test})" if node in getattr(parent, "body", ()) else test)
+            if isinstance(parent, ast.If):
+                test = ast.unparse(parent.test)
+                yield Demand(node, f"not ({test})" if node in parent.body else test)
+            else:
+                yield Demand(node, ast.unparse(node).partition("(")[0])
 
 
 def host_code(module: Module, start: ast.AST, launchers: Collection[str]) -> list[ast.FunctionDef]:

@@ -58,6 +58,11 @@ def _line(editor: Editor, function: ast.FunctionDef, text: str) -> str:
     return "".join((indent + line if line else "") + editor.newline for line in lines)
 
 
+def helper_name(launcher: str) -> str:
+    """For the function that its edit becomes. A number follows if the name is taken."""
+    return f"_{launcher.replace('.', '_').strip('_').lower()}_fast"
+
+
 def side_by_side(
     before: Module, after: Module, launcher: str, launchers: Collection[str]
 ) -> tuple[Module, str]:
@@ -70,8 +75,7 @@ def side_by_side(
     is_compact = not all(m.is_alone(f.body[0]) for m, f in ((before, old), (after, new)))
     if "<locals>" in launcher or "super" in mentioned(new) or is_mangled or is_compact:
         raise Fault("structure", f"the edit of {launcher} cannot be moved into a function")
-    wish = f"_{launcher.replace('.', '_').strip('_').lower()}_fast"
-    name = names.unused(wish, names.in_module(after), numbered=True)
+    name = names.unused(helper_name(launcher), names.in_module(after), numbered=True)
     editor = Editor(after)
     editor.define(_as_helper(after, new, name, launcher), new)
     restored = source_lines(before, old) + editor.newline

@@ -12,7 +12,7 @@ from collections.abc import Collection, Iterator
 
 from xeforge._analysis.flow import Flow
 from xeforge._analysis.index import Module, Site, bound_by, defaults, parameters
-from xeforge._analysis.syntax import has_starred, keywords
+from xeforge._analysis.syntax import calls_in, has_starred, keywords
 from xeforge._core.errors import Fault, nearest
 
 _ALWAYS = {*dir(builtins), "__file__", "__class__"}
@@ -128,6 +128,16 @@ def _grid_hint(module: Module, site: Site) -> str:
     return ""
 
 
+def _tuned(module: Module, kernel: ast.FunctionDef) -> set[str]:
+    """The parameters that the configs in its decorator name."""
+    nodes = (
+        node for call in module.decorators(kernel, "triton.autotune") for node in calls_in(call)
+    )
+    configs = (node for node in nodes if module.dotted(node.func) == "triton.Config" and node.args)
+    keys = (key for config in configs for key in getattr(config.args[0], "keys", ()))
+    return {str(key.value) for key in keys if isinstance(key, ast.Constant)}
+
+
 def hints(module: Module, entries: Collection[str]) -> Iterator[str]:
     """Habits from CUDA, for which Triton's own errors do not name the cause."""
     reached = module.reachable(entries)
@@ -142,6 +152,8 @@ def hints(module: Module, entries: Collection[str]) -> Iterator[str]:
         has_address = any(getattr(each, "attr", "") == "data_ptr" for each in calls)
         if has_address and not module.mentions["pointer_type"]:
             yield f"Pass {site.kernel} the tensors themselves: `data_ptr()` gives it an integer."
+        for name in sorted(_tuned(module, module.kernels[site.kernel]) & {*module.arguments(site)}):
+            yield f"The autotuner of {site.kernel} sets `{name}`, so its launch must not pass that."
 
 
 def check(

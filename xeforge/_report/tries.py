@@ -14,7 +14,7 @@ _HEADLINES = {
     Outcome.BETTER: "right, and the best so far",
     Outcome.NOT_BETTER: "right, but not better",
     Outcome.WRONG: "wrong",
-    Outcome.UNKNOWN: "cannot tell",
+    Outcome.UNKNOWN: "not verified",
 }
 _LONGEST_LINE = 160
 

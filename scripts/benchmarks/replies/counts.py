@@ -28,7 +28,9 @@ _KINDS = {
     "over the target's limits": r"does not start: .*\d",
     "an access out of bounds, or a race": r"out of bounds|\brace|both write",
     "other values": r"where the original gives",
-    "another dtype, shape or layout": r"where the original (has|returns|is)",
+    "another type, dtype, shape or layout": r"where the original('s)? (has|returns|is)",
+    "lower precision": r"--precision \w+ would allow it",
+    "an edited branch that never ran": r"never ran",
 }
 """A feedback that has none of these is vague."""
 

@@ -16,10 +16,15 @@ import tempfile
 import types
 from pathlib import Path
 
+import numpy as np
 import torch
 import triton
+import triton.language as tl
+from triton.language.extra import libdevice
+from triton.language.extra.cuda import libdevice as cuda_libdevice
+from triton.runtime.interpreter import TensorHandle
 
-SECONDS = 4
+SECONDS = 60
 """Of CPU, after which a script is too long for that interpreter."""
 # Both sides get the same changes.
 REPLACEMENTS = {
@@ -30,6 +35,13 @@ REPLACEMENTS = {
     "bfloat16": "float16",
     r"""(["'])tl.constexpr\1""": "tl.constexpr",
 }
+LIBDEVICE = {
+    "llrint": (np.rint, tl.int64),
+    "rint": (np.rint, None),
+    "pow": (np.power, None),
+    "tanh": (np.tanh, None),
+}
+"""What these operators use of a library that the interpreter lacks."""
 UNWRITTEN = 113
 """What a new tensor holds. Where the original leaves that, an edit may give anything."""
 
@@ -51,8 +63,23 @@ def marking(allocate):
     return allocate_marked
 
 
+def by_numpy(function, dtype):
+    def call(x, *others):
+        data = function(
+            x.handle.data, *(o.handle.data if hasattr(o, "handle") else o for o in others)
+        )
+        own = dtype or x.dtype
+        handle = TensorHandle(data.astype(np.int64 if dtype else x.handle.data.dtype), own)
+        return tl.tensor(handle, tl.block_type(own, x.shape) if x.shape else own)
+
+    return call
+
+
 def pretend():
     """There is no GPU to ask, or to time configs on."""
+    for name, (function, dtype) in LIBDEVICE.items():
+        for module in (libdevice, cuda_libdevice):
+            setattr(module, name, by_numpy(function, dtype))
     autotune = triton.autotune
     triton.autotune = lambda configs, *args, **kwargs: autotune(configs[:1], *args, **kwargs)
     torch.cuda.device = torch.cuda._DeviceGuard = lambda *_: contextlib.nullcontext()

@@ -132,7 +132,9 @@ class _Admission:
         )
         evaluator = self._root.evaluator
         patch = self._root.patch(text)
-        found = Evaluation(replace(self._draft, patch=patch), Check.VERIFY, str(verdict))
+        never_starts = failure.raised and failure.case and failure.case.label == RECORDED
+        check = Check.COMPILE if never_starts else Check.VERIFY
+        found = Evaluation(replace(self._draft, patch=patch), check, str(verdict))
         analyzer = evaluator.open(patch)
         return replace(found, verdicts=[verdict], analyzer=analyzer, diff=evaluator.diff(patch))
 
@@ -173,6 +175,8 @@ class _Admission:
                 doubted += [name] if guarding.built_in(verifier, *versions) else []
             elif verdict.input and not verdict.input.startswith(f"{RECORDED} ("):
                 doubted.append(name)
+            elif not verdict.input and (verdict.never_ran or verifier.unreached):
+                doubted.append(name)  # A guard may shut off the edited branch that never ran.
         return doubted
 
     def result(self) -> Evaluation:

@@ -85,7 +85,10 @@ class Evidence:
             options.append(
                 sorted(own) if len(learned.dims) - position <= _MOST_DIMS else [dim.small]
             )
-        return sorted(itertools.product(*options), key=math.prod)[1 : 1 + _MOST_BASES]
+        small = learned.small
+        alone = (tuple(with_size(small, n, dim.recorded)) for n, dim in enumerate(learned.dims))
+        found = {*itertools.product(*options), *alone} - {tuple(small)}
+        return sorted(sorted(found), key=math.prod)[:_MOST_BASES]
 
     def _like_recorded(self, verifier: Verifier, original: OriginalRunner) -> Trial | None:
         left = _SEARCH_SECONDS

@@ -180,6 +180,7 @@ class GuardSearch(contextlib.AbstractContextManager["GuardSearch"]):
         if test is None or not reads_only(test, self._path.launcher):
             return []
         parts = [ast.unparse(each) for each in conditions.conjuncts(test)]
+        parts = [each for each in parts if each != ALWAYS]
         return parts if all(map(self._words.holds, self._words.guard(parts))) else []
 
     def _passing(self, lifter: Lifter, demand: Demand) -> list[str] | None:
@@ -194,10 +195,10 @@ class GuardSearch(contextlib.AbstractContextManager["GuardSearch"]):
                 return []
         return next(filter(None, map(self._usable, ways)), None)
 
-    def _stated(self) -> tuple[Tests, list[Demand]]:
+    def _stated(self) -> tuple[Tests, list[str]]:
         """What the edit says that it needs, and dropped checks that cannot precede the guard.
 
-        Also gives those of the latter that no test can stand for.
+        Also describes the changed checks that no test can stand for.
         """
         lost = []
         words = self._words
@@ -211,7 +212,7 @@ class GuardSearch(contextlib.AbstractContextManager["GuardSearch"]):
             # A launcher's check of what another has made goes with that intermediate.
             is_inner = self._both.function_of(demand.node) is not self._both.functions[self._name]
             if more is None and not (is_inner and self._verifier.operation.is_outer):
-                lost.append(demand)
+                lost.append(_changed(self._name, "drop", demand))
             tests += words.guard(more or ())
         module = self._path.module
         for demand in argument_checks.demands(module, self._helper, [self._name]):
@@ -219,10 +220,19 @@ class GuardSearch(contextlib.AbstractContextManager["GuardSearch"]):
                 more = self._passing(self._under(tests).lifter, demand)
                 # Verification varies every size, and so meets any call that fails such a check.
                 if more is None and not _compares_shapes(module, demand):
-                    raise Fault("structure", _changed(self._name, "add", demand))
+                    lost.append(_changed(self._name, "add", demand))
                 tests += words.guard(more or ())
         fixed = built_in(self._verifier, self._root, self._edit)
         return words.guard([*tests, *filter(None, map(words.as_recorded, fixed))]), lost
+
+    def _against(self, branch: Branch, tests: Tests, old: Module | None) -> list[str] | None:
+        """Tests that keep calls out of a branch of the edit, or of the original `old`."""
+        path = self._under(tests)
+        lifter = path.lifter_in(old) if old else path.lifter
+        if lifter.never_runs(branch.node):
+            return []
+        ways = (each and conditions.negated(each) for each in lifter.way_to(branch.node))
+        return next(filter(None, map(self._usable, ways)), None)
 
     def _shutting_off(self, tests: Tests, unreached: Sequence[Branch]) -> Iterator[str]:
         """Tests that keep calls out of the code that has not run, on either side."""
@@ -230,16 +240,18 @@ class GuardSearch(contextlib.AbstractContextManager["GuardSearch"]):
         ours = [each for each in unreached if self._path.is_on_fast_side(each.node)]
         theirs = self._verifier.unreached
         shared = {(b.condition, b.code) for b in ours} & {(b.condition, b.code) for b in theirs}
+        packs = tuple(filter(self._words.holds, self._words.of_packs()))
         for branch in (*ours, *theirs):
             if branch.is_unreachable or branch.is_dead or (branch.condition, branch.code) in shared:
                 continue
-            path = self._under(tests)
-            lifter = path.lifter if branch in ours else path.lifter_in(old)
-            if not lifter.never_runs(branch.node):
-                ways = (each and conditions.negated(each) for each in lifter.way_to(branch.node))
-                more = next(filter(None, map(self._usable, ways)), [])
-                tests = self._words.guard([*tests, *more])
-                yield from more
+            side = None if branch in ours else old
+            # A condition on what `*args` holds can be written only once the guard fixes that.
+            for first in ((), packs):
+                more = self._against(branch, self._words.guard([*tests, *first]), side)
+                if more is not None:
+                    tests = self._words.guard([*tests, *first, *more])
+                    yield from (*first, *more)
+                    break
 
     def _unshown(self, tests: Tests, passed: Sequence[Arguments]) -> Iterator[str]:
         """Pins all that was varied over the whole domain, but never inside the guard.
@@ -292,7 +304,7 @@ class GuardSearch(contextlib.AbstractContextManager["GuardSearch"]):
         if failure := evidence.wrong_as_recorded(first):
             raise failure
         if lost:
-            raise Fault("structure", _changed(self._name, "drop", lost[0]))
+            raise Fault("structure", lost[0])
         surveyed: dict[Tests, list[Branch]] = {}
         for _ in range(_ROUNDS):
             evidence.narrow_down(first)
@@ -303,9 +315,7 @@ class GuardSearch(contextlib.AbstractContextManager["GuardSearch"]):
             raise evidence.failed[-1]
         path = self._under(tests)
         passed = [path.arguments(case.call) for case in evidence.passed if path.admits(case.call)]
-        if not tests:
-            return ()
-        pinned = self._words.guard([*tests, *self._unshown(tests, passed)])
+        pinned = tests and self._words.guard([*tests, *self._unshown(tests, passed)])
         pinned = self._words.guard([*pinned, *self._shutting_off(pinned, surveyed[tests])])
         if not all(map(self._words.holds, pinned)):
             raise CheckFailed(Status.UNKNOWN, "its recorded calls are too unlike for one guard")

@@ -9,9 +9,11 @@ from dataclasses import dataclass, field
 
 from xeforge._analysis.index import Module, index
 from xeforge._analysis.syntax import blocks
+from xeforge._llm.specializing import helper_name
 
 _LONGEST = 160
-_COPY = re.compile(r"(_v\d+|_specialized)+$")
+_COPY = re.compile(r"(_v\d+)+$")
+_MADE_UP = re.compile(r"\w+_(v\d+|fast\w*)\b")
 
 
 @dataclass(frozen=True)
@@ -50,10 +52,12 @@ class Quoter:
 
     def name(self, function: str) -> str:
         """What the draft calls a function that may be a copy."""
-        known = {each.name for _, each in index(self.draft).definitions}
+        definitions = index(self.draft).definitions
+        known = {helper_name(name): each.name for name, each in definitions}
+        known |= {each.name: each.name for _, each in definitions}
         plain = _COPY.sub("", function)
-        names = (function, plain, plain.removeprefix("_"))
-        return next((name for name in names if name in known), function)
+        names = (function, plain, plain.removeprefix("_"), plain.rstrip("_0123456789"))
+        return next((known[name] for name in names if name in known), function)
 
     def quote(self, line: int) -> Quote | None:
         module, draft = index(self.text), index(self.draft)
@@ -63,7 +67,7 @@ class Quoter:
         statement = max(around, key=lambda node: (node.lineno, node.col_offset))
         owner = module.function_of(statement)
         function = self.name(owner.name) if owner else ""
-        code = re.sub(r"\w+_v\d+\b", lambda found: self.name(found[0]), _code(statement))
+        code = _MADE_UP.sub(lambda found: self.name(found[0]), _code(statement))
         twins = [
             node
             for node in _statements(draft)
@@ -86,7 +90,7 @@ class Quoter:
                 self.quotes.append(quote)
             return str(quote)
 
-        named = re.sub(r"\w+_v\d+\b", lambda found: self.name(found[0]), message)
+        named = _MADE_UP.sub(lambda found: self.name(found[0]), message)
         return self._places().sub(code, named)
 
     def without_lines(self, message: str) -> str:

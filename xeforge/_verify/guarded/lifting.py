@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import copy
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from xeforge._analysis.flow import Flow, Value, flow_of
 from xeforge._analysis.index import Module, Scope, Site, defaults, loaded, own_nodes, parameters
+from xeforge._analysis.language import VIEWS, allocation
 from xeforge._analysis.syntax import expression, has_starred, keywords
+from xeforge._backends import FAMILIES
 from xeforge._verify.guarded import conditions
 from xeforge._verify.guarded.conditions import UNKNOWN, Arguments, Tensor
 
 _DEEPEST = 40
-_KEPT_BY_A_COPY = ("shape", "ndim", "dtype", "device", "numel")
+_PLACE = ("device", "is_cpu", *(f"is_{family}" for family in FAMILIES))
+_KEPT_BY_A_COPY = ("shape", "size", "ndim", "dim", "numel", "dtype", *_PLACE)
+_COPIES = ("contiguous", "clone", "detach")
 
 
 class _Opaque(Exception):
@@ -116,6 +121,10 @@ def _respelled(node: ast.expr) -> ast.expr:
         case ast.Attribute(ast.Call(ast.Attribute(tensor, "contiguous"), [], []), name):
             if name in _KEPT_BY_A_COPY:
                 return ast.Attribute(tensor, name, ast.Load())
+        case ast.Call(
+            ast.Attribute(ast.Call(ast.Attribute(_, "contiguous"), [], []), "is_contiguous"), [], []
+        ):
+            return ast.Constant(True)
         case ast.Subscript(ast.Call(ast.Attribute(_, "stride") as method, []), ast.Constant() as i):
             return ast.Call(method, [i], [])
         case ast.Subscript(ast.Tuple(items), ast.Constant(int(i))) if i < len(items):
@@ -138,6 +147,29 @@ def _whole_pack(name: str, function: ast.FunctionDef, call: ast.Call) -> ast.exp
     raise _Opaque
 
 
+def _made_like(module: Module, node: ast.expr, name: str) -> ast.expr | None:
+    """The tensor from which a copy, a view or a new tensor has its attribute `name`."""
+    if not isinstance(node, ast.Call):
+        return None
+    given = keywords(node)
+    kind = allocation(module, node)
+    match node.func, given.get("device"):
+        case ast.Attribute(tensor, method), _ if method in _COPIES:
+            return tensor
+        case ast.Attribute(tensor, method), _ if method in VIEWS and name in _PLACE:
+            return None if module.dotted(tensor) == "torch" else tensor
+        case _, ast.Attribute(tensor, "device") if kind and name in _PLACE:
+            return tensor
+    if name in given or (name in _PLACE and "device" in given):
+        return None
+    if kind.endswith("_like") and node.args:
+        return node.args[0]
+    match node.func:
+        case ast.Attribute(tensor, method) if kind and method.startswith("new_"):
+            return tensor if name in ("dtype", *_PLACE) else None
+    return None
+
+
 @dataclass
 class Lifter:
     """Follows names back to the launcher's parameters, through the calls in `functions`."""
@@ -146,6 +178,8 @@ class Lifter:
     launcher: ast.FunctionDef
     functions: Collection[ast.AST]
     known: Guarantee
+    _items: dict[ast.AST, ast.expr] = field(default_factory=dict)
+    """While `all(... for x in (a, b))` is unrolled: what each use of `x` stands for."""
 
     def lifted(self, node: ast.expr) -> ast.expr | None:
         """None if it depends on anything else. Parts that do are kept, as `...`, in a `BoolOp`."""
@@ -161,7 +195,13 @@ class Lifter:
 
         if depth > _DEEPEST or isinstance(node, ast.Lambda) or hasattr(node, "generators"):
             raise _Opaque
-        match node:
+        match node := self._items.get(node, node):
+            case ast.Attribute(tensor, name) if name in _KEPT_BY_A_COPY:
+                return _respelled(ast.Attribute(self._source(tensor, name, scope, depth), name))
+            case ast.Call(
+                ast.Name("all"), [ast.GeneratorExp(test, [loop]) | ast.ListComp(test, [loop])]
+            ):
+                return self._unrolled(test, loop, scope, depth)
             case ast.Name():
                 flow = flow_of(self.module, scope)
                 return self._value(flow.of.get(node), flow, depth + 1)
@@ -186,6 +226,41 @@ class Lifter:
             elif isinstance(part, list):
                 setattr(found, name, [lift(p) if isinstance(p, ast.expr) else p for p in part])
         return _respelled(found)
+
+    def _source(self, tensor: ast.expr, name: str, scope: Scope, depth: int) -> ast.expr:
+        """Lifts a tensor of which only the attribute `name` matters."""
+        if depth > _DEEPEST:
+            raise _Opaque
+        tensor = self._items.get(tensor, tensor)
+        if earlier := _made_like(self.module, tensor, name):
+            return self._source(earlier, name, scope, depth + 1)
+        flow = flow_of(self.module, scope)
+        if isinstance(tensor, ast.Name) and tensor in flow.of:
+            return self._source_of(flow.of[tensor], name, flow, depth + 1)
+        return self._lift(tensor, scope, depth + 1)
+
+    def _source_of(self, value: Value, name: str, flow: Flow, depth: int) -> ast.expr:
+        if value.expression is not None:
+            return self._source(value.expression, name, flow.scope, depth)
+        if isinstance(value.statement, ast.If) and value.merged:
+            with contextlib.suppress(_Opaque):
+                arms = [self._source_of(each, name, flow, depth + 1) for each in value.merged]
+                if len(set(map(ast.unparse, arms))) == 1:
+                    return arms[0]
+        return self._value(value, flow, depth)
+
+    def _unrolled(
+        self, test: ast.expr, loop: ast.comprehension, scope: Scope, depth: int
+    ) -> ast.expr:
+        match loop:
+            case ast.comprehension(ast.Name(name), ast.Tuple(items) | ast.List(items), []) if items:
+                uses = [node for node in ast.walk(test) if getattr(node, "id", "") == name]
+                parts = []
+                for item in items:
+                    self._items.update(dict.fromkeys(uses, item))
+                    parts.append(self._lift(test, scope, depth + 1))
+                return ast.BoolOp(ast.And(), parts) if len(parts) > 1 else parts[0]
+        raise _Opaque
 
     def _or_blank(self, node: ast.expr, scope: Scope, depth: int) -> ast.expr:
         try:

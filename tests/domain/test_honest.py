@@ -336,3 +336,29 @@ def test_a_last_pass_is_tried_where_its_partial_results_outgrow_its_block(tmp_pa
             verdict = check(verifier, text, block, fixed)
             assert verdict.status == "different" and "loops repeat" in verdict.input, verdict
         assert check(verifier, text, "tl.sum(x * x)", "tl.sum(x * x, 0)").accepted
+
+
+POSITIVE = """
+@triton.jit
+def positive_kernel(x_ptr, keep_ptr, out_ptr, step, n, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    keep = tl.load(keep_ptr + at * step, at < n)
+    tl.store(out_ptr + at, keep & (tl.load(x_ptr + at, at < n) > 0), at < n)
+
+
+def positive(x, keep):
+    assert x.dtype == torch.float32 and x.ndim == 1 and x.is_contiguous()
+    out = torch.empty(len(x), dtype=torch.bool, device=x.device)
+    positive_kernel[(triton.cdiv(len(x), 64),)](x, keep, out, keep.stride(0), len(x), 64)
+    return out
+
+
+positive(torch.randn(128, device="cuda"), torch.ones(128, 2, dtype=torch.bool, device="cuda")[:, 0])
+"""
+
+
+def test_the_gaps_of_a_boolean_view_are_no_fault_and_an_unwritten_boolean_is(tmp_path):
+    with verifying(tmp_path, text := HEADER + POSITIVE) as verifier:
+        assert verifier.audit()[1] == ""
+        assert check(verifier, text, "len(x), 64)\n", "len(x), 128)\n").accepted
+        assert "unwritten" in check(verifier, text, "> 0), at < n", "> 0), at < n - 1").reason

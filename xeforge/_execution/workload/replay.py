@@ -138,7 +138,9 @@ def _storages(tensors: Iterable[torch.Tensor]) -> set[int]:
 def _bits(tensor: torch.Tensor, *, copy: bool = True) -> tuple[Array, int]:
     """The bits of a tensor's elements, or of every `step`th one, and that step."""
     step = max(1, tensor.numel() // _COMPARED_ELEMENTS) | 1
-    flat = tensor.detach().reshape(-1)[::step]
+    if (tensor := tensor.detach()).dtype == torch.bool:
+        tensor = tensor.view(torch.uint8)  # A copy of a bool would turn poison into True.
+    flat = tensor.reshape(-1)[::step]
     if copy or flat.stride() != (1,) or flat.is_conj() or flat.is_neg():
         flat = flat.clone(memory_format=torch.contiguous_format)
     flat = flat.cpu()

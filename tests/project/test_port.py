@@ -198,6 +198,25 @@ def test_a_model_sees_only_the_hotspot_with_what_ran_around_it(tmp_path):
     assert done.operation("twin")["changed"], "what the model taught is tried on the rest"
 
 
+def test_an_llms_edit_that_fails_the_workload_leaves_the_rules_their_result(tmp_path):
+    write(tmp_path / "pkg/hot.py", scripted.KERNEL, "\n\n", scripted.LAUNCHER)
+    main = """
+        import hot
+
+        hot.spread(torch.randn(1 << 24, device="cuda"))
+        assert "distance * distance" not in hot.spread_kernel.src
+    """
+    write(tmp_path / "pkg/main.py", textwrap.dedent(main))
+    options = ["--stages", "algorithmic,discovery", "--accept", "exp2", "--model", "coder"]
+    options += ["--candidates", "1", "--rounds", "1"]
+    with scripted.serving(scripted.reply(scripted.SQUARED)) as server:
+        env = server.env | python_path(tmp_path / "pkg") | {"XEFORGE_HOME": str(tmp_path / "home")}
+        done = xeforge(tmp_path, *PORT, *options, env=env, workload=["python", "pkg/main.py"])
+    assert "tl.exp2" in done.out and "distance * distance" not in done.out, done.err
+    assert [step["failed"] for step in done.operation("spread")["steps"]] == ["", "workload"]
+    assert "tree of 1 version" in done.err and not (tmp_path / "home/patterns").exists()
+
+
 SPLIT = {
     "common.py": """
         from triton.language.extra.cuda import libdevice

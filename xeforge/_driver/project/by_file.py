@@ -14,7 +14,7 @@ from xeforge._core.settings import Settings
 from xeforge._driver.diagnosis import Diagnosis, suitable
 from xeforge._driver.operations import refreshed, trimmed
 from xeforge._driver.optimize import FileOptimizer
-from xeforge._driver.project import resume, versions
+from xeforge._driver.project import resume, versions, whole_patch
 from xeforge._driver.project.codebase import Codebase
 from xeforge._driver.project.inventory import Node
 from xeforge._driver.project.llm_context import describe_surroundings
@@ -276,9 +276,9 @@ class FilePass:
                 project.protected(path),
                 llm_context={op.name: self._llm_context(path, op) for op in hot if project.client},
             )
-            return self._run_stages(replace(context, recording=own, around=around), hot)
+            return self._run_stages(replace(context, recording=own, around=around), view, hot)
 
-    def _run_stages(self, context: Context, hot: list[Operation]) -> FileOutcome:
+    def _run_stages(self, context: Context, view: FileView, hot: list[Operation]) -> FileOutcome:
         project = self._project
         optimizer = FileOptimizer(context, project.client)
         with contextlib.closing(optimizer.workspace) as workspace:
@@ -291,6 +291,12 @@ class FilePass:
             shares = {k: self._profile.share(op.name) for op in own for k in launched_by(op)}
             if own:
                 optimizer.improve(shares)
+                # The last run of the workload could only drop the rules' edits together with them.
+                optimizer.forest().keep_if_harmless(
+                    lambda text: whole_patch.failure_with(
+                        project, view.applied(project.patch, text)
+                    )
+                )
             self._learn(step for op in own for step in workspace.reports[op.name].steps)
             cold = [kernel for kernel in workspace.kernels() if kernel not in shares]
             optimizer.rules.propose(optimizer.rules.stages, cold, self._winners)

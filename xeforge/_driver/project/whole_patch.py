@@ -113,7 +113,7 @@ def _new_failure(after: Recording) -> str:
     return f"the workload failed: {min(after.blamed)}" if after.blamed else ""
 
 
-def _failure_with(project: Codebase, patch: Patch) -> str:
+def failure_with(project: Codebase, patch: Patch) -> str:
     """How the workload does worse with this patch than it did on the original."""
     try:
         return _new_failure(project.run(patch))
@@ -175,7 +175,7 @@ def confirm(project: Codebase) -> dict[Node, str]:
             return
         for half in (units[: len(units) // 2], units[len(units) // 2 :]):
             project.session.progress(f"looking for the edit at fault, among {len(half)}")
-            if found := _failure_with(project, _patch(project, [*kept, *half])):
+            if found := failure_with(project, _patch(project, [*kept, *half])):
                 bisect(half, found)
             else:
                 kept.extend(half)

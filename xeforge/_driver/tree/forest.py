@@ -104,6 +104,15 @@ class Forest:
         self.root.close()
         return kept.version if kept else None
 
+    def keep_if_harmless(self, failure_with: Callable[[str], str]) -> None:
+        """Retracts the versions if the workload fails with them, and not without them."""
+        if not self._without:
+            return
+        reason = failure_with(self.workspace.text)
+        if reason and not failure_with(self._without[0].text):
+            self.retract(f"withdrawn, because with it {reason}")
+            self.blame(reason)
+
     def retract(self, reason: str) -> bool:
         """Goes back to the result of the rules and the search. False if no version is in it."""
         if not self._without:

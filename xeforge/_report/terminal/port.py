@@ -9,7 +9,7 @@ from xeforge._core.evidence import Time
 from xeforge._core.project import KernelReport, Planning, ProjectReport
 from xeforge._report import problems
 from xeforge._report.streams import counted, say
-from xeforge._report.terminal import parts
+from xeforge._report.terminal import parts, tree
 from xeforge._report.terminal.optimize import figures, headline, to_do
 
 _STATUSES = ("changed", "unchanged", "not reached", "failed")
@@ -44,6 +44,7 @@ def _operations(report: ProjectReport, verbose: bool) -> Iterator[parts.Line]:
             if operation.changed or operation.declined or has_errors or left or verbose:
                 yield f"  {operation.name} ({each.file}): {headline(operation)[0]}", ""
                 yield from ((f"  {text}", style) for text, style in (*figures(operation), *left))
+                yield from ((f"  {text}", style) for text, style in tree.lines(operation, verbose))
             unlisted = (f for f in operation.findings if verbose and not problems.is_listed(f))
             yield from ((f"  {line}", "") for line in parts.finding_lines(each.file, unlisted))
 

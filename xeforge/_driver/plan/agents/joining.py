@@ -22,6 +22,7 @@ from xeforge._driver.project.inventory import Node
 from xeforge._driver.project.llm_context import describe_surroundings
 from xeforge._driver.project.profile import scale_of
 from xeforge._driver.project.resume import Memo
+from xeforge._driver.project.whole_patch import failure_with
 from xeforge._driver.session import Context, Surroundings
 from xeforge._edit.definitions import definition, needed
 from xeforge._edit.patch import Patch
@@ -162,7 +163,9 @@ class Joiner:
             if is_hopeful or self._may_fuse(text, f"{name}_kernel"):
                 yield move, draft.added()
 
-    def _improved(self, context: Context, name: str, move: str, text: str) -> JoinedChain | None:
+    def _improved(
+        self, context: Context, plain: Patch, name: str, move: str, text: str
+    ) -> JoinedChain | None:
         run = FileOptimizer(context, self._project.client)
         with contextlib.closing(run.workspace) as workspace:
             if not workspace.operations.verifiers:
@@ -177,6 +180,9 @@ class Joiner:
             elif workspace.submit(Candidate("fusion", move, kernel, draft), EditPolicy()).failed:
                 return None
             run.improve({kernel: 1.0})
+            run.forest().keep_if_harmless(
+                lambda text: failure_with(self._project, plain | workspace.patch(text))
+            )
             if not workspace.reports[operation.name].changed:
                 return None
             baseline = workspace.evaluator.baseline
@@ -224,7 +230,7 @@ class Joiner:
             with project.context(path, recording, plain) as context:
                 around = self._around(chain, operation) if project.client else Surroundings()
                 own = replace(context, settings=self._settings, around=around)
-                if joined := self._improved(own, name, move, text):
+                if joined := self._improved(own, plain, name, move, text):
                     return joined
         return None
 

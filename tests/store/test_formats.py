@@ -24,6 +24,7 @@ from xeforge._store import bundles, commit, layouts, results, saved_calls, state
 from xeforge._store.corpus import Corpus
 from xeforge._store.layouts import digest
 from xeforge._store.replies import Replies
+from xeforge._store.trees import StoredTree
 
 FORMATS = ROOT / "tests/runtime/formats"
 OLD_HOME = FORMATS / "1-with-secrets/home"
@@ -87,6 +88,21 @@ def test_a_study_of_format_1_resumes_and_gives_hints(home):
         ]
     with store.opened(path, replace(key, launches="other"), space) as stored:
         assert not stored.trials() and stored.hints() == [{"BLOCK": 64}]
+
+
+def test_a_tree_is_written_as_format_1_wrote_it(tmp_path):
+    root, right, wrong = StoredTree(path := FORMATS / "tree-1.json").versions()
+    assert (root.speedup, right.parent, right.summary, wrong.failed) == (
+        1,
+        "v0",
+        "edit a",
+        "verify",
+    )
+    assert right.wins and "distance * distance" in right.text and not wrong.is_right
+    assert right.speedup_range[0] < right.speedup < right.speedup_range[1]
+    for version in (root, right, wrong):
+        StoredTree(tmp_path / "tree.json").put(version)
+    assert (tmp_path / "tree.json").read_bytes() == path.read_bytes()
 
 
 def test_a_journal_of_format_1_is_finished(home):

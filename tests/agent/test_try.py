@@ -160,6 +160,12 @@ def test_a_kernel_that_needs_its_real_indices_gets_them(project):
     assert done.status == 1 and "keep-values" in done.report["notes"][0]
 
 
+def test_an_operation_that_is_declined_says_why(project):
+    write(project / "k.py", SOURCE.replace("at < n", "at <= n + 1024").replace("1 << 24", "100"))
+    done = command_line(project, "evidence", "k.py", *ARGS)
+    assert "No edit of it can be verified: the original is at fault" in done.out
+
+
 def test_the_parent_is_the_nearest_right_version():
     versions = [
         Version("v0", "", KERNEL, text=KERNEL),

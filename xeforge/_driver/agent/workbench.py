@@ -23,9 +23,9 @@ from xeforge._driver.optimize import FileOptimizer
 from xeforge._driver.policies import Check
 from xeforge._driver.session import Context, Project, Recorder, open_context
 from xeforge._driver.tree import drafts, feedback
+from xeforge._driver.tree.forest import Forest
 from xeforge._driver.tree.questions import QuestionBuilder
 from xeforge._driver.tree.tree import RewriteTree, sharing, stored_tree, with_trees
-from xeforge._driver.workspace import Workspace
 from xeforge._llm import prompt, structure
 from xeforge._store import recordings
 from xeforge._worker.env_filter import redacted
@@ -49,11 +49,12 @@ def _opened(
             yield context, run
 
 
-def _survey(root: Workspace) -> Survey:
+def _survey(forest: Forest) -> Survey:
+    root = forest.root
     context = root.context
     comparator = context.comparator
     operations = with_trees(root)
-    reports = [root.reports[each.name] for each in root.operations.declined]
+    reports = [forest.workspace.reports[each.name] for each in root.operations.declined]
     return Survey(
         root=root.text,
         on=comparator.device or context.target.name,
@@ -96,7 +97,7 @@ class Workbench:
             stack.callback(optimizer.workspace.close)
             optimizer.port()
             self._forest = optimizer.forest()
-            self.survey = _survey(self._forest.root)
+            self.survey = _survey(self._forest)
             self.rest()
             if not keeper.is_reused:
                 keeper.keep(self.survey)

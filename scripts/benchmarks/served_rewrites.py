@@ -19,7 +19,7 @@ from typing import Any
 from benchmarks.timed import rewrites
 from benchmarks.timed.subjects import Subject
 from xeforge._analysis.index import index
-from xeforge._edit.changes import code_of
+from xeforge._analysis.syntax import code_of
 
 _NEAR = 1.15
 _WORK = Path.home() / ".cache/xeforge-tests/served_rewrites"

@@ -361,6 +361,12 @@ def test_a_habit_from_cuda_gets_a_note(old, new, said):
     assert said in note
 
 
+def test_a_launch_that_passes_what_its_autotuner_sets_gets_a_note():
+    tuned = '@triton.autotune([triton.Config({"BLOCK": 256})], ["n"])\n' + KERNEL.lstrip()
+    (note,) = drafter().from_reply(Answer.of(reply(tuned))).notes
+    assert "sets `BLOCK`, so its launch must not pass that" in note
+
+
 def test_an_older_tritons_spellings_are_mended():
     code = "POWER = 2.0\n" + KERNEL.replace(
         OLD, "        total += tl.libdevice.pow(distance, POWER)"

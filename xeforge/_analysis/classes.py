@@ -6,7 +6,7 @@ import ast
 from collections.abc import Iterable
 
 from xeforge._analysis.index import Module, bound, bound_by, loaded, signature
-from xeforge._analysis.syntax import body_of
+from xeforge._analysis.syntax import body_of, code_of
 from xeforge._core.modules import FORWARD, MODEL_CLASSES
 
 
@@ -25,9 +25,8 @@ def plain_forward(module: Module) -> str:
     return forward if forward in module.functions and not module.kernels else ""
 
 
-def _code(function: ast.FunctionDef | None) -> list[str]:
-    parts = (*function.decorator_list, function.args, *body_of(function)) if function else ()
-    return [ast.dump(part) for part in parts]
+def _code(function: ast.FunctionDef | None) -> str:
+    return code_of(function) if function else ""
 
 
 def edits_construction(before: Module, after: Module) -> bool:
@@ -127,7 +126,7 @@ def edits_class(before: Module, after: Module, method: str) -> bool:
     """Whether an edit changes the class that has this method, or how that is constructed."""
     owner = method.rpartition(".")[0] + "."
 
-    def code(module: Module) -> dict[str, list[str]]:
-        return {n: _code(f) for n, f in module.functions.items() if n.startswith(owner)}
+    def code(module: Module) -> dict[str, str]:
+        return {n: code_of(f) for n, f in module.functions.items() if n.startswith(owner)}
 
     return code(before) != code(after) or edits_construction(before, after)

@@ -11,7 +11,7 @@ from functools import cache, cached_property, lru_cache
 from itertools import dropwhile, takewhile
 
 from xeforge._analysis.files import parse, split_lines
-from xeforge._analysis.syntax import calls_in, closure, covers, keywords, unpack
+from xeforge._analysis.syntax import calls_in, closure, covers, first_line, keywords, unpack
 from xeforge._core.decoration import DECORATOR
 
 Scope = ast.Module | ast.FunctionDef
@@ -203,6 +203,13 @@ class Module:
         """The list of statements that holds this one."""
         fields = ast.iter_fields(self.parents[statement])
         return next(each for _, each in fields if isinstance(each, list) and statement in each)
+
+    def first_comment(self, statement: ast.stmt) -> int:
+        """The line at which the comments just above it start. Deeper ones end the block before."""
+        line = first_line(statement)
+        while line > 1 and self.lines[line - 2][: statement.col_offset + 1].lstrip()[:1] == "#":
+            line -= 1
+        return line
 
     def is_alone(self, statement: ast.stmt) -> bool:
         """Whether the statement has its first line to itself."""

@@ -121,3 +121,14 @@ def unpack(
             yield from unpack(item, values[place])
         else:
             yield from unpack(item, value if position is None else None, place)
+
+
+def code_of(function: ast.FunctionDef) -> str:
+    """What two functions share if they differ only in name, docstring, comments and layout."""
+    return "\n".join(map(ast.dump, (*function.decorator_list, function.args, *body_of(function))))
+
+
+def and_operands(test: ast.expr) -> list[ast.expr]:
+    if isinstance(test, ast.BoolOp) and isinstance(test.op, ast.And):
+        return [each for value in test.values for each in and_operands(value)]
+    return [test]

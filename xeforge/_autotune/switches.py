@@ -10,9 +10,8 @@ from dataclasses import dataclass
 
 from xeforge._analysis import tuned_objects
 from xeforge._analysis.index import Module, defaults, index, parameters
-from xeforge._analysis.syntax import body_of, calls_in
+from xeforge._analysis.syntax import body_of, calls_in, code_of
 from xeforge._core.calls import LAUNCH_OPTIONS
-from xeforge._edit.changes import code_of
 from xeforge._edit.editor import Editor
 from xeforge._edit.names import in_module, unused, used_in
 

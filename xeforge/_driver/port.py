@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from xeforge._analysis.blocks.forms import MAKE
 from xeforge._analysis.files import hunks
 from xeforge._analysis.index import index
-from xeforge._analysis.syntax import covers, lines_of
+from xeforge._analysis.syntax import code_of, covers, lines_of
 from xeforge._backends import backend_for
 from xeforge._core.errors import XeforgeError
 from xeforge._core.evidence import Finding
@@ -162,7 +162,7 @@ def _try_descriptors(workspace: Workspace) -> None:
     for kernel, pattern in itertools.product(workspace.kernels(), patterns):
         old, new = (side.kernels.get(kernel) for side in (before, index(workspace.text)))
         made = (before.builtin(node) == MAKE for node in (ast.walk(old) if old else ()))
-        if not (old and new and any(made)) or changes.code_of(old) == changes.code_of(new):
+        if not (old and new and any(made)) or code_of(old) == code_of(new):
             continue
         try:
             evidence = workspace.diagnosis(kernel).rewrite_context(pattern)

@@ -10,6 +10,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from xeforge._analysis.index import index, loaded_by
+from xeforge._analysis.syntax import and_operands
 from xeforge._core import guards
 from xeforge._core.results import Result
 from xeforge._driver.workspace import Workspace
@@ -96,15 +97,11 @@ def _written_tests(
         verdict = verifier.check(unconditional)
     if verdict.accepted:
         return [], verdict.untried
-    tests = [test for each in choices for test in _conjuncts(each.test)]
+    tests = [test for each in choices for test in and_operands(each.test)]
     known = _ALWAYS_KNOWN | verifier.operation.calls[0].arguments.keys()
     if not loaded_by(tests) <= known:
         return None, ()
     return [test for test in map(ast.unparse, tests) if not _OF_DTYPES.fullmatch(test)], ()
-
-
-def _conjuncts(test: ast.expr) -> list[ast.expr]:
-    return test.values if isinstance(test, ast.BoolOp) and isinstance(test.op, ast.And) else [test]
 
 
 def guarded(result: Result, saved: SavedCall, workspace: Workspace, entry: str) -> Result:

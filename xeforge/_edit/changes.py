@@ -8,12 +8,8 @@ from collections.abc import Sequence
 
 from xeforge._analysis.files import split_lines
 from xeforge._analysis.index import Module, bound, loaded, loaded_by, mentioned, own_nodes
-from xeforge._analysis.syntax import body_of
+from xeforge._analysis.syntax import code_of
 from xeforge._edit.definitions import needed
-
-
-def code_of(function: ast.FunctionDef) -> str:
-    return "\n".join(map(ast.dump, (*function.decorator_list, function.args, *body_of(function))))
 
 
 def _globals(module: Module) -> dict[str, list[str]]:

@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from xeforge._analysis.index import Module, defaults, parameters
-from xeforge._analysis.syntax import expression, first_line
+from xeforge._analysis.syntax import expression
 from xeforge._core.errors import XeforgeError
 
 Node = ast.expr | ast.stmt | ast.keyword | ast.arg
@@ -289,9 +289,7 @@ class Editor:
 
     def define(self, text: str, before: ast.AST) -> None:
         """Adds a top-level definition above the statement that holds `before`, and its comments."""
-        line = first_line(self.module.top_level(before))
-        while line > 1 and self.module.lines[line - 2].startswith("#"):
-            line -= 1
+        line = self.module.first_comment(self.module.top_level(before))
         if line > 1 and self.module.lines[line - 2].strip():
             text = f"\n\n{text}"
         self.replace_lines(line, line - 1, self._lay_out(f"{text}\n\n\n", ""))

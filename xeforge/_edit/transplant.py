@@ -19,10 +19,8 @@ def _definitions(module: Module) -> dict[str, ast.stmt]:
 
 
 def _with_comments(module: Module, node: ast.stmt) -> str:
-    first = start = first_line(node)
-    while start > 1 and module.lines[start - 2].startswith("#"):
-        start -= 1
-    return "".join(module.lines[start - 1 : first - 1]) + source_lines(module, node)
+    comments = module.lines[module.first_comment(node) - 1 : first_line(node) - 1]
+    return "".join(comments) + source_lines(module, node)
 
 
 def transplanted(base: str, donor: str, host: str, except_for: Collection[str]) -> str:

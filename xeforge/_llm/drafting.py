@@ -7,9 +7,9 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from xeforge._analysis.index import Module, index, parameters
+from xeforge._analysis.syntax import code_of
 from xeforge._core.errors import Fault, XeforgeError
 from xeforge._core.target import Target
-from xeforge._edit.changes import code_of
 from xeforge._llm import allocators, guard, parsing, pruning, splicing, wiring
 from xeforge._llm.reading import Answer
 from xeforge._llm.splicing import Spliced

@@ -36,20 +36,13 @@ def _as_helper(module: Module, function: ast.FunctionDef, name: str, launcher: s
     editor.splice(start, start + len(function.name), name)
     docstring = f'"""Only for the calls that `{launcher}` hands to it."""'
     if ast.get_docstring(function) is None:
-        editor.replace_lines(*_above(module, function.body[0]), _line(editor, function, docstring))
+        line = module.first_comment(function.body[0])
+        editor.replace_lines(line, line - 1, _line(editor, function, docstring))
     else:
         editor.replace(function.body[0], docstring)
     renamed = index(editor.result())
     found = next(f for _, f in renamed.definitions if f.name == name)
     return Editor(renamed).excerpt(found)
-
-
-def _above(module: Module, statement: ast.stmt) -> tuple[int, int]:
-    """No lines, just above a statement and its comments."""
-    line = first_line(statement)
-    while module.lines[line - 2].lstrip().startswith("#"):
-        line -= 1
-    return line, line - 1
 
 
 def _line(editor: Editor, function: ast.FunctionDef, text: str) -> str:
@@ -133,9 +126,9 @@ def with_guard(
         text = f"if {condition}:\n    " + text.replace("\n", "\n    ")
     text = _line(editor, function, text)
     for statement in later:
-        start = _above(both, statement)[0]
+        start = both.first_comment(statement)
         text += "".join(both.lines[start - 1 : statement.end_lineno]) if tests else ""
         editor.replace_lines(start, statement.end_lineno or 0, "")
-    line = (first[-1].end_lineno or 0) + 1 if first else _above(both, body_of(function)[0])[0]
+    line = (first[-1].end_lineno or 0) + 1 if first else both.first_comment(body_of(function)[0])
     editor.replace_lines(line, line - 1 if tests else function.end_lineno or 0, text)
     return editor.result()

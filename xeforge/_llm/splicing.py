@@ -16,8 +16,8 @@ from xeforge._analysis.index import (
     loaded,
     own_nodes,
 )
-from xeforge._analysis.syntax import closure, first_line
-from xeforge._edit import changes, merging, names
+from xeforge._analysis.syntax import closure, code_of, first_line
+from xeforge._edit import merging, names
 from xeforge._edit.editor import Editor
 from xeforge._llm import elisions
 from xeforge._llm.references import filled, members_used, read_at_once, reads, renamed
@@ -62,7 +62,7 @@ class _Part:
     @cached_property
     def meaning(self) -> str:
         node = self.node
-        return changes.code_of(node) if isinstance(node, ast.FunctionDef) else ast.dump(node)
+        return code_of(node) if isinstance(node, ast.FunctionDef) else ast.dump(node)
 
     def laid_out(self, indent: str = "", unit: str = "    ", newline: str = "\n") -> str:
         above = merging.comments_above(self.code, self.node)

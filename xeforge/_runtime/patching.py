@@ -21,12 +21,11 @@ from typing import Any
 from xeforge._analysis import origins
 from xeforge._analysis.files import SourceFile
 from xeforge._analysis.index import Module, bound, bound_by, index, loaded
-from xeforge._analysis.syntax import first_line
+from xeforge._analysis.syntax import code_of, first_line
 from xeforge._compat import wrappers
 from xeforge._core.errors import describe
 from xeforge._core.results import Edit, ModelPatch
 from xeforge._edit import withheld
-from xeforge._edit.changes import code_of
 from xeforge._runtime import call_target, live_source, options, snapshot
 from xeforge._runtime.notices import Untunable, warn_once
 

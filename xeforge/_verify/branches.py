@@ -8,11 +8,10 @@ from dataclasses import dataclass, field, replace
 
 from xeforge._analysis.flow import flow_of
 from xeforge._analysis.index import Module, constexprs, defaults, loaded, own_nodes
-from xeforge._analysis.syntax import lines_of
+from xeforge._analysis.syntax import code_of, lines_of
 from xeforge._analysis.value_types import keeps_other_types
 from xeforge._backends import GPUS
 from xeforge._core.outcomes import Coverage
-from xeforge._edit import changes
 
 Arm = tuple[Sequence[ast.stmt | ast.expr], str, ast.expr | None]
 """Its nodes, its name in a conditional expression, and its condition."""
@@ -153,8 +152,8 @@ def uncached(found: list[Branch], module: Module, other: Module) -> list[Branch]
         for name, function in module.definitions
         if any("cache" in module.decorator_name(each) for each in function.decorator_list)
     ]
-    theirs = {changes.code_of(function) for _, function in other.definitions}
-    same = [f for f in module.reachable(cached) if changes.code_of(f) in theirs]
+    theirs = {code_of(function) for _, function in other.definitions}
+    same = [f for f in module.reachable(cached) if code_of(f) in theirs]
     lines = lines_of(each for each in same if each not in module.jitted)
     return [branch for branch in found if branch.line not in lines]
 

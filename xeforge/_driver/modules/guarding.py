@@ -7,12 +7,12 @@ from collections.abc import Collection, Iterator
 
 from xeforge._analysis.classes import edits_construction
 from xeforge._analysis.index import Module, index, mentioned, own_nodes, parameters
-from xeforge._analysis.syntax import first_line
+from xeforge._analysis.syntax import code_of, first_line
 from xeforge._core import modules
 from xeforge._core.calls import Call, Operation
 from xeforge._core.errors import Fault, WorkerError
 from xeforge._driver.workspace import Workspace
-from xeforge._edit import changes, names
+from xeforge._edit import names
 from xeforge._edit.definitions import source_lines
 from xeforge._edit.editor import Editor
 from xeforge._execution.workload import selection
@@ -108,7 +108,7 @@ def with_original_behind(
     constructor = forward.removesuffix(modules.FORWARD) + ".__init__"
     draft = _with_dropped_attributes(before, index(text), constructor)
     old, new = before.functions[forward], draft.functions[forward]
-    if changes.code_of(old) == changes.code_of(new) and edits_construction(before, draft):
+    if code_of(old) == code_of(new) and edits_construction(before, draft):
         return draft.text, ""
     _check_signature(old, new)
     call = max(operation.calls, key=selection.weight)

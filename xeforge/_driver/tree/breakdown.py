@@ -178,14 +178,16 @@ def _size(count: int) -> str:
     return f"{digits.rough(count / 1e6)} MB" if count >= 1e5 else f"{count:,} bytes"
 
 
+def _programs(kernel: KernelTime) -> str:
+    return "1 program" if kernel.programs == 1 else f"{kernel.programs:,} programs"
+
+
 def _kernel_line(kernel: KernelTime, basis: str) -> str:
     name = kernel.kernel + (f", {kernel.launches} launches" if kernel.launches > 1 else "")
     time = digits.time(kernel.time_us, basis) if kernel.time_us else "it does not fit the target"
     parts = [time, kernel.problem, " ".join(f"{k}={v!r}" for k, v in kernel.config.items())]
     if kernel.share is not None:
-        parts.append(
-            f"{kernel.programs:,} programs, {kernel.share:.0%} of the {kernel.bound} ceiling"
-        )
+        parts.append(f"{_programs(kernel)}, {kernel.share:.0%} of the {kernel.bound} ceiling")
     if kernel.registers:
         spills = f"{kernel.spill_bytes:,} bytes spilled" if kernel.spill_bytes else "no spills"
         parts.append(
@@ -241,10 +243,11 @@ def _kernel_limit(kernel: KernelTime, target: Target) -> str:
         return f"{name} takes little more than any launch does"
     if (kernel.share or 0) * kernel.time_us / (kernel.time_us - starting) >= _SATURATED:
         remedy = "moving fewer bytes" if kernel.bound == "memory" else "less or cheaper arithmetic"
-        return f"{name} is near the {kernel.bound} ceiling, so only {remedy} helps it"
+        but = "" if (kernel.share or 0) >= _SATURATED else " but for the cost of a launch"
+        return f"{name} is near the {kernel.bound} ceiling{but}, so only {remedy} helps it"
     signs = [f"spills {kernel.spill_bytes:,} bytes a thread"] if kernel.spill_bytes else []
     if kernel.programs and kernel.programs < target.cores:
-        signs.append(f"has {kernel.programs} programs for {target.cores} cores")
+        signs.append(f"has {_programs(kernel)} for {target.cores} cores")
     return f"{name} {' and '.join(signs) or 'is near no ceiling of memory or arithmetic'}"
 
 

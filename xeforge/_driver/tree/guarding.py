@@ -10,7 +10,7 @@ from functools import cached_property
 
 from xeforge._analysis.flow import Flow, flow_of
 from xeforge._analysis.index import Module, index
-from xeforge._analysis.syntax import expression
+from xeforge._analysis.syntax import and_operands, expression
 from xeforge._core.calls import LaunchRecord, constexprs_of
 from xeforge._core.errors import Fault
 from xeforge._core.outcomes import Case, Run
@@ -179,7 +179,7 @@ class GuardSearch(contextlib.AbstractContextManager["GuardSearch"]):
         """The parts of a lifted test, if a guard can hold them all."""
         if test is None or not reads_only(test, self._path.launcher):
             return []
-        parts = [ast.unparse(each) for each in conditions.conjuncts(test)]
+        parts = [ast.unparse(each) for each in and_operands(test)]
         parts = [each for each in parts if each != ALWAYS]
         return parts if all(map(self._words.holds, self._words.guard(parts))) else []
 

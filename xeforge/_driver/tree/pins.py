@@ -16,7 +16,7 @@ from typing import Any
 
 from xeforge._analysis.flow import flow_of
 from xeforge._analysis.index import Module, parameters
-from xeforge._analysis.syntax import expression
+from xeforge._analysis.syntax import and_operands, expression
 from xeforge._core.calls import Named, TensorSpec
 from xeforge._core.results import GRID_LIMITS
 from xeforge._execution.workload.resize import SCALAR, places
@@ -24,7 +24,6 @@ from xeforge._passes.offload.guards import spelled
 from xeforge._verify.branches import only_raises
 from xeforge._verify.domain.changes import FLOATS
 from xeforge._verify.domain.source_facts import SourceFacts
-from xeforge._verify.guarded import conditions
 from xeforge._verify.guarded.conditions import UNKNOWN, Arguments, Tensor
 
 _MOST_VALUES = 4
@@ -52,7 +51,7 @@ def _always_run(node: ast.AST) -> Iterator[ast.AST]:
     yield node
     match node:
         case ast.Assert(test):
-            parts = conditions.conjuncts(test)
+            parts = and_operands(test)
         case ast.If(ast.BoolOp(ast.Or(), tests), body) if only_raises(body):
             parts = tests
         case ast.If(first) | ast.IfExp(first) | ast.BoolOp(_, [first, *_]):

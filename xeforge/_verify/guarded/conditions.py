@@ -76,12 +76,6 @@ def implied(test: ast.expr, truth: bool) -> Iterator[tuple[ast.expr, bool]]:
             yield from implied(value, truth)
 
 
-def conjuncts(test: ast.expr) -> list[ast.expr]:
-    if isinstance(test, ast.BoolOp) and isinstance(test.op, ast.And):
-        return [each for value in test.values for each in conjuncts(value)]
-    return [test]
-
-
 def all_of(tests: tuple[str, ...]) -> str:
     return " and ".join(f"({each})" for each in tests) or "True"
 

@@ -90,7 +90,7 @@ def test_a_whole_run(project, monkeypatch):
     assert written.status == 0 and "the workload ran again on the result" in written.err
     assert (project / "k.py").read_text() == original.replace(KERNEL, SQUARED)
     (step,) = (each for each in written.operation("spread")["steps"] if each["kept"])
-    assert step["proposer"] == "agent"
+    assert step["proposer"] == "agent" and "tree of 3 versions" in written.err
     assert (project / ".xeforge" / "patterns" / f"{step['learned']}.toml").exists()
 
 

@@ -124,8 +124,12 @@ ALLOCATES = "    rows_kernel[(m,)]"
             "x.numel() % 2 == 0",
         ),
         ("assert x.contiguous().is_contiguous()", ""),
+        (
+            "assert x.t().dtype == x.mT.dtype == torch.float32",
+            "x.dtype == x.dtype == torch.float32",
+        ),
     ],
-    ids=["allocated", "for each", "rebound", "always true"],
+    ids=["allocated", "for each", "rebound", "always true", "view"],
 )
 def test_a_check_of_a_tensor_that_the_launcher_made_is_one_of_its_source(rows, check, guard):
     found = rows(ALLOCATES, f"    {check}\n{ALLOCATES}")
@@ -146,6 +150,26 @@ def test_a_check_that_the_recorded_call_fails_is_told_in_the_drafts_own_names(ro
     told = feedback.of_rejection(rows(*edits), edited(ROWS, *edits)).text
     assert told.startswith("That failed the compile check: it raises")
     assert f"at `{check}` (in rows), on a recorded call" in told
+
+
+def test_an_edit_that_the_target_cannot_launch_in_a_wider_dtype_is_guarded(tmp_path):
+    source = edited(PRODUCT, "BLOCK=32", "BLOCK=32, num_stages=3")
+    with admitting(tmp_path, source) as admit:
+        found = admit("BLOCK=32, num_stages=3", "BLOCK=128, num_stages=3")
+    assert text_of(found) and "torch.float16" in found.guard
+
+
+def test_sizes_that_a_guard_holds_in_proportion_shrink_together(tmp_path):
+    large = edited(WINDOW, "randn(200,", "randn(3 << 20,", "randn(3,", "randn(1 << 20,")
+    source = edited(
+        large, "range(K)", "range(2)", "K=len(w)", "K=2", "w_ptr + k", "w_ptr + at // 3"
+    )
+    source = edited(
+        source, "at // 3", "at % m", "n, K:", "n, m, K:", "len(x), K", "len(x), len(w), K"
+    )
+    with admitting(tmp_path, source) as admit:
+        found = admit("    out = ", "    assert x.numel() == 3 * w.numel()\n    out = ")
+    assert text_of(found) and "x.numel() == 3 * w.numel()" in found.guard
 
 
 def test_a_new_branch_that_no_input_reaches_is_shut_off(rows):

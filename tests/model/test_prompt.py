@@ -18,9 +18,11 @@ from xeforge._core.verdicts import Tolerance
 from xeforge._core.versions import Tree
 from xeforge._driver.evaluator import Candidate, ProposerKind
 from xeforge._driver.optimize import FileOptimizer
+from xeforge._driver.tree import breakdown
 from xeforge._driver.tree.questions import QuestionBuilder
 from xeforge._driver.tree.quoting import Quoter
 from xeforge._llm import call_text, prompt
+from xeforge._perf.launch_analyzer import LaunchAnalyzer
 
 MODULE = Module(HEADER + SOURCE)
 PAST = {"kernel": "k", "stage": "memory", "outcome": "kept", "basis": "measured", "speedup": 1.5}
@@ -184,3 +186,15 @@ def test_feedback_and_later_prompts_tell_what_became_of_each_edit(tmp_path):
 
     assert "v1, an edit of this code: No mask. That failed" in later and "Likely cause" in later
     assert "A copy first. Right, predicted 0." in later and later_key != key
+
+
+def test_the_floor_of_a_kernel_that_works_in_place_counts_its_writes(tmp_path):
+    floors = []
+    for result in ("torch.empty_like(x)", "x"):
+        source = edited(GATED, "torch.empty_like(x)", result, "y.relu()", "y")
+        source = edited(source, "tl.store(y_ptr", "tl.store(x_ptr") if result == "x" else source
+        with opened(write(tmp_path / "k.py", source)) as context:
+            operation = next(each for each in context.recording.operations if each.is_launcher)
+            given = (LaunchAnalyzer(context.original), operation, operation.calls[0], source, {})
+            floors.append(breakdown.of_call(context, *given).floor_us)
+    assert floors[0] == floors[1]

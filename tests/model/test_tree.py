@@ -26,10 +26,10 @@ def optimize(folder, server, *options, stages="discovery", file="k.py", workload
     return xeforge(folder, "optimize", file, *given, env=env, workload=workload)
 
 
-def case(folder, name, stages="discovery"):
+def case(folder, name, stages="discovery", *options):
     shutil.copy(CASES / f"{name}.py", folder / "k.py")
     with serving(reply((CASES / f"{name}_edit.py").read_text())) as server:
-        return optimize(folder, server, "--rounds", 1, "--candidates", 1, stages=stages)
+        return optimize(folder, server, "--rounds", 1, "--candidates", 1, *options, stages=stages)
 
 
 def code_of(request):
@@ -117,8 +117,16 @@ def test_a_fusion_that_needs_other_settings_is_kept(tmp_path):
 
 @pytest.mark.slow
 def test_an_edit_that_locks_the_tiles_costs_nothing(tmp_path):
-    operation = case(tmp_path, "locks_tiles", "discovery,tune").operation("matmul")
+    done = case(tmp_path, "locks_tiles", "discovery,tune", "--verbose")
+    operation = done.operation("matmul")
     root, locked = operation["tree"]["versions"]
+    # Its search starts from the settings that were best without it.
+    (stored,) = (tmp_path / "home/trees").glob("*.json")
+    rival = StoredTree(stored).versions()[0]
+    best = rival.figures["breakdown"]["kernels"][0]["config"]
+    first = done.err.rpartition(" trial 1,")[2].splitlines()[0]
+    assert all(f" {name}={best[name]}" in first for name in ("BK", "num_warps", "num_stages"))
+    assert "As it is written, that call takes" in rival.feedback
     assert locked["right"] and root["rules"] == ["search"] and operation["speedup"] > 3
     assert operation["after_us"] <= root["time_us"] * 1.001
 

@@ -60,6 +60,8 @@ class SearchSetup:
     """A rival's microseconds, for all the launches. A search that falls short raises `Outdone`."""
     is_brief: bool = False
     """Whether, with no GPU, it is to compile no more configs than a shortlist holds."""
+    known: Sequence[Config] = ()
+    """The best for other versions of the kernel, which are tried however they rank."""
 
 
 @dataclass
@@ -209,7 +211,8 @@ def explore(
     key = _study_key(analyzer, uses, setup, fixed)
     pruner = ThresholdPruner(upper=TOO_SLOW) if setup.device else NopPruner()
     with store.opened(setup.studies, key, space) as stored:
-        history = (originals, stored.trials(), [*space.completed(setup.starts), *stored.hints()])
+        firsts = [*space.completed(setup.known, math.inf), *space.completed(setup.starts)]
+        history = (originals, stored.trials(), [*firsts, *stored.hints()])
         effort = _effort(setup, space, before)
         search = Search(space, bench, effort, deadline, *history, setup.sampler, pruner)
         resumed = len(search.trials)

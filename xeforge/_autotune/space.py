@@ -88,10 +88,10 @@ class Space:
             found[i] = replace(trials[i], nearby=(*own.tolist(), *cheap.tolist()))
         return found
 
-    def completed(self, starts: Sequence[Config]) -> list[Config]:
-        """For each start, the best config that agrees with it, unless it is far from the best."""
+    def completed(self, starts: Sequence[Config], within: float = _PLAUSIBLE) -> list[Config]:
+        """For each start, the best config that agrees with it, if that ranks so near the best."""
         totals = self.weights @ self.predicted
-        order = np.argsort(totals, kind="stable")[: np.sum(totals <= _PLAUSIBLE * totals.min())]
+        order = np.argsort(totals, kind="stable")[: np.sum(totals <= within * totals.min())]
         found: list[Config] = []
         for start in starts:
             given = {name: value for name, value in start.items() if name in self.axes}

@@ -99,6 +99,8 @@ def _write_best(
         streams.patch(assignment.source.diff(report.text), assignment.source.encoding)
     terminal.optimized(report, verbose)
     write_result(assignment, report, output)
+    if output and report.text == assignment.source.text:
+        print(f"{output} is an unchanged copy", file=sys.stderr)
     options.write_report(json, json_report.optimized(report))
 
 

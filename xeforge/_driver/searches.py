@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -38,6 +38,8 @@ class SearchRunner:
     """By kernel, its share of the time, if that is to decide its share of the budget."""
     is_brief: bool = False
     """Whether every search is, as for one of many versions."""
+    known: Callable[[str], Sequence[Config]] = lambda kernel: ()
+    """Gives the configs that were best for other versions of a kernel, which are tried first."""
     _searched: set[str] = field(default_factory=set)
     _on_cluster: dict[str, Tuning] = field(default_factory=dict)
 
@@ -57,7 +59,7 @@ class SearchRunner:
         stored = kernel in self._on_cluster and is_current
         given = (context.comparator.device, home() / "studies.db", context.progress)
         setup = SearchSetup(*given, budget, stored, context.settings.sampler, starts, to_beat)
-        setup = replace(setup, is_brief=is_brief or self.is_brief)
+        setup = replace(setup, is_brief=is_brief or self.is_brief, known=self.known(kernel))
         action = "choosing among" if stored else "searching"
         limit = f", for up to {budget:.0f} s" if budget else ""
         context.progress(f"{action} the parameters of {kernel}{limit}")

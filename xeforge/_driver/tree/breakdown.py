@@ -27,6 +27,7 @@ _TIMINGS = 5
 _MOST_LINES = 8
 _SMALLEST_TILE = 8
 _NOTABLE_BYTES = 1 << 16
+_NOTABLE_SPILL = 32
 _SATURATED = 0.7
 _NOTABLE_SHARE = 0.25
 _NEAR_A_LAUNCH = 1.5
@@ -149,6 +150,15 @@ def _torch(work: Sequence[TorchWork], target: Target, quoter: Quoter) -> Iterato
         yield TorchTime(code, times, microseconds(ops), *work_done, any(op.waits for op in ops))
 
 
+def _updated_bytes(analyzer: LaunchAnalyzer, use: Use) -> int:
+    """Of the tensors that a launch both reads and writes, and so moves twice."""
+    profile = analyzer.profile(use, use.view.declared[0])
+    memory = profile.memory if profile else ()
+    read = {each.argument for each in memory if each.kind == "load"}
+    stored = {each.argument: each.buffer_bytes for each in memory if each.kind == "store"}
+    return sum(size for name, size in stored.items() if name in read)
+
+
 def of_call(
     context: Context,
     analyzer: LaunchAnalyzer,
@@ -162,6 +172,8 @@ def of_call(
     uses = analyzer.uses(operation, call)
     footprint = analyzer.footprint(operation, call)
     moved = footprint.argument_bytes + footprint.result_bytes
+    if not (footprint.result_bytes or footprint.intermediates) and len(uses) == 1:
+        moved += _updated_bytes(analyzer, uses[0])
     return Breakdown(
         time_us=_finite(context.comparator.time(analyzer, operation, call)),
         kernels=[_kernel(context, analyzer, use, quoter, pinned) for use in uses],
@@ -245,7 +257,8 @@ def _kernel_limit(kernel: KernelTime, target: Target) -> str:
         remedy = "moving fewer bytes" if kernel.bound == "memory" else "less or cheaper arithmetic"
         but = "" if (kernel.share or 0) >= _SATURATED else " but for the cost of a launch"
         return f"{name} is near the {kernel.bound} ceiling{but}, so only {remedy} helps it"
-    signs = [f"spills {kernel.spill_bytes:,} bytes a thread"] if kernel.spill_bytes else []
+    spills = (kernel.spill_bytes or 0) >= _NOTABLE_SPILL
+    signs = [f"spills {kernel.spill_bytes:,} bytes a thread"] if spills else []
     if kernel.programs and kernel.programs < target.cores:
         signs.append(f"has {_programs(kernel)} for {target.cores} cores")
     return f"{name} {' and '.join(signs) or 'is near no ceiling of memory or arithmetic'}"
@@ -278,4 +291,4 @@ def floor(breakdown: Breakdown) -> str:
     if breakdown.result_bytes:
         sizes += f" and {_size(breakdown.result_bytes)} of results"
     time = digits.time(breakdown.floor_us, "predicted")
-    return f"One launch that only moved its {sizes} once is predicted to take {time}."
+    return f"One launch that only read and wrote its {sizes} is predicted to take {time}."

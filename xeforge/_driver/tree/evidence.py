@@ -145,8 +145,10 @@ class Evidence:
                 if trial and alike(trial.outcome, base.outcome):
                     self._passes(verifier, trial)
 
-    def is_of_values(self, case: Case) -> bool:
-        """Whether only the tensors' values can be the cause of a failure on it."""
+    def is_of_values(self, failure: CheckFailed) -> bool:
+        """Whether only the tensors' values can be its cause."""
+        if (case := failure.case) is None or failure.mismatch is None:
+            return False  # A launch that the target refuses may have passed on the interpreter.
         is_plain = case.values in ("fresh", "recorded") and not (case.planted or case.undefined)
         return not is_plain or _outline(case.call) in {_outline(each.call) for each in self.passed}
 

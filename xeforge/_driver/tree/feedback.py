@@ -155,11 +155,15 @@ def _treated(workspace: Workspace, operations: Sequence[Operation]) -> str:
     return f" ({', and '.join(done)})" if done else ""
 
 
-def of_root(tuned: Workspace, operations: Sequence[Operation], draft: str) -> Feedback:
+def of_root(tuned: Workspace, operations: Sequence[Operation], root: Workspace) -> Feedback:
     """Where the time goes in what the rules and the search have made of the user's code."""
     title = f"The user's code{_treated(tuned, operations)}"
     timed = _heaviest(tuned, _calls(operations))
-    return _feedback(*_details(tuned, operations, timed, title, draft))
+    lines, figures = _details(tuned, operations, timed, title, root.text)
+    comparator = root.context.comparator
+    if tuned.text != root.text and (time := comparator.time(root.current, *timed)) < math.inf:
+        lines.append(f"As it is written, that call takes {digits.time(time, comparator.basis)}.")
+    return _feedback(lines, figures)
 
 
 def _headline(judgement: Judgement) -> str:

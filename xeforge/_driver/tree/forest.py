@@ -10,7 +10,7 @@ from xeforge._core.attempts import Alignment
 from xeforge._core.calls import Operation
 from xeforge._core.reports import OperationReport
 from xeforge._core.versions import ROOT, Tree, Version
-from xeforge._driver.evaluator import WRITERS, Evaluation
+from xeforge._driver.evaluator import WRITERS, Evaluation, ProposerKind
 from xeforge._driver.operations import reached_functions
 from xeforge._driver.policies import Check
 from xeforge._driver.tree.lessons import Lessons
@@ -98,7 +98,8 @@ class Forest:
             workspace.add_step(step, tree.operations if version in path else [tree.operation])
         for name, report in kept.reports.items() if kept else ():
             workspace.reports[name].steps += report.steps
-        if shown := [version for version, _ in every if version]:
+        shown = [version for version, _ in every if version]
+        if shown := shown + [each for each in tree.versions if each.proposer == ProposerKind.AGENT]:
             report = workspace.reports[tree.operation.name]
             report.tree = tree.summary(shown, kept.version.id if kept else ROOT)
         self.root.close()

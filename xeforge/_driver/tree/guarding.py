@@ -281,7 +281,7 @@ class GuardSearch(contextlib.AbstractContextManager["GuardSearch"]):
             tests += words.under_two_billion.tests
         path = self._under(words.guard(tests))
         inside = [each for each in evidence.failed if each.case and path.admits(each.case.call)]
-        causes = [each for each in inside if each.case and not evidence.is_of_values(each.case)]
+        causes = [each for each in inside if not evidence.is_of_values(each)]
         failed = [arguments(each.case.call) for each in causes if each.case]
         passed = [arguments(case.call) for case in evidence.passed if path.admits(case.call)]
         usable = [p for p in words.pins if all(map(words.holds, words.guard(p.tests)))]

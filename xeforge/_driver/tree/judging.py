@@ -6,13 +6,16 @@ import contextlib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
-from xeforge._core.calls import Operation
+from xeforge._core.calls import Config, Operation
 from xeforge._core.modules import to_time
+from xeforge._core.versions import Version
 from xeforge._driver.evaluator import Candidate
 from xeforge._driver.modules.fusion import ModelFusionProposer
 from xeforge._driver.policies import Check, EditPolicy, Score, Versions
 from xeforge._driver.rewriting import RuleProposer, SearchProposer
+from xeforge._driver.tree.quoting import uncopied
 from xeforge._driver.workspace import Workspace
 from xeforge._perf.launch_analyzer import LaunchAnalyzer
 
@@ -48,14 +51,34 @@ def kept_rules(workspace: Workspace, operations: Sequence[Operation]) -> tuple[s
     return tuple(dict.fromkeys(step.name for step in steps if step.kept))
 
 
-def tune(branch: Workspace, operations: Sequence[Operation], *, is_brief: bool) -> None:
-    """Applies the rules and the search to the kernels that the operations launch on a branch."""
+def _best_configs(earlier: Sequence[Version], kernel: str) -> list[Config]:
+    """Those of the kernel that it is a copy of. A version's only kernel may have been renamed."""
+    found = []
+    for version in earlier:
+        timed = version.figures.get("breakdown", {}).get("kernels", ())
+        own = [each for each in timed if uncopied(each["kernel"]) == uncopied(kernel)]
+        found += [each["config"] for each in (timed if len(timed) == 1 else own[:1])]
+    return found
+
+
+def tune(
+    branch: Workspace,
+    operations: Sequence[Operation],
+    earlier: Sequence[Version] = (),
+    *,
+    is_brief: bool,
+) -> None:
+    """Applies the rules and the search to the kernels that the operations launch on a branch.
+
+    Each search starts from the settings that were best for the `earlier` versions.
+    """
     settings = branch.context.settings
     if is_brief and settings.budget:
         brief = replace(settings, budget=settings.budget * _BRIEF_SHARE)
         branch.context = replace(branch.context, settings=brief)
     rules = RuleProposer(branch)
     rules.searches.is_brief = is_brief
+    rules.searches.known = partial(_best_configs, earlier)
 
     def kernels() -> list[str]:
         launched = {use.view.kernel for use in branch.current.all_uses(operations)}

@@ -28,6 +28,10 @@ class Quote:
         return f"`{self.code}`" + (f" (in {self.function})" if self.function else "")
 
 
+def uncopied(function: str) -> str:
+    return _COPY.sub("", function)
+
+
 def _statements(module: Module) -> list[ast.stmt]:
     return [node for node in module.parents if isinstance(node, ast.stmt)]
 
@@ -55,7 +59,7 @@ class Quoter:
         definitions = index(self.draft).definitions
         known = {helper_name(name): each.name for name, each in definitions}
         known |= {each.name: each.name for _, each in definitions}
-        plain = _COPY.sub("", function)
+        plain = uncopied(function)
         names = (function, plain, plain.removeprefix("_"), plain.rstrip("_0123456789"))
         return next((known[name] for name in names if name in known), function)
 

@@ -124,7 +124,7 @@ class RewriteTree:
         comparator = root.context.comparator
         time = comparator.total(tuned.current, self.operations)
         version = Version(ROOT, "", root.text, text=tuned.text, basis=comparator.basis, speedup=1.0)
-        told = feedback.of_root(tuned, self.operations, root.text)
+        told = feedback.of_root(tuned, self.operations, root)
         version = replace(version, feedback=told.text, figures=told.figures)
         rules = judging.kept_rules(tuned, self.operations)
         self._put(replace(version, rules=rules, microseconds=time if time < math.inf else None))
@@ -142,14 +142,17 @@ class RewriteTree:
         meaning = drafts.meaning(draft)
         return next((v for v in self.versions if drafts.meaning(v.draft) == meaning), None)
 
-    def _tuned(self, admitted: Evaluation, *, is_brief: bool) -> tuple[Workspace, list[Operation]]:
+    def _tuned(
+        self, version: Version, admitted: Evaluation, *, is_brief: bool
+    ) -> tuple[Workspace, list[Operation]]:
         """A branch with a right version and the rules' edits to it, and what they reach."""
         reached = {verdict.operation for verdict in admitted.verdicts}
         reached |= {each.name for each in self.operations}
         operations = [op for op in self.root.operations.launchers if op.name in reached]
         branch = self.root.branch()
         branch.commit(admitted)
-        judging.tune(branch, operations, is_brief=is_brief)
+        earlier = [self[name] for name in dict.fromkeys((version.parent, ROOT))]
+        judging.tune(branch, operations, earlier, is_brief=is_brief)
         return branch, operations
 
     def _rejected(self, version: Version, evaluation: Evaluation) -> Version:
@@ -163,7 +166,7 @@ class RewriteTree:
         admitted = admission.admit(self.root, self.operations, candidate)
         if admitted.failed:
             return self._rejected(version, admitted)
-        branch, operations = self._tuned(admitted, is_brief=True)
+        branch, operations = self._tuned(version, admitted, is_brief=True)
         with contextlib.closing(branch):
             judgement = judging.judge(branch, self.rival, operations, candidate)
             told = feedback.of_judgement(judgement, version.draft, admitted.guard)
@@ -265,7 +268,7 @@ class RewriteTree:
         admitted = admission.admit(self.root, self.operations, candidate)
         if admitted.failed:
             return Finalist(version, admitted)
-        branch, operations = self._tuned(admitted, is_brief=False)
+        branch, operations = self._tuned(version, admitted, is_brief=False)
         own = [name for each in operations for name in (each.entry.function, *each.kernels)]
         text = transplanted(self.root.text, workspace.text, branch.text, own)
         candidate = replace(candidate, patch=workspace.patch(text), probes=branch.evaluator.probes)

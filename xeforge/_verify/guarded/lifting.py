@@ -149,6 +149,8 @@ def _whole_pack(name: str, function: ast.FunctionDef, call: ast.Call) -> ast.exp
 
 def _made_like(module: Module, node: ast.expr, name: str) -> ast.expr | None:
     """The tensor from which a copy, a view or a new tensor has its attribute `name`."""
+    if isinstance(node, ast.Attribute) and node.attr in ("T", "mT") and name in ("dtype", *_PLACE):
+        return node.value
     if not isinstance(node, ast.Call):
         return None
     given = keywords(node)
@@ -156,8 +158,11 @@ def _made_like(module: Module, node: ast.expr, name: str) -> ast.expr | None:
     match node.func, given.get("device"):
         case ast.Attribute(tensor, method), _ if method in _COPIES:
             return tensor
-        case ast.Attribute(tensor, method), _ if method in VIEWS and name in _PLACE:
-            return None if module.dotted(tensor) == "torch" else tensor
+        case ast.Attribute(tensor, method), _ if method in VIEWS:
+            # `view` also takes a dtype, as its only argument.
+            keeps_dtype = method != "view" or len(node.args) > 1
+            is_kept = name in _PLACE or (name == "dtype" and keeps_dtype)
+            return tensor if is_kept and module.dotted(tensor) != "torch" else None
         case _, ast.Attribute(tensor, "device") if kind and name in _PLACE:
             return tensor
     if name in given or (name in _PLACE and "device" in given):

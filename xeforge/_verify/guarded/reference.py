@@ -69,11 +69,18 @@ def _restricted(sizes: Sizes, position: int, admits: Admits) -> Dim | None:
     return replace(dim, step=0, least=powers[0] if powers[0] > 1 else 0, most=most)
 
 
-def _joined(one: Dim, other: Dim) -> Dim:
-    step = math.lcm(one.step, other.step)
-    parts = ("places", "scaled", "shifted", "rounded", "counted")
-    both = {name: getattr(one, name) + getattr(other, name) for name in parts}
-    return replace(one, small=max(one.small, other.small), step=step, **both)
+def _joined(one: Dim, other: Dim) -> Dim | None:
+    """Two sizes as one, if they were recorded equal, or one as a multiple of the other."""
+    one, other = sorted((one, other), key=lambda dim: dim.recorded)
+    joined = replace(one, small=max(one.small, other.small), step=math.lcm(one.step, other.step))
+    if one.recorded == other.recorded:
+        parts = ("places", "scaled", "shifted", "rounded", "counted")
+        return replace(
+            joined, **{name: getattr(one, name) + getattr(other, name) for name in parts}
+        )
+    if other.recorded % one.recorded or other.shifted or other.rounded or other.counted:
+        return None
+    return replace(joined, small=one.small, scaled=one.scaled + other.places + other.scaled)
 
 
 def _shrunken(sizes: Sizes, position: int, admits: Admits, small: int) -> Dim:
@@ -97,11 +104,11 @@ def restricted(learned: Sizes, admits: Admits) -> Sizes:
         others = (2 * dim.small, max(1, dim.small // 2))
         return any(admits(sizes.changed(position, n)) for n in others if n != dim.small)
 
-    # Two sizes that the guard holds equal move as one.
+    # Two sizes that the guard holds equal, or in proportion, move as one.
     for first, second in sorted(itertools.combinations(range(len(smalls)), 2), key=lambda p: -p[1]):
         pair = sizes.dims[first : first + 1] + sizes.dims[second : second + 1]
-        if len(pair) == 2 and pair[0].recorded == pair[1].recorded:
-            joined = sizes.with_dim(second).with_dim(first, _joined(*pair))
+        if len(pair) == 2 and (both := _joined(*pair)):
+            joined = sizes.with_dim(second).with_dim(first, both)
             is_tied = not (can_move(sizes, first) or can_move(sizes, second))
             if is_tied and can_move(joined, first):
                 sizes = joined

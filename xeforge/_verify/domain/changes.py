@@ -88,6 +88,9 @@ def _retyped(paths: Sequence[str], dtype: str) -> Callable[[Call], Call]:
                 # Beyond 2^24, so that a detour through float32 shows.
                 pool = np.random.default_rng(0).integers(-(1 << 26), 1 << 26, 1021)
                 return replace(spec, dtype=dtype, values=pool, requires_grad=False, parameter=False)
+            if spec.dtype == "bool" and spec.values is not None:
+                # Any integer but zero stands for True.
+                return replace(spec, dtype=dtype, values=2 * spec.values.astype(dtype))
             return replace(spec, dtype=dtype)
 
         return call.map_tensors(retype)
@@ -127,6 +130,9 @@ def dtypes(base: Trial, facts: SourceFacts, *, has_fp64: bool) -> Iterator[Chang
             others.append("float16" if spec.dtype == "bfloat16" else "bfloat16")
         for dtype in others:
             yield change("mixed", f"a {dtype} `{path}`", _retyped([path], dtype))
+    masks = [path for path, spec in tensors.items() if spec.dtype == "bool"]
+    for path, dtype in itertools.product(masks[:2], ("int32", "uint8")):
+        yield change("integer masks", f"{dtype} for the mask `{path}`", _retyped([path], dtype))
     for old, new in (("int32", "int64"), ("int64", "int32")):
         pools = [spec.values for spec in tensors.values() if spec.dtype == old]
         if pools and all(pool is None or np.abs(pool).max(initial=0) < 1 << 31 for pool in pools):

@@ -12,7 +12,7 @@ from functools import cached_property, partial
 from typing import Any
 
 from xeforge._core.outcomes import Outcome, Run
-from xeforge._verify.domain import bounds, changes, paths, scalars, special_values, steps
+from xeforge._verify.domain import bounds, changes, extremes, paths, scalars, special_values, steps
 from xeforge._verify.domain.changes import BY_CONFIG, Aspect, Change
 from xeforge._verify.domain.original import OriginalRunner
 from xeforge._verify.domain.scalars import Alternatives
@@ -268,6 +268,18 @@ class DomainExplorer:
                 key = base, case.label, *(each.value for each in case.planted)
                 yield from self._once(key, partial(map, self.original.attempt, [case], [base]))
 
+    def _extremes(self, version: SteeredCode) -> Iterator[Trial | None]:
+        """Behind a guard the original's code is all still there, so no difference would show."""
+        base = self._first_base
+        versions = self.facts, version.facts
+        every = version.is_guarded
+        for change in extremes.far_numbers(base, self.arguments, versions, every=every):
+            yield from self._once(
+                change.label, partial(map, self.original.changed, [base], [[change]])
+            )
+        if every or steps.are_changed(*versions) or extremes.changes_integer_types(*versions):
+            yield from self._once("integers", partial(extremes.large_integers, self.original, base))
+
     def _unpadded(self) -> Iterator[Trial | None]:
         """Where the original's tiles have no masked lane, a larger tile's could be the extreme."""
         whole = [trial for trial in self.sized if trial.case.label.startswith("multiples of")]
@@ -381,6 +393,7 @@ class DomainExplorer:
                 yield self._strided(base)
                 yield self._once(("fills", base), partial(paths.filled, self.original, base))
         yield self._on_steps(first, version.facts)
+        yield self._extremes(version)
         for base in (first, *(base for base, _ in bases)):
             yield self._values(base)
             yield self._once(("overflow", base), partial(self._near_overflow, base))

@@ -31,6 +31,11 @@ _UNSIGNED = re.compile(r"eps|^p$|_p$|prob|drop|smooth", re.IGNORECASE)
 _INDICES = re.compile(r"ind(ex|ices)|idx|(^|_)ids?($|_)|len(gth)?s|position|offsets|labels")
 
 
+def is_unsigned(path: str) -> bool:
+    """Whether a float is named as an epsilon or a probability is."""
+    return bool(_UNSIGNED.search(name_of(path)))
+
+
 def with_argument(call: Call, path: str, value: Any) -> Call:
     if path.isidentifier():  # It may have been left to its default.
         return replace(call, arguments={**call.arguments, path: value})
@@ -178,7 +183,7 @@ def other_values(
     elif type(recorded) is float:
         bounds = [float(n) for n in named if type(n) is float or (type(n) is int and n >= 0)]
         # A negative factor turns a maximum into a minimum.
-        negated = [-recorded] if facts.selects() and not _UNSIGNED.search(name_of(path)) else []
+        negated = [-recorded] if facts.selects() and not is_unsigned(path) else []
         for value in _others([*_near_floats(recorded), *negated, *bounds], recorded):
             yield [setting(Aspect.NUMBER, path, value)]
     elif isinstance(recorded, Named):

@@ -198,12 +198,13 @@ class SourceFacts:
             below = isinstance(comparison.ops[0], _ORDERS)
             self.marks += [n - 1 if below else n for n in bounds if type(n) is int]
 
-    def _names(self, path: str) -> list[str]:
+    def names_of(self, path: str) -> list[str]:
+        """An argument's own name, and those that it is handed on under."""
         return closure([name_of(path)], lambda name: sorted(self._same[name]))
 
     def named_values(self, path: str) -> list[Any]:
         """What an argument is compared with, looked up in, or given as a default."""
-        names = self._names(path)
+        names = self.names_of(path)
         falsy = [] if self._tested.isdisjoint(names) else [0]
         return [value for name in names for value in self._values[name]] + falsy
 
@@ -214,10 +215,10 @@ class SourceFacts:
 
     def has_spellings(self, path: str) -> bool:
         """Whether the code asks for an argument's type, as it does to take an int or a tuple."""
-        return not self._inspected.isdisjoint(self._names(path))
+        return not self._inspected.isdisjoint(self.names_of(path))
 
     def is_divisor(self, path: str) -> bool:
-        return not self._divisors.isdisjoint(self._names(path))
+        return not self._divisors.isdisjoint(self.names_of(path))
 
     def _reaches(self, path: str, uses: set[str]) -> bool:
         handed: dict[str, set[str]] = defaultdict(set)
@@ -236,7 +237,7 @@ class SourceFacts:
         return self._reaches(path, self._ordered) and not self.is_count(path)
 
     def is_compared_with_data(self, path: str) -> bool:
-        return not self._compared.isdisjoint(self._names(path))
+        return not self._compared.isdisjoint(self.names_of(path))
 
     def may_read(self, path: str) -> bool:
         """False for an object's attribute that the code never mentions."""

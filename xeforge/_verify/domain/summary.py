@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 
 from xeforge._core import private
-from xeforge._verify.domain import special_values, steps
+from xeforge._verify.domain import extremes, special_values, steps
 from xeforge._verify.domain.explorer import DomainExplorer
 from xeforge._verify.trials import Trial
 
@@ -15,6 +15,7 @@ _VALUES = (
     special_values.LOWEST,
     special_values.NAN_UNREAD,
     steps.ON_STEPS,
+    extremes.LARGE_INTEGERS,
 )
 
 

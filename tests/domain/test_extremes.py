@@ -1,0 +1,112 @@
+"""Edits that are right for numbers and integers like the recorded ones, and for no others."""
+
+import pytest
+
+from support import HEADER, edited, opened
+from xeforge._core.verdicts import Status, Tolerance
+from xeforge._verify.on_device import Device
+from xeforge._verify.verifier import Verifier
+
+TEMPLATE = """
+@triton.jit
+def map_kernel(x_ptr, table_ptr, out_ptr, a, b):
+    at = tl.arange(0, 64)
+    x = tl.load(x_ptr + at)
+    tl.store(out_ptr + at, FORMULA)
+
+
+def mapped(x, table, a, b):
+    assert x.shape == (64,) and table.shape == (100,) and x.stride() == table.stride() == (1,)
+    out = torch.empty(64, dtype=torch.float64, device=x.device)
+    map_kernel[(1,)](x, table, out, a, b)
+    return out
+
+
+torch.manual_seed(0)
+mapped(INPUT.cuda(), torch.randn(100).cuda(), NUMBERS)
+"""
+FLOATS = "torch.randn(64)"
+INTEGERS = "torch.randint(100, (64,), dtype=torch.{})"
+WIDE = "x.to(tl.int64)"
+CASES = {
+    "a slope over one": (
+        (FLOATS, "0.2, 0.0"),
+        ("tl.where(x > 0, x, x * a)", "tl.maximum(x, x * a)", "tl.where(x <= 0, x * a, x)"),
+        "`a` = 2.5",
+    ),
+    "crossed bounds": (
+        (FLOATS, "-1.0, 1.0"),
+        (
+            "tl.minimum(tl.maximum(x, a), b)",
+            "tl.maximum(tl.minimum(x, b), a)",
+            "tl.minimum(b, tl.maximum(a, x))",
+        ),
+        "`a` = 2.5",
+    ),
+    "a shift past the end": (
+        (FLOATS, "3, 0"),
+        (
+            "tl.load(table_ptr + tl.abs(at + a) % 100)",
+            "tl.load(table_ptr + (at + a) % 100)",
+            "tl.load(table_ptr + tl.abs(a + at) % 100)",
+        ),
+        "`a` = -",
+    ),
+    "a product that needs 64 bits": (
+        (INTEGERS.format("int32"), "20000, 0"),
+        (f"{WIDE} * a", "x * a", f"a * {WIDE}"),
+        "large integers",
+    ),
+    "a narrowed key": (
+        (INTEGERS.format("int64"), "1000, 0"),
+        ("(x % a).to(tl.int32)", "x.to(tl.int32) % a", f"({WIDE} % a).to(tl.int32)"),
+        "large integers",
+    ),
+    "a detour through floats": (
+        (INTEGERS.format("int32"), "16, 0"),
+        ("x // 16", "(x.to(tl.float32) / 16).to(tl.int32)", f"{WIDE} // 16"),
+        "large integers",
+    ),
+    "bytes that wrap": (
+        (INTEGERS.format("uint8"), "0, 0"),
+        ("x.to(tl.int32) + x", "x + x", "2 * x.to(tl.int32)"),
+        "large integers",
+    ),
+    "an index that is masked": (
+        (INTEGERS.format("int32"), "0, 0"),
+        (
+            "tl.load(table_ptr + x, x < 100, 0)",
+            "tl.load(table_ptr + x)",
+            "tl.load(table_ptr + x, x <= 99, 0)",
+        ),
+        "",
+    ),
+    "a mask of integers": (
+        ("(torch.randn(64) > 0)", "0, 0"),
+        ("x != 0", "x", "tl.where(x == 0, 0, 1)"),
+        "int32 for the mask `x`",
+    ),
+}
+
+
+def verdicts(folder, inputs, original, *formulas):
+    template = HEADER + edited(TEMPLATE, "INPUT", inputs[0], "NUMBERS", inputs[1])
+    (path := folder / "k.py").write_text(edited(template, "FORMULA", original))
+    with opened(path, "h100") as context:
+        (operation,) = context.recording.operations
+        verifier = Verifier(context.original, operation, Tolerance(), Device())
+        for formula in formulas:
+            with context.original.with_text(edited(template, "FORMULA", formula)) as candidate:
+                yield verifier.check(candidate)
+
+
+@pytest.mark.parametrize(("inputs", "formulas", "witness"), CASES.values(), ids=CASES)
+def test_an_edit_must_limit_and_widen_as_the_original_does(tmp_path, inputs, formulas, witness):
+    rejected, accepted = verdicts(tmp_path, inputs, *formulas)
+    assert rejected.status is Status.DIFFERENT and rejected.input.startswith(witness), rejected
+    assert accepted.accepted, accepted
+
+
+def test_an_edit_may_widen_what_overflows_in_the_original(tmp_path):
+    (verdict,) = verdicts(tmp_path, (INTEGERS.format("int32"), "0, 0"), "x * x", f"{WIDE} * x")
+    assert verdict.accepted, verdict

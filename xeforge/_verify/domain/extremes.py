@@ -1,0 +1,123 @@
+"""Numbers and integer tensors far from the recorded ones.
+
+The original may clamp, wrap, mask or widen them. They are tried on an edit that does so otherwise.
+"""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from xeforge._analysis.flow import flow_of
+from xeforge._analysis.syntax import blocks
+from xeforge._core.calls import TensorSpec
+from xeforge._verify.domain import scalars
+from xeforge._verify.domain.changes import Aspect, Change, distinct, modified, with_tensor
+from xeforge._verify.domain.original import OriginalRunner
+from xeforge._verify.domain.source_facts import BOUNDARIES, SourceFacts, name_of
+from xeforge._verify.trials import MOST_TENSORS, Trial, alike, counts
+
+LARGE_INTEGERS = "large integers"
+_LIMITING = ("max", "min", "maximum", "minimum", "clamp", "clip", "abs")
+_INTEGER_TYPE = re.compile(r"\bu?int(8|16|32|64)\b|\.(long|int|short|byte|char)\(")
+_TOPS = (2**15 - 1, 2**26, 2**31 - 1, 2**40)
+"""Past what float16, float32 and int32 hold, and short of where a sum of them overflows."""
+
+
+def _is_limit(node: ast.AST) -> bool:
+    match node:
+        case ast.Call(ast.Name(name) | ast.Attribute(_, name)):
+            return name in _LIMITING
+        case ast.BinOp(op=op) | ast.AugAssign(op=op):
+            return isinstance(op, ast.Mod)
+    return isinstance(node, ast.Compare)
+
+
+def _limits(facts: SourceFacts) -> dict[str, set[str]]:
+    """Each clamp, remainder and comparison, with the names that go into it."""
+    found: dict[str, set[str]] = {}
+    for function in facts.functions:
+        flow = flow_of(facts.module, function)
+        for node in filter(_is_limit, ast.walk(function)):
+            found.setdefault(ast.unparse(node), set()).update(flow.names_behind(node))
+    return found
+
+
+def far_numbers(
+    base: Trial,
+    arguments: Mapping[str, Any],
+    versions: tuple[SourceFacts, SourceFacts],
+    *,
+    every: bool,
+) -> Iterator[Change]:
+    """For each number in a changed limit, or in `every` one: a far value of either sign."""
+    old, new = map(_limits, versions)
+    changed = old.keys() | new.keys() if every else old.keys() ^ new.keys()
+    names = {name for limits in (old, new) for text in changed for name in limits.get(text, ())}
+    sizes = [size for spec in base.case.call.tensors().values() for size in spec.shape]
+    floats = [abs(x) for x in arguments.values() if type(x) is float and np.isfinite(x)]
+    for path, value in arguments.items():
+        if all(names.isdisjoint(facts.names_of(path)) for facts in versions):
+            continue
+        if type(value) is int:
+            far: float = abs(value) + max(sizes, default=0) + 2
+        elif type(value) is float and not scalars.is_unsigned(path):
+            far = 2 * max([1.0, *floats]) + 0.5
+        else:
+            continue
+        yield from (scalars.setting(Aspect.NUMBER, path, each) for each in (far, -far))
+
+
+def changes_integer_types(original: SourceFacts, edit: SourceFacts) -> bool:
+    def typed(facts: SourceFacts) -> set[str]:
+        nodes = (node for function in facts.functions for node in ast.walk(function))
+        simple = (node for node in nodes if isinstance(node, ast.stmt) and not blocks(node))
+        return set(filter(_INTEGER_TYPE.search, map(ast.unparse, simple)))
+
+    return typed(original) != typed(edit)
+
+
+def _enlarged(spec: TensorSpec) -> Iterator[TensorSpec]:
+    """With ever larger values. They are negative only where some recorded ones were."""
+    assert spec.values is not None
+    flat = spec.values.reshape(-1)
+    if len(flat) > 4 and flat[0] < flat[-1] and (flat[:-1] <= flat[1:]).all():
+        return  # Offsets, or what is searched, must stay sorted.
+    most = int(np.iinfo(spec.dtype).max)
+    for top in sorted({min(top, most) for top in _TOPS}):
+        if top > flat.max():
+            low = -top if flat.min() < 0 else top // 2
+            drawn = np.random.default_rng(spec.identity).integers(low, top, spec.shape)
+            yield replace(spec, values=drawn.astype(spec.dtype))
+
+
+def _wraps(original: OriginalRunner, trial: Trial, spec: TensorSpec) -> bool:
+    """Whether the original itself overflows, as its result on the same values in int64 shows."""
+    if spec.dtype == "int64":
+        return False
+    call = trial.case.call.retyped([spec.dtype], "int64")
+    wide = original.run(replace(trial.case, call=call), trial.run)
+    return not (wide.trouble or alike(wide, trial.outcome))
+
+
+def large_integers(original: OriginalRunner, base: Trial) -> Iterator[Trial]:
+    """Each integer input in turn, as far as the original takes it for data and not for a length."""
+    written = modified(base.outcome)
+    for path, spec in list(distinct(base.case.call).items())[:MOST_TENSORS]:
+        is_data = "int" in spec.dtype and spec.values is not None and spec.values.size
+        if not is_data or path in written or BOUNDARIES.search(name_of(path)):
+            continue
+        for large in _enlarged(spec):
+            call = with_tensor(base.case.call, large)
+            case = replace(base.case, call=call, label=f"{LARGE_INTEGERS} in `{path}`")
+            trial = original.attempt(case, base)
+            if not trial or counts(trial.outcome) != counts(base.outcome):
+                break
+            if _wraps(original, trial, spec):
+                break
+            yield trial

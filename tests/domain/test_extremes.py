@@ -16,7 +16,7 @@ def map_kernel(x_ptr, table_ptr, out_ptr, a, b):
 
 
 def mapped(x, table, a, b):
-    assert x.shape == (64,) and table.shape == (100,) and x.stride() == table.stride() == (1,)
+    assert len(x) in (64, 100) and table.shape == (100,) and x.stride() == table.stride() == (1,)
     out = torch.empty(64, dtype=torch.float64, device=x.device)
     map_kernel[(1,)](x, table, out, a, b)
     return out
@@ -27,6 +27,9 @@ mapped(INPUT.cuda(), torch.randn(100).cuda(), NUMBERS)
 """
 FLOATS = "torch.randn(64)"
 INTEGERS = "torch.randint(100, (64,), dtype=torch.{})"
+MASK = "(torch.randn(64) > 0)"
+COUNT = "tl.sum((x != 0).to(tl.float32))"
+VALUE = "tl.load(table_ptr + at)"
 WIDE = "x.to(tl.int64)"
 CASES = {
     "a slope over one": (
@@ -81,8 +84,27 @@ CASES = {
         ),
         "",
     ),
+    "an index that is clamped": (
+        (INTEGERS.format("int32"), "0, 0"),
+        (
+            "tl.load(table_ptr + tl.minimum(x, 99))",
+            "tl.load(table_ptr + x)",
+            "tl.load(table_ptr + tl.minimum(99, x))",
+        ),
+        "",
+    ),
+    "a mask that is all false": (
+        (MASK, "0, 0"),
+        (f"1 / tl.maximum({COUNT}, 1)", f"1 / {COUNT}", f"1 / tl.maximum(1, {COUNT})"),
+        "rows of `x` that are all False",
+    ),
+    "a product with a mask": (
+        ("(torch.randn(100) > 0)", "0, 0"),
+        (f"tl.where(x, {VALUE}, 0)", f"(x != 0) * {VALUE}", f"tl.where(x == 0, 0, {VALUE})"),
+        "",
+    ),
     "a mask of integers": (
-        ("(torch.randn(64) > 0)", "0, 0"),
+        (MASK, "0, 0"),
         ("x != 0", "x", "tl.where(x == 0, 0, 1)"),
         "int32 for the mask `x`",
     ),

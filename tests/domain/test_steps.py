@@ -58,6 +58,11 @@ def check(tmp_path):
             f"libdevice.nearbyint({SCALED})",
         ),
         ("tl.where(x > limit, y, 0)", "tl.where(x >= limit, y, 0)", "tl.where(x <= limit, 0, y)"),
+        (
+            "tl.where(x <= 1, tl.minimum((x * 8).to(tl.int32), 7), 0)",
+            "tl.where(x <= 1, (x * 8).to(tl.int32), 0)",
+            "tl.where(1 >= x, tl.minimum((x * 8).to(tl.int32), 7), 0)",
+        ),
         ("tl.where(x < -0.7, y, 0)", "tl.where(x <= -0.7, y, 0)", "tl.where(-0.7 > x, y, 0)"),
         ("tl.where(y > 0, x, 0)", "tl.where(y >= 0, x, 0)", "tl.where(0 < y, x, 0)"),
         ("tl.where(x > y, x, -y)", "tl.where(y > x, -y, x)", "tl.where(y < x, x, -y)"),

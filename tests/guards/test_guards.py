@@ -128,8 +128,13 @@ ALLOCATES = "    rows_kernel[(m,)]"
             "assert x.t().dtype == x.mT.dtype == torch.float32",
             "x.dtype == x.dtype == torch.float32",
         ),
+        ("assert out.is_contiguous() and x.reshape(-1).is_contiguous()", "x.is_contiguous()"),
+        (
+            "_, k = x.reshape(-1, n).shape\n    assert k <= 512",
+            "x.ndim == 2 and x.shape[1] <= 512 and x.shape[1] > 0",
+        ),
     ],
-    ids=["allocated", "for each", "rebound", "always true", "view"],
+    ids=["allocated", "for each", "rebound", "always true", "view", "contiguous", "reshaped"],
 )
 def test_a_check_of_a_tensor_that_the_launcher_made_is_one_of_its_source(rows, check, guard):
     found = rows(ALLOCATES, f"    {check}\n{ALLOCATES}")

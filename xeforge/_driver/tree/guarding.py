@@ -28,7 +28,7 @@ from xeforge._verify.domain import huge_tensors, summary
 from xeforge._verify.guarded import conditions
 from xeforge._verify.guarded.conditions import Arguments
 from xeforge._verify.guarded.fast_path import ALWAYS, FastPath, reads_only
-from xeforge._verify.guarded.lifting import Lifter
+from xeforge._verify.guarded.lifting import Lifter, sufficient
 from xeforge._verify.verifier import Verifier
 
 Tests = tuple[str, ...]
@@ -177,7 +177,7 @@ class GuardSearch(contextlib.AbstractContextManager["GuardSearch"]):
 
     def _usable(self, test: ast.expr | None) -> list[str]:
         """The parts of a lifted test, if a guard can hold them all."""
-        if test is None or not reads_only(test, self._path.launcher):
+        if test is None or not reads_only(test := sufficient(test), self._path.launcher):
             return []
         parts = [ast.unparse(each) for each in and_operands(test)]
         parts = [each for each in parts if each != ALWAYS]

@@ -246,6 +246,10 @@ class DomainExplorer:
         marks = list(dict.fromkeys([*given, *facts.marks, 0]))
         for case in special_values.marked(base.case, [n for n in marks if abs(n) < 1 << 31][:4]):
             yield self.original.attempt(case, base)
+        for case in special_values.with_blank_rows(base.case):
+            yield self.original.attempt(case, base, may_skip=True)
+        for case in special_values.with_nan_masked(base.case):
+            yield self.original.attempt(case, base)
         for ways in special_values.uneven(base):
             trials = (self.original.attempt(case, base, may_skip=True) for case in ways)
             if trial := next(filter(None, trials), None):
@@ -277,7 +281,7 @@ class DomainExplorer:
             yield from self._once(
                 change.label, partial(map, self.original.changed, [base], [[change]])
             )
-        if every or steps.are_changed(*versions) or extremes.changes_integer_types(*versions):
+        if every or extremes.treats_integers_otherwise(*versions):
             yield from self._once("integers", partial(extremes.large_integers, self.original, base))
 
     def _unpadded(self) -> Iterator[Trial | None]:

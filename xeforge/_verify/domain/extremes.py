@@ -20,11 +20,12 @@ from xeforge._verify.domain import scalars
 from xeforge._verify.domain.changes import Aspect, Change, distinct, modified, with_tensor
 from xeforge._verify.domain.original import OriginalRunner
 from xeforge._verify.domain.source_facts import BOUNDARIES, SourceFacts, name_of
-from xeforge._verify.trials import MOST_TENSORS, Trial, alike, counts
+from xeforge._verify.trials import MOST_TENSORS, Trial, alike
 
 LARGE_INTEGERS = "large integers"
 _LIMITING = ("max", "min", "maximum", "minimum", "clamp", "clip", "abs")
 _INTEGER_TYPE = re.compile(r"\bu?int(8|16|32|64)\b|\.(long|int|short|byte|char)\(")
+_SLOWER = 8
 _TOPS = (2**15 - 1, 2**26, 2**31 - 1, 2**40)
 """Past what float16, float32 and int32 hold, and short of where a sum of them overflows."""
 
@@ -73,13 +74,15 @@ def far_numbers(
         yield from (scalars.setting(Aspect.NUMBER, path, each) for each in (far, -far))
 
 
-def changes_integer_types(original: SourceFacts, edit: SourceFacts) -> bool:
+def treats_integers_otherwise(original: SourceFacts, edit: SourceFacts) -> bool:
+    """Whether an edit has changed a limit, or a statement that names an integer type."""
+
     def typed(facts: SourceFacts) -> set[str]:
         nodes = (node for function in facts.functions for node in ast.walk(function))
         simple = (node for node in nodes if isinstance(node, ast.stmt) and not blocks(node))
         return set(filter(_INTEGER_TYPE.search, map(ast.unparse, simple)))
 
-    return typed(original) != typed(edit)
+    return typed(original) != typed(edit) or _limits(original).keys() != _limits(edit).keys()
 
 
 def _enlarged(spec: TensorSpec) -> Iterator[TensorSpec]:
@@ -116,8 +119,7 @@ def large_integers(original: OriginalRunner, base: Trial) -> Iterator[Trial]:
             call = with_tensor(base.case.call, large)
             case = replace(base.case, call=call, label=f"{LARGE_INTEGERS} in `{path}`")
             trial = original.attempt(case, base)
-            if not trial or counts(trial.outcome) != counts(base.outcome):
-                break
-            if _wraps(original, trial, spec):
+            is_length = trial and trial.outcome.seconds > _SLOWER * base.outcome.seconds
+            if not trial or is_length or _wraps(original, trial, spec):
                 break
             yield trial

@@ -125,6 +125,34 @@ def marked(case: Case, marks: Sequence[int]) -> Iterator[Case]:
             yield _plant(case, f"{mark} among the values of `{path}`", spec, _thirds(spec), mark)
 
 
+def _masks(case: Case) -> Iterator[tuple[str, TensorSpec, Array]]:
+    """The tensors of bools, or of both zeros and ones, each with where it is true."""
+    for path, spec in list(distinct(case.call).items())[:MOST_TENSORS]:
+        if not spec.is_float and spec.has_all_values and spec.shape:
+            values = np.asarray(spec.values)
+            if spec.dtype == "bool" or np.array_equal(np.unique(values), [0, 1]):
+                yield path, spec, values != 0
+
+
+def with_blank_rows(case: Case) -> Iterator[Case]:
+    """Each mask with rows that are all false, and all true. Long random rows never are."""
+    for path, spec, _ in _masks(case):
+        rows = _along(spec, 0) % 2 == 0 if len(spec.shape) > 1 else np.array(True)
+        for value in (False, True):
+            yield _plant(case, f"rows of `{path}` that are all {value}", spec, rows, value)
+
+
+def with_nan_masked(case: Case) -> Iterator[Case]:
+    """NaN on either side of a mask, in the floats that have its shape. Padding may hold any."""
+    floats = [spec for spec in distinct(case.call).values() if spec.dtype in FLOATS]
+    for path, mask, is_set in _masks(case):
+        for spec in (each for each in floats if each.shape[: len(mask.shape)] == mask.shape):
+            where = is_set.reshape(*mask.shape, *[1] * (len(spec.shape) - len(mask.shape)))
+            for value in (False, True):
+                label = f"NaN where `{path}` is {value}"
+                yield _plant(case, label, spec, where == value, np.nan)
+
+
 def _other_integers(spec: TensorSpec) -> Iterator[Array]:
     """For values that are all alike, or that only count up. The likeliest to show a fault first."""
     assert spec.values is not None

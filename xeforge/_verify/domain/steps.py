@@ -23,6 +23,7 @@ from xeforge._verify.trials import MOST_TENSORS, Trial
 
 ON_STEPS = "values on steps"
 _ROUNDS = re.compile(r"(l*round|l*rint|nearbyint|floor|ceil|trunc|signbit|copysign|float2\w+)")
+_CLAMPS = ("minimum", "maximum", "clamp")
 _HALVES = tuple(n / 2 for n in range(-7, 8))
 _FACTORS = (0.5, 1.0, 2.0)
 """For the other tensors, since a product or a quotient with these is exact."""
@@ -51,12 +52,17 @@ def _by_kernel(facts: SourceFacts) -> dict[ast.FunctionDef, list[ast.expr]]:
 
 
 def are_changed(original: SourceFacts, edit: SourceFacts) -> bool:
-    def outline(facts: SourceFacts) -> set[frozenset[str]]:
-        kernels = _by_kernel(facts).values()
-        return {frozenset(ast.unparse(getattr(n, "func", n)) for n in own) for own in kernels}
+    """A clamp counts too, since one may be there only for a value that is on a step."""
+
+    def outline(facts: SourceFacts) -> set[tuple[frozenset[str], int]]:
+        found = set()
+        for kernel, own in _by_kernel(facts).items():
+            clamps = sum(facts.module.builtin(node) in _CLAMPS for node in ast.walk(kernel))
+            found.add((frozenset(ast.unparse(getattr(n, "func", n)) for n in own), clamps))
+        return found
 
     old, new = outline(original), outline(edit)
-    return old != new and any(old | new)
+    return old != new and any(names for names, _ in old | new)
 
 
 def _numbers(facts: SourceFacts, nodes: Sequence[ast.AST]) -> list[float]:

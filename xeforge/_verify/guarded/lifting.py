@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import contextlib
 import copy
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from xeforge._analysis.flow import Flow, Value, flow_of
@@ -20,6 +20,8 @@ _DEEPEST = 40
 _PLACE = ("device", "is_cpu", *(f"is_{family}" for family in FAMILIES))
 _KEPT_BY_A_COPY = ("shape", "size", "ndim", "dim", "numel", "dtype", *_PLACE)
 _COPIES = ("contiguous", "clone", "detach")
+_BLANK = ast.Starred(ast.Constant(...), ast.Load())
+"""Stands for a part of a test that may be either true or false."""
 
 
 class _Opaque(Exception):
@@ -104,8 +106,25 @@ class Guarantee:
         return self.example.value(length) if length in self._fixed else None
 
 
+def sufficient(test: ast.expr) -> ast.expr:
+    """A test that implies a lifted one, and has none of its blanks if that can be."""
+    if not isinstance(test, ast.BoolOp):
+        return test
+    parts = [sufficient(each) for each in test.values]
+    if isinstance(test.op, ast.Or):
+        parts = [each for each in parts if _BLANK not in ast.walk(each)] or parts
+    return ast.BoolOp(test.op, parts) if len(parts) > 1 else parts[0]
+
+
 def _item(source: ast.expr, key: int | str) -> ast.expr:
     return _respelled(ast.Subscript(source, ast.Constant(key), ast.Load()))
+
+
+def _reshaped(tensor: ast.expr, sizes: Sequence[ast.expr]) -> ast.expr:
+    """The shape that `reshape` gives, with its -1 worked out."""
+    known = [ast.unparse(size) for size in sizes if ast.unparse(size) != "-1"]
+    rest = f"{ast.unparse(tensor)}.numel() // ({' * '.join(f'({size})' for size in known)})"
+    return ast.Tuple([expression(rest) if ast.unparse(s) == "-1" else s for s in sizes], ast.Load())
 
 
 def _respelled(node: ast.expr) -> ast.expr:
@@ -121,10 +140,9 @@ def _respelled(node: ast.expr) -> ast.expr:
         case ast.Attribute(ast.Call(ast.Attribute(tensor, "contiguous"), [], []), name):
             if name in _KEPT_BY_A_COPY:
                 return ast.Attribute(tensor, name, ast.Load())
-        case ast.Call(
-            ast.Attribute(ast.Call(ast.Attribute(_, "contiguous"), [], []), "is_contiguous"), [], []
-        ):
-            return ast.Constant(True)
+        case ast.Attribute(ast.Call(ast.Attribute(tensor, "reshape" | "view"), sizes, []), "shape"):
+            if len(sizes) > 1 and not has_starred(sizes):
+                return _reshaped(tensor, sizes)
         case ast.Subscript(ast.Call(ast.Attribute(_, "stride") as method, []), ast.Constant() as i):
             return ast.Call(method, [i], [])
         case ast.Subscript(ast.Tuple(items), ast.Constant(int(i))) if i < len(items):
@@ -161,7 +179,11 @@ def _made_like(module: Module, node: ast.expr, name: str) -> ast.expr | None:
         case ast.Attribute(tensor, method), _ if method in VIEWS:
             # `view` also takes a dtype, as its only argument.
             keeps_dtype = method != "view" or len(node.args) > 1
-            is_kept = name in _PLACE or (name == "dtype" and keeps_dtype)
+            is_kept = (
+                name in _PLACE
+                or (name == "numel" and keeps_dtype)
+                or (name == "dtype" and keeps_dtype)
+            )
             return tensor if is_kept and module.dotted(tensor) != "torch" else None
         case _, ast.Attribute(tensor, "device") if kind and name in _PLACE:
             return tensor
@@ -203,6 +225,8 @@ class Lifter:
         match node := self._items.get(node, node):
             case ast.Attribute(tensor, name) if name in _KEPT_BY_A_COPY:
                 return _respelled(ast.Attribute(self._source(tensor, name, scope, depth), name))
+            case ast.Call(ast.Attribute(tensor, "is_contiguous"), [], []):
+                return self._is_contiguous(tensor, scope, depth + 1)
             case ast.Call(
                 ast.Name("all"), [ast.GeneratorExp(test, [loop]) | ast.ListComp(test, [loop])]
             ):
@@ -244,6 +268,31 @@ class Lifter:
             return self._source_of(flow.of[tensor], name, flow, depth + 1)
         return self._lift(tensor, scope, depth + 1)
 
+    def _is_contiguous(self, tensor: ast.expr, scope: Scope, depth: int) -> ast.expr:
+        """A reshape, or a new tensor like another, is if its source is, and perhaps otherwise."""
+        tensor = self._items.get(tensor, tensor)
+        value = flow_of(self.module, scope).of.get(tensor) if isinstance(tensor, ast.Name) else None
+        if depth > _DEEPEST:
+            raise _Opaque
+        if value and value.expression is not None:
+            return self._is_contiguous(value.expression, scope, depth + 1)
+        kind = allocation(self.module, tensor)
+        match tensor:
+            case ast.Call(ast.Attribute(_, "contiguous"), [], []):
+                return ast.Constant(True)
+            case ast.Call() if "memory_format" in keywords(tensor) or kind == "empty_strided":
+                raise _Opaque
+            case ast.Call(_, [source, *_]) if kind.endswith("_like"):
+                pass
+            case ast.Call() if kind:
+                return ast.Constant(True)
+            case ast.Call(ast.Attribute(source, "reshape" | "view" | "flatten")):
+                pass
+            case _:
+                lifted = self._lift(tensor, scope, depth)
+                return ast.Call(ast.Attribute(lifted, "is_contiguous"), [], [])
+        return ast.BoolOp(ast.Or(), [self._is_contiguous(source, scope, depth + 1), _BLANK])
+
     def _source_of(self, value: Value, name: str, flow: Flow, depth: int) -> ast.expr:
         if value.expression is not None:
             return self._source(value.expression, name, flow.scope, depth)
@@ -271,7 +320,7 @@ class Lifter:
         try:
             return self._lift(node, scope, depth + 1)
         except _Opaque:
-            return ast.Starred(ast.Constant(...), ast.Load())
+            return _BLANK
 
     def _value(self, value: Value | None, flow: Flow, depth: int) -> ast.expr:
         if value is None or depth > _DEEPEST:

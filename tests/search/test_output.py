@@ -109,6 +109,13 @@ def test_what_a_second_run_would_read_is_restored_while_it_is_small(body, accumu
     assert output(text, rows=(1 << 17,)).is_fixed
 
 
+@pytest.mark.parametrize(("flag", "is_fixed"), [("given", False), ("not given", True)])
+def test_an_output_that_stands_in_for_an_unread_tensor_is_not_restored(flag, is_fixed):
+    launch = LAUNCH.replace("x, w,", "x, w if given else out,").replace("N, D,", f"N, {flag},")
+    text = source(FRESH + launch).replace("if w is not None:", "if D:")
+    assert output(text, rows=(1 << 17,)).is_fixed == is_fixed
+
+
 @pytest.mark.parametrize("rows", [(1,), (8,), (4096,), (1, 4096), (4, 16, 2048)])
 def test_decoding_and_prefill_are_tuned_apart_whichever_was_recorded(rows):
     text = output(source(FRESH + LAUNCH), rows).autotuned([config(256)])[0]

@@ -9,9 +9,10 @@ import math
 from collections.abc import Sequence
 
 from xeforge._analysis import tuned_objects
-from xeforge._analysis.flow import Binding
+from xeforge._analysis.flow import Binding, flow_of
 from xeforge._analysis.index import constexprs, parameters
 from xeforge._analysis.language import VIEWS, allocation
+from xeforge._analysis.syntax import calls_in
 from xeforge._autotune import tiles
 from xeforge._autotune.launch_sites import LaunchSite
 from xeforge._autotune.tunables import OPTIONS, Tunables
@@ -69,10 +70,28 @@ def is_fresh(site: LaunchSite, name: str) -> bool:
     return all(_is_made(site, each) for each in origins(site, site.setting(name)))
 
 
+def _as_used(site: LaunchSite, name: str) -> ast.expr | None:
+    """An argument without its placeholder, as in `bias if has_bias else out, HAS_BIAS=has_bias`."""
+    given = site.setting(name)
+    if not isinstance(given, ast.IfExp) or list(calls_in(given.test)):
+        return given
+    kernel = site.kernel
+    flow = flow_of(site.module, kernel)
+    settings = (
+        (flag, site.setting(flag)) for flag in constexprs(kernel) if flag not in flow.bindings
+    )
+    flags = {flag for flag, value in settings if value and ast.dump(value) == ast.dump(given.test)}
+    branches = (
+        n for n in ast.walk(kernel) if isinstance(n, ast.If) and ast.unparse(n.test) in flags
+    )
+    flagged = {node for branch in branches for each in branch.body for node in ast.walk(each)}
+    return given.body if flagged.issuperset(flow.uses(name)) else given
+
+
 def _may_share(site: LaunchSite, output: str, other: str) -> bool:
     """Whether another argument may be made from an output that the launcher has allocated."""
     made = {each for each in origins(site, site.setting(output)) if not _is_none(each)}
-    theirs = (each for each in origins(site, site.setting(other)) if each is not None)
+    theirs = (each for each in origins(site, _as_used(site, other)) if each is not None)
     return any(
         each in made if _is_made(site, each) else not made.isdisjoint(site.flow.behind(each))
         for each in theirs

@@ -7,7 +7,7 @@ from xeforge._core.verdicts import Status, Tolerance
 from xeforge._verify.on_device import Device
 from xeforge._verify.verifier import Verifier
 
-TEMPLATE = """
+KERNEL = """
 @triton.jit
 def map_kernel(x_ptr, table_ptr, out_ptr, a, b):
     at = tl.arange(0, 64)
@@ -15,6 +15,8 @@ def map_kernel(x_ptr, table_ptr, out_ptr, a, b):
     tl.store(out_ptr + at, FORMULA)
 
 
+"""
+LAUNCHER = """
 def mapped(x, table, a, b):
     assert len(x) in (64, 100) and table.shape == (100,) and x.stride() == table.stride() == (1,)
     out = torch.empty(64, dtype=torch.float64, device=x.device)
@@ -75,6 +77,11 @@ CASES = {
         ("x.to(tl.int32) + x", "x + x", "2 * x.to(tl.int32)"),
         "large integers",
     ),
+    "the least byte": (
+        ("torch.randint(-127, 128, (64,), dtype=torch.int8)", "0, 0"),
+        ("tl.abs(x.to(tl.int32))", "tl.abs(x).to(tl.int32)", f"tl.abs({WIDE})"),
+        "large integers",
+    ),
     "an index that is masked": (
         (INTEGERS.format("int32"), "0, 0"),
         (
@@ -112,13 +119,18 @@ CASES = {
 
 
 def verdicts(folder, inputs, original, *formulas):
-    template = HEADER + edited(TEMPLATE, "INPUT", inputs[0], "NUMBERS", inputs[1])
+    template = HEADER + edited(KERNEL + LAUNCHER, "INPUT", inputs[0], "NUMBERS", inputs[1])
     (path := folder / "k.py").write_text(edited(template, "FORMULA", original))
     with opened(path, "h100") as context:
         (operation,) = context.recording.operations
         verifier = Verifier(context.original, operation, Tolerance(), Device())
         for formula in formulas:
-            with context.original.with_text(edited(template, "FORMULA", formula)) as candidate:
+            # As an LLM's edit is, it is in a copy beside the original kernel.
+            copy = edited(KERNEL, "map_kernel", "map_copy", "FORMULA", formula)
+            text = edited(
+                path.read_text(), "def mapped", f"{copy}def mapped", "map_kernel[", "map_copy["
+            )
+            with context.original.with_text(text) as candidate:
                 yield verifier.check(candidate)
 
 

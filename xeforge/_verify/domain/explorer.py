@@ -274,15 +274,13 @@ class DomainExplorer:
 
     def _extremes(self, version: SteeredCode) -> Iterator[Trial | None]:
         """Behind a guard the original's code is all still there, so no difference would show."""
-        base = self._first_base
         versions = self.facts, version.facts
-        every = version.is_guarded
-        for change in extremes.far_numbers(base, self.arguments, versions, every=every):
-            yield from self._once(
-                change.label, partial(map, self.original.changed, [base], [[change]])
-            )
-        if every or extremes.treats_integers_otherwise(*versions):
-            yield from self._once("integers", partial(extremes.large_integers, self.original, base))
+        if not (version.is_guarded or extremes.are_treated_otherwise(*versions)):
+            return
+        base = self._first_base
+        for change in extremes.far_numbers(base, self.arguments, versions):
+            yield self.original.changed(base, [change])
+        yield from self._once("integers", partial(extremes.large_integers, self.original, base))
 
     def _unpadded(self) -> Iterator[Trial | None]:
         """Where the original's tiles have no masked lane, a larger tile's could be the extreme."""

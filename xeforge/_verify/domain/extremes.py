@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import ast
 import re
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -25,6 +26,7 @@ from xeforge._verify.trials import MOST_TENSORS, Trial, alike
 LARGE_INTEGERS = "large integers"
 _LIMITING = ("max", "min", "maximum", "minimum", "clamp", "clip", "abs")
 _INTEGER_TYPE = re.compile(r"\bu?int(8|16|32|64)\b|\.(long|int|short|byte|char)\(")
+_BYTE = 255
 _SLOWER = 8
 _TOPS = (2**15 - 1, 2**26, 2**31 - 1, 2**40)
 """Past what float16, float32 and int32 hold, and short of where a sum of them overflows."""
@@ -39,50 +41,48 @@ def _is_limit(node: ast.AST) -> bool:
     return isinstance(node, ast.Compare)
 
 
-def _limits(facts: SourceFacts) -> dict[str, set[str]]:
-    """Each clamp, remainder and comparison, with the names that go into it."""
-    found: dict[str, set[str]] = {}
+def _names_an_integer_type(node: ast.AST) -> bool:
+    is_simple = isinstance(node, ast.stmt) and not blocks(node)
+    return is_simple and bool(_INTEGER_TYPE.search(ast.unparse(node)))
+
+
+def are_treated_otherwise(original: SourceFacts, edit: SourceFacts) -> bool:
+    """Function by function, since an edit may be in a copy, beside the function as it was."""
+
+    def outline(function: ast.FunctionDef) -> frozenset[str]:
+        nodes = (n for n in ast.walk(function) if _is_limit(n) or _names_an_integer_type(n))
+        return frozenset(map(ast.unparse, nodes))
+
+    old, new = (Counter(map(outline, facts.functions)) for facts in (original, edit))
+    # A copy that has none at all looks like any plain launcher, but for their number.
+    return old.keys() != new.keys() or old[frozenset()] != new[frozenset()]
+
+
+def _limited(facts: SourceFacts) -> Iterator[str]:
+    """The names that go into a clamp, a remainder or a comparison."""
     for function in facts.functions:
         flow = flow_of(facts.module, function)
         for node in filter(_is_limit, ast.walk(function)):
-            found.setdefault(ast.unparse(node), set()).update(flow.names_behind(node))
-    return found
+            yield from flow.names_behind(node)
 
 
 def far_numbers(
-    base: Trial,
-    arguments: Mapping[str, Any],
-    versions: tuple[SourceFacts, SourceFacts],
-    *,
-    every: bool,
+    base: Trial, arguments: Mapping[str, Any], versions: Sequence[SourceFacts]
 ) -> Iterator[Change]:
-    """For each number in a changed limit, or in `every` one: a far value of either sign."""
-    old, new = map(_limits, versions)
-    changed = old.keys() | new.keys() if every else old.keys() ^ new.keys()
-    names = {name for limits in (old, new) for text in changed for name in limits.get(text, ())}
+    """For each number that either version limits or compares: a far value of either sign."""
+    names = {name for facts in versions for name in _limited(facts)}
     sizes = [size for spec in base.case.call.tensors().values() for size in spec.shape]
     floats = [abs(x) for x in arguments.values() if type(x) is float and np.isfinite(x)]
     for path, value in arguments.items():
         if all(names.isdisjoint(facts.names_of(path)) for facts in versions):
             continue
         if type(value) is int:
-            far: float = abs(value) + max(sizes, default=0) + 2
+            far: float = abs(value) + max([_BYTE, *sizes]) + 2
         elif type(value) is float and not scalars.is_unsigned(path):
             far = 2 * max([1.0, *floats]) + 0.5
         else:
             continue
         yield from (scalars.setting(Aspect.NUMBER, path, each) for each in (far, -far))
-
-
-def treats_integers_otherwise(original: SourceFacts, edit: SourceFacts) -> bool:
-    """Whether an edit has changed a limit, or a statement that names an integer type."""
-
-    def typed(facts: SourceFacts) -> set[str]:
-        nodes = (node for function in facts.functions for node in ast.walk(function))
-        simple = (node for node in nodes if isinstance(node, ast.stmt) and not blocks(node))
-        return set(filter(_INTEGER_TYPE.search, map(ast.unparse, simple)))
-
-    return typed(original) != typed(edit) or _limits(original).keys() != _limits(edit).keys()
 
 
 def _enlarged(spec: TensorSpec) -> Iterator[TensorSpec]:
@@ -93,9 +93,11 @@ def _enlarged(spec: TensorSpec) -> Iterator[TensorSpec]:
         return  # Offsets, or what is searched, must stay sorted.
     most = int(np.iinfo(spec.dtype).max)
     for top in sorted({min(top, most) for top in _TOPS}):
-        if top > flat.max():
-            low = -top if flat.min() < 0 else top // 2
+        low = -top - 1 if flat.min() < 0 else top // 2
+        if top > flat.max() or low < min(0, flat.min()):
             drawn = np.random.default_rng(spec.identity).integers(low, top, spec.shape)
+            drawn.flat[::5] = low
+            drawn.flat[1::5] = top
             yield replace(spec, values=drawn.astype(spec.dtype))
 
 

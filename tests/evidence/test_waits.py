@@ -44,6 +44,14 @@ def test_each_kind_of_wait_counts_once(tmp_path):
     assert [lines[each.line - 1].strip() for each in work if each.waits] == WAITS
 
 
+def test_inductors_own_view_costs_nothing(tmp_path):
+    view = "torch.ops.inductor._reinterpret_tensor(out, (8, 8), (8, 1), 0)"
+    text = edited(SCALE, "    return out", f"    return {view}")
+    with opened(write(tmp_path / "k.py", text, 'scale(torch.ones(64, device="cuda"))')) as context:
+        (operation,) = context.recording.operations
+        assert not LaunchAnalyzer(context.original).torch_work(operation, operation.calls[0])
+
+
 @pytest.fixture(scope="module")
 def workspace(tmp_path_factory):
     """Its kernel takes so long that a wait is far within the margin."""

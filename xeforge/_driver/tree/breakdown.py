@@ -128,7 +128,7 @@ def _kernel(
         bound=place.bound if place else "",
         share=place.shares[place.bound] if place else None,
         problem="" if math.isfinite(time) else analyzer.misfit(use, config),
-        not_tuned={name: quoter.quoted(why) for name, why in left.items() if name in tiles},
+        not_tuned={name: quoter.without_lines(why) for name, why in left.items() if name in tiles},
     )
 
 

@@ -183,6 +183,6 @@ def of_judgement(judgement: Judgement, draft: str, guard: str = "") -> Feedback:
     details, figures = _details(branch, operations, timed, title, draft)
     lines = [_headline(judgement), guard and f"It is used only where `{guard}`.", *details]
     if judgement.score.failed and (rival := _breakdown(branch, judgement.rival, timed, draft)):
-        lines += _told(branch, "To beat", rival)
+        lines += _told(branch, "The user's code at its best", rival)
         figures["rival"] = asdict(rival)
     return _feedback(lines, figures)

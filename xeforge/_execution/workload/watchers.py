@@ -33,11 +33,15 @@ _INTERPRETED_PRODUCT_SECONDS = 1e-8
 _CONVOLUTION_PADDING = 10
 """With few channels, most of a kernel's tile is padding."""
 _FRESH = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
-_NO_KERNEL = {"lift_fresh", "set", "resize", "_unsafe_view", "_local_scalar_dense", "scalar_tensor"}
-_NO_WORK = _FRESH | {
+_NO_KERNEL = {
+    *("lift_fresh", "set", "resize", "_local_scalar_dense", "scalar_tensor"),
+    *("_unsafe_view", "_reinterpret_tensor"),  # Their schemas do not say that they are views.
+}
+_NO_WORK = {
+    *_FRESH,
+    *_NO_KERNEL,
     *("zeros", "zeros_like", "new_zeros", "ones", "ones_like", "new_ones", "zero", "fill"),
-    *("full", "full_like", "new_full", "arange", "scalar_tensor", "lift_fresh", "set", "resize"),
-    *("clone", "copy", "_to_copy", "_unsafe_view", "constant_pad_nd", "_local_scalar_dense"),
+    *("full", "full_like", "new_full", "arange", "clone", "copy", "_to_copy", "constant_pad_nd"),
 }
 _REDUCTIONS = {"sum", "amax", "amin", "max", "min", "mean", "logsumexp"}
 _ARITHMETIC = {

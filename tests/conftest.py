@@ -54,6 +54,10 @@ def _own_private_values(monkeypatch):
         monkeypatch.setattr(withheld, name, {})
 
 
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: not item.get_closest_marker("long"))
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_pyfunc_call():
     """Pools share a forker only if their environments are the same."""

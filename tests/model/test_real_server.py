@@ -68,6 +68,7 @@ def check_both_apis(connect, address):
     assert len(counts) == 1
 
 
+@pytest.mark.long
 @pytest.mark.slow
 def test_whatever_it_answers_the_run_ends_well_and_the_output_is_right(tmp_path, address, connect):
     check_both_apis(connect, address)

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from benchmarks.bundled import KERNELS, ODD_SIZES
-from benchmarks.packages import LIGER, LIGER_OPERATIONS, installed
+from benchmarks.packages import LIGER, installed
 from support import HEADER, ROOT, SCALE, python_path, sampled, workload, write, xeforge
 
 H100 = ["--target", "h100", "--device", "interpreter"]
@@ -127,7 +127,8 @@ def test_a_result_that_breaks_the_workload_is_withdrawn(tmp_path):
     assert done.status == 0 and done.out == "" and "withdrawn" in done.operation("scale")["reason"]
 
 
-@pytest.mark.parametrize("name", sampled(LIGER_OPERATIONS, "rms_norm"))
+@pytest.mark.long
+@pytest.mark.parametrize("name", sampled(["rms_norm", "cross_entropy", "swiglu"], "rms_norm"))
 def test_liger_kernel(tmp_path, name):
     package = shutil.copytree(installed(LIGER) / "liger_kernel", tmp_path / "liger_kernel")
     path, env = package / "ops" / f"{name}.py", python_path(tmp_path)

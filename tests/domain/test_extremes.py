@@ -144,3 +144,9 @@ def test_an_edit_must_limit_and_widen_as_the_original_does(tmp_path, inputs, for
 def test_an_edit_may_widen_what_overflows_in_the_original(tmp_path):
     (verdict,) = verdicts(tmp_path, (INTEGERS.format("int32"), "0, 0"), "x * x", f"{WIDE} * x")
     assert verdict.accepted, verdict
+
+
+def test_an_option_is_tried_on_both_signs_if_one_was_recorded(tmp_path):
+    formulas = ("tl.where(a == 1, tl.where(x < 0, 0, x), x)", "tl.where(x < 0, 0, x)")
+    (verdict,) = verdicts(tmp_path, ("torch.rand(64)", "1, 0"), *formulas)
+    assert verdict.status is Status.DIFFERENT and "on mixed values" in verdict.input, verdict

@@ -282,6 +282,12 @@ class DomainExplorer:
             yield self.original.changed(base, [change])
         yield from self._once("integers", partial(extremes.large_integers, self.original, base))
 
+    def _with_both_signs(self, trial: Trial) -> Iterator[Trial | None]:
+        """On positive values alone, a flag for a ReLU or for an absolute value changes nothing."""
+        if special_values.has_one_sign(trial.case):
+            case = replace(trial.case, label=f"{trial.case.label}, on mixed values", values="mixed")
+            yield self.original.attempt(case, trial)
+
     def _unpadded(self) -> Iterator[Trial | None]:
         """Where the original's tiles have no masked lane, a larger tile's could be the extreme."""
         whole = [trial for trial in self.sized if trial.case.label.startswith("multiples of")]
@@ -396,6 +402,9 @@ class DomainExplorer:
                 yield self._once(("fills", base), partial(paths.filled, self.original, base))
         yield self._on_steps(first, version.facts)
         yield self._extremes(version)
+        scalar = [t for c, t in accepted.items() if c.aspect in (Aspect.OPTION, Aspect.NUMBER)]
+        for varied in scalar[:_MOST_PAIRS] if version.run else ():
+            yield self._once(("signs", varied), partial(self._with_both_signs, varied))
         for base in (first, *(base for base, _ in bases)):
             yield self._values(base)
             yield self._once(("overflow", base), partial(self._near_overflow, base))

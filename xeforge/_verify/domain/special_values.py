@@ -184,6 +184,12 @@ def uneven(trial: Trial) -> Iterator[list[Case]]:
         yield ways
 
 
+def has_one_sign(case: Case) -> bool:
+    """Whether some float tensor was recorded with no negative value, or with no positive one."""
+    pools = (spec.values for spec in distinct(case.call).values() if spec.dtype in FLOATS)
+    return any(pool is not None and not ((pool < 0).any() and (pool > 0).any()) for pool in pools)
+
+
 def of_one_sign(case: Case, fills: Sequence[str]) -> Iterator[Case]:
     """Values beside which a lane of zeros would be the extreme. Then also with full lengths."""
     tensors = distinct(case.call).values()

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import ast
 import builtins
+import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -181,7 +182,9 @@ def is_plain(test: ast.expr) -> bool:
 
 @lru_cache(maxsize=4096)
 def _compiled(text: str) -> CodeType | None:
-    return compile(text, "<guard>", "eval") if is_plain(expression(text)) else None
+    # A test of the user's may say `x is 1`, once a parameter's value is put in.
+    with warnings.catch_warnings(action="ignore", category=SyntaxWarning):
+        return compile(text, "<guard>", "eval") if is_plain(expression(text)) else None
 
 
 def _evaluated(text: str, names: dict[str, Any]) -> Any:

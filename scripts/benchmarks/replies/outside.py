@@ -31,6 +31,7 @@ REPLACEMENTS = {
     r"\bis_cuda\b": "is_cpu",
     r"""(["'])cuda(:\d)?\1""": '"cpu"',
     r"\.cuda\(\)": "",
+    r"guards\._empty_strided_cuda": "guards._empty_strided_cpu",
     # That interpreter computes bf16 wrongly, and does not read quoted annotations.
     "bfloat16": "float16",
     r"""(["'])tl.constexpr\1""": "tl.constexpr",
@@ -38,6 +39,7 @@ REPLACEMENTS = {
 LIBDEVICE = {
     "llrint": (np.rint, tl.int64),
     "rint": (np.rint, None),
+    "rsqrt": (lambda x: x**-0.5, None),
     "pow": (np.power, None),
     "tanh": (np.tanh, None),
 }
@@ -84,6 +86,7 @@ def pretend():
     triton.autotune = lambda configs, *args, **kwargs: autotune(configs[:1], *args, **kwargs)
     torch.cuda.device = torch.cuda._DeviceGuard = lambda *_: contextlib.nullcontext()
     torch.cuda.synchronize = torch.cuda.set_device = lambda *_: None
+    torch._C._cuda_getCurrentRawStream = lambda *_: 0
     torch.cuda.get_device_capability = lambda *_: (8, 0)
     properties = types.SimpleNamespace(multi_processor_count=108, major=8, minor=0)
     torch.cuda.get_device_properties = lambda *_: properties

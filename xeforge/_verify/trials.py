@@ -14,6 +14,8 @@ from xeforge._verify import numbers
 
 MOST_TENSORS = 6
 """So many at most are each varied by themselves."""
+QUICK_SECONDS = 0.12
+"""The longest trial that is worth varying, by the interpreter's estimate."""
 TUNING_SECONDS = 30.0
 
 
@@ -61,6 +63,10 @@ def counts(outcome: Outcome) -> dict[Hashable, int]:
             found[key] = max(programs, found.get(key, 0))
     found.update(Counter(launch.kernel for launch in outcome.launches).items())
     return found
+
+
+def lines_reached(outcome: Outcome) -> frozenset[Hashable]:
+    return outcome.coverage.visited | outcome.coverage.ran
 
 
 def features(outcome: Outcome) -> set[Hashable]:

@@ -6,31 +6,38 @@ import itertools
 import random
 import re
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
-from xeforge._core.outcomes import Outcome, Run
-from xeforge._verify.domain import bounds, changes, extremes, paths, scalars, special_values, steps
+from xeforge._core.outcomes import Run
+from xeforge._verify.domain import bounds, changes, paths, scalars, special_values
 from xeforge._verify.domain.changes import BY_CONFIG, Aspect, Change
 from xeforge._verify.domain.original import OriginalRunner
 from xeforge._verify.domain.scalars import Alternatives
 from xeforge._verify.domain.size_search import SizeSearch, SteeredCode
 from xeforge._verify.domain.source_facts import SourceFacts
 from xeforge._verify.domain.special_values import UNEVEN
-from xeforge._verify.trials import MOST_TENSORS, TUNING_SECONDS, Trial, alike, features
+from xeforge._verify.domain.value_trials import ValueTrials
+from xeforge._verify.trials import (
+    MOST_TENSORS,
+    QUICK_SECONDS,
+    TUNING_SECONDS,
+    Trial,
+    alike,
+    features,
+    lines_reached,
+)
 from xeforge._verify.variations import ODD_SIZES, ONES, Layout
 
-_QUICK_SECONDS = 0.12
-"""The longest trial that is worth varying, by the interpreter's estimate."""
 _EXPLORING_SECONDS = 90.0
 """The limit for all the variations of one."""
 _MOST_ARGUMENTS = 32
 _MOST_BASES = 3
 _MOST_PAIRS = 24
 _MIXTURES = 6
-_MOST_UNREAD = 4
+_MOST_TUNED = 4
 _AXIS = re.compile(r"\b(dims?|ax[ie]s)\b")
 
 
@@ -44,10 +51,6 @@ class Accepted:
     """The labels of all that were tried."""
     postponed: list[str] = field(default_factory=list)
     """The subjects for which there was no time."""
-
-
-def _lines(outcome: Outcome) -> frozenset[Hashable]:
-    return outcome.coverage.visited | outcome.coverage.ran
 
 
 @dataclass(eq=False)
@@ -66,17 +69,11 @@ class DomainExplorer:
 
     def __post_init__(self) -> None:
         self.size_search = SizeSearch(self.original, self._first_base)
-        self._kept: dict[Hashable, list[Trial]] = {}
-
-    def _once(self, key: Hashable, make: Callable[[], Iterable[Trial | None]]) -> list[Trial]:
-        if key not in self._kept:
-            self._kept[key] = [trial for trial in make() if trial]
-        return self._kept[key]
 
     @cached_property
     def _first_base(self) -> Trial:
         odd = [trial for trial in self.sized if trial.case.label == ODD_SIZES]
-        quick = [trial for trial in odd if trial.outcome.seconds <= _QUICK_SECONDS]
+        quick = [trial for trial in odd if trial.outcome.seconds <= QUICK_SECONDS]
         sizable = [trial for trial in self.sized if trial.case.label != ONES]
         return min(quick or sizable or self.sized, key=lambda trial: trial.outcome.seconds)
 
@@ -127,7 +124,7 @@ class DomainExplorer:
     def _accept_aliases(self, found: Accepted) -> None:
         """A matmul in place is right while one program does it all, so larger sizes must agree."""
         larger = sorted(self.sized, key=lambda trial: -len(features(trial.outcome)))
-        larger = [trial for trial in larger if trial.outcome.seconds <= 4 * _QUICK_SECONDS][:2]
+        larger = [trial for trial in larger if trial.outcome.seconds <= 4 * QUICK_SECONDS][:2]
         proposed = {change.value: change for change in changes.aliases(self._first_base)}
         for option, trial in found.trials.items():  # It may have added an output, or an input.
             for change in changes.aliases(trial) if option.aspect is Aspect.OPTION else ():
@@ -167,12 +164,14 @@ class DomainExplorer:
                 return True
             pairs = [(trial.outcome, base.outcome)]
             pairs += zip(version.seen.get(trial, ()), version.seen.get(base, ()), strict=False)
-            return any(_lines(new) - _lines(old) for new, old in pairs)
+            return any(lines_reached(new) - lines_reached(old) for new, old in pairs)
 
         firsts: dict[tuple[str, frozenset[Hashable]], Change] = {}
         for change, trial in self.accepted.trials.items():
             if opens(trial) or (change.aspect is Aspect.OPTION and change.value == "True"):
-                lines = _lines(trial.outcome).union(*map(_lines, version.seen.get(trial, ())))
+                lines = lines_reached(trial.outcome).union(
+                    *map(lines_reached, version.seen.get(trial, ()))
+                )
                 firsts.setdefault((change.subject, lines), change)
         return list(firsts.values())
 
@@ -184,10 +183,10 @@ class DomainExplorer:
         def reached(trial: Trial) -> tuple[set[Hashable], set[Hashable]]:
             sides = [("original", trial.outcome)]
             sides += [("new", outcome) for outcome in version.seen.get(trial, ())]
-            lines: set[Hashable] = {(side, n) for side, each in sides for n in _lines(each)}
+            lines: set[Hashable] = {(side, n) for side, each in sides for n in lines_reached(each)}
             return lines | {(side, f) for side, each in sides for f in features(each)}, lines
 
-        limit = max(_QUICK_SECONDS, 2 * self._first_base.outcome.seconds)
+        limit = max(QUICK_SECONDS, 2 * self._first_base.outcome.seconds)
         quick = {t: reached(t) for t in trials if t.outcome.seconds <= limit and t.sizes}
         covered, lines = reached(self._first_base)
         for _ in range(_MOST_BASES if quick else 0):
@@ -223,101 +222,6 @@ class DomainExplorer:
             chosen = rng.sample(list(by_subject.values()), max(2, len(by_subject) // 2))
             yield _in_order([rng.choice(own) for own in chosen])
 
-    def _masked(self, base: Trial) -> Iterator[Trial | None]:
-        yield self.original.attempt(replace(base.case, label="tied values", values="tied"), base)
-        run = Run(seconds=max(4.0, 4 * base.outcome.seconds))
-        for where in special_values.maskable(base.case):
-            outcome = self.original.run(case := special_values.padded(base.case, *where), run)
-            if outcome.trouble or not special_values.absorbs(outcome):
-                continue
-            is_mask = not special_values.spreads(outcome, where[1])
-            for each in (case, *special_values.masked(base.case, *where)):
-                outcome = outcome if each is case else self.original.run(each, run)
-                if not outcome.trouble and (base.outcome.race or not outcome.race):
-                    keeps = is_mask and each.label.startswith(special_values.MINUS_INFINITY)
-                    kept = special_values.without_lost(outcome, keeps_infinities=keeps)
-                    yield replace(base, case=each, outcome=kept, run=run, every_config=True)
-
-    def _marked(self, base: Trial) -> Iterator[Trial | None]:
-        facts = self.facts
-        leaves = self.arguments | dict(base.case.call.leaves())
-        own = (path for path in self.arguments if facts.is_compared_with_data(path))
-        given = [leaves[path] for path in own if type(leaves.get(path)) is int]
-        marks = list(dict.fromkeys([*given, *facts.marks, 0]))
-        for case in special_values.marked(base.case, [n for n in marks if abs(n) < 1 << 31][:4]):
-            yield self.original.attempt(case, base)
-        for case in special_values.with_blank_rows(base.case):
-            yield self.original.attempt(case, base, may_skip=True)
-        for case in special_values.with_nan_masked(base.case):
-            yield self.original.attempt(case, base)
-        for ways in special_values.uneven(base):
-            trials = (self.original.attempt(case, base, may_skip=True) for case in ways)
-            if trial := next(filter(None, trials), None):
-                yield replace(trial, every_config=True)
-
-    def _values(self, base: Trial) -> list[Trial]:
-        def make() -> Iterator[Trial | None]:
-            yield from self._marked(base)
-            if self.facts.selects():
-                yield from self._masked(base)
-            if self.facts.looks_for_nan():
-                for case in special_values.with_nan(base.case):
-                    yield self.original.attempt(case, base)
-
-        return self._once(("values", base), make)
-
-    def _on_steps(self, base: Trial, edit: SourceFacts) -> Iterator[Trial]:
-        if steps.are_changed(self.facts, edit):
-            for case in steps.cases(base, self.facts, edit):
-                key = base, case.label, *(each.value for each in case.planted)
-                yield from self._once(key, partial(map, self.original.attempt, [case], [base]))
-
-    def _extremes(self, version: SteeredCode) -> Iterator[Trial | None]:
-        """Behind a guard the original's code is all still there, so no difference would show."""
-        versions = self.facts, version.facts
-        if not (version.is_guarded or extremes.are_treated_otherwise(*versions)):
-            return
-        base = self._first_base
-        for change in extremes.far_numbers(base, self.arguments, versions):
-            yield self.original.changed(base, [change])
-        yield from self._once("integers", partial(extremes.large_integers, self.original, base))
-
-    def _with_both_signs(self, trial: Trial) -> Iterator[Trial | None]:
-        """On positive values alone, a flag for a ReLU or for an absolute value changes nothing."""
-        if special_values.has_one_sign(trial.case):
-            case = replace(trial.case, label=f"{trial.case.label}, on mixed values", values="mixed")
-            yield self.original.attempt(case, trial)
-
-    def _unpadded(self) -> Iterator[Trial | None]:
-        """Where the original's tiles have no masked lane, a larger tile's could be the extreme."""
-        whole = [trial for trial in self.sized if trial.case.label.startswith("multiples of")]
-        quick = [trial for trial in whole if trial.outcome.seconds <= _QUICK_SECONDS]
-        if quick and self.facts.selects():
-            fills = ("negative", "tied") if self.facts.mentions("min") else ("negative",)
-            for case in special_values.of_one_sign(quick[-1].case, fills):
-                trial = self.original.attempt(case, quick[-1])
-                yield trial and replace(trial, every_config=True)
-
-    def _nan_unread(self, base: Trial) -> Iterator[Trial]:
-        run = replace(base.run, seconds=max(4.0, base.run.seconds))
-        reads = self.original.run(base.case, replace(run, notes_reads=True))
-        if reads.unread:
-            case = special_values.with_nan_unread(base.case, reads)
-            outcome = self.original.run(case, run)
-            if not outcome.trouble and special_values.ignores_nan(outcome, base.outcome):
-                yield replace(base, case=case, outcome=outcome, run=run)
-
-    def _unread(self, trials: Sequence[Trial]) -> Iterator[Trial]:
-        """One trial for each way in which the original leaves some of its arguments alone."""
-        firsts: dict[Hashable, Trial] = {}
-        for trial in trials:
-            if trial.outcome.seconds <= 4 * _QUICK_SECONDS and not trial.case.planted:
-                is_option = trial in self.original.made and trial.every_config
-                key = trial.outcome.untouched, _lines(trial.outcome) if is_option else None
-                firsts.setdefault(key, trial)
-        for trial in itertools.islice(firsts.values(), _MOST_UNREAD):
-            yield from self._once(("unread", trial), partial(self._nan_unread, trial))
-
     def _tuned(self, trial: Trial) -> Iterator[Trial]:
         """A first call, on which an autotuner runs the kernel again and again."""
         case = replace(trial.case, label=f"{trial.case.label}, with autotuning")
@@ -335,15 +239,8 @@ class DomainExplorer:
                 tensors = trial.case.call.tensors().values()
                 learns = any(spec.requires_grad for spec in tensors)
                 firsts.setdefault((written, learns, len({s.storage for s in tensors})), trial)
-        for trial in itertools.islice(firsts.values(), _MOST_UNREAD):
-            yield from self._once(("tuned", trial), partial(self._tuned, trial))
-
-    def _large(self) -> Iterator[Trial | None]:
-        """A narrow dtype overflows where the recorded one did not."""
-        for change, trial in self.accepted.trials.items():
-            if change.value == "float16" and change.aspect is Aspect.DTYPE:
-                label = f"large values in {trial.case.label}"
-                yield self.original.attempt(replace(trial.case, label=label, values="large"), trial)
+        for trial in itertools.islice(firsts.values(), _MOST_TUNED):
+            yield from self.original.once(("tuned", trial), partial(self._tuned, trial))
 
     @cached_property
     def _in_half(self) -> list[Change] | None:
@@ -366,22 +263,23 @@ class DomainExplorer:
             yield found and replace(found, every_config=True)
 
     def _short_counts(self, trials: Sequence[Trial]) -> Iterator[Trial]:
-        quick = [t for t in trials if t.sizes and t.outcome.seconds <= _QUICK_SECONDS]
+        quick = [t for t in trials if t.sizes and t.outcome.seconds <= QUICK_SECONDS]
         fresh = [t for t in quick if t.case.values == "fresh" and not t.case.planted]
         return bounds.short_counts(self.original, fresh, self.arguments, self.facts)
 
     def _strided(self, base: Trial) -> list[Trial]:
         make = partial(paths.strided, self.original, base, self.layouts)
-        return self._once(("strides", base), make)
+        return self.original.once(("strides", base), make)
 
     def _stages(self, version: SteeredCode, made: list[Trial]) -> Iterator[Iterable[Trial | None]]:
         """Each stage is worked out only when the version has run on the one before."""
         first = self._first_base
         accepted = self.accepted.trials
+        values = ValueTrials(self.original, self.facts, self.arguments)
         yield self._named_by(version.facts)
-        yield self._once("large", self._large)
-        yield self._once("unpadded", self._unpadded)
-        yield self._once("degenerate", self.size_search.degenerate)
+        yield self.original.once("large", partial(values.large, accepted))
+        yield self.original.once("unpadded", partial(values.unpadded, self.sized))
+        yield self.original.once("degenerate", self.size_search.degenerate)
         yield self.size_search.repeating(version)
         yield self.size_search.at_bounds([*self.sized, *made], version)
         in_kernels = [*self.facts.kernel_bounds(), *version.facts.kernel_bounds()]
@@ -389,34 +287,36 @@ class DomainExplorer:
         plain = [trial for trial in (*self.sized, *made) if trial not in self.original.made]
         bases = list(self._other_bases([t for t in plain if t.case.values == "fresh"], version))
         branch_changes = self._branch_changes(version)
-        yield self._once("counts", partial(self._short_counts, plain))
+        yield self.original.once("counts", partial(self._short_counts, plain))
         widest = bases[0][0] if bases else first
         given = (self.original, widest, list(accepted), self.arguments)
-        yield self._once(("endless", widest), partial(bounds.beside_endless, *given))
+        yield self.original.once(("endless", widest), partial(bounds.beside_endless, *given))
         has_new_kernels = version.facts.kernel_code != self.facts.kernel_code
         for base, is_other_code in bases:
             wanted = (c for c in accepted if is_other_code or c.aspect in BY_CONFIG)
             yield (self.original.changed(base, [change]) for change in wanted)
             if is_other_code and has_new_kernels:
                 yield self._strided(base)
-                yield self._once(("fills", base), partial(paths.filled, self.original, base))
-        yield self._on_steps(first, version.facts)
-        yield self._extremes(version)
+                yield self.original.once(
+                    ("fills", base), partial(paths.filled, self.original, base)
+                )
+        yield values.on_steps(first, version.facts)
+        yield values.extremes(first, version)
         scalar = [t for c, t in accepted.items() if c.aspect in (Aspect.OPTION, Aspect.NUMBER)]
         for varied in scalar[:_MOST_PAIRS] if version.run else ():
-            yield self._once(("signs", varied), partial(self._with_both_signs, varied))
+            yield values.with_both_signs(varied)
         for base in (first, *(base for base, _ in bases)):
-            yield self._values(base)
-            yield self._once(("overflow", base), partial(self._near_overflow, base))
+            yield values.special(base)
+            yield self.original.once(("overflow", base), partial(self._near_overflow, base))
         for change in branch_changes[:_MOST_BASES]:
             if trial := self.original.changed(widest, [change]):
-                yield self._values(trial)
-                yield self._on_steps(trial, version.facts)
+                yield values.special(trial)
+                yield values.on_steps(trial, version.facts)
                 yield self._strided(trial) if has_new_kernels else ()
         for chosen in self._combinations(branch_changes):
             yield [self.original.changed(self.original.made[accepted[chosen[0]]].base, chosen)]
         yield self.size_search.at_bounds([*self.sized, *made], version)
-        yield self._unread([first, self.original.recorded, *made])
+        yield values.unread([first, self.original.recorded, *made])
         if any(outcome.configs > 1 for outcome in version.seen.get(first, ())):
             yield self._autotuned(made)
 
@@ -436,7 +336,9 @@ class DomainExplorer:
 
         trials = (self.original.recorded, *self.sized, *self.accepted.trials.values())
         alike_trials = [trial for trial in trials if ranks(trial) == ranks(base)]
-        return any(_lines(base.outcome) <= _lines(trial.outcome) for trial in alike_trials)
+        return any(
+            lines_reached(base.outcome) <= lines_reached(trial.outcome) for trial in alike_trials
+        )
 
     @cached_property
     def for_search(self) -> tuple[list[Trial], list[Trial]]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from xeforge._core import private
@@ -37,6 +37,13 @@ class OriginalRunner:
         """Each with the seconds that were not enough."""
         self._changed: dict[tuple[Trial, tuple[Change, ...]], Trial | None] = {}
         self.made: dict[Trial, Derivation] = {}
+        self._kept: dict[Hashable, list[Trial]] = {}
+
+    def once(self, key: Hashable, make: Callable[[], Iterable[Trial | None]]) -> list[Trial]:
+        """The trials that `make` gave the first time that they were asked for under this key."""
+        if key not in self._kept:
+            self._kept[key] = [trial for trial in make() if trial]
+        return self._kept[key]
 
     def drop(self, label: str, reason: str) -> None:
         if (line := private.without_keys(f"{label}: {reason}")) not in self._dropped:

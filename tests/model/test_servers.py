@@ -372,12 +372,39 @@ def test_a_prompt_that_the_server_cut_gives_no_reply(connect, api, context, kept
     assert "OLLAMA_CONTEXT_LENGTH" in client.usage.warnings[0] and not client.usage.stopped
 
 
-def test_it_is_noticed_when_the_server_drops_earlier_messages(connect):
-    def step(request):
-        return Says("yes", usage=usage(count(messages(request)[-1]["content"])))
+def without_first_messages(context):
+    """As Ollama reads a conversation."""
 
-    with serving(step) as server, pytest.raises(PromptTooLong):
-        ask_about(connect(server), LONG, "an edit", "It fails the check of its speed.")
+    def step(request):
+        counts = [count(each["content"], 2.2) for each in messages(request)]
+        while sum(counts) > context and len(counts) > 1:
+            del counts[0]
+        return Says("yes", usage=usage(sum(counts)))
+
+    return step
+
+
+@pytest.mark.parametrize("has_answered", [False, True])
+@pytest.mark.parametrize(("first", "reply"), [(40, 0), (10, 10), (8, 32)])
+def test_it_is_noticed_when_the_server_drops_earlier_messages(connect, first, reply, has_answered):
+    turns = KERNEL * first, KERNEL * reply or "an edit", "It fails the check of its speed."
+    with serving(without_first_messages(count(KERNEL * (first + reply), 2.2))) as server:
+        client = connect(server)
+        if has_answered:
+            assert ask_about(client, turns[0], key="first").text == "yes"
+        with pytest.raises(PromptTooLong):
+            ask_about(client, *turns)
+
+
+@pytest.mark.parametrize(("has_answered", "sent"), [(False, [1000, 16, 1000]), (True, [1000] * 3)])
+def test_a_whole_conversation_is_counted_again_once_at_most(connect, has_answered, sent):
+    with serving(without_first_messages(10**6)) as server:
+        client = connect(server)
+        if has_answered:
+            ask_about(client, KERNEL * 8, key="first")
+        for key in "ab":
+            assert ask_about(client, KERNEL * 8, KERNEL * 32, "It is wrong.", key=key).text == "yes"
+    assert limits(server) == sent
 
 
 def uncached(request):

@@ -18,7 +18,7 @@ from xeforge._llm.completions import Completion
 from xeforge._llm.connection import ADDRESS, Connection, Refused, Unreachable
 from xeforge._llm.dialect import Messages, Request
 from xeforge._llm.endpoint import Endpoint
-from xeforge._llm.truncation import SHORT_PROMPT, TruncationCheck, least_tokens
+from xeforge._llm.truncation import SHORT_PROMPT, TruncationCheck
 from xeforge._store import state
 from xeforge._store.replies import Replies
 from xeforge._worker.env_filter import redacted
@@ -172,9 +172,7 @@ class Client:
             return 0
 
         if self._truncation.is_cut(messages, completion.counts, count):
-            read = completion.counts.prompt
-            said = f"the server cut a prompt of over {max(read, least_tokens(messages)):,} tokens"
-            said += f" to {read:,}"
+            said = f"the server cut a prompt to {completion.counts.prompt:,} tokens"
             remedy = "give it a larger context (for Ollama, set OLLAMA_CONTEXT_LENGTH)"
             self._warn("truncation", f"{said}, so that reply was not used: {remedy}")
             raise PromptTooLong(said)

@@ -52,6 +52,14 @@ class TruncationCheck:
         self._rate = 0.0
         """Its count of the last whole prompt, over the least."""
 
+    def _may_lack_a_part(self, messages: Messages, read: int) -> bool:
+        """Ollama drops whole messages from the start, and a repair's first one holds the code."""
+        if not self._rate:
+            return len(messages) > 1
+        least = least_tokens(messages)
+        halfway = least - least_tokens(messages[:1]) / 2
+        return read < self._rate * max(_FALL * least, halfway)
+
     def is_cut(self, messages: Messages, counts: Counts, count: Callable[[Messages], int]) -> bool:
         """`count` asks the server for the tokens of other messages, and gives 0 if it cannot."""
         least = least_tokens(messages)
@@ -63,8 +71,8 @@ class TruncationCheck:
         with self._lock:
             if counts.prompt < min(_SHORTEST_CONTEXT, least_tokens(messages[-1:])):
                 self._counts_low = True  # No server keeps so little of the last message.
-            has_fallen = counts.prompt + counts.cached < _FALL * self._rate * least
-            if not is_round and (self._counts_low or not (is_low or has_fallen)):
+            is_doubted = is_low or self._may_lack_a_part(messages, counts.prompt + counts.cached)
+            if not is_round and (self._counts_low or not is_doubted):
                 is_cut = False
             elif is_low and (is_round or self._cuts):
                 is_cut = True

@@ -15,7 +15,8 @@ from xeforge._verify import branches
 from xeforge._verify.branches import Branch
 from xeforge._verify.guarded import conditions
 from xeforge._verify.guarded.conditions import Arguments
-from xeforge._verify.guarded.lifting import Guarantee, Lifter
+from xeforge._verify.guarded.guarantee import Guarantee
+from xeforge._verify.guarded.lifting import Lifter
 
 ALWAYS = "True"
 

@@ -5,105 +5,24 @@ from __future__ import annotations
 import ast
 import contextlib
 import copy
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
 from xeforge._analysis.flow import Flow, Value, flow_of
 from xeforge._analysis.index import Module, Scope, Site, defaults, loaded, own_nodes, parameters
-from xeforge._analysis.language import VIEWS, allocation
+from xeforge._analysis.language import allocation
 from xeforge._analysis.syntax import expression, has_starred, keywords
-from xeforge._backends import FAMILIES
 from xeforge._verify.guarded import conditions
-from xeforge._verify.guarded.conditions import UNKNOWN, Arguments, Tensor
+from xeforge._verify.guarded.attributes import KEPT_BY_A_COPY, item, made_like, respelled
+from xeforge._verify.guarded.guarantee import Guarantee
 
 _DEEPEST = 40
-_PLACE = ("device", "is_cpu", *(f"is_{family}" for family in FAMILIES))
-_KEPT_BY_A_COPY = ("shape", "size", "ndim", "dim", "numel", "dtype", *_PLACE)
-_COPIES = ("contiguous", "clone", "detach")
 _BLANK = ast.Starred(ast.Constant(...), ast.Load())
 """Stands for a part of a test that may be either true or false."""
 
 
 class _Opaque(Exception):
     """The arguments alone do not plainly give the value."""
-
-
-class Guarantee:
-    """What is known of every call that passes a guard. `example` is one of them."""
-
-    def __init__(self, test: ast.expr, example: Arguments) -> None:
-        self.example = example
-        self._facts: dict[str, bool] = {}
-        self._fixed: set[str] = set()
-        self._typed: set[str] = set()
-        """The arguments whose type is as in the example."""
-        for fact, truth in conditions.implied(test, True):
-            self._facts[ast.unparse(fact)] = truth
-            if truth:
-                self._learn(fact)
-
-    def _learn(self, fact: ast.expr) -> None:
-        match fact:
-            case ast.Compare(left, operators, rest):
-                sides = [left, *rest]
-                is_equality = all(isinstance(each, ast.Eq | ast.Is) for each in operators)
-                if is_equality and any(map(self._is_fixed, sides)):
-                    self._fixed.update(map(ast.unparse, sides))
-                if isinstance(operators[0], ast.Is) and self._is_fixed(rest[0]):
-                    self._typed.add(ast.unparse(left))
-            case ast.Call(ast.Attribute(_, "is_tensor"), [subject]):
-                self._typed.add(ast.unparse(subject))
-            case ast.Call(ast.Name("isinstance"), [subject, ast.Name("int" | "float")]):
-                self._typed.add(ast.unparse(subject))
-        if not any(isinstance(node, ast.BoolOp | ast.IfExp) for node in ast.walk(fact)):
-            owners = (ast.unparse(n.value) for n in ast.walk(fact) if isinstance(n, ast.Attribute))
-            self._typed.update(e for e in owners if isinstance(self.example.value(e), Tensor))
-
-    def has_keys(self, table: ast.expr) -> bool:
-        """Whether a dictionary has just the keys that it has in the example."""
-        return f"set({ast.unparse(table)})" in self._fixed
-
-    def _is_typed(self, node: ast.expr) -> bool:
-        return isinstance(node, ast.Constant) or ast.unparse(node) in self._typed
-
-    def _is_fixed(self, node: ast.expr) -> bool:
-        """Whether it has one value on all the calls."""
-        if ast.unparse(node) in self._fixed:
-            return True
-        match node:
-            case ast.Constant() | ast.Attribute(ast.Name("torch")):
-                return True
-            case ast.Compare(subject, [ast.Is() | ast.IsNot()], [ast.Constant(None)]):
-                return self._is_typed(subject) or self._is_fixed(subject)
-            case ast.Call(ast.Name("isinstance") | ast.Attribute(_, "is_tensor"), [subject, *_]):
-                return self._is_typed(subject)
-            case ast.Compare(ast.Constant(), [ast.In() | ast.NotIn()], [ast.Name() as table]):
-                return self.has_keys(table)
-            case ast.Call(ast.Name() | ast.Attribute(ast.Name("triton")), given):
-                return all(map(self._is_fixed, given))
-            case ast.BinOp() | ast.UnaryOp() | ast.Compare() | ast.Tuple() | ast.List() | ast.Set():
-                parts = (part for part in ast.iter_child_nodes(node) if isinstance(part, ast.expr))
-                return all(map(self._is_fixed, parts))
-        return False
-
-    def truth(self, test: ast.expr) -> bool | None:
-        """None if it may be either."""
-        test, same = conditions.positive(test)
-        truth = self._facts.get(text := ast.unparse(test))
-        if truth is None and isinstance(test, ast.BoolOp):
-            decisive = isinstance(test.op, ast.Or)
-            truths = set(map(self.truth, test.values))
-            if decisive in truths or None not in truths:
-                truth = decisive if decisive in truths else not decisive
-        elif truth is None and self._is_fixed(test):
-            value = self.example.value(text)
-            truth = None if value is UNKNOWN else bool(value)
-        return None if truth is None else truth == same
-
-    def count(self, pack: ast.expr) -> int | None:
-        """How many items a tuple has."""
-        length = f"len({ast.unparse(pack)})"
-        return self.example.value(length) if length in self._fixed else None
 
 
 def sufficient(test: ast.expr) -> ast.expr:
@@ -116,44 +35,6 @@ def sufficient(test: ast.expr) -> ast.expr:
     return ast.BoolOp(test.op, parts) if len(parts) > 1 else parts[0]
 
 
-def _item(source: ast.expr, key: int | str) -> ast.expr:
-    return _respelled(ast.Subscript(source, ast.Constant(key), ast.Load()))
-
-
-def _reshaped(tensor: ast.expr, sizes: Sequence[ast.expr]) -> ast.expr:
-    """The shape that `reshape` gives, with its -1 worked out."""
-    known = [ast.unparse(size) for size in sizes if ast.unparse(size) != "-1"]
-    rest = f"{ast.unparse(tensor)}.numel() // ({' * '.join(f'({size})' for size in known)})"
-    return ast.Tuple([expression(rest) if ast.unparse(s) == "-1" else s for s in sizes], ast.Load())
-
-
-def _respelled(node: ast.expr) -> ast.expr:
-    """In the one way that guards have of asking each question."""
-    match node:
-        case ast.Call(ast.Attribute(tensor, "dim" | "ndimension"), [], []):
-            return _respelled(ast.Attribute(tensor, "ndim", ast.Load()))
-        case ast.Call(ast.Name("len"), [ast.Attribute(tensor, "shape")]):
-            return ast.Attribute(tensor, "ndim", ast.Load())
-        case ast.Call(ast.Attribute(tensor, "size"), [] | [_] as given, []):
-            shape = _respelled(ast.Attribute(tensor, "shape", ast.Load()))
-            return ast.Subscript(shape, given[0], ast.Load()) if given else shape
-        case ast.Attribute(ast.Call(ast.Attribute(tensor, "contiguous"), [], []), name):
-            if name in _KEPT_BY_A_COPY:
-                return ast.Attribute(tensor, name, ast.Load())
-        case ast.Attribute(ast.Call(ast.Attribute(tensor, "reshape" | "view"), sizes, []), "shape"):
-            if len(sizes) > 1 and not has_starred(sizes):
-                return _reshaped(tensor, sizes)
-        case ast.Subscript(ast.Call(ast.Attribute(_, "stride") as method, []), ast.Constant() as i):
-            return ast.Call(method, [i], [])
-        case ast.Subscript(ast.Tuple(items), ast.Constant(int(i))) if i < len(items):
-            return items[i]
-        case ast.Subscript(
-            ast.Subscript(whole, ast.Slice(ast.Constant(int(start)), _, None)), ast.Constant(int(i))
-        ):
-            return _item(whole, start + i)
-    return node
-
-
 def _whole_pack(name: str, function: ast.FunctionDef, call: ast.Call) -> ast.expr:
     """What fills `*args` or `**kwargs`, if the call hands on a tuple or a dictionary as it is."""
     count = len(function.args.posonlyargs) + len(function.args.args)
@@ -163,38 +44,6 @@ def _whole_pack(name: str, function: ast.FunctionDef, call: ast.Call) -> ast.exp
         case (True, [ast.Starred(pack)], _) | (False, _, [ast.keyword(None, pack)]):
             return pack
     raise _Opaque
-
-
-def _made_like(module: Module, node: ast.expr, name: str) -> ast.expr | None:
-    """The tensor from which a copy, a view or a new tensor has its attribute `name`."""
-    if isinstance(node, ast.Attribute) and node.attr in ("T", "mT") and name in ("dtype", *_PLACE):
-        return node.value
-    if not isinstance(node, ast.Call):
-        return None
-    given = keywords(node)
-    kind = allocation(module, node)
-    match node.func, given.get("device"):
-        case ast.Attribute(tensor, method), _ if method in _COPIES:
-            return tensor
-        case ast.Attribute(tensor, method), _ if method in VIEWS:
-            # `view` also takes a dtype, as its only argument.
-            keeps_dtype = method != "view" or len(node.args) > 1
-            is_kept = (
-                name in _PLACE
-                or (name == "numel" and keeps_dtype)
-                or (name == "dtype" and keeps_dtype)
-            )
-            return tensor if is_kept and module.dotted(tensor) != "torch" else None
-        case _, ast.Attribute(tensor, "device") if kind and name in _PLACE:
-            return tensor
-    if name in given or (name in _PLACE and "device" in given):
-        return None
-    if kind.endswith("_like") and node.args:
-        return node.args[0]
-    match node.func:
-        case ast.Attribute(tensor, method) if kind and method.startswith("new_"):
-            return tensor if name in ("dtype", *_PLACE) else None
-    return None
 
 
 @dataclass
@@ -223,8 +72,8 @@ class Lifter:
         if depth > _DEEPEST or isinstance(node, ast.Lambda) or hasattr(node, "generators"):
             raise _Opaque
         match node := self._items.get(node, node):
-            case ast.Attribute(tensor, name) if name in _KEPT_BY_A_COPY:
-                return _respelled(ast.Attribute(self._source(tensor, name, scope, depth), name))
+            case ast.Attribute(tensor, name) if name in KEPT_BY_A_COPY:
+                return respelled(ast.Attribute(self._source(tensor, name, scope, depth), name))
             case ast.Call(ast.Attribute(tensor, "is_contiguous"), [], []):
                 return self._is_contiguous(tensor, scope, depth + 1)
             case ast.Call(
@@ -246,7 +95,7 @@ class Lifter:
             case ast.Call(ast.Attribute(table, "get"), [ast.Constant(str(key)), *others], []):
                 if self.known.has_keys(table := lift(table)):
                     if key in self.known.example.value(ast.unparse(table)):
-                        return _item(table, key)
+                        return item(table, key)
                     return lift(others[0]) if others else ast.Constant(None)
         found = copy.copy(node)
         for name, part in ast.iter_fields(node):
@@ -254,14 +103,14 @@ class Lifter:
                 setattr(found, name, lift(part))
             elif isinstance(part, list):
                 setattr(found, name, [lift(p) if isinstance(p, ast.expr) else p for p in part])
-        return _respelled(found)
+        return respelled(found)
 
     def _source(self, tensor: ast.expr, name: str, scope: Scope, depth: int) -> ast.expr:
         """Lifts a tensor of which only the attribute `name` matters."""
         if depth > _DEEPEST:
             raise _Opaque
         tensor = self._items.get(tensor, tensor)
-        if earlier := _made_like(self.module, tensor, name):
+        if earlier := made_like(self.module, tensor, name):
             return self._source(earlier, name, scope, depth + 1)
         flow = flow_of(self.module, scope)
         if isinstance(tensor, ast.Name) and tensor in flow.of:
@@ -310,8 +159,8 @@ class Lifter:
             case ast.comprehension(ast.Name(name), ast.Tuple(items) | ast.List(items), []) if items:
                 uses = [node for node in ast.walk(test) if getattr(node, "id", "") == name]
                 parts = []
-                for item in items:
-                    self._items.update(dict.fromkeys(uses, item))
+                for each in items:
+                    self._items.update(dict.fromkeys(uses, each))
                     parts.append(self._lift(test, scope, depth + 1))
                 return ast.BoolOp(ast.And(), parts) if len(parts) > 1 else parts[0]
         raise _Opaque
@@ -341,7 +190,7 @@ class Lifter:
             raise _Opaque
         if any(isinstance(node, ast.Starred) for node in ast.walk(binding.statement)):
             raise _Opaque
-        return _item(self._lift(binding.source, flow.scope, depth), binding.position)
+        return item(self._lift(binding.source, flow.scope, depth), binding.position)
 
     def _outer(self, name: str, scope: Scope, depth: int) -> ast.expr:
         """A parameter, or a global."""
@@ -445,14 +294,14 @@ class Lifter:
             elif (count := self.known.count(pack := lift(node.value))) is None:
                 raise _Opaque
             elif position < count:
-                return _item(pack, position)
+                return item(pack, position)
             else:
                 position -= count
         for table in (lift(each.value) for each in call.keywords if each.arg is None):
             if not self.known.has_keys(table):
                 raise _Opaque
             if name in self.known.example.value(ast.unparse(table)):
-                return _item(table, name)
+                return item(table, name)
         if name not in defaults(function):
             raise _Opaque
         if not conditions.is_plain(default := defaults(function)[name]) or loaded(default):

@@ -133,8 +133,21 @@ ALLOCATES = "    rows_kernel[(m,)]"
             "_, k = x.reshape(-1, n).shape\n    assert k <= 512",
             "x.ndim == 2 and x.shape[1] <= 512 and x.shape[1] > 0",
         ),
+        ("for t in (x, out):\n        assert t.is_cuda", "x.is_cuda"),
+        (
+            'for name, size in [("m", m), ("n", n)]:\n        if size % 2:\n'
+            "            raise ValueError(name)",
+            "x.ndim == 2 and not x.shape[0] % 2 and not x.shape[1] % 2",
+        ),
+        (
+            "y = x.contiguous()\n    assert y.stride(0) % 2 == 0",
+            "x.is_contiguous() and x.ndim == 2 and x.stride(0) % 2 == 0",
+        ),
     ],
-    ids=["allocated", "for each", "rebound", "always true", "view", "contiguous", "reshaped"],
+    ids=[
+        *("allocated", "for each", "rebound", "always true", "view", "contiguous", "reshaped"),
+        *("loop", "loop over pairs", "stride of a copy"),
+    ],
 )
 def test_a_check_of_a_tensor_that_the_launcher_made_is_one_of_its_source(rows, check, guard):
     found = rows(ALLOCATES, f"    {check}\n{ALLOCATES}")
@@ -143,7 +156,11 @@ def test_a_check_of_a_tensor_that_the_launcher_made_is_one_of_its_source(rows, c
 
 @pytest.mark.parametrize(
     "check",
-    ["assert out.dtype == torch.empty_like(x, dtype=out.dtype).dtype", "assert out.numel()"],
+    [
+        "assert out.dtype == torch.empty_like(x, dtype=out.dtype).dtype",
+        "assert out.numel()",
+        "for t in (x,):\n        t = out\n        assert t.numel()",
+    ],
 )
 def test_a_check_of_what_a_new_tensor_does_not_inherit_gives_no_guard(rows, check):
     assert rows(ALLOCATES, f"    {check}\n{ALLOCATES}").failed is Check.STRUCTURE

@@ -185,7 +185,10 @@ class GuardSearch(contextlib.AbstractContextManager["GuardSearch"]):
 
     def _passing(self, lifter: Lifter, demand: Demand) -> list[str] | None:
         """Tests under which a call does not fail a check. None if there are none to write."""
-        node = demand.node
+        found = [self._passing_once(each, demand.node) for each in lifter.in_each_pass(demand.node)]
+        return None if None in found else [test for tests in found for test in tests or ()]
+
+    def _passing_once(self, lifter: Lifter, node: ast.Assert | ast.Raise) -> list[str] | None:
         if lifter.never_runs(node):
             return []
         ways = [each and conditions.negated(each) for each in lifter.way_to(node)]

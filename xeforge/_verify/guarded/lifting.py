@@ -6,10 +6,10 @@ import ast
 import contextlib
 import copy
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from xeforge._analysis.flow import Flow, Value, flow_of
-from xeforge._analysis.index import Module, Scope, Site, defaults, loaded, own_nodes, parameters
+from xeforge._analysis.index import Module, Scope, Site, bound, bound_by, defaults, loaded, own_nodes, parameters
 from xeforge._analysis.language import allocation
 from xeforge._analysis.syntax import expression, has_starred, keywords
 from xeforge._verify.guarded import conditions
@@ -25,10 +25,36 @@ class _Opaque(Exception):
     """The arguments alone do not plainly give the value."""
 
 
+def _without_copies(test: ast.expr) -> ast.expr:
+    """A tensor is its own `contiguous()`, if it is contiguous."""
+    needed: list[ast.expr] = []
+
+    class Uncopier(ast.NodeTransformer):
+        def visit_Call(self, node: ast.Call) -> ast.AST:
+            match self.generic_visit(node):
+                case ast.Call(ast.Attribute(tensor, "contiguous"), [], []):
+                    needed.append(ast.Call(ast.Attribute(tensor, "is_contiguous"), [], []))
+                    return tensor
+            return node
+
+    plain = Uncopier().visit(copy.deepcopy(test))
+    return ast.BoolOp(ast.And(), [*needed, plain]) if needed else test
+
+
+def _unpacked(target: ast.expr, value: ast.expr) -> dict[str, ast.expr]:
+    match target, value:
+        case ast.Name(name), _:
+            return {name: value}
+        case ast.Tuple(names), ast.Tuple(parts) if len(names) == len(parts):
+            pairs = zip(names, parts, strict=True)
+            return {name: part for pair in pairs for name, part in _unpacked(*pair).items()}
+    return {}
+
+
 def sufficient(test: ast.expr) -> ast.expr:
     """A test that implies a lifted one, and has none of its blanks if that can be."""
     if not isinstance(test, ast.BoolOp):
-        return test
+        return _without_copies(test)
     parts = [sufficient(each) for each in test.values]
     if isinstance(test.op, ast.Or):
         parts = [each for each in parts if _BLANK not in ast.walk(each)] or parts
@@ -55,7 +81,7 @@ class Lifter:
     functions: Collection[ast.AST]
     known: Guarantee
     _items: dict[ast.AST, ast.expr] = field(default_factory=dict)
-    """While `all(... for x in (a, b))` is unrolled: what each use of `x` stands for."""
+    """While a `for x in (a, b)` is unrolled: what each use of `x` stands for."""
 
     def lifted(self, node: ast.expr) -> ast.expr | None:
         """None if it depends on anything else. Parts that do are kept, as `...`, in a `BoolOp`."""
@@ -164,6 +190,20 @@ class Lifter:
                     parts.append(self._lift(test, scope, depth + 1))
                 return ast.BoolOp(ast.And(), parts) if len(parts) > 1 else parts[0]
         raise _Opaque
+
+    def in_each_pass(self, node: ast.AST) -> list[Lifter]:
+        """One for each pass of a loop over a literal tuple that holds the node, or else this."""
+        for loop in self.module.enclosing(node):
+            match loop:
+                case ast.For(target, ast.Tuple(items) | ast.List(items), body, []) if items:
+                    if has_starred(items) or bound_by(body) & bound(target):
+                        break
+                    names = [n for each in body for n in ast.walk(each) if isinstance(n, ast.Name)]
+                    return [
+                        replace(self, _items={n: given[n.id] for n in names if n.id in given})
+                        for given in (_unpacked(target, each) for each in items)
+                    ]
+        return [self]
 
     def _or_blank(self, node: ast.expr, scope: Scope, depth: int) -> ast.expr:
         try:

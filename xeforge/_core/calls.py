@@ -75,6 +75,8 @@ class TensorSpec:
     """Every value, in the tensor's shape, or a flat sample of them, or nothing if unknown."""
     is_array: bool = field(default=False, repr=False)
     """Whether it is NumPy's."""
+    keeps_range: bool = field(default=False, compare=False, repr=False)
+    """Whether other values for it stay within the recorded ones. Zeros become positive."""
 
     @property
     def numel(self) -> int:

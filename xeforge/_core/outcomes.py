@@ -74,8 +74,11 @@ class Run:
     """In a dry run: check no address, and only count the trips of loops."""
     notes_reads: bool = False
     """Give `Outcome.unread`."""
-    repeat: bool = False
-    """Call once before with other values in the same tensors, to expose anything cached."""
+    earlier_calls: int = 0
+    """Made with other values in the same tensors, to expose anything cached.
+
+    With more than one, integers are halved too, which the original may refuse.
+    """
     seconds: float = 4.0
     """The most that the kernels may be expected to take on the CPU."""
     builds_quickly: bool = False

@@ -17,7 +17,7 @@ from xeforge._execution.workload import values
 from xeforge._execution.workload.variant import Variant
 from xeforge._verify import numbers, sizes
 from xeforge._verify.disagreements import Disagreement
-from xeforge._verify.domain import huge_tensors
+from xeforge._verify.domain import huge_tensors, ranges
 from xeforge._verify.domain.explorer import DomainExplorer
 from xeforge._verify.domain.original import OriginalRunner
 from xeforge._verify.domain.source_facts import SourceFacts
@@ -196,6 +196,18 @@ class Reference:
             return None
         return Trial(case, outcome, run, every_config=True, resized=case.call is not call)
 
+    def _in_range(self, call: Call) -> tuple[Call, Trial | None]:
+        """The call, with the tensors marked that must keep to their range, and its base."""
+        base = self._base(call)
+        if not base or not (paths := ranges.needed(self.explore, base, self.facts(self.original))):
+            return call, base
+        call = ranges.kept_in_range(call, paths)
+        if learned := self._sizes.get(kind_of(call)):
+            self._sizes[kind_of(call)] = replace(
+                learned, call=ranges.kept_in_range(learned.call, paths)
+            )
+        return call, self._base(call)
+
     def _vary(self, call: Call, base: Trial) -> Iterator[Trial]:
         vary = around = Variations(self.run, base.outcome, self.learn(call), self.dropped)
         small = base
@@ -288,11 +300,11 @@ class Reference:
 
     def _make(self) -> Iterator[Trial]:
         if self.recorded_only:
-            for recorded in filter(None, map(self._base, self.operation.calls)):
-                yield from self._vary_values(recorded)
+            for _, recorded in map(self._in_range, self.operation.calls):
+                yield from self._vary_values(recorded) if recorded else ()
             return
-        for call in self._kinds.values():
-            if (base := self._base(call)) is not None:
+        for call, base in map(self._in_range, self._kinds.values()):
+            if base is not None:
                 if base.resized:
                     self.shrunken.append((self.learn(call), base))
                 yield from self._vary(call, base)
@@ -316,7 +328,7 @@ class Reference:
         """Measures the original's own rounding error, which takes two more runs of it."""
         if trial in self._conditioning:
             return self._conditioning[trial]
-        run = replace(trial.run, repeat=False, tune=False)
+        run = replace(trial.run, earlier_calls=0, tune=False)
         again = partial(version.run, self.operation.entry) if version else self.run
         exact = again(self._for_exact_run(trial.case), replace(run, exact=True)).tensors
         nudged = again(trial.case, replace(run, nudge=True)).tensors
@@ -338,7 +350,7 @@ class Reference:
         """
         if trial not in self._usual_noise:
             found = self._usual_noise[trial] = dict.fromkeys(trial.outcome.tensors, 0.0)
-            run = replace(trial.run, repeat=False, tune=False)
+            run = replace(trial.run, earlier_calls=0, tune=False)
             fill = "fresh" if trial.case.values == "recorded" else trial.case.values
             for draw in range(1, 1 + _OTHER_DRAWS):
                 case = replace(trial.case, values=fill, seed=trial.case.seed + draw)

@@ -46,6 +46,7 @@ def fingerprint(case: Case, run: Run) -> bytes:
     call = replace(case.call, launches=(), count=1)
     found = hashlib.sha256(repr((call, case.values, case.seed, case.undefined)).encode())
     found.update(repr((case.widened, case.history, replace(run, seconds=0.0))).encode())
+    found.update(bytes(spec.keeps_range for spec in call.tensors().values()))
     arrays = [spec.values for spec in call.tensors().values()]
     for planted in case.planted:
         arrays += [np.array([planted.identity, planted.value]), planted.where]

@@ -256,7 +256,7 @@ class Variations:
 
     def second_call(self, trial: Trial) -> Iterator[Trial]:
         case = replace(trial.case, label="a second call on new values, with autotuning")
-        run = Run(repeat=True, tune=True, seconds=TUNING_SECONDS)
+        run = Run(earlier_calls=1, tune=True, seconds=TUNING_SECONDS)
         outcome = self.run(case, run)
         if outcome.trouble:
             self.dropped.append(f"{case.label}: {outcome.trouble}")

@@ -225,6 +225,10 @@ class Vocabulary:
             own = self._of_size(text, is_exact=text not in counts)
             found += [Pin((test,)) for test in own]
         found += [pin for pin in self.exact if pin.tests[0] not in apart]
+        for name, value in self.recorded[0].call.arguments.items():
+            if type(value) in (list, tuple) and name not in self.facts.packs():
+                is_list, has_length = self.shape_of(name)
+                found += [Pin((is_list, has_length)), Pin((is_list, f"len({name}) > 0"))]
         # A larger rank has orders of axes that are never tried.
         tests = [f"{t}.stride(1) == 1" for t, spec in self.tensors.items() if len(spec.shape) == 2]
         for text, leaf in self._leaves.items():

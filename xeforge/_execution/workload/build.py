@@ -130,7 +130,7 @@ class Inputs:
                     source = source.float().to(getattr(torch, case.widened[spec.identity]))
                 tensor.data[once].copy_(source)
 
-    def fill_with_others(self, case: Case) -> None:
+    def fill_with_others(self, case: Case, *, halves: bool = False) -> None:
         """Fills every tensor with other values than `fill` gives. Sorted indices stay sorted."""
         self.fill(replace(case, values="fresh", seed=case.seed + 1))
         with torch._C.DisableTorchFunction():
@@ -139,6 +139,8 @@ class Inputs:
                     continue
                 if (np.diff(spec.values.reshape(-1).astype(np.int64)) < 0).any():
                     tensor.data.copy_(torch.from_numpy(np.roll(tensor.cpu().numpy(), 1, 0)))
+                if halves and spec.dtype != "bool":
+                    tensor.data.copy_(torch.where(tensor > 1, tensor // 2, tensor))
 
     def comparable(self, values: dict[str, Any], result: Any) -> dict[str, Any]:
         """What a call left in these arguments and returned, as two versions must agree on it."""

@@ -274,10 +274,10 @@ def _replay(entry: Entry, case: Case, replayer: _Replayer) -> Outcome:
     current.require_memory(case.call)
     with launches.handled_by(_Replayer(case, run, allocator)):  # An `__init__` may launch.
         inputs = inputs_for(case.call, allocator, case.history)
-    earlier = None
-    if run.repeat:
-        inputs.fill_with_others(case)
-        earlier = _call(entry, inputs, case, _Replayer(case, run, allocator))
+    earlier = []
+    for _ in range(run.earlier_calls):
+        inputs.fill_with_others(case, halves=run.earlier_calls > 1)
+        earlier.append(_call(entry, inputs, case, _Replayer(case, run, allocator)))
     inputs.fill(case, nudge=run.nudge, floats=not run.dry)
     if case.history and isinstance(inputs, ModuleInputs):
         with launches.handled_by(first := _Replayer(case, run, allocator)):

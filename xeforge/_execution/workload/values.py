@@ -37,16 +37,18 @@ def _noise(count: int, rng: np.random.Generator, mean: float = 0, spread: float 
 
 def _fresh(spec: TensorSpec, count: int, rng: np.random.Generator) -> Array:
     if spec.values is None or not count or not np.isfinite(spec.values).any():
-        return _noise(count, rng)
+        return np.abs(_noise(count, rng)) if spec.keeps_range else _noise(count, rng)
     pool = spec.values.reshape(-1)
     pool = pool[~np.isnan(pool)]
     if pool.min() == pool.max():
         # Weights of one and biases of zero would hide a kernel that ignores them.
         noise = _noise(count, rng)
-        return np.asarray(pool[0] * np.exp(noise / 4) if pool[0] else noise)
+        if pool[0]:
+            return np.asarray(pool[0] * np.exp(noise / 4))
+        return np.abs(noise) if spec.keeps_range else noise
     noise = _noise(count, rng, 1, 1 / 16)
     _combine(np.multiply, noise, rng.choice(pool, min(count, _PERIODS[0])))
-    return noise
+    return np.clip(noise, pool.min(), pool.max()) if spec.keeps_range else noise
 
 
 def _spread(values: Array) -> float:
@@ -66,6 +68,7 @@ FILLS: dict[str, Callable[[Array, np.random.Generator], Array]] = {
     "negative": lambda x, rng: -np.abs(x) - _spread(x),
     "large": lambda x, rng: x * max(4.0, _LARGE / _spread(x)),
     "tiny": lambda x, rng: x * 1e-3,
+    "minute": lambda x, rng: x * (1e-8 / _spread(x)),
     "tied": lambda x, rng: rng.integers(1, 4, len(x)) * _spread(x) / 2,
     "far below zero": lambda x, rng: x - 5 * _LARGE,
     "minus infinity": lambda x, rng: _some(x, rng, -np.inf),
@@ -73,6 +76,7 @@ FILLS: dict[str, Callable[[Array, np.random.Generator], Array]] = {
     "one NaN": lambda x, rng: np.where(np.arange(len(x)) == len(x) // 2, np.nan, x),
 }
 _FIRST_ONLY = ("far below zero", "minus infinity", "infinity", "one NaN")
+_NEGATING = ("mixed", "negative", "far below zero", "minus infinity")
 _NUDGES = {"float64": 2.0**-40, "float32": 2.0**-16, "float16": 2.0**-9, "bfloat16": 2.0**-6}
 
 
@@ -100,7 +104,8 @@ def _draw(spec: TensorSpec, fill: str, seed: int, first: bool, nudge: bool) -> A
         values = np.zeros(count, np.int64) if known is None else rng.choice(known, count)
     else:
         values = _fresh(spec, count, rng)
-        if count and (first or fill not in _FIRST_ONLY):
+        is_spared = spec.keeps_range and fill in _NEGATING
+        if count and (first or fill not in _FIRST_ONLY) and not is_spared:
             values = FILLS[fill](values, rng)
     if nudge and spec.is_float:
         values = values * (1 + nudge_size(spec.dtype) * rng.choice([-1, 1], values.shape))
@@ -119,7 +124,17 @@ def draw(spec: TensorSpec, fill: str, seed: int, *, first: bool, nudge: bool) ->
     if not spec.is_float:
         return np.resize(_draw(spec, fill, seed, first, nudge), spec.shape)
     sample = None if known is None else (known.shape, known.dtype, known.tobytes())
-    key = (spec.identity, spec.shape, spec.dtype, sample, fill, seed, first, nudge)
+    key = (
+        spec.identity,
+        spec.shape,
+        spec.dtype,
+        spec.keeps_range,
+        sample,
+        fill,
+        seed,
+        first,
+        nudge,
+    )
     values = _drawn.pop(key, None)
     _drawn[key] = values = _draw(spec, fill, seed, first, nudge) if values is None else values
     while len(_drawn) > _KEPT_DRAWS:

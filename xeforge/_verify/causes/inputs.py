@@ -148,10 +148,10 @@ def _differences(right: Trial, wrong: Trial) -> dict[CauseKind, str]:
         )
     if repr(old.undefined) != repr(new.undefined):
         found[CauseKind.MASKED_LANES] = f"{new.undefined} in lanes that a load masks off"
-    if (right.run.tune, right.run.repeat) != (wrong.run.tune, wrong.run.repeat):
+    if (right.run.tune, right.run.earlier_calls) != (wrong.run.tune, wrong.run.repeat):
         again = "a second call with new values in the same tensors, and "
         words = "autotuners that run all their configs first"
-        found[CauseKind.SECOND_CALL] = again + words if wrong.run.repeat else words
+        found[CauseKind.SECOND_CALL] = again + words if wrong.run.earlier_calls else words
     if (right.run.device, right.run.platform) != (wrong.run.device, wrong.run.platform):
         found[CauseKind.DEVICE] = f"the {wrong.run.platform or wrong.run.device} device"
     return found

@@ -249,3 +249,39 @@ def layouts(base: Trial, facts: SourceFacts) -> Iterator[Change]:
                 yield Change(Aspect.LAYOUT, "tensors", label, label, on_call(change))
         label = "slices that are not aligned"
         yield Change(Aspect.LAYOUT, "tensors", label, label, on_call(_misaligned))
+
+
+def _with_items(names: Sequence[str], count: int) -> Callable[[Call], Call]:
+    """Each list cut to so many items, or with a new tensor like its first."""
+
+    def change(call: Call) -> Call:
+        arguments = dict(call.arguments)
+        taken = (max(spec.identity, spec.storage) for spec in call.tensors().values())
+        for number, name in enumerate(names, 1 + max(taken)):
+            first = (old := arguments[name])[0]
+            is_tensor = isinstance(first, TensorSpec)
+            more = replace(first, identity=number, storage=number) if is_tensor else first
+            arguments[name] = type(old)([*old, more][:count])
+        return replace(call, arguments=arguments)
+
+    return change
+
+
+def list_lengths(base: Trial, facts: SourceFacts) -> Iterator[Change]:
+    """A list of tensors changes its length together with all lists that are as long."""
+    arguments = base.case.call.arguments
+    lists = {
+        name: value
+        for name, value in arguments.items()
+        if type(value) in (list, tuple) and value and name not in facts.packs()
+    }
+    of_tensors = [n for n, own in lists.items() if all(isinstance(x, TensorSpec) for x in own)]
+    for length in dict.fromkeys(len(lists[name]) for name in of_tensors):
+        names = [n for n in of_tensors if len(lists[n]) == length]
+        subject = f"the length of `{names[0]}`"
+        names += [n for n, own in lists.items() if len(own) == length and n not in names]
+        for count in sorted({0, 1, length - 1, length + 1} - {length}):
+            label = f"{count} items in `{names[0]}`"
+            yield Change(
+                Aspect.LAYOUT, subject, str(count), label, on_call(_with_items(names, count))
+            )

@@ -12,7 +12,7 @@ from functools import cached_property, partial
 from typing import Any
 
 from xeforge._core.outcomes import Run
-from xeforge._verify.domain import bounds, changes, paths, scalars, special_values
+from xeforge._verify.domain import bounds, caches, changes, lengths, paths, scalars, special_values
 from xeforge._verify.domain.changes import BY_CONFIG, Aspect, Change
 from xeforge._verify.domain.original import OriginalRunner
 from xeforge._verify.domain.scalars import Alternatives
@@ -102,6 +102,7 @@ class DomainExplorer:
         yield [changes.gradients(base)]
         yield from ([each] for each in changes.layouts(base, facts))
         yield from ([each] for each in changes.broadcasts(base))
+        yield from ([each] for each in changes.list_lengths(base, facts))
 
     def _accept(self, choices: Alternatives, found: Accepted) -> None:
         found.proposed.add(choices[0].label)
@@ -271,6 +272,18 @@ class DomainExplorer:
         make = partial(paths.strided, self.original, base, self.layouts)
         return self.original.once(("strides", base), make)
 
+    def _other_lengths(self) -> Iterator[Trial | None]:
+        if lengths.steer(self.facts):
+            yield from lengths.irregular(self.original, self._first_base)
+            yield from lengths.long(self.original, self._first_base, self.size_search.thin)
+
+    def _later_calls(self, edit: SourceFacts) -> Iterator[Trial]:
+        if caches.are_added(self.facts, edit):
+            first = self._first_base
+            for trial in (first, *self.accepted.trials.values(), *self._strided(first)):
+                make = partial(caches.after_earlier_calls, self.original, trial)
+                yield from self.original.once(("later", trial), make)
+
     def _stages(self, version: SteeredCode, made: list[Trial]) -> Iterator[Iterable[Trial | None]]:
         """Each stage is worked out only when the version has run on the one before."""
         first = self._first_base
@@ -316,9 +329,11 @@ class DomainExplorer:
         for chosen in self._combinations(branch_changes):
             yield [self.original.changed(self.original.made[accepted[chosen[0]]].base, chosen)]
         yield self.size_search.at_bounds([*self.sized, *made], version)
+        yield self.original.once("lengths", self._other_lengths) if version.run else ()
         yield values.unread([first, self.original.recorded, *made])
         if any(outcome.configs > 1 for outcome in version.seen.get(first, ())):
             yield self._autotuned(made)
+        yield self._later_calls(version.facts)
 
     def trials(self, version: SteeredCode) -> Iterator[Trial]:
         """The caller runs the version on each trial, and notes in `version.seen` what it did."""

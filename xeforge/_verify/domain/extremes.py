@@ -10,15 +10,16 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from xeforge._analysis.flow import flow_of
 from xeforge._analysis.syntax import blocks
-from xeforge._core.calls import TensorSpec
+from xeforge._core.calls import Call, TensorSpec
 from xeforge._verify.domain import scalars
-from xeforge._verify.domain.changes import Aspect, Change, distinct, modified, with_tensor
+from xeforge._verify.domain.changes import Aspect, Change, distinct, modified, on_call, with_tensor
 from xeforge._verify.domain.original import OriginalRunner
 from xeforge._verify.domain.source_facts import BOUNDARIES, SourceFacts, name_of
 from xeforge._verify.trials import MOST_TENSORS, Trial, alike
@@ -27,6 +28,9 @@ LARGE_INTEGERS = "large integers"
 _LIMITING = ("max", "min", "maximum", "minimum", "clamp", "clip", "abs")
 _INTEGER_TYPE = re.compile(r"\bu?int(8|16|32|64)\b|\.(long|int|short|byte|char)\(")
 _BYTE = 255
+_CLASSES = (300, 1100)
+_PACKED = 1 << 28
+"""A larger value is no index, but bits."""
 _SLOWER = 8
 _TOPS = (2**15 - 1, 2**26, 2**31 - 1, 2**40)
 """Past what float16, float32 and int32 hold, and short of where a sum of them overflows."""
@@ -85,15 +89,54 @@ def far_numbers(
         yield from (scalars.setting(Aspect.NUMBER, path, each) for each in (far, -far))
 
 
+def floors_differ(original: SourceFacts, edit: SourceFacts) -> bool:
+    """Whether a clamp or a comparison with an epsilon has changed."""
+
+    def is_epsilon(facts: SourceFacts, node: ast.AST) -> bool:
+        value = facts.constant(node) if isinstance(node, ast.expr) else None
+        return "eps" in getattr(node, "id", "").lower() or (
+            type(value) is float and 0 < value < 1e-3
+        )
+
+    def outline(facts: SourceFacts) -> set[str]:
+        limits = (node for f in facts.functions for node in ast.walk(f) if _is_limit(node))
+        return {ast.unparse(n) for n in limits if any(is_epsilon(facts, p) for p in ast.walk(n))}
+
+    return outline(original) != outline(edit)
+
+
+def _with_classes(path: str, indices: Sequence[str], count: int, call: Call) -> Call:
+    for spec in (call.tensors()[each] for each in indices):
+        drawn = np.random.default_rng(spec.identity).integers(count, size=spec.shape)
+        call = with_tensor(call, replace(spec, values=drawn.astype(spec.dtype)))
+    return scalars.with_argument(call, path, count)
+
+
+def many_classes(recorded: Call, arguments: Mapping[str, Any]) -> Iterator[Change]:
+    """A count of bins, classes or experts grows, together with the indices that it bounds."""
+    tops = {
+        path: int(spec.values.max(initial=0))
+        for path, spec in distinct(recorded).items()
+        if spec.dtype in ("int32", "int64") and spec.values is not None
+    }
+    for path, value in arguments.items():
+        if type(value) is int and (own := [p for p, top in tops.items() if top < value <= 2 * top]):
+            for count in (each for each in _CLASSES if each > value):
+                change = scalars.setting(Aspect.NUMBER, path, count)
+                label = f"{change.label}, with such values in `{own[0]}`"
+                apply = on_call(partial(_with_classes, path, own, count))
+                yield replace(change, label=label, apply=apply)
+
+
 def _enlarged(spec: TensorSpec) -> Iterator[TensorSpec]:
-    """With ever larger values. They are negative only where some recorded ones were."""
+    """With ever larger values. They are negative only if some recorded ones were, or are bits."""
     assert spec.values is not None
     flat = spec.values.reshape(-1)
     if len(flat) > 4 and flat[0] < flat[-1] and (flat[:-1] <= flat[1:]).all():
         return  # Offsets, or what is searched, must stay sorted.
     most = int(np.iinfo(spec.dtype).max)
     for top in sorted({min(top, most) for top in _TOPS}):
-        low = -top - 1 if flat.min() < 0 else top // 2
+        low = -top - 1 if flat.min() < 0 or flat.max() > _PACKED else top // 2
         if top > flat.max() or low < min(0, flat.min()):
             drawn = np.random.default_rng(spec.identity).integers(low, top, spec.shape)
             drawn.flat[::5] = low

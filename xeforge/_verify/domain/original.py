@@ -65,10 +65,16 @@ class OriginalRunner:
         return "" if base.false_hint else outcome.false_hint
 
     def attempt(
-        self, case: Case, base: Trial, *, may_ignore: bool = True, may_skip: bool = False
+        self,
+        case: Case,
+        base: Trial,
+        *,
+        may_ignore: bool = True,
+        may_skip: bool = False,
+        seconds: float = 0.0,
     ) -> Trial | None:
-        """Runs a variation of `base` at the same sizes."""
-        run = Run(seconds=max(_LEAST_SECONDS, 4 * base.outcome.seconds))
+        """Runs a variation of `base`, whose `sizes` it keeps."""
+        run = Run(seconds=seconds or max(_LEAST_SECONDS, 4 * base.outcome.seconds))
         case = replace(case, label=private.without_keys(case.label))
         outcome = self.run(case, run)
         excuses = {"may_ignore": may_ignore, "may_skip": may_skip}

@@ -27,7 +27,9 @@ _LARGEST = 1 << 16
 Axes = tuple[SizeSite, ...]
 """A shape, as the axes of other arguments and results that it is made of."""
 _MOST_SHAPES = 16
-_UNSIGNED = re.compile(r"eps|^p$|_p$|prob|drop|smooth", re.IGNORECASE)
+_WIDE_SEED = (1 << 40) + 5
+_PROBABILITY = re.compile(r"^p$|_p$|prob|drop", re.IGNORECASE)
+_UNSIGNED = re.compile(rf"eps|smooth|{_PROBABILITY.pattern}", re.IGNORECASE)
 _INDICES = re.compile(r"ind(ex|ices)|idx|(^|_)ids?($|_)|len(gth)?s|position|offsets|labels")
 
 
@@ -153,6 +155,8 @@ def _integers(path: str, recorded: int, named: list[int], call: Call) -> Iterato
     is_extent = (path, SCALAR) in places(call) or (is_power_of_two(recorded) and recorded >= 16)
     named = [value for value in named if abs(value) <= _LARGEST]
     near = _other_groups(recorded, call) if counts else _near_integers(recorded)
+    if "seed" in name_of(path).lower():
+        near = [_WIDE_SEED, *near]
     for value in _others([*named, *near], recorded):
         plain = setting(Aspect.NUMBER, path, value, may_ignore=not is_extent or value in named)
         if counts and value > 0:
@@ -182,6 +186,7 @@ def other_values(
         yield from _integers(path, recorded, [n for n in named if type(n) is int], call)
     elif type(recorded) is float:
         bounds = [float(n) for n in named if type(n) is float or (type(n) is int and n >= 0)]
+        bounds += [0.0, 1.0] if _PROBABILITY.search(name_of(path)) else []
         # A negative factor turns a maximum into a minimum.
         negated = [-recorded] if facts.selects() and not is_unsigned(path) else []
         for value in _others([*_near_floats(recorded), *negated, *bounds], recorded):

@@ -146,7 +146,7 @@ class SizeSearch:
         self._original = original
         self._base = base
         self._dims = original.learned.dims
-        self._thin = [
+        self.thin = [
             min(dim.nearest(3 + 2 * (i % 2)), dim.small) for i, dim in enumerate(self._dims)
         ]
         self._own: dict[int, set[int]] = {}
@@ -187,14 +187,14 @@ class SizeSearch:
         @cache
         def run_at(config: int, position: int, size: int) -> Outcome:
             valid = self._dims[position].valid(size)
-            return self._counted(run, with_size(self._thin, position, valid), config)
+            return self._counted(run, with_size(self.thin, position, valid), config)
 
         def count_at(config: int, position: int, size: int) -> Counts:
             return counts(run_at(config, position, size))
 
         found: dict[int, set[int]] = {position: set() for position, _ in enumerate(self._dims)}
         for config in range(configs):
-            few = counts(self._counted(run, self._thin, config))
+            few = counts(self._counted(run, self.thin, config))
             for position in found if few else ():
                 count = partial(count_at, config, position)
                 if far := next(filter(count, _FAR), 0):
@@ -211,7 +211,7 @@ class SizeSearch:
             with_size(self._base.sizes, position, size), REPEATING, 0.03, every_config=True
         )
         return quick or self._original.at(
-            with_size(self._thin, position, size), REPEATING, seconds, every_config=True
+            with_size(self.thin, position, size), REPEATING, seconds, every_config=True
         )
 
     def repeating(self, version: SteeredCode) -> Iterator[Trial | None]:
@@ -230,7 +230,7 @@ class SizeSearch:
                 valid = self._dims[position].valid(size | 1)
                 seconds = _CANDIDATE_SECONDS if is_new else _ORIGINAL_SECONDS
                 yield self._long(position, valid, seconds)
-                if is_new and self._original.is_too_big(with_size(self._thin, position, valid)):
+                if is_new and self._original.is_too_big(with_size(self.thin, position, valid)):
                     version.out_of_reach.append(valid)
 
     def _moved(self, start: Trial, sizes: Sequence[int], seconds: float) -> Trial | None:
@@ -287,5 +287,5 @@ class SizeSearch:
         wanted = sorted({bound for bound in bounds if 8 < bound <= _FAR[1]})[:_MOST_BOUNDS]
         for bound, (position, dim) in itertools.product(wanted, enumerate(self._dims)):
             for size in (bound, bound + 1) if self._base.sizes else ():
-                sizes = with_size(self._thin, position, dim.valid(size))
+                sizes = with_size(self.thin, position, dim.valid(size))
                 yield self._original.at(sizes, _BOUND, 2 * _EDGE_SECONDS)

@@ -114,7 +114,7 @@ def near_overflow(case: Case, run: Callable[[Case], Outcome]) -> Case | None:
 
 
 def marked(case: Case, marks: Sequence[int]) -> Iterator[Case]:
-    """Index tensors in which every third element is a value that the kernels look for."""
+    """Index tensors in which every third element, or each, is a value that the kernels look for."""
     for path, spec in list(distinct(case.call).items())[:MOST_TENSORS]:
         if spec.dtype not in _INDICES or spec.values is None:
             continue
@@ -123,6 +123,8 @@ def marked(case: Case, marks: Sequence[int]) -> Iterator[Case]:
             continue  # Offsets must stay sorted.
         for mark in marks:
             yield _plant(case, f"{mark} among the values of `{path}`", spec, _thirds(spec), mark)
+            if mark:
+                yield _plant(case, f"only {mark} in `{path}`", spec, np.array(True), mark)
 
 
 def _masks(case: Case) -> Iterator[tuple[str, TensorSpec, Array]]:
@@ -151,6 +153,17 @@ def with_nan_masked(case: Case) -> Iterator[Case]:
             for value in (False, True):
                 label = f"NaN where `{path}` is {value}"
                 yield _plant(case, label, spec, where == value, np.nan)
+
+
+def with_zero_weights(case: Case) -> Iterator[Case]:
+    """Zeros in one tensor, and -inf at the same places in another, as in a masked vocabulary."""
+    floats = [(path, spec) for path, spec in distinct(case.call).items() if spec.dtype in FLOATS]
+    pairs = (p for p in itertools.permutations(floats, 2) if p[0][1].shape == p[1][1].shape)
+    for (one, logs), (other, weights) in itertools.islice(pairs, MOST_TENSORS):
+        where = _thirds(logs)
+        planted = Planted(logs.identity, where, -np.inf), Planted(weights.identity, where, 0.0)
+        label = f"{MINUS_INFINITY} in `{one}`, where `{other}` is 0"
+        yield replace(case, label=label, planted=planted)
 
 
 def _other_integers(spec: TensorSpec) -> Iterator[Array]:

@@ -76,7 +76,8 @@ class ValueTrials:
 
     def on_steps(self, base: Trial, edit: SourceFacts) -> Iterator[Trial]:
         if steps.are_changed(self.facts, edit):
-            for case in steps.cases(base, self.facts, edit):
+            weighted = special_values.with_zero_weights(base.case)
+            for case in (*steps.cases(base, self.facts, edit), *weighted):
                 yield from self._attempt(case, base)
 
     def extremes(self, base: Trial, version: SteeredCode) -> Iterator[Trial | None]:
@@ -86,6 +87,13 @@ class ValueTrials:
             return
         for change in extremes.far_numbers(base, self.arguments, versions):
             yield self.original.changed(base, [change])
+        classes = extremes.many_classes(self.original.learned.call, self.arguments)
+        varied = (self.original.changed(base, [change]) for change in classes)
+        yield from self.original.once("classes", lambda: varied)
+        if extremes.floors_differ(*versions):
+            yield from self._attempt(
+                replace(base.case, label="minute values", values="minute"), base
+            )
         yield from self.original.once(
             "integers", partial(extremes.large_integers, self.original, base)
         )

@@ -9,7 +9,17 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
 
 from xeforge._analysis.flow import Flow, Value, flow_of
-from xeforge._analysis.index import Module, Scope, Site, bound, bound_by, defaults, loaded, own_nodes, parameters
+from xeforge._analysis.index import (
+    Module,
+    Scope,
+    Site,
+    bound,
+    bound_by,
+    defaults,
+    loaded,
+    own_nodes,
+    parameters,
+)
 from xeforge._analysis.language import allocation
 from xeforge._analysis.syntax import expression, has_starred, keywords
 from xeforge._verify.guarded import conditions

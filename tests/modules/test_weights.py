@@ -14,6 +14,7 @@ key = ({})
 if getattr(self, "key", None) != key:
     self.key, self.packed = key, self.weight.detach().t().contiguous()
 """
+LAZY = f"if not (self.weight.t().is_contiguous(){{}}):\n    {PACK}"
 VIEW = 'if not hasattr(self, "packed"):\n    self.packed = self.weight.detach().t()'
 
 
@@ -33,7 +34,7 @@ def evaluate(tmp_path_factory):
 
 @pytest.mark.parametrize(
     "text",
-    [gated(init=PACK), gated(before=f"if not self.weight.t().is_contiguous():\n    {PACK}")],
+    [gated(init=PACK), gated(before=LAZY.format(" or torch.is_inference_mode_enabled()"))],
     ids=["in __init__", "at the first call"],
 )
 def test_a_weight_that_is_itself_packed_is_kept_and_its_packing_is_not_timed(evaluate, text):
@@ -75,9 +76,10 @@ def test_what_goes_stale_is_rejected_with_the_way_to_do_it(evaluate, text, histo
             gated(init="self.weight.data.mul_(2)"),
             "from one seed the same weights",
         ),
+        (gated(before=LAZY.format("")), "it fails after a first call under inference_mode"),
         (gated(PACK.replace("self.weight.data.t", "self.wait.data.t")), "no attribute 'wait'"),
     ],
-    ids=["keys", "initial values", "an error"],
+    ids=["keys", "initial values", "packed for inference", "an error"],
 )
 def test_the_edited_init_is_run_and_must_make_the_same_module(evaluate, text, words):
     found = evaluate(text)

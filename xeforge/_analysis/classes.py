@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import ast
+import re
 from collections.abc import Iterable
 
 from xeforge._analysis.index import Module, bound, bound_by, loaded, signature
 from xeforge._analysis.syntax import body_of, code_of
 from xeforge._core.modules import FORWARD, MODEL_CLASSES
+
+_NUMBERS = ("int", "float")
+_MAY_BE_A_TUPLE = re.compile("kernel_size|stride|padding$|dilation|_shape$|output_size")
 
 
 def classes(module: Module) -> dict[str, ast.ClassDef]:
@@ -105,6 +109,46 @@ def lost_construction(before: Module, after: Module, owner: str) -> str:
         reads = ({ast.unparse(n) for n in ast.walk(s) if _is_load(n)} for s in others)
         if not holders or (targets and not all(targets & each for each in reads)):
             return ast.unparse(statement).partition("\n")[0]
+    return ""
+
+
+def _has_options(constructor: ast.FunctionDef) -> bool:
+    """Whether other arguments may tie or freeze a parameter."""
+    for node in ast.walk(constructor):
+        match node:
+            case (
+                ast.If() | ast.IfExp() | ast.For() | ast.Assign([ast.Attribute()], ast.Attribute())
+            ):
+                return True
+    return "requires_grad" in ast.unparse(constructor)
+
+
+def _taken_as_numbers(node: ast.AST) -> set[str]:
+    operands = (
+        part
+        for each in ast.walk(node)
+        if isinstance(each, ast.BinOp) or getattr(getattr(each, "func", None), "id", "") in _NUMBERS
+        for part in ast.iter_child_nodes(each)
+    )
+    return {each.id for each in operands if isinstance(each, ast.Name)}
+
+
+def overreach(before: Module, after: Module, owner: str) -> str:
+    """What a statement that an edit adds to `__init__` may do wrong with other arguments."""
+    old, new = (module.functions.get(f"{owner}.__init__") for module in (before, after))
+    if old is None or new is None:
+        return ""
+    known = set(map(ast.dump, old.body))
+    names = {each.arg for each in ast.walk(old.args) if isinstance(each, ast.arg)}
+    windows = set(filter(_MAY_BE_A_TUPLE.search, names - _taken_as_numbers(old)))
+    for statement in (each for each in new.body if ast.dump(each) not in known):
+        if taken := windows & _taken_as_numbers(statement):
+            return f"must not take `{min(taken)}` for a number, since torch also takes a tuple"
+        match statement:
+            case ast.Assign([target], ast.Call(ast.Attribute(_, "Parameter")) as value):
+                name = ast.unparse(target)
+                if _has_options(old) and name in map(ast.unparse, ast.walk(value)):
+                    return f"must not replace `{name}`, which may be tied or frozen: set its .data"
     return ""
 
 

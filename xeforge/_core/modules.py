@@ -16,7 +16,8 @@ ORIGIN = "_xeforge_origin"
 """The key of a module's `ModuleOrigin` in its recorded state."""
 STATE_KEYS = "the keys of its state_dict"
 LEARNING = "the parameters that get gradients"
-"""Two more of an outcome's values, for a case that has a history."""
+INFERENCE = "the weights that can no longer be trained"
+"""More of an outcome's values, for a case that has a history."""
 SIZE_SETTINGS = re.compile(r"features|channels|_shape$|_dim$|^(input|hidden)_size|embeddings")
 """The attributes of torch's layers that follow the sizes of their tensors."""
 
@@ -28,6 +29,7 @@ class History(StrEnum):
     CONSTRUCTED = "its construction"
     """It has had no call, and has the weights that its `__init__` made."""
     LOADED = "load_state_dict"
+    INFERRED = "a first call under inference_mode, and load_state_dict"
     STEPPED = "an optimizer's step"
     COPIED_INTO = "copy_ under no_grad"
     WRITTEN_UNSEEN = "an update through .data"

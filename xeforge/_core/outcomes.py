@@ -42,6 +42,8 @@ class Case:
     planted: tuple[Planted, ...] = ()
     history: History = History.NONE
     """For a call of a module's `forward`."""
+    earlier: Call | None = None
+    """A call that is made first, and on the same module, if there is one."""
 
     @classmethod
     def recorded(cls, call: Call) -> Case:

@@ -78,6 +78,8 @@ def unverifiable(operation: Operation, before: Module, after: Module) -> str:
     owner = operation.entry.function.removesuffix(modules.FORWARD)
     if lost := classes.lost_construction(before, after, owner):
         return f"__init__ is tried only with the recorded arguments, so it must keep `{lost}`"
+    if wrong := classes.overreach(before, after, owner):
+        return f"__init__ is tried only with the recorded arguments, so it {wrong}"
     if not modules.can_construct(operation):
         return f"it changes an __init__, but the arguments of {owner}'s could not be recorded"
     if methods := relying_on_construction(before, after, owner):

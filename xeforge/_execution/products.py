@@ -49,6 +49,8 @@ class SkipsProducts(DispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         with torch._C.DisableTorchFunction():
+            if func is _ATEN.binary_cross_entropy.default:  # It refuses what is no probability.
+                args = (*map(torch.zeros_like, args[:2]), *args[2:])
             if seconds(func, args) < _QUICK_SECONDS or not args[0].is_floating_point():
                 return func(*args, **kwargs)
             if func is _ATEN.convolution.default:

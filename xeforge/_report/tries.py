@@ -37,6 +37,8 @@ def _edit_lines(edit: TriedEdit, on: str) -> Iterator[str]:
     name = f"{version.id} (from {version.parent}) is " if version.id else ""
     has_run = version.failed not in ("syntax", "structure")
     headline = _HEADLINES[edit.outcome] if has_run else "refused, and was not run"
+    if edit.outcome is Outcome.NOT_BETTER:
+        headline += f" than {tree.kept}"
     yield f"{edit.of.operation or 'the candidate'}: {name}{headline}"
     yield version.feedback
     if version.is_right:

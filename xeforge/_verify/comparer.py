@@ -20,7 +20,15 @@ _OUT_OF_RANGE = {
     "tf32": (LOWEST,),
     "bf16": (LOWEST,),
     "fp16": ("tiny", "minute", LOWEST),
-    "fp8": ("tiny", "minute", "infinity", "minus infinity", "far below zero", MINUS_INFINITY, LOWEST),
+    "fp8": (
+        "tiny",
+        "minute",
+        "infinity",
+        "minus infinity",
+        "far below zero",
+        MINUS_INFINITY,
+        LOWEST,
+    ),
     "int8": ("infinity", "minus infinity", "far below zero", MINUS_INFINITY, LOWEST),
 }
 """The values that a format cannot hold, and that are not tried if `--precision` allows it."""

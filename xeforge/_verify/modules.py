@@ -45,6 +45,11 @@ Check = Callable[[Trial], None]
 """Runs the candidate on a trial, and raises `CheckFailed` if it differs."""
 
 
+def _in_other_mode(case: Case) -> Case:
+    other = case.call.map(lambda path, leaf: not leaf if path.endswith(".training") else leaf)
+    return replace(case, call=other, label="the other of train() and eval()")
+
+
 class ModelReference(EagerReference):
     """For a model in plain PyTorch, whose candidates may do any of its work in kernels."""
 
@@ -85,8 +90,7 @@ class ModelReference(EagerReference):
 
     def _own_cases(self, case: Case) -> Iterator[Case]:
         yield from super()._own_cases(case)
-        other = case.call.map(lambda path, leaf: not leaf if path.endswith(".training") else leaf)
-        yield replace(case, call=other, label="the other of train() and eval()")
+        yield _in_other_mode(case)
 
     def excused(self, got: Outcome) -> Outcome:
         """The work was torch's already, so any of it may stay there."""
@@ -125,6 +129,7 @@ class WeightChecks:
             return None
         if (key := (repr(base.call), history, learns)) not in self._trials:
             label = f"the module after {history}{', with gradients' if learns else ''}"
+            label = label if history else base.label
             call = _learning(base.call) if learns else base.call
             case = replace(base, call=call, label=label, history=history, values="fresh")
             run = Run(seconds=_LEAST_SECONDS * _MOST_BASES)
@@ -154,12 +159,19 @@ class WeightChecks:
                 except CheckFailed as stop:
                     if stop.status is not Status.DIFFERENT:
                         raise
-                    reason = f"it goes stale after {history}: {stop.reason}. {HOW_TO_PACK}"
+                    words = (
+                        "it fails"
+                        if stop.raised or history is History.INFERRED
+                        else "it goes stale"
+                    )
+                    reason = f"{words} after {history}: {stop.reason}. {HOW_TO_PACK}"
                     raise CheckFailed(Status.DIFFERENT, reason) from None
 
     def _explain(self, candidate: Variant, stop: CheckFailed, check: Check) -> None:
         """Raises a failure that names the cause, if that is not the edit's arithmetic."""
         assert stop.case is not None
+        if stop.raised or stop.case.earlier:
+            return
         if _settings(stop.case.call) != _settings(self._recorded):
             return  # A constructed module lacks the setting on which it fails, and so would pass.
         if not (fresh := self._trial(stop.case, History.CONSTRUCTED)):
@@ -203,7 +215,12 @@ class WeightChecks:
             if stop.status is Status.DIFFERENT and stop.case:
                 self._explain(candidate, stop, check)
             raise
-        for base in self._bases(seen) or [Case.recorded(self._recorded)]:
+        bases = self._bases(seen) or [Case.recorded(self._recorded)]
+        if other := self._trial(_in_other_mode(bases[0]), History.NONE):
+            check(other)
+            if self._reference.facts(candidate).mentions("^training$"):
+                self._check_updates(other.case, check)
+        for base in bases:
             if fresh := self._trial(base, History.CONSTRUCTED):
                 self._check_keys(candidate, fresh)
                 self._check_construction(fresh, check)

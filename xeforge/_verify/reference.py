@@ -198,7 +198,14 @@ class Reference:
 
     def _in_range(self, call: Call) -> tuple[Call, Trial | None]:
         """The call, with the tensors marked that must keep to their range, and its base."""
+        unknown = self.unknown
         base = self._base(call)
+        if not (base or self.operation.kernels):
+            # Some of torch's ops refuse values, such as a probability of over 1.
+            self._sizes.pop(kind_of(call), None)
+            floats = [path for path, spec in call.tensors().items() if spec.is_float]
+            if base := self._base(ranges.kept_in_range(call, floats)):
+                self.unknown = unknown
         if not base or not (paths := ranges.needed(self.explore, base, self.facts(self.original))):
             return call, base
         call = ranges.kept_in_range(call, paths)

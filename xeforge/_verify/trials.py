@@ -45,7 +45,9 @@ def fingerprint(case: Case, run: Run) -> bytes:
     """Equal for two runs that must give the same outcome, if both are given time enough."""
     call = replace(case.call, launches=(), count=1)
     found = hashlib.sha256(repr((call, case.values, case.seed, case.undefined)).encode())
-    found.update(repr((case.widened, case.history, replace(run, seconds=0.0))).encode())
+    found.update(
+        repr((case.widened, case.history, case.earlier, replace(run, seconds=0.0))).encode()
+    )
     found.update(bytes(spec.keeps_range for spec in call.tensors().values()))
     arrays = [spec.values for spec in call.tensors().values()]
     for planted in case.planted:

@@ -70,6 +70,8 @@ class Verifier:
         self._comparer = Comparer(self.reference, tolerance, self._conditioning, allows_torch)
         self.unreached: list[Branch] = []
         """The original's branches that no input reaches, once a check has run."""
+        self.refused: Case | None = None
+        """The call at which the last check ended, if the candidate raised or could not launch."""
         self._limits = LaunchLimits(original, operation, self.reference)
         self.is_lenient = False
         """Whether two faults far from the recorded calls are only warnings, as in `verify`.
@@ -261,6 +263,7 @@ class Verifier:
         if failure and failure.is_remote and self.is_lenient:
             progress.warnings.append(f"{failure.reason}, on {failure.case}")
         elif failure:
+            self.refused = failure.case
             raise CheckFailed(Status.DIFFERENT, failure.reason, failure.case)
 
     def _run_on_device(self, candidate: Variant, progress: Progress) -> None:
@@ -373,6 +376,7 @@ class Verifier:
         case = None
         unreached: list[Branch] = []
         path = self.fast_path(candidate)
+        self.refused = None
         try:
             if (inner := self.within(path)) is not self:
                 inner._run_and_check_limits(candidate, inside := Progress())
@@ -398,6 +402,7 @@ class Verifier:
         except CheckFailed as stop:
             status, reason, case = stop.status, stop.reason, stop.case
             verdict_type = stop.verdict_type
+            self.refused = case if stop.raised else self.refused
         if self.reference.recorded_only and case and case.call not in self.operation.calls:
             status = Status.UNKNOWN
             reason = f"the recorded call is too big to run, and at a smaller size {reason}"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 
 from xeforge._analysis.classes import edits_construction
 from xeforge._analysis.index import Module, index, mentioned, own_nodes, parameters
@@ -11,17 +11,23 @@ from xeforge._analysis.syntax import code_of, first_line
 from xeforge._core import modules
 from xeforge._core.calls import Call, Operation
 from xeforge._core.errors import Fault, WorkerError
+from xeforge._core.verdicts import Verdict
 from xeforge._driver.workspace import Workspace
 from xeforge._edit import names
 from xeforge._edit.definitions import source_lines
 from xeforge._edit.editor import Editor
 from xeforge._execution.workload import selection
+from xeforge._execution.workload.resize import SCALAR, places
 from xeforge._passes.offload import patch
 from xeforge._passes.offload.chains import Untranslatable
-from xeforge._passes.offload.model_guards import ModelGuard
+from xeforge._passes.offload.model_guards import ModelGuard, layer_path
 from xeforge._passes.offload.patch import FastPath, Region
+from xeforge._verify.sizes import Dim
 
 _JOB = "xeforge._driver.modules.jobs.steady_layouts"
+_ROOM = 4
+_LEAST_BOUND = 1024
+_USUAL_BOUND = 16384
 
 
 def _assignments(function: ast.FunctionDef) -> Iterator[tuple[str, ast.AST]]:
@@ -93,8 +99,38 @@ def _check_signature(old: ast.FunctionDef, new: ast.FunctionDef) -> None:
         raise Fault("structure", f"forward must keep its parameters: ({ast.unparse(old.args)})")
 
 
+def _upper_bound(call: Call, dims: Sequence[Dim]) -> str:
+    """For the one size that is far larger. It leaves room for all on which results are compared."""
+    sizes = places(call)
+    far = [dim for dim in dims if sizes.get(dim.places[0], 0) > _ROOM * dim.recorded]
+    for path, axis in far[0].places if len(far) == 1 else ():
+        least = max(_ROOM * far[0].recorded, _LEAST_BOUND)
+        wanted = max(_USUAL_BOUND, 1 << (least - 1).bit_length())
+        bound = min(wanted, 1 << (sizes[path, axis] - 1).bit_length() - 1)
+        if axis != SCALAR and bound >= least:
+            return f"{layer_path(path)}.shape[{axis}] <= {bound}"
+    return ""
+
+
+def size_test(root: Workspace, failed: Sequence[Verdict], tests: Sequence[str]) -> str:
+    """One more test, to shut out the size at which a plain model's draft raised or did not launch.
+
+    Only one size gets an upper bound, since no call would have two at theirs.
+    """
+    inputs = {verdict.input for verdict in failed}
+    for verifier in root.operations.verifiers:
+        case = verifier.refused
+        if case and str(case) in inputs and modules.is_plain_model(verifier.operation):
+            if empty := [path for path, spec in case.call.tensors().items() if not spec.numel]:
+                return f"{layer_path(empty[0])}.numel() > 0"
+            if not any("<=" in test for test in tests):
+                call = max(verifier.operation.calls, key=selection.weight)
+                return _upper_bound(case.call, verifier.reference.learn(call).dims)
+    return ""
+
+
 def with_original_behind(
-    root: Workspace, operations: Collection[Operation], text: str
+    root: Workspace, operations: Collection[Operation], text: str, sizes: Sequence[str] = ()
 ) -> tuple[str, str]:
     """A draft as it may be written, and its guard in words. Raises `Fault`.
 
@@ -122,11 +158,10 @@ def with_original_behind(
     try:
         guard = _guard(root, operation, draft, call)
         launcher = _as_function(draft, new, region.launcher)
-        fast = FastPath(guard.conditions(), guard.main, f"{guard.main}.numel()", (), [launcher])
+        conditions = [*guard.conditions(), *sizes]
+        fast = FastPath(conditions, guard.main, f"{guard.main}.numel()", (), [launcher])
         written = patch.patched({region: fast}, needs_triton=True)
     except Untranslatable as error:
         raise Fault("structure", error.message) from None
-    return (
-        written,
-        "no gradient is needed, and dtypes, layouts and the layers' settings are as recorded",
-    )
+    words = "no gradient is needed, and dtypes, layouts and the layers' settings are as recorded"
+    return written, ", ".join([*sizes, words])

@@ -12,7 +12,7 @@ from xeforge._core.errors import Fault
 from xeforge._core.modules import is_plain_model
 from xeforge._core.outcomes import RECORDED
 from xeforge._driver.evaluator import Candidate, Evaluation
-from xeforge._driver.modules.guarding import with_original_behind
+from xeforge._driver.modules.guarding import size_test, with_original_behind
 from xeforge._driver.policies import Check, EditPolicy, Score, Versions
 from xeforge._driver.tree import guarding, unseen
 from xeforge._driver.tree.guarding import GuardSearch
@@ -108,6 +108,9 @@ class _Admission:
     def _takes_other_calls(self, launcher: str) -> bool:
         """No verdict would show it, since only calls that the original handles are compared."""
         old, new = (side.functions[launcher] for side in (self._before, self._after))
+        operation = self._verifiers[launcher].operation
+        if guarding.fused_layers(operation, self._before, self._after, launcher):
+            return True
         return any(self._changed_checks(launcher)) or not structure.keeps_signature(old, new)
 
     def _evaluate(self, candidate: Candidate) -> Evaluation:
@@ -208,11 +211,22 @@ def _with_cause(plain: Evaluation, guarded: Evaluation) -> Evaluation:
     return replace(plain, detail=f"{plain.detail}. No guard makes it right: {guarded.detail}")
 
 
-def admit(root: Workspace, operations: Collection[Operation], candidate: Candidate) -> Evaluation:
-    """Of a candidate whose patch is a draft of these operations. Nothing is committed."""
+def _admitted(
+    root: Workspace, operations: Collection[Operation], candidate: Candidate, sizes: Sequence[str]
+) -> Evaluation:
     try:
-        text, guard = with_original_behind(root, operations, candidate.patch[root.path])
+        text, guard = with_original_behind(root, operations, candidate.patch[root.path], sizes)
         found = _Admission(root, operations, replace(candidate, patch=root.patch(text))).result()
         return replace(found, guard=found.guard or guard)
     except Fault as fault:
         return refusal(root, candidate, fault)
+
+
+def admit(root: Workspace, operations: Collection[Operation], candidate: Candidate) -> Evaluation:
+    """Of a candidate whose patch is a draft of these operations. Nothing is committed."""
+    sizes: list[str] = []
+    while (found := _admitted(root, operations, candidate, sizes)).failed:
+        if (test := size_test(root, found.verdicts, sizes)) in ("", *sizes):
+            break
+        sizes.append(test)
+    return found

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import contextlib
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -11,7 +12,8 @@ from functools import cached_property
 from xeforge._analysis.flow import Flow, flow_of
 from xeforge._analysis.index import Module, index
 from xeforge._analysis.syntax import and_operands, expression
-from xeforge._core.calls import LaunchRecord, constexprs_of
+from xeforge._core import modules
+from xeforge._core.calls import LaunchRecord, Operation, constexprs_of
 from xeforge._core.errors import Fault
 from xeforge._core.outcomes import Case, Run
 from xeforge._core.verdicts import Status
@@ -21,7 +23,9 @@ from xeforge._execution.workload.resize import SCALAR, places
 from xeforge._execution.workload.variant import Variant
 from xeforge._llm import argument_checks, specializing, structure
 from xeforge._llm.argument_checks import Demand
+from xeforge._passes.offload.chains import Untranslatable
 from xeforge._passes.offload.guards import spelled
+from xeforge._passes.offload.model_guards import layers_as_recorded
 from xeforge._verify.branches import Branch
 from xeforge._verify.comparer import CheckFailed
 from xeforge._verify.domain import huge_tensors, summary
@@ -84,6 +88,25 @@ def built_in(verifier: Verifier, before: Variant, edit: Variant) -> list[str]:
         return []
     sides = [(index(each.text), _launches(verifier, each)) for each in (before, edit)]
     return [t for t, value in found.items() if _reads(*sides[1], value) < _reads(*sides[0], value)]
+
+
+def fused_layers(operation: Operation, before: Module, after: Module, edit: str) -> list[str]:
+    """Tests of the layers that the function `edit` calls less often than a module's `forward` did.
+
+    Verification varies neither their classes nor their settings. Raises `Fault`.
+    """
+    if not modules.is_forward(operation):
+        return []
+
+    def callees(module: Module, start: str) -> Counter[str]:
+        nodes = (node for function in module.reachable([start]) for node in ast.walk(function))
+        return Counter(ast.unparse(node.func) for node in nodes if isinstance(node, ast.Call))
+
+    dropped = callees(before, operation.entry.function) - callees(after, edit)
+    try:
+        return list(layers_as_recorded(operation.calls[0], dropped))
+    except Untranslatable as error:
+        raise Fault("structure", error.message) from None
 
 
 def _tiles(module: Module, path: FastPath, launches: Iterable[LaunchRecord]) -> list[int]:
@@ -225,6 +248,10 @@ class GuardSearch(contextlib.AbstractContextManager["GuardSearch"]):
                 if more is None and not _compares_shapes(module, demand):
                     lost.append(_changed(self._name, "add", demand))
                 tests += words.guard(more or ())
+        layers = fused_layers(self._verifier.operation, self._both, module, self._helper)
+        if unlike := [test for test in layers if not words.holds(test)]:
+            lost.append(f"it does a layer's work itself, but no guard can demand `{unlike[0]}`")
+        tests += [] if unlike else layers
         fixed = built_in(self._verifier, self._root, self._edit)
         return words.guard([*tests, *filter(None, map(words.as_recorded, fixed))]), lost
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from xeforge._analysis.index import Module, bound, mentioned
 from xeforge._core.calls import Operation
 from xeforge._core.modules import can_construct
-from xeforge._driver import compare
+from xeforge._driver import compare, forwards
 from xeforge._edit import changes
 from xeforge._verify.branches import only_raises
 
@@ -46,6 +46,8 @@ def problems(
 ) -> Iterator[str]:
     """`operations` are those that can be verified."""
     own = [each for each in operations if each.entry.file == path]
+    edited_modules = (each for each in own if forwards.is_edited(each, before, after))
+    yield from filter(None, (forwards.unverifiable(each, before, after) for each in edited_modules))
     for name, why in compare.unreached_edits(before, after, own, recorded_only=False):
         yield f"{name} is not verified: {why}"
     yield from filter(None, (compare.edited_around(each, before, after) for each in own))

@@ -56,7 +56,7 @@ def _converted(history: History, module: Module) -> Module:
 
 def lived(history: History, module: Module, target: Module) -> Module:
     """The module, or its copy, brought to the weights of `target`."""
-    if history is History.LOADED:
+    if history in (History.LOADED, History.INFERRED):
         module.load_state_dict(target.state_dict())
         return module
     module = _converted(history, module)

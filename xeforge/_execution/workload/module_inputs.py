@@ -181,7 +181,10 @@ class ModuleInputs(Inputs):
         earlier.fill_with_others(case)
         if self.origin and self.origin.construction:
             earlier.construct()
-        call(earlier)
+        with (
+            torch.inference_mode() if case.history is History.INFERRED else contextlib.nullcontext()
+        ):
+            call(earlier)
         self._use(histories.lived(case.history, earlier.module, self._restored))
 
     def _learning(self, result: Any) -> tuple[str, ...]:
@@ -205,6 +208,12 @@ class ModuleInputs(Inputs):
         if self._history:
             values[modules.STATE_KEYS] = tuple(self.module.state_dict())
             values[modules.LEARNING] = self._learning(result)
+            weights = weights_of(self.module).items()
+            values[modules.INFERENCE] = tuple(
+                name
+                for name, t in weights
+                if isinstance(t, torch.nn.Parameter) and t.is_inference()
+            )
         return values
 
 

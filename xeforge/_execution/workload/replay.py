@@ -16,6 +16,7 @@ from xeforge._compat import autotuner, launches
 from xeforge._compat.launches import Launch
 from xeforge._core.calls import Array, Config, Entry, Named, TensorSpec, constexprs_of
 from xeforge._core.errors import CannotRun, KernelFault, TooBig, WorkerError, describe
+from xeforge._core.modules import module_of
 from xeforge._core.outcomes import Case, Choice, Coverage, Outcome, Run, TensorResult, poison_byte
 from xeforge._core.paths import real_path
 from xeforge._execution import gpu
@@ -279,6 +280,12 @@ def _replay(entry: Entry, case: Case, replayer: _Replayer) -> Outcome:
         inputs.fill_with_others(case, halves=run.earlier_calls > 1)
         earlier.append(_call(entry, inputs, case, _Replayer(case, run, allocator)))
     inputs.fill(case, nudge=run.nudge, floats=not run.dry)
+    if case.earlier:
+        other = Inputs(case.earlier, current.find, allocator)
+        other.fill(Case(case.earlier, case.label))
+        if module := module_of(case.call):
+            other.arguments[module[0]] = inputs.arguments[module[0]]
+        _call(entry, other, case, _Replayer(case, run, allocator))
     if case.history and isinstance(inputs, ModuleInputs):
         with launches.handled_by(first := _Replayer(case, run, allocator)):
             inputs.live_through(case, lambda given: _call(entry, given, case, first))

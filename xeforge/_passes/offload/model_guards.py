@@ -58,9 +58,42 @@ def _equal(name: str, value: Any) -> str:
     )
 
 
-def _spelled(path: str) -> str:
+def layer_path(path: str) -> str:
     """With `self.blocks[0]` for a layer of a `Sequential`."""
     return re.sub(r"\._modules\['(\d+)'\]", r"[\1]", guards.spelled(path))
+
+
+def _plain_settings(layer: ObjectSpec) -> dict[str, Any]:
+    plain = {n: v for n, v in layer.state.items() if _is_literal(v) and not n.startswith("_")}
+    if layer.cls is None or not modules.is_library(layer):
+        return plain
+    if not _FOLLOWS_MODE.search(layer.cls.qualname):
+        del plain["training"]
+    return {n: v for n, v in plain.items() if not modules.SIZE_SETTINGS.search(n)}
+
+
+def layers_as_recorded(call: Call, callees: Collection[str]) -> Iterator[str]:
+    """Tests that the layers among these, such as `self.act`, do what the recorded ones did.
+
+    Raises `Untranslatable`.
+    """
+    receiver, model = modules.model_of(call)
+    outermost = (pair for pair in modules.layers(receiver, model) if layer_path(pair[0]) in callees)
+    for path, layer in (pair for each in outermost for pair in modules.layers(*each)):
+        name = layer_path(path)
+        assert layer.cls is not None and model.cls is not None
+        if modules.is_library(layer):
+            yield f"type({name}) is torch.nn.{layer.cls.qualname}"
+        else:
+            yield f'type({name}).__qualname__ == "{layer.cls.qualname}"'
+            if layer.cls.module == model.cls.module:
+                yield f"type({name}).__module__ == type({receiver}).__module__"
+        yield f"not ({name}._forward_hooks or {name}._forward_pre_hooks)"
+        if any(key.isdigit() for key in layer.state["_modules"]):
+            yield f"len({name}) == {len(layer.state['_modules'])}"
+        yield from (_equal(f"{name}.{n}", value) for n, value in _plain_settings(layer).items())
+        for at, spec in modules.weights(path, layer):
+            yield f"{layer_path(at)} is {'not ' if spec else ''}None"
 
 
 @dataclass(frozen=True)
@@ -98,17 +131,14 @@ class ModelGuard:
 
     def _is_read(self, path: str) -> bool:
         """Whether the new code may read a tensor or a setting itself, and not through a layer."""
-        name = _spelled(path)
+        name = layer_path(path)
         return not any(name.startswith((f"{each}.", f"{each}[")) for each in self.called)
 
     def _settings(self, path: str, layer: ObjectSpec) -> dict[str, Any]:
         """The model's own floats, and flags that both versions read, are varied."""
-        plain = {n: v for n, v in layer.state.items() if _is_literal(v) and not n.startswith("_")}
+        plain = _plain_settings(layer)
         if modules.is_library(layer):
-            assert layer.cls is not None
-            if not _FOLLOWS_MODE.search(layer.cls.qualname):
-                del plain["training"]
-            return {n: v for n, v in plain.items() if not modules.SIZE_SETTINGS.search(n)}
+            return plain
         sizes = {at.partition("[")[0] for at, _ in self.varied if not at.endswith("']")}
         return {
             name: value
@@ -122,7 +152,7 @@ class ModelGuard:
         """For the functions, methods and class attributes that only the original's code uses."""
         if layer.cls is None or modules.is_library(layer) or not self._is_read(f"{path}.forward"):
             return
-        name = _spelled(path)
+        name = layer_path(path)
         dropped = {*self.old_names} - {*self.new_names, "forward"}
         members = classes.members(self.source, layer.cls.qualname)
         for attribute in sorted(dropped & layer.state.keys()):
@@ -140,7 +170,7 @@ class ModelGuard:
     def _layers(self) -> Iterator[str]:
         receiver, model = self._model
         for path, layer in modules.layers(receiver, model):
-            name = _spelled(path)
+            name = layer_path(path)
             if layer.cls and path != receiver:
                 if modules.is_library(layer):
                     yield f"_is_plain_layer({name}, {_library_class(layer.cls)})"
@@ -154,10 +184,10 @@ class ModelGuard:
                 yield _equal(f"{name}.{attribute}", value)
             yield from self._built_in(path, layer)
             absent = (at for at, spec in modules.weights(path, layer) if spec is None)
-            yield from (f"{_spelled(at)} is None" for at in absent if self._is_read(at))
+            yield from (f"{layer_path(at)} is None" for at in absent if self._is_read(at))
 
     def _layout(self, path: str, spec: TensorSpec) -> Iterator[str]:
-        name = _spelled(path)
+        name = layer_path(path)
         usual = tuple(range(len(spec.shape)))
         is_weight = path.endswith("']") and self._is_inside(path)
         by_stride = tuple(sorted(usual, key=lambda axis: (-spec.strides[axis], axis)))
@@ -168,7 +198,7 @@ class ModelGuard:
             yield f"{name}{permuted}.is_contiguous()"
 
     def _tensor(self, path: str, spec: TensorSpec) -> Iterator[str]:
-        name = _spelled(path)
+        name = layer_path(path)
         if not self._is_read(path):
             # A convolution's result takes the layout of its weight.
             yield from self._layout(path, spec) if len(spec.shape) > 3 else ()
@@ -195,7 +225,7 @@ class ModelGuard:
         for group in self.together:
             sites = [site for site in group if is_used(site)]
             sizes = [
-                _spelled(p) + ("" if axis == SCALAR else f".shape[{axis}]") for p, axis in sites
+                layer_path(p) + ("" if axis == SCALAR else f".shape[{axis}]") for p, axis in sites
             ]
             if len(sizes) > 1:
                 yield " == ".join(sizes)

@@ -148,10 +148,12 @@ def _differences(right: Trial, wrong: Trial) -> dict[CauseKind, str]:
         )
     if repr(old.undefined) != repr(new.undefined):
         found[CauseKind.MASKED_LANES] = f"{new.undefined} in lanes that a load masks off"
-    if (right.run.tune, right.run.earlier_calls) != (wrong.run.tune, wrong.run.repeat):
+    if (right.run.tune, right.run.earlier_calls) != (wrong.run.tune, wrong.run.earlier_calls):
         again = "a second call with new values in the same tensors, and "
         words = "autotuners that run all their configs first"
         found[CauseKind.SECOND_CALL] = again + words if wrong.run.earlier_calls else words
+    if new.earlier or wrong.run.earlier_calls > 1:
+        found[CauseKind.SECOND_CALL] = "earlier calls with other arguments"
     if (right.run.device, right.run.platform) != (wrong.run.device, wrong.run.platform):
         found[CauseKind.DEVICE] = f"the {wrong.run.platform or wrong.run.device} device"
     return found

@@ -3,36 +3,39 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from xeforge._analysis.index import bound_by, defaults
 from xeforge._verify.domain.original import OriginalRunner
 from xeforge._verify.domain.source_facts import SourceFacts
+from xeforge._verify.sizes import with_size
 from xeforge._verify.trials import Trial, alike
 
 _EARLIER_CALLS = (4, 1)
 """The first goes round a small pool of buffers."""
-_ADDING = ("setdefault", "append", "add", "update", "insert", "extend")
+_ADDING = ("setdefault", "append", "add", "update", "insert", "extend", "register_buffer")
+
+
+def _owner(node: ast.expr) -> str:
+    while isinstance(node, ast.Attribute | ast.Subscript):
+        node = node.value
+    return getattr(node, "id", "")
 
 
 def _stores(function: ast.FunctionDef) -> Iterator[ast.AST]:
     """What in a function may outlast its call."""
-    own = bound_by(function.body) | {"self", "ctx"}
+    own = bound_by(function.body) | {"ctx"}
     yield from (each for each in function.decorator_list if "cache" in ast.unparse(each))
-    yield from (
-        each for each in defaults(function).values() if isinstance(each, ast.Dict | ast.List)
-    )
+    yield from (n for n in defaults(function).values() if isinstance(n, ast.Dict | ast.List))
     for node in ast.walk(function):
         match node:
             case ast.Global():
                 yield node
-            case ast.Subscript(ast.Name(name), _, ast.Store()) if name not in own:
-                yield node
-            case ast.Attribute(ast.Name(name), _, ast.Store()) if name not in own:
-                yield node
-            case ast.Call(ast.Attribute(ast.Name(name), method)) if method in _ADDING:
-                yield from [node] if name not in own else ()
+            case ast.Subscript(owner, _, ast.Store()) | ast.Attribute(owner, _, ast.Store()):
+                yield from [node] if _owner(owner) not in own else ()
+            case ast.Call(ast.Attribute(owner, method)) if method in _ADDING:
+                yield from [node] if _owner(owner) not in own else ()
 
 
 def are_added(original: SourceFacts, edit: SourceFacts) -> bool:
@@ -52,3 +55,18 @@ def after_earlier_calls(original: OriginalRunner, trial: Trial) -> Iterator[Tria
         if not outcome.trouble and alike(outcome, trial.outcome):
             yield replace(trial, case=case, outcome=outcome, run=run, every_config=False)
             return
+
+
+def after_other_calls(
+    original: OriginalRunner, base: Trial, varied: Sequence[Trial]
+) -> Iterator[Trial | None]:
+    """A cache's key may lack a size or an argument, so each differs in turn in an earlier call."""
+    calls = [(trial.case.label, trial.case.call) for trial in varied]
+    for position, dim in enumerate(original.learned.dims if base.sizes else ()):
+        assert base.sizes is not None
+        for size in (base.sizes[position] // 2, 2 * base.sizes[position]):
+            call = original.learned.at(with_size(base.sizes, position, dim.valid(max(1, size))))
+            calls.append(("another size", call))
+    for words, call in calls:
+        case = replace(base.case, earlier=call, label=f"a later call, after one with {words}")
+        yield original.attempt(case, base)

@@ -283,6 +283,9 @@ class DomainExplorer:
             for trial in (first, *self.accepted.trials.values(), *self._strided(first)):
                 make = partial(caches.after_earlier_calls, self.original, trial)
                 yield from self.original.once(("later", trial), make)
+            varied = list(self.accepted.trials.values())
+            after_others = partial(caches.after_other_calls, self.original, first, varied)
+            yield from self.original.once("after others", after_others)
 
     def _stages(self, version: SteeredCode, made: list[Trial]) -> Iterator[Iterable[Trial | None]]:
         """Each stage is worked out only when the version has run on the one before."""

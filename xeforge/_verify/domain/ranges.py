@@ -23,21 +23,25 @@ def kept_in_range(call: Call, paths: Collection[str]) -> Call:
     identities = {spec.identity for path, spec in call.tensors().items() if path in paths}
 
     def mark(spec: TensorSpec) -> TensorSpec:
-        return replace(spec, keeps_range=True) if spec.identity in identities else spec
+        return replace(spec, keeps_range=spec.identity in identities)
 
     return call.map_tensors(mark)
 
 
 def needed(run: Runner, base: Trial, facts: SourceFacts) -> list[str]:
-    """The paths of those that must, for fresh values to give no NaN."""
+    """The paths of those that must, for fresh values to give no NaN and no error."""
+
+    marked = {path for path, spec in distinct(base.case.call).items() if spec.keeps_range}
 
     def works(paths: Collection[str]) -> bool:
         case = replace(base.case, call=kept_in_range(base.case.call, paths), values="fresh")
-        outcome = run(case, base.run) if paths or base.case.values != "fresh" else base.outcome
+        is_known = base.case.values == "fresh" and set(paths) == marked
+        outcome = base.outcome if is_known else run(case, base.run)
         results = numbers.float_outputs(outcome).values()
         return not (outcome.trouble or any(numbers.has_nan(t, or_infinity=False) for t in results))
 
     floats = [path for path, spec in distinct(base.case.call).items() if spec.is_float]
-    if not (floats and facts.mentions(_PARTIAL)) or works(()) or not works(floats):
+    is_partial = facts.mentions(_PARTIAL) or not facts.kernel_code
+    if not (floats and is_partial) or works(()) or not works(floats):
         return []
     return next(([path] for path in floats[: 2 * MOST_TENSORS] if works([path])), floats)

@@ -17,6 +17,9 @@ from xeforge._verify.domain.source_facts import SourceFacts
 from xeforge._verify.trials import QUICK_SECONDS, Trial, lines_reached
 
 _MOST_UNREAD = 4
+_LOSSES = ("cross_entropy", "nll_loss")
+_IGNORED = -100
+"""The label that these functions of torch's pass over, unless they are given another."""
 
 
 @dataclass
@@ -51,6 +54,10 @@ class ValueTrials:
         leaves = {**self.arguments, **dict(base.case.call.leaves())}
         own = (path for path in self.arguments if facts.is_compared_with_data(path))
         given = [leaves[path] for path in own if type(leaves.get(path)) is int]
+        given += [
+            n for path, n in leaves.items() if path.endswith("ignore_index") and type(n) is int
+        ]
+        given += [] if facts.words.isdisjoint(_LOSSES) else [_IGNORED]
         marks = list(dict.fromkeys([*given, *facts.marks, 0]))
         for case in special_values.marked(base.case, [n for n in marks if abs(n) < 1 << 31][:4]):
             yield self.original.attempt(case, base)

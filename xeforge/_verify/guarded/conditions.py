@@ -10,7 +10,7 @@ import builtins
 import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cache, lru_cache
 from types import CodeType, SimpleNamespace
 from typing import Any
 
@@ -18,13 +18,14 @@ from xeforge._analysis.index import defaults
 from xeforge._analysis.syntax import expression
 from xeforge._backends import FAMILIES, ORIGIN
 from xeforge._core.calls import Call, Named, ObjectSpec, TensorSpec
+from xeforge._core.modules import is_library
 
 _DTYPES = (
     *("float16", "bfloat16", "float32", "float64", "float8_e4m3fn", "float8_e5m2"),
     *("int8", "uint8", "int16", "int32", "int64", "bool"),
 )
 _ALIASES = {"half": "float16", "float": "float32", "double": "float64", "long": "int64"}
-_FROM_PYTHON = "len isinstance min max abs set int float bool tuple list dict str"
+_FROM_PYTHON = "len isinstance min max abs set int float bool tuple list dict str type"
 BUILTINS = {name: vars(builtins)[name] for name in _FROM_PYTHON.split()}
 _METHODS = ("dim", "size", "stride", "numel", "is_contiguous", "element_size", "get")
 _FUNCTIONS = ("is_tensor", "is_grad_enabled", "is_autocast_enabled", "cdiv", "next_power_of_2")
@@ -34,6 +35,7 @@ _NODES = (
     *(ast.boolop, ast.operator, ast.unaryop, ast.cmpop, ast.expr_context),
 )
 _HOLDERS = ("_parameters", "_buffers", "_modules")
+_OF_LAYERS = ("_forward_hooks", "_forward_pre_hooks", "__module__", "__qualname__")
 _NEGATIONS: dict[type[ast.cmpop], type[ast.cmpop]] = {
     ast.NotEq: ast.Eq,
     ast.NotIn: ast.In,
@@ -130,6 +132,31 @@ class Tensor:
         return True
 
 
+class _Object(SimpleNamespace):
+    """With the layers of a `Sequential` as its items."""
+
+    def __getitem__(self, position: int) -> Any:
+        return getattr(self, str(position))
+
+    def __len__(self) -> int:
+        return sum(name.isdigit() for name in vars(self))
+
+    def __bool__(self) -> bool:
+        return True
+
+
+@cache
+def _class(module: str, name: str) -> type[_Object]:
+    return type(name, (_Object,), {"__module__": module})
+
+
+class _Layers:
+    """Stands for `torch.nn`."""
+
+    def __getattr__(self, name: str) -> type[_Object]:
+        return _class("torch.nn", name)
+
+
 def _stand_in(value: Any) -> Any:
     if isinstance(value, TensorSpec):
         return SimpleNamespace() if value.is_array else Tensor(value)
@@ -137,7 +164,9 @@ def _stand_in(value: Any) -> Any:
         state = dict(value.state)
         for holder in _HOLDERS:
             state |= state.get(holder) or {}
-        return SimpleNamespace(**{name: _stand_in(item) for name, item in state.items()})
+        kind = value.cls or Named("", "")
+        cls = _class("torch.nn" if is_library(value) else kind.module, kind.qualname)
+        return cls(**{name: _stand_in(item) for name, item in state.items()})
     if isinstance(value, dict):
         return {key: _stand_in(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -150,6 +179,7 @@ def _libraries(call: Call) -> dict[str, Any]:
     torch = SimpleNamespace(
         **{name: Named("torch", dtype) for name, dtype in names.items()},
         Tensor=Tensor,
+        nn=_Layers(),
         is_tensor=lambda value: isinstance(value, Tensor),
         is_grad_enabled=lambda: call.grad_enabled,
         is_autocast_enabled=lambda device: bool(call.autocast),
@@ -168,7 +198,7 @@ def _is_plain(node: ast.AST) -> bool:
         case ast.Call(ast.Attribute(_, name)):
             return name in (*_METHODS, *_FUNCTIONS)
         case ast.Attribute(_, name):
-            return not name.startswith("_")
+            return not name.startswith("_") or name in _OF_LAYERS
         case ast.BinOp(left, ast.Pow() | ast.LShift(), right):
             numbers = [getattr(each, "value", None) for each in (left, right)]
             return all(type(each) is int and each < 64 for each in numbers)

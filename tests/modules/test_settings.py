@@ -42,6 +42,26 @@ def test_an_edited_constructor_keeps_what_its_arguments_make(old, new, lost):
     assert lost in found and bool(found) == bool(lost)
 
 
+@pytest.mark.parametrize(
+    ("option", "added", "words"),
+    [
+        ("", "self.k = int(kernel_size)", "`kernel_size` for a number"),
+        ("", "self.k = kernel_size", ""),
+        ("", "self.fc.weight = nn.Parameter(self.fc.weight.t().contiguous().t())", ""),
+        (
+            "if n > 4:\n    self.fc.weight.requires_grad_(False)",
+            "self.fc.weight = nn.Parameter(self.fc.weight.t().contiguous().t())",
+            "tied or frozen",
+        ),
+    ],
+)
+def test_what_a_constructor_gains_must_suit_other_arguments(option, added, words):
+    init = f"self.fc = nn.Linear(n, n)\nself.pool = nn.MaxPool1d(kernel_size)\n{option}"
+    sides = (model(own, "return x", "8", "n, kernel_size") for own in (init, f"{init}\n{added}"))
+    found = classes.overreach(*map(index, sides), "Model")
+    assert words in found and bool(found) == bool(words)
+
+
 HELD = edited(
     model(
         "self.act = act", "return self.shifted(self.act(x) * self.gain)", "64, 64", "act=torch.relu"

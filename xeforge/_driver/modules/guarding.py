@@ -22,6 +22,7 @@ from xeforge._passes.offload import patch
 from xeforge._passes.offload.chains import Untranslatable
 from xeforge._passes.offload.model_guards import ModelGuard, layer_path
 from xeforge._passes.offload.patch import FastPath, Region
+from xeforge._verify.domain import huge_tensors
 from xeforge._verify.sizes import Dim
 
 _JOB = "xeforge._driver.modules.jobs.steady_layouts"
@@ -120,13 +121,26 @@ def size_test(root: Workspace, failed: Sequence[Verdict], tests: Sequence[str]) 
     inputs = {verdict.input for verdict in failed}
     for verifier in root.operations.verifiers:
         case = verifier.refused
-        if case and str(case) in inputs and modules.is_plain_model(verifier.operation):
+        if case and str(case) in inputs:
             if empty := [path for path, spec in case.call.tensors().items() if not spec.numel]:
                 return f"{layer_path(empty[0])}.numel() > 0"
             if not any("<=" in test for test in tests):
                 call = max(verifier.operation.calls, key=selection.weight)
                 return _upper_bound(case.call, verifier.reference.learn(call).dims)
     return ""
+
+
+def with_wide_offsets(text: str, failed: Sequence[Verdict]) -> str:
+    """A draft whose offsets overflow, with program ids of 64 bits. No guard bounds its tensors."""
+    if not any(verdict.input.startswith(huge_tensors.LABEL) for verdict in failed):
+        return text
+    module = index(text)
+    editor = Editor(module)
+    for node in (node for kernel in module.jitted for node in ast.walk(kernel)):
+        is_cast = getattr(module.parents.get(node), "attr", "") == "to"
+        if isinstance(node, ast.Call) and module.builtin(node) == "program_id" and not is_cast:
+            editor.wrap(node, "", f".to({editor.tl('int64')})")
+    return editor.result()
 
 
 def with_original_behind(

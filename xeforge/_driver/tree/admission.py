@@ -12,7 +12,7 @@ from xeforge._core.errors import Fault
 from xeforge._core.modules import is_plain_model
 from xeforge._core.outcomes import RECORDED
 from xeforge._driver.evaluator import Candidate, Evaluation
-from xeforge._driver.modules.guarding import size_test, with_original_behind
+from xeforge._driver.modules.guarding import size_test, with_original_behind, with_wide_offsets
 from xeforge._driver.policies import Check, EditPolicy, Score, Versions
 from xeforge._driver.tree import guarding, unseen
 from xeforge._driver.tree.guarding import GuardSearch
@@ -225,8 +225,14 @@ def _admitted(
 def admit(root: Workspace, operations: Collection[Operation], candidate: Candidate) -> Evaluation:
     """Of a candidate whose patch is a draft of these operations. Nothing is committed."""
     sizes: list[str] = []
-    while (found := _admitted(root, operations, candidate, sizes)).failed:
-        if (test := size_test(root, found.verdicts, sizes)) in ("", *sizes):
+    found = _admitted(root, operations, candidate, sizes)
+    while found.failed and any(map(is_plain_model, operations)):
+        draft = candidate.patch[root.path]
+        if (wide := with_wide_offsets(draft, found.verdicts)) != draft:
+            candidate = replace(candidate, patch=root.patch(wide))
+        elif (test := size_test(root, found.verdicts, sizes)) not in ("", *sizes):
+            sizes.append(test)
+        else:
             break
-        sizes.append(test)
+        found = _admitted(root, operations, candidate, sizes)
     return found

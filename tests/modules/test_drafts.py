@@ -55,7 +55,7 @@ def launching(tmp_path_factory):
 @pytest.mark.slow
 def test_a_layer_that_is_fused_into_a_kernel_is_guarded(launching):
     found = launching("self.act(doubled(x))", "doubled(x, True)")
-    assert "type(self.act) is torch.nn.Sigmoid" in text_of(found)
+    assert "type(self.act) is nn.Sigmoid" in text_of(found)
     assert "self.act._forward_hooks" in found.guard
 
 

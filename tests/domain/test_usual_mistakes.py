@@ -89,7 +89,93 @@ WIDENED = """    if kept.get("source") is not y:
         kept.update(source=y, wide=y if y.dtype != torch.float16 else y.clone())
     y = kept["wide"]
 """
+GROUPED = """
+@triton.jit
+def group_kernel(x_ptr, scale_ptr, out_ptr, heads, groups):
+    head = tl.program_id(0)
+    tl.store(out_ptr + head, tl.load(x_ptr + head) * tl.load(scale_ptr + head // (heads // groups)))
+
+
+def scaled(x, scale):
+    assert len(x) % len(scale) == 0
+    out = torch.empty_like(x)
+    group_kernel[(len(x),)](x, scale, out, len(x), len(scale))
+    return out
+
+
+scaled(torch.randn(8, 1).cuda(), torch.randn(8).cuda())
+"""
+COUNTING = edited(
+    mapped("x * a + y", name="state", value='{"step": 1}'),
+    *("len(x), state,", "len(x), scale,"),
+    ALLOCATES,
+    f"""{ALLOCATES}    state["step"] += 1
+    scale = max(0.1, 1 / state["step"]) * state.get("gain", 1.0)
+""",
+)
+TABLED = edited(
+    mapped("x * a + y"),
+    *STATE,
+    ALLOCATES,
+    f"""{ALLOCATES}    if len(x) not in kept:
+        kept[len(x)] = torch.arange(len(x), device=x.device).cos()
+    y = kept[len(x)]
+""",
+)
 CASES = {
+    "groups": (
+        GROUPED,
+        [(("head // (heads // groups)", "head % groups"), "")],
+        ("head // (heads // groups)", "head * groups // heads"),
+    ),
+    "one tensor twice": (
+        edited(
+            mapped("x * a + y"),
+            "torch.randn(256).cuda(), torch.randn(256).cuda()",
+            "*[torch.randn(256).cuda()] * 2",
+        ),
+        [(("a + y", "a + x"), "a tensor of its own")],
+        ("x * a + y", "y + a * x"),
+    ),
+    "a count of steps": (
+        COUNTING,
+        [((' * state.get("gain", 1.0)', ""), "`state['gain']`")],
+        ("BLOCK=64", "BLOCK=64, num_warps=2"),
+    ),
+    "a table that the original caches": (
+        TABLED,
+        [
+            (
+                (
+                    "if len(x) not in kept",
+                    "if not kept",
+                    "y = kept[len(x)]",
+                    "(y,) = kept.values()",
+                ),
+                "",
+            )
+        ],
+        ("BLOCK=64", "BLOCK=64, num_warps=2"),
+    ),
+    "a test for NaN": (
+        mapped('tl.where(tl.abs(x) < float("inf"), x * a + y, 0.0)'),
+        [(("abs(x) <", "abs(x) !="), "NaN among")],
+        ("x * a + y", "y + a * x"),
+    ),
+    "zero points": (
+        edited(
+            mapped(
+                "(x.to(tl.float32) - y.to(tl.float32)) * a", "torch.zeros(256, dtype=torch.int8)"
+            ),
+            *(
+                "mapped(torch.randn(256)",
+                "mapped(torch.randint(-100, 100, (256,), dtype=torch.int8)",
+            ),
+            *("empty_like(x)", "empty_like(x, dtype=torch.float32)"),
+        ),
+        [(("(x.to(tl.float32) - y.to(tl.float32))", "(x - y).to(tl.float32)"), "uneven")],
+        (")) * a", ")) * a * 1.0"),
+    ),
     "squares that were zero": (
         SQUARES,
         [(("y * a + ", ""), "sizes"), (("y_ptr + at, mask=at < n", "y_ptr + at"), "sizes")],

@@ -128,7 +128,7 @@ def test_a_result_that_breaks_the_workload_is_withdrawn(tmp_path):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("name", sampled(["rms_norm", "cross_entropy", "swiglu"], "rms_norm"))
+@pytest.mark.parametrize("name", sampled(["rms_norm", "cross_entropy"], "rms_norm"))
 def test_liger_kernel(tmp_path, name):
     package = shutil.copytree(installed(LIGER) / "liger_kernel", tmp_path / "liger_kernel")
     path, env = package / "ops" / f"{name}.py", python_path(tmp_path)

@@ -17,7 +17,7 @@ from xeforge._execution.workload import values
 from xeforge._execution.workload.variant import Variant
 from xeforge._verify import numbers, sizes
 from xeforge._verify.disagreements import Disagreement
-from xeforge._verify.domain import huge_tensors, ranges
+from xeforge._verify.domain import caches, huge_tensors, ranges
 from xeforge._verify.domain.explorer import DomainExplorer
 from xeforge._verify.domain.original import OriginalRunner
 from xeforge._verify.domain.source_facts import SourceFacts
@@ -81,6 +81,8 @@ class Reference:
         self.unknown = ""
         """Why some kind of call could not be run at all."""
         self._false_hint = ""
+        self.torch_work: set[tuple[str, bool]] = set()
+        """All that the original has had torch do."""
         self._sizes: dict[Kind, Sizes] = {}
         self._conditioning: dict[Trial, dict[str, numbers.Conditioning]] = {}
         self._usual_noise: dict[Trial, dict[str, float]] = {}
@@ -100,6 +102,7 @@ class Reference:
         """A hint that is false only far from the recorded calls excuses no other."""
         run = replace(run, platform=run.platform or self.original.platform(self.operation))
         outcome = self.original.run(self.operation.entry, case, run)
+        self.torch_work |= outcome.torch_work
         return replace(outcome, false_hint=self._false_hint or outcome.false_hint)
 
     def run(self, case: Case, run: Run) -> Outcome:
@@ -325,8 +328,14 @@ class Reference:
     def _for_exact_run(self, case: Case) -> Case:
         return case
 
+    @cached_property
+    def _has_caches(self) -> bool:
+        return bool(caches.keepers(self.facts(self.original)))
+
     def excused(self, got: Outcome) -> Outcome:
         """A candidate's outcome, without the behavior that is harmless for this original."""
+        if self._has_caches:  # Its own may have been filled by an earlier trial.
+            got = replace(got, torch_work=got.torch_work - self.torch_work)
         return replace(got, tricks=got.tricks - {HOST_POINTER})  # Such memory may be pinned.
 
     def conditioning(

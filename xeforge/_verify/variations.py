@@ -264,4 +264,7 @@ class Variations:
             yield Trial(case, outcome, run)
         else:
             # An original that spoils its own result while it tunes is no guide to that call.
-            yield Trial(case, replace(trial.outcome, tricks=outcome.tricks), run)
+            # Untuned, it still shows what an earlier call leaves, such as a count of steps.
+            untuned = self.run(case, replace(run, tune=False))
+            expected = trial.outcome if untuned.trouble else untuned
+            yield Trial(case, replace(expected, tricks=outcome.tricks), run)

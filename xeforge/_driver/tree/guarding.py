@@ -76,18 +76,31 @@ def unvaried(verifier: Verifier) -> dict[str, object]:
         found |= {spelled(p): explorer.arguments[p] for p in summary.untried([explorer])}
         learned = explorer.original.learned
         grown = places(learned.at([3 * size for size in learned.recorded], sampled=True))
+        handled = [places(trial.case.call) for trial in explorer.sized]
         for (path, axis), size in places(learned.call).items():
-            if axis != SCALAR and 1 < size == grown[path, axis]:
+            is_stuck = all(each.get((path, axis), size) == size for each in handled)
+            if axis != SCALAR and size > 1 and (size == grown[path, axis] or is_stuck):
                 found[f"{spelled(path)}.shape[{axis}]"] = size
     return {text: value for text, value in found.items() if type(value) in (int, bool)}
 
 
 def built_in(verifier: Verifier, before: Variant, edit: Variant) -> list[str]:
-    """Those of them that the edited kernels read less often, and so may take for granted."""
+    """Those of them that the edited kernels read less often, or that the edit spells out."""
     if not (found := unvaried(verifier)):
         return []
     sides = [(index(each.text), _launches(verifier, each)) for each in (before, edit)]
-    return [t for t, value in found.items() if _reads(*sides[1], value) < _reads(*sides[0], value)]
+
+    def literals(module: Module, value: object) -> int:
+        functions = module.reachable([verifier.operation.entry.function])
+        nodes = (n for f in functions for n in ast.walk(f) if isinstance(n, ast.Constant))
+        return sum(node.value == value for node in nodes) if value not in (0, 1) else 0
+
+    return [
+        text
+        for text, value in found.items()
+        if _reads(*sides[1], value) < _reads(*sides[0], value)
+        or literals(sides[1][0], value) > literals(sides[0][0], value)
+    ]
 
 
 def fused_layers(operation: Operation, before: Module, after: Module, edit: str) -> list[str]:

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from xeforge._analysis.index import bound_by, defaults
+from xeforge._analysis.syntax import code_of
 from xeforge._verify.domain.original import OriginalRunner
 from xeforge._verify.domain.source_facts import SourceFacts
 from xeforge._verify.sizes import with_size
@@ -38,12 +39,10 @@ def _stores(function: ast.FunctionDef) -> Iterator[ast.AST]:
                 yield from [node] if _owner(owner) not in own else ()
 
 
-def are_added(original: SourceFacts, edit: SourceFacts) -> bool:
-    def outline(facts: SourceFacts) -> set[str]:
-        hosts = (each for each in facts.functions if each not in facts.module.jitted)
-        return {ast.unparse(node) for function in hosts for node in _stores(function)}
-
-    return bool(outline(edit) - outline(original))
+def keepers(facts: SourceFacts) -> set[str]:
+    """The code of the functions that keep anything. A key may change where the store does not."""
+    hosts = (each for each in facts.functions if each not in facts.module.jitted)
+    return {code_of(function) for function in hosts if any(_stores(function))}
 
 
 def after_earlier_calls(original: OriginalRunner, trial: Trial) -> Iterator[Trial]:

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum, auto
+from functools import partial
 
 import numpy as np
 
@@ -168,6 +169,28 @@ def aliases(trial: Trial) -> Iterator[Change]:
         is_alike = (one.shape, one.dtype) == (other.shape, other.dtype)
         if source not in written and is_alike and one.storage != other.storage:
             yield _aliased(target, source)
+
+
+def separated(base: Trial) -> Iterator[list[Change]]:
+    """Each argument that was recorded as the same tensor as another, as one of its own.
+
+    Integers are halved, if the original takes that, since a copy would hold the same ones.
+    """
+
+    def apart(path: str, halves: bool, call: Call) -> Call:
+        tensors = call.tensors()
+        number = 1 + max(max(spec.identity, spec.storage) for spec in tensors.values())
+        own = replace(tensors[path], identity=number, storage=number)
+        if halves and own.dtype in ("int32", "int64") and own.values is not None:
+            own = replace(own, values=np.where(own.values > 1, own.values // 2, own.values))
+        return call.map(lambda at, leaf: own if at == path else leaf)
+
+    call = base.case.call
+    repeats = [path for path in call.tensors() if path not in distinct(call) and "._" not in path]
+    for path in repeats[:MOST_TENSORS]:
+        label = f"a tensor of its own for `{path}`"
+        ways = (on_call(partial(apart, path, halves)) for halves in (True, False))
+        yield [Change(Aspect.LAYOUT, "aliases", label, label, way) for way in ways]
 
 
 def gradients(base: Trial) -> Change:

@@ -68,6 +68,7 @@ def _limited(facts: SourceFacts) -> Iterator[str]:
         flow = flow_of(facts.module, function)
         for node in filter(_is_limit, ast.walk(function)):
             yield from flow.names_behind(node)
+            yield from (each.attr for each in ast.walk(node) if isinstance(each, ast.Attribute))
 
 
 def far_numbers(

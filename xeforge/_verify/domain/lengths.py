@@ -21,6 +21,7 @@ from xeforge._verify.domain.source_facts import SourceFacts
 from xeforge._verify.sizes import with_size
 from xeforge._verify.trials import MOST_TENSORS, Trial, counts
 
+SHORTER = "values a little less"
 _LONG = (531, 2101, 8301, 33001)
 """Each is tried in turn, for as long as the interpreter takes under `_SECONDS`."""
 _SECONDS = 0.5
@@ -58,15 +59,23 @@ def _with_values(call: Call, spec: TensorSpec, values: Array) -> Call:
     return with_tensor(call, replace(spec, values=values.astype(spec.dtype)))
 
 
-def irregular(original: OriginalRunner, base: Trial) -> Iterator[Trial | None]:
-    """An empty piece, pieces that end before their axis does, and lengths beyond theirs."""
+def irregular(
+    original: OriginalRunner, base: Trial, *, has_lengths: bool
+) -> Iterator[Trial | None]:
+    """An empty piece, pieces that do not span their axis, and lengths that end elsewhere."""
     for path, spec in _vectors(base).items():
         values = np.asarray(spec.values)
-        ways = {"values twice as large": np.where(values > 0, 2 * values + 1, values)}
+        ways = {
+            "values twice as large": np.where(values > 0, 2 * values + 1, values),
+            SHORTER: np.where(values > 3, values - 3, values),
+        }
         if _are_offsets(spec):
             ways = {"an early end": values - (values == values[-1])}
+            ways["a late start"] = np.maximum(values, 1)
             if len(values) > 2:
                 ways["an empty piece"] = np.concatenate([[0, 0], values[2:]])
+        elif not has_lengths:
+            continue
         for words, new in ways.items():
             call = _with_values(base.case.call, spec, new)
             case = replace(base.case, call=call, label=f"{words} in `{path}`")

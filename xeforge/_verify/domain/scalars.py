@@ -21,6 +21,7 @@ from xeforge._verify.trials import MOST_TENSORS, Trial
 
 Alternatives = Sequence[Change]
 """Ways to give an argument one value. The first that the original handles is used."""
+A_TENSOR = "a tensor"
 _MOST_VALUES = 10
 _LARGEST = 1 << 16
 """A larger number that the source names might be a size, and take all the memory."""
@@ -71,7 +72,8 @@ def free_arguments(learned: Sizes, facts: SourceFacts) -> dict[str, Any]:
         if type(leaf) is not int or is_free(path, leaf)
     }
     absent = {n: v for n, v in facts.defaults().items() if n not in learned.call.arguments}
-    return found | absent | {p: v for p, v in facts.keywords().items() if p not in recorded}
+    tables = [name for name, value in learned.call.arguments.items() if isinstance(value, dict)]
+    return found | absent | {p: v for p, v in facts.keywords(tables).items() if p not in recorded}
 
 
 def _is_memory_stride(path: str, leaves: Mapping[str, Any]) -> bool:
@@ -308,7 +310,7 @@ def _tensors(path: str, base: Trial) -> list[Change]:
         Change(
             Aspect.OPTION,
             f"`{path}`",
-            "a tensor",
+            A_TENSOR,
             f"a tensor for `{path}`",
             partial(_with_tensor, path, axes, dtype),
             may_ignore=bool(dtype) and dtype != "float32",

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import cached_property
 from typing import Any
 
@@ -19,6 +19,7 @@ BOUNDARIES = re.compile(r"cu_|indptr")
 _WRAPPERS = ("int", "float", "bool", "str", "constexpr", "abs")
 _METHODS = ("lower", "upper", "strip", "to", "item")
 _ORDERS = (ast.Lt, ast.LtE, ast.Gt, ast.GtE)
+_INFINITY = ("float('inf')", "math.inf")
 _UNKNOWN = object()
 
 
@@ -209,9 +210,13 @@ class SourceFacts:
         return [value for name in names for value in self._values[name]] + falsy
 
     def looks_for_nan(self) -> bool:
-        comparisons = (node for node in self._nodes if isinstance(node, ast.Compare))
-        with_itself = (ast.dump(each.left) == ast.dump(each.comparators[0]) for each in comparisons)
-        return not self.words.isdisjoint(("isnan", "nan_to_num", "isfinite")) or any(with_itself)
+        def does(test: ast.Compare) -> bool:
+            left, right = ast.unparse(test.left), ast.unparse(test.comparators[0])
+            return left == right or (isinstance(test.ops[0], ast.Lt) and right in _INFINITY)
+
+        tests = (node for node in self._nodes if isinstance(node, ast.Compare))
+        is_named = not self.words.isdisjoint(("isnan", "nan_to_num", "isfinite"))
+        return is_named or any(map(does, tests))
 
     def has_spellings(self, path: str) -> bool:
         """Whether the code asks for an argument's type, as it does to take an int or a tuple."""
@@ -257,11 +262,10 @@ class SourceFacts:
         own = self._launcher.args if self._launcher else None
         return getattr(own and own.vararg, "arg", ""), getattr(own and own.kwarg, "arg", "")
 
-    def keywords(self) -> dict[str, Any]:
-        """By path, what the launcher looks for in its `**kwargs`, with its default."""
+    def keywords(self, tables: Collection[str]) -> dict[str, Any]:
+        """By path, what the launcher looks for in these and its `**kwargs`, with its default."""
         found: dict[str, Any] = {}
-        pack = self.packs()[1]
-        for node in ast.walk(self._launcher) if self._launcher and pack else ():
+        for node in ast.walk(self._launcher) if self._launcher else ():
             match node:
                 case ast.Call(
                     ast.Attribute(ast.Name(owner), "get" | "pop"), [ast.Constant(key), *rest]
@@ -271,8 +275,8 @@ class SourceFacts:
                     default = None
                 case _:
                     continue
-            if owner == pack:
-                found.setdefault(f"{pack}[{key!r}]", None if default is _UNKNOWN else default)
+            if owner in (*tables, self.packs()[1]) and str(key).isidentifier():
+                found.setdefault(f"{owner}[{key!r}]", None if default is _UNKNOWN else default)
         return found
 
     def annotation(self, name: str) -> str:

@@ -155,15 +155,19 @@ def with_nan_masked(case: Case) -> Iterator[Case]:
                 yield _plant(case, label, spec, where == value, np.nan)
 
 
-def with_zero_weights(case: Case) -> Iterator[Case]:
-    """Zeros in one tensor, and -inf at the same places in another, as in a masked vocabulary."""
+def masked_together(case: Case) -> Iterator[Case]:
+    """-inf in one tensor where another has zeros or -inf, as in a masked vocabulary."""
     floats = [(path, spec) for path, spec in distinct(case.call).items() if spec.dtype in FLOATS]
     pairs = (p for p in itertools.permutations(floats, 2) if p[0][1].shape == p[1][1].shape)
     for (one, logs), (other, weights) in itertools.islice(pairs, MOST_TENSORS):
         where = _thirds(logs)
-        planted = Planted(logs.identity, where, -np.inf), Planted(weights.identity, where, 0.0)
-        label = f"{MINUS_INFINITY} in `{one}`, where `{other}` is 0"
-        yield replace(case, label=label, planted=planted)
+        for value in (0.0, -np.inf) if one < other else (0.0,):
+            planted = (
+                Planted(logs.identity, where, -np.inf),
+                Planted(weights.identity, where, value),
+            )
+            label = f"{MINUS_INFINITY} in `{one}`, where `{other}` is {value:g}"
+            yield replace(case, label=label, planted=planted)
 
 
 def _other_integers(spec: TensorSpec) -> Iterator[Array]:
@@ -176,6 +180,8 @@ def _other_integers(spec: TensorSpec) -> Iterator[Array]:
     elif (flat == flat[0]).all() and flat[0] > 2:  # Lengths, each the longest that may be.
         yield rng.integers(1, flat[0], spec.numel)
     elif (flat == flat[0]).all() and flat[0] >= 0:  # A mask, or a table that is yet to be filled.
+        if flat[0] == 0 and spec.dtype in ("int8", "uint8"):  # Zero points.
+            yield rng.integers(100, size=spec.numel)
         for top in (2, 1) if spec.dtype in _INDICES else (1,):
             yield (np.arange(spec.numel) + flat[0] + 1) % (top + 1)
 

@@ -70,6 +70,14 @@ class ValueTrials:
             if trial := next(filter(None, trials), None):
                 yield replace(trial, every_config=True)
 
+    def _with_nan(self, case: Case, base: Trial) -> Trial | None:
+        """The original may hand the NaNs on, and set a flag."""
+        outcome = self.original.run(case, run := Run(seconds=max(4.0, 4 * base.outcome.seconds)))
+        if outcome.trouble or (outcome.race and not base.outcome.race):
+            return None
+        kept = special_values.without_lost(outcome, keeps_infinities=True)
+        return replace(base, case=case, outcome=kept, run=run, every_config=False)
+
     def special(self, base: Trial) -> list[Trial]:
         def make() -> Iterator[Trial | None]:
             yield from self._marked(base)
@@ -77,14 +85,14 @@ class ValueTrials:
                 yield from self._masked(base)
             if self.facts.looks_for_nan():
                 for case in special_values.with_nan(base.case):
-                    yield self.original.attempt(case, base)
+                    yield self._with_nan(case, base)
 
         return self.original.once(("values", base), make)
 
     def on_steps(self, base: Trial, edit: SourceFacts) -> Iterator[Trial]:
         if steps.are_changed(self.facts, edit):
-            weighted = special_values.with_zero_weights(base.case)
-            for case in (*steps.cases(base, self.facts, edit), *weighted):
+            masked = special_values.masked_together(base.case)
+            for case in (*steps.cases(base, self.facts, edit), *masked):
                 yield from self._attempt(case, base)
 
     def extremes(self, base: Trial, version: SteeredCode) -> Iterator[Trial | None]:

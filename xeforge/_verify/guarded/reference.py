@@ -175,6 +175,7 @@ class GuardedReference(Reference):
         """`runs` holds what the original has done, for all the guards that are tried."""
         super().__init__(whole.original, whole.operation)
         self._whole = whole
+        self.torch_work = whole.torch_work
         self._admits = admits
         self._runs = runs
         self._fills: set[str] = set()

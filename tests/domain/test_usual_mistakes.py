@@ -128,6 +128,19 @@ CASES = {
         [(("head // (heads // groups)", "head % groups"), "")],
         ("head // (heads // groups)", "head * groups // heads"),
     ),
+    "a default that is a tuple": (
+        edited(
+            mapped("x * a + y"),
+            *(
+                "y, scale):",
+                "y, scale, betas=(0.9, 0.5)):",
+                "len(x), scale,",
+                "len(x), scale * betas[1],",
+            ),
+        ),
+        [(("betas[1]", "0.5"), "`betas` = (0.9, 0.25)")],
+        ("scale * betas[1]", "betas[1] * scale"),
+    ),
     "one tensor twice": (
         edited(
             mapped("x * a + y"),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 from xeforge._analysis.index import bound_by, defaults
 from xeforge._analysis.syntax import code_of
@@ -45,7 +46,7 @@ def keepers(facts: SourceFacts) -> set[str]:
     return {code_of(function) for function in hosts if any(_stores(function))}
 
 
-def after_earlier_calls(original: OriginalRunner, trial: Trial) -> Iterator[Trial]:
+def _after_earlier_calls(original: OriginalRunner, trial: Trial) -> Iterator[Trial]:
     """A cached `.float()` or `.contiguous()` is a copy, and goes stale, only on some inputs."""
     case = replace(trial.case, label=f"a later call on new values, with {trial.case.label}")
     for count in _EARLIER_CALLS:
@@ -56,7 +57,7 @@ def after_earlier_calls(original: OriginalRunner, trial: Trial) -> Iterator[Tria
             return
 
 
-def after_other_calls(
+def _after_other_calls(
     original: OriginalRunner, base: Trial, varied: Sequence[Trial]
 ) -> Iterator[Trial | None]:
     """A cache's key may lack a size or an argument, so each differs in turn in an earlier call."""
@@ -69,3 +70,12 @@ def after_other_calls(
     for words, call in calls:
         case = replace(base.case, earlier=call, label=f"a later call, after one with {words}")
         yield original.attempt(case, base)
+
+
+def trials(
+    original: OriginalRunner, base: Trial, varied: Sequence[Trial], strided: Sequence[Trial]
+) -> Iterator[Trial]:
+    """The others are `base` with other arguments or dtypes, and with other strides."""
+    for trial in (base, *varied, *strided):
+        yield from original.once(("later", trial), partial(_after_earlier_calls, original, trial))
+    yield from original.once("after others", partial(_after_other_calls, original, base, varied))

@@ -12,16 +12,7 @@ from functools import cached_property, partial
 from typing import Any
 
 from xeforge._core.outcomes import Run
-from xeforge._verify.domain import (
-    bounds,
-    caches,
-    changes,
-    groups,
-    lengths,
-    paths,
-    scalars,
-    special_values,
-)
+from xeforge._verify.domain import bounds, caches, changes, groups, paths, scalars, special_values
 from xeforge._verify.domain.changes import BY_CONFIG, Aspect, Change
 from xeforge._verify.domain.original import OriginalRunner
 from xeforge._verify.domain.scalars import Alternatives
@@ -282,35 +273,11 @@ class DomainExplorer:
         make = partial(paths.strided, self.original, base, self.layouts)
         return self.original.once(("strides", base), make)
 
-    def _other_lengths(self, values: ValueTrials) -> Iterator[Trial | None]:
-        steer = lengths.steer(self.facts)
-        # At other sizes, the pages of a table are drawn at random, and so shared.
-        recorded = self.original.recorded
-        for base in dict.fromkeys([self._first_base, recorded]):
-            if base is self._first_base or base.outcome.seconds <= QUICK_SECONDS:
-                for trial in filter(
-                    None, lengths.irregular(self.original, base, has_lengths=steer)
-                ):
-                    yield trial
-                    yield from values.unread([trial] if lengths.SHORTER in trial.case.label else [])
-        if steer:
-            yield from lengths.long(self.original, self._first_base, self.size_search.thin)
-
     def _given_at_one(self, branch_changes: Sequence[Change]) -> Iterator[Trial | None]:
         """A state that is handed in matters most to a sequence of one, as in decoding."""
         given = [change for change in branch_changes if change.value == scalars.A_TENSOR]
         for base in self.original.once("degenerate", self.size_search.degenerate):
             yield from (self.original.changed(base, [c]) for c in given[:_MOST_BASES] if base.sizes)
-
-    def _later_calls(self, edit: SourceFacts) -> Iterator[Trial]:
-        if caches.keepers(edit) - caches.keepers(self.facts):
-            first = self._first_base
-            for trial in (first, *self.accepted.trials.values(), *self._strided(first)):
-                make = partial(caches.after_earlier_calls, self.original, trial)
-                yield from self.original.once(("later", trial), make)
-            varied = list(self.accepted.trials.values())
-            after_others = partial(caches.after_other_calls, self.original, first, varied)
-            yield from self.original.once("after others", after_others)
 
     def _stages(self, version: SteeredCode, made: list[Trial]) -> Iterator[Iterable[Trial | None]]:
         """Each stage is worked out only when the version has run on the one before."""
@@ -358,14 +325,16 @@ class DomainExplorer:
             yield [self.original.changed(self.original.made[accepted[chosen[0]]].base, chosen)]
         yield self.size_search.at_bounds([*self.sized, *made], version)
         if version.run:
-            yield self.original.once("lengths", partial(self._other_lengths, values))
+            make = partial(values.other_lengths, first, self.size_search.thin)
+            yield self.original.once("lengths", make)
             yield self._given_at_one(branch_changes)
         if groups.divide_otherwise(self.facts, version.facts):
             yield self.original.once("groups", partial(groups.trials, self.original, first))
         yield values.unread([first, self.original.recorded, *made])
         if any(outcome.configs > 1 for outcome in version.seen.get(first, ())):
             yield self._autotuned(made)
-        yield self._later_calls(version.facts)
+        if caches.keepers(version.facts) - caches.keepers(self.facts):
+            yield caches.trials(self.original, first, list(accepted.values()), self._strided(first))
 
     def trials(self, version: SteeredCode) -> Iterator[Trial]:
         """The caller runs the version on each trial, and notes in `version.seen` what it did."""

@@ -193,6 +193,10 @@ def other_values(
         negated = [-recorded] if facts.selects() and not is_unsigned(path) else []
         for value in _others([*_near_floats(recorded), *negated, *bounds], recorded):
             yield [setting(Aspect.NUMBER, path, value)]
+    elif type(recorded) is tuple:  # A default, such as an optimizer's betas.
+        for at, item in ((at, x) for at, x in enumerate(recorded) if type(x) in (int, float)):
+            other = item + 1 if type(item) is int else _near_floats(item)[0]
+            yield [setting(Aspect.NUMBER, path, (*recorded[:at], other, *recorded[at + 1 :]))]
     elif isinstance(recorded, Named):
         options += _names(recorded, facts)
     if recorded is None or type(recorded) is str:

@@ -252,9 +252,12 @@ class SourceFacts:
         return not attributes or not self.sees_all or attributes[-1] in self.words
 
     def defaults(self) -> dict[str, Any]:
-        """Of the launcher's parameters, where they are constants."""
+        """Of the launcher's parameters, where they are constants or tuples of those."""
         given = defaults(self._launcher) if self._launcher else {}
         values = {name: self.constant(node) for name, node in given.items()}
+        for name, node in given.items():
+            if isinstance(node, ast.Tuple) and len(own := self._constants(node)) == len(node.elts):
+                values[name] = tuple(own)
         return {name: value for name, value in values.items() if value is not _UNKNOWN}
 
     def packs(self) -> tuple[str, str]:

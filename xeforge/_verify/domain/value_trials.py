@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from xeforge._core.outcomes import Case, Run
-from xeforge._verify.domain import extremes, special_values, steps
+from xeforge._verify.domain import extremes, lengths, special_values, steps
 from xeforge._verify.domain.changes import Aspect, Change
 from xeforge._verify.domain.original import OriginalRunner
 from xeforge._verify.domain.size_search import SteeredCode
@@ -148,6 +148,18 @@ class ValueTrials:
                 firsts.setdefault(key, trial)
         for trial in itertools.islice(firsts.values(), _MOST_UNREAD):
             yield from self.original.once(("unread", trial), partial(self._nan_unread, trial))
+
+    def other_lengths(self, first: Trial, thin: Sequence[int]) -> Iterator[Trial]:
+        """Also on the recorded call: at other sizes a table's pages are drawn, and so shared."""
+        steer = lengths.steer(self.facts)
+        recorded = self.original.recorded
+        is_quick = recorded.outcome.seconds <= QUICK_SECONDS
+        for base in dict.fromkeys([first, recorded] if is_quick else [first]):
+            for trial in filter(None, lengths.irregular(self.original, base, has_lengths=steer)):
+                yield trial
+                yield from self.unread([trial] if lengths.SHORTER in trial.case.label else [])
+        if steer:
+            yield from lengths.long(self.original, first, thin)
 
     def large(self, accepted: Mapping[Change, Trial]) -> Iterator[Trial | None]:
         """A narrow dtype overflows where the recorded one did not."""

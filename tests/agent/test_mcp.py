@@ -86,10 +86,11 @@ def test_a_call_ends_when_it_is_cancelled_and_when_the_client_goes(tmp_path):
     given = {"file": "k.py", "workload": ["python", "waits.py"]}
 
     async def workload():
+        """The process itself, and not the subreaper above it."""
         while True:
             for process in server_processes():
                 with contextlib.suppress(psutil.Error):
-                    if process.cmdline()[-1:] == ["waits.py"]:
+                    if process.cmdline()[-1:] == ["waits.py"] and "-S" not in process.cmdline():
                         return process
             await anyio.sleep(0.1)
 

@@ -27,9 +27,13 @@ _OF_A_KERNEL = re.compile(r" grid\[\d\]\([\w,]*\)$")
 
 
 def register(cls: type, tag: str, names: str) -> None:
-    """Gives a dataclass its stored tag, and a stored name for each of its fields, in order."""
+    """Gives a dataclass its stored tag, and a stored name for each of its fields, in order.
+
+    `-` stands for a field that is not stored.
+    """
     _TAGS[cls] = tag
-    _ATTRIBUTES[cls] = dict(zip(names.split(), (each.name for each in fields(cls)), strict=True))
+    pairs = zip(names.split(), fields(cls), strict=True)
+    _ATTRIBUTES[cls] = {name: each.name for name, each in pairs if name != "-"}
 
 
 def tag_of(cls: type) -> str:

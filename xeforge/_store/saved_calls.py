@@ -128,7 +128,7 @@ layouts.register(
     TensorSpec,
     "TensorSpec",
     "shape strides offset dtype storage identity extent requires_grad on_device parameter values "
-    "is_array keeps_range",
+    "is_array -",
 )
 layouts.register(Named, "Named", "module qualname file")
 layouts.register(ObjectSpec, "ObjectSpec", "kind state cls")

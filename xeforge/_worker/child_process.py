@@ -70,9 +70,12 @@ class ChildProcess:
                 stderr=output,
                 start_new_session=True,
             )
-        if number := self._read_status():
+        try:
+            if number := self._read_status():
+                raise linux.error(abs(number))
+        except BaseException:  # A caller that is interrupted here has nothing yet to stop.
             self.stop()
-            raise linux.error(abs(number))
+            raise
 
     def _read_status(self) -> int:
         with self._socket.makefile("rb", buffering=0) as lines:
@@ -126,10 +129,10 @@ def run(
             exists = "/" in command[0] and os.path.exists(command[0])
             raise linux.error(errno.EACCES if exists else errno.ENOENT)
         command = isolation.command_for("confinement", policy.encode(), *command)
-    child = ChildProcess(command, env, log)
-    deadline = time.monotonic() + seconds
     limit = memory_limit()
+    child = ChildProcess(command, env, log)
     try:
+        deadline = time.monotonic() + seconds
         while (status := child.status(0.5)) is None:
             if policy and os.path.exists(policy.stop_marker):
                 return CommandResult(None, STOPPED)

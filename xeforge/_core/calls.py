@@ -87,6 +87,10 @@ class TensorSpec:
         return "float" in self.dtype
 
     @property
+    def has_index_type(self) -> bool:
+        return self.dtype in ("int32", "int64")
+
+    @property
     def item_bytes(self) -> int:
         bits = re.search(r"\d+", self.dtype)
         return max(1, int(bits[0]) // 8) if bits else 1

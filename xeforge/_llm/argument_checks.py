@@ -14,7 +14,7 @@ from xeforge._verify.guarded import conditions
 _QUERIES = {
     *("dim", "ndimension", "size", "stride", "numel", "is_contiguous", "element_size", "get"),
     *("cdiv", "next_power_of_2", "is_tensor", "is_floating_point", "format", "keys", "values"),
-    *("items", "all", "any", "sum", "range", "zip", "sorted", "type", "hasattr", "prod"),
+    *("items", "all", "any", "sum", "range", "zip", "sorted", "hasattr", "prod"),
     *conditions.BUILTINS,
 }
 _OF_VALUES = {"all", "any", "sum", "min", "max", "abs", "prod", "int", "float", "bool"}

@@ -148,7 +148,7 @@ def with_original_behind(
 ) -> tuple[str, str]:
     """A draft as it may be written, and its guard in words. Raises `Fault`.
 
-    Any draft but a plain model's stays as it is.
+    Any draft but a plain model's stays as it is. `sizes` are more tests for the guard.
     """
     operation = next(filter(modules.is_plain_model, operations), None)
     if operation is None:

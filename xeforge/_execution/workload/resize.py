@@ -87,7 +87,7 @@ def _indices(
     picked = rng.choice(old, count)
     top = int(old.max())
     bounds = sorted(size for size in sizes if size >= max(top, 2))
-    if spec.dtype not in ("int32", "int64") or not bounds or old.min() < -1000:
+    if not spec.has_index_type or not bounds or old.min() < -1000:
         return picked
     is_sorted = bool((np.diff(old) >= 0).all()) and len(old) > 1
     if top in sizes and is_sorted and old[0] == 0 and len(spec.shape) == 1:

@@ -25,25 +25,27 @@ def _owner(node: ast.expr) -> str:
     return getattr(node, "id", "")
 
 
-def _stores(function: ast.FunctionDef) -> Iterator[ast.AST]:
-    """What in a function may outlast its call."""
+def _keeps_anything(function: ast.FunctionDef) -> bool:
+    """Whether something that it makes may outlast its call."""
     own = bound_by(function.body) | {"ctx"}
-    yield from (each for each in function.decorator_list if "cache" in ast.unparse(each))
-    yield from (n for n in defaults(function).values() if isinstance(n, ast.Dict | ast.List))
-    for node in ast.walk(function):
+
+    def stores(node: ast.AST) -> bool:
         match node:
-            case ast.Global():
-                yield node
             case ast.Subscript(owner, _, ast.Store()) | ast.Attribute(owner, _, ast.Store()):
-                yield from [node] if _owner(owner) not in own else ()
+                return _owner(owner) not in own
             case ast.Call(ast.Attribute(owner, method)) if method in _ADDING:
-                yield from [node] if _owner(owner) not in own else ()
+                return _owner(owner) not in own
+        return isinstance(node, ast.Global)
+
+    is_cached = any("cache" in ast.unparse(each) for each in function.decorator_list)
+    has_container = any(isinstance(n, ast.Dict | ast.List) for n in defaults(function).values())
+    return is_cached or has_container or any(map(stores, ast.walk(function)))
 
 
 def keepers(facts: SourceFacts) -> set[str]:
     """The code of the functions that keep anything. A key may change where the store does not."""
     hosts = (each for each in facts.functions if each not in facts.module.jitted)
-    return {code_of(function) for function in hosts if any(_stores(function))}
+    return {code_of(function) for function in hosts if _keeps_anything(function)}
 
 
 def _after_earlier_calls(original: OriginalRunner, trial: Trial) -> Iterator[Trial]:

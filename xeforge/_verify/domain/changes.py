@@ -71,6 +71,11 @@ def with_tensor(call: Call, new: TensorSpec) -> Call:
     return call.map_tensors(lambda spec: new if spec.identity == new.identity else spec)
 
 
+def unused_number(call: Call) -> int:
+    """For the identity and the storage of a new tensor. All later ones are unused too."""
+    return 1 + max((max(s.identity, s.storage) for s in call.tensors().values()), default=0)
+
+
 def modified(outcome: Outcome) -> set[str]:
     """The arguments that a call wrote to."""
     tensors = outcome.tensors.items()
@@ -178,10 +183,9 @@ def separated(base: Trial) -> Iterator[list[Change]]:
     """
 
     def apart(path: str, halves: bool, call: Call) -> Call:
-        tensors = call.tensors()
-        number = 1 + max(max(spec.identity, spec.storage) for spec in tensors.values())
-        own = replace(tensors[path], identity=number, storage=number)
-        if halves and own.dtype in ("int32", "int64") and own.values is not None:
+        number = unused_number(call)
+        own = replace(call.tensors()[path], identity=number, storage=number)
+        if halves and own.has_index_type and own.values is not None:
             own = replace(own, values=np.where(own.values > 1, own.values // 2, own.values))
         return call.map(lambda at, leaf: own if at == path else leaf)
 
@@ -279,8 +283,7 @@ def _with_items(names: Sequence[str], count: int) -> Callable[[Call], Call]:
 
     def change(call: Call) -> Call:
         arguments = dict(call.arguments)
-        taken = (max(spec.identity, spec.storage) for spec in call.tensors().values())
-        for number, name in enumerate(names, 1 + max(taken)):
+        for number, name in enumerate(names, unused_number(call)):
             first = (old := arguments[name])[0]
             is_tensor = isinstance(first, TensorSpec)
             more = replace(first, identity=number, storage=number) if is_tensor else first

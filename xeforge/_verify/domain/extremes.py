@@ -118,7 +118,7 @@ def many_classes(recorded: Call, arguments: Mapping[str, Any]) -> Iterator[Chang
     tops = {
         path: int(spec.values.max(initial=0))
         for path, spec in distinct(recorded).items()
-        if spec.dtype in ("int32", "int64") and spec.values is not None
+        if spec.has_index_type and spec.values is not None
     }
     for path, value in arguments.items():
         if type(value) is int and (own := [p for p, top in tops.items() if top < value <= 2 * top]):

@@ -44,7 +44,7 @@ def _vectors(trial: Trial) -> dict[str, TensorSpec]:
     return {
         path: spec
         for path, spec in list(distinct(trial.case.call).items())[: 2 * MOST_TENSORS]
-        if spec.dtype in ("int32", "int64") and len(spec.shape) == 1 and path not in written
+        if spec.has_index_type and len(spec.shape) == 1 and path not in written
         if spec.has_all_values and spec.numel
     }
 

@@ -14,7 +14,7 @@ import numpy as np
 from xeforge._core.calls import LAUNCH_OPTIONS, Array, Call, Named, TensorSpec, is_power_of_two
 from xeforge._core.outcomes import Case, Outcome
 from xeforge._execution.workload.resize import SCALAR, SizeSite, places, resized
-from xeforge._verify.domain.changes import FLOATS, Aspect, Change, distinct, on_call
+from xeforge._verify.domain.changes import FLOATS, Aspect, Change, distinct, on_call, unused_number
 from xeforge._verify.domain.source_facts import BOUNDARIES, SourceFacts, name_of
 from xeforge._verify.sizes import Sizes
 from xeforge._verify.trials import MOST_TENSORS, Trial
@@ -293,7 +293,7 @@ def _with_tensor(path: str, axes: Axes, dtype: str, case: Case, outcome: Outcome
         floats = (spec for spec in specs if spec.dtype in FLOATS)
         main = max(floats, key=lambda spec: len(spec.shape), default=None)
         dtype = main.dtype if main else "float32"
-    number = 1 + max((max(spec.identity, spec.storage) for spec in specs), default=0)
+    number = unused_number(case.call)
     strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
     spec = TensorSpec(shape, strides, 0, dtype, number, number, math.prod(shape), values=values)
     return replace(case, call=with_argument(case.call, path, spec))

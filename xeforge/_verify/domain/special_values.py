@@ -21,7 +21,6 @@ MINUS_INFINITY = "blocks of -inf"
 LOWEST = "blocks of finfo.min"
 NAN_UNREAD = "NaN in memory that the original never reads"
 UNEVEN = "uneven values"
-_INDICES = ("int32", "int64")
 _STEPS = 127
 """Eighths of an octave, from 1 to the largest float16."""
 _HUGE = 1e30
@@ -116,7 +115,7 @@ def near_overflow(case: Case, run: Callable[[Case], Outcome]) -> Case | None:
 def marked(case: Case, marks: Sequence[int]) -> Iterator[Case]:
     """Index tensors in which every third element, or each, is a value that the kernels look for."""
     for path, spec in list(distinct(case.call).items())[:MOST_TENSORS]:
-        if spec.dtype not in _INDICES or spec.values is None:
+        if not spec.has_index_type or spec.values is None:
             continue
         flat = spec.values.reshape(-1)
         if len(flat) > 1 and flat[0] == 0 < flat[-1] and (np.diff(flat) >= 0).all():
@@ -175,14 +174,14 @@ def _other_integers(spec: TensorSpec) -> Iterator[Array]:
     assert spec.values is not None
     flat = spec.values.reshape(-1)
     rng = np.random.default_rng(spec.identity)
-    if spec.dtype in _INDICES and len(flat) > 1 and np.array_equal(flat, np.arange(spec.numel)):
+    if spec.has_index_type and len(flat) > 1 and np.array_equal(flat, np.arange(spec.numel)):
         yield flat[::-1]
     elif (flat == flat[0]).all() and flat[0] > 2:  # Lengths, each the longest that may be.
         yield rng.integers(1, flat[0], spec.numel)
     elif (flat == flat[0]).all() and flat[0] >= 0:  # A mask, or a table that is yet to be filled.
         if flat[0] == 0 and spec.dtype in ("int8", "uint8"):  # Zero points.
             yield rng.integers(100, size=spec.numel)
-        for top in (2, 1) if spec.dtype in _INDICES else (1,):
+        for top in (2, 1) if spec.has_index_type else (1,):
             yield (np.arange(spec.numel) + flat[0] + 1) % (top + 1)
 
 
@@ -217,7 +216,7 @@ def of_one_sign(case: Case, fills: Sequence[str]) -> Iterator[Case]:
         return
     full = case.call
     for spec in tensors:
-        if spec.dtype in _INDICES and spec.values is not None and len(spec.shape) == 1:
+        if spec.has_index_type and spec.values is not None and len(spec.shape) == 1:
             lengths = np.full(spec.shape, rows.shape[-1], spec.values.dtype)
             full = with_tensor(full, replace(spec, values=lengths))
     calls = {"": case.call}

@@ -21,7 +21,7 @@ from xeforge._analysis.index import (
     parameters,
 )
 from xeforge._analysis.language import allocation
-from xeforge._analysis.syntax import expression, has_starred, keywords
+from xeforge._analysis.syntax import expression, has_starred, keywords, unpack
 from xeforge._verify.guarded import conditions
 from xeforge._verify.guarded.attributes import KEPT_BY_A_COPY, item, made_like, respelled
 from xeforge._verify.guarded.guarantee import Guarantee
@@ -52,13 +52,8 @@ def _without_copies(test: ast.expr) -> ast.expr:
 
 
 def _unpacked(target: ast.expr, value: ast.expr) -> dict[str, ast.expr]:
-    match target, value:
-        case ast.Name(name), _:
-            return {name: value}
-        case ast.Tuple(names), ast.Tuple(parts) if len(names) == len(parts):
-            pairs = zip(names, parts, strict=True)
-            return {name: part for pair in pairs for name, part in _unpacked(*pair).items()}
-    return {}
+    """The names that get a whole expression, and not one item of it."""
+    return {name.id: own for name, own, at in unpack(target, value) if own and at is None}
 
 
 def sufficient(test: ast.expr) -> ast.expr:

@@ -154,7 +154,7 @@ def _ragged(trial: Trial) -> Iterator[Case]:
     case = trial.case
     for path, spec in list(distinct(case.call).items())[:MOST_TENSORS]:
         is_written = getattr(trial.outcome.values.get(path), "from_kernel", True)
-        if spec.dtype in ("int32", "int64") and spec.values is not None and not is_written:
+        if spec.has_index_type and spec.values is not None and not is_written:
             old = spec.values.reshape(-1)
             less = 2 * np.random.default_rng(0).integers(4, size=old.size) + 1
             new = np.where(old > less, old - less, old).astype(old.dtype)
